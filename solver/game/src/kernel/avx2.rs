@@ -1,0 +1,103 @@
+//! The kernels' operations on AVX2: a node is two registers.
+
+use std::arch::x86_64::*;
+
+use super::codec::shuffles::{COMPRESS, EXPAND, quarter};
+use super::simd::{Simd, Work, each, operations};
+use crate::Node;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt")).then_some(Self(()))
+    }
+
+    pub(super) fn run<W: Work>(self, work: W) -> W::Output {
+        #[target_feature(enable = "avx2,popcnt")]
+        fn enabled<W: Work>(s: Avx2, work: W) -> W::Output {
+            work.run(s)
+        }
+        // SAFETY: `self` comes from `detect`, which found these features.
+        unsafe { enabled(self, work) }
+    }
+}
+
+/// Any eight in a row are the indices of a rotation by words.
+static ROTATIONS: [u32; 14] = [0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5];
+
+type V = [__m256i; 2];
+
+impl Simd for Avx2 {
+    type V = V;
+    /// The bytes that stay in their 128-bit lane, and those that cross to the other.
+    type Shuffle = V;
+    type Rotation = __m256i;
+
+    operations! {
+        fn join(first: &[u64; 4], second: &[u64; 4]) -> V {
+            [_mm256_loadu_si256(first.as_ptr().cast()), _mm256_loadu_si256(second.as_ptr().cast())]
+        }
+        fn store(node: &mut Node, v: V) -> () { std::ptr::from_mut(node).cast::<V>().write(v) }
+        fn splat(word: u64) -> V { [_mm256_set1_epi64x(word as i64); 2] }
+        fn and(a: V, b: V) -> V { each!(i in [0, 1] => _mm256_and_si256(a[i], b[i])) }
+        fn and_not(a: V, b: V) -> V { each!(i in [0, 1] => _mm256_andnot_si256(b[i], a[i])) }
+        fn or(a: V, b: V) -> V { each!(i in [0, 1] => _mm256_or_si256(a[i], b[i])) }
+        fn xor(a: V, b: V) -> V { each!(i in [0, 1] => _mm256_xor_si256(a[i], b[i])) }
+        fn add(a: V, b: V) -> V { each!(i in [0, 1] => _mm256_add_epi64(a[i], b[i])) }
+        fn shl(v: V, by: V) -> V { each!(i in [0, 1] => _mm256_sllv_epi64(v[i], by[0])) }
+        fn shr(v: V, by: V) -> V { each!(i in [0, 1] => _mm256_srlv_epi64(v[i], by[0])) }
+        fn count_ones(v: V) -> V {
+            let table = _mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4);
+            let (table, nibble) = (_mm256_broadcastsi128_si256(table), _mm256_set1_epi8(15));
+            each!(i in [0, 1] => {
+                let low = _mm256_and_si256(v[i], nibble);
+                let high = _mm256_and_si256(_mm256_srli_epi16::<4>(v[i]), nibble);
+                let (low, high) = (_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high));
+                _mm256_sad_epu8(_mm256_add_epi8(low, high), _mm256_setzero_si256())
+            })
+        }
+        fn swap(v: V) -> V { [v[1], v[0]] }
+        fn shuffle_by(sources: &[u8; 32]) -> V {
+            let sources = _mm256_loadu_si256(sources.as_ptr().cast());
+            let lane = _mm256_setr_m128i(_mm_setzero_si128(), _mm_set1_epi8(16));
+            // Bit 4 tells the lane, and an index with bit 7 set gives zero.
+            let (relative, seventy) = (_mm256_xor_si256(sources, lane), _mm256_set1_epi8(0x70));
+            let crossing = _mm256_xor_si256(relative, _mm256_set1_epi8(16));
+            [_mm256_add_epi8(relative, seventy), _mm256_add_epi8(crossing, seventy)]
+        }
+        fn shuffle(v: V, by: V) -> V {
+            each!(i in [0, 1] => {
+                let crossed = _mm256_permute4x64_epi64::<0b01_00_11_10>(v[i]);
+                _mm256_or_si256(_mm256_shuffle_epi8(v[i], by[0]), _mm256_shuffle_epi8(crossed, by[1]))
+            })
+        }
+        fn rotate_by(words: usize) -> __m256i {
+            _mm256_loadu_si256(ROTATIONS[2 * words..][..8].as_ptr().cast())
+        }
+        fn rotate(v: V, by: __m256i) -> V { each!(i in [0, 1] => _mm256_permutevar8x32_epi32(v[i], by)) }
+        fn differing(a: V, b: V) -> u32 {
+            let [first, second] = each!(i in [0, 1] => _mm256_cmpeq_epi16(a[i], b[i]));
+            let equal = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi16(first, second));
+            !_mm256_movemask_epi8(equal) as u32
+        }
+        fn compress(v: V, mask: u32, units: &mut [u8; 64]) -> () {
+            for (i, part) in bytemuck::cast::<V, [__m128i; 4]>(v).into_iter().enumerate() {
+                let (mask, start) = quarter(mask, i);
+                let packed = _mm_shuffle_epi8(part, _mm_loadu_si128(COMPRESS[mask].as_ptr().cast()));
+                _mm_storeu_si128(units[start..][..16].as_mut_ptr().cast(), packed);
+            }
+        }
+        fn expand(base: V, mask: u32, units: &[u8; 64]) -> V {
+            each!(i in [0, 1] => {
+                let parts = [quarter(mask, 2 * i), quarter(mask, 2 * i + 1)];
+                let [low, high] = each!(j in [0, 1] => EXPAND[parts[j].0].as_ptr().cast());
+                let sources = _mm256_loadu2_m128i(high, low);
+                let [low, high] = each!(j in [0, 1] => units[parts[j].1..][..16].as_ptr().cast());
+                let placed = _mm256_shuffle_epi8(_mm256_loadu2_m128i(high, low), sources);
+                _mm256_blendv_epi8(placed, base[i], sources)
+            })
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The vector operations that the kernels are written over.
+
+use crate::Node;
+
+/// Work that can run on any instruction set.
+///
+/// `run` and all that it calls must be `#[inline(always)]` and keep vectors out of closures. Only
+/// then are they compiled with the instruction set's features.
+pub(super) trait Work {
+    type Output;
+    fn run<S: Simd>(self, s: S) -> Self::Output;
+}
+
+/// The operands of a shift along one turn coordinate.
+#[derive(Clone, Copy)]
+pub(super) struct Shift<S: Simd> {
+    down: S::V,
+    up: S::V,
+    keep: S::V,
+    words: S::Rotation,
+}
+
+/// For coordinates 0 to 2 and each number of turns: the distances down and up, and the bits that
+/// come from above.
+static SHIFTS: [[[u64; 3]; 4]; 3] = {
+    let mut table = [[[0; 3]; 4]; 3];
+    let mut i = 0;
+    while i < 12 {
+        let (q, turns) = (i / 4, i % 4);
+        let (field, down) = (4 << (2 * q), (turns as u64) << (2 * q));
+        let each_field = u64::MAX / (u64::MAX >> (64 - field));
+        table[q][turns] =
+            [down, (field - down) % field, each_field * (u64::MAX >> (64 - field + down))];
+        i += 1;
+    }
+    table
+};
+
+/// An instruction set. Holding a value proves that the processor has it.
+pub(super) trait Simd: Copy {
+    /// One node: two halves of four 64-bit words.
+    type V: Copy;
+    /// The operand of [`shuffle`](Self::shuffle).
+    type Shuffle: Copy;
+    /// The operand of [`rotate`](Self::rotate).
+    type Rotation: Copy;
+
+    fn join(self, first: &[u64; 4], second: &[u64; 4]) -> Self::V;
+    fn store(self, node: &mut Node, v: Self::V);
+    fn splat(self, word: u64) -> Self::V;
+    fn and(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a & !b`
+    fn and_not(self, a: Self::V, b: Self::V) -> Self::V;
+    fn or(self, a: Self::V, b: Self::V) -> Self::V;
+    fn xor(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Adds each word.
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Shifts each word up by a splat of less than 64.
+    fn shl(self, v: Self::V, by: Self::V) -> Self::V;
+    /// Shifts each word down by a splat of less than 64.
+    fn shr(self, v: Self::V, by: Self::V) -> Self::V;
+    /// The number of ones in each word.
+    fn count_ones(self, v: Self::V) -> Self::V;
+    /// Exchanges the halves.
+    fn swap(self, v: Self::V) -> Self::V;
+    /// Byte i of each half will come from its byte `sources[i]`.
+    fn shuffle_by(self, sources: &[u8; 32]) -> Self::Shuffle;
+    fn shuffle(self, v: Self::V, by: Self::Shuffle) -> Self::V;
+    /// Word i of each half will come from its word `(i + words) % 4`, for `words` below 4.
+    fn rotate_by(self, words: usize) -> Self::Rotation;
+    fn rotate(self, v: Self::V, by: Self::Rotation) -> Self::V;
+    /// A bit for each 16-bit unit in which `a` and `b` differ.
+    fn differing(self, a: Self::V, b: Self::V) -> u32;
+    /// Writes the units under `mask` to the start of `units`, and anything to the rest.
+    fn compress(self, v: Self::V, mask: u32, units: &mut [u8; 64]);
+    /// `base`, with the units under `mask` taken in turn from the start of `units`.
+    fn expand(self, base: Self::V, mask: u32, units: &[u8; 64]) -> Self::V;
+
+    #[inline(always)]
+    fn load(self, node: &Node) -> Self::V {
+        self.join(&node.0[0], &node.0[1])
+    }
+
+    /// Turn r of quadrant `Q` will come from its turn `r + turns`.
+    #[inline(always)]
+    fn shift_by<const Q: usize>(self, turns: u8) -> Shift<Self> {
+        let turns = usize::from(turns % 4);
+        let [down, up, keep] = SHIFTS[Q % 3][turns];
+        let (down, up, keep) = (self.splat(down), self.splat(up), self.splat(keep));
+        Shift { down, up, keep, words: self.rotate_by(turns) }
+    }
+
+    #[inline(always)]
+    fn shift<const Q: usize>(self, v: Self::V, by: Shift<Self>) -> Self::V {
+        if Q == 3 {
+            return self.rotate(v, by.words);
+        }
+        let (down, up) = (self.shr(v, by.down), self.shl(v, by.up));
+        if Q == 2 {
+            self.or(down, up)
+        } else {
+            self.or(self.and(down, by.keep), self.and_not(up, by.keep))
+        }
+    }
+}
+
+/// Writes methods of [`Simd`] whose bodies are intrinsics. A body may touch memory only through
+/// its arguments' references and bounds-checked slices.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operations {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe, clippy::unused_unit)]
+        fn $name(self, $($argument: $kind),*) -> $output {
+            // SAFETY: `self` proves that the processor has the instructions, and each pointer comes
+            // from a reference to at least as many bytes as are read or written through it.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// An array with one expression a register, unrolled with no closure.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! each {
+    ($i:ident in [$($index:literal),*] => $register:expr) => {
+        [$({
+            let $i: usize = $index;
+            $register
+        }),*]
+    };
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use {each, operations};
