@@ -1,0 +1,183 @@
+//! The contract between the protocol and a fabric. It is no part of the public interface.
+//!
+//! A back end moves bytes between buffers that the protocol owns, and reports completions. It keeps no
+//! window, promises no order, and may refuse any post for the moment. Peers are numbered
+//! `rank * ports + port`.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Error, Strategy};
+
+/// The largest packet. It is below the size at which providers turn to rendezvous.
+pub const PACKET_BYTES: usize = 4000;
+/// The largest tag: the least that MPI guarantees.
+pub const MAX_TAG: u32 = 32767;
+
+/// Messages on different channels never match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    /// Packets, which arrive unasked. Their tag is 0.
+    Packet,
+    /// Payloads for a receive with their tag, which no other posted receive has.
+    Exact,
+    /// Payloads for any receive of this channel. The completion tells the tag.
+    Pooled,
+}
+
+/// Memory that a back end may use until it completes the operation.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<R> {
+    /// The first byte. It is never null.
+    pub start: *mut u8,
+    /// The length, at most `i32::MAX`.
+    pub len: usize,
+    /// What `register` returned for the region around it.
+    pub registration: R,
+}
+
+/// A send or a receive.
+#[derive(Clone, Copy, Debug)]
+pub struct Post {
+    /// Names the operation until it completes. Numbers are small, and reused.
+    pub op: u32,
+    /// The channel.
+    pub channel: Channel,
+    /// The peer: always for a send or an exact receive, and for packets under `PerPeer`.
+    pub peer: Option<u32>,
+    /// The tag, but for a pooled receive.
+    pub tag: u32,
+}
+
+/// What became of a post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// A send is over, and has no completion.
+    Done,
+    /// A completion will follow.
+    Pending,
+    /// Nothing was done. Try again after `progress`.
+    Again,
+}
+
+/// The end of an operation, or one message in a multi-receive buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    /// The operation.
+    pub op: u32,
+    /// The tag that a pooled receive matched.
+    pub tag: u32,
+    /// Where a received message starts in its buffer.
+    pub offset: usize,
+    /// A received message's length.
+    pub len: usize,
+    /// Whether the buffer is the protocol's again.
+    pub last: bool,
+}
+
+impl Completion {
+    /// A send has ended.
+    pub fn sent(op: u32) -> Self {
+        Self::received(op, 0, 0)
+    }
+
+    /// A receive of one message has ended.
+    pub fn received(op: u32, tag: u32, len: usize) -> Self {
+        Self { op, tag, offset: 0, len, last: true }
+    }
+}
+
+/// A failure of the fabric.
+#[derive(Debug)]
+pub struct Fault {
+    /// The peer that it concerns, if that is known.
+    pub peer: Option<u32>,
+    /// What failed.
+    pub cause: String,
+}
+
+impl From<String> for Fault {
+    fn from(cause: String) -> Self {
+        Self { peer: None, cause }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::Fabric(fault.cause)
+    }
+}
+
+/// Who a back end's endpoint is, and what it can do.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "these are the fields of `Info`")]
+pub struct Capabilities {
+    pub rank: u32,
+    pub ranks: u32,
+    pub port: u32,
+    pub ranks_on_node: u32,
+    pub backend: &'static str,
+    pub library: String,
+    pub provider: String,
+    pub strategy: Strategy,
+    /// Whether an arriving message ends `wait`. If not, the protocol waits in short naps.
+    pub wakes: bool,
+}
+
+/// Ends a back end's current or next `wait`. It must not call the fabric library.
+pub type Ring = Arc<dyn Fn() + Send + Sync>;
+
+/// One endpoint of a fabric.
+///
+/// # Safety
+/// A back end touches a [`Span`] only within its bounds, only reads one that is sent, and stops at the
+/// operation's last completion or when `close` returns `true`. It completes only what is pending.
+pub unsafe trait Backend: Send {
+    /// A handle to registered memory.
+    type Registration: Copy;
+
+    /// Who this endpoint is.
+    fn capabilities(&self) -> Capabilities;
+
+    /// See [`Ring`].
+    fn ring(&self) -> Ring;
+
+    /// Registers whole pages.
+    ///
+    /// # Safety
+    /// They stay mapped until they are deregistered or `close` returns `true`.
+    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Self::Registration, Fault>;
+
+    /// Ends a registration that no pending operation uses.
+    ///
+    /// # Safety
+    /// It came from this endpoint's `register`, and is not used again.
+    unsafe fn deregister(&mut self, _registration: Self::Registration) {}
+
+    /// Starts a send. The peer is resolved and connected on first use.
+    ///
+    /// # Safety
+    /// The span stays valid and unchanged while the operation is pending.
+    unsafe fn send(&mut self, post: Post, span: Span<Self::Registration>) -> Result<Posted, Fault>;
+
+    /// Offers a buffer. Under `MultiRecv` a packet buffer takes many messages.
+    ///
+    /// # Safety
+    /// The span stays valid, and the caller leaves it alone, while the operation is pending.
+    unsafe fn receive(
+        &mut self,
+        post: Post,
+        span: Span<Self::Registration>,
+    ) -> Result<Posted, Fault>;
+
+    /// Drives the fabric once, without waiting, and appends what has completed.
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault>;
+
+    /// Sleeps until a ring or the timeout. It may return early.
+    fn wait(&mut self, timeout: Duration) -> Result<(), Fault>;
+
+    /// Ends the endpoint; nothing is called after it. `orderly` means that every port is closing and
+    /// every message has arrived. Returns whether the fabric has let go of all memory.
+    fn close(&mut self, orderly: bool) -> bool;
+}

@@ -1,0 +1,15 @@
+//! Memory that the fabric can use.
+//!
+//! An operation takes its buffer by value, so safe code cannot touch or free memory in flight.
+//! Dropping a buffer only puts it back on its pool's list, on any thread.
+#![allow(unsafe_code)]
+
+mod payload;
+mod pool;
+mod view;
+
+pub(crate) use payload::Carver;
+pub use payload::Payload;
+pub use pool::Pool;
+pub(crate) use pool::Region;
+pub use view::{Buffer, Shared};

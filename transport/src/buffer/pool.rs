@@ -1,0 +1,171 @@
+//! Pools: one mapping, cut into equal chunks that are counted and reused.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crossbeam::utils::CachePadded;
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::Buffer;
+use crate::Error;
+use crate::waker::{Bell, NUDGED};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+struct Free {
+    /// A stack, so that warm chunks are reused and the rest is never faulted in.
+    chunks: Vec<u32>,
+    /// A port that found the pool empty.
+    waiting: Option<Arc<Bell>>,
+}
+
+/// The memory of a pool. It lives until the pool, its buffers and its registrations are all gone.
+pub(crate) struct Region {
+    map: MmapRaw,
+    /// Where the first chunk starts in the mapping.
+    skip: usize,
+    stride: usize,
+    buffer_bytes: usize,
+    /// For each chunk, the leases on it.
+    leases: Box<[CachePadded<AtomicUsize>]>,
+    free: Mutex<Free>,
+}
+
+impl Region {
+    /// The page-aligned start of the chunks, and their length.
+    pub(crate) fn bounds(&self) -> (*mut u8, usize) {
+        (self.map.as_mut_ptr().wrapping_add(self.skip), self.stride * self.leases.len())
+    }
+
+    fn free(&self) -> MutexGuard<'_, Free> {
+        self.free.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Keeps one chunk off the free list. The leases on a chunk share one count of the region's `Arc`.
+pub(super) struct Lease {
+    region: NonNull<Region>,
+    chunk: u32,
+}
+
+// SAFETY: a lease is a counted reference to a `Region`, which is `Send` and `Sync`.
+unsafe impl Send for Lease {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Lease {}
+
+impl Lease {
+    fn region(&self) -> &Region {
+        // SAFETY: the chunk's count of the `Arc` is held until its last lease is dropped.
+        unsafe { self.region.as_ref() }
+    }
+
+    pub(super) fn region_id(&self) -> *const Region {
+        self.region.as_ptr()
+    }
+
+    pub(super) fn share_region(&self) -> Arc<Region> {
+        // SAFETY: the pointer is from `Arc::into_raw`, and this lease keeps that count alive.
+        unsafe {
+            Arc::increment_strong_count(self.region.as_ptr());
+            Arc::from_raw(self.region.as_ptr())
+        }
+    }
+}
+
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        self.region().leases[self.chunk as usize].fetch_add(1, Ordering::Relaxed);
+        Self { region: self.region, chunk: self.chunk }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.region().leases[self.chunk as usize].fetch_sub(1, Ordering::Release) > 1 {
+            return;
+        }
+        fence(Ordering::Acquire);
+        // SAFETY: this was the chunk's last lease, so it owns the count that `take` made.
+        let region = unsafe { Arc::from_raw(self.region.as_ptr()) };
+        let mut free = region.free();
+        free.chunks.push(self.chunk);
+        let waiting = free.waiting.take();
+        drop(free);
+        if let Some(bell) = waiting {
+            bell.signal(NUDGED);
+        }
+    }
+}
+
+/// A fixed number of equal buffers, registered with a fabric as a whole and once.
+///
+/// Clones share the buffers, and any thread or port may use them. Memory is taken from the system
+/// when it is first touched, in huge pages if the pool is large.
+#[derive(Clone)]
+pub struct Pool(pub(crate) Arc<Region>);
+
+impl Pool {
+    /// A pool of `count` buffers of `buffer_bytes` each, aligned to 64 bytes.
+    pub fn new(buffer_bytes: usize, count: usize) -> Result<Self, Error> {
+        let describe = |cause: &dyn fmt::Display| {
+            format!("cannot make a pool of {count} buffers of {buffer_bytes} bytes: {cause}")
+        };
+        if buffer_bytes > i32::MAX as usize || !(1..=1 << 24).contains(&count) {
+            return Err(Error::Usage(describe(
+                &"the limits are 1 to 2²⁴ buffers, below 2 GiB each",
+            )));
+        }
+        let stride = buffer_bytes.max(1).next_multiple_of(64);
+        let huge = stride * count >= 8 * HUGE_PAGE_BYTES;
+        let room = stride * count + if huge { HUGE_PAGE_BYTES } else { 0 };
+        let map =
+            MmapOptions::new().len(room).map_anon().map_err(|e| Error::Fabric(describe(&e)))?;
+        let skip = if huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };
+        #[cfg(target_os = "linux")]
+        if huge {
+            // This is only advice: a kernel without huge pages refuses it.
+            _ = map.advise(memmap2::Advice::HugePage);
+        }
+        let free = Mutex::new(Free { chunks: (0..count as u32).rev().collect(), waiting: None });
+        let leases = (0..count).map(|_| CachePadded::default()).collect();
+        Ok(Self(Arc::new(Region { map: map.into(), skip, stride, buffer_bytes, leases, free })))
+    }
+
+    /// A free buffer, if there is one. It has its full length, and holds what its last user left.
+    pub fn take(&self) -> Option<Buffer> {
+        self.take_or_wait(None)
+    }
+
+    /// As `take`, but if there is none, `bell` is nudged when one comes back.
+    pub(crate) fn take_or_wait(&self, bell: Option<&Arc<Bell>>) -> Option<Buffer> {
+        let mut free = self.0.free();
+        let Some(chunk) = free.chunks.pop() else {
+            free.waiting = bell.cloned().or(free.waiting.take());
+            return None;
+        };
+        drop(free);
+        self.0.leases[chunk as usize].store(1, Ordering::Relaxed);
+        let region = NonNull::new(Arc::into_raw(self.0.clone()).cast_mut())?;
+        let start = self.0.bounds().0.wrapping_add(chunk as usize * self.0.stride);
+        // SAFETY: the chunk was on the free list, so nothing else refers to these mapped bytes.
+        Some(unsafe { Buffer::new(Lease { region, chunk }, start, self.0.buffer_bytes) })
+    }
+
+    /// The number of free buffers.
+    pub fn available(&self) -> usize {
+        self.0.free().chunks.len()
+    }
+
+    /// The capacity of each buffer.
+    pub fn buffer_bytes(&self) -> usize {
+        self.0.buffer_bytes
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} × {} bytes)", self.0.leases.len(), self.0.buffer_bytes)
+    }
+}

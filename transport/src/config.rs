@@ -1,0 +1,183 @@
+//! The limits of a port, which all ranks must agree on.
+
+use std::time::Duration;
+
+use crate::Error;
+use crate::backend::{MAX_TAG, PACKET_BYTES};
+
+/// How a port receives what it does not expect.
+///
+/// Small messages travel unasked, in packets. A large delivery is announced, and waits at its sender
+/// until the receiver has a buffer for it. The strategy decides how each meets its buffer.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
+)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Packets meet a few wildcard receives. A large payload meets a receive posted just for it.
+    Announce,
+    /// Packets and large payloads meet pools of wildcard receives, which are kept posted.
+    Wildcard,
+    /// Nothing is posted. Packets and large payloads are found by a matched probe.
+    Probe,
+    /// Packets meet receives posted for each peer. Large payloads are as under `Announce`.
+    PerPeer,
+    /// Packets fill libfabric's multi-receive buffers. Large payloads are as under `Announce`.
+    MultiRecv,
+    /// Packets and large payloads arrive as UCX active messages.
+    #[strum(to_string = "active-message", serialize = "am")]
+    ActiveMessage,
+}
+
+impl Strategy {
+    /// Whether a large delivery lands in whichever buffer of the pool is next.
+    pub(crate) fn pools_bulk(self) -> bool {
+        matches!(self, Self::Wildcard | Self::Probe | Self::ActiveMessage)
+    }
+}
+
+/// The choices and limits of a job's ports. Start from the default and change fields.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// Ports a rank. Default: 1.
+    pub ports: u32,
+    /// `shm`, `tcp`, or a name of the fabric library's own. Default: the best that is present.
+    pub provider: Option<String>,
+    /// Default: the first that the back end lists.
+    pub receive: Option<Strategy>,
+    /// The largest delivery. Default: 256 KiB.
+    pub delivery_bytes: usize,
+    /// Large deliveries that a port can hold at once. Default: 16.
+    pub delivery_buffers: usize,
+    /// The largest request. Default: 64 KiB.
+    pub request_bytes: usize,
+    /// Large requests that a port can hold at once. Default: 4.
+    pub request_buffers: usize,
+    /// Requests of a port that can be open at once. Default: 256.
+    pub max_requests: usize,
+    /// What all peers together may send a port unasked, of deliveries and again of requests. Each
+    /// peer's share is at least 512 B and at most 64 KiB. Default: 8 MiB.
+    pub unasked_bytes: usize,
+    /// A peer that does not poll for this long is lost. Default: 30 s.
+    pub peer_timeout: Duration,
+    /// How long an idle `poll` spins before it sleeps. Default: 100 µs.
+    pub spin: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            ports: 1,
+            provider: None,
+            receive: None,
+            delivery_bytes: 256 << 10,
+            delivery_buffers: 16,
+            request_bytes: 64 << 10,
+            request_buffers: 4,
+            max_requests: 256,
+            unasked_bytes: 8 << 20,
+            peer_timeout: Duration::from_secs(30),
+            spin: Duration::from_micros(100),
+        }
+    }
+}
+
+/// Packets that a port can have in the fabric's hands, in all and to one peer.
+pub(crate) const PACKETS_IN_FLIGHT: usize = 128;
+pub(crate) const PACKETS_TO_PEER: usize = 16;
+/// Large payloads that a port can have in the fabric's hands, in all and to one peer. cxi can
+/// deadlock above 256 rendezvous sends.
+pub(crate) const BULK_IN_FLIGHT: usize = 96;
+pub(crate) const BULK_TO_PEER: usize = 8;
+/// No further payload leaves for a peer while this much is in flight to it, so that a packet never
+/// queues behind more.
+pub(crate) const BULK_BYTES_TO_PEER: usize = 1 << 20;
+/// Large deliveries that a port can have waiting or in flight, in all and to one peer.
+pub(crate) const OFFERS: usize = 256;
+pub(crate) const OFFERS_TO_PEER: usize = 16;
+/// Packet buffers that a port keeps posted, unless they are posted for each peer.
+pub(crate) const INBOX_PACKETS: usize = 32;
+/// Packet buffers for each peer under [`Strategy::PerPeer`], and the most in all.
+pub(crate) const INBOX_PER_PEER: usize = 2;
+pub(crate) const INBOX_MOST: usize = 512;
+
+impl Config {
+    /// The memory that one port's pools can come to.
+    pub fn pool_bytes(&self) -> usize {
+        self.delivery_bytes * self.delivery_buffers // large deliveries
+            + self.request_bytes * self.request_buffers // large requests
+            + PACKET_BYTES * PACKETS_IN_FLIGHT // packets on their way out
+            + PACKET_BYTES * self.inbox_packets() // packets on their way in
+    }
+
+    fn inbox_packets(&self) -> usize {
+        if self.receive == Some(Strategy::PerPeer) { INBOX_MOST } else { INBOX_PACKETS }
+    }
+
+    /// The most receives that a port posts at once.
+    #[doc(hidden)]
+    pub fn max_receives(&self) -> usize {
+        self.inbox_packets() + self.max_requests + self.delivery_buffers + self.request_buffers
+    }
+
+    /// The most sends that a port posts at once.
+    #[doc(hidden)]
+    pub fn max_sends(&self) -> usize {
+        PACKETS_IN_FLIGHT + BULK_IN_FLIGHT
+    }
+
+    /// The strategy to use, among those that `fabric` has, the default first.
+    #[doc(hidden)]
+    pub fn strategy(&self, fabric: &str, available: &[Strategy]) -> Result<Strategy, Error> {
+        match self.receive {
+            None => Ok(available[0]),
+            Some(wanted) if available.contains(&wanted) => Ok(wanted),
+            Some(wanted) => {
+                let names: Vec<_> = available.iter().map(Strategy::to_string).collect();
+                Err(Error::Config(format!(
+                    "{fabric} cannot receive by `{wanted}`; it has {}",
+                    names.join(", ")
+                )))
+            }
+        }
+    }
+
+    /// Refuses limits that no back end can keep.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), Error> {
+        let tags = MAX_TAG as usize / 4;
+        let limits = [
+            ("ports", self.ports as usize, 1024),
+            // MPI counts in C ints.
+            ("delivery_bytes", self.delivery_bytes, i32::MAX as usize),
+            ("request_bytes", self.request_bytes, i32::MAX as usize),
+            ("delivery_buffers", self.delivery_buffers, tags),
+            ("request_buffers", self.request_buffers, tags),
+            ("max_requests", self.max_requests, tags),
+            ("peer_timeout in ms", self.peer_timeout.as_millis() as usize, u32::MAX as usize),
+        ];
+        match limits.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value)) {
+            Some((name, value, most)) => {
+                Err(Error::Config(format!("{name} is {value}, but must be from 1 to {most}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// What every rank must agree on, as `name=value` words.
+    #[doc(hidden)]
+    pub fn terms(&self) -> String {
+        format!(
+            "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} unasked_bytes={}",
+            crate::wire::VERSION,
+            self.ports,
+            self.provider.as_deref().unwrap_or("default").replace(' ', ""),
+            self.receive.map_or("default".into(), |strategy| strategy.to_string()),
+            self.delivery_bytes,
+            self.request_bytes,
+            self.unasked_bytes,
+        )
+    }
+}

@@ -1,0 +1,84 @@
+//! What `poll` reports.
+
+use std::sync::Arc;
+
+use crate::waker::Bell;
+use crate::{Address, Failure, Payload, RequestId, Values};
+
+/// Something that has happened at a port.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A peer asks.
+    #[non_exhaustive]
+    Request {
+        /// The asker.
+        from: Address,
+        /// The request's tag.
+        tag: u64,
+        /// The request's data.
+        payload: Payload,
+        /// The right to answer.
+        responder: Responder,
+    },
+    /// A request of this port has ended.
+    #[non_exhaustive]
+    Response {
+        /// The port that was asked.
+        from: Address,
+        /// What `request` returned.
+        id: RequestId,
+        /// The request's tag.
+        tag: u64,
+        /// The answer, in the request's buffer if it had one.
+        result: Result<Payload, Failure>,
+    },
+    /// A delivery has arrived. A large one holds a buffer of the delivery pool until it is dropped,
+    /// and senders wait while none is free.
+    #[non_exhaustive]
+    Delivery {
+        /// The sender.
+        from: Address,
+        /// The delivery's tag.
+        tag: u64,
+        /// The delivery's data.
+        payload: Payload,
+    },
+    /// A delivery that asked for it has reached its receiver.
+    #[non_exhaustive]
+    Acknowledged {
+        /// The receiver.
+        by: Address,
+        /// The delivery's tag.
+        tag: u64,
+    },
+    /// A send that was refused as full is worth trying again.
+    #[non_exhaustive]
+    Room {
+        /// Where the send was going.
+        to: Address,
+    },
+    /// Every peer given to `connect` has answered.
+    Connected,
+    /// The phase has ended everywhere.
+    Finished,
+    /// The result of `collect`.
+    Collected(Values),
+}
+
+/// The right to answer one request, on the port that received it. It can travel between threads.
+/// If it is dropped, the asker gets [`Failure::Unanswered`].
+#[derive(Debug)]
+pub struct Responder {
+    pub(crate) ticket: u64,
+    /// The port's bell, until the request is answered.
+    pub(crate) bell: Option<Arc<Bell>>,
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        if let Some(bell) = &self.bell {
+            bell.abandon(self.ticket);
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Requests, responses and unexpected deliveries between the ranks of a job, over any fabric.
+//!
+//! Programs are written against [`Transport`]. Its protocol (windows, grants, phases, collectives,
+//! liveness) is written once, in this crate, above a thin contract that each fabric fulfils. The
+//! crate `fabric-backends` opens transports.
+//!
+//! ```
+//! use fabric_transport::{Error, Event, Request, Transport};
+//!
+//! /// Asks the next rank for its number, and serves others until all are done.
+//! fn ask(port: &mut impl Transport) -> Result<u8, Error> {
+//!     let (me, ranks) = (port.info().address.rank, port.info().ranks);
+//!     port.request(((me + 1) % ranks).into(), Request::new(()))?;
+//!     port.finish()?;
+//!     let mut answer = 0;
+//!     loop {
+//!         match port.poll(None)? {
+//!             Some(Event::Request { responder, .. }) => port.respond(responder, [me as u8].into())?,
+//!             Some(Event::Response { result: Ok(payload), .. }) => answer = payload[0],
+//!             Some(Event::Finished) => return Ok(answer),
+//!             _ => {}
+//!         }
+//!     }
+//! }
+//! ```
+
+#[doc(hidden)]
+pub mod backend;
+mod buffer;
+mod collective;
+mod config;
+mod error;
+mod event;
+mod link;
+mod message;
+mod port;
+mod transport;
+mod waker;
+mod wire;
+
+pub use buffer::{Buffer, Payload, Pool, Shared};
+pub use collective::{Collective, Values};
+pub use config::{Config, Strategy};
+pub use error::{Error, Failure, SendError};
+pub use event::{Event, Responder};
+pub use message::{Address, Delivery, Request, RequestId};
+#[doc(hidden)]
+pub use port::Port;
+pub use transport::{Info, Transport};
+pub use waker::Waker;

@@ -1,0 +1,128 @@
+//! The buffers that packets arrive in, and the reading of their records.
+//!
+//! A record is read only when the program polls, so a slow receiver leaves packets in the fabric,
+//! where the senders' windows bound them.
+
+use super::registry::{Registry, Slots};
+use crate::backend::{Backend, Channel, Completion, Fault, PACKET_BYTES, Post, Posted};
+use crate::config::{INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER};
+use crate::wire::{self, HEADER_BYTES, Record};
+use crate::{Error, Strategy};
+
+/// The buffers that take the inbox's memory under [`Strategy::MultiRecv`].
+const MULTI_RECV_BUFFERS: usize = 4;
+
+pub(super) struct Inbox<R> {
+    slots: Slots<R>,
+    count: u32,
+    slot_bytes: usize,
+    per_peer: bool,
+    peers: u32,
+    /// Slots that the fabric has given back. The packet being read may be in one.
+    unposted: Vec<u32>,
+    /// The packet being read: its sender, and the records that are left.
+    sender: u32,
+    rest: *const [u8],
+}
+
+impl<R: Copy> Inbox<R> {
+    pub(super) fn new(peers: u32, strategy: Strategy) -> Result<Self, Error> {
+        let (count, slot_bytes) = match strategy {
+            Strategy::PerPeer => (INBOX_PER_PEER * peers as usize, PACKET_BYTES),
+            Strategy::MultiRecv => {
+                (MULTI_RECV_BUFFERS, PACKET_BYTES * INBOX_PACKETS / MULTI_RECV_BUFFERS)
+            }
+            _ => (INBOX_PACKETS, PACKET_BYTES),
+        };
+        if count > INBOX_MOST {
+            return Err(Error::Config(format!(
+                "`per-peer` would post {count} receives for {peers} peers, and the budget is \
+                 {INBOX_MOST}: choose another strategy"
+            )));
+        }
+        Ok(Self {
+            slots: Slots::new(slot_bytes, count)?,
+            count: count as u32,
+            slot_bytes,
+            per_peer: strategy == Strategy::PerPeer,
+            peers,
+            unposted: (0..count as u32).rev().collect(),
+            sender: 0,
+            rest: &[],
+        })
+    }
+
+    pub(super) fn open<B: Backend<Registration = R>>(
+        &mut self,
+        backend: &mut B,
+        registry: &mut Registry<R>,
+    ) -> Result<(), Fault> {
+        self.slots.register(backend, registry)?;
+        self.repost(backend)
+    }
+
+    #[inline]
+    pub(super) fn operations(&self) -> u32 {
+        self.count
+    }
+
+    #[inline]
+    pub(super) fn is_short(&self) -> bool {
+        !self.unposted.is_empty()
+    }
+
+    /// Hands used buffers back to the fabric, unless one is still being read.
+    #[inline]
+    pub(super) fn repost<B: Backend<Registration = R>>(
+        &mut self,
+        backend: &mut B,
+    ) -> Result<(), Fault> {
+        while let Some(&op) = self.unposted.last().filter(|_| self.rest.is_empty()) {
+            let peer = self.per_peer.then(|| op % self.peers);
+            let post = Post { op, channel: Channel::Packet, peer, tag: 0 };
+            // SAFETY: the slot is neither posted nor being read, and the link keeps it mapped.
+            if unsafe { backend.receive(post, self.slots.span(op, self.slot_bytes)) }?
+                == Posted::Again
+            {
+                break;
+            }
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+
+    /// Starts on the packet that has arrived. The one before it has been read to its end.
+    #[inline]
+    pub(super) fn complete(&mut self, completion: Completion) -> Result<(), Fault> {
+        let Completion { op, offset, len, last, .. } = completion;
+        if last {
+            self.unposted.push(op);
+        }
+        // A multi-receive buffer can come back with no message.
+        if len > 0 {
+            let start = self.slots.span(op, offset + len).start.wrapping_add(offset);
+            // SAFETY: the fabric is done with these bytes of the slot until it is posted again.
+            let packet = unsafe { std::slice::from_raw_parts(start, len) };
+            let sender = wire::sender(packet).filter(|&sender| sender < self.peers);
+            self.sender =
+                sender.ok_or_else(|| format!("a packet of {len} bytes is cut or foreign"))?;
+            self.rest = &packet[HEADER_BYTES..];
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn next_record(&mut self) -> Result<Option<(u32, Record, &[u8])>, Fault> {
+        if self.rest.is_empty() {
+            return Ok(None);
+        }
+        // SAFETY: `repost` keeps the slot from the fabric while any of it is left to read.
+        let mut rest = unsafe { &*self.rest };
+        let read = Record::read(&mut rest);
+        self.rest = if read.is_some() { rest } else { &[] };
+        let malformed =
+            || Fault { peer: Some(self.sender), cause: "it sent a malformed packet".into() };
+        let (record, payload) = read.ok_or_else(malformed)?;
+        Ok(Some((self.sender, record, payload)))
+    }
+}

@@ -1,0 +1,288 @@
+//! The safe layer over a back end: it owns every buffer that the fabric is using.
+//!
+//! Above it nothing is refused, since what the fabric cannot take yet is queued for its peer. Below
+//! it nothing is unbounded: [`crate::config`] caps what is in flight, in all and to each peer.
+#![allow(unsafe_code)]
+
+mod inbox;
+mod outbox;
+mod registry;
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::time::Duration;
+
+use slab::Slab;
+
+use crate::backend::{Backend, Channel, Completion, Fault, Post, Posted, Span};
+use crate::buffer::Carver;
+use crate::wire::Record;
+use crate::{Buffer, Error, Payload, Pool, Shared, Strategy};
+use inbox::Inbox;
+use outbox::Outbox;
+use registry::Registry;
+
+/// What has come of the fabric's work.
+pub(crate) enum Arrival {
+    Record(u32, Record, Payload),
+    /// A payload with this tag has landed.
+    Payload(Channel, u32, Buffer),
+    /// A payload for this peer, queued as a delivery, has left.
+    Delivered(u32),
+}
+
+/// A large payload that the fabric holds.
+enum Transfer {
+    Send { peer: u32, payload: Shared, delivery: bool },
+    Receive(Post, Buffer),
+}
+
+/// All memory that the fabric may be touching. It is leaked unless the back end lets go of it.
+struct Lent<B: Backend> {
+    registry: Registry<B::Registration>,
+    inbox: Inbox<B::Registration>,
+    outbox: Outbox<B::Registration>,
+    transfers: Slab<Transfer>,
+}
+
+pub(crate) struct Link<B: Backend> {
+    backend: B,
+    lent: ManuallyDrop<Lent<B>>,
+    /// Operations are numbered: the inbox's buffers, then the outbox's packets, then transfers.
+    first_transfer: u32,
+    /// Transfers that the fabric has refused to post so far.
+    unposted: VecDeque<usize>,
+    completions: Vec<Completion>,
+    next_completion: usize,
+    carver: Carver,
+    /// After `close`, whether the fabric let go.
+    released: Option<bool>,
+}
+
+// SAFETY: the raw pointers within refer to memory that the link owns, and registrations are used
+// only through the back end, which is `Send` and moves with them.
+unsafe impl<B: Backend> Send for Link<B> {}
+
+impl<B: Backend> Link<B> {
+    pub(crate) fn new(backend: B, me: u32, peers: u32, strategy: Strategy) -> Result<Self, Error> {
+        let inbox = Inbox::new(peers, strategy)?;
+        let outbox = Outbox::new(me, peers, inbox.operations())?;
+        let first_transfer = inbox.operations() + outbox.operations();
+        let lent = Lent { registry: Registry::default(), inbox, outbox, transfers: Slab::new() };
+        let mut link = Self {
+            backend,
+            lent: ManuallyDrop::new(lent),
+            first_transfer,
+            unposted: VecDeque::new(),
+            completions: Vec::new(),
+            next_completion: 0,
+            carver: Carver::default(),
+            released: None,
+        };
+        let Lent { registry, inbox, outbox, .. } = &mut *link.lent;
+        outbox.open(&mut link.backend, registry)?;
+        inbox.open(&mut link.backend, registry)?;
+        Ok(link)
+    }
+
+    pub(crate) fn register(&mut self, pool: &Pool) -> Result<(), Fault> {
+        let region = std::sync::Arc::as_ptr(&pool.0);
+        self.lent.registry.find(&mut self.backend, region, || pool.0.clone()).map(drop)
+    }
+
+    /// Sends a record, at once if the fabric takes it and it is not `batched`.
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        peer: u32,
+        record: &Record,
+        payload: &[u8],
+        batched: bool,
+    ) -> Result<(), Fault> {
+        self.lent.outbox.send(&mut self.backend, peer, record, payload, batched)
+    }
+
+    /// Sends a payload to a receive that the peer has promised.
+    pub(crate) fn send_payload(
+        &mut self,
+        peer: u32,
+        (channel, tag): (Channel, u32),
+        payload: Payload,
+        delivery: bool,
+    ) -> Result<(), Fault> {
+        // Some providers need even a few bytes to be registered.
+        let payload = match payload.into_shared() {
+            Ok(shared) => shared,
+            Err(inline) => self.carver.copy(&inline).map_err(|e| e.to_string())?.freeze(),
+        };
+        self.lent.outbox.queue(peer, outbox::Bulk { channel, tag, payload, delivery });
+        self.send_queued(peer)
+    }
+
+    /// Posts the payloads queued for `peer`, as far as the limits and the fabric allow.
+    fn send_queued(&mut self, peer: u32) -> Result<(), Fault> {
+        let Lent { registry, outbox, transfers, .. } = &mut *self.lent;
+        while let Some(bulk) = outbox.next_bulk(peer) {
+            let span = registry.span(&mut self.backend, &bulk.payload, bulk.payload.len())?;
+            let outbox::Bulk { channel, tag, payload, delivery } = bulk;
+            let key = transfers.insert(Transfer::Send { peer, payload, delivery });
+            let post =
+                Post { op: self.first_transfer + key as u32, channel, peer: Some(peer), tag };
+            // SAFETY: `transfers` keeps the read-only payload until the operation completes.
+            match unsafe { self.backend.send(post, span) }? {
+                Posted::Pending => outbox.bulk_posted(peer, span.len),
+                Posted::Done => {
+                    outbox.bulk_posted(peer, span.len);
+                    self.completions.push(Completion::sent(post.op));
+                }
+                Posted::Again => {
+                    if let Transfer::Send { payload, .. } = transfers.remove(key) {
+                        outbox.requeue(peer, outbox::Bulk { channel, tag, payload, delivery });
+                    }
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets a payload land in `buffer`: from `peer` with `tag`, or else the next pooled one.
+    pub(crate) fn receive(
+        &mut self,
+        from: Option<(u32, u32)>,
+        buffer: Buffer,
+    ) -> Result<(), Fault> {
+        let entry = self.lent.transfers.vacant_entry();
+        let post = Post {
+            op: self.first_transfer + entry.key() as u32,
+            channel: if from.is_some() { Channel::Exact } else { Channel::Pooled },
+            peer: from.map(|(peer, _)| peer),
+            tag: from.map_or(0, |(_, tag)| tag),
+        };
+        self.unposted.push_back(entry.key());
+        entry.insert(Transfer::Receive(post, buffer));
+        self.post_receives()
+    }
+
+    fn post_receives(&mut self) -> Result<(), Fault> {
+        let Lent { registry, transfers, .. } = &mut *self.lent;
+        while let Some(Transfer::Receive(post, buffer)) =
+            self.unposted.front().map(|&k| &transfers[k])
+        {
+            let span: Span<_> =
+                registry.span(&mut self.backend, buffer.view(), buffer.capacity())?;
+            // SAFETY: `transfers` keeps the buffer, unread, until the operation completes.
+            if unsafe { self.backend.receive(*post, span) }? == Posted::Again {
+                break;
+            }
+            self.unposted.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Posts what is queued, and asks the fabric for completions. Returns whether there are any.
+    #[inline]
+    pub(crate) fn progress(&mut self) -> Result<bool, Fault> {
+        if self.next_completion == self.completions.len() {
+            self.completions.clear();
+            self.next_completion = 0;
+        }
+        self.lent.inbox.repost(&mut self.backend)?;
+        if self.has_refused_work() {
+            self.retry()?;
+        }
+        self.backend.progress(&mut self.completions)?;
+        Ok(!self.completions.is_empty())
+    }
+
+    fn retry(&mut self) -> Result<(), Fault> {
+        self.post_receives()?;
+        for _ in 0..self.lent.outbox.waiting_peers() {
+            let peer = self.lent.outbox.next_waiting_peer();
+            self.lent.outbox.flush(&mut self.backend, peer)?;
+            self.send_queued(peer)?;
+            self.lent.outbox.note_waiting(peer);
+        }
+        Ok(())
+    }
+
+    /// The next of the arrivals that `progress` found.
+    #[inline(always)]
+    pub(crate) fn next(&mut self) -> Result<Option<Arrival>, Fault> {
+        loop {
+            let Lent { inbox, outbox, .. } = &mut *self.lent;
+            if let Some((peer, record, bytes)) = inbox.next_record()? {
+                let payload = self.carver.payload(bytes).map_err(|e| e.to_string())?;
+                return Ok(Some(Arrival::Record(peer, record, payload)));
+            }
+            let Some(&completion) = self.completions.get(self.next_completion) else {
+                return Ok(None);
+            };
+            self.next_completion += 1;
+            if completion.op < inbox.operations() {
+                inbox.complete(completion)?;
+            } else if completion.op < self.first_transfer {
+                outbox.complete(completion.op);
+            } else if let Some(arrival) = self.complete_transfer(completion)? {
+                return Ok(Some(arrival));
+            }
+        }
+    }
+
+    fn complete_transfer(&mut self, completion: Completion) -> Result<Option<Arrival>, Fault> {
+        match self.lent.transfers.remove((completion.op - self.first_transfer) as usize) {
+            Transfer::Send { peer, payload, delivery } => {
+                self.lent.outbox.bulk_sent(peer, payload.len());
+                self.send_queued(peer)?;
+                Ok(delivery.then_some(Arrival::Delivered(peer)))
+            }
+            Transfer::Receive(post, mut buffer) => {
+                buffer.set_len(completion.len.min(buffer.capacity()));
+                let tag = if post.channel == Channel::Exact { post.tag } else { completion.tag };
+                Ok(Some(Arrival::Payload(post.channel, tag, buffer)))
+            }
+        }
+    }
+
+    /// Whether something waits to be posted.
+    #[inline]
+    pub(crate) fn has_refused_work(&self) -> bool {
+        self.lent.outbox.waiting_peers() > 0
+            || !self.unposted.is_empty()
+            || self.lent.inbox.is_short()
+    }
+
+    /// Whether a send is queued or in flight.
+    pub(crate) fn is_sending(&self) -> bool {
+        self.lent.outbox.is_sending()
+    }
+
+    pub(crate) fn is_sending_to(&self, peer: u32) -> bool {
+        self.lent.outbox.is_sending_to(peer)
+    }
+
+    pub(crate) fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+        self.backend.wait(timeout)
+    }
+
+    /// Ends the endpoint. The port makes no call after this one.
+    pub(crate) fn close(&mut self, orderly: bool) {
+        if self.released.is_none() {
+            self.released = Some(self.backend.close(orderly));
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.released.is_some()
+    }
+}
+
+impl<B: Backend> Drop for Link<B> {
+    fn drop(&mut self) {
+        self.close(false);
+        if self.released == Some(true) {
+            // SAFETY: the fabric has let go of this memory, and it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.lent) };
+        }
+    }
+}

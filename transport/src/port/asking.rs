@@ -1,0 +1,206 @@
+//! The asker's side of a request.
+//!
+//! A large answer lands in a receive that is posted before the request leaves, tagged with the
+//! request's slot. That receive is never cancelled, which some providers cannot do. The peer always
+//! sends to it, if only an empty message, and a `Response` record then says why it is empty.
+
+use std::time::Instant;
+
+use slab::Slab;
+
+use super::peer::cost;
+use super::{Port, out_of_turn};
+use crate::backend::{Backend, Fault};
+use crate::wire::{Kind, Record};
+use crate::{Buffer, Event, Failure, Payload, Request, RequestId};
+
+/// The failures that travel, by their code less one.
+pub(super) const FAILURES: [Failure; 3] =
+    [Failure::Cancelled, Failure::Unanswered, Failure::TooLarge];
+
+struct Open {
+    id: RequestId,
+    peer: u32,
+    tag: u64,
+    cost: u32,
+    deadline: Option<Instant>,
+    /// The answer's buffer, unless the fabric has it.
+    buffer: Option<Buffer>,
+    /// Whether a receive is posted for the answer.
+    posted: bool,
+    /// What a `Response` record said while the receive was still posted.
+    verdict: Option<Result<(), Failure>>,
+    /// The program has been told of a failure, and the request only waits for the peer to let go.
+    given_up: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Asked {
+    open: Slab<Open>,
+    serial: u64,
+    /// No deadline is earlier than this.
+    pub(super) next_deadline: Option<Instant>,
+}
+
+impl Asked {
+    pub(super) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub(super) fn ids(&self) -> Vec<RequestId> {
+        self.open.iter().map(|(_, open)| open.id).collect()
+    }
+}
+
+/// An id is a serial number above a 16-bit slot. Its low 32 bits travel.
+#[inline]
+pub(super) fn slot(id: u32) -> u32 {
+    id & 0xffff
+}
+
+impl<B: Backend> Port<B> {
+    #[inline]
+    fn request_cost(&self, len: usize) -> u32 {
+        cost(if len > self.info.eager_bytes { 0 } else { len })
+    }
+
+    #[inline]
+    pub(super) fn has_room_to_ask(&mut self, peer: u32, len: usize) -> bool {
+        if self.asked.open.len() >= self.config.max_requests {
+            self.peers.crowd_out(peer, self.address(peer));
+            return false;
+        }
+        let (cost, window) = (self.request_cost(len), self.peers.window);
+        let state = self.peers.get(peer);
+        let fits = state.request_debt + cost <= window;
+        state.refused |= !fits;
+        fits
+    }
+
+    #[inline]
+    pub(super) fn ask(&mut self, peer: u32, request: Request) -> Result<RequestId, Fault> {
+        let Request { payload, tag, answer: mut buffer, deadline } = request;
+        let (cost, eager) = (self.request_cost(payload.len()), self.info.eager_bytes);
+        self.peers.get(peer).request_debt += cost;
+        let deadline = deadline.and_then(|after| Instant::now().checked_add(after));
+        if deadline.is_some() {
+            self.asked.next_deadline = self.asked.next_deadline.into_iter().chain(deadline).min();
+        }
+
+        let capacity = buffer.as_ref().map_or(eager, Buffer::capacity);
+        let landing = buffer.take_if(|_| capacity > eager);
+        self.asked.serial += 1;
+        let id = RequestId(self.asked.serial << 16 | self.asked.open.vacant_key() as u64);
+        let posted = landing.is_some();
+        let open =
+            Open { id, peer, tag, cost, deadline, buffer, posted, verdict: None, given_up: false };
+        let slot = self.asked.open.insert(open) as u32;
+        if let Some(buffer) = landing {
+            self.link.receive(Some((peer, slot)), buffer)?;
+        }
+
+        let (size, odd) = (capacity as u32, self.phase.odd);
+        let record = Record { odd, tag, id: id.0 as u32, size, ..Record::new(Kind::Request) };
+        self.send_or_offer(peer, record, payload, false)?;
+        Ok(id)
+    }
+
+    #[inline]
+    pub(super) fn handle_response(
+        &mut self,
+        peer: u32,
+        record: &Record,
+        payload: Payload,
+    ) -> Result<Option<Event>, Fault> {
+        let slot = slot(record.id) as usize;
+        let open = self.asked.open.get_mut(slot).filter(|open| open.peer == peer);
+        let open = open.ok_or_else(|| out_of_turn(peer))?;
+        let failure = FAILURES.get((record.size as usize).wrapping_sub(1));
+        let verdict = failure.map_or(Ok(()), |&failure| Err(failure));
+        if open.posted {
+            open.verdict = Some(verdict);
+            return Ok(None);
+        }
+        let payload = match open.buffer.take() {
+            Some(buffer) if payload.len() > buffer.capacity() => return Err(out_of_turn(peer)),
+            Some(mut buffer) => {
+                buffer.set_len(payload.len());
+                buffer.copy_from_slice(&payload);
+                buffer.into()
+            }
+            None => payload,
+        };
+        self.retire(slot, verdict.map(|()| payload))
+    }
+
+    /// The receive of the request in `slot` has completed.
+    pub(super) fn handle_answer(
+        &mut self,
+        slot: usize,
+        buffer: Buffer,
+    ) -> Result<Option<Event>, Fault> {
+        let open = &mut self.asked.open[slot];
+        self.peers.get(open.peer).heard = true;
+        match open.verdict {
+            None if buffer.is_empty() => {
+                (open.posted, open.buffer) = (false, Some(buffer));
+                Ok(None)
+            }
+            verdict => self.retire(slot, verdict.unwrap_or(Ok(())).map(|()| buffer.into())),
+        }
+    }
+
+    #[inline]
+    fn retire(
+        &mut self,
+        slot: usize,
+        result: Result<Payload, Failure>,
+    ) -> Result<Option<Event>, Fault> {
+        let Open { id, peer, tag, cost, given_up, .. } = self.asked.open.remove(slot);
+        let from = self.address(peer);
+        self.peers.get(peer).request_debt -= cost;
+        self.peers.make_room(peer, from, &mut self.events);
+        self.settle()?;
+        Ok((!given_up).then_some(Event::Response { from, id, tag, result }))
+    }
+
+    /// Fails a request now, and asks its peer to let go of it.
+    pub(super) fn give_up(&mut self, id: RequestId, failure: Failure) -> Result<(), Fault> {
+        let open = self.asked.open.get_mut(slot(id.0 as u32) as usize);
+        let Some(open) = open.filter(|open| open.id == id && !open.given_up) else { return Ok(()) };
+        (open.given_up, open.deadline) = (true, None);
+        let (peer, tag) = (open.peer, open.tag);
+        let from = self.address(peer);
+        self.events.push_back(Event::Response { from, id, tag, result: Err(failure) });
+        self.tell(peer, Record { id: id.0 as u32, ..Record::new(Kind::Cancel) })
+    }
+
+    /// A cancel that overtook its request found nothing to cancel, so it is repeated.
+    pub(super) fn repeat_cancels(&mut self) -> Result<(), Fault> {
+        let given_up = self.asked.open.iter().filter(|(_, open)| open.given_up);
+        for (peer, id) in
+            given_up.map(|(_, open)| (open.peer, open.id.0 as u32)).collect::<Vec<_>>()
+        {
+            if !self.peers.get(peer).pinged {
+                self.tell(peer, Record { id, ..Record::new(Kind::Cancel) })?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn expire_requests(&mut self, now: Instant) -> Result<(), Fault> {
+        if self.asked.next_deadline.is_none_or(|next| now < next) {
+            return Ok(());
+        }
+        for slot in 0..self.asked.open.capacity() {
+            let due =
+                self.asked.open.get(slot).filter(|open| open.deadline.is_some_and(|at| at <= now));
+            if let Some(open) = due {
+                self.give_up(open.id, Failure::Deadline)?;
+            }
+        }
+        self.asked.next_deadline =
+            self.asked.open.iter().filter_map(|(_, open)| open.deadline).min();
+        Ok(())
+    }
+}

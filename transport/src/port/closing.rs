@@ -1,0 +1,101 @@
+//! Closing: no message may be in flight when an endpoint goes.
+//!
+//! Ports first end phases until all of them are closing. Then they fall quiet and count every
+//! record, since a barrier alone flushes nothing. Last, each waits for its subtree to have the result.
+
+use std::time::{Duration, Instant};
+
+use super::Port;
+use super::phase::State;
+use crate::Failure;
+use crate::backend::{Backend, Fault};
+use crate::wire::{Kind, Record};
+
+/// How long a port waits for the last records, which nothing can acknowledge.
+const LINGER: Duration = Duration::from_secs(2);
+const STEP: Duration = Duration::from_micros(200);
+
+#[derive(Default)]
+pub(super) struct Closing {
+    pub(super) begun: bool,
+    /// The last phase ended with every port closing.
+    pub(super) all_begun: bool,
+    /// Records sent and received, but for those that do the counting.
+    counts: [u64; 2],
+    pub(super) byes: usize,
+}
+
+impl Closing {
+    #[inline(always)]
+    fn is_counted(kind: Kind) -> u64 {
+        (!matches!(kind, Kind::Up | Kind::Down | Kind::Bye)).into()
+    }
+
+    #[inline(always)]
+    pub(super) fn count_sent(&mut self, kind: Kind) {
+        self.counts[0] += Self::is_counted(kind);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_received(&mut self, kind: Kind) {
+        self.counts[1] += Self::is_counted(kind);
+    }
+
+    /// Whether the port has stopped sending all that is counted.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.all_begun
+    }
+
+    /// What the waves sum once the port is quiet.
+    pub(super) fn last_counts(&self) -> Option<[u64; 2]> {
+        self.is_quiet().then_some(self.counts)
+    }
+}
+
+impl<B: Backend> Port<B> {
+    pub(super) fn close_with_all(&mut self) -> Result<(), Fault> {
+        self.closing.begun = true;
+        self.grant()?;
+        self.asked.ids().into_iter().try_for_each(|id| self.give_up(id, Failure::Cancelled))?;
+        for ticket in self.served.tickets() {
+            self.answer(ticket, Err(Failure::Unanswered))?;
+        }
+        while !self.closing.all_begun {
+            // Each is refused if the phase is already past that point.
+            _ = self.phase.begin();
+            _ = self.phase.finish();
+            self.settle()?;
+            while self.phase.state != State::Ended {
+                self.next_event(Some(STEP.max(self.config.spin) * 100))?;
+            }
+        }
+
+        // From here on, a peer that already has the result may hang up, and that is no failure.
+        self.start_counting()?;
+        let start = Instant::now();
+        while self.phase.state != State::Ended {
+            if let Err(fault) = self.next_event(Some(STEP))
+                && start.elapsed() > LINGER
+            {
+                return Err(fault);
+            }
+        }
+        let children = self.tree.children().count();
+        self.linger(|port| port.closing.byes == children);
+        if let Some(parent) = self.tree.parent() {
+            _ = self.tell(parent, Record::new(Kind::Bye));
+        }
+        let flushed = self.linger(|port| !port.link.is_sending());
+        self.link.close(flushed);
+        Ok(())
+    }
+
+    /// Polls until `done`, for a while at most. Returns whether it came to that.
+    fn linger(&mut self, done: impl Fn(&Self) -> bool) -> bool {
+        let start = Instant::now();
+        while !done(self) && start.elapsed() < LINGER {
+            _ = self.next_event(Some(STEP));
+        }
+        done(self)
+    }
+}

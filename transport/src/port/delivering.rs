@@ -1,0 +1,91 @@
+//! Deliveries, their credits and their acknowledgements.
+
+use super::peer::cost;
+use super::{Port, out_of_turn};
+use crate::backend::{Backend, Fault};
+use crate::config::{OFFERS, OFFERS_TO_PEER};
+use crate::wire::{Kind, Record};
+use crate::{Delivery, Event, Payload};
+
+impl<B: Backend> Port<B> {
+    /// Takes the room for a delivery, if there is any.
+    #[inline]
+    pub(super) fn has_room_to_deliver(&mut self, peer: u32, len: usize) -> bool {
+        let (large, window) = (len > self.info.eager_bytes, self.peers.window);
+        if large && self.grants.delivery_offers >= OFFERS {
+            self.peers.crowd_out(peer, self.address(peer));
+            return false;
+        }
+        let state = self.peers.get(peer);
+        if large && (state.offers as usize) < OFFERS_TO_PEER {
+            state.offers += 1;
+            self.grants.delivery_offers += 1;
+        } else if !large && state.delivery_debt + cost(len) <= window {
+            state.delivery_debt += cost(len);
+        } else {
+            state.refused = true;
+            return false;
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn dispatch(&mut self, peer: u32, delivery: Delivery) -> Result<(), Fault> {
+        let Delivery { payload, tag, acknowledged, batched } = delivery;
+        self.phase.sent += 1;
+        if acknowledged {
+            self.phase.unacknowledged += 1;
+            self.peers.get(peer).due += 1;
+        }
+        let (odd, id) = (self.phase.odd, acknowledged.into());
+        self.send_or_offer(
+            peer,
+            Record { odd, tag, id, ..Record::new(Kind::Delivery) },
+            payload,
+            batched,
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn handle_delivery(
+        &mut self,
+        peer: u32,
+        record: &Record,
+        payload: Payload,
+    ) -> Result<Event, Fault> {
+        self.phase.received += 1;
+        if record.bulk == 0 {
+            let (quarter, state) = (self.peers.window / 4, self.peers.get(peer));
+            state.credit_owed += cost(payload.len());
+            if state.credit_owed >= quarter {
+                let size = std::mem::take(&mut state.credit_owed);
+                self.tell(peer, Record { size, ..Record::new(Kind::Credit) })?;
+            }
+        }
+        if record.id != 0 {
+            self.tell(peer, Record { tag: record.tag, ..Record::new(Kind::Acknowledge) })?;
+        }
+        Ok(Event::Delivery { from: self.address(peer), tag: record.tag, payload })
+    }
+
+    pub(super) fn handle_credit(&mut self, peer: u32, credit: u32) -> Result<(), Fault> {
+        let debt = &mut self.peers.get(peer).delivery_debt;
+        *debt = debt.checked_sub(credit).ok_or_else(|| out_of_turn(peer))?;
+        self.peers.make_room(peer, self.address(peer), &mut self.events);
+        Ok(())
+    }
+
+    pub(super) fn handle_acknowledgement(&mut self, peer: u32, tag: u64) -> Result<(), Fault> {
+        self.arrived_from(peer)?;
+        self.phase.unacknowledged = self.phase.unacknowledged.saturating_sub(1);
+        self.events.push_back(Event::Acknowledged { by: self.address(peer), tag });
+        self.settle()
+    }
+
+    /// A large delivery to `peer` has left, or was declined.
+    pub(super) fn offer_ended(&mut self, peer: u32) {
+        self.grants.delivery_offers -= 1;
+        self.peers.get(peer).offers -= 1;
+        self.peers.make_room(peer, self.address(peer), &mut self.events);
+    }
+}

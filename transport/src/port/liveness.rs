@@ -1,0 +1,121 @@
+//! Noticing a lost peer, and telling the others.
+//!
+//! A port watches the peers that it has work pending with, and its neighbours in the tree, so every
+//! port is watched by some other. Silence is counted in ticks at which this port was polling, so a
+//! port that was itself suspended blames nobody.
+
+use std::time::{Duration, Instant};
+
+use super::Port;
+use crate::backend::{Backend, Fault};
+use crate::wire::{Kind, Record};
+use crate::{Error, Event};
+
+/// The ticks of silence that make up the timeout.
+const TICKS: u8 = 16;
+/// A peer that is silent for this many is asked for a sign of life.
+const TICKS_TO_PING: u8 = 2;
+/// How long a failing port tries to get its last word out.
+const LAST_WORD: Duration = Duration::from_millis(200);
+
+pub(super) struct Watch {
+    tick: Duration,
+    pub(super) next_tick: Instant,
+    /// Answers that `connect` is waiting for.
+    greetings: usize,
+}
+
+impl Watch {
+    pub(super) fn new(timeout: Duration) -> Self {
+        // Up to one tick passes before the first silent one begins.
+        let tick = timeout / u32::from(TICKS + 1);
+        Self { tick, next_tick: Instant::now() + tick, greetings: 0 }
+    }
+}
+
+impl<B: Backend> Port<B> {
+    pub(super) fn greet(&mut self, peers: &[u32]) -> Result<(), Fault> {
+        self.watch.greetings += peers.len();
+        if self.watch.greetings == 0 {
+            self.events.push_back(Event::Connected);
+        }
+        peers.iter().try_for_each(|&peer| {
+            self.peers.get(peer).due += 1;
+            self.tell(peer, Record { id: 1, ..Record::new(Kind::Ping) })
+        })
+    }
+
+    pub(super) fn handle_watch(
+        &mut self,
+        peer: u32,
+        record: &Record,
+        text: &[u8],
+    ) -> Result<(), Fault> {
+        match record.kind {
+            Kind::Ping if self.closing.is_quiet() => {}
+            Kind::Ping => self.tell(peer, Record { kind: Kind::Pong, ..*record })?,
+            Kind::Pong if record.id == 0 => self.peers.get(peer).pinged = false,
+            Kind::Pong => {
+                self.arrived_from(peer)?;
+                self.watch.greetings = self.watch.greetings.saturating_sub(1);
+                self.greet(&[])?;
+            }
+            _ => {
+                let cause = String::from_utf8_lossy(text).into_owned();
+                return Err(Fault { peer: Some(record.id.min(self.size - 1)), cause });
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn tick(&mut self, now: Instant) -> Result<(), Fault> {
+        self.watch.next_tick = now + self.watch.tick;
+        self.repeat_cancels()?;
+        let neighbours: Vec<_> = self.tree.neighbours().collect();
+        for peer in 0..self.size {
+            let (sending, state) = (self.link.is_sending_to(peer), self.peers.get(peer));
+            let pending = state.refused || state.request_debt + state.offers + state.due > 0;
+            let watched = peer != self.me && (pending || sending || neighbours.contains(&peer));
+            if std::mem::take(&mut state.heard) || !watched {
+                state.silent_ticks = 0;
+                continue;
+            }
+            state.silent_ticks += 1;
+            if state.silent_ticks >= TICKS {
+                let cause = format!("it has not answered for {:.1?}", self.config.peer_timeout);
+                return Err(Fault { peer: Some(peer), cause });
+            }
+            if state.silent_ticks >= TICKS_TO_PING && !state.pinged && !self.closing.is_quiet() {
+                state.pinged = true;
+                self.tell(peer, Record::new(Kind::Ping))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the neighbours who is lost: the peer that this port has lost, or else this port. They
+    /// fail in turn, and tell theirs.
+    pub(super) fn abort(&mut self) {
+        let (lost, cause) = match &self.failure {
+            Some(Error::PeerLost { peer, cause }) => {
+                (self.number(*peer).unwrap_or(self.me), cause.clone())
+            }
+            Some(error) => (self.me, error.to_string()),
+            None => (self.me, "it stopped without closing".to_owned()),
+        };
+        let cause = &cause.as_bytes()[..cause.len().min(self.info.eager_bytes)];
+        let neighbours: Vec<_> = self.tree.neighbours().filter(|&peer| peer != lost).collect();
+        // The port is past reporting errors. A neighbour that hears nothing times out.
+        for &peer in &neighbours {
+            _ = self.send(peer, Record { id: lost, ..Record::new(Kind::Abort) }, cause, false);
+        }
+        let start = Instant::now();
+        while neighbours.iter().any(|&peer| self.link.is_sending_to(peer))
+            && start.elapsed() < LAST_WORD
+        {
+            _ = self.link.progress();
+            while let Ok(Some(_)) = self.link.next() {}
+            std::thread::yield_now();
+        }
+    }
+}

@@ -1,0 +1,360 @@
+//! The protocol: a [`Transport`] over any [`Backend`]. Each mechanism has a file.
+
+mod asking;
+mod closing;
+mod delivering;
+mod granting;
+mod liveness;
+mod peer;
+mod phase;
+mod polling;
+mod serving;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::backend::{Backend, Fault, PACKET_BYTES};
+use crate::collective::{Step, Tree};
+use crate::link::{Arrival, Link};
+use crate::waker::Bell;
+use crate::wire::{HEADER_BYTES, Kind, RECORD_BYTES, Record};
+use crate::{
+    Address, Collective, Config, Delivery, Error, Event, Info, Payload, Pool, Request, RequestId,
+    Responder, SendError, Transport, Values, Waker,
+};
+
+/// The one implementation of [`Transport`].
+pub struct Port<B: Backend> {
+    link: Link<B>,
+    info: Info,
+    config: Config,
+    /// This port's number, and how many there are.
+    me: u32,
+    size: u32,
+    bell: Arc<Bell>,
+    peers: peer::Peers,
+    asked: asking::Asked,
+    served: serving::Served,
+    grants: granting::Grants,
+    phase: phase::Phase,
+    watch: liveness::Watch,
+    pace: polling::Pace,
+    closing: closing::Closing,
+    /// The program's collectives.
+    tree: Tree,
+    steps: Vec<Step>,
+    /// Events that did not come straight from an arrival.
+    events: VecDeque<Event>,
+    /// Why every call fails.
+    failure: Option<Error>,
+}
+
+/// The `id` of records of the program's tree, and of the tree that ends phases.
+const PROGRAM_TREE: u32 = 0;
+const PHASE_TREE: u32 = 1;
+
+impl<B: Backend> Port<B> {
+    /// Runs the protocol over an endpoint that was opened with the same `config`.
+    pub fn new(backend: B, config: &Config) -> Result<Self, Error> {
+        config.check()?;
+        let own = backend.capabilities();
+        let (me, size) = (own.rank * config.ports + own.port, own.ranks * config.ports);
+        let peers = peer::Peers::new(size, config.unasked_bytes);
+        let info = Info {
+            address: Address { rank: own.rank, port: own.port },
+            ranks: own.ranks,
+            ports: config.ports,
+            ranks_on_node: own.ranks_on_node,
+            backend: own.backend,
+            library: own.library,
+            provider: own.provider,
+            strategy: own.strategy,
+            eager_bytes: peers.largest_eager().min(PACKET_BYTES - HEADER_BYTES - RECORD_BYTES),
+        };
+        let mut port = Self {
+            bell: Bell::new(backend.ring()),
+            link: Link::new(backend, me, size, own.strategy)?,
+            info,
+            config: config.clone(),
+            me,
+            size,
+            peers,
+            asked: asking::Asked::default(),
+            served: serving::Served::default(),
+            grants: granting::Grants::new(config, own.strategy)?,
+            phase: phase::Phase::new(me, size),
+            watch: liveness::Watch::new(config.peer_timeout),
+            pace: polling::Pace::new(own.wakes),
+            closing: closing::Closing::default(),
+            tree: Tree::new(me, size),
+            steps: Vec::new(),
+            events: VecDeque::new(),
+            failure: None,
+        };
+        port.grant()?;
+        Ok(port)
+    }
+
+    #[inline]
+    fn address(&self, peer: u32) -> Address {
+        match self.info.ports {
+            1 => peer.into(),
+            ports => Address { rank: peer / ports, port: peer % ports },
+        }
+    }
+
+    #[inline]
+    fn number(&self, address: Address) -> Result<u32, Error> {
+        let Info { ranks, ports, .. } = self.info;
+        if address.rank < ranks && address.port < ports {
+            return Ok(address.rank * ports + address.port);
+        }
+        Err(Error::Usage(format!(
+            "there is no {address}: the job has {ranks} ranks of {ports} ports"
+        )))
+    }
+
+    /// Runs `call` unless the port has failed, and makes a failure of the fabric or a peer final.
+    #[inline(always)]
+    fn guarded<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Error> {
+        self.usable()?;
+        call(self).map_err(|fault| self.fail(fault))
+    }
+
+    #[inline(always)]
+    fn usable(&self) -> Result<(), Error> {
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    #[cold]
+    fn fail(&mut self, fault: Fault) -> Error {
+        let Fault { peer, cause } = fault;
+        let error = match peer {
+            Some(peer) => Error::PeerLost { peer: self.address(peer), cause },
+            None => Error::Fabric(cause),
+        };
+        tracing::debug!(port = %self.info.address, %error, "the port has failed");
+        self.failure.insert(error).clone()
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        peer: u32,
+        record: Record,
+        payload: &[u8],
+        batched: bool,
+    ) -> Result<(), Fault> {
+        self.closing.count_sent(record.kind);
+        self.link.send(peer, &record, payload, batched)
+    }
+
+    /// Sends a record of the protocol's own.
+    fn tell(&mut self, peer: u32, record: Record) -> Result<(), Fault> {
+        self.send(peer, record, &[], false)
+    }
+
+    #[inline(always)]
+    fn handle(&mut self, arrival: Arrival) -> Result<Option<Event>, Fault> {
+        match arrival {
+            Arrival::Record(peer, record, payload) => {
+                self.peers.get(peer).heard = true;
+                self.closing.count_received(record.kind);
+                self.handle_record(peer, record, payload)
+            }
+            Arrival::Payload(channel, tag, buffer) => self.handle_payload(channel, tag, buffer),
+            Arrival::Delivered(peer) => {
+                self.offer_ended(peer);
+                Ok(None)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn handle_record(
+        &mut self,
+        peer: u32,
+        record: Record,
+        payload: Payload,
+    ) -> Result<Option<Event>, Fault> {
+        match record.kind {
+            Kind::Delivery | Kind::Request if !self.phase.admits(&record) => {
+                self.phase.early.push_back((peer, record, payload));
+                Ok(None)
+            }
+            Kind::Delivery | Kind::Request if record.bulk > 0 => self.handle_offer(peer, record),
+            Kind::Delivery => self.handle_delivery(peer, &record, payload).map(Some),
+            Kind::Request => Ok(Some(self.handle_request(peer, &record, payload))),
+            Kind::Response => self.handle_response(peer, &record, payload),
+            _ => self.handle_control(peer, record, &payload).map(|()| None),
+        }
+    }
+
+    fn handle_control(&mut self, peer: u32, record: Record, payload: &[u8]) -> Result<(), Fault> {
+        match record.kind {
+            Kind::Cancel => self.handle_cancel(peer, record.id),
+            Kind::Grant | Kind::Decline => self.handle_grant(peer, &record),
+            Kind::Credit => self.handle_credit(peer, record.size),
+            Kind::Acknowledge => self.handle_acknowledgement(peer, record.tag),
+            Kind::Ping | Kind::Pong | Kind::Abort => self.handle_watch(peer, &record, payload),
+            Kind::Up | Kind::Down => {
+                let tree =
+                    if record.id == PHASE_TREE { &mut self.phase.tree } else { &mut self.tree };
+                let values = Values::from_bytes(payload);
+                match record.kind {
+                    Kind::Up => tree.handle_up(peer, record.size, values, &mut self.steps),
+                    _ => tree.handle_down(values, &mut self.steps),
+                }
+                self.take_steps(record.id)
+            }
+            Kind::Bye => {
+                self.closing.byes += 1;
+                Ok(())
+            }
+            Kind::Delivery | Kind::Request | Kind::Response => unreachable!("not control records"),
+        }
+    }
+
+    /// Does what the tree `id` has asked for.
+    fn take_steps(&mut self, id: u32) -> Result<(), Fault> {
+        // The result comes last, and handling it may start the next collective.
+        self.steps.reverse();
+        while let Some(step) = self.steps.pop() {
+            match step {
+                Step::Up { parent, code, values } => {
+                    let record = Record { id, size: code, ..Record::new(Kind::Up) };
+                    self.send(parent, record, &values.to_bytes(), false)?;
+                }
+                Step::Down { child, values } => {
+                    let record = Record { id, ..Record::new(Kind::Down) };
+                    self.send(child, record, &values.to_bytes(), false)?;
+                }
+                Step::Done(values) if id == PHASE_TREE => self.wave_ended(&values)?,
+                Step::Done(values) => self.events.push_back(Event::Collected(values)),
+                Step::Mismatch(child) => {
+                    let (me, child) = (self.info.address, self.address(child));
+                    return Err(format!("{me} and {child} called different collectives").into());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A record that the state of this port does not allow.
+#[cold]
+fn out_of_turn(peer: u32) -> Fault {
+    Fault { peer: Some(peer), cause: "it sent a message that the protocol does not allow".into() }
+}
+
+#[cold]
+fn too_large(what: &str, len: usize, limit: usize) -> Error {
+    Error::Usage(format!(
+        "a {what} of {len} bytes is above the limit, `Config::{what}_bytes` = {limit}"
+    ))
+}
+
+impl<B: Backend> Transport for Port<B> {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn waker(&self) -> Waker {
+        Waker(self.bell.clone())
+    }
+
+    fn register(&mut self, pool: &Pool) -> Result<(), Error> {
+        self.guarded(|port| port.link.register(pool))
+    }
+
+    fn connect(&mut self, peers: &[Address]) -> Result<(), Error> {
+        let peers = peers.iter().map(|&peer| self.number(peer)).collect::<Result<Vec<_>, _>>()?;
+        self.guarded(|port| port.greet(&peers))
+    }
+
+    #[inline]
+    fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>> {
+        self.usable()?;
+        self.phase.check_open()?;
+        let (peer, len) = (self.number(to)?, request.payload.len());
+        if len > self.config.request_bytes {
+            return Err(too_large("request", len, self.config.request_bytes).into());
+        }
+        if !self.has_room_to_ask(peer, len) {
+            return Err(SendError::Full(request));
+        }
+        self.ask(peer, request).map_err(|fault| self.fail(fault).into())
+    }
+
+    fn cancel(&mut self, id: RequestId) -> Result<(), Error> {
+        self.guarded(|port| port.give_up(id, crate::Failure::Cancelled))
+    }
+
+    #[inline]
+    fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
+        if responder.bell.take_if(|bell| Arc::ptr_eq(bell, &self.bell)).is_none() {
+            return Err(Error::Usage("a request is answered on the port that received it".into()));
+        }
+        self.guarded(|port| port.answer(responder.ticket, Ok(payload)))
+    }
+
+    #[inline]
+    fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
+        self.usable()?;
+        self.phase.check_open()?;
+        let (peer, len) = (self.number(to)?, delivery.payload.len());
+        if len > self.config.delivery_bytes {
+            return Err(too_large("delivery", len, self.config.delivery_bytes).into());
+        }
+        if !self.has_room_to_deliver(peer, len) {
+            return Err(SendError::Full(delivery));
+        }
+        self.dispatch(peer, delivery).map_err(|fault| self.fail(fault).into())
+    }
+
+    #[inline]
+    fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
+        self.guarded(|port| port.next_event(timeout))
+    }
+
+    fn begin(&mut self) -> Result<(), Error> {
+        self.usable()?;
+        self.phase.begin()
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        self.usable()?;
+        self.phase.finish()?;
+        self.guarded(Self::settle)
+    }
+
+    fn collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error> {
+        self.usable()?;
+        if self.tree.is_busy() {
+            return Err(Error::Usage("the last collective has not ended".into()));
+        }
+        let values = Values::new(if collective == Collective::Barrier { &[] } else { values });
+        let too_many =
+            || Error::Usage(format!("a collective takes {} values at most", Values::MAX));
+        self.tree.start(collective, values.ok_or_else(too_many)?, &mut self.steps);
+        self.guarded(|port| port.take_steps(PROGRAM_TREE))
+    }
+
+    fn close(&mut self) -> Result<(), Error> {
+        if self.link.is_closed() {
+            return Ok(());
+        }
+        self.guarded(Self::close_with_all)?;
+        self.failure = Some(Error::Usage("the port is closed".into()));
+        Ok(())
+    }
+}
+
+impl<B: Backend> Drop for Port<B> {
+    fn drop(&mut self) {
+        if !self.link.is_closed() {
+            self.abort();
+        }
+    }
+}

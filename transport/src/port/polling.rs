@@ -1,0 +1,126 @@
+//! The loop inside `poll`: spin, then yield, then sleep.
+
+use std::time::{Duration, Instant};
+
+use super::Port;
+use crate::Event;
+use crate::backend::{Backend, Fault};
+use crate::waker::{NUDGED, WOKEN};
+
+/// A busy port reads the clock once in so many polls of the fabric.
+const POLLS_A_READING: u32 = 32;
+/// Two ranks that spin on one core take a time slice a message, unless they yield.
+const BEFORE_YIELDING: Duration = Duration::from_micros(5);
+/// How long to spin while a payload is in flight, which some fabrics move only when polled.
+const TRANSFER_SPIN: Duration = Duration::from_millis(1);
+/// When no arrival ends a sleep, a port naps for an eighth of the time that it has been idle, within
+/// these bounds.
+const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(4)];
+/// A bound on every sleep, against a fabric's lost wake-up.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+pub(super) struct Pace {
+    /// Whether an arrival ends a sleep.
+    wakes: bool,
+    polls: u32,
+    /// When the clock was first read with no completion since.
+    idle_since: Option<Instant>,
+}
+
+impl Pace {
+    pub(super) fn new(wakes: bool) -> Self {
+        Self { wakes, polls: 0, idle_since: None }
+    }
+}
+
+impl<B: Backend> Port<B> {
+    #[inline(always)]
+    pub(super) fn next_event(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Fault> {
+        let (mut start, mut spinning) = (None, true);
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Ok(Some(event));
+            }
+            if self.phase.admitted > 0 {
+                match self.admit_early()? {
+                    Some(event) => return Ok(Some(event)),
+                    None => continue,
+                }
+            }
+            if let Some(arrival) = self.link.next()? {
+                match self.handle(arrival)? {
+                    Some(event) => return Ok(Some(event)),
+                    None => continue,
+                }
+            }
+            if self.bell.take(NUDGED) {
+                self.answer_abandoned()?;
+                self.grant()?;
+            }
+
+            let busy = self.link.progress()?;
+            self.pace.polls = self.pace.polls.wrapping_add(1);
+            let reading_due = self.pace.polls.is_multiple_of(POLLS_A_READING);
+            if busy {
+                (self.pace.idle_since, spinning) = (None, true);
+            } else if self.bell.take(WOKEN) {
+                self.keep_time(Instant::now())?;
+                return Ok(None);
+            }
+            let hurried = timeout == Some(Duration::ZERO) || self.phase.next_wave.is_some();
+            if !reading_due && (busy || spinning && !hurried) {
+                continue;
+            }
+
+            let now = Instant::now();
+            self.keep_time(now)?;
+            let left =
+                timeout.map(|timeout| timeout.saturating_sub(now - *start.get_or_insert(now)));
+            if !busy && self.events.is_empty() {
+                if left == Some(Duration::ZERO) {
+                    return Ok(None);
+                }
+                spinning = self.idle(now, left)?;
+            }
+        }
+    }
+
+    fn admit_early(&mut self) -> Result<Option<Event>, Fault> {
+        self.phase.admitted -= 1;
+        let Some((peer, record, payload)) = self.phase.early.pop_front() else { return Ok(None) };
+        self.handle_record(peer, record, payload)
+    }
+
+    /// Does what has fallen due.
+    fn keep_time(&mut self, now: Instant) -> Result<(), Fault> {
+        self.expire_requests(now)?;
+        if self.phase.next_wave.is_some_and(|at| at <= now) {
+            self.join_wave()?;
+        }
+        if self.watch.next_tick <= now {
+            self.tick(now)?;
+        }
+        Ok(())
+    }
+
+    /// Passes some idle time, `left` at most. Returns whether it is still time to spin.
+    fn idle(&mut self, now: Instant, left: Option<Duration>) -> Result<bool, Fault> {
+        let idle = now - *self.pace.idle_since.get_or_insert(now);
+        let moving = self.link.is_sending() || self.grants.is_receiving();
+        if idle < BEFORE_YIELDING {
+            return Ok(true);
+        }
+        if idle < self.config.spin || moving && idle < TRANSFER_SPIN && !self.config.spin.is_zero()
+        {
+            std::thread::yield_now();
+            return Ok(false);
+        }
+        let napping = !self.pace.wakes || moving || self.link.has_refused_work();
+        let longest = if napping { (idle / 8).clamp(NAPS[0], NAPS[1]) } else { LONGEST_SLEEP };
+        let timers = [self.asked.next_deadline, self.phase.next_wave, Some(self.watch.next_tick)];
+        let timers = timers.into_iter().flatten().map(|at| at.saturating_duration_since(now));
+        let sleep = timers.chain(left).fold(longest, Duration::min);
+        self.bell.asleep(|| self.link.wait(sleep)).transpose()?;
+        Ok(false)
+    }
+}

@@ -1,0 +1,88 @@
+//! The responder's side of a request. The askers' windows bound how many can be open.
+
+use slab::Slab;
+
+use super::Port;
+use super::asking::{FAILURES, slot};
+use crate::backend::{Backend, Channel, Fault};
+use crate::wire::{Kind, Record};
+use crate::{Event, Failure, Payload, Responder};
+
+struct Open {
+    /// A serial number above the 32-bit slot, so that a late answer finds no later request.
+    ticket: u64,
+    peer: u32,
+    id: u32,
+    capacity: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Served {
+    open: Slab<Open>,
+    serial: u32,
+}
+
+impl Served {
+    pub(super) fn tickets(&self) -> Vec<u64> {
+        self.open.iter().map(|(_, open)| open.ticket).collect()
+    }
+}
+
+impl<B: Backend> Port<B> {
+    #[inline]
+    pub(super) fn handle_request(&mut self, peer: u32, record: &Record, payload: Payload) -> Event {
+        self.served.serial = self.served.serial.wrapping_add(1);
+        let ticket = u64::from(self.served.serial) << 32 | self.served.open.vacant_key() as u64;
+        self.served.open.insert(Open {
+            ticket,
+            peer,
+            id: record.id,
+            capacity: record.size as usize,
+        });
+        let responder = Responder { ticket, bell: Some(self.bell.clone()) };
+        Event::Request { from: self.address(peer), tag: record.tag, payload, responder }
+    }
+
+    /// Answers the request, unless it was cancelled.
+    #[inline]
+    pub(super) fn answer(
+        &mut self,
+        ticket: u64,
+        result: Result<Payload, Failure>,
+    ) -> Result<(), Fault> {
+        let key = ticket as u32 as usize;
+        if self.served.open.get(key).is_none_or(|open| open.ticket != ticket) {
+            return Ok(());
+        }
+        let Open { peer, id, capacity, .. } = self.served.open.remove(key);
+        let (payload, failure) = match result {
+            Ok(payload) if payload.len() <= capacity => (payload, None),
+            Ok(_) => (().into(), Some(Failure::TooLarge)),
+            Err(failure) => (().into(), Some(failure)),
+        };
+        let code = failure.and_then(|failure| FAILURES.iter().position(|&known| known == failure));
+        let size = code.map_or(0, |code| code as u32 + 1);
+        let record = Record { id, size, ..Record::new(Kind::Response) };
+        if capacity <= self.info.eager_bytes {
+            return self.send(peer, record, &payload, false);
+        }
+        if payload.is_empty() {
+            self.tell(peer, record)?;
+        }
+        self.link.send_payload(peer, (Channel::Exact, slot(id)), payload, false)
+    }
+
+    pub(super) fn handle_cancel(&mut self, peer: u32, id: u32) -> Result<(), Fault> {
+        match self.served.open.iter().find(|(_, open)| (open.peer, open.id) == (peer, id)) {
+            Some((_, open)) => self.answer(open.ticket, Err(Failure::Cancelled)),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn answer_abandoned(&mut self) -> Result<(), Fault> {
+        while let Some(ticket) = self.bell.abandoned.pop() {
+            self.answer(ticket, Err(Failure::Unanswered))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! The trait that programs are written against.
+
+use std::time::Duration;
+
+use crate::{
+    Address, Collective, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder,
+    SendError, Strategy, Waker,
+};
+
+/// Who a port is, and what it runs on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// This port.
+    pub address: Address,
+    /// The ranks in the job.
+    pub ranks: u32,
+    /// The ports of each rank.
+    pub ports: u32,
+    /// The ranks that share this machine, this one included.
+    pub ranks_on_node: u32,
+    /// The back end: `local`, `mpi`, `ofi` or `ucx`.
+    pub backend: &'static str,
+    /// The fabric library and its version.
+    pub library: String,
+    /// The provider or lanes in use.
+    pub provider: String,
+    /// How unexpected data is received.
+    pub strategy: Strategy,
+    /// Payloads up to this size are copied, and travel unasked. Larger ones are never copied.
+    pub eager_bytes: usize,
+}
+
+/// One port of a rank: an endpoint that one thread owns.
+///
+/// No method waits for a peer but [`poll`](Self::poll) and [`close`](Self::close), and nothing is
+/// sure to move outside them. Messages may arrive in any order. After an error that comes from a peer
+/// or the fabric, every call fails; dropping the port then tells the other ranks.
+pub trait Transport {
+    /// Who this port is.
+    fn info(&self) -> &Info;
+
+    /// A handle that ends a [`poll`](Self::poll) from any thread.
+    fn waker(&self) -> Waker;
+
+    /// Registers a pool with the fabric now, rather than when one of its buffers first travels.
+    fn register(&mut self, pool: &Pool) -> Result<(), Error>;
+
+    /// Makes first contact with `peers` now, rather than with the first message.
+    /// [`Event::Connected`] follows when all have answered.
+    fn connect(&mut self, peers: &[Address]) -> Result<(), Error>;
+
+    /// Sends a request. Exactly one [`Event::Response`] follows.
+    fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>>;
+
+    /// Gives up on a request, unless it has been answered. Its response is then
+    /// [`Failure::Cancelled`](crate::Failure::Cancelled).
+    fn cancel(&mut self, id: RequestId) -> Result<(), Error>;
+
+    /// Answers a request. This is never refused for lack of room.
+    fn respond(&mut self, responder: Responder, payload: Payload) -> Result<(), Error>;
+
+    /// Sends data that the receiver does not expect.
+    fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>>;
+
+    /// Makes progress, and returns the next event. Returns `None` after `timeout`, or when woken.
+    fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error>;
+
+    /// Opens the next phase, and lets in what faster ranks have already sent in it. A new port is
+    /// in an open phase, and then this does nothing.
+    fn begin(&mut self) -> Result<(), Error>;
+
+    /// Declares that this port sends no more requests or deliveries in this phase. It goes on
+    /// serving. [`Event::Finished`] follows when every port has finished, and every request and
+    /// delivery of the phase has arrived.
+    fn finish(&mut self) -> Result<(), Error>;
+
+    /// Combines up to [`Values::MAX`](crate::Values::MAX) numbers with those of every other port,
+    /// one collective at a time. [`Event::Collected`] follows.
+    fn collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error>;
+
+    /// Waits until every port closes. What this port delivered still arrives, its open requests
+    /// are cancelled, and what arrives here meanwhile is dropped.
+    fn close(&mut self) -> Result<(), Error>;
+}
