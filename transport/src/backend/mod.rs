@@ -5,10 +5,13 @@
 //! `rank * ports + port`.
 #![allow(unsafe_code)]
 
+mod support;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{Error, Strategy};
+pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
 
 /// The largest packet. It is below the size at which providers turn to rendezvous.
 pub const PACKET_BYTES: usize = 4000;

@@ -1,0 +1,120 @@
+//! A directory in a folder that all ranks see, for launchers that offer nothing better.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use crate::{Directory, Job, Place};
+
+/// How long ranks may start apart, on a file system that caches what it has not found.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+struct Folder {
+    path: PathBuf,
+    place: Place,
+    fences: u32,
+    written: Vec<PathBuf>,
+}
+
+pub(crate) fn join(path: PathBuf, place: Place) -> Result<Job, String> {
+    fs::create_dir_all(&path)
+        .map_err(|error| format!("cannot make {}: {error}", path.display()))?;
+    if path.join(format!("card-{}", place.rank)).exists() {
+        return Err(format!("{} holds the files of another job: remove it", path.display()));
+    }
+    Ok(Job::new(place, Folder { path, place, fences: 0, written: Vec::new() }))
+}
+
+impl Folder {
+    fn write(&mut self, name: &str, text: &str) -> Result<(), String> {
+        let (draft, path) =
+            (self.path.join(format!("draft-{}", self.place.rank)), self.path.join(name));
+        let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, &path));
+        written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        self.written.push(path);
+        Ok(())
+    }
+
+    fn wait_for(&self, name: &str, rank: u32) -> Result<(), String> {
+        let start = Instant::now();
+        while !self.path.join(name).exists() {
+            if let Ok(cause) = fs::read_to_string(self.path.join("abort")) {
+                return Err(cause);
+            }
+            if start.elapsed() > PATIENCE {
+                return Err(format!("rank {rank} has not joined in {}", self.path.display()));
+            }
+            std::thread::sleep(
+                (start.elapsed() / 8).clamp(Duration::from_millis(1), PATIENCE / 1000),
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Directory for Folder {
+    fn publish(&mut self, card: &str) -> Result<(), String> {
+        self.write(&format!("card-{}", self.place.rank), card)
+    }
+
+    /// Rank 0 waits for all, and all wait for rank 0.
+    fn fence(&mut self) -> Result<(), String> {
+        self.fences += 1;
+        let fence = self.fences;
+        let name = |rank| format!("fence-{fence}-{rank}");
+        if self.place.rank == 0 {
+            (1..self.place.ranks).try_for_each(|rank| self.wait_for(&name(rank), rank))?;
+        }
+        self.write(&name(self.place.rank), "")?;
+        self.wait_for(&name(0), 0)
+    }
+
+    fn lookup(&mut self, rank: u32) -> Result<String, String> {
+        let name = format!("card-{rank}");
+        self.wait_for(&name, rank)?;
+        fs::read_to_string(self.path.join(name)).map_err(|error| error.to_string())
+    }
+
+    fn abort(&mut self, cause: &str) {
+        _ = self.write("abort", cause);
+    }
+
+    fn leave(&mut self) {
+        self.written.iter().for_each(|path| _ = fs::remove_file(path));
+        // This succeeds for the last rank to leave.
+        _ = fs::remove_dir(&self.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What each rank learns of the next, when it has these terms.
+    fn meet(terms: [&'static str; 3]) -> Vec<Result<Vec<u8>, String>> {
+        let folder = tempfile::tempdir().unwrap();
+        let ranks = (0..3).zip(terms).map(|(rank, terms)| {
+            let path = folder.path().to_owned();
+            std::thread::spawn(move || {
+                let job = join(path, Place { rank, ranks: 3, ..Place::ALONE })?;
+                let met =
+                    job.meet(terms, &[vec![rank as u8; 4]]).map_err(|error| error.to_string());
+                met.inspect_err(|cause| job.abort(cause))?;
+                job.address((rank + 1) % 3, 1)
+            })
+        });
+        ranks.collect::<Vec<_>>().into_iter().map(|rank| rank.join().unwrap()).collect()
+    }
+
+    #[test]
+    fn ranks_find_each_others_addresses() {
+        assert_eq!(meet(["a=1"; 3]), [1, 2, 0].map(|next| Ok(vec![next; 4])));
+    }
+
+    #[test]
+    fn every_rank_hears_of_a_disagreement() {
+        for result in meet(["a=1 b=1", "a=1 b=1", "a=1 b=2"]) {
+            assert!(result.unwrap_err().contains("rank 2 has b=2"));
+        }
+    }
+}

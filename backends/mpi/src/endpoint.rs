@@ -1,0 +1,230 @@
+//! One port's endpoint.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use fabric_transport::Strategy;
+use fabric_transport::backend::{
+    Backend, Capabilities, Channel, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares,
+    forced,
+};
+use mpi::ffi::{self, MPI_Comm, MPI_Request, MPI_Status};
+
+use crate::status::{call, check};
+
+#[derive(Clone, Copy)]
+struct Pending {
+    post: Post,
+    receive: bool,
+}
+
+/// One port of an MPI rank.
+pub struct Endpoint {
+    capabilities: Capabilities,
+    ports: u32,
+    /// By the receiving port, then the channel.
+    communicators: Vec<MPI_Comm>,
+    /// The active requests, with no gaps, and what each is for.
+    requests: Vec<MPI_Request>,
+    pending: Vec<Pending>,
+    indices: Vec<c_int>,
+    statuses: Vec<MPI_Status>,
+    spares: Spares<()>,
+    synchronous: bool,
+    doorbell: Doorbell,
+}
+
+// SAFETY: MPI was started at a level that lets any one thread use an endpoint at a time.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    pub(crate) const CHANNELS: u32 = 3;
+
+    pub(crate) fn new(
+        capabilities: Capabilities,
+        ports: u32,
+        communicators: Vec<MPI_Comm>,
+    ) -> Result<Self, Fault> {
+        let (requests, pending, indices, statuses, spares) = Default::default();
+        let (synchronous, doorbell) = (forced("synchronous"), Doorbell::new()?);
+        Ok(Self {
+            capabilities,
+            ports,
+            communicators,
+            requests,
+            pending,
+            indices,
+            statuses,
+            spares,
+            synchronous,
+            doorbell,
+        })
+    }
+
+    #[inline]
+    fn communicator(&self, port: u32, channel: Channel) -> MPI_Comm {
+        self.communicators[(port * Self::CHANNELS + channel as u32) as usize]
+    }
+
+    #[inline]
+    fn track(&mut self, request: MPI_Request, post: Post, receive: bool) -> Posted {
+        self.requests.push(request);
+        self.pending.push(Pending { post, receive });
+        Posted::Pending
+    }
+
+    /// Receives what a matched probe finds, while there are spare buffers.
+    fn probe(&mut self, queue: usize) -> Result<(), String> {
+        while let Some(&(post, span)) = self.spares.0[queue].front() {
+            let communicator = self.communicator(self.capabilities.port, post.channel);
+            // SAFETY: the outputs are local, and a spare's buffer is this endpoint's to write.
+            unsafe {
+                let (mut found, mut message, mut request) =
+                    (0, ffi::RSMPI_MESSAGE_NULL, ffi::RSMPI_REQUEST_NULL);
+                let (source, tag, status) =
+                    (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG, ffi::RSMPI_STATUS_IGNORE);
+                call!(MPI_Improbe(source, tag, communicator, &mut found, &mut message, status))?;
+                if found == 0 {
+                    break;
+                }
+                let (start, len) = (span.start.cast(), span.len as c_int);
+                call!(MPI_Imrecv(start, len, ffi::RSMPI_UINT8_T, &mut message, &mut request))?;
+                self.track(request, post, true);
+            }
+            self.spares.0[queue].pop_front();
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: MPI uses a buffer only until its request completes, and `close` waits for every request.
+unsafe impl Backend for Endpoint {
+    type Registration = ();
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities.clone()
+    }
+
+    fn ring(&self) -> Ring {
+        self.doorbell.ring()
+    }
+
+    /// MPI has no call for this. Long-lived pools keep its own cache of registrations warm.
+    unsafe fn register(&mut self, _: *mut u8, _: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+        let peer = post.peer.unwrap_or_default();
+        let (rank, port) =
+            if self.ports == 1 { (peer, 0) } else { (peer / self.ports, peer % self.ports) };
+        let (start, len, to) = (span.start.cast(), span.len as c_int, rank as c_int);
+        let start_send = if self.synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
+        let (communicator, tag) = (self.communicator(port, post.channel), post.tag as c_int);
+        let lost = |cause| Fault { peer: post.peer, cause };
+        // SAFETY: the caller keeps the span valid while the send is pending.
+        unsafe {
+            let (mut request, mut done) = (ffi::RSMPI_REQUEST_NULL, 0);
+            let code =
+                start_send(start, len, ffi::RSMPI_UINT8_T, to, tag, communicator, &mut request);
+            check("MPI_Isend", code).map_err(lost)?;
+            if post.channel == Channel::Packet {
+                call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE)).map_err(lost)?;
+            }
+            Ok(if done != 0 { Posted::Done } else { self.track(request, post, false) })
+        }
+    }
+
+    #[inline]
+    unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+        if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
+            return Ok(Posted::Pending);
+        }
+        let communicator = self.communicator(self.capabilities.port, post.channel);
+        // SAFETY: the caller keeps the span valid, and leaves it alone, while the receive is pending.
+        unsafe {
+            let source =
+                post.peer.map_or(ffi::RSMPI_ANY_SOURCE, |peer| (peer / self.ports) as c_int);
+            let tag = if post.channel == Channel::Pooled {
+                ffi::RSMPI_ANY_TAG
+            } else {
+                post.tag as c_int
+            };
+            let (start, len, mut request) =
+                (span.start.cast(), span.len as c_int, ffi::RSMPI_REQUEST_NULL);
+            call!(MPI_Irecv(
+                start,
+                len,
+                ffi::RSMPI_UINT8_T,
+                source,
+                tag,
+                communicator,
+                &mut request
+            ))?;
+            Ok(self.track(request, post, true))
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        if self.capabilities.strategy == Strategy::Probe {
+            self.probe(0)?;
+            self.probe(1)?;
+        }
+        let (active, mut count) = (self.requests.len(), 0);
+        if self.indices.len() < active {
+            self.indices.resize(active, 0);
+            // SAFETY: a status is plain integers.
+            self.statuses.resize(active, unsafe { MaybeUninit::zeroed().assume_init() });
+        }
+        let (indices, statuses) = (self.indices.as_mut_ptr(), self.statuses.as_mut_ptr());
+        // SAFETY: each array has room for all the active requests.
+        let tested = unsafe {
+            call!(MPI_Testsome(
+                active as c_int,
+                self.requests.as_mut_ptr(),
+                &mut count,
+                indices,
+                statuses
+            ))
+        };
+        // With no active request, the count is MPI_UNDEFINED, which is negative.
+        let ended = &mut self.indices[..count.max(0) as usize];
+        for (&index, status) in ended.iter().zip(&self.statuses) {
+            let (Pending { post, receive }, mut len) = (self.pending[index as usize], 0);
+            // A status holds an error only when the call itself has failed.
+            if tested.is_err() {
+                check("a transfer", status.MPI_ERROR)
+                    .map_err(|cause| Fault { peer: post.peer, cause })?;
+            } else if receive {
+                // SAFETY: the status is that of a completed receive.
+                unsafe { call!(MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len)) }?;
+            }
+            completions.push(Completion::received(post.op, status.MPI_TAG as u32, len as usize));
+        }
+        ended.sort_unstable();
+        for &index in ended.iter().rev() {
+            self.requests.swap_remove(index as usize);
+            self.pending.swap_remove(index as usize);
+        }
+        Ok(tested?)
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+        self.doorbell.wait(None, timeout);
+        Ok(())
+    }
+
+    fn close(&mut self, orderly: bool) -> bool {
+        // A send cannot be cancelled, and may never end.
+        if !orderly || self.pending.iter().any(|pending| !pending.receive) {
+            return false;
+        }
+        // SAFETY: these are active receives, and each is waited for after it is cancelled.
+        self.requests.iter_mut().all(|request| unsafe {
+            ffi::MPI_Cancel(request) == 0 && ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE) == 0
+        })
+    }
+}

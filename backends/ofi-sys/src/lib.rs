@@ -1,0 +1,11 @@
+//! Raw bindings to the libfabric that the site has installed, found by pkg-config or by `LIBFABRIC_DIR`.
+#![allow(
+    missing_docs,
+    nonstandard_style,
+    unsafe_code,
+    unsafe_op_in_unsafe_fn,
+    unnecessary_transmutes
+)]
+#![allow(clippy::all, clippy::undocumented_unsafe_blocks)]
+
+include!(concat!(env!("OUT_DIR"), "/bindings.rs"));

@@ -1,0 +1,355 @@
+//! One port's endpoint.
+
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+use fabric_launch::Job;
+use fabric_transport::Strategy;
+use fabric_transport::backend::{
+    Backend, Capabilities, Channel, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares,
+    TagBits, forced,
+};
+use ofi_sys::*;
+
+use crate::resources::{Context, FI_ADDR_UNSPEC, Region, Resources};
+use crate::status::{check, describe, text};
+
+const AGAIN: isize = -(FI_EAGAIN as isize);
+const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
+/// How long closing waits for cancelled receives, which not every provider gives back.
+const CANCELLING: Duration = Duration::from_millis(20);
+
+/// Under [`Strategy::Probe`], how far the first spare of a queue has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Peek {
+    Idle,
+    Posted,
+    Found,
+}
+
+/// One port on libfabric.
+pub struct Endpoint {
+    resources: Resources,
+    capabilities: Capabilities,
+    job: Job,
+    ports: u32,
+    /// By peer. `FI_ADDR_UNSPEC` until first use.
+    addresses: Vec<fi_addr_t>,
+    tags: TagBits,
+    spares: Spares<Region>,
+    peeks: [Peek; 2],
+    entries: [fi_cq_tagged_entry; 32],
+    /// In tests, counts posts so that some are refused.
+    posts: Option<u32>,
+    doorbell: Doorbell,
+}
+
+// SAFETY: the domain is this endpoint's alone, and `FI_THREAD_DOMAIN` lets any one thread use it.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    pub(crate) fn new(
+        resources: Resources,
+        own: Capabilities,
+        job: Job,
+        ports: u32,
+    ) -> Result<Self, Fault> {
+        let per_peer = own.strategy == Strategy::PerPeer;
+        Ok(Self {
+            resources,
+            job,
+            ports,
+            addresses: vec![FI_ADDR_UNSPEC; (own.ranks * ports) as usize],
+            tags: TagBits { packets_from: per_peer.then_some(own.rank * ports + own.port) },
+            capabilities: own,
+            spares: Spares::default(),
+            peeks: [Peek::Idle; 2],
+            entries: Default::default(),
+            posts: forced("eagain").then_some(0),
+            doorbell: Doorbell::new()?,
+        })
+    }
+
+    #[inline]
+    fn address(&mut self, peer: u32) -> Result<fi_addr_t, String> {
+        if self.addresses[peer as usize] == FI_ADDR_UNSPEC {
+            self.addresses[peer as usize] =
+                self.resources.insert(&self.job.address(peer, self.ports)?)?;
+        }
+        Ok(self.addresses[peer as usize])
+    }
+
+    /// Whether a test wants this post to meet `FI_EAGAIN`: three in every seven do.
+    #[inline]
+    fn refuses(&mut self) -> bool {
+        self.posts.as_mut().is_some_and(|posts| {
+            *posts = (*posts + 1) % 7;
+            *posts < 3
+        })
+    }
+
+    /// The context of an operation that is about to be posted.
+    #[inline]
+    fn context(&mut self, post: Post, start: *mut u8, peeking: bool) -> *mut std::ffi::c_void {
+        let context = self.resources.contexts.of(post.op);
+        // SAFETY: these fields lie past the provider's part, and only this endpoint touches them.
+        unsafe {
+            ((*context).op, (*context).peer) = (post.op, post.peer);
+            ((*context).start, (*context).peeking) = (start.addr(), peeking);
+        }
+        context.cast()
+    }
+
+    #[inline]
+    fn is_untagged(&self, post: Post) -> bool {
+        post.channel == Channel::Packet && self.capabilities.strategy == Strategy::MultiRecv
+    }
+
+    /// Posts a receive, a peek (`FI_PEEK`), or the receive of what a peek has claimed (`FI_CLAIM`).
+    ///
+    /// # Safety
+    /// As for [`Backend::receive`].
+    #[inline]
+    unsafe fn post_receive(
+        &mut self,
+        post: Post,
+        span: Span<Region>,
+        flags: u64,
+    ) -> Result<Posted, Fault> {
+        if self.refuses() {
+            return Ok(Posted::Again);
+        }
+        let peeking = flags & u64::from(FI_PEEK) != 0;
+        let (endpoint, context) =
+            (self.resources.endpoint, self.context(post, span.start, peeking));
+        let ((tag, ignore), addr) = (TagBits::of_receive(post), FI_ADDR_UNSPEC);
+        let buffer = iovec { iov_base: span.start.cast(), iov_len: span.len };
+        let mut descriptor = span.registration.descriptor;
+        let (msg_iov, desc, iov_count) =
+            (&raw const buffer, &raw mut descriptor, usize::from(!peeking));
+        // SAFETY: the caller's duty. An array of one element is read during the call.
+        let code = unsafe {
+            if self.is_untagged(post) {
+                let message = fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 };
+                fi_recvmsg(endpoint, &message, FI_MULTI_RECV.into())
+            } else if flags == 0 {
+                fi_trecv(
+                    endpoint,
+                    buffer.iov_base,
+                    span.len,
+                    descriptor,
+                    addr,
+                    tag,
+                    ignore,
+                    context,
+                )
+            } else {
+                let message =
+                    fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data: 0 };
+                fi_trecvmsg(endpoint, &message, flags)
+            }
+        };
+        Ok(posted("a receive", code, Posted::Pending)?)
+    }
+
+    /// Takes the first spare of a queue one step on: to a peek, or from a find to its receive.
+    fn probe(&mut self, queue: usize) -> Result<(), Fault> {
+        let Some(&(post, span)) = self.spares.0[queue].front() else { return Ok(()) };
+        let (flags, next) = match self.peeks[queue] {
+            Peek::Idle => (u64::from(FI_PEEK) | FI_CLAIM, Peek::Posted),
+            Peek::Posted => return Ok(()),
+            Peek::Found => (FI_CLAIM, Peek::Idle),
+        };
+        // SAFETY: a spare is a pending receive.
+        if unsafe { self.post_receive(post, span, flags) }? == Posted::Pending {
+            self.peeks[queue] = next;
+            if next == Peek::Idle {
+                self.spares.0[queue].pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    fn peek_ended(&mut self, op: u32, next: Peek) {
+        let is_packet = self.spares.0[0].front().is_some_and(|(post, _)| post.op == op);
+        self.peeks[usize::from(!is_packet)] = next;
+    }
+
+    /// Reads the completion queue. Returns whether it held anything.
+    #[inline]
+    fn read(&mut self, completions: &mut Vec<Completion>) -> Result<bool, Fault> {
+        // SAFETY: the entries are room for that many, in the queue's format.
+        let count = unsafe {
+            fi_cq_read(self.resources.queue, self.entries.as_mut_ptr().cast(), self.entries.len())
+        };
+        match count {
+            AGAIN => return Ok(false),
+            ERROR_AVAILABLE => return self.read_error().map(|()| true),
+            _ => check("fi_cq_read", count)?,
+        }
+        let multi_recv = self.capabilities.strategy == Strategy::MultiRecv;
+        for index in 0..count as usize {
+            let fi_cq_tagged_entry { op_context, flags, len, buf, tag, .. } = self.entries[index];
+            // SAFETY: every operation is posted with one of the contexts, and these fields are ours.
+            let (op, start, peeking) = unsafe {
+                let context = op_context.cast::<Context>();
+                ((*context).op, (*context).start, (*context).peeking)
+            };
+            let mut completion = Completion::received(op, TagBits::tag(tag), len);
+            if peeking {
+                self.peek_ended(op, Peek::Found);
+                continue;
+            } else if multi_recv && start != 0 && flags & u64::from(FI_TAGGED) == 0 {
+                // The entry that gives the buffer back may hold no message.
+                let has_message = flags & u64::from(FI_RECV) != 0 && len > 0;
+                (completion.offset, completion.len) =
+                    if has_message { (buf.addr() - start, len) } else { (0, 0) };
+                completion.last = flags & u64::from(FI_MULTI_RECV) != 0;
+            }
+            completions.push(completion);
+        }
+        Ok(true)
+    }
+
+    fn read_error(&mut self) -> Result<(), Fault> {
+        let mut error = fi_cq_err_entry::default();
+        // SAFETY: a zeroed entry asks the provider to keep its own details.
+        if unsafe { fi_cq_readerr(self.resources.queue, &mut error, 0) } < 1 {
+            return Ok(());
+        }
+        // The context of an inject's error is null, or the endpoint's.
+        let known =
+            self.resources.contexts.all().iter().find(|ours| ours.cast() == error.op_context);
+        // SAFETY: it is one of the contexts, and these fields are ours.
+        let operation =
+            known.map(|&context| unsafe { ((*context).op, (*context).peer, (*context).peeking) });
+        if let Some((op, _, true)) = operation.filter(|_| error.err == FI_ENOMSG as c_int) {
+            self.peek_ended(op, Peek::Idle);
+            return Ok(());
+        }
+        // SAFETY: the details are valid until the queue is next read.
+        let detail = unsafe {
+            text(fi_cq_strerror(
+                self.resources.queue,
+                error.prov_errno,
+                error.err_data,
+                null_mut(),
+                0,
+            ))
+        };
+        let cause = format!("a transfer failed: {} ({detail})", describe(error.err.abs()));
+        Err(Fault { peer: operation.and_then(|operation| operation.1), cause })
+    }
+}
+
+#[inline]
+fn posted(what: &str, code: isize, success: Posted) -> Result<Posted, String> {
+    if code == AGAIN { Ok(Posted::Again) } else { check(what, code).map(|()| success) }
+}
+
+// SAFETY: libfabric uses a buffer only until its completion, or until its endpoint is closed.
+unsafe impl Backend for Endpoint {
+    type Registration = Region;
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities.clone()
+    }
+
+    fn ring(&self) -> Ring {
+        self.doorbell.ring()
+    }
+
+    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Region, Fault> {
+        // SAFETY: the caller's duty.
+        let registered = unsafe { self.resources.register(start, len) };
+        registered.map_err(|cause| fabric_launch::registration_failure(len, &cause).into())
+    }
+
+    unsafe fn deregister(&mut self, region: Region) {
+        self.resources.deregister(region);
+    }
+
+    #[inline]
+    unsafe fn send(&mut self, post: Post, span: Span<Region>) -> Result<Posted, Fault> {
+        let lost = |cause| Fault { peer: post.peer, cause };
+        let to = self.address(post.peer.unwrap_or_default()).map_err(lost)?;
+        let (endpoint, tag, untagged) =
+            (self.resources.endpoint, self.tags.of_send(post), self.is_untagged(post));
+        let (start, len, descriptor) = (span.start.cast(), span.len, span.registration.descriptor);
+        if len > self.resources.largest_bytes {
+            return Err(format!("the provider cannot send {len} bytes in one message").into());
+        } else if self.refuses() {
+            return Ok(Posted::Again);
+        }
+        // SAFETY: the caller keeps the span valid while the send is pending.
+        let (code, success) = unsafe {
+            match (len <= self.resources.inject_bytes, untagged) {
+                (true, true) => (fi_inject(endpoint, start, len, to), Posted::Done),
+                (true, false) => (fi_tinject(endpoint, start, len, to, tag), Posted::Done),
+                (false, _) => {
+                    let context = self.context(post, null_mut(), false);
+                    let code = match untagged {
+                        true => fi_send(endpoint, start, len, descriptor, to, context),
+                        false => fi_tsend(endpoint, start, len, descriptor, to, tag, context),
+                    };
+                    (code, Posted::Pending)
+                }
+            }
+        };
+        posted("a send", code, success).map_err(lost)
+    }
+
+    #[inline]
+    unsafe fn receive(&mut self, post: Post, span: Span<Region>) -> Result<Posted, Fault> {
+        if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
+            return Ok(Posted::Pending);
+        }
+        // SAFETY: the caller's duty.
+        unsafe { self.post_receive(post, span, 0) }
+    }
+
+    #[inline]
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        if self.capabilities.strategy != Strategy::Probe {
+            return self.read(completions).map(drop);
+        }
+        // A message takes a round to be peeked at, and another to be claimed.
+        for _ in 0..2 {
+            self.probe(0)?;
+            self.probe(1)?;
+            while self.read(completions)? {}
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+        let mut queue = self.resources.queue.cast();
+        let descriptor = self.resources.descriptor.filter(|_| self.capabilities.wakes);
+        // SAFETY: the queue is open, and owns the descriptor.
+        unsafe {
+            if descriptor.is_none() || fi_trywait(self.resources.fabric, &mut queue, 1) == 0 {
+                self.doorbell.wait(descriptor.map(|fd| BorrowedFd::borrow_raw(fd)), timeout);
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, orderly: bool) -> bool {
+        if orderly {
+            for &context in self.resources.contexts.all() {
+                // SAFETY: a context that names no pending operation is not found, and no more.
+                unsafe {
+                    if (*context).start != 0 && !(*context).peeking {
+                        fi_cancel(self.resources.endpoint.cast(), context.cast());
+                    }
+                }
+            }
+            let start = Instant::now();
+            while self.read(&mut Vec::new()).unwrap_or(true) && start.elapsed() < CANCELLING {}
+        }
+        // After a failure, a peer on this node may still be reading our memory directly.
+        self.resources.close_endpoint() && orderly
+    }
+}

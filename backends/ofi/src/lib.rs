@@ -1,0 +1,16 @@
+//! The libfabric back end. Open it through `fabric-backends`.
+//!
+//! Each port has a reliable datagram endpoint in a domain of its own, so that no two threads share
+//! anything. Every operation has its own `fi_context2`, and every buffer lies in a region that is
+//! registered whenever the provider asks for that.
+#![allow(unsafe_code)]
+
+mod endpoint;
+mod open;
+mod provider;
+mod resources;
+mod status;
+
+pub use endpoint::Endpoint;
+pub use open::{library, open};
+pub use provider::{rdma_provider, strategies};

@@ -1,0 +1,57 @@
+//! Making a rank's endpoints.
+
+use fabric_launch::Job;
+use fabric_transport::backend::Capabilities;
+use fabric_transport::{Config, Error, Strategy};
+
+use crate::resources::Resources;
+use crate::{Endpoint, provider};
+
+/// The library's name and version.
+pub fn library() -> String {
+    // SAFETY: this has no preconditions.
+    let version = unsafe { ofi_sys::fi_version() };
+    format!("libfabric {}.{}", version >> 16, version & 0xffff)
+}
+
+/// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
+pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, bool), Error> {
+    let place = job.place;
+    let (mut info, rdma) = provider::choose(config, place, 0)?;
+    let strategy = match config.receive {
+        // Every provider has these, and asking after the others takes time.
+        None => Strategy::Announce,
+        Some(plain @ (Strategy::Announce | Strategy::Wildcard | Strategy::PerPeer)) => plain,
+        Some(_) => {
+            let name = format!("libfabric's {} provider", info.provider());
+            let strategy = config.strategy(&name, &provider::strategies(config, place)?)?;
+            (info, _) = provider::choose(config, place, provider::capabilities(Some(strategy)))?;
+            strategy
+        }
+    };
+    let (provider, domain) = (info.provider(), info.domain());
+    let (mut endpoints, mut addresses) = (Vec::new(), Vec::new());
+    for port in 0..config.ports {
+        let resources = Resources::new(&info, config, place, strategy == Strategy::MultiRecv)?;
+        addresses.push(resources.address()?);
+        let capabilities = Capabilities {
+            rank: place.rank,
+            ranks: place.ranks,
+            port,
+            ranks_on_node: place.ranks_on_node,
+            backend: "ofi",
+            library: library(),
+            provider: if domain == provider {
+                provider.clone()
+            } else {
+                format!("{provider} on {domain}")
+            },
+            strategy,
+            // A message that only a peek would find makes no completion.
+            wakes: resources.descriptor.is_some() && strategy != Strategy::Probe,
+        };
+        endpoints.push(Endpoint::new(resources, capabilities, job.clone(), config.ports)?);
+    }
+    job.meet(&format!("{terms} libfabric={provider}"), &addresses)?;
+    Ok((endpoints, rdma))
+}

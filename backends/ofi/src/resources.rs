@@ -1,0 +1,279 @@
+//! The libfabric objects of one port, opened and closed in the order that providers need.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::time::{Duration, Instant};
+
+use fabric_launch::Place;
+use fabric_transport::Config;
+use fabric_transport::backend::{Contexts, Fault, PACKET_BYTES, forced};
+use ofi_sys::*;
+
+use crate::provider::Info;
+use crate::status::{call, check};
+
+/// What a completion points back at. A provider may use the first field until then.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Context {
+    provider: fi_context2,
+    pub(crate) op: u32,
+    pub(crate) peer: Option<u32>,
+    /// The start of a receive's buffer.
+    pub(crate) start: usize,
+    /// The operation is still a peek.
+    pub(crate) peeking: bool,
+}
+
+/// bindgen cannot read this macro.
+pub(crate) const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
+/// The shortest message that a multi-receive buffer can hold many of.
+const SHORTEST_PACKET_BYTES: usize = 12;
+
+pub(crate) struct Resources {
+    pub(crate) fabric: *mut fid_fabric,
+    domain: *mut fid_domain,
+    pub(crate) queue: *mut fid_cq,
+    addresses: *mut fid_av,
+    pub(crate) endpoint: *mut fid_ep,
+    regions: Vec<*mut fid_mr>,
+    next_key: u64,
+    /// These outlive the endpoint, which points at them.
+    pub(crate) contexts: Contexts<Context>,
+    /// What to sleep on, if the provider has anything.
+    pub(crate) descriptor: Option<c_int>,
+    pub(crate) inject_bytes: usize,
+    pub(crate) largest_bytes: usize,
+    registers: bool,
+    binds_regions: bool,
+    /// Whether regions are bound though the provider does not ask for it, so that it may refuse.
+    binding_is_forced: bool,
+}
+
+/// Closes an object, unless it is null, and makes it null. Returns whether that went well.
+///
+/// # Safety
+/// The object is open, and starts with its `fid`.
+unsafe fn close<T>(object: &mut *mut T) -> bool {
+    let object = std::mem::replace(object, null_mut());
+    // SAFETY: the caller's duty.
+    object.is_null() || unsafe { fi_close(object.cast()) } == 0
+}
+
+impl Resources {
+    pub(crate) fn new(
+        info: &Info,
+        config: &Config,
+        place: Place,
+        multi_recv: bool,
+    ) -> Result<Self, Fault> {
+        // SAFETY: `info` is an entry with all its attributes. Each object is made before it is used,
+        // and `Drop` closes those that were made.
+        unsafe {
+            let mode = (*(*info.0).domain_attr).mr_mode as u32;
+            let binding_is_forced = forced("endpoint-mr") && mode & FI_MR_ENDPOINT == 0;
+            let binds_regions = mode & FI_MR_ENDPOINT != 0 || binding_is_forced;
+            let mut this = Self {
+                fabric: null_mut(),
+                domain: null_mut(),
+                queue: null_mut(),
+                addresses: null_mut(),
+                endpoint: null_mut(),
+                regions: Vec::new(),
+                next_key: 1,
+                contexts: Contexts::default(),
+                descriptor: None,
+                inject_bytes: (*(*info.0).tx_attr).inject_size,
+                largest_bytes: (*(*info.0).ep_attr).max_msg_size,
+                // cxi needs no local registration, but without one it maps every buffer anew.
+                registers: mode & FI_MR_LOCAL != 0 || binds_regions || forced("local-mr"),
+                binds_regions,
+                binding_is_forced,
+            };
+            call!(fi_fabric((*info.0).fabric_attr, &mut this.fabric, null_mut()))?;
+            call!(fi_domain(this.fabric, info.0, &mut this.domain, null_mut()))?;
+
+            // An overrun is fatal, so there is an entry for all that can complete at once.
+            let crowd = if multi_recv { 32 * PACKET_BYTES / SHORTEST_PACKET_BYTES } else { 0 };
+            let mut queue = fi_cq_attr {
+                size: config.max_sends() + config.max_receives() + crowd,
+                format: FI_CQ_FORMAT_TAGGED,
+                wait_obj: FI_WAIT_FD,
+                ..Default::default()
+            };
+            let mut descriptor: c_int = -1;
+            if fi_cq_open(this.domain, &mut queue, &mut this.queue, null_mut()) != 0 {
+                (this.queue, queue.wait_obj) = (null_mut(), FI_WAIT_NONE);
+                call!(fi_cq_open(this.domain, &mut queue, &mut this.queue, null_mut()))?;
+            } else if fi_control(
+                this.queue.cast(),
+                FI_GETWAIT as c_int,
+                (&raw mut descriptor).cast(),
+            ) == 0
+            {
+                this.descriptor = Some(descriptor).filter(|&fd| fd >= 0);
+            }
+
+            let count = (place.ranks * config.ports) as usize;
+            let mut addresses = fi_av_attr { type_: FI_AV_UNSPEC, count, ..Default::default() };
+            call!(fi_av_open(this.domain, &mut addresses, &mut this.addresses, null_mut()))?;
+            call!(fi_endpoint(this.domain, info.0, &mut this.endpoint, null_mut()))?;
+            call!(fi_ep_bind(this.endpoint, this.addresses.cast(), 0))?;
+            call!(fi_ep_bind(this.endpoint, this.queue.cast(), (FI_SEND | FI_RECV).into()))?;
+            let late = info.sets_multi_recv_late();
+            if multi_recv && !late {
+                this.set_multi_recv()?;
+            }
+            call!(fi_enable(this.endpoint))?;
+            if multi_recv && late {
+                this.set_multi_recv()?;
+            }
+            Ok(this)
+        }
+    }
+
+    /// A multi-receive buffer comes back when it has no room for the largest packet.
+    fn set_multi_recv(&self) -> Result<(), String> {
+        let (level, name, least) =
+            (FI_OPT_ENDPOINT as c_int, FI_OPT_MIN_MULTI_RECV as c_int, PACKET_BYTES);
+        // SAFETY: the endpoint is open, and the option is a `size_t`.
+        unsafe {
+            call!(fi_setopt(
+                self.endpoint.cast(),
+                level,
+                name,
+                (&raw const least).cast(),
+                size_of::<usize>()
+            ))
+        }
+    }
+
+    /// This endpoint's address, as opaque bytes.
+    pub(crate) fn address(&self) -> Result<Vec<u8>, Fault> {
+        let mut address = vec![0u8; 64];
+        loop {
+            let mut len = address.len();
+            // SAFETY: the endpoint is enabled, and `len` is the room.
+            let code =
+                unsafe { fi_getname(self.endpoint.cast(), address.as_mut_ptr().cast(), &mut len) };
+            let too_small = code == -(FI_ETOOSMALL as c_int) && len > address.len();
+            address.resize(len, 0);
+            if !too_small {
+                return Ok(check("fi_getname", code as isize).map(|()| address)?);
+            }
+        }
+    }
+
+    /// Makes a peer's address usable.
+    pub(crate) fn insert(&mut self, address: &[u8]) -> Result<fi_addr_t, String> {
+        // The manual wants a text address by a pointer to its pointer, but shm, which has the only
+        // such addresses, takes the characters. Providers may read their longest address.
+        let (mut padded, mut inserted) = (address.to_vec(), FI_ADDR_UNSPEC);
+        padded.resize(address.len().max(256) + 1, 0);
+        // SAFETY: the address is a peer's `fi_getname`, and there is room for one result.
+        let count = unsafe {
+            fi_av_insert(self.addresses, padded.as_ptr().cast(), 1, &mut inserted, 0, null_mut())
+        };
+        check("fi_av_insert", count as isize)?;
+        if count == 1 { Ok(inserted) } else { Err("fi_av_insert refused its address".into()) }
+    }
+
+    /// Registers a region, if the provider needs that, and returns it with its descriptor.
+    ///
+    /// # Safety
+    /// The memory stays mapped until it is deregistered or the endpoint is closed.
+    pub(crate) unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Region, String> {
+        let mut region = null_mut();
+        if !self.registers {
+            return Ok(Region { region, descriptor: null_mut() });
+        }
+        // Where keys are ours to choose they must differ, and cxi has only 32 bits for them.
+        self.next_key += 1;
+        let (access, key) = ((FI_SEND | FI_RECV).into(), self.next_key);
+        // SAFETY: the caller's duty, and the region is used only once it is made.
+        unsafe {
+            call!(fi_mr_reg(
+                self.domain,
+                start.cast(),
+                len,
+                access,
+                0,
+                key,
+                0,
+                &mut region,
+                null_mut()
+            ))?;
+            self.regions.push(region);
+            if self.binds_regions {
+                let bound = call!(fi_mr_bind(region, self.endpoint.cast(), 0));
+                let enabled = bound.and_then(|()| call!(fi_mr_enable(region)));
+                if !self.binding_is_forced {
+                    enabled?;
+                }
+            }
+            Ok(Region { region, descriptor: fi_mr_desc(region) })
+        }
+    }
+
+    pub(crate) fn deregister(&mut self, Region { region, .. }: Region) {
+        for mut open in self.regions.extract_if(.., |open| *open == region) {
+            // SAFETY: the list holds open regions.
+            unsafe { close(&mut open) };
+        }
+    }
+
+    /// Whether the provider answers a peek at an empty queue as the manual says.
+    pub(crate) fn can_peek(&mut self) -> bool {
+        let context = self.contexts.of(0).cast();
+        let message =
+            fi_msg_tagged { addr: FI_ADDR_UNSPEC, context, msg_iov: null(), ..Default::default() };
+        let start = Instant::now();
+        // SAFETY: the context outlives the endpoint, and the entries are room for one each.
+        unsafe {
+            let mut error = fi_cq_err_entry::default();
+            let mut entry = fi_cq_tagged_entry::default();
+            if fi_trecvmsg(self.endpoint, &message, u64::from(FI_PEEK) | FI_CLAIM) != 0 {
+                return false;
+            }
+            while fi_cq_read(self.queue, (&raw mut entry).cast(), 1) == -(FI_EAGAIN as isize) {
+                if start.elapsed() > Duration::from_millis(50) {
+                    return false;
+                }
+            }
+            fi_cq_readerr(self.queue, &mut error, 0) == 1 && error.err == FI_ENOMSG as c_int
+        }
+    }
+
+    /// Closes the endpoint and its regions. Returns whether the provider has let go of all memory.
+    pub(crate) fn close_endpoint(&mut self) -> bool {
+        // SAFETY: each is open or null.
+        unsafe {
+            // Bound regions go before their endpoint. Others go after, since efa cannot close one that
+            // has receives posted.
+            let early = !self.binds_regions && close(&mut self.endpoint);
+            let regions =
+                self.regions.drain(..).filter(|&(mut region)| !close(&mut region)).count();
+            (early || self.binds_regions && close(&mut self.endpoint)) && regions == 0
+        }
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        self.close_endpoint();
+        // SAFETY: each is open or null, and nothing that depends on it is left.
+        unsafe {
+            close(&mut self.queue);
+            close(&mut self.addresses);
+            close(&mut self.domain);
+            close(&mut self.fabric);
+        }
+    }
+}
+
+/// A registered region and its descriptor. Both are null where none is needed.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    region: *mut fid_mr,
+    pub(crate) descriptor: *mut c_void,
+}

@@ -1,0 +1,38 @@
+//! libfabric's return codes.
+
+use std::ffi::{CStr, c_char, c_int};
+
+/// A C string as text. Null is empty.
+///
+/// # Safety
+/// `text` is null or a valid C string.
+pub(crate) unsafe fn text(text: *const c_char) -> String {
+    // SAFETY: the caller's duty.
+    if text.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(text) }.to_string_lossy().into()
+    }
+}
+
+/// What a positive error number means.
+#[cold]
+pub(crate) fn describe(number: c_int) -> String {
+    // SAFETY: any number gives a static string.
+    unsafe { text(ofi_sys::fi_strerror(number)) }
+}
+
+/// Turns the return code of `call` into a result.
+#[inline]
+pub(crate) fn check(call: &str, code: isize) -> Result<(), String> {
+    if code >= 0 { Ok(()) } else { Err(format!("{call} failed: {}", describe(-code as c_int))) }
+}
+
+/// Calls a libfabric function, and checks its return code.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        crate::status::check(stringify!($function), ofi_sys::$function($($argument),*) as isize)
+    };
+}
+
+pub(crate) use call;

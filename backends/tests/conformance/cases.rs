@@ -1,0 +1,338 @@
+//! What every transport must do. Each case runs on every port, and ends its own phases.
+
+use std::time::{Duration, Instant};
+
+use fabric_backends::{
+    Address, AnyPort, Collective, Delivery, Error, Event, Failure, Payload, Pool, Request,
+    SendError, Transport,
+};
+
+use crate::support::*;
+
+pub(crate) const PASSED: &str = "every case has passed";
+
+pub(crate) fn all(port: &mut AnyPort) -> Outcome {
+    macro_rules! cases {
+        ($($case:ident),*) => {$(
+            if everyone(port).1 == 0 {
+                println!("{}", stringify!($case));
+            }
+            $case(port)?;
+        )*};
+    }
+    cases!(
+        connecting_is_answered_by_every_peer,
+        collectives_combine_every_port,
+        deliveries_of_every_size_arrive_whole_and_are_acknowledged,
+        requests_and_answers_of_every_size_arrive_whole,
+        a_request_that_cannot_be_answered_fails_with_the_reason,
+        a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns,
+        a_slow_receiver_holds_senders_back_and_still_serves_requests,
+        phases_back_to_back_keep_their_deliveries_apart,
+        a_waker_ends_a_poll_from_another_thread,
+        a_wrong_call_is_refused_and_harms_nothing,
+        closing_with_work_in_flight_ends_well
+    );
+    println!("{PASSED}");
+    Ok(())
+}
+
+/// Each side of where this protocol, libfabric's providers, UCX and Open MPI change their ways.
+fn sizes(port: &AnyPort) -> Vec<usize> {
+    let ours = [1, Payload::INLINE_BYTES, port.info().eager_bytes, 1 << 20];
+    let packets = [64, 128, 256].map(|inject| inject - 20);
+    let theirs = [4 << 10, 8 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10];
+    let edges = ours.into_iter().chain(packets).chain(theirs);
+    edges.flat_map(|edge| [edge - 1, edge, edge + 1]).chain([LARGEST - 1, LARGEST]).collect()
+}
+
+fn connecting_is_answered_by_every_peer(port: &mut AnyPort) -> Outcome {
+    for peers in [vec![], everyone(port).0] {
+        port.connect(&peers)?;
+        assert!(matches!(next(port)?, Event::Connected));
+    }
+    finish(port, &mut unexpected)
+}
+
+fn collectives_combine_every_port(port: &mut AnyPort) -> Outcome {
+    let (all, me) = everyone(port);
+    let (n, me) = (all.len() as u64, me as u64);
+    assert_eq!(*collect(port, Collective::Sum, &[me, 1])?, [n * (n - 1) / 2, n]);
+    assert_eq!(*collect(port, Collective::Max, &[me, n - me])?, [n - 1, n]);
+    assert_eq!(*collect(port, Collective::ExclusiveScan, &[1, me + 1])?, [me, me * (me + 1) / 2]);
+    assert!(collect(port, Collective::Barrier, &[])?.is_empty());
+    finish(port, &mut unexpected)
+}
+
+fn deliveries_of_every_size_arrive_whole_and_are_acknowledged(port: &mut AnyPort) -> Outcome {
+    let (me, all, sizes) = (port.info().address, everyone(port).0, sizes(port));
+    let (mut arrived, mut acknowledged) = (Vec::new(), Vec::new());
+    let mut handle = |port: &mut AnyPort, event| match event {
+        Event::Delivery { from, tag, payload, .. } => {
+            check(from, tag as usize, &payload);
+            arrived.push((from, tag));
+            Ok(())
+        }
+        Event::Acknowledged { by, tag, .. } => {
+            acknowledged.push((by, tag));
+            Ok(())
+        }
+        event => unexpected(port, event),
+    };
+    let mut expected = Vec::new();
+    for (&to, &len) in all.iter().flat_map(|to| sizes.iter().map(move |len| (to, len))) {
+        deliver(
+            port,
+            to,
+            Delivery::new(payload(me, len)).tag(len as u64).acknowledged(),
+            &mut handle,
+        )?;
+        expected.push((to, len as u64));
+    }
+    finish(port, &mut handle)?;
+    [&mut arrived, &mut acknowledged, &mut expected].into_iter().for_each(|list| list.sort());
+    assert_eq!((&arrived, &acknowledged), (&expected, &expected));
+    Ok(())
+}
+
+/// Checks a request, and answers with as many bytes as its tag says.
+fn echo(port: &mut AnyPort, event: Event) -> Outcome {
+    let Event::Request { from, tag, payload: asked, responder, .. } = event else {
+        return unexpected(port, event);
+    };
+    check(from, asked.len(), &asked);
+    port.respond(responder, payload(port.info().address, tag as usize))
+}
+
+/// Asks, serving others meanwhile, and waits for the answer.
+fn ask(
+    port: &mut AnyPort,
+    to: Address,
+    request: Request,
+) -> Result<Result<Payload, Failure>, Error> {
+    let asked = port.request(to, request)?;
+    match until(port, |event| matches!(event, Event::Response { .. }), &mut echo)? {
+        Event::Response { from, id, result, .. } if (from, id) == (to, asked) => Ok(result),
+        event => panic!("another request's {event:?}"),
+    }
+}
+
+fn requests_and_answers_of_every_size_arrive_whole(port: &mut AnyPort) -> Outcome {
+    let (me, (all, index), largest) = (port.info().address, everyone(port), Pool::new(LARGEST, 1)?);
+    port.register(&largest)?;
+    for (turn, len) in sizes(port).into_iter().enumerate() {
+        for pool in [Pool::new(len, 1)?, largest.clone()] {
+            let (to, buffer) = (all[(index + turn) % all.len()], pool.take().unwrap());
+            let start = buffer.as_ptr();
+            let request = Request::new(payload(me, len)).tag(len as u64).answer_into(buffer);
+            let answer = ask(port, to, request)?.unwrap();
+            check(to, len, &answer);
+            assert_eq!(answer.as_ptr(), start, "the answer is in the asker's buffer");
+        }
+    }
+    let eager = port.info().eager_bytes;
+    check(me, eager, &ask(port, me, Request::new(()).tag(eager as u64))?.unwrap());
+    finish(port, &mut echo)
+}
+
+fn a_request_that_cannot_be_answered_fails_with_the_reason(port: &mut AnyPort) -> Outcome {
+    let (all, me) = everyone(port);
+    let (to, pool) = (all[(me + 1) % all.len()], Pool::new(10_000, 2)?);
+    let both_ways = |tag| {
+        [Request::new(()).tag(tag), Request::new(()).tag(tag).answer_into(pool.take().unwrap())]
+    };
+    for request in both_ways(10_001) {
+        assert_eq!(ask(port, to, request)?.unwrap_err(), Failure::TooLarge);
+    }
+    finish(port, &mut echo)?;
+
+    let mut failures = Vec::new();
+    both_ways(0).into_iter().try_for_each(|request| port.request(to, request).map(drop))?;
+    finish(port, &mut |_, event| {
+        match event {
+            Event::Response { result, .. } => failures.push(result.unwrap_err()),
+            // On another thread, so that the drop has to wake the port.
+            request => drop(std::thread::spawn(move || drop(request))),
+        }
+        Ok(())
+    })?;
+    assert_eq!((failures, pool.available()), (vec![Failure::Unanswered; 2], 2));
+    Ok(())
+}
+
+fn a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns(port: &mut AnyPort) -> Outcome {
+    let (all, me) = everyone(port);
+    let (to, pool) = (all[(me + 1) % all.len()], Pool::new(100_000, 2)?);
+    let request = || Request::new(()).answer_into(pool.take().unwrap());
+    let start = Instant::now();
+    let late = port.request(to, request().deadline(A_WHILE))?;
+    let cancelled = port.request(to, request())?;
+    port.cancel(cancelled)?;
+    port.cancel(cancelled)?;
+    let (mut kept, mut failures) = (Vec::new(), Vec::new());
+    finish(port, &mut |_, event| {
+        match event {
+            Event::Request { responder, .. } => kept.push(responder),
+            Event::Response { id, result, .. } => failures.push((id, result.unwrap_err())),
+            event => panic!("unexpected: {event:?}"),
+        }
+        Ok(())
+    })?;
+    assert_eq!(failures, [(cancelled, Failure::Cancelled), (late, Failure::Deadline)]);
+    assert!(start.elapsed() >= A_WHILE);
+    assert_eq!((kept.len(), pool.available()), (2, 2));
+    // An answer that comes too late goes nowhere.
+    kept.into_iter().try_for_each(|responder| port.respond(responder, payload(to, 50_000)))?;
+    finish(port, &mut unexpected)
+}
+
+fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPort) -> Outcome {
+    const LARGE: (usize, usize) = (64, 1 << 20);
+    const SMALL: (usize, usize) = (5000, 200);
+    let (me, (all, index)) = (port.info().address, everyone(port));
+    if index > 0 {
+        for (count, len) in [LARGE, SMALL] {
+            let data = payload(me, len).into_shared().unwrap();
+            let (mut sent, delivery) = (0, || Delivery::new(data.clone()).tag(len as u64));
+            while sent < count && port.deliver(all[0], delivery()).is_ok() {
+                sent += 1;
+            }
+            assert!(sent < count / 2, "{sent} deliveries of {len} bytes were taken with no poll");
+            if len == LARGE.1 {
+                check(all[0], 92_000, &{
+                    let request = Request::new(())
+                        .tag(92_000)
+                        .answer_into(Pool::new(92_000, 1)?.take().unwrap());
+                    ask(port, all[0], request)?.unwrap()
+                });
+            }
+            (sent..count)
+                .try_for_each(|_| deliver(port, all[0], delivery(), &mut unexpected).map(drop))?;
+        }
+        return finish(port, &mut unexpected);
+    }
+
+    // Keep every delivery buffer, and answer one request of each sender meanwhile.
+    let (before, senders) = (resident_bytes(), all.len() - 1);
+    let (mut kept, mut asked, mut arrived) = (Vec::new(), Vec::new(), 0);
+    while kept.len() < DELIVERY_BUFFERS || asked.len() < senders {
+        match next(port)? {
+            Event::Delivery { payload, .. } => kept.push(payload),
+            request => asked.push(request),
+        }
+    }
+    asked.into_iter().try_for_each(|request| echo(port, request))?;
+    while let Some(event) = port.poll(Some(A_WHILE))? {
+        unexpected(port, event)?;
+    }
+    std::thread::sleep(A_WHILE);
+    // The senders have offered 20 MiB each. Threads and memory checkers would add their own.
+    if port.info().backend != "local"
+        && port.info().ports == 1
+        && std::env::var_os("FABRIC_WRAPPER").is_none()
+    {
+        let grown =
+            resident_bytes().zip(before).map_or(0, |(now, before)| now.saturating_sub(before));
+        assert!(grown < DELIVERY_BUFFERS * LARGEST, "the receiver grew by {grown} bytes");
+    }
+    drop(kept);
+    finish(port, &mut |port, event| {
+        let Event::Delivery { from, tag, payload, .. } = event else {
+            return unexpected(port, event);
+        };
+        check(from, tag as usize, &payload);
+        arrived += 1;
+        Ok(())
+    })?;
+    assert_eq!(DELIVERY_BUFFERS + arrived, senders * (LARGE.0 + SMALL.0));
+    Ok(())
+}
+
+fn phases_back_to_back_keep_their_deliveries_apart(port: &mut AnyPort) -> Outcome {
+    let (me, (all, index)) = (port.info().address, everyone(port));
+    let large = payload(me, 20_001).into_shared().unwrap();
+    for phase in 0..24 {
+        let mut arrived = 0;
+        let mut handle = |_: &mut AnyPort, event| {
+            assert!(
+                matches!(event, Event::Delivery { tag, .. } if tag == phase),
+                "in {phase}: {event:?}"
+            );
+            arrived += 1;
+            Ok(())
+        };
+        let each = phase % 3 * 300;
+        for (&to, turn) in all.iter().flat_map(|to| (0..each).map(move |turn| (to, turn))) {
+            let small = Delivery::new(turn.to_le_bytes()).batched();
+            let delivery = if turn % 150 == 0 { Delivery::new(large.clone()) } else { small };
+            deliver(port, to, delivery.tag(phase), &mut handle)?;
+        }
+        port.finish()?;
+        until(port, |event| matches!(event, Event::Finished), &mut handle)?;
+        assert_eq!(arrived, each * all.len() as u64);
+        // One port lags, and polls while the others already send in the next phase.
+        if phase as usize % all.len() == index {
+            assert!(
+                port.poll(Some(Duration::from_millis(2)))?
+                    .is_none_or(|e| matches!(e, Event::Room { .. }))
+            );
+        }
+        port.begin()?;
+    }
+    finish(port, &mut unexpected)
+}
+
+fn a_waker_ends_a_poll_from_another_thread(port: &mut AnyPort) -> Outcome {
+    let waker = port.waker();
+    waker.wake();
+    assert!(port.poll(None)?.is_none());
+    let thread = std::thread::spawn(move || {
+        std::thread::sleep(A_WHILE);
+        waker.wake();
+    });
+    assert!(port.poll(None)?.is_none());
+    thread.join().unwrap();
+    finish(port, &mut unexpected)
+}
+
+fn a_wrong_call_is_refused_and_harms_nothing(port: &mut AnyPort) -> Outcome {
+    let me = port.info().address;
+    let refusal = |sent: Result<(), SendError<Delivery>>| match sent {
+        Err(SendError::Failed(Error::Usage(cause))) => cause,
+        other => panic!("not refused: {other:?}"),
+    };
+    assert!(refusal(port.deliver(99.into(), Delivery::new(()))).contains("no rank 99"));
+    assert!(
+        refusal(port.deliver(me, Delivery::new(payload(me, LARGEST + 1))))
+            .contains("delivery_bytes")
+    );
+    assert!(matches!(port.collect(Collective::Sum, &[0; 9]), Err(Error::Usage(_))));
+    port.finish()?;
+    assert!(refusal(port.deliver(me, Delivery::new(()))).contains("the phase"));
+    assert!(matches!(next(port)?, Event::Finished));
+    assert!(refusal(port.deliver(me, Delivery::new(()))).contains("call `begin`"));
+    port.begin()
+}
+
+fn closing_with_work_in_flight_ends_well(port: &mut AnyPort) -> Outcome {
+    let (me, (all, index)) = (port.info().address, everyone(port));
+    let pool = Pool::new(300_000, all.len())?;
+    for &to in &all {
+        port.request(to, Request::new(payload(me, 70_000)).answer_into(pool.take().unwrap()))?;
+        for len in [8, 300_000, 300_000] {
+            port.deliver(to, Delivery::new(payload(me, len)).acknowledged())?;
+        }
+    }
+    // One port keeps whatever it is given, and goes on while the others are closing.
+    let mut kept = Vec::new();
+    while index == 1
+        && let Some(event) = port.poll(Some(A_WHILE))?
+    {
+        kept.push(event);
+    }
+    port.close()?;
+    drop(kept);
+    assert_eq!(pool.available(), all.len());
+    assert_eq!(port.poll(None).unwrap_err().to_string(), "the port is closed");
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! Jobs that must end, with a message that names the cause.
+
+use std::time::Duration;
+
+use fabric_backends::{AnyPort, Collective, Config, Error, Transport};
+
+use crate::support::{Outcome, collect, next};
+
+/// Each case, and what its job must print.
+pub(crate) const CASES: [(&str, &str); 4] = [
+    ("frozen", "rank 2 is lost: it has not answered"),
+    ("failed", "rank 2 gave up"),
+    ("disagreement", "delivery_bytes=12345"),
+    ("mismatch", "called different collectives"),
+];
+
+pub(crate) fn configure(case: &str, config: &mut Config) {
+    let is_rank_2 = |name| std::env::var(name).is_ok_and(|rank| rank == "2");
+    match case {
+        "frozen" => config.peer_timeout = Duration::from_secs(1),
+        "disagreement" if ["FABRIC_RANK", "PMIX_RANK", "PMI_RANK"].into_iter().any(is_rank_2) => {
+            config.delivery_bytes = 12345;
+        }
+        _ => {}
+    }
+}
+
+pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
+    collect(port, Collective::Barrier, &[])?;
+    match (case, port.info().address.rank) {
+        ("frozen", 2) => std::thread::sleep(Duration::from_secs(3)),
+        ("failed", 2) => return Err(Error::Usage("rank 2 gave up".into())),
+        ("mismatch", rank) => {
+            port.collect(if rank == 2 { Collective::Max } else { Collective::Sum }, &[1])?
+        }
+        _ => {}
+    }
+    next(port).map(|event| panic!("unexpected: {event:?}"))
+}

@@ -1,0 +1,158 @@
+//! One suite for every back end, provider and strategy in this build.
+//!
+//! Each test starts this program again as a job of three ranks, under `timeout`. `FABRIC_WRAPPER`
+//! names a command to run the job under, such as Valgrind.
+
+mod cases;
+mod failures;
+mod support;
+
+use std::process::{Command, Output};
+
+use fabric_backends::{Backend, Config, Error, Options, Strategy, run};
+use libtest_mimic::{Arguments, Failed, Trial};
+
+/// What a job is started with.
+#[derive(Clone)]
+struct Job {
+    case: &'static str,
+    backend: Backend,
+    provider: &'static str,
+    strategy: Option<Strategy>,
+    ports: u32,
+    variable: Option<(&'static str, &'static str)>,
+}
+
+impl Job {
+    fn name(&self) -> String {
+        let Self { case, backend, provider, .. } = self;
+        let strategy = self.strategy.map_or("default".into(), |strategy| strategy.to_string());
+        let variable =
+            self.variable.map(|(name, value)| format!("::{name}={value}")).unwrap_or_default();
+        format!("{backend}::{provider}::{strategy}::{case}::{}-port{variable}", self.ports)
+    }
+
+    fn output(&self) -> Result<Output, Failed> {
+        let wrapper = std::env::var("FABRIC_WRAPPER").unwrap_or_default();
+        let mut command = Command::new("timeout");
+        command.args(["--kill-after=5", if wrapper.is_empty() { "90" } else { "900" }]);
+        command
+            .args(wrapper.split_whitespace())
+            .arg(std::env::current_exe()?)
+            .arg("--job")
+            .arg(self.name());
+        command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+        Ok(command.envs(self.variable).output()?)
+    }
+
+    /// A test that the job ends well, or else fails with `message`.
+    fn trial(self, message: Option<&'static str>) -> Trial {
+        Trial::test(self.name(), move || {
+            let Output { status, stdout, stderr } = self.output()?;
+            let text = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+            let timed_out = matches!(status.code(), Some(124 | 137));
+            match message {
+                None if status.success() && text.contains(cases::PASSED) => Ok(()),
+                Some(message) if !status.success() && !timed_out && text.contains(message) => {
+                    Ok(())
+                }
+                _ => Err(format!("{status}\n{text}").into()),
+            }
+        })
+    }
+}
+
+/// Runs the ranks of the job with this name.
+fn run_job(name: &str) -> Result<(), Error> {
+    let [backend, provider, strategy, case, ports] =
+        name.split("::").take(5).collect::<Vec<_>>()[..]
+    else {
+        panic!("`{name}` names no job");
+    };
+    let mut options = Options::default();
+    (options.backend, options.ranks) = (backend.parse()?, Some(3));
+    options.config.provider = Some(provider.into());
+    options.config.receive = strategy.parse().ok();
+    options.config.ports = ports.trim_end_matches("-port").parse().unwrap();
+    options.config.delivery_bytes = support::LARGEST;
+    options.config.request_bytes = support::LARGEST;
+    options.config.delivery_buffers = support::DELIVERY_BUFFERS;
+    failures::configure(case, &mut options.config);
+    run(&options, |port| if case == "suite" { cases::all(port) } else { failures::run(case, port) })
+        .map(drop)
+}
+
+fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
+    let mut config = Config::default();
+    config.provider = Some(provider.into());
+    let strategies = backend.strategies(&config).expect("shm and tcp work on every fabric");
+    assert!(
+        backend == Backend::Local || strategies.len() >= 3,
+        "{backend} on {provider}: {strategies:?}"
+    );
+    let plain = Job { case: "suite", backend, provider, strategy: None, ports: 1, variable: None };
+
+    // The paths that only other hardware, or other sizes, would take.
+    let variables: &[_] = match backend {
+        Backend::Mpi => &[("FABRIC_FORCE", "synchronous")],
+        Backend::Ofi => &[("FABRIC_FORCE", "local-mr,endpoint-mr,context,eagain")],
+        Backend::Ucx => &[("UCX_RNDV_THRESH", "0"), ("UCX_RNDV_THRESH", "inf")],
+        _ => &[],
+    };
+    let mut trials = Vec::new();
+    for strategy in strategies.into_iter().map(Some) {
+        trials.push(Job { strategy, ports: 2, ..plain }.trial(None));
+        for variable in [None].into_iter().chain(variables.iter().copied().map(Some)) {
+            trials.push(Job { strategy, variable, ..plain }.trial(None));
+        }
+    }
+    if backend == Backend::Ofi {
+        trials.push(Job { variable: Some(("FABRIC_FORCE", "local-mr")), ..plain }.trial(None));
+    }
+    for (case, message) in failures::CASES {
+        if backend != Backend::Local || case != "disagreement" {
+            trials.push(Job { case, ..plain }.trial(Some(message)));
+        }
+    }
+    trials
+}
+
+fn main() {
+    if let [_, flag, name] = &std::env::args().collect::<Vec<_>>()[..]
+        && flag == "--job"
+    {
+        return run_job(name).unwrap_or_else(|error| {
+            eprintln!("{error}");
+            std::process::exit(1)
+        });
+    }
+    let mut trials = Vec::new();
+    for backend in [Backend::Local, Backend::Mpi, Backend::Ofi, Backend::Ucx] {
+        if !Backend::compiled().any(|compiled| compiled == backend) {
+            let skipped =
+                Trial::test(format!("{backend}: skipped without --features {backend}"), || {
+                    Err("not built".into())
+                });
+            trials.push(skipped.with_ignored_flag(true));
+            continue;
+        }
+        let providers: &[_] = if backend == Backend::Local { &["shm"] } else { &["shm", "tcp"] };
+        trials.extend(providers.iter().flat_map(|provider| trials_of(backend, provider)));
+        let wrong = Job {
+            case: "suite",
+            backend,
+            provider: "pigeon",
+            strategy: None,
+            ports: 1,
+            variable: None,
+        };
+        let lacking =
+            if backend == Backend::Ucx { Strategy::MultiRecv } else { Strategy::ActiveMessage };
+        trials.push(
+            Job { provider: "shm", strategy: Some(lacking), ..wrong }
+                .trial(Some("it has announce, wildcard")),
+        );
+        trials.push(wrong.trial(Some("no provider `pigeon`")));
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}

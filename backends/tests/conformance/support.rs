@@ -1,0 +1,116 @@
+//! Patterns that show whose data arrived, and loops that every case needs.
+
+use std::time::Duration;
+
+use fabric_backends::{
+    Address, AnyPort, Collective, Delivery, Error, Event, Payload, Pool, SendError, Transport,
+    Values,
+};
+
+pub(crate) type Outcome = Result<(), Error>;
+
+pub(crate) const LARGEST: usize = 4 << 20;
+pub(crate) const DELIVERY_BUFFERS: usize = 4;
+
+/// Every port of the job, and this one's place among them.
+pub(crate) fn everyone(port: &AnyPort) -> (Vec<Address>, usize) {
+    let info = port.info();
+    let all =
+        (0..info.ranks).flat_map(|rank| (0..info.ports).map(move |port| Address { rank, port }));
+    (all.collect(), (info.address.rank * info.ports + info.address.port) as usize)
+}
+
+fn pattern(from: Address, len: usize) -> impl Iterator<Item = u8> {
+    let seed = len as u32 + 7 * from.rank + 3 * from.port;
+    (0..len as u32).map(move |i| (i.wrapping_add(seed).wrapping_mul(0x9e37_79b1) >> 24) as u8)
+}
+
+/// `len` bytes that depend on their sender and length. Short ones are inline, and the others are
+/// owned or shared by turns. Each has a pool of its own, so regions come and go.
+pub(crate) fn payload(from: Address, len: usize) -> Payload {
+    let mut buffer = Pool::new(len, 1).unwrap().take().unwrap();
+    buffer.iter_mut().zip(pattern(from, len)).for_each(|(byte, value)| *byte = value);
+    Payload::inline(&buffer)
+        .unwrap_or_else(|| if len % 2 == 1 { buffer.freeze().into() } else { buffer.into() })
+}
+
+pub(crate) fn check(from: Address, len: usize, payload: &[u8]) {
+    assert_eq!(payload.len(), len, "from {from}");
+    let differences = payload.iter().zip(pattern(from, len)).fold(0, |any, (a, b)| any | a ^ b);
+    assert_eq!(differences, 0, "{len} bytes from {from} are damaged");
+}
+
+pub(crate) fn next(port: &mut AnyPort) -> Result<Event, Error> {
+    loop {
+        if let Some(event) = port.poll(None)? {
+            return Ok(event);
+        }
+    }
+}
+
+/// Delivers, handling events until there is room. Returns whether it had to wait.
+pub(crate) fn deliver(
+    port: &mut AnyPort,
+    to: Address,
+    mut delivery: Delivery,
+    handle: &mut impl FnMut(&mut AnyPort, Event) -> Outcome,
+) -> Result<bool, Error> {
+    let mut waited = false;
+    loop {
+        match port.deliver(to, delivery) {
+            Err(SendError::Full(back)) => (delivery, waited) = (back, true),
+            sent => return Ok(sent.map(|()| waited)?),
+        }
+        until(port, |event| matches!(event, Event::Room { to: room, .. } if *room == to), handle)?;
+    }
+}
+
+/// Handles events up to one that `is_last`, which is returned.
+pub(crate) fn until(
+    port: &mut AnyPort,
+    is_last: impl Fn(&Event) -> bool,
+    handle: &mut impl FnMut(&mut AnyPort, Event) -> Outcome,
+) -> Result<Event, Error> {
+    loop {
+        match next(port)? {
+            event if is_last(&event) => return Ok(event),
+            Event::Room { .. } => {}
+            event => handle(port, event)?,
+        }
+    }
+}
+
+/// Ends the phase, and begins the next.
+pub(crate) fn finish(
+    port: &mut AnyPort,
+    handle: &mut impl FnMut(&mut AnyPort, Event) -> Outcome,
+) -> Outcome {
+    port.finish()?;
+    until(port, |event| matches!(event, Event::Finished), handle)?;
+    port.begin()
+}
+
+pub(crate) fn unexpected(_: &mut AnyPort, event: Event) -> Outcome {
+    panic!("unexpected: {event:?}")
+}
+
+pub(crate) fn collect(
+    port: &mut AnyPort,
+    collective: Collective,
+    values: &[u64],
+) -> Result<Values, Error> {
+    port.collect(collective, values)?;
+    match until(port, |event| matches!(event, Event::Collected(_)), &mut unexpected)? {
+        Event::Collected(values) => Ok(values),
+        _ => unreachable!(),
+    }
+}
+
+/// The resident memory of this process, where the system tells it.
+pub(crate) fn resident_bytes() -> Option<usize> {
+    let pages: usize =
+        std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size())
+}
+
+pub(crate) const A_WHILE: Duration = Duration::from_millis(30);

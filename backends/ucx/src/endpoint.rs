@@ -1,0 +1,308 @@
+//! One port's endpoint.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use fabric_launch::Job;
+use fabric_transport::Strategy;
+use fabric_transport::backend::{
+    Backend, Capabilities, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares, TagBits,
+};
+use ucx_sys::*;
+
+use crate::callbacks::{self, Context, Parked};
+use crate::resources::Resources;
+use crate::status::{check, request};
+
+/// One port on UCX.
+pub struct Endpoint {
+    resources: Resources,
+    capabilities: Capabilities,
+    job: Job,
+    ports: u32,
+    tags: TagBits,
+    /// Whether the last progress of the worker did anything.
+    progressed: bool,
+    doorbell: Doorbell,
+}
+
+// SAFETY: the worker is serialized, so any one thread may use it, and callbacks run only in its calls.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    pub(crate) fn new(
+        resources: Resources,
+        own: Capabilities,
+        job: Job,
+        ports: u32,
+    ) -> Result<Self, Fault> {
+        let packets_from =
+            (own.strategy == Strategy::PerPeer).then_some(own.rank * ports + own.port);
+        let (tags, doorbell) = (TagBits { packets_from }, Doorbell::new()?);
+        Ok(Self { resources, capabilities: own, job, ports, tags, progressed: false, doorbell })
+    }
+
+    /// The context and the parameters of an operation that is about to be posted.
+    #[inline(always)]
+    fn prepare(
+        &mut self,
+        post: Post,
+        span: Span<ucp_mem_h>,
+        cb: ucp_request_param_t__bindgen_ty_1,
+        flags: u32,
+    ) -> (*mut Context, ucp_request_param_t) {
+        let (context, inbox) =
+            (self.resources.contexts.of(post.op), &raw const *self.resources.inbox);
+        let Post { op, peer, tag, .. } = post;
+        // SAFETY: the operation is not pending, so nothing else refers to its context.
+        unsafe { context.write(Context { inbox, op, peer, tag, ..Context::default() }) };
+        let op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK
+            | UCP_OP_ATTR_FIELD_USER_DATA
+            | UCP_OP_ATTR_FIELD_MEMH
+            | flags;
+        let (user_data, memh) = (context.cast(), span.registration);
+        (context, ucp_request_param_t { op_attr_mask, cb, user_data, memh, ..Default::default() })
+    }
+
+    /// Posts a tagged receive, or the receive of a `message` that a probe has found.
+    ///
+    /// # Safety
+    /// As for [`Backend::receive`].
+    #[inline]
+    unsafe fn post_receive(
+        &mut self,
+        post: Post,
+        span: Span<ucp_mem_h>,
+        message: ucp_tag_message_h,
+    ) -> Result<(), String> {
+        // With this flag a receive always ends in its callback.
+        let cb = ucp_request_param_t__bindgen_ty_1 { recv: Some(callbacks::received) };
+        let (context, param) = self.prepare(post, span, cb, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        let (worker, start, (bits, ignore)) =
+            (self.resources.worker, span.start.cast(), TagBits::of_receive(post));
+        // SAFETY: the caller's duty, and the context lasts as long as the worker.
+        unsafe {
+            let result = match message.is_null() {
+                true => ucp_tag_recv_nbx(worker, start, span.len, bits, !ignore, &param),
+                false => ucp_tag_msg_recv_nbx(worker, start, span.len, message, &param),
+            };
+            (*context).request = request("a receive", result)?.unwrap_or(null_mut());
+            (*context).is_tag_receive = true;
+        }
+        Ok(())
+    }
+
+    /// Receives what a probe finds, while there are spare buffers.
+    fn probe(&mut self, queue: usize) -> Result<(), String> {
+        loop {
+            let Some(&(post, span)) = self.resources.inbox.borrow().spares.0[queue].front() else {
+                return Ok(());
+            };
+            let ((bits, ignore), mut info) =
+                (TagBits::of_receive(post), ucp_tag_recv_info_t::default());
+            // SAFETY: the worker is open.
+            let message =
+                unsafe { ucp_tag_probe_nb(self.resources.worker, bits, !ignore, 1, &mut info) };
+            if message.is_null() {
+                return Ok(());
+            }
+            self.resources.inbox.borrow_mut().spares.0[queue].pop_front();
+            // SAFETY: a spare is a pending receive.
+            unsafe { self.post_receive(post, span, message) }?;
+        }
+    }
+
+    /// Gives parked active messages the spare buffers that have come since.
+    fn unpark(&mut self, queue: usize) -> Result<(), String> {
+        loop {
+            let mut inbox = self.resources.inbox.borrow_mut();
+            if inbox.parked[queue].is_empty() {
+                return Ok(());
+            }
+            let spare = inbox.spares.0[queue].pop_front();
+            let Some(((post, span), (tag, parked))) =
+                spare.and_then(|s| Some((s, inbox.parked[queue].pop_front()?)))
+            else {
+                return Ok(());
+            };
+            match parked {
+                Parked::Copied(len) => {
+                    let (front, back) = inbox.overflow[queue].as_slices();
+                    let front = &front[..len.min(front.len())];
+                    // SAFETY: a spare is a pending receive.
+                    let landed = unsafe {
+                        callbacks::land([front, &back[..len - front.len()]], tag, (post, span))
+                    };
+                    inbox.overflow[queue].drain(..len);
+                    inbox.ended.push((landed, UCS_OK));
+                }
+                Parked::Rendezvous(data, len) => {
+                    drop(inbox);
+                    let cb =
+                        ucp_request_param_t__bindgen_ty_1 { recv_am: Some(callbacks::fetched) };
+                    let (context, param) =
+                        self.prepare(Post { tag, ..post }, span, cb, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+                    let (worker, len) = (self.resources.worker, len.min(span.len));
+                    // SAFETY: a spare is a pending receive, and the description is fetched only here.
+                    unsafe {
+                        let result =
+                            ucp_am_recv_data_nbx(worker, data, span.start.cast(), len, &param);
+                        (*context).request =
+                            request("ucp_am_recv_data_nbx", result)?.unwrap_or(null_mut());
+                    }
+                }
+            }
+        }
+    }
+
+    /// Frees the requests that have ended, and reports them.
+    #[inline]
+    fn collect(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        let mut ended = std::mem::take(&mut self.resources.inbox.borrow_mut().ended);
+        let mut outcome = Ok(());
+        for (completion, status) in ended.drain(..) {
+            let context = self.resources.contexts.of(completion.op);
+            // SAFETY: the request has completed, and is forgotten as it is freed. Freeing it runs no
+            // callback, so `ended` misses nothing.
+            let peer = unsafe {
+                let request = std::mem::replace(&mut (*context).request, null_mut());
+                if !request.is_null() {
+                    ucp_request_free(request);
+                }
+                (*context).peer
+            };
+            match check("a transfer", status) {
+                Ok(()) => completions.push(completion),
+                Err(cause) => outcome = Err(Fault { peer, cause }),
+            }
+        }
+        let mut inbox = self.resources.inbox.borrow_mut();
+        inbox.ended = ended;
+        // A peer's last word, which may name the real cause, goes before the news that it hung up.
+        if let Some((endpoint, status)) = inbox.broken.take_if(|_| completions.is_empty()) {
+            let peer = self.resources.endpoints.iter().position(|&known| known == endpoint);
+            check("the connection", status)
+                .map_err(|cause| Fault { peer: peer.map(|p| p as u32), cause })?;
+        }
+        outcome
+    }
+}
+
+// SAFETY: UCX uses a buffer only until its request completes or its worker is destroyed.
+unsafe impl Backend for Endpoint {
+    type Registration = ucp_mem_h;
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities.clone()
+    }
+
+    fn ring(&self) -> Ring {
+        self.doorbell.ring()
+    }
+
+    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<ucp_mem_h, Fault> {
+        // SAFETY: the caller's duty.
+        let registered = unsafe { self.resources.register(start, len) };
+        registered.map_err(|cause| fabric_launch::registration_failure(len, &cause).into())
+    }
+
+    unsafe fn deregister(&mut self, region: ucp_mem_h) {
+        self.resources.deregister(region);
+    }
+
+    #[inline]
+    unsafe fn send(&mut self, post: Post, span: Span<ucp_mem_h>) -> Result<Posted, Fault> {
+        let lost = |cause| Fault { peer: post.peer, cause };
+        let to = self
+            .resources
+            .endpoint(post.peer.unwrap_or_default(), &self.job, self.ports)
+            .map_err(lost)?;
+        let active = self.capabilities.strategy == Strategy::ActiveMessage;
+        let cb = ucp_request_param_t__bindgen_ty_1 { send: Some(callbacks::sent) };
+        let (context, mut param) = self.prepare(post, span, cb, 0);
+        // SAFETY: the caller keeps the span valid while the send is pending, and the context, which
+        // holds the header, lasts as long as the worker.
+        unsafe {
+            let result = match Spares::<()>::queue(post.channel).filter(|_| active) {
+                None => ucp_tag_send_nbx(
+                    to,
+                    span.start.cast(),
+                    span.len,
+                    self.tags.of_send(post),
+                    &param,
+                ),
+                Some(0) => {
+                    ucp_am_send_nbx(to, 0, null_mut(), 0, span.start.cast(), span.len, &param)
+                }
+                Some(_) => {
+                    // An eager payload would be copied out of UCX's buffer.
+                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+                    param.flags = UCP_AM_SEND_FLAG_RNDV;
+                    let header = (&raw const (*context).tag).cast();
+                    ucp_am_send_nbx(
+                        to,
+                        1,
+                        header,
+                        size_of::<u32>(),
+                        span.start.cast(),
+                        span.len,
+                        &param,
+                    )
+                }
+            };
+            let Some(request) = request("a send", result).map_err(lost)? else {
+                return Ok(Posted::Done);
+            };
+            (*context).request = request;
+        }
+        Ok(Posted::Pending)
+    }
+
+    #[inline]
+    unsafe fn receive(&mut self, post: Post, span: Span<ucp_mem_h>) -> Result<Posted, Fault> {
+        let unposted =
+            matches!(self.capabilities.strategy, Strategy::Probe | Strategy::ActiveMessage);
+        if !(unposted && self.resources.inbox.borrow_mut().spares.keep(post, span)) {
+            // SAFETY: the caller's duty.
+            unsafe { self.post_receive(post, span, null_mut()) }?;
+        }
+        Ok(Posted::Pending)
+    }
+
+    #[inline]
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        // SAFETY: the worker is open, and the inbox is not borrowed.
+        self.progressed = unsafe { ucp_worker_progress(self.resources.worker) } > 0;
+        match self.capabilities.strategy {
+            Strategy::Probe => (0..2).try_for_each(|queue| self.probe(queue))?,
+            Strategy::ActiveMessage => (0..2).try_for_each(|queue| self.unpark(queue))?,
+            _ => {}
+        }
+        self.collect(completions)
+    }
+
+    /// The worker may be armed only after a progress that did nothing, and refuses if it is busy.
+    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+        if self.progressed || !self.resources.inbox.borrow().ended.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the worker is open, and owns the descriptor.
+        unsafe {
+            let status = ucp_worker_arm(self.resources.worker);
+            if status != UCS_ERR_BUSY {
+                check("ucp_worker_arm", status)?;
+                self.doorbell
+                    .wait(Some(BorrowedFd::borrow_raw(self.resources.descriptor)), timeout);
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, orderly: bool) -> bool {
+        if orderly {
+            self.resources.close();
+        }
+        orderly
+    }
+}

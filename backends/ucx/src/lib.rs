@@ -1,0 +1,16 @@
+//! The UCX back end. Open it through `fabric-backends`.
+//!
+//! Each port has a context and a worker of its own, and makes an endpoint when it first sends to a
+//! peer. UCX may run a callback inside any call, so callbacks only append to a queue in a `RefCell`.
+#![allow(unsafe_code)]
+
+mod callbacks;
+mod endpoint;
+mod open;
+mod provider;
+mod resources;
+mod status;
+
+pub use endpoint::Endpoint;
+pub use open::{STRATEGIES, library, open};
+pub use provider::rdma_provider;

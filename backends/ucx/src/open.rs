@@ -1,0 +1,82 @@
+//! Making a rank's endpoints.
+
+use std::ffi::CStr;
+
+use fabric_launch::Job;
+use fabric_transport::backend::Capabilities;
+use fabric_transport::{Config, Error, Strategy};
+
+use crate::resources::Resources;
+use crate::{Endpoint, provider};
+
+/// The strategies of this back end, the default first.
+pub const STRATEGIES: &[Strategy] = &[
+    Strategy::Announce,
+    Strategy::Wildcard,
+    Strategy::Probe,
+    Strategy::PerPeer,
+    Strategy::ActiveMessage,
+];
+
+/// The library's name and version.
+pub fn library() -> String {
+    // SAFETY: this gives a static string.
+    format!(
+        "UCX {}",
+        unsafe { CStr::from_ptr(ucx_sys::ucp_get_version_string()) }.to_string_lossy()
+    )
+}
+
+/// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
+pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, bool), Error> {
+    let (place, provider) = (job.place, config.provider.as_deref());
+    let strategy = config.strategy("UCX", STRATEGIES)?;
+    if provider == Some("shm") && !place.is_one_node() {
+        return Err(Error::Config("shared memory does not reach from one node to another".into()));
+    }
+    let settings = provider::settings(provider, place);
+    let refused = |cause| match provider {
+        Some(name) => Error::Config(format!(
+            "UCX has no provider `{name}` that can be used here ({cause}); try shm, tcp, or a \
+             transport that `ucx_info -d` lists"
+        )),
+        None => Error::Fabric(cause),
+    };
+    let mut ports = Vec::new();
+    for _ in 0..config.ports {
+        // Reports of a dead peer would move shared memory to TCP, so they are asked of TCP alone.
+        let resources = Resources::new(
+            &settings,
+            place.ranks * config.ports,
+            strategy,
+            provider == Some("tcp"),
+        );
+        ports.push(resources.map_err(refused)?);
+    }
+    let addresses = ports.iter().map(Resources::address).collect::<Result<Vec<_>, _>>();
+    job.meet(terms, &addresses.map_err(Error::Fabric)?)?;
+
+    // The lanes are those to a neighbour in the tree, so asking makes no contact that is not due anyway.
+    // Rank 0 takes its farthest, which is the likeliest to be on another node.
+    let (rank, ranks) = (place.rank, place.ranks);
+    let neighbour = if rank > 0 { rank & (rank - 1) } else { ranks.next_power_of_two() / 2 };
+    let lanes = ports[0].lanes(neighbour * config.ports, job, config.ports).map_err(refused)?;
+    let rdma = lanes.contains(':');
+    let endpoint = |(port, resources)| {
+        let (backend, library, provider, ranks_on_node) =
+            ("ucx", library(), lanes.clone(), place.ranks_on_node);
+        let capabilities = Capabilities {
+            rank,
+            ranks,
+            port,
+            ranks_on_node,
+            backend,
+            library,
+            provider,
+            strategy,
+            wakes: true,
+        };
+        Endpoint::new(resources, capabilities, job.clone(), config.ports)
+    };
+    Ok(((0..).zip(ports).map(endpoint).collect::<Result<_, _>>()?, rdma))
+}

@@ -1,0 +1,248 @@
+//! The UCX objects of one port, opened and closed in order.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::time::{Duration, Instant};
+
+use fabric_launch::Job;
+use fabric_transport::Strategy;
+use fabric_transport::backend::Contexts;
+use ucx_sys::*;
+
+use crate::callbacks::{self, Context, Inbox};
+use crate::status::{call, request};
+
+/// How long closing waits for peers, which may have gone already.
+const FLUSHING: Duration = Duration::from_millis(500);
+
+/// Nothing is freed unless [`close`](Self::close) is called: after a failure, UCX may hang or abort in
+/// its own clean-up, and the process is about to end.
+pub(crate) struct Resources {
+    context: ucp_context_h,
+    pub(crate) worker: ucp_worker_h,
+    pub(crate) descriptor: c_int,
+    /// By peer. Null until first use.
+    pub(crate) endpoints: Vec<ucp_ep_h>,
+    regions: Vec<ucp_mem_h>,
+    reports_failures: bool,
+    /// Callbacks point at these.
+    pub(crate) inbox: Box<RefCell<Inbox>>,
+    pub(crate) contexts: Contexts<Context>,
+}
+
+impl Resources {
+    pub(crate) fn new(
+        settings: &[(&CStr, String)],
+        peers: u32,
+        strategy: Strategy,
+        reports_failures: bool,
+    ) -> Result<Self, String> {
+        let active = strategy == Strategy::ActiveMessage;
+        let features =
+            UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP | if active { UCP_FEATURE_AM } else { 0 };
+        let params = ucp_params_t {
+            field_mask: (UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS).into(),
+            features: features.into(),
+            estimated_num_eps: peers as usize,
+            ..Default::default()
+        };
+        let wanted = ucp_worker_params_t {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            // A port is made on one thread and used on another.
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let mut granted = ucp_worker_attr_t {
+            field_mask: UCP_WORKER_ATTR_FIELD_THREAD_MODE.into(),
+            ..Default::default()
+        };
+        let mut this = Self {
+            context: null_mut(),
+            worker: null_mut(),
+            descriptor: -1,
+            endpoints: vec![null_mut(); peers as usize],
+            regions: Vec::new(),
+            reports_failures,
+            inbox: Box::default(),
+            contexts: Contexts::default(),
+        };
+        // SAFETY: each object is made before it is used, and the arguments outlive the calls.
+        unsafe {
+            let mut config = null_mut();
+            call!(ucp_config_read(null(), null(), &mut config))?;
+            let made = settings.iter().try_for_each(|(name, value)| {
+                let value = CString::new(value.as_str()).map_err(|error| error.to_string())?;
+                call!(ucp_config_modify(config, name.as_ptr(), value.as_ptr()))
+            });
+            let made = made.and_then(|()| {
+                call!(ucp_init_version(
+                    UCP_API_MAJOR,
+                    UCP_API_MINOR,
+                    &params,
+                    config,
+                    &mut this.context
+                ))
+            });
+            ucp_config_release(config);
+            made?;
+            call!(ucp_worker_create(this.context, &wanted, &mut this.worker))?;
+            call!(ucp_worker_query(this.worker, &mut granted))?;
+            if granted.thread_mode == UCS_THREAD_MODE_SINGLE {
+                return Err("UCX grants only a worker that is tied to one thread".into());
+            }
+            call!(ucp_worker_get_efd(this.worker, &mut this.descriptor))?;
+            let handlers = [callbacks::active_message::<0>, callbacks::active_message::<1>];
+            for (id, handler) in (0..).zip(handlers).filter(|_| active) {
+                let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
+                    | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                    | UCP_AM_HANDLER_PARAM_FIELD_CB
+                    | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+                let (field_mask, flags, arg) =
+                    (fields.into(), UCP_AM_FLAG_WHOLE_MSG, this.inbox_pointer());
+                let handler =
+                    ucp_am_handler_param_t { field_mask, id, flags, cb: Some(handler), arg };
+                call!(ucp_worker_set_am_recv_handler(this.worker, &handler))?;
+            }
+        }
+        Ok(this)
+    }
+
+    fn inbox_pointer(&self) -> *mut c_void {
+        (&raw const *self.inbox).cast_mut().cast()
+    }
+
+    /// This worker's address, as opaque bytes.
+    pub(crate) fn address(&self) -> Result<Vec<u8>, String> {
+        let (mut address, mut len) = (null_mut(), 0);
+        // SAFETY: the worker is open, and the address is copied before it is released.
+        unsafe {
+            call!(ucp_worker_get_address(self.worker, &mut address, &mut len))?;
+            let bytes = std::slice::from_raw_parts(address.cast::<u8>(), len).to_vec();
+            ucp_worker_release_address(self.worker, address);
+            Ok(bytes)
+        }
+    }
+
+    /// The endpoint to `peer`, which is made on first use.
+    #[inline]
+    pub(crate) fn endpoint(
+        &mut self,
+        peer: u32,
+        job: &Job,
+        ports: u32,
+    ) -> Result<ucp_ep_h, String> {
+        if self.endpoints[peer as usize].is_null() {
+            self.endpoints[peer as usize] = self.connect(&job.address(peer, ports)?)?;
+        }
+        Ok(self.endpoints[peer as usize])
+    }
+
+    fn connect(&self, address: &[u8]) -> Result<ucp_ep_h, String> {
+        let failures = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+        let params = ucp_ep_params_t {
+            field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | if self.reports_failures { failures } else { 0 })
+            .into(),
+            address: address.as_ptr().cast(),
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ucp_err_handler_t {
+                cb: Some(callbacks::broken),
+                arg: self.inbox_pointer(),
+            },
+            ..Default::default()
+        };
+        let mut endpoint = null_mut();
+        // SAFETY: the address is a peer's `ucp_worker_get_address`.
+        unsafe { call!(ucp_ep_create(self.worker, &params, &mut endpoint)) }.map(|()| endpoint)
+    }
+
+    /// The transports that UCX has picked for `peer`, such as `posix/memory, cma/memory`.
+    pub(crate) fn lanes(&mut self, peer: u32, job: &Job, ports: u32) -> Result<String, String> {
+        let endpoint = self.endpoint(peer, job, ports)?;
+        let (mut text, mut len) = (null_mut(), 0);
+        // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
+        let report = unsafe {
+            let stream = libc::open_memstream(&mut text, &mut len);
+            if stream.is_null() {
+                return Err("there is no memory for UCX's report".into());
+            }
+            ucp_ep_print_info(endpoint, stream.cast());
+            libc::fclose(stream);
+            let report =
+                String::from_utf8_lossy(std::slice::from_raw_parts(text.cast(), len)).into_owned();
+            libc::free(text.cast());
+            report
+        };
+        // Before UCX 1.14 only this report tells. A line reads `# lane[0]:  2:posix/memory.0 md[2] …`.
+        let lane = |line: &str| {
+            let (_, name) =
+                line.split_once("lane[")?.1.split_whitespace().nth(1)?.split_once(':')?;
+            Some(name.rsplit_once('.').map_or(name, |(name, _)| name).to_owned())
+        };
+        let mut lanes: Vec<_> = report.lines().filter_map(lane).collect();
+        lanes.dedup();
+        Ok(lanes.join(", "))
+    }
+
+    /// # Safety
+    /// The memory stays mapped until it is deregistered or the port is closed.
+    pub(crate) unsafe fn register(
+        &mut self,
+        start: *mut u8,
+        length: usize,
+    ) -> Result<ucp_mem_h, String> {
+        let field_mask = (UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH).into();
+        let params = ucp_mem_map_params_t {
+            field_mask,
+            address: start.cast(),
+            length,
+            ..Default::default()
+        };
+        let mut region = null_mut();
+        // SAFETY: the caller's duty.
+        unsafe { call!(ucp_mem_map(self.context, &params, &mut region)) }?;
+        self.regions.push(region);
+        Ok(region)
+    }
+
+    pub(crate) fn deregister(&mut self, region: ucp_mem_h) {
+        if let Some(index) = self.regions.iter().position(|&open| open == region) {
+            // SAFETY: the list holds mapped regions.
+            unsafe { ucp_mem_unmap(self.context, self.regions.swap_remove(index)) };
+        }
+    }
+
+    /// Closes everything, once no send or transfer is pending.
+    pub(crate) fn close(&mut self) {
+        // SAFETY: each object is open, each request is freed once, and nothing is used afterwards.
+        unsafe {
+            let mut requests = Vec::new();
+            for &context in
+                self.contexts.all().iter().filter(|&&context| !(*context).request.is_null())
+            {
+                if (*context).is_tag_receive {
+                    ucp_request_cancel(self.worker, (*context).request);
+                }
+                requests.push((*context).request);
+            }
+            for endpoint in self.endpoints.drain(..).filter(|endpoint| !endpoint.is_null()) {
+                let closing = ucp_ep_close_nbx(endpoint, &ucp_request_param_t::default());
+                requests.extend(request("ucp_ep_close_nbx", closing).ok().flatten());
+            }
+            let start = Instant::now();
+            while requests
+                .iter()
+                .any(|&request| ucp_request_check_status(request) == UCS_INPROGRESS)
+                && start.elapsed() < FLUSHING
+            {
+                ucp_worker_progress(self.worker);
+                std::thread::yield_now();
+            }
+            requests.into_iter().for_each(|request| ucp_request_free(request));
+            ucp_worker_destroy(self.worker);
+            self.regions.drain(..).for_each(|region| _ = ucp_mem_unmap(self.context, region));
+            ucp_cleanup(self.context);
+        }
+    }
+}
