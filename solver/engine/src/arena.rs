@@ -1,0 +1,72 @@
+//! The memory that blocks live in: segments that are filled in order, and reused whole.
+//!
+//! Blocks that are made together are used together, so a segment empties soon after its first block
+//! goes, and nothing fragments for longer than a slice. Segments belong to the transport's pools, so
+//! a response leaves straight from one.
+
+use std::sync::{PoisonError, RwLock};
+
+use fabric_transport::{Buffer, Pool, Shared};
+
+use crate::Error;
+
+pub(crate) const SEGMENT_BYTES: usize = 1 << 20;
+/// The arena grows by about this part of itself, so pools stay few and RDMA pins little that is unused.
+const GROWTH: usize = 8;
+const LEAST_SEGMENTS: usize = 32;
+
+pub(crate) struct Arena {
+    /// The pools, and their segments in all.
+    pools: RwLock<(Vec<Pool>, usize)>,
+    most_segments: usize,
+    /// For the message when they run out.
+    memory_bytes: u64,
+}
+
+impl Arena {
+    pub(crate) fn new(limit_bytes: u64, memory_bytes: u64) -> Self {
+        let most_segments = (limit_bytes / SEGMENT_BYTES as u64).try_into().unwrap_or(usize::MAX);
+        Self { pools: RwLock::default(), most_segments, memory_bytes }
+    }
+
+    fn segment(&self) -> Result<Buffer, Error> {
+        let take = |pools: &[Pool]| pools.iter().find_map(Pool::take);
+        if let Some(segment) = take(&self.pools.read().unwrap_or_else(PoisonError::into_inner).0) {
+            return Ok(segment);
+        }
+        let (pools, segments) = &mut *self.pools.write().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            if let Some(segment) = take(pools) {
+                return Ok(segment);
+            }
+            let more = (*segments / GROWTH).max(LEAST_SEGMENTS).min(self.most_segments - *segments);
+            if more == 0 {
+                return Err(Error::Memory(self.memory_bytes));
+            }
+            pools.push(Pool::new(SEGMENT_BYTES, more)?);
+            *segments += more;
+        }
+    }
+}
+
+/// One thread's place in the segment that it is filling, with blocks of one lifetime.
+#[derive(Default)]
+pub(crate) struct Cursor(Option<Buffer>);
+
+impl Cursor {
+    pub(crate) fn allocate(&mut self, arena: &Arena, bytes: usize) -> Result<Buffer, Error> {
+        let room = bytes.next_multiple_of(64);
+        let mut rest =
+            self.0.take().filter(|rest| rest.len() >= room).map_or_else(|| arena.segment(), Ok)?;
+        let mut buffer = rest.split_to(room);
+        self.0 = Some(rest);
+        buffer.set_len(bytes);
+        Ok(buffer)
+    }
+
+    pub(crate) fn copy(&mut self, arena: &Arena, bytes: &[u8]) -> Result<Shared, Error> {
+        let mut buffer = self.allocate(arena, bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer.freeze())
+    }
+}

@@ -1,0 +1,156 @@
+//! A block in memory and in a message: its cells, each packed alone, in any order.
+//!
+//! The bytes are the form (`u32`), a start and an end (`u32`) for each cell in row-major order, the
+//! cells, and slack for the codec's last vector. A tile so unpacks only the cells that it needs.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use pentago_game::{
+    BLOCK_SIDE, CELL_NODES, CELL_SIDE, Extent, Kernel, Node, PACK_SLACK_BYTES, max_packed_bytes,
+};
+
+use crate::{Codec, Error};
+
+pub(crate) const BLOCK_NODES: usize = BLOCK_SIDE.pow(4);
+const FORM_BYTES: usize = 4;
+const BOUNDS_BYTES: usize = 8;
+
+/// The most bytes of a block of these cells and nodes. A cell that would grow is left plain.
+const fn room(cells: usize, nodes: usize) -> usize {
+    FORM_BYTES + BOUNDS_BYTES * cells + nodes * size_of::<Node>() + PACK_SLACK_BYTES
+}
+
+pub(crate) const MAX_BLOCK_BYTES: usize = room(BLOCK_NODES / CELL_NODES, BLOCK_NODES);
+
+pub(crate) fn max_bytes(block: Extent) -> usize {
+    room(block.grid(CELL_SIDE).count(), block.nodes())
+}
+
+/// How a block's cells are packed: by a codec, or not at all.
+pub(crate) type Form = Option<Codec>;
+
+const FORMS: [Form; 3] = [None, Some(Codec::Vector), Some(Codec::Snap)];
+
+pub(crate) fn is_plain(packed: &[u8]) -> bool {
+    packed.first() == Some(&0)
+}
+
+/// A block that is being packed. Its memory is reused, and touched only as far as it is filled.
+pub(crate) struct Builder {
+    bytes: Vec<u8>,
+    used: usize,
+    form: Form,
+}
+
+impl Builder {
+    /// Enough for either codec to overshoot in the last cell.
+    pub(crate) const BYTES: usize = MAX_BLOCK_BYTES + max_packed_bytes(CELL_NODES);
+
+    pub(crate) fn new() -> Self {
+        Self { bytes: vec![0; Self::BYTES], used: 0, form: None }
+    }
+
+    pub(crate) fn start(&mut self, block: Extent, form: Form) {
+        self.bytes[0] = FORMS.iter().position(|&known| known == form).unwrap_or_default() as u8;
+        (self.used, self.form) = (FORM_BYTES + BOUNDS_BYTES * block.grid(CELL_SIDE).count(), form);
+    }
+
+    pub(crate) fn finish(&self) -> &[u8] {
+        &self.bytes[..self.used + PACK_SLACK_BYTES]
+    }
+}
+
+/// Packs and unpacks cells.
+pub(crate) struct Packer {
+    kernel: Kernel,
+    snap: snap::raw::Encoder,
+}
+
+impl Packer {
+    pub(crate) fn new(kernel: Kernel) -> Self {
+        Self { kernel, snap: snap::raw::Encoder::new() }
+    }
+
+    /// Adds the cell with this `index` in its block, and these lengths.
+    pub(crate) fn pack(
+        &mut self,
+        builder: &mut Builder,
+        index: usize,
+        len: [usize; 4],
+        cell: &[Node],
+    ) {
+        let (plain, room) = (cast_slice(cell), &mut builder.bytes[builder.used..]);
+        let packed = match builder.form {
+            Some(Codec::Vector) => Some(self.kernel.pack(len, cell, room)),
+            Some(Codec::Snap) => self.snap.compress(plain, room).ok(),
+            None => None,
+        };
+        let bytes = packed.filter(|&bytes| bytes < plain.len()).unwrap_or_else(|| {
+            room[..plain.len()].copy_from_slice(plain);
+            plain.len()
+        });
+        let bounds = builder.used as u64 | ((builder.used + bytes) as u64) << 32;
+        builder.bytes[FORM_BYTES + BOUNDS_BYTES * index..][..BOUNDS_BYTES]
+            .copy_from_slice(&bounds.to_le_bytes());
+        builder.used += bytes;
+    }
+
+    /// Fills `cell` with the cell that has this `index` in `packed`, and these lengths.
+    pub(crate) fn unpack(
+        &self,
+        packed: &[u8],
+        index: usize,
+        len: [usize; 4],
+        cell: &mut [Node],
+    ) -> Result<(), Error> {
+        let mut unpack = || {
+            let bounds = u64::from_le_bytes(
+                *packed.get(FORM_BYTES + BOUNDS_BYTES * index..)?.first_chunk()?,
+            );
+            let (start, end) = (bounds as u32 as usize, (bounds >> 32) as usize);
+            let (bytes, plain) = (packed.get(start..end)?, cast_slice_mut(cell));
+            if bytes.len() == plain.len() {
+                plain.copy_from_slice(bytes);
+                return Some(());
+            }
+            match (*FORMS.get(usize::from(packed[0]))?)? {
+                Codec::Vector => self.kernel.unpack(len, &packed[start..], cell),
+                Codec::Snap => snap::raw::Decoder::new().decompress(bytes, plain).ok().map(drop),
+            }
+        };
+        unpack().ok_or_else(|| Error::Broken("a block in memory or in a message is damaged".into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cells_come_back_from_every_form_even_if_they_do_not_compress() {
+        let block = Extent { start: [8, 0, 0, 16], len: [8, 8, 3, 5] };
+        let cells: Vec<_> = block.grid(CELL_SIDE).extents().enumerate().collect();
+        let nodes = |index: usize, cell: Extent| {
+            let mut nodes = vec![Node::default(); cell.nodes()];
+            let words = cast_slice_mut::<_, u64>(&mut nodes).iter_mut().zip(index as u64 * 9999..);
+            words.for_each(|(word, i)| *word = if index % 2 == 0 { crate::mix(i) } else { i / 50 });
+            nodes
+        };
+        let (mut packer, mut builder) = (Packer::new(Kernel::best()), Builder::new());
+        for form in FORMS {
+            builder.start(block, form);
+            cells
+                .iter()
+                .rev()
+                .for_each(|&(i, cell)| packer.pack(&mut builder, i, cell.len, &nodes(i, cell)));
+            assert_eq!(builder.finish().len() < max_bytes(block), form.is_some());
+            for &(index, cell) in &cells {
+                let mut back = vec![Node::default(); cell.nodes()];
+                packer.unpack(builder.finish(), index, cell.len, &mut back).unwrap();
+                assert_eq!(back, nodes(index, cell));
+                assert!(
+                    packer.unpack(&builder.finish()[..60], index, cell.len, &mut back).is_err()
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! What the threads of a rank share while they solve one slice.
+//!
+//! A line is ready when all its carries are in. Whichever thread brings the last one queues it, and
+//! ready lines go before fresh ones, which keeps carries few. A rank that is alone needs nothing more,
+//! and its workers fetch their own input. Among several ranks, the driver fetches it ahead of them.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use crossbeam::queue::SegQueue;
+use crossbeam::utils::CachePadded;
+use fabric_transport::{Shared, Waker};
+use pentago_game::Pass;
+
+use crate::arena::Arena;
+use crate::preflight::Restart;
+use crate::results::Sampler;
+use crate::saving::Spool;
+use crate::share::{Place, Share};
+use crate::{Error, Settings, lock};
+
+/// A line for a worker.
+pub(crate) struct Task {
+    pub(crate) line: usize,
+    /// Its input, unless the worker is to read that from this rank's own blocks.
+    pub(crate) inputs: Option<Vec<Option<Shared>>>,
+    /// What it takes of the driver's budget.
+    pub(crate) staged_bytes: usize,
+}
+
+/// Where a slice's blocks come from.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    /// Full boards.
+    Nothing,
+    /// The slice above.
+    Slice(&'a Share),
+    File(&'a Restart),
+}
+
+pub(crate) struct Flow<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) arena: &'a Arena,
+    pub(crate) share: &'a Share,
+    pub(crate) source: Source<'a>,
+    /// Whether a later slice will read this one.
+    pub(crate) keeps: bool,
+    pub(crate) sampler: Sampler,
+    pub(crate) spool: Option<&'a Spool>,
+    pub(crate) rank: u32,
+    alone: bool,
+    /// For each section of the slice above, how many stages of this slice read it.
+    readers: Vec<u32>,
+    /// The lines that wait for no carry, and how many of them have been taken.
+    fresh: Vec<usize>,
+    next_fresh: CachePadded<AtomicUsize>,
+    /// Lines that have their carries, for the driver to fetch their input.
+    ready: SegQueue<usize>,
+    /// `None` sends a worker home.
+    tasks: (Sender<Option<Task>>, Receiver<Option<Task>>),
+    /// Carries for other ranks.
+    pub(crate) outgoing: SegQueue<(Place, Shared)>,
+    pub(crate) staged_bytes: CachePadded<AtomicUsize>,
+    lines: usize,
+    lines_left: CachePadded<AtomicUsize>,
+    stopped: AtomicBool,
+    error: Mutex<Option<Error>>,
+    waker: Waker,
+}
+
+/// What a [`Flow`] is made from.
+pub(crate) struct Setting<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) arena: &'a Arena,
+    pub(crate) share: &'a Share,
+    pub(crate) source: Source<'a>,
+    pub(crate) keeps: bool,
+    pub(crate) spool: Option<&'a Spool>,
+}
+
+impl<'a> Flow<'a> {
+    pub(crate) fn new(setting: Setting<'a>, rank: u32, ranks: u32, waker: Waker) -> Self {
+        let Setting { settings, arena, share, source, keeps, spool } = setting;
+        let mut readers = Vec::new();
+        if let Source::Slice(above) = source {
+            readers.resize(above.partition.layouts.len(), 0);
+            let children = share
+                .partition
+                .layouts
+                .iter()
+                .flat_map(|l| (0..4).filter_map(|q| l.section.child(q)));
+            children
+                .filter_map(|child| above.partition.find(child))
+                .for_each(|child| readers[child] += 1);
+        }
+
+        // A file holds finished blocks, so only the lines that keep them have work.
+        let loading = matches!(source, Source::File(_));
+        let head = |line: usize| share.lines[line].head;
+        let is_fresh = |&line: &usize| {
+            head(line).stage == if loading { share.layout(head(line)).last_stage() } else { 0 }
+        };
+        let mut fresh: Vec<_> = (0..share.lines.len()).filter(is_fresh).collect();
+        // Sections that are shared with other ranks go first, so that nobody waits for them at the end.
+        let mut own = vec![0; share.partition.layouts.len()];
+        fresh.iter().for_each(|&line| own[head(line).section] += 1);
+        fresh.sort_by_key(|&line| own[head(line).section] == share.layout(head(line)).lines(0));
+
+        let lines = if loading { fresh.len() } else { share.lines.len() };
+        let samples = if matches!(source, Source::Slice(_)) { settings.samples } else { 0 };
+        Self {
+            settings,
+            arena,
+            share,
+            source,
+            keeps,
+            sampler: Sampler::new(share, samples),
+            spool,
+            rank,
+            alone: ranks == 1 || !matches!(source, Source::Slice(_)),
+            readers,
+            fresh,
+            next_fresh: CachePadded::default(),
+            ready: SegQueue::new(),
+            tasks: unbounded(),
+            outgoing: SegQueue::new(),
+            staged_bytes: CachePadded::default(),
+            lines,
+            lines_left: AtomicUsize::new(lines).into(),
+            stopped: AtomicBool::new(false),
+            error: Mutex::new(None),
+            waker,
+        }
+    }
+
+    /// The moves of a line, unless it is loaded or its boards are full.
+    pub(crate) fn pass(&self, line: usize) -> Option<Pass> {
+        let head = self.share.lines[line].head;
+        let layout = self.share.layout(head);
+        Pass::new(layout.section, layout.stages[head.stage].axis)
+            .filter(|_| matches!(self.source, Source::Slice(_)))
+    }
+
+    /// The slice above, and the places in it of the blocks that a line reads.
+    pub(crate) fn inputs(
+        &self,
+        line: usize,
+    ) -> Option<(&'a Share, impl Iterator<Item = Place> + Clone + use<>)> {
+        let (Source::Slice(above), pass) = (self.source, self.pass(line)?) else { return None };
+        let (head, section) = (self.share.lines[line].head, above.partition.find(pass.child())?);
+        let (child, axis) =
+            (&above.partition.layouts[section], self.share.layout(head).stages[head.stage].axis);
+        let (first, axis) = (
+            Place { section, stage: child.last_stage(), block: pass.to_child(head.block) },
+            pass.child_axis(axis),
+        );
+        let places = (0..child.blocks.shape()[axis]).map(move |step| {
+            let mut place = first;
+            place.block[axis] = step;
+            place
+        });
+        Some((above, places))
+    }
+
+    /// One reading of a block of the slice above, if this rank has it.
+    pub(crate) fn read(&self, place: Place) -> Option<Shared> {
+        let Source::Slice(above) = self.source else { return None };
+        above.read(place, *self.readers.get(place.section)?)
+    }
+
+    fn take_fresh(&self) -> Option<usize> {
+        let left = self.next_fresh.load(Ordering::Relaxed) < self.fresh.len();
+        left.then(|| self.fresh.get(self.next_fresh.fetch_add(1, Ordering::Relaxed)).copied())?
+    }
+
+    /// The next line whose input the driver should fetch.
+    pub(crate) fn next_to_stage(&self) -> Option<usize> {
+        if self.alone { None } else { self.ready.pop().or_else(|| self.take_fresh()) }
+    }
+
+    pub(crate) fn queue(&self, task: Task) {
+        // `self` holds a receiver, so this cannot fail.
+        _ = self.tasks.0.send(Some(task));
+    }
+
+    /// The next task. With `wait`, `None` means that the slice is over.
+    pub(crate) fn next_task(&self, wait: bool) -> Option<Task> {
+        if self.stopped.load(Ordering::Relaxed) {
+            return None;
+        }
+        let fresh = || {
+            self.alone.then(|| self.take_fresh())?.map(|line| Task {
+                line,
+                inputs: None,
+                staged_bytes: 0,
+            })
+        };
+        match self.tasks.1.try_recv() {
+            Ok(task) => task,
+            Err(_) => fresh().or_else(|| wait.then(|| self.tasks.1.recv().ok())??),
+        }
+    }
+
+    /// Keeps a carry for one of this rank's lines.
+    pub(crate) fn carry(&self, place: Place, packed: Shared) -> Result<(), Error> {
+        match self.share.carry(place, packed).ok_or_else(|| Error::stray("a carry"))? {
+            (line, true) if self.alone => self.queue(Task { line, inputs: None, staged_bytes: 0 }),
+            (line, true) => self.ready.push(line),
+            (_, false) => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn line_done(&self, staged_bytes: usize) {
+        if staged_bytes > 0 {
+            self.staged_bytes.fetch_sub(staged_bytes, Ordering::Relaxed);
+        }
+        self.lines_left.fetch_sub(1, Ordering::Release);
+        self.waker.wake();
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.lines_left.load(Ordering::Acquire) == 0
+    }
+
+    pub(crate) fn fraction_done(&self) -> f64 {
+        1.0 - self.lines_left.load(Ordering::Relaxed) as f64 / self.lines.max(1) as f64
+    }
+
+    /// Sends the workers home. The driver takes no task after this.
+    pub(crate) fn stop(&self) {
+        self.stopped.store(true, Ordering::Relaxed);
+        (1..self.settings.threads).for_each(|_| _ = self.tasks.0.send(None));
+    }
+
+    pub(crate) fn fail(&self, error: Error) {
+        lock(&self.error).get_or_insert(error);
+        self.stopped.store(true, Ordering::Release);
+        self.waker.wake();
+    }
+
+    /// The error of a worker, if one has failed.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.stopped
+            .load(Ordering::Acquire)
+            .then(|| lock(&self.error).take())
+            .flatten()
+            .map_or(Ok(()), Err)
+    }
+}

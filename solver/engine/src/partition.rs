@@ -1,0 +1,263 @@
+//! The deal of a slice's lines to ranks, as arithmetic that any rank can do with no table of blocks.
+//!
+//! Sections lie end to end on a scale of cost, and each stage's lines are spread evenly over their
+//! section's stretch. The scale is cut into pieces, which go to the ranks in rounds. Long pieces hold
+//! whole planes and even whole sections. Pieces as short as a line scatter them.
+
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
+use pentago_game::{BLOCK_SIDE, Grid, Section};
+
+use crate::{Schedule, mix};
+
+/// Planes are dealt whole if a piece holds this many of the largest, which keeps ranks within 3%.
+const PLANES_A_PIECE: u64 = 32;
+/// More rounds even out what the costs misjudge, such as how well a section compresses.
+const MOST_ROUNDS: u64 = 16;
+
+/// The lines of a section along one axis.
+#[derive(Clone, Copy)]
+pub(crate) struct Stage {
+    pub(crate) axis: usize,
+    /// The other axes, in the order that numbers the lines. The last is that of the stage's partner in
+    /// a plane, if it has one, so a plane's lines are consecutive in both.
+    across: [usize; 3],
+    paired: bool,
+}
+
+/// One section's place in the deal.
+pub(crate) struct Layout {
+    pub(crate) section: Section,
+    pub(crate) blocks: Grid,
+    shape: [usize; 4],
+    pub(crate) stages: ArrayVec<Stage, 4>,
+    /// Half the cost of a node. Positions count in halves, so that a line's middle is whole.
+    half_cost: u64,
+    start: u64,
+}
+
+impl Layout {
+    fn new(section: Section, start: u64) -> Self {
+        let shape = section.shape();
+        // Long axes come first, which makes planes few and large and leaves the most lines to wait.
+        let mut axes = [0, 1, 2, 3];
+        axes.sort_by_key(|&q| (section.empty_cells(q) == 0, std::cmp::Reverse(shape[q])));
+        // A full board has no moves, and gets one stage that only finishes.
+        let open = axes.iter().filter(|&&q| section.empty_cells(q) > 0).count().max(1);
+        let stage = |index: usize| {
+            let (partner, paired) = (index ^ 1, index ^ 1 < open);
+            let mut across: ArrayVec<_, 3> = (0..4).rev().filter(|&other| other != index).collect();
+            across.sort_by_key(|&other| paired && other == partner);
+            Stage { axis: axes[index], across: [0, 1, 2].map(|i| axes[across[i]]), paired }
+        };
+        // In rough quarter nanoseconds: finishing, and for each stage its output, moves and input.
+        let input = |q| section.child(q).map_or(0, |child| 14 * child.nodes() / section.nodes());
+        let half_cost = 12
+            + axes[..open]
+                .iter()
+                .map(|&q| 20 + section.empty_cells(q) as u64 + input(q))
+                .sum::<u64>();
+        Self {
+            section,
+            blocks: section.blocks(),
+            shape,
+            stages: (0..open).map(stage).collect(),
+            half_cost,
+            start,
+        }
+    }
+
+    fn end(&self) -> u64 {
+        self.start + 2 * self.half_cost * self.section.nodes()
+    }
+
+    pub(crate) fn last_stage(&self) -> usize {
+        self.stages.len() - 1
+    }
+
+    pub(crate) fn lines(&self, stage: usize) -> usize {
+        self.blocks.count() / self.blocks_a_line(stage)
+    }
+
+    pub(crate) fn blocks_a_line(&self, stage: usize) -> usize {
+        self.blocks.shape()[self.stages[stage].axis]
+    }
+
+    /// The number of the stage's line that `block` lies in.
+    pub(crate) fn line_of(&self, stage: usize, block: [usize; 4]) -> usize {
+        self.stages[stage]
+            .across
+            .iter()
+            .fold(0, |line, &q| line * self.blocks.shape()[q] + block[q])
+    }
+
+    pub(crate) fn first_block(&self, stage: usize, mut line: usize) -> [usize; 4] {
+        let mut block = [0; 4];
+        for &q in self.stages[stage].across.iter().rev() {
+            (line, block[q]) = (line / self.blocks.shape()[q], line % self.blocks.shape()[q]);
+        }
+        block
+    }
+
+    /// The middle, on the scale of cost, of the line or the plane that `block` lies in.
+    fn position(&self, stage: usize, block: [usize; 4], whole_planes: bool) -> u64 {
+        let Stage { across, paired, .. } = self.stages[stage];
+        let (mut before, mut nodes) = (0, self.shape.iter().product::<usize>() as u64);
+        for &q in &across[..if whole_planes && paired { 2 } else { 3 }] {
+            let (first, entry_nodes) = (BLOCK_SIDE * block[q], nodes / self.shape[q] as u64);
+            before += first as u64 * entry_nodes;
+            nodes = BLOCK_SIDE.min(self.shape[q] - first) as u64 * entry_nodes;
+        }
+        self.start + self.half_cost * (2 * before + nodes)
+    }
+
+    /// The nodes of the largest line, or plane, of any stage.
+    pub(crate) fn largest_nodes(&self, whole_planes: bool) -> u64 {
+        let first =
+            |stage| (self.position(stage, [0; 4], whole_planes) - self.start) / self.half_cost;
+        (0..self.stages.len()).map(first).max().unwrap_or(0)
+    }
+}
+
+/// The deal of one slice.
+pub(crate) struct Partition {
+    pub(crate) layouts: Vec<Layout>,
+    ranks: u64,
+    key: u64,
+    piece: u64,
+    whole_planes: bool,
+    scattered: bool,
+}
+
+impl Partition {
+    pub(crate) fn new(sections: &[Section], ranks: u32, schedule: Schedule, key: u64) -> Self {
+        let mut layouts: Vec<Layout> = Vec::with_capacity(sections.len());
+        for &section in sections {
+            layouts.push(Layout::new(section, layouts.last().map_or(0, Layout::end)));
+        }
+        let (ranks, scattered) = (u64::from(ranks), schedule == Schedule::Lines);
+        let share = layouts.last().map_or(1, Layout::end).div_ceil(ranks);
+        let largest = |planes| {
+            layouts.iter().map(|l| 2 * l.half_cost * l.largest_nodes(planes)).max().unwrap_or(1)
+        };
+        let rounds =
+            if scattered { share / largest(false) } else { share / largest(true) / PLANES_A_PIECE };
+        let piece = share.div_ceil(rounds.clamp(1, if scattered { u64::MAX } else { MOST_ROUNDS }));
+        Self { layouts, ranks, key, piece, whole_planes: !scattered && rounds > 0, scattered }
+    }
+
+    pub(crate) fn find(&self, section: Section) -> Option<usize> {
+        self.layouts.binary_search_by_key(&section, |layout| layout.section).ok()
+    }
+
+    pub(crate) fn nodes(&self) -> u64 {
+        self.layouts.iter().map(|layout| layout.section.nodes()).sum()
+    }
+
+    /// The rank that gets the first piece of a round.
+    fn leader(&self, round: u64, stage: usize) -> u64 {
+        mix(mix(self.key) ^ (4 * round + if self.scattered { stage as u64 } else { 0 }))
+            % self.ranks
+    }
+
+    /// The rank that computes the stage's line through `block`. The last stage's rank keeps the block.
+    pub(crate) fn rank(&self, section: usize, stage: usize, block: [usize; 4]) -> u32 {
+        if self.ranks == 1 {
+            return 0;
+        }
+        let piece = self.layouts[section].position(stage, block, self.whole_planes) / self.piece;
+        ((piece + self.leader(piece / self.ranks, stage)) % self.ranks) as u32
+    }
+
+    /// The lines of a stage that `rank` computes, in rising runs.
+    pub(crate) fn lines_of(
+        &self,
+        rank: u32,
+        section: usize,
+        stage: usize,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let (layout, round_cost) = (&self.layouts[section], self.piece * self.ranks);
+        let lines_before = move |position| {
+            let (mut low, mut high) = (0, layout.lines(stage));
+            while low < high {
+                let line = low.midpoint(high);
+                let before =
+                    layout.position(stage, layout.first_block(stage, line), self.whole_planes)
+                        < position;
+                (low, high) = if before { (line + 1, high) } else { (low, line) };
+            }
+            low
+        };
+        let runs =
+            (layout.start / round_cost..layout.end().div_ceil(round_cost)).map(move |round| {
+                let place = (u64::from(rank) + self.ranks - self.leader(round, stage)) % self.ranks;
+                let start = round * round_cost + place * self.piece;
+                lines_before(start)..lines_before(start + self.piece)
+            });
+        runs.filter(|run| !run.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn slice(root: &str, stones: usize) -> Vec<Section> {
+        root.parse::<Section>().unwrap().descendants().swap_remove(stones)
+    }
+
+    #[test]
+    fn each_line_is_listed_by_the_one_rank_that_it_is_dealt_to() {
+        for (schedule, ranks) in
+            [(Schedule::Planes, 3), (Schedule::Planes, 50), (Schedule::Lines, 7)]
+        {
+            let partition = Partition::new(&slice("61166116", 33), ranks, schedule, 5);
+            for (section, layout) in partition.layouts.iter().enumerate() {
+                for stage in 0..layout.stages.len() {
+                    let mut listed = 0;
+                    for rank in 0..ranks {
+                        for line in partition.lines_of(rank, section, stage).flatten() {
+                            let block = layout.first_block(stage, line);
+                            assert_eq!(
+                                (
+                                    partition.rank(section, stage, block),
+                                    layout.line_of(stage, block)
+                                ),
+                                (rank, line)
+                            );
+                            listed += 1;
+                        }
+                    }
+                    assert_eq!(listed, layout.lines(stage));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_plane_stays_on_one_rank_when_there_are_enough() {
+        let partition = Partition::new(&slice("44444444", 32), 4, Schedule::Planes, 0);
+        let (blocks, mut owned) = (partition.layouts[0].blocks, [0; 4]);
+        for block in (0..blocks.count()).map(|index| blocks.piece(index)) {
+            let ranks = [0, 1, 2, 3].map(|stage| partition.rank(0, stage, block));
+            assert_eq!((ranks[0], ranks[2]), (ranks[1], ranks[3]));
+            owned[ranks[3] as usize] += 1;
+        }
+        assert!(owned.iter().all(|&own| own * 100 < blocks.count() * 26), "{owned:?}");
+    }
+
+    #[test]
+    fn a_rank_of_the_whole_game_finds_a_fair_share_of_its_largest_slice() {
+        let partition = Partition::new(&slice("00000000", 24), 16_384, Schedule::Planes, 0);
+        let mut blocks = 0;
+        for (section, layout) in partition.layouts.iter().enumerate() {
+            let stage = layout.last_stage();
+            blocks += partition.lines_of(12_345, section, stage).flatten().count()
+                * layout.blocks_a_line(stage);
+        }
+        let fair =
+            partition.layouts.iter().map(|layout| layout.blocks.count()).sum::<usize>() / 16_384;
+        assert!((fair / 2..fair * 2).contains(&blocks), "{blocks} against {fair}");
+    }
+}

@@ -1,0 +1,104 @@
+//! What to solve, and how.
+
+use std::path::PathBuf;
+
+use pentago_files::Level;
+use pentago_game::{Kernel, Section};
+use strum::{Display, EnumString, VariantNames};
+
+/// How lines are dealt to ranks. Results do not depend on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Schedule {
+    /// A rank takes whole planes, which are all the lines along two axes, so a block is delivered once
+    /// at most. A slice with too few planes for its ranks has some cut into lines.
+    #[default]
+    Planes,
+    /// Lines are scattered over the ranks, which makes the original solver's traffic.
+    Lines,
+}
+
+/// How blocks are compressed in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Codec {
+    /// The kernel's own codec.
+    #[default]
+    Vector,
+    /// Snappy, as in the original solver.
+    Snap,
+}
+
+/// The form in which a stage's output travels to another rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Deliveries {
+    /// The sender compresses.
+    #[default]
+    Compressed,
+    /// The receiver compresses, as in the original solver.
+    Plain,
+}
+
+/// A solve. Start from [`Settings::new`] and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The section to solve, in any orientation.
+    pub root: Section,
+    /// Where results go. All ranks must see it.
+    pub folder: PathBuf,
+    /// This rank's threads, the caller's included.
+    pub threads: usize,
+    /// This rank's memory.
+    pub memory_bytes: u64,
+    /// How lines are dealt.
+    pub schedule: Schedule,
+    /// The key of the ranks' order in the deal.
+    pub key: u64,
+    /// How blocks are compressed in memory.
+    pub codec: Codec,
+    /// How outputs travel.
+    pub deliveries: Deliveries,
+    /// Slices with this many stones or fewer are saved.
+    pub save: Option<usize>,
+    /// How saved slices are compressed.
+    pub level: Level,
+    /// Random nodes of each section to record.
+    pub samples: usize,
+    /// A slice file to go on from.
+    pub restart: Option<PathBuf>,
+    /// The last slice to compute, if not the root's.
+    pub stop_after: Option<usize>,
+    /// The version of the kernel.
+    pub kernel: Kernel,
+}
+
+impl Settings {
+    /// One thread, no limit on memory, 256 samples, and the root's slice and the next saved.
+    pub fn new(root: Section, folder: PathBuf) -> Self {
+        Self {
+            root,
+            folder,
+            threads: 1,
+            memory_bytes: u64::MAX,
+            schedule: Schedule::default(),
+            key: 0,
+            codec: Codec::default(),
+            deliveries: Deliveries::default(),
+            save: Some(root.stones() + 1),
+            level: Level::default(),
+            samples: 256,
+            restart: None,
+            stop_after: None,
+            kernel: Kernel::best(),
+        }
+    }
+
+    pub(crate) fn saves(&self, slice: usize) -> bool {
+        self.save.is_some_and(|save| slice <= save)
+    }
+}

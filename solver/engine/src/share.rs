@@ -1,0 +1,144 @@
+//! This rank's lines of one slice, and the blocks that it holds for them.
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use fabric_transport::Shared;
+
+use crate::lock;
+use crate::partition::{Layout, Partition};
+
+/// A block at one stage of its section. It names the block in a message's tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) section: usize,
+    pub(crate) stage: usize,
+    pub(crate) block: [usize; 4],
+}
+
+impl Place {
+    /// Bits 56 and up stay zero.
+    pub(crate) fn tag(self) -> u64 {
+        let block = u32::from_le_bytes(self.block.map(|coordinate| coordinate as u8));
+        u64::from(block) | (self.stage as u64) << 32 | (self.section as u64) << 40
+    }
+
+    pub(crate) fn from_tag(tag: u64) -> Self {
+        let block = (tag as u32).to_le_bytes().map(usize::from);
+        Self { section: (tag >> 40) as u16 as usize, stage: (tag >> 32) as u8 as usize, block }
+    }
+}
+
+pub(crate) struct Line {
+    /// Its first block.
+    pub(crate) head: Place,
+    first_slot: usize,
+    /// Blocks that the stage before has yet to carry over.
+    missing: AtomicU32,
+}
+
+/// A block's carry until its line starts. After a last stage, its offers until their last reader.
+#[derive(Default)]
+struct Slot {
+    packed: Option<Shared>,
+    reads: u32,
+}
+
+pub(crate) struct Share {
+    pub(crate) partition: Partition,
+    /// By section, stage and number.
+    pub(crate) lines: Vec<Line>,
+    /// For each section and stage: runs of the stage's line numbers, and where each starts in `lines`.
+    runs: Vec<[Vec<(Range<usize>, usize)>; 4]>,
+    slots: Vec<Mutex<Slot>>,
+}
+
+impl Share {
+    pub(crate) fn new(partition: Partition, rank: u32) -> Self {
+        let (mut lines, mut slots) = (Vec::new(), 0);
+        let mut runs = vec![<[Vec<_>; 4]>::default(); partition.layouts.len()];
+        for (section, layout) in partition.layouts.iter().enumerate() {
+            for (stage, runs) in runs[section][..layout.stages.len()].iter_mut().enumerate() {
+                let blocks = layout.blocks_a_line(stage);
+                for run in partition.lines_of(rank, section, stage) {
+                    runs.push((run.clone(), lines.len()));
+                    for block in run.map(|line| layout.first_block(stage, line)) {
+                        let missing = AtomicU32::new(if stage == 0 { 0 } else { blocks as u32 });
+                        lines.push(Line {
+                            head: Place { section, stage, block },
+                            first_slot: slots,
+                            missing,
+                        });
+                        slots += blocks;
+                    }
+                }
+            }
+        }
+        Self { partition, lines, runs, slots: (0..slots).map(|_| Mutex::default()).collect() }
+    }
+
+    pub(crate) fn layout(&self, place: Place) -> &Layout {
+        &self.partition.layouts[place.section]
+    }
+
+    /// The places of a line's blocks.
+    pub(crate) fn places(&self, line: usize) -> impl Iterator<Item = Place> + use<> {
+        let head = self.lines[line].head;
+        let (axis, blocks) = (
+            self.layout(head).stages[head.stage].axis,
+            self.layout(head).blocks_a_line(head.stage),
+        );
+        (0..blocks).map(move |step| {
+            let mut place = head;
+            place.block[axis] = step;
+            place
+        })
+    }
+
+    pub(crate) fn rank(&self, place: Place) -> u32 {
+        self.partition.rank(place.section, place.stage, place.block)
+    }
+
+    /// The line through `place` and the block's slot, if the place exists and is this rank's.
+    fn locate(&self, place: Place) -> Option<(usize, &Mutex<Slot>)> {
+        let layout = self.partition.layouts.get(place.section)?;
+        let axis = layout.stages.get(place.stage)?.axis;
+        if place.block.iter().zip(layout.blocks.shape()).any(|(&at, len)| at >= len) {
+            return None;
+        }
+        let (number, runs) =
+            (layout.line_of(place.stage, place.block), &self.runs[place.section][place.stage]);
+        let (run, first) = runs.get(runs.partition_point(|(run, _)| run.end <= number))?;
+        let line = first + number.checked_sub(run.start)?;
+        Some((line, &self.slots[self.lines[line].first_slot + place.block[axis]]))
+    }
+
+    pub(crate) fn holds(&self, place: Place) -> bool {
+        self.locate(place).is_some()
+    }
+
+    /// Keeps a block's carry. Returns its line, and whether that now has all its carries.
+    pub(crate) fn carry(&self, place: Place, packed: Shared) -> Option<(usize, bool)> {
+        let (line, slot) = self.locate(place)?;
+        lock(slot).packed = Some(packed);
+        Some((line, self.lines[line].missing.fetch_sub(1, Ordering::AcqRel) == 1))
+    }
+
+    /// The carry of a line's block.
+    pub(crate) fn take_carry(&self, line: usize, step: usize) -> Option<Shared> {
+        lock(&self.slots[self.lines[line].first_slot + step]).packed.take()
+    }
+
+    /// Keeps the offers of a line's block.
+    pub(crate) fn store(&self, line: usize, step: usize, packed: Shared) {
+        lock(&self.slots[self.lines[line].first_slot + step]).packed = Some(packed);
+    }
+
+    /// A block's offers, for one of its `readers`. The last takes them away.
+    pub(crate) fn read(&self, place: Place, readers: u32) -> Option<Shared> {
+        let mut slot = lock(self.locate(place)?.1);
+        slot.reads += 1;
+        if slot.reads == readers { slot.packed.take() } else { slot.packed.clone() }
+    }
+}

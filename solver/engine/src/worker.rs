@@ -1,0 +1,336 @@
+//! Computing one line, in steps short enough for the driver to poll between them.
+
+use std::time::Instant;
+
+use fabric_transport::Shared;
+use pentago_files::Compressor;
+use pentago_game::{
+    BLOCK_SIDE, CELL_NODES, CELL_SIDE, Extent, Finisher, Grid, Kernel, Node, Pass, Tile,
+};
+
+use crate::arena::Cursor;
+use crate::block::{BLOCK_NODES, Builder, Packer};
+use crate::flow::{Flow, Source, Task};
+use crate::preflight::Restart;
+use crate::results::Findings;
+use crate::share::Place;
+use crate::{Deliveries, Error, Settings, Times};
+
+/// The most blocks in a line.
+pub(crate) const LINE_BLOCKS: usize = 420usize.div_ceil(BLOCK_SIDE);
+
+/// One block of the line in hand.
+struct Output {
+    place: Place,
+    cells: Grid,
+    carry: Option<Shared>,
+}
+
+/// The line in hand.
+struct Job {
+    line: usize,
+    staged_bytes: usize,
+    axis: usize,
+    pass: Option<Pass>,
+    is_last_stage: bool,
+    /// A tile at a time, or a block if they are loaded; then one to hand over; then one for each
+    /// block to save.
+    steps: [usize; 2],
+    step: usize,
+}
+
+/// One thread's scratch space, and what it has found.
+pub(crate) struct Worker {
+    kernel: Kernel,
+    packer: Packer,
+    job: Option<Job>,
+    inputs: Vec<Option<Shared>>,
+    outputs: Vec<Output>,
+    tile: Tile,
+    finisher: Finisher,
+    cell: Vec<Node>,
+    values: Vec<Node>,
+    block: Vec<Node>,
+    /// For each output: its offers or carry, and its values if they are to be saved.
+    builders: Vec<[Builder; 2]>,
+    /// For carries, and for offers.
+    cursors: [Cursor; 2],
+    compressor: Compressor,
+    pub(crate) findings: Findings,
+    pub(crate) times: Times,
+}
+
+impl Worker {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            kernel: settings.kernel,
+            packer: Packer::new(settings.kernel),
+            job: None,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            tile: Tile::default(),
+            finisher: Finisher::new(settings.root),
+            cell: vec![Node::default(); CELL_NODES],
+            values: vec![Node::default(); CELL_NODES],
+            block: Vec::new(),
+            builders: Vec::new(),
+            cursors: Default::default(),
+            compressor: Compressor::new(settings.level),
+            findings: Findings::default(),
+            times: Times::default(),
+        }
+    }
+
+    /// Works until the slice is over.
+    pub(crate) fn run(&mut self, flow: &Flow<'_>) -> Result<(), Error> {
+        while self.step(flow, true)? {}
+        Ok(())
+    }
+
+    /// Does one step of the line in hand, or of the next. Returns whether there was one.
+    pub(crate) fn step(&mut self, flow: &Flow<'_>, wait: bool) -> Result<bool, Error> {
+        let job =
+            self.job.take().or_else(|| flow.next_task(wait).map(|task| self.begin(flow, task)));
+        let Some(mut job) = job else { return Ok(false) };
+        let (start, [computing, saving]) = (Instant::now(), job.steps);
+        match (job.step.checked_sub(computing), flow.source) {
+            (None, Source::File(restart)) => {
+                self.load(flow, restart, job.step)?;
+                self.times.files += start.elapsed();
+            }
+            (None, _) => {
+                let first = self.outputs[0].cells;
+                let mut across = first.extent([0; 4]);
+                across.len = flow
+                    .share
+                    .layout(self.outputs[0].place)
+                    .blocks
+                    .extent(self.outputs[0].place.block)
+                    .len;
+                across.len[job.axis] = 1;
+                let tile = across.grid(CELL_SIDE).piece(job.step);
+                self.fill_tile(&job, first, tile)?;
+                let filled = Instant::now();
+                self.compute_tile(flow, &job, tile)?;
+                self.times.input += filled - start;
+                self.times.compute += filled.elapsed();
+            }
+            (Some(output), _) => {
+                self.save(flow, output)?;
+                self.times.files += start.elapsed();
+            }
+        }
+        job.step += 1;
+        if job.step == computing {
+            let start = Instant::now();
+            self.hand_over(flow, &job)?;
+            self.times.compute += start.elapsed();
+        }
+        if job.step == computing + saving {
+            flow.line_done(job.staged_bytes);
+        } else {
+            self.job = Some(job);
+        }
+        Ok(true)
+    }
+
+    fn begin(&mut self, flow: &Flow<'_>, Task { line, inputs, staged_bytes }: Task) -> Job {
+        let (share, head) = (flow.share, flow.share.lines[line].head);
+        let layout = share.layout(head);
+        let (axis, is_last_stage) =
+            (layout.stages[head.stage].axis, head.stage == layout.last_stage());
+        match inputs {
+            Some(inputs) => self.inputs = inputs,
+            None => self.inputs.extend(
+                flow.inputs(line).into_iter().flat_map(|i| i.1).map(|place| flow.read(place)),
+            ),
+        }
+
+        self.outputs.clear();
+        for (step, place) in share.places(line).enumerate() {
+            if self.builders.len() == step {
+                self.builders.push([Builder::new(), Builder::new()]);
+            }
+            let (block, [offers, values]) =
+                (layout.blocks.extent(place.block), &mut self.builders[step]);
+            let is_sent = || {
+                !is_last_stage && share.rank(Place { stage: place.stage + 1, ..place }) != flow.rank
+            };
+            let is_plain = flow.settings.deliveries == Deliveries::Plain && is_sent();
+            offers.start(block, (!is_plain).then_some(flow.settings.codec));
+            if flow.spool.is_some() {
+                values.start(block, Some(crate::Codec::Vector));
+            }
+            self.outputs.push(Output {
+                place,
+                cells: block.grid(CELL_SIDE),
+                carry: share.take_carry(line, step),
+            });
+        }
+        if is_last_stage {
+            self.finisher.aim(layout.section);
+        }
+
+        let (first, blocks) = (self.outputs[0].cells, self.outputs.len());
+        let computing = if matches!(flow.source, Source::File(_)) {
+            blocks
+        } else {
+            first.count() / first.shape()[axis]
+        };
+        let saving = if is_last_stage && flow.spool.is_some() { blocks } else { 0 };
+        Job {
+            line,
+            staged_bytes,
+            axis,
+            pass: flow.pass(line),
+            is_last_stage,
+            steps: [computing, saving],
+            step: 0,
+        }
+    }
+
+    /// Unpacks the input for the cells in line with cell `tile` of the `first` block.
+    fn fill_tile(&mut self, job: &Job, first: Grid, tile: [usize; 4]) -> Result<(), Error> {
+        let Some(pass) = &job.pass else { return Ok(()) };
+        self.tile.aim(pass, first.extent(tile));
+        let (blocks, axis) = (pass.child().blocks(), pass.child_axis(job.axis));
+        let (mut block, mut at) = (pass.to_child(self.outputs[0].place.block), pass.to_child(tile));
+        for (step, packed) in self.inputs.iter().enumerate() {
+            block[axis] = step;
+            let cells = blocks.extent(block).grid(CELL_SIDE);
+            for half in 0..cells.shape()[axis] {
+                at[axis] = half;
+                let extent = cells.extent(at);
+                let cell = &mut self.cell[..extent.nodes()];
+                self.packer.unpack(
+                    packed.as_deref().unwrap_or_default(),
+                    cells.index(at),
+                    extent.len,
+                    cell,
+                )?;
+                self.kernel.spread(&mut self.tile, extent.start[axis], cell);
+            }
+        }
+        Ok(())
+    }
+
+    fn compute_tile(
+        &mut self,
+        flow: &Flow<'_>,
+        job: &Job,
+        mut at: [usize; 4],
+    ) -> Result<(), Error> {
+        for output in 0..self.outputs.len() {
+            let cells = self.outputs[output].cells;
+            for half in 0..cells.shape()[job.axis] {
+                at[job.axis] = half;
+                let (extent, index) = (cells.extent(at), cells.index(at));
+                let (cell, carry) = (&mut self.cell[..extent.nodes()], &self.outputs[output].carry);
+                if let Some(carry) = carry {
+                    self.packer.unpack(carry, index, extent.len, cell)?;
+                }
+                match job.pass {
+                    Some(_) => self.kernel.gather(
+                        &self.tile,
+                        extent.start[job.axis],
+                        cell,
+                        carry.is_some(),
+                    ),
+                    None => cell.fill(Finisher::NO_MOVES),
+                }
+                if job.is_last_stage {
+                    self.finish_cell(flow, output, index, extent);
+                } else {
+                    self.packer.pack(&mut self.builders[output][0], index, extent.len, cell);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the cell in hand from the OR of its moves to its offers, counts, samples and values.
+    fn finish_cell(&mut self, flow: &Flow<'_>, output: usize, index: usize, extent: Extent) {
+        let (section, [offers, saved]) =
+            (self.outputs[output].place.section, &mut self.builders[output]);
+        let (cell, values) = (&mut self.cell[..extent.nodes()], &mut self.values[..extent.nodes()]);
+        let samples = flow.sampler.within(section, extent);
+        let wanted = flow.spool.is_some() || !samples.is_empty();
+        let wins =
+            self.kernel.finish(&mut self.finisher, extent, cell, wanted.then_some(&mut *values));
+        self.findings.count(section, wins);
+        samples.iter().for_each(|sample| self.findings.sample(section, sample, extent, values));
+        if flow.keeps {
+            self.packer.pack(offers, index, extent.len, cell);
+        }
+        if flow.spool.is_some() {
+            self.packer.pack(saved, index, extent.len, values);
+        }
+    }
+
+    /// Moves the line's blocks into the arena: to stay, or to be carried to their next stage.
+    fn hand_over(&mut self, flow: &Flow<'_>, job: &Job) -> Result<(), Error> {
+        self.inputs.clear();
+        for (step, (output, [built, _])) in self.outputs.iter_mut().zip(&self.builders).enumerate()
+        {
+            output.carry = None;
+            if job.is_last_stage && !flow.keeps {
+                continue;
+            }
+            let packed =
+                self.cursors[usize::from(job.is_last_stage)].copy(flow.arena, built.finish())?;
+            let next = Place { stage: output.place.stage + 1, ..output.place };
+            if job.is_last_stage {
+                flow.share.store(job.line, step, packed);
+            } else if flow.share.rank(next) == flow.rank {
+                flow.carry(next, packed)?;
+            } else {
+                flow.outgoing.push((next, packed));
+            }
+        }
+        Ok(())
+    }
+
+    /// The extent of an output, with `block` sized to hold it in row-major order.
+    fn whole_block(&mut self, flow: &Flow<'_>, output: usize) -> Extent {
+        let place = self.outputs[output].place;
+        let block = flow.share.layout(place).blocks.extent(place.block);
+        self.block.resize(BLOCK_NODES, Node::default());
+        block
+    }
+
+    fn load(&mut self, flow: &Flow<'_>, restart: &Restart, output: usize) -> Result<(), Error> {
+        let block = self.whole_block(flow, output);
+        restart.read(flow.share, self.outputs[output].place, &mut self.block[..block.nodes()])?;
+        for (index, extent) in self.outputs[output].cells.extents().enumerate() {
+            for (row, at) in self.cell.chunks_mut(extent.len[3]).zip(extent.rows()) {
+                for (node, &values) in row.iter_mut().zip(&self.block[block.offset(at)..]) {
+                    *node = self.finisher.moves_for(values);
+                }
+            }
+            self.finish_cell(flow, output, index, extent);
+        }
+        Ok(())
+    }
+
+    fn save(&mut self, flow: &Flow<'_>, output: usize) -> Result<(), Error> {
+        let (block, Output { place, cells, .. }) =
+            (self.whole_block(flow, output), &self.outputs[output]);
+        for (index, extent) in cells.extents().enumerate() {
+            let cell = &mut self.cell[..extent.nodes()];
+            self.packer.unpack(self.builders[output][1].finish(), index, extent.len, cell)?;
+            for (row, at) in cell.chunks(extent.len[3]).zip(extent.rows()) {
+                self.block[block.offset(at)..][..row.len()].copy_from_slice(row);
+            }
+        }
+        let values = &self.block[..block.nodes()];
+        if let Some(spool) = flow.spool {
+            let blob = spool.append(size_of_val(values), self.compressor.block(values))?;
+            self.findings.saved(
+                place.section,
+                flow.share.layout(*place).blocks.index(place.block),
+                blob,
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! The streams inside a slice file: zlib or xz.
+
+use std::io::{self, Read, Write};
+use std::str::FromStr;
+
+use flate2::{Compress, Compression, FlushCompress};
+use lzma_rust2::{CheckType, XzOptions, XzReader, XzWriter};
+use pentago_game::Node;
+
+use crate::{Blob, filter};
+
+/// How hard slice files are compressed: 0 to 9 are zlib's levels, and 20 to 29 are xz's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Level(u32);
+
+impl Level {
+    const FIRST_XZ: u32 = 20;
+}
+
+impl Default for Level {
+    fn default() -> Self {
+        Self(2)
+    }
+}
+
+impl FromStr for Level {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse() {
+            Ok(level @ (0..=9 | 20..=29)) => Ok(Self(level)),
+            _ => Err("a level is 0 to 9 for zlib, or 20 to 29 for xz".into()),
+        }
+    }
+}
+
+impl std::fmt::Display for Level {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Compresses blocks and indexes, and keeps its memory from one to the next.
+pub struct Compressor {
+    level: Level,
+    zlib: Option<Compress>,
+    filtered: Vec<Node>,
+    stream: Vec<u8>,
+}
+
+impl Compressor {
+    /// A compressor at `level`.
+    pub fn new(level: Level) -> Self {
+        Self { level, zlib: None, filtered: Vec::new(), stream: Vec::new() }
+    }
+
+    /// The stream of a block's values, given in row-major order.
+    pub fn block(&mut self, values: &[Node]) -> &[u8] {
+        let mut filtered = std::mem::take(&mut self.filtered);
+        filtered.clear();
+        filtered.extend(values.iter().copied().map(filter::interleave));
+        self.compress(bytemuck::cast_slice(&filtered));
+        self.filtered = filtered;
+        &self.stream
+    }
+
+    /// The stream of a section's index.
+    pub fn index(&mut self, blobs: &[Blob]) -> &[u8] {
+        self.compress(bytemuck::cast_slice(blobs));
+        &self.stream
+    }
+
+    fn compress(&mut self, plain: &[u8]) {
+        self.stream.clear();
+        let compressed = match self.level.0.checked_sub(Level::FIRST_XZ) {
+            Some(preset) => {
+                let mut options = XzOptions::with_preset(preset);
+                options.set_check_sum_type(CheckType::Crc64);
+                // A larger dictionary finds nothing more, and takes longer to clear than to fill.
+                let needed = plain.len().next_power_of_two().clamp(4096, 1 << 26) as u32;
+                options.lzma_options.dict_size = options.lzma_options.dict_size.min(needed);
+                XzWriter::new(&mut self.stream, options)
+                    .and_then(|mut writer| writer.write_all(plain).and_then(|()| writer.finish()))
+                    .is_ok()
+            }
+            None => {
+                let level = Compression::new(self.level.0);
+                let zlib = self.zlib.get_or_insert_with(|| Compress::new(level, true));
+                zlib.reset();
+                // The fastest level can spend nine bits on a byte.
+                self.stream.reserve(plain.len() + plain.len() / 4 + 128);
+                let status = zlib.compress_vec(plain, &mut self.stream, FlushCompress::Finish);
+                matches!(status, Ok(flate2::Status::StreamEnd))
+            }
+        };
+        assert!(compressed, "compressing into memory cannot fail");
+    }
+}
+
+/// Fills `plain` from `stream`, which must hold exactly that much, and whose checksum must agree.
+pub(crate) fn decompress(stream: &[u8], plain: &mut [u8]) -> io::Result<()> {
+    let mut reader: Box<dyn Read> = if stream.starts_with(b"\xfd7zXZ\0") {
+        Box::new(XzReader::new(stream, false))
+    } else {
+        Box::new(flate2::bufread::ZlibDecoder::new(stream))
+    };
+    reader.read_exact(plain)?;
+    if reader.read(&mut [0])? == 0 { Ok(()) } else { Err(io::Error::other("it is too long")) }
+}

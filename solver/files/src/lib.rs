@@ -1,0 +1,35 @@
+//! The files of a solve, in the formats of Geoffrey Irving's original solver.
+//!
+//! Every file is written as a [`Draft`], and gets its name only when it is whole. The reader trusts no
+//! size that it can work out for itself.
+//!
+//! ```
+//! use pentago_files::{Compressor, Level};
+//! use pentago_game::Node;
+//!
+//! let blob = Compressor::new("26".parse::<Level>()?).block(&[Node::default(); 512]).to_vec();
+//! assert!(blob.starts_with(b"\xfd7zXZ") && blob.len() < 200);
+//! # Ok::<(), String>(())
+//! ```
+
+#[cfg(target_endian = "big")]
+compile_error!("nodes are read and written as little-endian words");
+
+mod compression;
+mod draft;
+mod error;
+mod filter;
+mod folder;
+mod layout;
+mod npy;
+mod reader;
+
+pub use compression::{Compressor, Level};
+pub use draft::Draft;
+pub use error::FileError;
+pub use folder::Folder;
+pub use layout::{
+    Blob, index_entries, index_head, section_header, section_header_offset, slice_head,
+};
+pub use npy::{Sample, write_counts, write_samples};
+pub use reader::SliceFile;
