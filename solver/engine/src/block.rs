@@ -3,9 +3,12 @@
 //! The bytes are the form (`u32`), a start and an end (`u32`) for each cell in row-major order, the
 //! cells, and slack for the codec's last vector. A tile so unpacks only the cells that it needs.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use pentago_game::{
-    BLOCK_SIDE, CELL_NODES, CELL_SIDE, Extent, Kernel, Node, PACK_SLACK_BYTES, max_packed_bytes,
+    BLOCK_SIDE, CELL_NODES, CELL_SIDE, Cell, Extent, Kernel, Node, PACK_SLACK_BYTES,
+    max_packed_bytes,
 };
 
 use crate::{Codec, Error};
@@ -23,6 +26,47 @@ pub(crate) const MAX_BLOCK_BYTES: usize = room(BLOCK_NODES / CELL_NODES, BLOCK_N
 
 pub(crate) fn max_bytes(block: Extent) -> usize {
     room(block.grid(CELL_SIDE).count(), block.nodes())
+}
+
+/// The cells of a section that lie in line along one axis.
+pub(crate) struct Row {
+    first: Extent,
+    axis: usize,
+    entries: usize,
+    /// A cell's index in its block is `(outer * cells along the axis + step) * stride + inner`.
+    outer: usize,
+    inner: usize,
+    stride: usize,
+}
+
+impl Row {
+    /// The row of `first`, which is at the start of `axis`, in a section of this shape.
+    pub(crate) fn new(shape: [usize; 4], axis: usize, first: Extent) -> Self {
+        let mut row = Self { first, axis, entries: shape[axis], outer: 0, inner: 0, stride: 1 };
+        for q in (0..4).filter(|&q| q != axis) {
+            let within = first.start[q] % BLOCK_SIDE;
+            let cells = BLOCK_SIDE.min(shape[q] - (first.start[q] - within)).div_ceil(CELL_SIDE);
+            let index = if q < axis { &mut row.outer } else { &mut row.inner };
+            *index = *index * cells + within / CELL_SIDE;
+            row.stride *= if q < axis { 1 } else { cells };
+        }
+        row
+    }
+
+    /// Each cell's block in the line, its index in that block, and its nodes.
+    pub(crate) fn cells(self) -> impl Iterator<Item = (usize, usize, Extent)> {
+        (0..self.entries).step_by(CELL_SIDE).map(move |start| {
+            let (block, mut extent) = (start / BLOCK_SIDE, self.first);
+            (extent.start[self.axis], extent.len[self.axis]) =
+                (start, CELL_SIDE.min(self.entries - start));
+            let cells = BLOCK_SIDE.min(self.entries - block * BLOCK_SIDE).div_ceil(CELL_SIDE);
+            (
+                block,
+                (self.outer * cells + start % BLOCK_SIDE / CELL_SIDE) * self.stride + self.inner,
+                extent,
+            )
+        })
+    }
 }
 
 /// How a block's cells are packed: by a codec, or not at all.
@@ -70,17 +114,11 @@ impl Packer {
         Self { kernel, snap: snap::raw::Encoder::new() }
     }
 
-    /// Adds the cell with this `index` in its block, and these lengths.
-    pub(crate) fn pack(
-        &mut self,
-        builder: &mut Builder,
-        index: usize,
-        len: [usize; 4],
-        cell: &[Node],
-    ) {
-        let (plain, room) = (cast_slice(cell), &mut builder.bytes[builder.used..]);
+    /// Adds the cell with this `index` in its block.
+    pub(crate) fn pack(&mut self, builder: &mut Builder, index: usize, cell: &Cell) {
+        let (plain, room) = (cast_slice(&cell[..]), &mut builder.bytes[builder.used..]);
         let packed = match builder.form {
-            Some(Codec::Vector) => Some(self.kernel.pack(len, cell, room)),
+            Some(Codec::Vector) => Some(self.kernel.pack(cell, room)),
             Some(Codec::Snap) => self.snap.compress(plain, room).ok(),
             None => None,
         };
@@ -94,31 +132,40 @@ impl Packer {
         builder.used += bytes;
     }
 
-    /// Fills `cell` with the cell that has this `index` in `packed`, and these lengths.
+    /// Fills `cell`, which has its shape, with the cell that has this `index` in `packed`. `upcoming`
+    /// is the [`packed_cell`] that is likely to follow.
     pub(crate) fn unpack(
         &self,
         packed: &[u8],
         index: usize,
-        len: [usize; 4],
-        cell: &mut [Node],
+        upcoming: &[u8],
+        cell: &mut Cell,
     ) -> Result<(), Error> {
         let mut unpack = || {
-            let bounds = u64::from_le_bytes(
-                *packed.get(FORM_BYTES + BOUNDS_BYTES * index..)?.first_chunk()?,
-            );
-            let (start, end) = (bounds as u32 as usize, (bounds >> 32) as usize);
-            let (bytes, plain) = (packed.get(start..end)?, cast_slice_mut(cell));
+            let bounds = bounds(packed, index)?;
+            let (bytes, plain) = (packed.get(bounds.clone())?, cast_slice_mut(&mut cell[..]));
             if bytes.len() == plain.len() {
                 plain.copy_from_slice(bytes);
                 return Some(());
             }
             match (*FORMS.get(usize::from(packed[0]))?)? {
-                Codec::Vector => self.kernel.unpack(len, &packed[start..], cell),
+                Codec::Vector => self.kernel.unpack(&packed[bounds.start..], upcoming, cell),
                 Codec::Snap => snap::raw::Decoder::new().decompress(bytes, plain).ok().map(drop),
             }
         };
         unpack().ok_or_else(|| Error::Broken("a block in memory or in a message is damaged".into()))
     }
+}
+
+fn bounds(packed: &[u8], index: usize) -> Option<Range<usize>> {
+    let bounds =
+        u64::from_le_bytes(*packed.get(FORM_BYTES + BOUNDS_BYTES * index..)?.first_chunk()?);
+    Some(bounds as u32 as usize..(bounds >> 32) as usize)
+}
+
+/// The bytes of one cell of a block, or none if the block is damaged.
+pub(crate) fn packed_cell(packed: &[u8], index: usize) -> &[u8] {
+    bounds(packed, index).and_then(|bounds| packed.get(bounds)).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -130,25 +177,26 @@ mod tests {
         let block = Extent { start: [8, 0, 0, 16], len: [8, 8, 3, 5] };
         let cells: Vec<_> = block.grid(CELL_SIDE).extents().enumerate().collect();
         let nodes = |index: usize, cell: Extent| {
-            let mut nodes = vec![Node::default(); cell.nodes()];
-            let words = cast_slice_mut::<_, u64>(&mut nodes).iter_mut().zip(index as u64 * 9999..);
+            let mut nodes = Cell::default();
+            let words = cast_slice_mut::<_, u64>(nodes.shape(cell.len))
+                .iter_mut()
+                .zip(index as u64 * 9999..);
             words.for_each(|(word, i)| *word = if index % 2 == 0 { crate::mix(i) } else { i / 50 });
             nodes
         };
         let (mut packer, mut builder) = (Packer::new(Kernel::best()), Builder::new());
         for form in FORMS {
             builder.start(block, form);
-            cells
-                .iter()
-                .rev()
-                .for_each(|&(i, cell)| packer.pack(&mut builder, i, cell.len, &nodes(i, cell)));
+            cells.iter().rev().for_each(|&(i, cell)| packer.pack(&mut builder, i, &nodes(i, cell)));
             assert_eq!(builder.finish().len() < max_bytes(block), form.is_some());
             for &(index, cell) in &cells {
-                let mut back = vec![Node::default(); cell.nodes()];
-                packer.unpack(builder.finish(), index, cell.len, &mut back).unwrap();
-                assert_eq!(back, nodes(index, cell));
+                let mut back = Cell::default();
+                packer.unpack(builder.finish(), index, &[], back.shape(cell.len)).unwrap();
+                assert_eq!(back[..], nodes(index, cell)[..]);
                 assert!(
-                    packer.unpack(&builder.finish()[..60], index, cell.len, &mut back).is_err()
+                    packer
+                        .unpack(&builder.finish()[..60], index, &[], back.shape(cell.len))
+                        .is_err()
                 );
             }
         }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use fabric_transport::{
     Delivery, Event, Payload, Request, RequestId, SendError, Shared, Transport,
 };
-use pentago_game::{CELL_NODES, CELL_SIDE, Node};
+use pentago_game::{CELL_SIDE, Cell};
 
 use crate::arena::Cursor;
 use crate::block::{self, Builder, Packer};
@@ -56,7 +56,7 @@ pub(crate) struct Driver {
     cursors: [Cursor; 2],
     packer: Packer,
     builder: Builder,
-    cell: Vec<Node>,
+    cell: Cell,
     pub(crate) traffic: Traffic,
 }
 
@@ -71,7 +71,7 @@ impl Driver {
             cursors: Default::default(),
             packer: Packer::new(settings.kernel),
             builder: Builder::new(),
-            cell: vec![Node::default(); CELL_NODES],
+            cell: Cell::default(),
             traffic: Traffic::default(),
         }
     }
@@ -167,9 +167,9 @@ impl Driver {
             let block = flow.share.layout(place).blocks.extent(place.block);
             self.builder.start(block, Some(flow.settings.codec));
             for (index, extent) in block.grid(CELL_SIDE).extents().enumerate() {
-                let cell = &mut self.cell[..extent.nodes()];
-                self.packer.unpack(packed, index, extent.len, cell)?;
-                self.packer.pack(&mut self.builder, index, extent.len, cell);
+                let cell = self.cell.shape(extent.len);
+                self.packer.unpack(packed, index, &[], cell)?;
+                self.packer.pack(&mut self.builder, index, cell);
             }
             packed = self.builder.finish();
         }

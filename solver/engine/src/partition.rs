@@ -30,7 +30,7 @@ pub(crate) struct Stage {
 pub(crate) struct Layout {
     pub(crate) section: Section,
     pub(crate) blocks: Grid,
-    shape: [usize; 4],
+    pub(crate) shape: [usize; 4],
     pub(crate) stages: ArrayVec<Stage, 4>,
     /// Half the cost of a node. Positions count in halves, so that a line's middle is whole.
     half_cost: u64,

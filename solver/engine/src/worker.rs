@@ -4,12 +4,10 @@ use std::time::Instant;
 
 use fabric_transport::Shared;
 use pentago_files::Compressor;
-use pentago_game::{
-    BLOCK_SIDE, CELL_NODES, CELL_SIDE, Extent, Finisher, Grid, Kernel, Node, Pass, Tile,
-};
+use pentago_game::{BLOCK_SIDE, CELL_SIDE, Cell, Extent, Finisher, Grid, Kernel, Node, Pass, Tile};
 
 use crate::arena::Cursor;
-use crate::block::{BLOCK_NODES, Builder, Packer};
+use crate::block::{BLOCK_NODES, Builder, Packer, Row, packed_cell};
 use crate::flow::{Flow, Source, Task};
 use crate::preflight::Restart;
 use crate::results::Findings;
@@ -33,8 +31,9 @@ struct Job {
     axis: usize,
     pass: Option<Pass>,
     is_last_stage: bool,
-    /// A tile at a time, or a block if they are loaded; then one to hand over; then one for each
-    /// block to save.
+    /// The cells of the first block that start a tile.
+    tiles: Grid,
+    /// One for each tile, or for each block if they are loaded; then one for each block to save.
     steps: [usize; 2],
     step: usize,
 }
@@ -48,8 +47,8 @@ pub(crate) struct Worker {
     outputs: Vec<Output>,
     tile: Tile,
     finisher: Finisher,
-    cell: Vec<Node>,
-    values: Vec<Node>,
+    cell: Cell,
+    values: Cell,
     block: Vec<Node>,
     /// For each output: its offers or carry, and its values if they are to be saved.
     builders: Vec<[Builder; 2]>,
@@ -70,8 +69,8 @@ impl Worker {
             outputs: Vec::new(),
             tile: Tile::default(),
             finisher: Finisher::new(settings.root),
-            cell: vec![Node::default(); CELL_NODES],
-            values: vec![Node::default(); CELL_NODES],
+            cell: Cell::default(),
+            values: Cell::default(),
             block: Vec::new(),
             builders: Vec::new(),
             cursors: Default::default(),
@@ -99,17 +98,8 @@ impl Worker {
                 self.times.files += start.elapsed();
             }
             (None, _) => {
-                let first = self.outputs[0].cells;
-                let mut across = first.extent([0; 4]);
-                across.len = flow
-                    .share
-                    .layout(self.outputs[0].place)
-                    .blocks
-                    .extent(self.outputs[0].place.block)
-                    .len;
-                across.len[job.axis] = 1;
-                let tile = across.grid(CELL_SIDE).piece(job.step);
-                self.fill_tile(&job, first, tile)?;
+                let tile = job.tiles.piece(job.step);
+                self.fill_tile(&job, tile)?;
                 let filled = Instant::now();
                 self.compute_tile(flow, &job, tile)?;
                 self.times.input += filled - start;
@@ -171,12 +161,10 @@ impl Worker {
             self.finisher.aim(layout.section);
         }
 
-        let (first, blocks) = (self.outputs[0].cells, self.outputs.len());
-        let computing = if matches!(flow.source, Source::File(_)) {
-            blocks
-        } else {
-            first.count() / first.shape()[axis]
-        };
+        let (mut face, blocks) = (layout.blocks.extent(head.block), self.outputs.len());
+        face.len[axis] = 1;
+        let tiles = face.grid(CELL_SIDE);
+        let computing = if matches!(flow.source, Source::File(_)) { blocks } else { tiles.count() };
         let saving = if is_last_stage && flow.spool.is_some() { blocks } else { 0 };
         Job {
             line,
@@ -184,65 +172,61 @@ impl Worker {
             axis,
             pass: flow.pass(line),
             is_last_stage,
+            tiles,
             steps: [computing, saving],
             step: 0,
         }
     }
 
-    /// Unpacks the input for the cells in line with cell `tile` of the `first` block.
-    fn fill_tile(&mut self, job: &Job, first: Grid, tile: [usize; 4]) -> Result<(), Error> {
+    /// Unpacks the input for the cells in line with cell `tile` of the first block.
+    fn fill_tile(&mut self, job: &Job, tile: [usize; 4]) -> Result<(), Error> {
         let Some(pass) = &job.pass else { return Ok(()) };
-        self.tile.aim(pass, first.extent(tile));
-        let (blocks, axis) = (pass.child().blocks(), pass.child_axis(job.axis));
-        let (mut block, mut at) = (pass.to_child(self.outputs[0].place.block), pass.to_child(tile));
-        for (step, packed) in self.inputs.iter().enumerate() {
-            block[axis] = step;
-            let cells = blocks.extent(block).grid(CELL_SIDE);
-            for half in 0..cells.shape()[axis] {
-                at[axis] = half;
-                let extent = cells.extent(at);
-                let cell = &mut self.cell[..extent.nodes()];
-                self.packer.unpack(
-                    packed.as_deref().unwrap_or_default(),
-                    cells.index(at),
-                    extent.len,
-                    cell,
-                )?;
-                self.kernel.spread(&mut self.tile, extent.start[axis], cell);
-            }
+        let first = self.outputs[0].cells.extent(tile);
+        self.tile.aim(pass, first);
+        let (axis, first) = (
+            pass.child_axis(job.axis),
+            Extent { start: pass.to_child(first.start), len: pass.to_child(first.len) },
+        );
+        let row = Row::new(pass.child().shape(), axis, first);
+        let input =
+            |block: usize| self.inputs.get(block).and_then(Option::as_deref).unwrap_or_default();
+        let mut cells = row.cells().peekable();
+        while let Some((block, index, extent)) = cells.next() {
+            let upcoming =
+                cells.peek().map_or(&[][..], |&(block, index, _)| packed_cell(input(block), index));
+            let cell = self.cell.shape(extent.len);
+            self.packer.unpack(input(block), index, upcoming, cell)?;
+            self.kernel.spread(&mut self.tile, extent.start[axis], cell);
         }
         Ok(())
     }
 
-    fn compute_tile(
-        &mut self,
-        flow: &Flow<'_>,
-        job: &Job,
-        mut at: [usize; 4],
-    ) -> Result<(), Error> {
-        for output in 0..self.outputs.len() {
-            let cells = self.outputs[output].cells;
-            for half in 0..cells.shape()[job.axis] {
-                at[job.axis] = half;
-                let (extent, index) = (cells.extent(at), cells.index(at));
-                let (cell, carry) = (&mut self.cell[..extent.nodes()], &self.outputs[output].carry);
-                if let Some(carry) = carry {
-                    self.packer.unpack(carry, index, extent.len, cell)?;
-                }
-                match job.pass {
-                    Some(_) => self.kernel.gather(
-                        &self.tile,
-                        extent.start[job.axis],
-                        cell,
-                        carry.is_some(),
-                    ),
-                    None => cell.fill(Finisher::NO_MOVES),
-                }
-                if job.is_last_stage {
-                    self.finish_cell(flow, output, index, extent);
-                } else {
-                    self.packer.pack(&mut self.builders[output][0], index, extent.len, cell);
-                }
+    fn compute_tile(&mut self, flow: &Flow<'_>, job: &Job, tile: [usize; 4]) -> Result<(), Error> {
+        let shape = flow.share.layout(self.outputs[0].place).shape;
+        let mut cells =
+            Row::new(shape, job.axis, self.outputs[0].cells.extent(tile)).cells().peekable();
+        while let Some((output, index, extent)) = cells.next() {
+            let carry = |output: usize| self.outputs[output].carry.as_deref();
+            let cell = self.cell.shape(extent.len);
+            if let Some(packed) = carry(output) {
+                let upcoming = cells
+                    .peek()
+                    .and_then(|&(output, index, _)| Some(packed_cell(carry(output)?, index)));
+                self.packer.unpack(packed, index, upcoming.unwrap_or_default(), cell)?;
+            }
+            match job.pass {
+                Some(_) => self.kernel.gather(
+                    &self.tile,
+                    extent.start[job.axis],
+                    cell,
+                    carry(output).is_some(),
+                ),
+                None => cell.fill(Finisher::NO_MOVES),
+            }
+            if job.is_last_stage {
+                self.finish_cell(flow, output, index, extent);
+            } else {
+                self.packer.pack(&mut self.builders[output][0], index, cell);
             }
         }
         Ok(())
@@ -252,18 +236,18 @@ impl Worker {
     fn finish_cell(&mut self, flow: &Flow<'_>, output: usize, index: usize, extent: Extent) {
         let (section, [offers, saved]) =
             (self.outputs[output].place.section, &mut self.builders[output]);
-        let (cell, values) = (&mut self.cell[..extent.nodes()], &mut self.values[..extent.nodes()]);
+        let (cell, values) = (self.cell.shape(extent.len), self.values.shape(extent.len));
         let samples = flow.sampler.within(section, extent);
         let wanted = flow.spool.is_some() || !samples.is_empty();
         let wins =
-            self.kernel.finish(&mut self.finisher, extent, cell, wanted.then_some(&mut *values));
+            self.kernel.finish(&mut self.finisher, extent, cell, wanted.then_some(&mut values[..]));
         self.findings.count(section, wins);
         samples.iter().for_each(|sample| self.findings.sample(section, sample, extent, values));
         if flow.keeps {
-            self.packer.pack(offers, index, extent.len, cell);
+            self.packer.pack(offers, index, cell);
         }
         if flow.spool.is_some() {
-            self.packer.pack(saved, index, extent.len, values);
+            self.packer.pack(saved, index, values);
         }
     }
 
@@ -302,7 +286,9 @@ impl Worker {
         let block = self.whole_block(flow, output);
         restart.read(flow.share, self.outputs[output].place, &mut self.block[..block.nodes()])?;
         for (index, extent) in self.outputs[output].cells.extents().enumerate() {
-            for (row, at) in self.cell.chunks_mut(extent.len[3]).zip(extent.rows()) {
+            for (row, at) in
+                self.cell.shape(extent.len).chunks_mut(extent.len[3]).zip(extent.rows())
+            {
                 for (node, &values) in row.iter_mut().zip(&self.block[block.offset(at)..]) {
                     *node = self.finisher.moves_for(values);
                 }
@@ -316,8 +302,8 @@ impl Worker {
         let (block, Output { place, cells, .. }) =
             (self.whole_block(flow, output), &self.outputs[output]);
         for (index, extent) in cells.extents().enumerate() {
-            let cell = &mut self.cell[..extent.nodes()];
-            self.packer.unpack(self.builders[output][1].finish(), index, extent.len, cell)?;
+            let cell = self.cell.shape(extent.len);
+            self.packer.unpack(self.builders[output][1].finish(), index, &[], cell)?;
             for (row, at) in cell.chunks(extent.len[3]).zip(extent.rows()) {
                 self.block[block.offset(at)..][..row.len()].copy_from_slice(row);
             }

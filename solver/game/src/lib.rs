@@ -16,6 +16,7 @@
 //! ```
 
 mod axis;
+mod cell;
 mod extent;
 mod kernel;
 mod node;
@@ -23,6 +24,7 @@ mod quadrant;
 mod section;
 mod symmetry;
 
+pub use cell::Cell;
 pub use extent::{BLOCK_SIDE, CELL_NODES, CELL_SIDE, Extent, Grid};
 pub use kernel::{Finisher, Isa, Kernel, PACK_SLACK_BYTES, Pass, Tile, max_packed_bytes};
 pub use node::{Node, Wins};

@@ -58,6 +58,7 @@ impl Simd for Avx2 {
                 _mm256_sad_epu8(_mm256_add_epi8(low, high), _mm256_setzero_si256())
             })
         }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn swap(v: V) -> V { [v[1], v[0]] }
         fn shuffle_by(sources: &[u8; 32]) -> V {
             let sources = _mm256_loadu_si256(sources.as_ptr().cast());
@@ -89,14 +90,13 @@ impl Simd for Avx2 {
                 _mm_storeu_si128(units[start..][..16].as_mut_ptr().cast(), packed);
             }
         }
-        fn expand(base: V, mask: u32, units: &[u8; 64]) -> V {
+        fn expand(mask: u32, units: &[u8; 64]) -> V {
             each!(i in [0, 1] => {
                 let parts = [quarter(mask, 2 * i), quarter(mask, 2 * i + 1)];
                 let [low, high] = each!(j in [0, 1] => EXPAND[parts[j].0].as_ptr().cast());
                 let sources = _mm256_loadu2_m128i(high, low);
                 let [low, high] = each!(j in [0, 1] => units[parts[j].1..][..16].as_ptr().cast());
-                let placed = _mm256_shuffle_epi8(_mm256_loadu2_m128i(high, low), sources);
-                _mm256_blendv_epi8(placed, base[i], sources)
+                _mm256_shuffle_epi8(_mm256_loadu2_m128i(high, low), sources)
             })
         }
     }

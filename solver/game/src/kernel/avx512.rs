@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::simd::{Simd, Work, operations};
+use super::simd::{Shift, Simd, Work, operations};
 use crate::Node;
 
 #[derive(Clone, Copy, Debug)]
@@ -15,12 +15,15 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vbmi")
             && is_x86_feature_detected!("avx512vbmi2")
             && is_x86_feature_detected!("avx512vpopcntdq")
+            && is_x86_feature_detected!("gfni")
             && is_x86_feature_detected!("popcnt");
         present.then_some(Self(()))
     }
 
     pub(super) fn run<W: Work>(self, work: W) -> W::Output {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vbmi,avx512vbmi2,avx512vpopcntdq,popcnt")]
+        #[target_feature(
+            enable = "avx512f,avx512bw,avx512vbmi,avx512vbmi2,avx512vpopcntdq,gfni,popcnt"
+        )]
         fn enabled<W: Work>(s: Avx512, work: W) -> W::Output {
             work.run(s)
         }
@@ -34,6 +37,14 @@ static ROTATIONS: [[u64; 8]; 4] = [
     [1, 2, 3, 0, 5, 6, 7, 4],
     [2, 3, 0, 1, 6, 7, 4, 5],
     [3, 0, 1, 2, 7, 4, 5, 6],
+];
+
+/// For each coordinate within a word and each number of turns, the operand of the one instruction
+/// that shifts it: a matrix on the bits of a byte, a count for each 16 bits, and one for the word.
+static SHIFTS: [[u64; 4]; 3] = [
+    [0x0102_0408_1020_4080, 0x0204_0801_2040_8010, 0x0408_0102_4080_1020, 0x0801_0204_8010_2040],
+    [0, 0x0004_0004_0004_0004, 0x0008_0008_0008_0008, 0x000c_000c_000c_000c],
+    [0, 16, 32, 48],
 ];
 
 type V = __m512i;
@@ -59,6 +70,7 @@ impl Simd for Avx512 {
         fn shl(v: V, by: V) -> V { _mm512_sllv_epi64(v, by) }
         fn shr(v: V, by: V) -> V { _mm512_srlv_epi64(v, by) }
         fn count_ones(v: V) -> V { _mm512_popcnt_epi64(v) }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn swap(v: V) -> V { _mm512_shuffle_i64x2::<0b01_00_11_10>(v, v) }
         fn shuffle_by(sources: &[u8; 32]) -> V {
             let first = _mm256_loadu_si256(sources.as_ptr().cast());
@@ -73,8 +85,28 @@ impl Simd for Avx512 {
         fn compress(v: V, mask: u32, units: &mut [u8; 64]) -> () {
             _mm512_storeu_si512(units.as_mut_ptr().cast(), _mm512_mask_compress_epi16(v, mask, v))
         }
-        fn expand(base: V, mask: u32, units: &[u8; 64]) -> V {
-            _mm512_mask_expand_epi16(base, mask, _mm512_loadu_si512(units.as_ptr().cast()))
+        fn expand(mask: u32, units: &[u8; 64]) -> V {
+            _mm512_maskz_expand_epi16(mask, _mm512_loadu_si512(units.as_ptr().cast()))
+        }
+    }
+
+    #[inline(always)]
+    fn shift_by<const Q: usize>(self, turns: u8) -> Shift<Self> {
+        let turns = usize::from(turns % 4);
+        let down = self.splat(SHIFTS[Q % 3][turns]);
+        Shift { down, up: down, keep: down, words: self.rotate_by(turns) }
+    }
+
+    #[inline(always)]
+    fn shift<const Q: usize>(self, v: V, by: Shift<Self>) -> V {
+        // SAFETY: `self` proves that the processor has the instructions.
+        unsafe {
+            match Q {
+                0 => _mm512_gf2p8affine_epi64_epi8::<0>(v, by.down),
+                1 => _mm512_shrdv_epi16(v, v, by.down),
+                2 => _mm512_rorv_epi64(v, by.down),
+                _ => self.rotate(v, by.words),
+            }
         }
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! Nodes that are next to each other on some axis differ in few of their 32 16-bit units, but the best
 //! axis changes from node to node. A packed cell is, in order: two bits a node that choose the
-//! neighbour, a 32-bit mask a node of the units that differ from it, and those units.
+//! neighbour, a 32-bit mask a node of the units that differ from it, and the XOR of each
+//! such unit with the neighbour's.
 
 use super::simd::{Simd, Work};
-use crate::Node;
+use crate::{CELL_NODES, Cell, Node};
 
 /// How many bytes past the end of a packed cell may be touched, so that every access is a whole vector.
 pub const PACK_SLACK_BYTES: usize = 64;
@@ -19,22 +20,20 @@ pub const fn max_packed_bytes(nodes: usize) -> usize {
     head_bytes(nodes) + nodes * size_of::<Node>() + PACK_SLACK_BYTES
 }
 
-/// How far back the four candidates lie: one step on each axis. An axis of length one has no step,
-/// and lends its place to a second step on another.
-fn distances(len: [usize; 4]) -> [usize; 4] {
-    let strides = [len[1] * len[2] * len[3], len[2] * len[3], len[3], 1];
-    std::array::from_fn(|q| (strides[q] * if len[q] == 1 { 2 } else { 1 }).max(1))
-}
+/// The choice of the node just before.
+const PREVIOUS: usize = 3;
 
-/// The candidate `distance` before node `index`, or the first node if there is none so far back.
+/// How far back the four candidates lie: one step on each axis, and always the node just before. An
+/// axis that has no step of its own takes a second step on the next. None is above [`Cell::LEAD`].
 #[inline(always)]
-fn neighbour<S: Simd>(s: S, cell: &[Node], index: usize, distance: usize) -> S::V {
-    if index == 0 { s.splat(0) } else { s.load(&cell[index.saturating_sub(distance)]) }
+fn distances([n0, n1, n2, n3]: [usize; 4]) -> [usize; 4] {
+    let step =
+        |len: usize, stride: usize| if len == 1 || stride == 1 { 2 * stride } else { stride };
+    [step(n0, n1 * n2 * n3).min(Cell::LEAD), step(n1, n2 * n3), step(n2, n3), 1]
 }
 
 pub(super) struct Pack<'a> {
-    pub(super) len: [usize; 4],
-    pub(super) cell: &'a [Node],
+    pub(super) cell: &'a Cell,
     pub(super) bytes: &'a mut [u8],
 }
 
@@ -43,32 +42,48 @@ impl Work for Pack<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> usize {
-        let Self { len, cell, bytes } = self;
-        let (choices, rest) = bytes.split_at_mut(cell.len().div_ceil(4));
-        let (masks, units) = rest.split_at_mut(4 * cell.len());
-        let (distances, mut used, mut chosen) = (distances(len), 0, 0);
-        for (index, (node, mask_bytes)) in cell.iter().zip(masks.as_chunks_mut().0).enumerate() {
-            let v = s.load(node);
-            // The least of these words has the fewest differences, and carries its choice and mask.
-            let mut best = u64::MAX;
-            for (choice, distance) in (0..).zip(distances) {
-                let mask = s.differing(v, neighbour(s, cell, index, distance));
-                best = best.min(u64::from(mask.count_ones() << 2 | choice) << 32 | u64::from(mask));
+        let Self { cell, bytes } = self;
+        let (count, distances) = (cell.len(), distances(cell.lengths()));
+        let (head, units) = bytes[..max_packed_bytes(count)].split_at_mut(head_bytes(count));
+        let (choices, masks) = head.split_at_mut(count.div_ceil(4));
+        let candidates = distances.map(|distance| &cell.padded[Cell::LEAD - distance..][..count]);
+        let (mut chosen, mut used) = ([0u8; CELL_NODES], 0);
+
+        // Choosing has a long latency and packing a chain through `used`, so they run apart.
+        // Meanwhile the bytes that a typical cell fills are fetched.
+        for (index, (node, chosen)) in cell.iter().zip(&mut chosen).enumerate() {
+            s.prefetch(masks.as_ptr().wrapping_add(index * 24));
+            let (v, mut best) = (s.load(node), u32::MAX);
+            for (choice, nodes) in (0..).zip(candidates) {
+                best = best.min(s.differing(v, s.load(&nodes[index])).count_ones() << 2 | choice);
             }
-            chosen = chosen >> 2 | ((best >> 32) as u8) << 6;
-            choices[index / 4] = chosen >> (2 * (3 - index % 4));
-            *mask_bytes = (best as u32).to_le_bytes();
-            s.compress(v, best as u32, units[used..].first_chunk_mut().expect("room for a cell"));
-            used += 2 * (best >> 34) as usize;
+            *chosen = best as u8 & 3;
         }
-        head_bytes(cell.len()) + used
+        for (byte, &four) in choices.iter_mut().zip(chosen.as_chunks().0) {
+            *byte = (u32::from_le_bytes(four).wrapping_mul(0x0104_1040) >> 24) as u8;
+        }
+        let nodes = cell.iter().zip(&chosen).zip(masks.as_chunks_mut().0);
+        for (index, ((node, &choice), mask_bytes)) in nodes.enumerate() {
+            // SAFETY: each candidate has `count` nodes. Each node before this one has used at most
+            // 64 bytes, and `units` has that many for every node.
+            let (base, room) = unsafe {
+                let base = candidates[usize::from(choice & 3)].get_unchecked(index);
+                (base, &mut *units.as_mut_ptr().add(used).cast())
+            };
+            let (v, base) = (s.load(node), s.load(base));
+            let mask = s.differing(v, base);
+            *mask_bytes = mask.to_le_bytes();
+            s.compress(s.xor(v, base), mask, room);
+            used += 2 * mask.count_ones() as usize;
+        }
+        head_bytes(count) + used
     }
 }
 
 pub(super) struct Unpack<'a> {
-    pub(super) len: [usize; 4],
     pub(super) bytes: &'a [u8],
-    pub(super) cell: &'a mut [Node],
+    pub(super) upcoming: &'a [u8],
+    pub(super) cell: &'a mut Cell,
 }
 
 impl Work for Unpack<'_> {
@@ -76,17 +91,37 @@ impl Work for Unpack<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> Option<()> {
-        let Self { len, bytes, cell } = self;
-        let (choices, rest) = bytes.split_at_checked(cell.len().div_ceil(4))?;
-        let (masks, mut units) = rest.split_at_checked(4 * cell.len())?;
-        let distances = distances(len);
-        for (index, &mask) in masks.as_chunks().0.iter().enumerate() {
-            let choice = choices[index / 4] >> (2 * (index % 4)) & 3;
-            let base = neighbour(s, cell, index, distances[usize::from(choice)]);
-            let mask = u32::from_le_bytes(mask);
-            let v = s.expand(base, mask, units.first_chunk()?);
-            s.store(&mut cell[index], v);
-            units = &units[2 * mask.count_ones() as usize..];
+        let Self { bytes, upcoming, cell } = self;
+        let count = cell.len().min(CELL_NODES);
+        let (choices, rest) = bytes.split_at_checked(count.div_ceil(4))?;
+        let (masks, units) = rest.split_at_checked(4 * count)?;
+        let last_start = units.len().checked_sub(size_of::<Node>())?;
+        // The node just before is taken from a register: reading back what was just stored would put
+        // the store's latency into a chain through the whole cell. Its load is masked out.
+        let mut starts = distances(cell.lengths()).map(|distance| Cell::LEAD - distance);
+        starts[PREVIOUS] = 0;
+        static KEEP_PREVIOUS: [u64; 4] = [0, 0, 0, u64::MAX];
+
+        let upcoming_step = upcoming.len().div_ceil(count);
+        let (mut v, mut used, mut four) = (s.splat(0), 0, 0);
+        for (index, &mask) in masks.as_chunks().0.iter().take(count).enumerate() {
+            s.prefetch(upcoming.as_ptr().wrapping_add(index * upcoming_step));
+            four = if index % 4 == 0 { choices[index / 4] } else { four >> 2 };
+            let (choice, mask) = (usize::from(four & 3), u32::from_le_bytes(mask));
+            if used > last_start {
+                return None;
+            }
+            // SAFETY: a start is below the lead, and 64 bytes of `units` follow `used`.
+            let (far, units) = unsafe {
+                (
+                    cell.padded.get_unchecked(starts[choice] + index),
+                    &*units.as_ptr().add(used).cast(),
+                )
+            };
+            let keep = s.splat(KEEP_PREVIOUS[choice]);
+            v = s.xor(s.xor(s.expand(mask, units), s.and_not(s.load(far), keep)), s.and(v, keep));
+            s.store(&mut cell.padded[Cell::LEAD + index], v);
+            used += 2 * mask.count_ones() as usize;
         }
         Some(())
     }
@@ -146,15 +181,15 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn every_version_packs_the_same_bytes_and_reads_them_back((len, cell) in cells()) {
-            let mut first = None;
+        fn every_version_packs_the_same_bytes_and_reads_them_back((len, nodes) in cells()) {
+            let (mut first, mut cell) = (None, Cell::default());
+            cell.shape(len).copy_from_slice(&nodes);
             for kernel in Kernel::available() {
-                let mut bytes = vec![0; max_packed_bytes(cell.len())];
-                let used = kernel.pack(len, &cell, &mut bytes);
-                let mut back = vec![Node::default(); cell.len()];
-                prop_assert!(kernel.unpack(len, &bytes[..used + PACK_SLACK_BYTES], &mut back).is_some());
-                prop_assert_eq!(&back, &cell);
-                prop_assert!(kernel.unpack(len, &bytes[..used - 1], &mut back).is_none());
+                let (mut bytes, mut back) = (vec![0; max_packed_bytes(cell.len())], Cell::default());
+                let used = kernel.pack(&cell, &mut bytes);
+                prop_assert!(kernel.unpack(&bytes[..used + PACK_SLACK_BYTES], &[], back.shape(len)).is_some());
+                prop_assert_eq!(&back[..], &nodes[..]);
+                prop_assert!(kernel.unpack(&bytes[..used - 1], &[], &mut back).is_none());
                 bytes.truncate(used);
                 prop_assert_eq!(&*first.get_or_insert(bytes.clone()), &bytes);
             }

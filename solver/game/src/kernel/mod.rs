@@ -25,7 +25,7 @@ pub use finish::Finisher;
 pub use pass::Pass;
 pub use tile::Tile;
 
-use crate::{Extent, Node, Wins};
+use crate::{Cell, Extent, Node, Wins};
 use simd::Work;
 
 /// An instruction set that the kernel has a version for.
@@ -43,7 +43,7 @@ use simd::Work;
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum Isa {
-    /// AVX-512 with VBMI2 and VPOPCNTDQ: Ice Lake, Zen 4 and later.
+    /// AVX-512 with VBMI2, VPOPCNTDQ and GFNI: Ice Lake, Zen 4 and later.
     Avx512,
     /// AVX2.
     Avx2,
@@ -138,15 +138,16 @@ impl Kernel {
         self.run(finish::Finish { finisher, extent, cell, values })
     }
 
-    /// Compresses a cell of lengths `len` into the start of `bytes`, which must hold
-    /// [`max_packed_bytes`]. Returns the length used.
-    pub fn pack(self, len: [usize; 4], cell: &[Node], bytes: &mut [u8]) -> usize {
-        self.run(codec::Pack { len, cell, bytes })
+    /// Compresses a cell into the start of `bytes`, which must hold [`max_packed_bytes`]. Returns the
+    /// length used.
+    pub fn pack(self, cell: &Cell, bytes: &mut [u8]) -> usize {
+        self.run(codec::Pack { cell, bytes })
     }
 
-    /// Reverses [`pack`](Self::pack) for a cell at the start of `bytes`. Returns `None` unless
-    /// [`PACK_SLACK_BYTES`] of any value follow the cell.
-    pub fn unpack(self, len: [usize; 4], bytes: &[u8], cell: &mut [Node]) -> Option<()> {
-        self.run(codec::Unpack { len, bytes, cell })
+    /// Reverses [`pack`](Self::pack) for a cell of the same shape at the start of `bytes`. It may
+    /// return `None` unless [`PACK_SLACK_BYTES`] of any value follow. Meanwhile `upcoming`, the cell
+    /// to be unpacked next, is brought into the cache.
+    pub fn unpack(self, bytes: &[u8], upcoming: &[u8], cell: &mut Cell) -> Option<()> {
+        self.run(codec::Unpack { bytes, upcoming, cell })
     }
 }

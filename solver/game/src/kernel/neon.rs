@@ -91,11 +91,11 @@ impl Simd for Neon {
                 vst1q_u8(units[start..][..16].as_mut_ptr(), packed);
             }
         }
-        fn expand(base: V, mask: u32, units: &[u8; 64]) -> V {
+        fn expand(mask: u32, units: &[u8; 64]) -> V {
             each!(i in [0, 1, 2, 3] => {
                 let (mask, start) = quarter(mask, i);
                 let (packed, sources) = (vld1q_u8(units[start..][..16].as_ptr()), EXPAND[mask].as_ptr());
-                vreinterpretq_u64_u8(vqtbx1q_u8(vreinterpretq_u8_u64(base[i]), packed, vld1q_u8(sources)))
+                vreinterpretq_u64_u8(vqtbl1q_u8(packed, vld1q_u8(sources)))
             })
         }
     }

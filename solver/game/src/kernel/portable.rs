@@ -107,8 +107,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn expand(self, base: Words, mask: u32, units: &[u8; 64]) -> Words {
-        let mut v: Units = cast(base);
+    fn expand(self, mask: u32, units: &[u8; 64]) -> Words {
+        let mut v = Units::default();
         for (unit, i) in units.as_chunks().0.iter().zip(ones(mask)) {
             v[i] = *unit;
         }

@@ -14,10 +14,10 @@ pub(super) trait Work {
 /// The operands of a shift along one turn coordinate.
 #[derive(Clone, Copy)]
 pub(super) struct Shift<S: Simd> {
-    down: S::V,
-    up: S::V,
-    keep: S::V,
-    words: S::Rotation,
+    pub(super) down: S::V,
+    pub(super) up: S::V,
+    pub(super) keep: S::V,
+    pub(super) words: S::Rotation,
 }
 
 /// For coordinates 0 to 2 and each number of turns: the distances down and up, and the bits that
@@ -73,8 +73,12 @@ pub(super) trait Simd: Copy {
     fn differing(self, a: Self::V, b: Self::V) -> u32;
     /// Writes the units under `mask` to the start of `units`, and anything to the rest.
     fn compress(self, v: Self::V, mask: u32, units: &mut [u8; 64]);
-    /// `base`, with the units under `mask` taken in turn from the start of `units`.
-    fn expand(self, base: Self::V, mask: u32, units: &[u8; 64]) -> Self::V;
+    /// The units under `mask`, taken in turn from the start of `units`, and zeros elsewhere.
+    fn expand(self, mask: u32, units: &[u8; 64]) -> Self::V;
+
+    /// Starts loading the cache line at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
 
     #[inline(always)]
     fn load(self, node: &Node) -> Self::V {
