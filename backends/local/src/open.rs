@@ -32,6 +32,7 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
             provider: "shm".into(),
             strategy,
             wakes: true,
+            most_unexpected: None,
         };
         Endpoint::new(me, capabilities, mailboxes.clone(), parker)
     };

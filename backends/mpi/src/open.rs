@@ -106,7 +106,6 @@ impl World {
         }
         let endpoint = |port| {
             let (backend, library, provider) = ("mpi", library(), self.provider.clone());
-            let wakes = false;
             let capabilities = Capabilities {
                 rank,
                 ranks,
@@ -116,7 +115,8 @@ impl World {
                 library,
                 provider,
                 strategy,
-                wakes,
+                wakes: false,
+                most_unexpected: None,
             };
             Endpoint::new(capabilities, config.ports, communicators.clone()).map_err(Error::from)
         };

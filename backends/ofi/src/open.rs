@@ -49,6 +49,7 @@ pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, b
             strategy,
             // A message that only a peek would find makes no completion.
             wakes: resources.descriptor.is_some() && strategy != Strategy::Probe,
+            most_unexpected: info.most_unexpected(),
         };
         endpoints.push(Endpoint::new(resources, capabilities, job.clone(), config.ports)?);
     }

@@ -50,6 +50,16 @@ impl Info {
     /// Whether `FI_OPT_MIN_MULTI_RECV` must wait until after `fi_enable`. Before libfabric 2, setting it
     /// earlier crashes shm. From then on, setting it later hangs shm and rxm.
     pub(crate) fn sets_multi_recv_late(&self) -> bool {
+        self.is_old_shm()
+    }
+
+    /// Before libfabric 2, shm has a fixed pool for unexpected messages, and crashes past its end.
+    pub(crate) fn most_unexpected(&self) -> Option<usize> {
+        // SAFETY: an entry has all its attributes.
+        self.is_old_shm().then(|| unsafe { (*(*self.0).rx_attr).size })
+    }
+
+    fn is_old_shm(&self) -> bool {
         // SAFETY: this has no preconditions.
         self.is("shm") && unsafe { fi_version() } >> 16 < 2
     }

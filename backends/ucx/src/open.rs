@@ -75,6 +75,7 @@ pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, b
             provider,
             strategy,
             wakes: true,
+            most_unexpected: None,
         };
         Endpoint::new(resources, capabilities, job.clone(), config.ports)
     };

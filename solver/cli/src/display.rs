@@ -13,7 +13,7 @@ const BAR_STEPS: u64 = 10_000;
 /// How often a job's log gets a line within a slice.
 const LOG_EVERY: Duration = Duration::from_secs(30);
 /// The least and the most, in percent, that slices have been seen to keep of their size when saved.
-const SAVED_PERCENT: [u64; 2] = [5, 30];
+const SAVED_PERCENT: [u64; 2] = [3, 20];
 
 /// Prints to standard error in one write, so that ranks' lines do not mix. A closed pipe stops no solve.
 pub(crate) fn line(text: &str) {

@@ -19,7 +19,7 @@ impl Level {
 
 impl Default for Level {
     fn default() -> Self {
-        Self(2)
+        Self(3)
     }
 }
 

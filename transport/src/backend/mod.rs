@@ -126,6 +126,8 @@ pub struct Capabilities {
     pub strategy: Strategy,
     /// Whether an arriving message ends `wait`. If not, the protocol waits in short naps.
     pub wakes: bool,
+    /// The most packets that the fabric can hold with no receive posted, if there is a limit.
+    pub most_unexpected: Option<usize>,
 }
 
 /// Ends a back end's current or next `wait`. It must not call the fabric library.

@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use slab::Slab;
 
-use super::peer::cost;
 use super::{Port, out_of_turn};
 use crate::backend::{Backend, Fault};
 use crate::wire::{Kind, Record};
@@ -61,7 +60,7 @@ pub(super) fn slot(id: u32) -> u32 {
 impl<B: Backend> Port<B> {
     #[inline]
     fn request_cost(&self, len: usize) -> u32 {
-        cost(if len > self.info.eager_bytes { 0 } else { len })
+        self.peers.cost(if len > self.info.eager_bytes { 0 } else { len })
     }
 
     #[inline]

@@ -1,6 +1,5 @@
 //! Deliveries, their credits and their acknowledgements.
 
-use super::peer::cost;
 use super::{Port, out_of_turn};
 use crate::backend::{Backend, Fault};
 use crate::config::{OFFERS, OFFERS_TO_PEER};
@@ -16,12 +15,12 @@ impl<B: Backend> Port<B> {
             self.peers.crowd_out(peer, self.address(peer));
             return false;
         }
-        let state = self.peers.get(peer);
+        let (cost, state) = (self.peers.cost(len), self.peers.get(peer));
         if large && (state.offers as usize) < OFFERS_TO_PEER {
             state.offers += 1;
             self.grants.delivery_offers += 1;
-        } else if !large && state.delivery_debt + cost(len) <= window {
-            state.delivery_debt += cost(len);
+        } else if !large && state.delivery_debt + cost <= window {
+            state.delivery_debt += cost;
         } else {
             state.refused = true;
             return false;
@@ -55,8 +54,9 @@ impl<B: Backend> Port<B> {
     ) -> Result<Event, Fault> {
         self.phase.received += 1;
         if record.bulk == 0 {
-            let (quarter, state) = (self.peers.window / 4, self.peers.get(peer));
-            state.credit_owed += cost(payload.len());
+            let (quarter, cost) = (self.peers.window / 4, self.peers.cost(payload.len()));
+            let state = self.peers.get(peer);
+            state.credit_owed += cost;
             if state.credit_owed >= quarter {
                 let size = std::mem::take(&mut state.credit_owed);
                 self.tell(peer, Record { size, ..Record::new(Kind::Credit) })?;

@@ -60,7 +60,7 @@ impl<B: Backend> Port<B> {
         config.check()?;
         let own = backend.capabilities();
         let (me, size) = (own.rank * config.ports + own.port, own.ranks * config.ports);
-        let peers = peer::Peers::new(size, config.unasked_bytes);
+        let peers = peer::Peers::new(size, config.unasked_bytes, own.most_unexpected);
         let info = Info {
             address: Address { rank: own.rank, port: own.port },
             ranks: own.ranks,

@@ -4,14 +4,8 @@ use std::collections::VecDeque;
 
 use crate::{Address, Event};
 
-/// What a record is charged beyond its payload, for the fabric's own header and queue entry.
+/// The least that a record is charged beyond its payload, for the fabric's own header and queue entry.
 const OVERHEAD_BYTES: usize = 32;
-
-/// What a record with this much payload takes of a window.
-#[inline]
-pub(super) fn cost(payload_bytes: usize) -> u32 {
-    (payload_bytes + OVERHEAD_BYTES) as u32
-}
 
 #[derive(Default)]
 pub(super) struct Peer {
@@ -37,16 +31,22 @@ pub(super) struct Peers {
     peers: Vec<Peer>,
     /// The size of each window.
     pub(super) window: u32,
+    /// What a record is charged beyond its payload.
+    overhead: usize,
     /// Peers whose send was refused by a limit on the whole port.
     crowded_out: Vec<(u32, Address)>,
 }
 
 impl Peers {
-    pub(super) fn new(count: u32, unasked_bytes: usize) -> Self {
+    pub(super) fn new(count: u32, unasked_bytes: usize, most_unexpected: Option<usize>) -> Self {
         let window = (unasked_bytes / count as usize).clamp(512, 64 << 10) as u32;
+        // Deliveries, requests, their answers and the protocol's own records each get a quarter.
+        let records = most_unexpected.map_or(usize::MAX, |most| (most / count as usize / 4).max(4));
+        let overhead = OVERHEAD_BYTES.max(window as usize / records);
         Self {
             peers: (0..count).map(|_| Peer::default()).collect(),
             window,
+            overhead,
             crowded_out: Vec::new(),
         }
     }
@@ -54,7 +54,13 @@ impl Peers {
     /// The largest payload that travels unasked. Credit comes back by the quarter window, so a
     /// record of up to half a window always gets its turn.
     pub(super) fn largest_eager(&self) -> usize {
-        self.window as usize / 2 - OVERHEAD_BYTES
+        self.window as usize / 2 - self.overhead
+    }
+
+    /// What a record with this much payload takes of a window.
+    #[inline]
+    pub(super) fn cost(&self, payload_bytes: usize) -> u32 {
+        (payload_bytes + self.overhead) as u32
     }
 
     #[inline]
