@@ -30,6 +30,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         a_slow_receiver_holds_senders_back_and_still_serves_requests,
         phases_back_to_back_keep_their_deliveries_apart,
         a_waker_ends_a_poll_from_another_thread,
+        a_flood_of_tiny_deliveries_overruns_no_provider,
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_well
     );
@@ -293,6 +294,23 @@ fn a_waker_ends_a_poll_from_another_thread(port: &mut AnyPort) -> Outcome {
     assert!(port.poll(None)?.is_none());
     thread.join().unwrap();
     finish(port, &mut unexpected)
+}
+
+fn a_flood_of_tiny_deliveries_overruns_no_provider(port: &mut AnyPort) -> Outcome {
+    const EACH: usize = 4000;
+    let ((all, me), mut arrived) = (everyone(port), 0);
+    for _ in 0..if me > 0 { EACH } else { 0 } {
+        deliver(port, all[0], Delivery::new(()), &mut unexpected)?;
+    }
+    finish(port, &mut |_, _| {
+        arrived += 1;
+        if arrived % 500 == 0 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    })?;
+    assert_eq!(arrived, if me > 0 { 0 } else { EACH * (all.len() - 1) });
+    Ok(())
 }
 
 fn a_wrong_call_is_refused_and_harms_nothing(port: &mut AnyPort) -> Outcome {

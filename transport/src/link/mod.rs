@@ -244,6 +244,10 @@ impl<B: Backend> Link<B> {
         }
     }
 
+    pub(crate) fn has_unposted_receives(&self) -> bool {
+        !self.unposted.is_empty()
+    }
+
     /// Whether something waits to be posted.
     #[inline]
     pub(crate) fn has_refused_work(&self) -> bool {

@@ -9,6 +9,7 @@ use slab::Slab;
 
 use super::{Port, out_of_turn};
 use crate::backend::{Backend, Channel, Fault, MAX_TAG};
+use crate::waker::NUDGED;
 use crate::wire::{Kind, Record};
 use crate::{Buffer, Config, Error, Event, Payload, Pool, Strategy};
 
@@ -113,6 +114,12 @@ impl<B: Backend> Port<B> {
             while let Some(&(peer, record)) = self.grants.docks[dock].waiting.front() {
                 let tag = FIRST_TAG + self.grants.granted.vacant_key() as u32;
                 if self.grants.is_pooled(record.kind) {
+                    if self.link.has_unposted_receives() {
+                        // The payload must not get here first: libfabric 1.17's shm then fails to
+                        // match it with a wildcard. Look again after the next progress.
+                        self.bell.signal(NUDGED);
+                        break;
+                    }
                     let Some(left) = self.grants.unpromised.checked_sub(1) else { break };
                     self.grants.unpromised = left;
                 } else {

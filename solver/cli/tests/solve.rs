@@ -1,0 +1,259 @@
+//! The program, run as a user would run it. Every run is under `timeout`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use pentago_files::SliceFile;
+use pentago_game::Node;
+use tempfile::TempDir;
+
+/// Four open quadrants and full blocks, so that requests and deliveries of every size travel.
+const ROOT: &str = "62267117";
+/// The figures are from Geoffrey Irving's published solution of the game (CC0).
+const ROOT_RESULT: &str = "black wins 130,323,648, white wins 79,369,832, 119,511,256 are tied";
+const SMALL: &str = "90093333";
+const SMALL_RESULT: &str = "black wins 1,870,889, white wins 666,935, 284,576 are tied";
+
+struct Run {
+    code: Option<i32>,
+    text: String,
+    home: TempDir,
+}
+
+/// Runs `pentago solve` in a new folder, through `launcher`, with results in `out`.
+fn launch(launcher: &str, arguments: &str) -> Run {
+    let (home, mut command) = (tempfile::tempdir().unwrap(), Command::new("timeout"));
+    command.args(["--kill-after=5", "120"]).args(launcher.split_whitespace());
+    command.args([env!("CARGO_BIN_EXE_pentago"), "solve"]).args(arguments.split_whitespace());
+    command.args(["--dir", "out"].into_iter().filter(|_| !arguments.contains("--dir")));
+    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    let output = command.current_dir(&home).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    Run { code: output.status.code(), text, home }
+}
+
+fn solve(arguments: &str) -> Run {
+    launch("", arguments).succeeded()
+}
+
+fn refusal(arguments: &str) -> String {
+    launch("", arguments).refused()
+}
+
+impl Run {
+    fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}", self.text);
+        self
+    }
+
+    fn refused(self) -> String {
+        assert_eq!(self.code, Some(2), "{}", self.text);
+        assert_eq!(self.files(), [""; 0], "a refusal writes nothing");
+        self.text
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join("out").join(name)
+    }
+
+    fn files(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.path("")).into_iter().flatten();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// Checks that each of this run's files says what `other`'s does.
+    fn agrees_with(&self, other: &Self) {
+        assert!(!self.files().is_empty());
+        for name in self.files() {
+            let [ours, theirs] = [self, other].map(|run| run.path(&name));
+            let same = match name.rsplit('.').next() {
+                Some("npy") => fs::read(ours).unwrap() == fs::read(theirs).unwrap(),
+                Some("pentago") => decode(&ours) == decode(&theirs),
+                _ => fs::metadata(ours).unwrap().len() == fs::metadata(theirs).unwrap().len(),
+            };
+            assert!(same, "{name} differs after:\n{}", self.text);
+        }
+    }
+}
+
+/// Every node of a slice file. On the way, checks that the file has no gap and agrees with its index.
+fn decode(path: &Path) -> Vec<Node> {
+    let (file, mut nodes, mut blobs) = (SliceFile::open(path).unwrap(), Vec::new(), Vec::new());
+    for position in 0..file.sections().len() {
+        for blob in file.index(position).unwrap() {
+            let start = nodes.len();
+            nodes.resize(start + blob.plain_bytes as usize / size_of::<Node>(), Node::default());
+            file.read_block(position, blob, &mut nodes[start..]).unwrap();
+            blobs.push(blob);
+        }
+    }
+    let index = [
+        pentago_files::index_head(file.sections()[0].stones()),
+        pentago_files::index_entries(0, &blobs).1,
+    ];
+    assert!(fs::read(path.with_extension("pentago.index")).unwrap() == index.concat());
+    blobs.sort_by_key(|blob| blob.offset);
+    let headers_end = pentago_files::section_header_offset(file.sections().len());
+    blobs.iter().fold(headers_end, |end, blob| {
+        assert_eq!(blob.offset, end, "a gap in {}", path.display());
+        end + blob.stream_bytes
+    });
+    nodes
+}
+
+fn has(text: &str, expected: &str) {
+    assert!(text.contains(expected), "`{expected}` is missing from:\n{text}");
+}
+
+#[test]
+fn a_section_is_all_that_a_user_must_give() {
+    let run = solve(SMALL);
+    has(&run.text, SMALL_RESULT);
+    has(&run.text, "section 90093333 is solved in its standard form, 33093390");
+    let slices: Vec<_> = run.files().into_iter().filter(|name| name.starts_with("slice")).collect();
+    assert_eq!(
+        slices,
+        ["30.pentago", "30.pentago.index", "31.pentago", "31.pentago.index"]
+            .map(|n| format!("slice-{n}"))
+    );
+    assert_eq!(run.files().len(), 4 + 2 * 6);
+    assert_eq!(fs::metadata(run.path("sparse-30.npy")).unwrap().len(), 128 + 256 * 72);
+    solve("33 09 33 90 --save 31").agrees_with(&run);
+}
+
+#[test]
+fn results_do_not_depend_on_how_they_are_computed() {
+    let plain = solve(&format!("{ROOT} --threads 1 --save 33 --level 1"));
+    has(&plain.text, ROOT_RESULT);
+    for variant in [
+        "--threads 5 --save 33 --level 0",
+        "--ranks 3 --save 33 --level 1",
+        "--ranks 4 --threads 2 --schedule lines --deliveries plain --save -1",
+        "--ranks 7 --randomize 9 --receive wildcard --save -1",
+        "--ranks 2 --schedule lines --codec snap --kernel portable --save -1",
+    ] {
+        solve(&format!("{ROOT} {variant}")).agrees_with(&plain);
+    }
+}
+
+#[test]
+fn ranks_with_no_work_do_their_part() {
+    solve("90094444 --ranks 60 --level 21").agrees_with(&solve("90094444"));
+}
+
+#[test]
+fn a_restart_gives_what_an_unbroken_solve_gives() {
+    let (whole, first) = (
+        solve(&format!("{SMALL} --save 35")),
+        solve(&format!("{SMALL} --save 33 --stop-after 33 --level 20")),
+    );
+    assert_eq!(first.files().first().unwrap(), "counts-33.npy");
+    first.agrees_with(&whole);
+    for ranks in [1, 3] {
+        let rest = solve(&format!(
+            "{SMALL} --save 35 --ranks {ranks} --restart {}",
+            first.path("slice-33.pentago").display()
+        ));
+        assert_eq!(rest.files().len(), 4 * 3, "slices 32 to 30: {:?}", rest.files());
+        rest.agrees_with(&whole);
+    }
+}
+
+#[test]
+fn a_wrong_call_is_refused_with_its_cause() {
+    for (arguments, cause) in [
+        ("4444444", "eight digits"),
+        ("55444444", "quadrant 0 would hold 10 stones"),
+        ("44444442", "16 black and 14 white stones cannot occur"),
+        ("90099009", "nothing to solve"),
+        ("90093333 --threads 0", "1 to 4096 threads"),
+        ("90093333 --ranks 0", "cannot start 0 ranks"),
+        ("90093333 --level 15", "0 to 9 for zlib"),
+        ("90093333 --memory 3", "one of the units"),
+        ("90093333 --stop-after 36", "it starts with slice 35"),
+        ("90093333 --backend pigeon", "no back end"),
+        ("90093333 --backend local --receive probe", "it has announce, wildcard"),
+        ("90093333 --restart nowhere", "nowhere: No such file"),
+        ("90093333 --dir /dev/null/out", "/dev/null/out"),
+        ("00000000 --memory 1T", "too little"),
+    ] {
+        has(&refusal(arguments), cause);
+    }
+    if !cfg!(feature = "ucx") {
+        has(&refusal("90093333 --backend ucx"), "--features ucx");
+    }
+    has(&launch("env PALS_RANKID=1", "90093333 --backend local").refused(), "cannot join");
+}
+
+#[test]
+fn the_memory_that_is_said_to_do_does() {
+    for variant in ["--threads 2", "--ranks 3 --threads 1 --schedule lines --deliveries plain"] {
+        let text = refusal(&format!("{ROOT} --save -1 {variant} --memory 20M"));
+        assert_eq!(text.matches("error").count(), 1, "one rank speaks: {text}");
+        let enough = text.split(" would do").next().unwrap().rsplit(' ').next().unwrap();
+        has(&solve(&format!("{ROOT} --save -1 {variant} --memory {enough}")).text, ROOT_RESULT);
+    }
+}
+
+#[test]
+fn a_folder_that_holds_results_is_left_alone() {
+    let (first, copy) = (solve("90094444"), solve("90094444"));
+    has(&refusal(&format!("{SMALL} --dir {}", first.path("").display())), "already holds results");
+    assert_eq!(first.files(), copy.files());
+    first.agrees_with(&copy);
+}
+
+#[test]
+fn a_cut_damaged_or_foreign_restart_file_is_refused() {
+    let first = solve(&format!("{SMALL} --save 33 --stop-after 33"));
+    let (good, bad) =
+        (fs::read(first.path("slice-33.pentago")).unwrap(), first.home.path().join("bad"));
+    let mut damaged = good.clone();
+    damaged[good.len() / 2..][..8].fill(0x55);
+    for (root, bytes, cause) in [
+        (SMALL, &good[..good.len() - 1], "cut short"),
+        (SMALL, &damaged, "is damaged"),
+        (SMALL, b"some other file, of some length", "not a pentago slice file"),
+        ("80083443", &good, "it lacks section"),
+        ("90094444", &good, "needs one above 34"),
+    ] {
+        fs::write(&bad, bytes).unwrap();
+        for ranks in [1, 3] {
+            has(&refusal(&format!("{root} --ranks {ranks} --restart {}", bad.display())), cause);
+        }
+    }
+}
+
+fn fabric_agrees_with_one_process(backend: &str) {
+    let plain = solve(&format!("{ROOT} --save 32 --level 1"));
+    for variant in [
+        "--provider shm --save 32 --level 1",
+        "--provider tcp --schedule lines --deliveries plain --save -1",
+    ] {
+        let run = solve(&format!("{ROOT} --backend {backend} --ranks 3 {variant}"));
+        has(&run.text, &format!(" on {backend} ("));
+        run.agrees_with(&plain);
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "skipped without --features mpi")]
+fn mpi_gives_the_results_of_one_process() {
+    fabric_agrees_with_one_process("mpi");
+}
+
+#[test]
+#[cfg_attr(not(feature = "ofi"), ignore = "skipped without --features ofi")]
+fn libfabric_gives_the_results_of_one_process() {
+    fabric_agrees_with_one_process("ofi");
+}
+
+#[test]
+#[cfg_attr(not(feature = "ucx"), ignore = "skipped without --features ucx")]
+fn ucx_gives_the_results_of_one_process() {
+    fabric_agrees_with_one_process("ucx");
+}
