@@ -36,7 +36,8 @@ pub enum Launcher {
     Pmix,
     /// PMI on this file descriptor: Hydra, `srun --mpi=pmi2`, or `--ranks`.
     Pmi(i32),
-    /// A launcher that only set this variable. MPI may know how to talk to it.
+    /// A launcher that only set this variable, or any under `FABRIC_LAUNCHER=mpi`. MPI may know how
+    /// to talk to it.
     Other(&'static str),
 }
 
@@ -110,7 +111,14 @@ fn detect_in(var: &dyn Fn(&str) -> Option<String>) -> Result<Option<(Launcher, P
         rank_on_node: value(&RANK_ON_NODE)?.unwrap_or(0),
         ranks_on_node: value(&RANKS_ON_NODE)?.or_else(slurm).unwrap_or(1).max(1),
     };
-    let launcher = if let Some(fd) = value(&["PMI_FD"])? {
+    let launcher = if let Some(name) = var("FABRIC_LAUNCHER") {
+        if !name.trim().eq_ignore_ascii_case("mpi") {
+            return Err(Error::Config(format!(
+                "FABRIC_LAUNCHER is `{name}`, and can only be `mpi`"
+            )));
+        }
+        Launcher::Other(variable)
+    } else if let Some(fd) = value(&["PMI_FD"])? {
         Launcher::Pmi(fd as i32)
     } else if let Some(folder) = var("FABRIC_JOB_DIR") {
         let ids: Vec<_> =

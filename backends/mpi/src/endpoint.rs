@@ -1,7 +1,8 @@
 //! One port's endpoint.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_transport::Strategy;
@@ -33,6 +34,8 @@ pub struct Endpoint {
     spares: Spares<()>,
     synchronous: bool,
     doorbell: Doorbell,
+    /// Keeps MPI from ending. It is released only by an orderly close.
+    hold: ManuallyDrop<Option<Arc<()>>>,
 }
 
 // SAFETY: MPI was started at a level that lets any one thread use an endpoint at a time.
@@ -45,6 +48,7 @@ impl Endpoint {
         capabilities: Capabilities,
         ports: u32,
         communicators: Vec<MPI_Comm>,
+        hold: Arc<()>,
     ) -> Result<Self, Fault> {
         let (requests, pending, indices, statuses, spares) = Default::default();
         let (synchronous, doorbell) = (forced("synchronous"), Doorbell::new()?);
@@ -59,6 +63,7 @@ impl Endpoint {
             spares,
             synchronous,
             doorbell,
+            hold: ManuallyDrop::new(Some(hold)),
         })
     }
 
@@ -192,15 +197,18 @@ unsafe impl Backend for Endpoint {
         };
         // With no active request, the count is MPI_UNDEFINED, which is negative.
         let ended = &mut self.indices[..count.max(0) as usize];
+        let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));
         for (&index, status) in ended.iter().zip(&self.statuses) {
             let (Pending { post, receive }, mut len) = (self.pending[index as usize], 0);
             // A status holds an error only when the call itself has failed.
-            if tested.is_err() {
-                check("a transfer", status.MPI_ERROR)
-                    .map_err(|cause| Fault { peer: post.peer, cause })?;
+            if let Err(cause) =
+                check("a transfer", if tested.is_ok() { 0 } else { status.MPI_ERROR })
+            {
+                fault = Some(Fault { peer: post.peer, cause });
+                continue;
             } else if receive {
-                // SAFETY: the status is that of a completed receive.
-                unsafe { call!(MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len)) }?;
+                // SAFETY: the status is that of a completed receive, for which this cannot fail.
+                unsafe { ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len) };
             }
             completions.push(Completion::received(post.op, status.MPI_TAG as u32, len as usize));
         }
@@ -209,7 +217,7 @@ unsafe impl Backend for Endpoint {
             self.requests.swap_remove(index as usize);
             self.pending.swap_remove(index as usize);
         }
-        Ok(tested?)
+        fault.map_or(Ok(()), Err)
     }
 
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
@@ -223,8 +231,9 @@ unsafe impl Backend for Endpoint {
             return false;
         }
         // SAFETY: these are active receives, and each is waited for after it is cancelled.
-        self.requests.iter_mut().all(|request| unsafe {
+        let released = self.requests.iter_mut().all(|request| unsafe {
             ffi::MPI_Cancel(request) == 0 && ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE) == 0
-        })
+        });
+        self.hold.take_if(|_| released).is_some()
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use fabric_launch::{Directory, Job, Place, disagreement};
 use fabric_transport::backend::Capabilities;
@@ -31,6 +32,9 @@ pub fn library() -> String {
 pub struct World {
     place: Place,
     provider: String,
+    ports: u32,
+    /// Each endpoint holds a clone until it has closed in good order.
+    open_endpoints: Arc<()>,
     thread: PhantomData<*const ()>,
 }
 
@@ -77,6 +81,8 @@ impl World {
         Ok(Self {
             place: Place { rank, ranks, rank_on_node, ranks_on_node },
             provider,
+            ports,
+            open_endpoints: Arc::new(()),
             thread: PhantomData,
         })
     }
@@ -85,6 +91,9 @@ impl World {
     pub fn open(&self, config: &Config, terms: &str) -> Result<Vec<Endpoint>, Error> {
         let (world, Place { rank, ranks, ranks_on_node, .. }) =
             (SimpleCommunicator::world(), self.place);
+        if Arc::strong_count(&self.open_endpoints) > 1 || config.ports > self.ports {
+            return Err(Error::Usage("MPI was started for fewer ports".into()));
+        }
         let mut first = format!("{terms:<1000.1000}").into_bytes();
         first.truncate(1000);
         world.process_at_rank(0).broadcast_into(&mut first[..]);
@@ -118,7 +127,13 @@ impl World {
                 wakes: false,
                 most_unexpected: None,
             };
-            Endpoint::new(capabilities, config.ports, communicators.clone()).map_err(Error::from)
+            Endpoint::new(
+                capabilities,
+                config.ports,
+                communicators.clone(),
+                self.open_endpoints.clone(),
+            )
+            .map_err(Error::from)
         };
         (0..config.ports).map(endpoint).collect()
     }
@@ -130,7 +145,12 @@ impl World {
 
     /// Ends MPI, after every port has closed.
     pub fn finish(self) -> Result<(), Error> {
-        // SAFETY: this is the thread that started MPI.
+        if Arc::strong_count(&self.open_endpoints) > 1 {
+            return Err(Error::Fabric(
+                "MPI cannot end, since a port still has sends in flight".into(),
+            ));
+        }
+        // SAFETY: this is the thread that started MPI, and no request is active.
         unsafe { call!(MPI_Finalize()) }.map_err(Error::Fabric)
     }
 }

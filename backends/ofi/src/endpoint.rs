@@ -19,7 +19,7 @@ use crate::status::{check, describe, text};
 const AGAIN: isize = -(FI_EAGAIN as isize);
 const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
 /// How long closing waits for cancelled receives, which not every provider gives back.
-const CANCELLING: Duration = Duration::from_millis(20);
+const CANCELLING: Duration = Duration::from_millis(50);
 
 /// Under [`Strategy::Probe`], how far the first spare of a queue has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -151,6 +151,9 @@ impl Endpoint {
                 fi_trecvmsg(endpoint, &message, flags)
             }
         };
+        if code != 0 {
+            self.context(post, null_mut(), false);
+        }
         Ok(posted("a receive", code, Posted::Pending)?)
     }
 
@@ -208,6 +211,10 @@ impl Endpoint {
                     if has_message { (buf.addr() - start, len) } else { (0, 0) };
                 completion.last = flags & u64::from(FI_MULTI_RECV) != 0;
             }
+            if completion.last {
+                // SAFETY: as above.
+                unsafe { (*op_context.cast::<Context>()).start = 0 };
+            }
             completions.push(completion);
         }
         Ok(true)
@@ -223,6 +230,8 @@ impl Endpoint {
         let known =
             self.resources.contexts.all().iter().find(|ours| ours.cast() == error.op_context);
         // SAFETY: it is one of the contexts, and these fields are ours.
+        known.inspect(|&&context| unsafe { (*context).start = 0 });
+        // SAFETY: as above.
         let operation =
             known.map(|&context| unsafe { ((*context).op, (*context).peer, (*context).peeking) });
         if let Some((op, _, true)) = operation.filter(|_| error.err == FI_ENOMSG as c_int) {
@@ -267,8 +276,8 @@ unsafe impl Backend for Endpoint {
         registered.map_err(|cause| fabric_launch::registration_failure(len, &cause).into())
     }
 
-    unsafe fn deregister(&mut self, region: Region) {
-        self.resources.deregister(region);
+    unsafe fn deregister(&mut self, region: Region) -> bool {
+        self.resources.deregister(region)
     }
 
     #[inline]
@@ -337,17 +346,20 @@ unsafe impl Backend for Endpoint {
     }
 
     fn close(&mut self, orderly: bool) -> bool {
+        // SAFETY: these fields of the contexts are ours.
+        let is_posted =
+            |context: &&*mut Context| unsafe { (***context).start != 0 && !(***context).peeking };
         if orderly {
-            for &context in self.resources.contexts.all() {
-                // SAFETY: a context that names no pending operation is not found, and no more.
-                unsafe {
-                    if (*context).start != 0 && !(*context).peeking {
-                        fi_cancel(self.resources.endpoint.cast(), context.cast());
-                    }
-                }
+            for &context in self.resources.contexts.all().iter().filter(is_posted) {
+                // SAFETY: the context is that of a pending receive.
+                unsafe { fi_cancel(self.resources.endpoint.cast(), context.cast()) };
             }
             let start = Instant::now();
-            while self.read(&mut Vec::new()).unwrap_or(true) && start.elapsed() < CANCELLING {}
+            while self.resources.contexts.all().iter().any(|c| is_posted(&c))
+                && start.elapsed() < CANCELLING
+            {
+                _ = self.read(&mut Vec::new());
+            }
         }
         // After a failure, a peer on this node may still be reading our memory directly.
         self.resources.close_endpoint() && orderly

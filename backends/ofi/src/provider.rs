@@ -3,7 +3,7 @@
 use std::ptr::{null, null_mut};
 
 use fabric_launch::Place;
-use fabric_transport::backend::forced;
+use fabric_transport::backend::{TagBits, forced};
 use fabric_transport::{Config, Error, Strategy};
 use ofi_sys::*;
 
@@ -82,7 +82,12 @@ fn entries(caps: u64, largest_bytes: usize) -> Vec<Info> {
         (*wanted.ep_attr).type_ = FI_EP_RDM;
         fi_getinfo(API_VERSION, null(), null(), 0, hints.0, &mut list.0);
         let all = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
-        let usable = all.filter(|entry| (*entry.ep_attr).max_msg_size >= largest_bytes);
+        let usable = all.filter(|entry| {
+            let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *entry.ep_attr;
+            // Leading zeros are tag bits that the provider keeps for itself.
+            max_msg_size >= largest_bytes
+                && (mem_tag_format == 0 || mem_tag_format >> TagBits::BITS > 0)
+        });
         usable.map(|entry| Info(fi_dupinfo(entry))).filter(|copy| !copy.0.is_null()).collect()
     }
 }
@@ -128,12 +133,20 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<(Info, 
             "{provider} does not offer the loopback interface here"
         )));
     }
-    if provider == "shm" && (!place.is_one_node() || place.ranks * config.ports > 256) {
-        return Err(Error::Config(
-            "libfabric's shm reaches 256 ports at most, all on one node".into(),
-        ));
+    // The old shm's 1,024 unexpected messages leave each of 64 ports the least window that works.
+    let most_ports = if all[0].is_old_shm() { 64 } else { 256 };
+    if provider == "shm" && (!place.is_one_node() || place.ranks * config.ports > most_ports) {
+        return Err(Error::Config(format!(
+            "this libfabric's shm reaches {most_ports} ports at most, all on one node"
+        )));
     }
 
+    // verbs also lists a node's Ethernet adapter for management.
+    let adapters = fabric_launch::adapters();
+    let is_fast = |entry: &Info| adapters.iter().any(|adapter| adapter.name == entry.domain());
+    if all.iter().any(is_fast) {
+        all.retain(is_fast);
+    }
     // An adapter has an entry for each of its addresses. Keep its first, and IPv4 before IPv6, whose
     // link-local addresses reach no other node.
     // SAFETY: each is an entry.
@@ -144,6 +157,14 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<(Info, 
     let info = all.swap_remove(adapter);
     // SAFETY: it is an entry, and asking a provider for a mode that it does not need is allowed.
     unsafe {
+        let (sends, receives) = ((*(*info.0).tx_attr).size, (*(*info.0).rx_attr).size);
+        if sends < config.max_sends() || receives < config.max_receives() {
+            return Err(Error::Config(format!(
+                "{provider} queues {sends} sends and {receives} receives, and these limits need {} and {}",
+                config.max_sends(),
+                config.max_receives()
+            )));
+        }
         if forced("context") {
             (*info.0).mode |= FI_CONTEXT | FI_CONTEXT2;
         }

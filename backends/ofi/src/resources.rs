@@ -19,7 +19,7 @@ pub(crate) struct Context {
     provider: fi_context2,
     pub(crate) op: u32,
     pub(crate) peer: Option<u32>,
-    /// The start of a receive's buffer.
+    /// The start of a pending receive's buffer, or else 0.
     pub(crate) start: usize,
     /// The operation is still a peek.
     pub(crate) peeking: bool,
@@ -215,11 +215,11 @@ impl Resources {
         }
     }
 
-    pub(crate) fn deregister(&mut self, Region { region, .. }: Region) {
-        for mut open in self.regions.extract_if(.., |open| *open == region) {
-            // SAFETY: the list holds open regions.
-            unsafe { close(&mut open) };
-        }
+    pub(crate) fn deregister(&mut self, Region { region, .. }: Region) -> bool {
+        // SAFETY: the list holds open regions.
+        self.regions
+            .extract_if(.., |open| *open == region)
+            .all(|mut open| unsafe { close(&mut open) })
     }
 
     /// Whether the provider answers a peek at an empty queue as the manual says.

@@ -7,12 +7,11 @@ use std::ffi::{CStr, c_char, c_int};
 /// # Safety
 /// `text` is null or a valid C string.
 pub(crate) unsafe fn text(text: *const c_char) -> String {
-    // SAFETY: the caller's duty.
     if text.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(text) }.to_string_lossy().into()
+        return String::new();
     }
+    // SAFETY: the caller's duty.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into()
 }
 
 /// What a positive error number means.

@@ -184,7 +184,21 @@ fn a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns(port: &mut A
     assert_eq!((kept.len(), pool.available()), (2, 2));
     // An answer that comes too late goes nowhere.
     kept.into_iter().try_for_each(|responder| port.respond(responder, payload(to, 50_000)))?;
-    finish(port, &mut unexpected)
+    finish(port, &mut unexpected)?;
+
+    // More large requests than the peer has buffers for, and it keeps those that it gets.
+    let (mut kept, mut late) = (Vec::new(), 0);
+    for _ in 0..8 {
+        port.request(to, Request::new(payload(to, 10_000)).deadline(A_WHILE))?;
+    }
+    finish(port, &mut |_, event| {
+        late +=
+            usize::from(matches!(event, Event::Response { result: Err(Failure::Deadline), .. }));
+        kept.push(event);
+        Ok(())
+    })?;
+    assert_eq!(late, 8);
+    Ok(())
 }
 
 fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPort) -> Outcome {

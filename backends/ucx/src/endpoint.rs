@@ -207,8 +207,8 @@ unsafe impl Backend for Endpoint {
         registered.map_err(|cause| fabric_launch::registration_failure(len, &cause).into())
     }
 
-    unsafe fn deregister(&mut self, region: ucp_mem_h) {
-        self.resources.deregister(region);
+    unsafe fn deregister(&mut self, region: ucp_mem_h) -> bool {
+        self.resources.deregister(region)
     }
 
     #[inline]
@@ -301,7 +301,9 @@ unsafe impl Backend for Endpoint {
 
     fn close(&mut self, orderly: bool) -> bool {
         if orderly {
-            self.resources.close();
+            self.resources.close()
+        } else {
+            self.resources.abandon()
         }
         orderly
     }

@@ -21,10 +21,8 @@ pub const STRATEGIES: &[Strategy] = &[
 /// The library's name and version.
 pub fn library() -> String {
     // SAFETY: this gives a static string.
-    format!(
-        "UCX {}",
-        unsafe { CStr::from_ptr(ucx_sys::ucp_get_version_string()) }.to_string_lossy()
-    )
+    let version = unsafe { CStr::from_ptr(ucx_sys::ucp_get_version_string()) };
+    format!("UCX {}", version.to_string_lossy())
 }
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.

@@ -206,11 +206,15 @@ impl Resources {
         Ok(region)
     }
 
-    pub(crate) fn deregister(&mut self, region: ucp_mem_h) {
-        if let Some(index) = self.regions.iter().position(|&open| open == region) {
-            // SAFETY: the list holds mapped regions.
-            unsafe { ucp_mem_unmap(self.context, self.regions.swap_remove(index)) };
-        }
+    pub(crate) fn deregister(&mut self, region: ucp_mem_h) -> bool {
+        let mut mapped = self.regions.extract_if(.., |mapped| *mapped == region);
+        // SAFETY: the list holds mapped regions.
+        mapped.all(|region| unsafe { ucp_mem_unmap(self.context, region) } == UCS_OK)
+    }
+
+    /// Leaves the worker as it is, and so also what it points at.
+    pub(crate) fn abandon(&mut self) {
+        std::mem::forget((std::mem::take(&mut self.inbox), std::mem::take(&mut self.contexts)));
     }
 
     /// Closes everything, once no send or transfer is pending.

@@ -122,10 +122,10 @@ impl<'a> Log<'a> {
         self.bar.finish_and_clear();
         let mut rows = Vec::new();
         if let Some((root, wins)) = summary.root {
-            let [positions, black, white] =
-                [root.positions(), wins.black, wins.white].map(HumanCount);
+            let (positions, [black, white]) =
+                (counted(root.positions(), "position"), [wins.black, wins.white].map(HumanCount));
             let ties = HumanCount(root.positions() - wins.black - wins.white);
-            rows.push(("section", format!("{root}, with {positions} positions")));
+            rows.push(("section", format!("{root}, with {positions}")));
             rows.push((
                 "result",
                 format!("black wins {black}, white wins {white}, {ties} are tied"),

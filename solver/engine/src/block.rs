@@ -181,7 +181,9 @@ mod tests {
             let words = cast_slice_mut::<_, u64>(nodes.shape(cell.len))
                 .iter_mut()
                 .zip(index as u64 * 9999..);
-            words.for_each(|(word, i)| *word = if index % 2 == 0 { crate::mix(i) } else { i / 50 });
+            words.for_each(|(word, i)| {
+                *word = if index.is_multiple_of(2) { crate::mix(i) } else { i / 50 }
+            });
             nodes
         };
         let (mut packer, mut builder) = (Packer::new(Kernel::best()), Builder::new());

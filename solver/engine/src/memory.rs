@@ -49,7 +49,8 @@ impl Budget {
             let layouts = || partition.layouts.iter();
             let own = partition.nodes().div_ceil(ranks);
             // Carries last for a plane, or for a whole section if it has two planes' worth of stages.
-            // Their segments are reused late, so they are counted beside the blocks that replace them.
+            // Their segments are reused late, so they are counted beside the blocks that replace them,
+            // and they take up to a third more than offers.
             let carried = layouts().map(|l| match l.stages.len() {
                 1 => 0,
                 2 if ranks == 1 => l.largest_nodes(true),
@@ -58,8 +59,9 @@ impl Budget {
             let kept = if slices.peek().is_some() { own } else { 0 };
             let line = layouts().map(|layout| layout.largest_nodes(false)).max().unwrap_or(0);
             // Among several ranks, the deal is not quite even, and some blocks compress worse.
-            let held =
-                (above + kept + carried.max().unwrap_or(0)) * if ranks > 1 { 23 } else { 20 } / 20;
+            let held = (above + kept + carried.max().unwrap_or(0) * 4 / 3)
+                * if ranks > 1 { 23 } else { 20 }
+                / 20;
             most_nodes = most_nodes.max(held + 2 * threads * line);
             let blocks = layouts()
                 .map(|layout| (layout.blocks.count() * layout.stages.len()) as u64)

@@ -45,12 +45,15 @@ struct Slot {
     reads: u32,
 }
 
+/// Consecutive line numbers of a stage, and where they start in [`Share::lines`].
+type Run = (Range<usize>, usize);
+
 pub(crate) struct Share {
     pub(crate) partition: Partition,
     /// By section, stage and number.
     pub(crate) lines: Vec<Line>,
-    /// For each section and stage: runs of the stage's line numbers, and where each starts in `lines`.
-    runs: Vec<[Vec<(Range<usize>, usize)>; 4]>,
+    /// For each section and stage.
+    runs: Vec<[Vec<Run>; 4]>,
     slots: Vec<Mutex<Slot>>,
 }
 

@@ -154,11 +154,13 @@ pub unsafe trait Backend: Send {
     /// They stay mapped until they are deregistered or `close` returns `true`.
     unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Self::Registration, Fault>;
 
-    /// Ends a registration that no pending operation uses.
+    /// Ends a registration that no pending operation uses. Returns whether the fabric has let go.
     ///
     /// # Safety
     /// It came from this endpoint's `register`, and is not used again.
-    unsafe fn deregister(&mut self, _registration: Self::Registration) {}
+    unsafe fn deregister(&mut self, _registration: Self::Registration) -> bool {
+        true
+    }
 
     /// Starts a send. The peer is resolved and connected on first use.
     ///

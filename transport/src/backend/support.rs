@@ -53,7 +53,7 @@ impl Doorbell {
 }
 
 /// The match bits of fabrics with one tag space and no reliable source: the channel above the tag.
-/// They fit 17 bits, which every provider has.
+
 #[derive(Clone, Copy, Debug)]
 pub struct TagBits {
     /// Under `PerPeer`, this endpoint's number, which is then the tag of its packets.
@@ -61,6 +61,9 @@ pub struct TagBits {
 }
 
 impl TagBits {
+    /// How many of the lowest bits are used.
+    pub const BITS: u32 = MAX_TAG.count_ones() + 2;
+
     fn bits(channel: Channel, tag: u32) -> u64 {
         (channel as u64) << MAX_TAG.count_ones() | u64::from(tag)
     }

@@ -21,9 +21,10 @@ struct Free {
     waiting: Option<Arc<Bell>>,
 }
 
-/// The memory of a pool. It lives until the pool, its buffers and its registrations are all gone.
+/// The state of a pool. It lives until the pool and its buffers are all gone.
 pub(crate) struct Region {
-    map: MmapRaw,
+    /// Ports that have registered it hold it too.
+    pub(crate) map: Arc<MmapRaw>,
     /// Where the first chunk starts in the mapping.
     skip: usize,
     stride: usize,
@@ -123,14 +124,25 @@ impl Pool {
         let map =
             MmapOptions::new().len(room).map_anon().map_err(|e| Error::Fabric(describe(&e)))?;
         let skip = if huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };
+        // This is only advice. A kernel may have no huge pages, and a child of `fork` that shared
+        // registered pages would cut the parent off from them.
         #[cfg(target_os = "linux")]
-        if huge {
-            // This is only advice: a kernel without huge pages refuses it.
-            _ = map.advise(memmap2::Advice::HugePage);
+        for advice in [memmap2::Advice::DontFork, memmap2::Advice::HugePage]
+            .into_iter()
+            .take(1 + usize::from(huge))
+        {
+            _ = map.advise(advice);
         }
         let free = Mutex::new(Free { chunks: (0..count as u32).rev().collect(), waiting: None });
         let leases = (0..count).map(|_| CachePadded::default()).collect();
-        Ok(Self(Arc::new(Region { map: map.into(), skip, stride, buffer_bytes, leases, free })))
+        Ok(Self(Arc::new(Region {
+            map: Arc::new(map.into()),
+            skip,
+            stride,
+            buffer_bytes,
+            leases,
+            free,
+        })))
     }
 
     /// A free buffer, if there is one. It has its full length, and holds what its last user left.

@@ -12,6 +12,9 @@ use crate::{Error, Strategy};
 /// The buffers that take the inbox's memory under [`Strategy::MultiRecv`].
 const MULTI_RECV_BUFFERS: usize = 4;
 
+/// A record, between its sender and its payload.
+type Read<'a> = (u32, Record, &'a [u8]);
+
 pub(super) struct Inbox<R> {
     slots: Slots<R>,
     count: u32,
@@ -71,6 +74,10 @@ impl<R: Copy> Inbox<R> {
         !self.unposted.is_empty()
     }
 
+    pub(super) fn is_reading(&self) -> bool {
+        !self.rest.is_empty()
+    }
+
     /// Hands used buffers back to the fabric, unless one is still being read.
     #[inline]
     pub(super) fn repost<B: Backend<Registration = R>>(
@@ -112,7 +119,7 @@ impl<R: Copy> Inbox<R> {
     }
 
     #[inline(always)]
-    pub(super) fn next_record(&mut self) -> Result<Option<(u32, Record, &[u8])>, Fault> {
+    pub(super) fn next_record(&mut self) -> Result<Option<Read<'_>>, Fault> {
         if self.rest.is_empty() {
             return Ok(None);
         }

@@ -54,6 +54,8 @@ pub(crate) struct Link<B: Backend> {
     unposted: VecDeque<usize>,
     completions: Vec<Completion>,
     next_completion: usize,
+    /// A fault waits until the completions that came with it are read. They may tell its real cause.
+    fault: Option<Fault>,
     carver: Carver,
     /// After `close`, whether the fabric let go.
     released: Option<bool>,
@@ -76,6 +78,7 @@ impl<B: Backend> Link<B> {
             unposted: VecDeque::new(),
             completions: Vec::new(),
             next_completion: 0,
+            fault: None,
             carver: Carver::default(),
             released: None,
         };
@@ -191,8 +194,10 @@ impl<B: Backend> Link<B> {
         if self.has_refused_work() {
             self.retry()?;
         }
-        self.backend.progress(&mut self.completions)?;
-        Ok(!self.completions.is_empty())
+        if let Err(fault) = self.backend.progress(&mut self.completions) {
+            self.fault.get_or_insert(fault);
+        }
+        Ok(!self.completions.is_empty() || self.fault.is_some())
     }
 
     fn retry(&mut self) -> Result<(), Fault> {
@@ -216,7 +221,7 @@ impl<B: Backend> Link<B> {
                 return Ok(Some(Arrival::Record(peer, record, payload)));
             }
             let Some(&completion) = self.completions.get(self.next_completion) else {
-                return Ok(None);
+                return self.fault.take().map_or(Ok(None), Err);
             };
             self.next_completion += 1;
             if completion.op < inbox.operations() {
@@ -244,6 +249,11 @@ impl<B: Backend> Link<B> {
         }
     }
 
+    /// Whether arrivals wait for the program to poll.
+    pub(crate) fn has_unread(&self) -> bool {
+        self.lent.inbox.is_reading() || self.next_completion < self.completions.len()
+    }
+
     pub(crate) fn has_unposted_receives(&self) -> bool {
         !self.unposted.is_empty()
     }
@@ -263,6 +273,10 @@ impl<B: Backend> Link<B> {
 
     pub(crate) fn is_sending_to(&self, peer: u32) -> bool {
         self.lent.outbox.is_sending_to(peer)
+    }
+
+    pub(crate) fn has_sent_to(&self, peer: u32) -> bool {
+        self.lent.outbox.has_sent_to(peer)
     }
 
     pub(crate) fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {

@@ -133,7 +133,9 @@ impl<R: Copy> Outbox<R> {
         peer: u32,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<bool, Fault> {
-        let has_room = self.of(peer).packets_in_flight < PACKETS_TO_PEER;
+        // The last slots go one to a peer, so that a few stuck peers cannot take them all.
+        let most = if self.free_slots.len() > PACKETS_IN_FLIGHT / 2 { PACKETS_TO_PEER } else { 1 };
+        let has_room = self.of(peer).packets_in_flight < most;
         let Some(&slot) = self.free_slots.last().filter(|_| has_room) else { return Ok(false) };
         let mut span = self.slots.span(slot, PACKET_BYTES);
         // SAFETY: the slot is free, so neither the fabric nor anything else refers to it.
@@ -197,7 +199,7 @@ impl<R: Copy> Outbox<R> {
         {
             return None;
         }
-        if in_all >= BULK_IN_FLIGHT {
+        if in_all >= if queue.bulk_in_flight == 0 { BULK_IN_FLIGHT } else { BULK_IN_FLIGHT / 2 } {
             self.note_waiting(peer);
             return None;
         }
@@ -249,5 +251,9 @@ impl<R: Copy> Outbox<R> {
         let busy =
             |queue: &Queue| queue.listed || queue.packets_in_flight + queue.bulk_in_flight > 0;
         self.queues[peer as usize].as_deref().is_some_and(busy)
+    }
+
+    pub(super) fn has_sent_to(&self, peer: u32) -> bool {
+        self.queues[peer as usize].is_some()
     }
 }

@@ -1,14 +1,16 @@
 //! The regions that a port has registered with its fabric.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+
+use memmap2::MmapRaw;
 
 use crate::Shared;
 use crate::backend::{Backend, Fault, Span};
 use crate::buffer::Region;
 
 pub(super) struct Registry<R> {
-    /// In order of address. Holding a region keeps it mapped while it is registered.
-    regions: Vec<(Arc<Region>, R)>,
+    /// In order of address. Holding a mapping keeps it while it is registered.
+    regions: Vec<(Weak<Region>, Arc<MmapRaw>, R)>,
 }
 
 impl<R> Default for Registry<R> {
@@ -25,22 +27,24 @@ impl<R: Copy> Registry<R> {
         id: *const Region,
         region: impl FnOnce() -> Arc<Region>,
     ) -> Result<R, Fault> {
-        if let Ok(index) = self.regions.binary_search_by_key(&id, |entry| Arc::as_ptr(&entry.0)) {
-            return Ok(self.regions[index].1);
+        if let Ok(index) = self.regions.binary_search_by_key(&id, |entry| entry.0.as_ptr()) {
+            return Ok(self.regions[index].2);
         }
         // A program that keeps making pools must not pile up those that it has dropped.
-        for (_, registration) in
-            self.regions.extract_if(.., |entry| Arc::strong_count(&entry.0) == 1)
+        for (_, map, registration) in
+            self.regions.extract_if(.., |entry| entry.0.strong_count() == 0)
         {
             // SAFETY: no pool or buffer of the region is left, so no operation uses it.
-            unsafe { backend.deregister(registration) };
+            if !unsafe { backend.deregister(registration) } {
+                std::mem::forget(map);
+            }
         }
         let region = region();
         let (start, len) = region.bounds();
         // SAFETY: `regions` keeps the pages mapped, and the link leaks it unless the fabric lets go.
         let registration = unsafe { backend.register(start, len) }?;
-        let index = self.regions.partition_point(|entry| Arc::as_ptr(&entry.0) < id);
-        self.regions.insert(index, (region, registration));
+        let index = self.regions.partition_point(|entry| entry.0.as_ptr() < id);
+        self.regions.insert(index, (Arc::downgrade(&region), region.map.clone(), registration));
         Ok(registration)
     }
 

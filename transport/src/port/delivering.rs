@@ -1,8 +1,9 @@
 //! Deliveries, their credits and their acknowledgements.
 
+use super::peer::Peers;
 use super::{Port, out_of_turn};
 use crate::backend::{Backend, Fault};
-use crate::config::{OFFERS, OFFERS_TO_PEER};
+use crate::config::OFFERS;
 use crate::wire::{Kind, Record};
 use crate::{Delivery, Event, Payload};
 
@@ -10,13 +11,14 @@ impl<B: Backend> Port<B> {
     /// Takes the room for a delivery, if there is any.
     #[inline]
     pub(super) fn has_room_to_deliver(&mut self, peer: u32, len: usize) -> bool {
-        let (large, window) = (len > self.info.eager_bytes, self.peers.window);
+        let (large, Peers { window, most_offers, .. }) = (len > self.info.eager_bytes, &self.peers);
+        let (window, most_offers) = (*window, *most_offers);
         if large && self.grants.delivery_offers >= OFFERS {
             self.peers.crowd_out(peer, self.address(peer));
             return false;
         }
         let (cost, state) = (self.peers.cost(len), self.peers.get(peer));
-        if large && (state.offers as usize) < OFFERS_TO_PEER {
+        if large && state.offers < most_offers {
             state.offers += 1;
             self.grants.delivery_offers += 1;
         } else if !large && state.delivery_debt + cost <= window {

@@ -144,10 +144,24 @@ impl<B: Backend> Port<B> {
         while let Some((peer, record)) =
             self.grants.docks.iter_mut().find_map(|d| d.waiting.pop_front())
         {
-            self.tell(peer, Record { offer: record.offer, ..Record::new(Kind::Decline) })?;
-            self.admit(peer, &record, ().into())?;
+            self.turn_down(peer, &record)?;
         }
         Ok(())
+    }
+
+    /// Turns down a cancelled request, if its payload still waits for a buffer.
+    pub(super) fn decline_request(&mut self, peer: u32, id: u32) -> Result<Option<Event>, Fault> {
+        let waiting = &mut self.grants.docks[0].waiting;
+        let index = waiting.iter().position(|(from, record)| (*from, record.id) == (peer, id));
+        index
+            .and_then(|index| waiting.remove(index))
+            .map(|(_, record)| self.turn_down(peer, &record))
+            .transpose()
+    }
+
+    fn turn_down(&mut self, peer: u32, record: &Record) -> Result<Event, Fault> {
+        self.tell(peer, Record { offer: record.offer, ..Record::new(Kind::Decline) })?;
+        self.admit(peer, record, ().into())
     }
 
     fn admit(&mut self, peer: u32, record: &Record, payload: Payload) -> Result<Event, Fault> {

@@ -72,15 +72,22 @@ impl<B: Backend> Port<B> {
         self.watch.next_tick = now + self.watch.tick;
         self.repeat_cancels()?;
         let neighbours: Vec<_> = self.tree.neighbours().collect();
+        let is_behind = self.link.has_unread() && !self.closing.is_quiet();
         for peer in 0..self.size {
             let (sending, state) = (self.link.is_sending_to(peer), self.peers.get(peer));
+            // Their pings may be queued behind data that a slow program has yet to poll for.
+            if is_behind && (state.heard || state.credit_owed > 0 || neighbours.contains(&peer)) {
+                self.tell(peer, Record::new(Kind::Pong))?;
+            }
+            let state = self.peers.get(peer);
             let pending = state.refused || state.request_debt + state.offers + state.due > 0;
             let watched = peer != self.me && (pending || sending || neighbours.contains(&peer));
             if std::mem::take(&mut state.heard) || !watched {
                 state.silent_ticks = 0;
                 continue;
             }
-            state.silent_ticks += 1;
+            // Its answer may be among the unread.
+            state.silent_ticks += u8::from(!is_behind);
             if state.silent_ticks >= TICKS {
                 let cause = format!("it has not answered for {:.1?}", self.config.peer_timeout);
                 return Err(Fault { peer: Some(peer), cause });
@@ -104,14 +111,21 @@ impl<B: Backend> Port<B> {
             None => (self.me, "it stopped without closing".to_owned()),
         };
         let cause = &cause.as_bytes()[..cause.len().min(self.info.eager_bytes)];
-        let neighbours: Vec<_> = self.tree.neighbours().filter(|&peer| peer != lost).collect();
+        // A peer that only saw this port hang up would blame it, so all in contact are told.
+        let in_contact = (0..self.size).filter(|&peer| self.link.has_sent_to(peer));
+        let mut neighbours: Vec<_> = self.tree.neighbours().chain(in_contact).collect();
+        neighbours.sort_unstable();
+        neighbours.dedup();
+        neighbours.retain(|&peer| peer != lost && peer != self.me);
         // The port is past reporting errors. A neighbour that hears nothing times out.
         for &peer in &neighbours {
             _ = self.send(peer, Record { id: lost, ..Record::new(Kind::Abort) }, cause, false);
         }
         let start = Instant::now();
-        while neighbours.iter().any(|&peer| self.link.is_sending_to(peer))
-            && start.elapsed() < LAST_WORD
+        // A send that is over may still lie in the provider's buffer.
+        let is_out = |port: &Self| !neighbours.iter().any(|&peer| port.link.is_sending_to(peer));
+        while !neighbours.is_empty()
+            && start.elapsed() < if is_out(self) { LAST_WORD / 10 } else { LAST_WORD }
         {
             _ = self.link.progress();
             while let Ok(Some(_)) = self.link.next() {}

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::config::OFFERS_TO_PEER;
 use crate::{Address, Event};
 
 /// The least that a record is charged beyond its payload, for the fabric's own header and queue entry.
@@ -33,6 +34,8 @@ pub(super) struct Peers {
     pub(super) window: u32,
     /// What a record is charged beyond its payload.
     overhead: usize,
+    /// The most large deliveries that may wait for one peer.
+    pub(super) most_offers: u32,
     /// Peers whose send was refused by a limit on the whole port.
     crowded_out: Vec<(u32, Address)>,
 }
@@ -47,6 +50,7 @@ impl Peers {
             peers: (0..count).map(|_| Peer::default()).collect(),
             window,
             overhead,
+            most_offers: OFFERS_TO_PEER.min(records) as u32,
             crowded_out: Vec::new(),
         }
     }

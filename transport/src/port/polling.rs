@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, Nsecs, clock_gettime};
+
 use super::Port;
 use crate::Event;
 use crate::backend::{Backend, Fault};
@@ -23,19 +25,34 @@ pub(super) struct Pace {
     /// Whether an arrival ends a sleep.
     wakes: bool,
     polls: u32,
+    jiffy: Nsecs,
     /// When the clock was first read with no completion since.
     idle_since: Option<Instant>,
 }
 
 impl Pace {
     pub(super) fn new(wakes: bool) -> Self {
-        Self { wakes, polls: 0, idle_since: None }
+        Self { wakes, polls: 0, jiffy: 0, idle_since: None }
+    }
+
+    /// Whether the kernel's coarse clock has moved. It costs a few nanoseconds, so every call to `poll`
+    /// can ask, however long the program takes between them.
+    #[inline(always)]
+    fn jiffy_has_passed(&mut self) -> bool {
+        #[cfg(target_os = "linux")]
+        let jiffy = clock_gettime(ClockId::MonotonicCoarse).tv_nsec;
+        #[cfg(not(target_os = "linux"))]
+        let jiffy = clock_gettime(ClockId::Monotonic).tv_nsec >> 20;
+        std::mem::replace(&mut self.jiffy, jiffy) != jiffy
     }
 }
 
 impl<B: Backend> Port<B> {
     #[inline(always)]
     pub(super) fn next_event(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Fault> {
+        if self.pace.jiffy_has_passed() {
+            self.keep_time(Instant::now())?;
+        }
         let (mut start, mut spinning) = (None, true);
         loop {
             if let Some(event) = self.events.pop_front() {
@@ -64,7 +81,6 @@ impl<B: Backend> Port<B> {
             if busy {
                 (self.pace.idle_since, spinning) = (None, true);
             } else if self.bell.take(WOKEN) {
-                self.keep_time(Instant::now())?;
                 return Ok(None);
             }
             let hurried = timeout == Some(Duration::ZERO) || self.phase.next_wave.is_some();

@@ -73,6 +73,8 @@ impl<B: Backend> Port<B> {
     }
 
     pub(super) fn handle_cancel(&mut self, peer: u32, id: u32) -> Result<(), Fault> {
+        // Declining admits the request, so that it is answered like any other.
+        let _unseen = self.decline_request(peer, id)?;
         match self.served.open.iter().find(|(_, open)| (open.peer, open.id) == (peer, id)) {
             Some((_, open)) => self.answer(open.ticket, Err(Failure::Cancelled)),
             None => Ok(()),
