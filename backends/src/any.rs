@@ -43,6 +43,12 @@ macro_rules! forward {
     )*};
 }
 
+impl AnyPort {
+    pub(crate) fn give_cause(&mut self, cause: String) {
+        dispatch!(&mut self.0, port => port.give_cause(cause));
+    }
+}
+
 impl Transport for AnyPort {
     fn info(&self) -> &Info {
         dispatch!(&self.0, port => port.info())

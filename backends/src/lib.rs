@@ -30,9 +30,13 @@
 
 mod any;
 mod choice;
+#[doc(hidden)]
+pub mod raw;
 mod run;
+mod tuning;
 
 pub use any::AnyPort;
 pub use choice::Backend;
 pub use fabric_transport::*;
-pub use run::{Options, run};
+pub use run::{Options, is_launched, run};
+pub use tuning::Tuning;

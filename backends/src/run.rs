@@ -1,5 +1,6 @@
 //! From a process's start to its ports, and back.
 
+use std::fmt::Display;
 use std::sync::{Mutex, PoisonError};
 
 use fabric_launch::{Launcher, Place};
@@ -7,7 +8,7 @@ use fabric_transport::backend::Backend as Endpoint;
 use fabric_transport::{Config, Error, Port, Transport};
 
 use crate::any::Inner;
-use crate::{AnyPort, Backend};
+use crate::{AnyPort, Backend, Tuning};
 
 /// How to start a job. Start from the default and change fields.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,13 @@ pub struct Options {
     pub ranks: Option<u32>,
     /// The ports' choices and limits.
     pub config: Config,
+    /// Fills in the back end, provider and strategy of a job of several ranks, where they are left open.
+    pub tuning: Option<Tuning>,
+}
+
+/// Whether a launcher, or [`run`] itself, started this process as a rank of a job.
+pub fn is_launched() -> bool {
+    !matches!(fabric_launch::detect(), Ok(None))
 }
 
 /// The most ranks that are started on one machine.
@@ -33,14 +41,22 @@ const MOST_RANKS_HERE: u32 = 4096;
 ///
 /// A process can run one job on a fabric. If `body` fails on one port, all others fail too, and the
 /// first error is returned. Which back end was picked, and any warnings, go to `tracing`.
-pub fn run<T: Send, E: Send + From<Error>>(
+pub fn run<T: Send, E: Send + Display + From<Error>>(
     options: &Options,
     body: impl Fn(&mut AnyPort) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
-    let Options { backend, ranks, config } = options;
-    config.check()?;
+    options.config.check()?;
     let launched = fabric_launch::detect()?;
     let place = launched.as_ref().map(|(_, place)| *place);
+    let (mut options, is_several) =
+        (options.clone(), place.map_or(options.ranks > Some(1), |place| place.ranks != 1));
+    let spans_nodes = place.is_some_and(|place| !place.is_one_node());
+    let tuned = options
+        .tuning
+        .take()
+        .filter(|_| is_several)
+        .map(|tuning| tuning.apply(&mut options, spans_nodes));
+    let (tuned, Options { backend, ranks, config, .. }) = (tuned.transpose()?, &options);
     let (backend, reason) = backend.choose(place, config)?;
     if let Some(ranks) =
         ranks.filter(|ranks| place.is_none() && !(1..=MOST_RANKS_HERE).contains(ranks))
@@ -71,6 +87,7 @@ pub fn run<T: Send, E: Send + From<Error>>(
             .into());
         }
         if info.address.rank == 0 {
+            tuned.iter().for_each(|verdict| tracing::info!("{verdict}"));
             reason
                 .iter()
                 .for_each(|reason| tracing::info!("picked the {backend} back end: {reason}"));
@@ -151,7 +168,7 @@ fn in_job<T, E: From<Error>>(
 }
 
 /// Runs `body` on each port, the first on this thread.
-fn drive<T: Send, E: Send + From<Error>>(
+fn drive<T: Send, E: Send + Display + From<Error>>(
     ports: Vec<AnyPort>,
     body: &(impl Fn(&mut AnyPort) -> Result<T, E> + Sync),
 ) -> Result<Vec<T>, E> {
@@ -161,7 +178,8 @@ fn drive<T: Send, E: Send + From<Error>>(
     // A port is dropped, which fails the others, only after its own error has been kept.
     let one = |mut port: AnyPort| {
         let result = body(&mut port).and_then(|result| Ok(port.close().map(|()| result)?));
-        result.map_err(fail).ok()
+        // A launcher may end this process before it has spoken, so its peers repeat the cause.
+        result.inspect_err(|error| port.give_cause(error.to_string())).map_err(fail).ok()
     };
     let results: Vec<_> = std::thread::scope(|scope| {
         let mut ports = ports.into_iter();

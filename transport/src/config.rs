@@ -55,7 +55,7 @@ pub struct Config {
     pub request_bytes: usize,
     /// Large requests that a port can hold at once. Default: 4.
     pub request_buffers: usize,
-    /// Requests of a port that can be open at once. Default: 256.
+    /// Requests of a port that can be open at once. Default: 128.
     pub max_requests: usize,
     /// What all peers together may send a port unasked, of deliveries and again of requests. Each
     /// peer's share is at least 512 B and at most 64 KiB. Default: 8 MiB.
@@ -76,7 +76,7 @@ impl Default for Config {
             delivery_buffers: 16,
             request_bytes: 64 << 10,
             request_buffers: 4,
-            max_requests: 256,
+            max_requests: 128,
             unasked_bytes: 8 << 20,
             peer_timeout: Duration::from_secs(30),
             spin: Duration::from_micros(100),
@@ -116,10 +116,14 @@ impl Config {
         if self.receive == Some(Strategy::PerPeer) { INBOX_MOST } else { INBOX_PACKETS }
     }
 
-    /// The most receives that a port posts at once.
+    /// The most receives that a port posts at once, in a job of `ranks`.
     #[doc(hidden)]
-    pub fn max_receives(&self) -> usize {
-        self.inbox_packets() + self.max_requests + self.delivery_buffers + self.request_buffers
+    pub fn max_receives(&self, ranks: u32) -> usize {
+        let per_peer = INBOX_PER_PEER * (ranks * self.ports) as usize;
+        self.inbox_packets().min(per_peer.max(INBOX_PACKETS))
+            + self.max_requests
+            + self.delivery_buffers
+            + self.request_buffers
     }
 
     /// The most sends that a port posts at once.

@@ -92,12 +92,11 @@ impl Job {
         let fields = [terms.as_bytes()].into_iter().chain(addresses.iter().map(Vec::as_slice));
         let card = fields.map(hex::encode).collect::<Vec<_>>().join("-");
         self.directory().publish(&card).map_err(Error::Fabric)?;
-        self.directory().fence().map_err(Error::Config)?;
+        let unmet = |cause| Error::Config(format!("{cause}. Do all ranks run the same back end?"));
+        self.directory().fence().map_err(unmet)?;
         // If every rank agrees with the next, all agree, and no rank is asked by everyone.
         let (me, next) = (self.place.rank, (self.place.rank + 1) % self.place.ranks);
-        let theirs = self.field(next, 0).map_err(|cause| {
-            Error::Config(format!("{cause}. Do all ranks run the same back end?"))
-        })?;
+        let theirs = self.field(next, 0).map_err(unmet)?;
         if let Some(cause) = disagreement((me, terms), (next, &String::from_utf8_lossy(&theirs))) {
             return Err(Error::Config(cause));
         }

@@ -7,7 +7,9 @@
 mod endpoint;
 mod open;
 mod provider;
+mod raw;
 mod status;
 
 pub use endpoint::Endpoint;
 pub use open::{STRATEGIES, World, library};
+pub use raw::{RawEndpoint, Window};

@@ -150,6 +150,12 @@ impl World {
                 "MPI cannot end, since a port still has sends in flight".into(),
             ));
         }
+        if self.provider == "tcp" && !library().starts_with("Open MPI") {
+            // MPICH 4.0 on UCX's TCP hangs if one rank is still in an earlier call while another
+            // closes its endpoints.
+            SimpleCommunicator::world().barrier();
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
         // SAFETY: this is the thread that started MPI, and no request is active.
         unsafe { call!(MPI_Finalize()) }.map_err(Error::Fabric)
     }

@@ -59,6 +59,10 @@ pub(crate) fn choose(wanted: Option<&str>, one_node: bool, library: &str) -> Res
         )));
     };
     apply(settings, true);
+    if name == "tcp" && library.starts_with("Open MPI v4") {
+        // Its other components for windows need RDMA or shared memory.
+        apply(&[(c"OMPI_MCA_osc", c"pt2pt")], false);
+    }
     if one_node && ["shm", "tcp"].contains(&name) {
         apply(ONE_NODE, false);
     }

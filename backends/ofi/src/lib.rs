@@ -8,9 +8,11 @@
 mod endpoint;
 mod open;
 mod provider;
+mod raw;
 mod resources;
 mod status;
 
 pub use endpoint::Endpoint;
 pub use open::{library, open};
 pub use provider::{rdma_provider, strategies};
+pub use raw::RawEndpoint;

@@ -158,11 +158,11 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<(Info, 
     // SAFETY: it is an entry, and asking a provider for a mode that it does not need is allowed.
     unsafe {
         let (sends, receives) = ((*(*info.0).tx_attr).size, (*(*info.0).rx_attr).size);
-        if sends < config.max_sends() || receives < config.max_receives() {
+        if sends < config.max_sends() || receives < config.max_receives(place.ranks) {
             return Err(Error::Config(format!(
                 "{provider} queues {sends} sends and {receives} receives, and these limits need {} and {}",
                 config.max_sends(),
-                config.max_receives()
+                config.max_receives(place.ranks)
             )));
         }
         if forced("context") {

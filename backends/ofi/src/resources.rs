@@ -96,7 +96,7 @@ impl Resources {
             // An overrun is fatal, so there is an entry for all that can complete at once.
             let crowd = if multi_recv { 32 * PACKET_BYTES / SHORTEST_PACKET_BYTES } else { 0 };
             let mut queue = fi_cq_attr {
-                size: config.max_sends() + config.max_receives() + crowd,
+                size: config.max_sends() + config.max_receives(place.ranks) + crowd,
                 format: FI_CQ_FORMAT_TAGGED,
                 wait_obj: FI_WAIT_FD,
                 ..Default::default()

@@ -8,9 +8,11 @@ mod callbacks;
 mod endpoint;
 mod open;
 mod provider;
+mod raw;
 mod resources;
 mod status;
 
 pub use endpoint::Endpoint;
 pub use open::{STRATEGIES, library, open};
 pub use provider::rdma_provider;
+pub use raw::RawEndpoint;

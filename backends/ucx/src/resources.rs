@@ -138,7 +138,7 @@ impl Resources {
         Ok(self.endpoints[peer as usize])
     }
 
-    fn connect(&self, address: &[u8]) -> Result<ucp_ep_h, String> {
+    pub(crate) fn connect(&self, address: &[u8]) -> Result<ucp_ep_h, String> {
         let failures = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
         let params = ucp_ep_params_t {
             field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use fabric_backends::{Backend, Strategy};
+use fabric_backends::{Backend, Strategy, Tuning};
 use pentago_engine::{Codec, Deliveries, Schedule};
 use pentago_files::Level;
 use pentago_game::{Isa, Kernel};
@@ -82,6 +82,9 @@ pub(crate) struct Solve {
     /// How unexpected messages are received [default: announce]
     #[arg(long, value_name = "STRATEGY", ignore_case = true, value_parser = named::<Strategy>(), help_heading = "Fabric")]
     pub(crate) receive: Option<Strategy>,
+    /// Take the back end, provider and strategy from the results.json of `fabric-bench compare`
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| Tuning::read(path.as_ref()), help_heading = "Fabric")]
+    pub(crate) tuning: Option<Tuning>,
 
     /// Deal work to ranks by planes, which sends least, or by lines, as the original solver does
     #[arg(long, default_value_t, ignore_case = true, value_parser = named::<Schedule>(), help_heading = "Method")]

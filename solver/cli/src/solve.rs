@@ -34,6 +34,7 @@ pub(crate) fn run(arguments: &Solve) -> ExitCode {
     (options.backend, options.ranks) = (arguments.backend, arguments.ranks);
     (options.config.provider, options.config.receive) =
         (arguments.provider.clone(), arguments.receive);
+    options.tuning.clone_from(&arguments.tuning);
     pentago_engine::configure(&mut options.config);
     let code = match fabric_backends::run(&options, |port| rank(port, arguments, root)) {
         Ok(codes) => codes.into_iter().max().unwrap_or_default(),

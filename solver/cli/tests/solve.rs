@@ -228,6 +228,20 @@ fn a_cut_damaged_or_foreign_restart_file_is_refused() {
     }
 }
 
+#[test]
+fn a_tuning_chooses_for_several_ranks_only() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let winner =
+        r#"{"backend": "local", "provider": "shm", "receive": "wildcard", "one_node": true}"#;
+    fs::write(&file, format!(r#"{{"version": 1, "recommendation": {winner}}}"#)).unwrap();
+    let tuned = format!("90094444 --tuning {}", file.path().display());
+    has(&solve(&format!("{tuned} --ranks 2")).text, "receiving by wildcard");
+    has(&solve(&format!("{tuned} --ranks 2 --receive announce")).text, "receiving by announce");
+    has(&solve(&tuned).text, "receiving by announce");
+    fs::write(&file, "{").unwrap();
+    has(&refusal(&tuned), "no results of `fabric-bench compare`");
+}
+
 fn fabric_agrees_with_one_process(backend: &str) {
     let plain = solve(&format!("{ROOT} --save 32 --level 1"));
     for variant in [

@@ -5,12 +5,14 @@
 //! `rank * ports + port`.
 #![allow(unsafe_code)]
 
+mod raw;
 mod support;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{Error, Strategy};
+pub use raw::{Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
 pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
 
 /// The largest packet. It is below the size at which providers turn to rendezvous.

@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
+
 use super::Port;
 use crate::backend::{Backend, Fault};
 use crate::wire::{Kind, Record};
@@ -71,7 +73,7 @@ impl<B: Backend> Port<B> {
     pub(super) fn tick(&mut self, now: Instant) -> Result<(), Fault> {
         self.watch.next_tick = now + self.watch.tick;
         self.repeat_cancels()?;
-        let neighbours: Vec<_> = self.tree.neighbours().collect();
+        let neighbours: ArrayVec<_, 33> = self.tree.neighbours().collect();
         let is_behind = self.link.has_unread() && !self.closing.is_quiet();
         for peer in 0..self.size {
             let (sending, state) = (self.link.is_sending_to(peer), self.peers.get(peer));

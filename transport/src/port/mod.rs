@@ -96,6 +96,11 @@ impl<B: Backend> Port<B> {
         Ok(port)
     }
 
+    /// Fails the port, so that when it is dropped the other ranks learn this cause.
+    pub fn give_cause(&mut self, cause: String) {
+        self.failure.get_or_insert(Error::Usage(cause));
+    }
+
     #[inline]
     fn address(&self, peer: u32) -> Address {
         match self.info.ports {

@@ -1,0 +1,174 @@
+//! MPI with none of the protocol, as the baseline of benchmarks. It is for use while a port is open.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use fabric_transport::backend::{Pending, Raw, RawMemory};
+use mpi::ffi::{self, MPI_Request, MPI_Win};
+
+use crate::status::{call, check};
+
+/// Sends and receives on `MPI_COMM_WORLD`.
+pub struct RawEndpoint {
+    memory: RawMemory,
+    synchronous: bool,
+    /// Sends, then receives, each oldest first from its `next`.
+    requests: [(Vec<MPI_Request>, usize); 2],
+}
+
+impl RawEndpoint {
+    /// With `synchronous`, sends are `MPI_Issend`.
+    ///
+    /// # Safety
+    /// MPI runs, and this thread may call it, for as long as the endpoint is used.
+    pub unsafe fn new(memory: RawMemory, synchronous: bool) -> Self {
+        Self { memory, synchronous, requests: Default::default() }
+    }
+}
+
+impl Raw for RawEndpoint {
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn set_addresses(&mut self, _: Vec<Vec<u8>>) {}
+
+    fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String> {
+        let (start, len) = (self.memory.start(&bytes).cast(), bytes.len() as c_int);
+        let send = if self.synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
+        // SAFETY: the memory is out of reach while the send is counted as pending.
+        unsafe {
+            let (mut request, kind, world) =
+                (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD);
+            check(
+                "MPI_Isend",
+                send(start, len, kind, peer as c_int, tag as c_int, world, &mut request),
+            )?;
+            self.requests[0].0.push(request);
+            self.memory.pending().sends += 1;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String> {
+        let (start, len) = (self.memory.start(&bytes).cast(), bytes.len() as c_int);
+        // SAFETY: the memory is out of reach while the receive is counted as pending.
+        unsafe {
+            let (mut request, source) =
+                (ffi::RSMPI_REQUEST_NULL, peer.map_or(ffi::RSMPI_ANY_SOURCE, |p| p as c_int));
+            call!(MPI_Irecv(
+                start,
+                len,
+                ffi::RSMPI_UINT8_T,
+                source,
+                tag as c_int,
+                ffi::RSMPI_COMM_WORLD,
+                &mut request
+            ))?;
+            self.requests[1].0.push(request);
+            self.memory.pending().receives += 1;
+        }
+        Ok(())
+    }
+
+    /// Requests are tested in order, as `MPI_Wait` on each would. The oldest receives may be ones that
+    /// a benchmark leaves idle, so a long list that does not move is tested whole.
+    fn progress(&mut self) -> Result<Pending, String> {
+        let mut left = [0; 2];
+        for ((requests, next), left) in self.requests.iter_mut().zip(&mut left) {
+            let (before, mut done) = (*next, 1);
+            // SAFETY: these are active requests, or null ones, and `indices` has room for all.
+            unsafe {
+                while done != 0 && *next < requests.len() {
+                    call!(MPI_Test(&mut requests[*next], &mut done, ffi::RSMPI_STATUS_IGNORE))?;
+                    *next += usize::from(done != 0);
+                }
+                if *next == before && requests.len() - *next > 1 {
+                    let mut indices =
+                        MaybeUninit::<[c_int; fabric_transport::backend::RAW_PENDING]>::uninit();
+                    let (rest, statuses) = (&mut requests[*next..], ffi::RSMPI_STATUSES_IGNORE);
+                    call!(MPI_Testsome(
+                        rest.len() as c_int,
+                        rest.as_mut_ptr(),
+                        &mut done,
+                        indices.as_mut_ptr().cast(),
+                        statuses
+                    ))?;
+                }
+                if done > 0 || *next > 64 {
+                    requests.retain(|request| request.0 != ffi::RSMPI_REQUEST_NULL.0);
+                    *next = 0;
+                }
+            }
+            *left = requests.len() - *next;
+        }
+        let pending = Pending { sends: left[0], receives: left[1] };
+        // SAFETY: that is what the lists hold.
+        unsafe { *self.memory.pending() = pending };
+        Ok(pending)
+    }
+
+    fn memory(&mut self) -> &mut RawMemory {
+        &mut self.memory
+    }
+}
+
+/// A window of words on `MPI_COMM_WORLD`. All ranks make it, step it and drop it together.
+pub struct Window {
+    window: MPI_Win,
+    start: *mut u64,
+    words: usize,
+}
+
+impl Window {
+    /// # Safety
+    /// MPI runs, and this thread may call it, until the window is dropped.
+    pub unsafe fn new(words: usize) -> Result<Self, String> {
+        let (mut window, mut start) = (MaybeUninit::uninit(), std::ptr::null_mut::<u64>());
+        // SAFETY: the caller's duty. MPI fills in both outputs.
+        unsafe {
+            let (info, world, base) =
+                (ffi::RSMPI_INFO_NULL, ffi::RSMPI_COMM_WORLD, (&raw mut start).cast());
+            call!(MPI_Win_allocate((8 * words) as _, 8, info, world, base, window.as_mut_ptr()))?;
+            start.write_bytes(0, words);
+            Ok(Self { window: window.assume_init(), start, words })
+        }
+    }
+
+    /// Puts `data` at word `at` of each target's window, between two fences. Returns this rank's.
+    pub fn step(
+        &mut self,
+        data: &[u64],
+        at: usize,
+        targets: impl Iterator<Item = u32>,
+    ) -> Result<&[u64], String> {
+        assert!(at + data.len() <= self.words);
+        // SAFETY: `data` outlives the second fence, after which no rank writes until the next step.
+        unsafe {
+            let (len, kind) = (data.len() as c_int, ffi::RSMPI_UINT64_T);
+            call!(MPI_Win_fence(0, self.window))?;
+            for target in targets {
+                call!(MPI_Put(
+                    data.as_ptr().cast(),
+                    len,
+                    kind,
+                    target as c_int,
+                    at as _,
+                    len,
+                    kind,
+                    self.window
+                ))?;
+            }
+            call!(MPI_Win_fence(0, self.window))?;
+            Ok(std::slice::from_raw_parts(self.start, self.words))
+        }
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: the window is open, and no put is pending.
+        unsafe { ffi::MPI_Win_free(&mut self.window) };
+    }
+}

@@ -1,0 +1,44 @@
+//! The libraries under a port with none of the protocol, for benchmarks. No part of the public interface.
+#![allow(unsafe_code)]
+
+#[cfg(feature = "mpi")]
+pub use fabric_mpi::Window;
+use fabric_transport::backend::{Raw, RawMemory};
+use fabric_transport::{Config, Error};
+
+use crate::AnyPort;
+use crate::any::Inner;
+
+/// An endpoint of the library under `port`, unless that is the local back end.
+///
+/// # Safety
+/// It is used only on the port's thread, while the port is open.
+#[allow(unused_variables, reason = "the build may have no fabric")]
+pub unsafe fn open(
+    port: &AnyPort,
+    config: &Config,
+    bytes: usize,
+    synchronous: bool,
+) -> Result<Option<Box<dyn Raw>>, Error> {
+    let memory = RawMemory::new(bytes)?;
+    let info = fabric_transport::Transport::info(port);
+    let rank_on_node = fabric_launch::detect()?.map_or(0, |(_, place)| place.rank_on_node);
+    let place = fabric_launch::Place {
+        rank: info.address.rank,
+        ranks: info.ranks,
+        rank_on_node,
+        ranks_on_node: info.ranks_on_node,
+    };
+    Ok(match port.0 {
+        Inner::Local(_) => None,
+        #[cfg(feature = "mpi")]
+        Inner::Mpi(_) => {
+            // SAFETY: the caller's duty.
+            Some(Box::new(unsafe { fabric_mpi::RawEndpoint::new(memory, synchronous) }))
+        }
+        #[cfg(feature = "ofi")]
+        Inner::Ofi(_) => Some(Box::new(fabric_ofi::RawEndpoint::new(memory, config, place)?)),
+        #[cfg(feature = "ucx")]
+        Inner::Ucx(_) => Some(Box::new(fabric_ucx::RawEndpoint::new(memory, config, place)?)),
+    })
+}

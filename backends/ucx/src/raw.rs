@@ -1,0 +1,136 @@
+//! UCX with none of the protocol, as the baseline of benchmarks.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ops::Range;
+
+use fabric_launch::Place;
+use fabric_transport::backend::{Pending, Raw, RawMemory, raw_bits};
+use fabric_transport::{Config, Error, Strategy};
+use ucx_sys::*;
+
+use crate::provider;
+use crate::resources::Resources;
+use crate::status::{check, request};
+
+/// Operations whose callback has run, and the last status that was not good.
+type Ended = Cell<(Pending, ucs_status_t)>;
+
+/// Tagged messages on a worker with the settings that a port would use.
+pub struct RawEndpoint {
+    resources: Resources,
+    memory: RawMemory,
+    region: ucp_mem_h,
+    rank: u32,
+    addresses: Vec<Vec<u8>>,
+    ended: &'static Ended,
+}
+
+unsafe extern "C" fn end<const RECEIVE: bool>(
+    request: *mut c_void,
+    status: ucs_status_t,
+    ended: *mut c_void,
+) {
+    // SAFETY: the operation was posted with the counter, and its request is freed only here.
+    let ended = unsafe {
+        ucp_request_free(request);
+        &*ended.cast::<Ended>()
+    };
+    let (Pending { sends, receives }, worst) = ended.get();
+    ended.set((
+        Pending { sends: sends + usize::from(!RECEIVE), receives: receives + usize::from(RECEIVE) },
+        worst.min(status),
+    ));
+}
+
+unsafe extern "C" fn received(
+    request: *mut c_void,
+    status: ucs_status_t,
+    _: *const ucp_tag_recv_info_t,
+    ended: *mut c_void,
+) {
+    // SAFETY: the arguments are passed on as they came.
+    unsafe { end::<true>(request, status, ended) }
+}
+
+impl RawEndpoint {
+    /// Opens a worker beside the rank's ports.
+    pub fn new(mut memory: RawMemory, config: &Config, place: Place) -> Result<Self, Error> {
+        let settings = provider::settings(config.provider.as_deref(), place);
+        let mut resources = Resources::new(&settings, place.ranks, Strategy::Announce, false)
+            .map_err(Error::Fabric)?;
+        let (start, len) = (memory.start(&(0..0)), memory.bytes().len());
+        // SAFETY: the worker is closed before `memory` is dropped, or never progressed again.
+        let region = unsafe { resources.register(start, len) }.map_err(Error::Fabric)?;
+        Ok(Self {
+            resources,
+            memory,
+            region,
+            rank: place.rank,
+            addresses: Vec::new(),
+            ended: Box::leak(Box::default()),
+        })
+    }
+
+    #[inline]
+    fn param(&self, cb: ucp_request_param_t__bindgen_ty_1) -> ucp_request_param_t {
+        let op_attr_mask =
+            UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMH;
+        let user_data = std::ptr::from_ref(self.ended).cast_mut().cast();
+        ucp_request_param_t { op_attr_mask, cb, user_data, memh: self.region, ..Default::default() }
+    }
+}
+
+impl Raw for RawEndpoint {
+    fn address(&self) -> Vec<u8> {
+        self.resources.address().unwrap_or_default()
+    }
+
+    fn set_addresses(&mut self, addresses: Vec<Vec<u8>>) {
+        self.addresses = addresses;
+    }
+
+    fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String> {
+        if self.resources.endpoints[peer as usize].is_null() {
+            self.resources.endpoints[peer as usize] =
+                self.resources.connect(&self.addresses[peer as usize])?;
+        }
+        let (to, start) =
+            (self.resources.endpoints[peer as usize], self.memory.start(&bytes).cast());
+        let param = self.param(ucp_request_param_t__bindgen_ty_1 { send: Some(end::<false>) });
+        // SAFETY: the memory is out of reach while the send is counted as pending.
+        unsafe {
+            let result =
+                ucp_tag_send_nbx(to, start, bytes.len(), raw_bits(Some(self.rank), tag).0, &param);
+            self.memory.pending().sends += usize::from(request("a send", result)?.is_some());
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String> {
+        let ((bits, ignore), start) = (raw_bits(peer, tag), self.memory.start(&bytes).cast());
+        let param = self.param(ucp_request_param_t__bindgen_ty_1 { recv: Some(received) });
+        // SAFETY: as for a send.
+        unsafe {
+            let result =
+                ucp_tag_recv_nbx(self.resources.worker, start, bytes.len(), bits, !ignore, &param);
+            self.memory.pending().receives += usize::from(request("a receive", result)?.is_some());
+        }
+        Ok(())
+    }
+
+    fn progress(&mut self) -> Result<Pending, String> {
+        // SAFETY: the worker is open, and the callbacks have counted what has ended.
+        unsafe {
+            ucp_worker_progress(self.resources.worker);
+            let ((ended, status), pending) = (self.ended.take(), self.memory.pending());
+            (pending.sends, pending.receives) =
+                (pending.sends - ended.sends, pending.receives - ended.receives);
+            check("a transfer", status).map(|()| *pending)
+        }
+    }
+
+    fn memory(&mut self) -> &mut RawMemory {
+        &mut self.memory
+    }
+}

@@ -1,0 +1,143 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use fabric_backends::{Backend, Strategy};
+
+use crate::bench::LARGEST;
+
+/// Measures what wildcard receives, connections, threads and registration cost on each fabric.
+///
+/// A scenario joins the job of mpirun, mpiexec or srun, or starts its own ranks on this machine.
+/// Exit status: 0 done, 1 a failure, 2 a wrong call.
+#[derive(Parser)]
+#[command(version)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// List this build's back ends, with their providers and strategies
+    Info {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run every scenario on every back end, and write report.html and results.json
+    Compare(Compare),
+    #[command(flatten)]
+    Scenario(Scenario),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Scenario {
+    /// Round trip of a request and its response, from 8 B to 4 MiB
+    Pingpong(Job),
+    /// Bandwidth of deliveries, from 8 B to 4 MiB
+    Stream(Job),
+    /// What a receive strategy costs over exactly pre-posted receives
+    Wildcard(Job),
+    /// Start-up, and first contact against later contact
+    Connect(Connect),
+    /// Small messages a second, as peers grow
+    Rate(Job),
+    /// Whether disjoint pairs slow each other
+    Pairs(Job),
+    /// A hash shuffle of acknowledged 128 KB buffers, by threads
+    Shuffle(Job),
+    /// Sparse exchange with unknown neighbours, against MPI_Put
+    Exchange(Job),
+    /// A registered pool against fresh buffers
+    Register(Job),
+    /// Ways for a worker to reach the transport's thread, and what that thread costs
+    Wakeup(Job),
+    /// The solver's mix of messages at 70% of the bandwidth
+    Pentago(Job),
+}
+
+#[derive(Args)]
+pub(crate) struct Job {
+    /// auto, local, mpi, ofi or ucx
+    #[arg(long, default_value_t)]
+    pub(crate) backend: Backend,
+    /// shm, tcp, or one of the fabric library's own names
+    #[arg(long)]
+    pub(crate) provider: Option<String>,
+    /// announce, wildcard, probe, per-peer, multi-recv or active-message
+    #[arg(long, value_name = "STRATEGY", value_parser = strategy)]
+    pub(crate) receive: Option<Strategy>,
+    /// Ranks to start on this machine [default: what the scenario needs]
+    #[arg(long, value_name = "N")]
+    pub(crate) ranks: Option<u32>,
+    /// Threads a rank: those that shuffle, or the busy workers of wakeup and pentago
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
+    pub(crate) threads: u32,
+    /// Measure this size of message only
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=LARGEST as i64))]
+    pub(crate) bytes: Option<u32>,
+    /// Take fewer and shorter repeats
+    #[arg(long)]
+    pub(crate) quick: bool,
+    /// Print one JSON object a figure
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Add this cost, such as 5us, to each match of wildcard or each first contact of connect, to see
+    /// that the scenario finds it
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub(crate) plant: Option<Duration>,
+    /// A metric, and the socket on which criterion asks for runs of it
+    #[arg(long, hide = true, num_args = 2)]
+    pub(crate) driven: Vec<String>,
+}
+
+fn strategy(text: &str) -> Result<Strategy, &'static str> {
+    text.trim().parse().map_err(|_| "`fabric-bench info` lists the strategies")
+}
+
+#[derive(Args)]
+pub(crate) struct Connect {
+    #[command(flatten)]
+    pub(crate) job: Job,
+    /// Who talks to whom. A job has only one first contact, so each needs its own
+    #[arg(long, value_enum, default_value_t = Pattern::AllToAll)]
+    pub(crate) pattern: Pattern,
+    /// Connect ahead of time
+    #[arg(long)]
+    pub(crate) ahead: bool,
+    /// Use the library directly
+    #[arg(long, conflicts_with = "ahead")]
+    pub(crate) raw: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Pattern {
+    /// The ranks before and after, in a ring
+    Neighbours,
+    /// Every rank to every other
+    AllToAll,
+    /// 32 KB from a root that changes to every other rank
+    FanOut,
+}
+
+#[derive(Args)]
+pub(crate) struct Compare {
+    /// The folder for results.json and report.html. Results that are there already are merged in
+    #[arg(long, value_name = "DIR")]
+    pub(crate) out: PathBuf,
+    /// Take fewer and shorter repeats
+    #[arg(long)]
+    pub(crate) quick: bool,
+    /// Start each case through this command, such as 'srun -N64', rather than on this machine
+    #[arg(long, value_name = "COMMAND")]
+    pub(crate) launcher: Option<String>,
+    /// Stop after this long. The most telling cases come first
+    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = humantime::parse_duration)]
+    pub(crate) budget: Duration,
+    /// Give up on a case after this long
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
+    pub(crate) timeout: Duration,
+}

@@ -1,0 +1,187 @@
+//! One port's part in a scenario, and the loops that scenarios share.
+
+use std::time::{Duration, Instant};
+
+use fabric_backends::backend::Raw;
+use fabric_backends::{
+    Address, AnyPort, Collective, Config, Delivery, Error, Event, Payload, Pool, SendError, Shared,
+    Transport,
+};
+
+use crate::arguments::Job;
+use crate::record::{self, Record};
+
+pub(crate) const LARGEST: usize = 4 << 20;
+
+pub(crate) type Outcome<T = ()> = Result<T, Error>;
+
+pub(crate) struct Bench<'a> {
+    pub(crate) port: &'a mut AnyPort,
+    pub(crate) job: &'a Job,
+    pub(crate) config: &'a Config,
+    pub(crate) raw: Option<Box<dyn Raw>>,
+    pub(crate) rank: u32,
+    pub(crate) ranks: u32,
+    /// What all records of this job have in common.
+    pub(crate) template: Record,
+    /// The times of single operations in the run in hand, in seconds.
+    pub(crate) samples: Vec<f64>,
+    /// The data that every message carries.
+    pub(crate) data: Shared,
+}
+
+pub(crate) fn pattern() -> Outcome<Shared> {
+    let mut buffer = Pool::new(LARGEST, 1)?.take().expect("a new pool has a buffer");
+    buffer
+        .iter_mut()
+        .zip(1u32..)
+        .for_each(|(byte, i)| *byte = (i.wrapping_mul(0x9e37_79b1) >> 24) as u8 | 1);
+    Ok(buffer.freeze())
+}
+
+pub(crate) fn ensure(holds: bool) -> Outcome {
+    if holds {
+        Ok(())
+    } else {
+        Err(Error::Fabric("the data that arrived is not what was sent".into()))
+    }
+}
+
+pub(crate) fn spin(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {}
+}
+
+/// A number that looks random, and that every rank can work out.
+pub(crate) fn hash(a: u64, b: u64) -> u64 {
+    (a.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ b).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32
+}
+
+pub(crate) fn resident_kib() -> f64 {
+    let pages = std::fs::read_to_string("/proc/self/statm")
+        .ok()
+        .and_then(|text| text.split(' ').nth(1)?.parse().ok());
+    pages.unwrap_or(0.0) * rustix::param::page_size() as f64 / 1024.0
+}
+
+impl Bench<'_> {
+    pub(crate) fn is_first(&self) -> bool {
+        self.port.info().address == 0.into()
+    }
+
+    /// The size that was asked for, or else all of `usual`.
+    pub(crate) fn sizes(&self, usual: &[usize]) -> Vec<usize> {
+        self.job.bytes.map_or_else(|| usual.into(), |bytes| vec![bytes as usize])
+    }
+
+    #[inline]
+    pub(crate) fn payload(&self, bytes: usize) -> Payload {
+        Payload::inline(&self.data[..bytes]).unwrap_or_else(|| self.data.slice(0..bytes).into())
+    }
+
+    /// Checks a payload's length and both its ends, and with `whole` every byte.
+    #[inline]
+    pub(crate) fn check(&self, payload: &[u8], bytes: usize, whole: bool) -> Outcome {
+        let sent = &self.data[..bytes];
+        ensure(
+            payload.len() == bytes
+                && (payload.first(), payload.last()) == (sent.first(), sent.last())
+                && (!whole || payload == sent),
+        )
+    }
+
+    #[inline]
+    pub(crate) fn next(&mut self) -> Outcome<Event> {
+        loop {
+            if let Some(event) = self.port.poll(None)? {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// Delivers, and hands what comes to `handle` while the window is full.
+    #[inline]
+    pub(crate) fn deliver(
+        &mut self,
+        to: Address,
+        mut delivery: Delivery,
+        handle: &mut impl FnMut(&mut Self, Event) -> Outcome,
+    ) -> Outcome {
+        loop {
+            match self.port.deliver(to, delivery) {
+                Err(SendError::Full(back)) => delivery = back,
+                sent => return Ok(sent?),
+            }
+            let event = self.next()?;
+            handle(self, event)?;
+        }
+    }
+
+    /// Ends the phase, handing what comes to `handle`, and begins the next.
+    #[inline]
+    pub(crate) fn finish(
+        &mut self,
+        handle: &mut impl FnMut(&mut Self, Event) -> Outcome,
+    ) -> Outcome {
+        self.port.finish()?;
+        loop {
+            match self.next()? {
+                Event::Finished => return self.port.begin(),
+                event => handle(self, event)?,
+            }
+        }
+    }
+
+    /// Waits for all ports. Nothing that they send afterwards is seen before this returns.
+    pub(crate) fn barrier(&mut self) -> Outcome {
+        self.finish(&mut ignore)
+    }
+
+    /// The greatest `value` of any port.
+    pub(crate) fn max(&mut self, value: u64) -> Outcome<u64> {
+        self.port.collect(Collective::Max, &[value])?;
+        let greatest = loop {
+            if let Event::Collected(values) = self.next()? {
+                break values[0];
+            }
+        };
+        self.barrier().map(|()| greatest)
+    }
+
+    pub(crate) fn record(
+        &self,
+        bytes: usize,
+        case: &str,
+        metric: &str,
+        unit: &str,
+        value: f64,
+    ) -> Record {
+        Record {
+            bytes,
+            case: case.into(),
+            metric: metric.into(),
+            unit: unit.into(),
+            value,
+            ..self.template.clone()
+        }
+    }
+
+    pub(crate) fn emit(&self, record: &Record) {
+        if self.is_first() && self.job.driven.is_empty() {
+            record::print(&if self.job.json {
+                serde_json::json!(record).to_string()
+            } else {
+                record.to_string()
+            });
+        }
+    }
+
+    /// Reports a figure that has no repeats.
+    pub(crate) fn note(&self, bytes: usize, case: &str, metric: &str, unit: &str, value: f64) {
+        self.emit(&self.record(bytes, case, metric, unit, value));
+    }
+}
+
+pub(crate) fn ignore(_: &mut Bench<'_>, _: Event) -> Outcome {
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! The baseline: the library under the port, used directly.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use fabric_backends::backend::{Pending, Raw};
+use fabric_backends::{Delivery, Error, Event, Transport};
+
+use crate::bench::{Bench, LARGEST, Outcome, ensure};
+
+/// The pattern, and then room to receive.
+const MEMORY_BYTES: usize = 3 * LARGEST;
+pub(crate) const DATA: u32 = 1;
+const CREDIT: u32 = 2;
+
+/// The library's calls, with the pattern as every message.
+pub(crate) struct Direct<'a>(&'a mut dyn Raw);
+
+impl Direct<'_> {
+    /// Where the receive of this number lands. Receives take turns among as many slots as `window`.
+    #[inline]
+    pub(crate) fn slot(bytes: usize, number: u64, window: usize) -> Range<usize> {
+        let stride = bytes.next_multiple_of(64);
+        let start = LARGEST + (number as usize % window.min(2 * LARGEST / stride)) * stride;
+        start..start + bytes
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Outcome {
+        self.0.send(peer, tag, bytes).map_err(Error::Fabric)
+    }
+
+    #[inline]
+    pub(crate) fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Outcome {
+        self.0.receive(peer, tag, bytes).map_err(Error::Fabric)
+    }
+
+    /// Drives the library, once at least, until `done`. It yields as a port does.
+    #[inline]
+    pub(crate) fn until(&mut self, done: impl Fn(Pending) -> bool) -> Outcome<Pending> {
+        let mut polls = 0u32;
+        loop {
+            let pending = self.0.progress().map_err(Error::Fabric)?;
+            if done(pending) {
+                return Ok(pending);
+            }
+            polls += 1;
+            if polls > 300 {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    pub(crate) fn drain(&mut self) -> Outcome {
+        self.until(|pending| pending == Pending::default()).map(drop)
+    }
+
+    /// Checks that the first slot holds the pattern, and clears it. Nothing may be pending.
+    pub(crate) fn check(&mut self, bytes: usize) -> Outcome {
+        let (sent, received) = self.0.memory().bytes().split_at_mut(LARGEST);
+        ensure(sent[..bytes] == received[..bytes])?;
+        received[..bytes].fill(0);
+        Ok(())
+    }
+}
+
+impl Bench<'_> {
+    /// Opens the baseline's endpoint, and tells every rank its address.
+    #[allow(unsafe_code)]
+    pub(crate) fn open_raw(&mut self, synchronous: bool) -> Outcome {
+        // SAFETY: the bench is dropped on the port's thread, before the port closes.
+        let raw = unsafe {
+            fabric_backends::raw::open(self.port, self.config, MEMORY_BYTES, synchronous)
+        }?;
+        let Some(mut raw) = raw else { return Ok(()) };
+        raw.memory().bytes()[..LARGEST].copy_from_slice(&self.data);
+        let (own, mut addresses) = (raw.address(), vec![Vec::new(); self.ranks as usize]);
+        let mut keep = |_: &mut Self, event| {
+            if let Event::Delivery { from, payload, .. } = event {
+                addresses[from.rank as usize] = payload.to_vec();
+            }
+            Ok(())
+        };
+        let mut card =
+            fabric_backends::Pool::new(own.len(), 1)?.take().expect("a new pool has a buffer");
+        card.copy_from_slice(&own);
+        let card = card.freeze();
+        for rank in (0..self.ranks).filter(|_| !own.is_empty()) {
+            self.deliver(rank.into(), Delivery::new(card.clone()), &mut keep)?;
+        }
+        self.finish(&mut keep)?;
+        raw.set_addresses(addresses);
+        self.raw = Some(raw);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn direct(&mut self) -> Direct<'_> {
+        Direct(self.raw.as_deref_mut().expect("raw variants run only where there is a library"))
+    }
+
+    /// Ends a raw run. A peer may still need this rank's library to move, so both are driven.
+    pub(crate) fn leave_raw(&mut self) -> Outcome {
+        self.direct().drain()?;
+        self.port.finish()?;
+        while !matches!(self.port.poll(Some(Duration::from_micros(20)))?, Some(Event::Finished)) {
+            self.direct().drain()?;
+        }
+        self.port.begin()
+    }
+
+    /// Rank 0 sends `rounds` messages to each of ranks 1 to `peers` in turn, into pre-posted receives.
+    /// A receiver reposts half its window at a time and says so, and the other half keeps the pipe full.
+    pub(crate) fn raw_stream(
+        &mut self,
+        bytes: usize,
+        peers: u32,
+        rounds: u64,
+    ) -> Outcome<(Duration, u64)> {
+        let half = ((512 << 10) / bytes).min(256 / peers as usize).clamp(1, 128);
+        let (rank, batches, start) = (self.rank, rounds.div_ceil(half as u64), Instant::now());
+        let (mut raw, credit) = (self.direct(), 3 * LARGEST - 1..3 * LARGEST);
+        for batch in 0..batches + 2 {
+            let posts = if batch < batches { half as u64 } else { 0 };
+            if rank == 0 {
+                (1..=peers).try_for_each(|peer| raw.receive(Some(peer), CREDIT, credit.clone()))?;
+                raw.until(|pending| {
+                    pending.receives == 0 && pending.sends <= half * peers as usize
+                })?;
+                (0..posts).try_for_each(|_| {
+                    (1..=peers).try_for_each(|peer| raw.send(peer, DATA, 0..bytes))
+                })?;
+            } else if rank <= peers {
+                raw.until(|pending| pending.receives <= if batch <= batches { half } else { 0 })?;
+                (0..posts).try_for_each(|i| {
+                    raw.receive(Some(0), DATA, Direct::slot(bytes, batch * posts + i, 2 * half))
+                })?;
+                raw.send(0, CREDIT, 0..1)?;
+            }
+        }
+        let time = start.elapsed();
+        self.leave_raw()?;
+        if (1..=peers).contains(&rank) {
+            self.direct().check(bytes)?;
+        }
+        Ok((time, batches * half as u64 * u64::from(peers)))
+    }
+}

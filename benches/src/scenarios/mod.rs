@@ -1,0 +1,120 @@
+//! The scenarios, and the job that each runs in.
+
+mod connect;
+mod exchange;
+mod pentago;
+mod pingpong;
+mod register;
+mod shuffle;
+mod stream;
+mod wakeup;
+mod wildcard;
+
+use std::time::{Duration, Instant};
+
+use fabric_backends::{Error, Options, Transport};
+
+use crate::arguments::Scenario;
+use crate::bench::{self, Bench, LARGEST, Outcome};
+use crate::record::{self, Record};
+
+type Body<'a> = &'a (dyn Fn(&mut Bench<'_>) -> Outcome + Sync);
+
+/// Gives this thread the core of that number, if it may run on more than one.
+fn pin(index: u32) {
+    #[cfg(target_os = "linux")]
+    if let Ok(allowed) = rustix::thread::sched_getaffinity(None) {
+        let cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+        let mut own = rustix::thread::CpuSet::new();
+        cores.cycle().skip(index as usize).take(1).for_each(|core| own.set(core));
+        _ = rustix::thread::sched_setaffinity(None, &own);
+    }
+}
+
+pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
+    // The name, the job, the usual ranks, the least ranks, and the ports.
+    let (name, job, [usual, least, ports], body): (_, _, _, Body<'_>) = match scenario {
+        Scenario::Pingpong(job) => ("pingpong", job, [2, 2, 1], &pingpong::run),
+        Scenario::Stream(job) => ("stream", job, [2, 2, 1], &stream::bandwidth),
+        Scenario::Rate(job) => ("rate", job, [2, 2, 1], &stream::rate),
+        Scenario::Pairs(job) => ("pairs", job, [4, 2, 1], &stream::pairs),
+        Scenario::Wildcard(job) => ("wildcard", job, [2, 2, 1], &wildcard::run),
+        Scenario::Connect(how) => {
+            ("connect", &how.job, [6, 3, 1], &|bench| connect::run(bench, how, started))
+        }
+        Scenario::Shuffle(job) => ("shuffle", job, [2, 1, job.threads], &shuffle::run),
+        Scenario::Exchange(job) => ("exchange", job, [2, 2, 1], &exchange::run),
+        Scenario::Register(job) => ("register", job, [2, 2, 1], &register::run),
+        Scenario::Wakeup(job) => ("wakeup", job, [1, 1, 2], &wakeup::run),
+        Scenario::Pentago(job) => ("pentago", job, [2, 2, 1], &pentago::run),
+    };
+    let mut options = Options::default();
+    (options.backend, options.ranks) =
+        (job.backend, job.ranks.or((!fabric_backends::is_launched()).then_some(usual)));
+    let config = &mut options.config;
+    (config.provider, config.receive, config.ports) = (job.provider.clone(), job.receive, ports);
+    // A port is not polled during a raw run, or while criterion thinks.
+    (config.delivery_bytes, config.request_bytes, config.peer_timeout) =
+        (LARGEST, LARGEST, Duration::from_secs(600));
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+
+    let ran = fabric_backends::run(&options, |port| {
+        let info = port.info().clone();
+        if info.ranks < least {
+            return Err(Error::Config(format!(
+                "{name} needs {least} ranks at least, and has {}",
+                info.ranks
+            )));
+        }
+        // A launcher that has bound this rank to fewer cores than the machine has, has made room for it.
+        let machine = std::fs::read_to_string("/proc/cpuinfo")
+            .map_or(cores, |text| text.matches("processor").count() as u32);
+        let is_bound = fabric_backends::is_launched() && cores < machine;
+        let oversubscribed = info.ranks_on_node * ports > if is_bound { machine } else { cores };
+        if !oversubscribed && !["wakeup", "shuffle"].contains(&name) {
+            pin(info.address.rank % info.ranks_on_node);
+        }
+        let template = Record {
+            scenario: name.into(),
+            backend: info.backend.into(),
+            provider: job.provider.clone().unwrap_or("default".into()),
+            strategy: info.strategy.to_string(),
+            ranks: info.ranks,
+            threads: job.threads,
+            library: format!("{}, {}", info.library, info.provider),
+            one_node: info.ranks == info.ranks_on_node,
+            oversubscribed,
+            ..Record::default()
+        };
+        if info.address == 0.into() && !job.json && job.driven.is_empty() {
+            let crowd = if oversubscribed { ", oversubscribed: go by processor time" } else { "" };
+            record::print(&format!(
+                "{name} on {} ({}), {} ranks, receiving by {}{crowd}",
+                info.backend, template.library, info.ranks, info.strategy
+            ));
+        }
+        let (config, rank, ranks) = (&options.config, info.address.rank, info.ranks);
+        body(&mut Bench {
+            port,
+            job,
+            config,
+            raw: None,
+            rank,
+            ranks,
+            template,
+            samples: Vec::new(),
+            data: bench::pattern()?,
+        })
+    });
+    ran.map(drop)
+}
+
+const SIZES: [usize; 7] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, LARGEST];
+
+/// 1, 4, 16 and so on, up to every other rank.
+fn peer_counts(ranks: u32) -> impl Iterator<Item = u32> {
+    (0..12)
+        .map(|power| 1 << (2 * power))
+        .take_while(move |&peers| peers < ranks - 1)
+        .chain([ranks - 1])
+}

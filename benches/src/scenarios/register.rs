@@ -1,0 +1,42 @@
+//! Deliveries from a pool that is registered once, against a fresh buffer for each.
+
+use std::time::Instant;
+
+use fabric_backends::{Pool, Transport};
+
+use super::stream::Flow;
+use crate::bench::{Bench, Outcome};
+use crate::measure::Unit;
+
+/// More than can be in flight to one peer.
+const BUFFERS: usize = 20;
+
+pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
+    for bytes in bench.sizes(&[32 << 10, 256 << 10]) {
+        let (flow, kept) = (Flow::fan(bench, bytes, 1), Pool::new(bytes, BUFFERS)?);
+        bench.port.register(&kept)?;
+        let fill = |bench: &mut Bench<'_>, pool: &Pool| {
+            let mut buffer = pool.take().expect("the pool is larger than the window");
+            buffer.copy_from_slice(&bench.data[..bytes]);
+            Ok(buffer.into())
+        };
+        let pooled = |bench: &mut Bench<'_>, rounds| {
+            flow.run_with(bench, rounds, |bench| fill(bench, &kept))
+        };
+        let fresh = |bench: &mut Bench<'_>, rounds| {
+            flow.run_with(bench, rounds, |bench| fill(bench, &Pool::new(bytes, 1)?))
+        };
+        let register = |bench: &mut Bench<'_>, rounds| {
+            let start = Instant::now();
+            (0..rounds).try_for_each(|_| bench.port.register(&Pool::new(bytes, 1)?))?;
+            Ok((start.elapsed(), rounds))
+        };
+        bench.measure(
+            bytes,
+            "",
+            Unit::Microseconds,
+            &[("pooled", &pooled), ("fresh", &fresh), ("map_and_register", &register)],
+        )?;
+    }
+    Ok(())
+}

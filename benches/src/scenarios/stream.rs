@@ -1,0 +1,131 @@
+//! Deliveries one way: their bandwidth, their rate as peers grow, and their rate as pairs are added.
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use fabric_backends::{Delivery, Event, Payload};
+
+use crate::bench::{Bench, Outcome, ensure, ignore};
+use crate::measure::Unit;
+
+/// Who sends to whom, and how.
+pub(super) struct Flow {
+    pub(super) bytes: usize,
+    /// The ranks that this rank sends to.
+    targets: Option<RangeInclusive<u32>>,
+    receives: bool,
+    /// How many messages go to a peer before the next has its turn.
+    run: u64,
+    batched: bool,
+}
+
+impl Flow {
+    /// From rank 0 to ranks 1 to `peers`, round robin.
+    pub(super) fn fan(bench: &Bench<'_>, bytes: usize, peers: u32) -> Self {
+        let (targets, receives) =
+            ((bench.rank == 0).then_some(1..=peers), (1..=peers).contains(&bench.rank));
+        Self { bytes, targets, receives, run: 1, batched: false }
+    }
+
+    pub(super) fn run(&self, bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
+        self.run_with(bench, rounds, |bench| Ok(bench.payload(self.bytes)))
+    }
+
+    #[inline]
+    pub(super) fn run_with(
+        &self,
+        bench: &mut Bench<'_>,
+        rounds: u64,
+        payload: impl Fn(&mut Bench<'_>) -> Outcome<Payload>,
+    ) -> Outcome<(Duration, u64)> {
+        let (start, turns, mut sent, mut arrived) =
+            (Instant::now(), rounds.div_ceil(self.run), 0, 0);
+        for targets in self.targets.iter().flat_map(|targets| (0..turns).map(|_| targets.clone())) {
+            for target in targets {
+                for _ in 0..self.run {
+                    let delivery = Delivery::new(payload(bench)?);
+                    bench.deliver(
+                        target.into(),
+                        if self.batched { delivery.batched() } else { delivery },
+                        &mut ignore,
+                    )?;
+                }
+                sent += self.run;
+            }
+        }
+        bench.finish(&mut |bench, event| {
+            let Event::Delivery { payload, .. } = event else { return Ok(()) };
+            arrived += 1;
+            bench.check(&payload, self.bytes, arrived == rounds)
+        })?;
+        ensure(arrived == if self.receives { turns * self.run } else { 0 })?;
+        Ok((start.elapsed(), sent))
+    }
+}
+
+pub(super) fn bandwidth(bench: &mut Bench<'_>) -> Outcome {
+    bench.open_raw(false)?;
+    for bytes in bench.sizes(&super::SIZES) {
+        let flow = Flow::fan(bench, bytes, 1);
+        let variants = [
+            ("bandwidth", &(|bench: &mut Bench<'_>, rounds| flow.run(bench, rounds)) as _),
+            (
+                "raw_bandwidth",
+                &(|bench: &mut Bench<'_>, rounds| bench.raw_stream(bytes, 1, rounds)) as _,
+            ),
+        ];
+        bench.measure(bytes, "", Unit::Gigabytes(bytes), &variants)?;
+    }
+    Ok(())
+}
+
+pub(super) fn rate(bench: &mut Bench<'_>) -> Outcome {
+    bench.open_raw(false)?;
+    for (bytes, peers) in itertools::iproduct!(
+        bench.sizes(&[1, 8, 128]),
+        super::peer_counts(bench.ranks).collect::<Vec<_>>()
+    ) {
+        let flows = [(1, false), (256, false), (1, true), (256, true)].map(|(run, batched)| Flow {
+            run,
+            batched,
+            ..Flow::fan(bench, bytes, peers)
+        });
+        let [a, b, c, d] = flows
+            .each_ref()
+            .map(|flow| move |bench: &mut Bench<'_>, rounds| flow.run(bench, rounds));
+        let raw = |bench: &mut Bench<'_>, rounds| bench.raw_stream(bytes, peers, rounds);
+        let mut variants = vec![
+            ("round_robin", &a as _),
+            ("peer_by_peer", &b as _),
+            ("round_robin_batched", &c as _),
+            ("peer_by_peer_batched", &d as _),
+        ];
+        // The raw run posts a receive for each peer's credit.
+        variants.extend((peers <= 256).then_some(("raw_round_robin", &raw as _)));
+        bench.measure(bytes, &format!("peers={peers}"), Unit::MillionsASecond, &variants)?;
+    }
+    Ok(())
+}
+
+/// Each rank of the first half sends to its match in the second, which under a launcher is on another
+/// node. The figure is for one pair, and waits for the slowest.
+pub(super) fn pairs(bench: &mut Bench<'_>) -> Outcome {
+    let (rank, half) = (bench.rank, bench.ranks / 2);
+    for (bytes, pairs) in itertools::iproduct!(
+        bench.sizes(&[8, 256 << 10]),
+        super::peer_counts(half + 1).collect::<Vec<_>>()
+    ) {
+        let (targets, receives) = (
+            (rank < pairs).then_some(rank + half..=rank + half),
+            (half..half + pairs).contains(&rank),
+        );
+        let flow = Flow { bytes, targets, receives, run: 1, batched: false };
+        bench.measure(
+            bytes,
+            &format!("pairs={pairs}"),
+            Unit::Microseconds,
+            &[("message", &|bench, rounds| flow.run(bench, rounds))],
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! The program, run as a user would run it. No test judges a time.
+
+use std::path::Path;
+use std::process::{Command, Output};
+
+use fabric_backends::Backend;
+use serde_json::Value;
+
+fn run(arguments: &[&str]) -> Output {
+    let mut command = Command::new("timeout");
+    command.args(["--kill-after=5", "300", env!("CARGO_BIN_EXE_fabric-bench")]).args(arguments);
+    command
+        .envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")])
+        .output()
+        .unwrap()
+}
+
+fn lines(arguments: &str) -> Vec<Value> {
+    let output = run(&arguments.split(' ').collect::<Vec<_>>());
+    assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout)
+        .unwrap()
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+#[test]
+fn every_scenario_gives_its_figures_on_every_back_end() {
+    for backend in Backend::compiled() {
+        for (scenario, metric, unit, has_raw) in [
+            ("pingpong --bytes 100000", "round_trip", "us", true),
+            ("stream --bytes 100000", "bandwidth", "GB/s", true),
+            ("rate --bytes 8 --ranks 3", "round_robin", "M/s", true),
+            ("wildcard --bytes 8 --ranks 3", "strategy", "us", true),
+            ("connect --pattern fan-out --ahead --ranks 4", "first_contact", "us", false),
+            ("pairs --bytes 8", "message", "us", false),
+            ("shuffle --threads 2", "shared_port", "GB/s", backend == Backend::Mpi),
+            ("exchange", "phase", "us", false),
+            ("register --bytes 50000", "fresh", "us", false),
+            ("wakeup", "waker", "us", false),
+            ("pentago", "request_latency", "us", false),
+        ] {
+            let records =
+                lines(&format!("{scenario} --backend {backend} --provider shm --quick --json"));
+            let record = records.iter().find(|record| record["metric"] == metric).expect(scenario);
+            assert_eq!(
+                [&record["unit"], &record["backend"], &record["provider"]],
+                [unit, &backend.to_string(), "shm"]
+            );
+            assert!(record["value"].as_f64().unwrap() > 0.0, "{record}");
+            let raw =
+                records.iter().any(|record| record["metric"].as_str().unwrap().starts_with("raw_"));
+            assert_eq!(raw, has_raw && backend != Backend::Local, "{scenario} on {backend}");
+        }
+    }
+}
+
+#[test]
+fn info_lists_what_is_compiled_in() {
+    let backends = lines("info --json").remove(0)["backends"].clone();
+    assert_eq!(backends.as_array().unwrap().len(), Backend::compiled().count());
+    assert_eq!(backends[0]["strategies"], serde_json::json!(["announce", "wildcard"]));
+}
+
+#[test]
+fn a_wrong_call_exits_2_with_its_cause() {
+    for (arguments, cause) in [
+        ("pingpong --ranks 1", "needs 2 ranks"),
+        ("stream --bytes 0", "--bytes"),
+        ("connect --raw", "needs a fabric"),
+    ] {
+        let output = run(&arguments.split(' ').collect::<Vec<_>>());
+        assert_eq!(output.status.code(), Some(2));
+        assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{arguments}");
+    }
+}
+
+fn compare(folder: &Path, more: &[&str]) -> (Option<i32>, Value, String) {
+    let output = run(&[&["compare", "--quick", "--out", folder.to_str().unwrap()], more].concat());
+    let read = |name| std::fs::read_to_string(folder.join(name)).unwrap();
+    (
+        output.status.code(),
+        serde_json::from_str(&read("results.json")).unwrap(),
+        read("report.html"),
+    )
+}
+
+#[test]
+fn a_comparison_keeps_to_its_budget_and_merges_with_what_is_there() {
+    let folder = tempfile::tempdir().unwrap();
+    let earlier = r#"{"version": 1, "machine": "", "date": "", "cases": {"<script>": {"records": [], "failure": "<b>"}}}"#;
+    std::fs::write(folder.path().join("results.json"), earlier).unwrap();
+    let (code, results, page) = compare(folder.path(), &["--budget", "5s"]);
+    assert_eq!(code, Some(0));
+    assert_eq!(results["cases"]["<script>"]["failure"], "<b>");
+    assert!(!results["cases"]["wildcard --backend local --provider shm --ranks 2 --receive announce"]["records"][0].is_null());
+    assert!(page.contains("&lt;script&gt;: &lt;b&gt;") && !page.contains("<script"));
+    let (_, results, _) = compare(&folder.path().join("spent"), &["--budget", "0s"]);
+    assert!(
+        results["cases"]
+            .as_object()
+            .unwrap()
+            .values()
+            .all(|case| case["failure"] == "it was not run: the budget was spent")
+    );
+}
+
+#[test]
+#[cfg_attr(
+    not(any(feature = "mpi", feature = "ofi", feature = "ucx")),
+    ignore = "skipped without a fabric"
+)]
+fn a_comparison_goes_on_past_jobs_that_fail_or_hang() {
+    let folder = tempfile::tempdir().unwrap();
+    let launcher = r#"sh -c 'case "$1 $2" in "wakeup --backend") exec sleep 9;; esac; echo error: no nodes >&2; exit 3'"#;
+    let (code, _, page) = compare(folder.path(), &["--launcher", launcher, "--timeout", "300ms"]);
+    assert_eq!(code, Some(1));
+    assert!(
+        page.contains("it hung")
+            && page.contains("error: no nodes")
+            && page.contains("pairs --backend")
+    );
+}

@@ -1,0 +1,86 @@
+//! A fabric library with none of the protocol, as the baseline of benchmarks.
+
+use std::ops::Range;
+
+use crate::{Buffer, Error, Pool};
+
+/// The most sends, and the most receives, that may be pending at once.
+pub const RAW_PENDING: usize = 900;
+
+/// Operations that are pending.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Pending {
+    pub sends: usize,
+    pub receives: usize,
+}
+
+/// Tagged sends and receives within one registered buffer, written as a vendor's benchmark would.
+/// Peers are ranks, and tags are at most [`MAX_TAG`](super::MAX_TAG).
+pub trait Raw {
+    /// What peers need to reach this endpoint. It is empty if the library knows the way by itself.
+    fn address(&self) -> Vec<u8>;
+    /// Takes every rank's address. Each is resolved on first use.
+    fn set_addresses(&mut self, addresses: Vec<Vec<u8>>);
+    /// Starts a send.
+    fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String>;
+    /// Posts a receive, from one peer or from any.
+    fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String>;
+    /// Drives the library once.
+    fn progress(&mut self) -> Result<Pending, String>;
+    /// The buffer.
+    fn memory(&mut self) -> &mut RawMemory;
+}
+
+/// The buffer of a [`Raw`] endpoint, and the count of operations on it. It is leaked if any is pending
+/// when it is dropped.
+pub struct RawMemory {
+    buffer: Option<Buffer>,
+    pending: Pending,
+}
+
+impl RawMemory {
+    /// Page-aligned memory.
+    pub fn new(bytes: usize) -> Result<Self, Error> {
+        Ok(Self { buffer: Pool::new(bytes, 1)?.take(), pending: Pending::default() })
+    }
+
+    /// The bytes, which no operation may be using.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        assert_eq!(self.pending, Pending::default());
+        self.buffer.as_deref_mut().unwrap_or_default()
+    }
+
+    /// The start of `bytes`.
+    #[inline]
+    pub fn start(&self, bytes: &Range<usize>) -> *mut u8 {
+        let buffer = self.buffer.as_ref().expect("the buffer stays until the drop");
+        assert!(bytes.start <= bytes.end && bytes.end <= buffer.capacity());
+        assert!(self.pending.sends < RAW_PENDING && self.pending.receives < RAW_PENDING);
+        buffer.view().start().wrapping_add(bytes.start)
+    }
+
+    /// The count of operations.
+    ///
+    /// # Safety
+    /// The caller keeps it true.
+    #[inline]
+    pub unsafe fn pending(&mut self) -> &mut Pending {
+        &mut self.pending
+    }
+}
+
+impl Drop for RawMemory {
+    fn drop(&mut self) {
+        std::mem::forget(self.buffer.take_if(|_| self.pending != Pending::default()));
+    }
+}
+
+/// The match bits of a message on fabrics with no source, and those that a receive ignores.
+#[inline]
+pub fn raw_bits(source: Option<u32>, tag: u32) -> (u64, u64) {
+    (
+        u64::from(source.unwrap_or(0)) << 16 | u64::from(tag),
+        if source.is_some() { 0 } else { 0xff_ffff << 16 },
+    )
+}
