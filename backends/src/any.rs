@@ -37,6 +37,7 @@ macro_rules! dispatch {
 
 macro_rules! forward {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
+        #[inline(always)]
         fn $name(&mut self, $($argument: $kind),*) -> $output {
             dispatch!(&mut self.0, port => port.$name($($argument),*))
         }

@@ -74,13 +74,13 @@ impl Bench<'_> {
         self.job.bytes.map_or_else(|| usual.into(), |bytes| vec![bytes as usize])
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload(&self, bytes: usize) -> Payload {
         Payload::inline(&self.data[..bytes]).unwrap_or_else(|| self.data.slice(0..bytes).into())
     }
 
     /// Checks a payload's length and both its ends, and with `whole` every byte.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, payload: &[u8], bytes: usize, whole: bool) -> Outcome {
         let sent = &self.data[..bytes];
         ensure(
@@ -90,7 +90,7 @@ impl Bench<'_> {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&mut self) -> Outcome<Event> {
         loop {
             if let Some(event) = self.port.poll(None)? {
@@ -100,7 +100,7 @@ impl Bench<'_> {
     }
 
     /// Delivers, and hands what comes to `handle` while the window is full.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deliver(
         &mut self,
         to: Address,
@@ -118,16 +118,18 @@ impl Bench<'_> {
     }
 
     /// Ends the phase, handing what comes to `handle`, and begins the next.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(
         &mut self,
         handle: &mut impl FnMut(&mut Self, Event) -> Outcome,
     ) -> Outcome {
         self.port.finish()?;
         loop {
-            match self.next()? {
-                Event::Finished => return self.port.begin(),
-                event => handle(self, event)?,
+            match self.port.poll(None) {
+                Ok(Some(Event::Finished)) => return self.port.begin(),
+                Ok(Some(event)) => handle(self, event)?,
+                Ok(None) => {}
+                Err(error) => return Err(error),
             }
         }
     }

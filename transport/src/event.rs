@@ -8,6 +8,7 @@ use crate::{Address, Failure, Payload, RequestId, Values};
 /// Something that has happened at a port.
 #[derive(Debug)]
 #[non_exhaustive]
+#[repr(u64)]
 pub enum Event {
     /// A peer asks.
     #[non_exhaustive]

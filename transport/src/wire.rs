@@ -86,7 +86,15 @@ impl Record {
         }
         let [low, high] = (payload.len() as u16).to_le_bytes();
         head[..4].copy_from_slice(&[self.kind as u8, flags, low, high]);
-        bytes[used..][..payload.len()].copy_from_slice(payload);
+        let room = &mut bytes[used..][..payload.len()];
+        // A call to `memcpy` costs more than these few words do.
+        match (payload.first_chunk::<8>(), payload.last_chunk::<8>()) {
+            (Some(first), Some(last)) if payload.len() <= 16 => {
+                room[..8].copy_from_slice(first);
+                room[payload.len() - 8..].copy_from_slice(last);
+            }
+            _ => room.copy_from_slice(payload),
+        }
         used + payload.len()
     }
 

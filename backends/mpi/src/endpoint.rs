@@ -186,7 +186,7 @@ unsafe impl Backend for Endpoint {
         }
         let (indices, statuses) = (self.indices.as_mut_ptr(), self.statuses.as_mut_ptr());
         // SAFETY: each array has room for all the active requests.
-        let tested = unsafe {
+        let mut test = || unsafe {
             call!(MPI_Testsome(
                 active as c_int,
                 self.requests.as_mut_ptr(),
@@ -194,7 +194,10 @@ unsafe impl Backend for Endpoint {
                 indices,
                 statuses
             ))
+            .map(|()| count)
         };
+        // Open MPI makes progress when it finds nothing, and reports the result only to the next call.
+        let tested = test().and_then(|found| if found == 0 { test() } else { Ok(found) });
         // With no active request, the count is MPI_UNDEFINED, which is negative.
         let ended = &mut self.indices[..count.max(0) as usize];
         let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));

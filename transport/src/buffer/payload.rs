@@ -6,11 +6,10 @@ use std::ops::Deref;
 use super::{Buffer, Pool, Shared};
 use crate::Error;
 
-#[repr(align(8))]
-struct Inline([u8; Payload::INLINE_BYTES]);
-
+/// Whole words throughout, so that a payload is built in registers and moved with no stall.
+#[repr(u64)]
 enum Kind {
-    Inline(u8, Inline),
+    Inline(usize, [u64; Payload::INLINE_BYTES / 8]),
     Owned(Buffer),
     Shared(Shared),
 }
@@ -23,11 +22,18 @@ impl Payload {
     pub const INLINE_BYTES: usize = 48;
 
     /// A copy of `bytes`, if they are at most [`INLINE_BYTES`](Self::INLINE_BYTES).
-    #[inline]
+    #[inline(always)]
     pub fn inline(bytes: &[u8]) -> Option<Self> {
-        let mut inline = Inline([0; Self::INLINE_BYTES]);
-        inline.0.get_mut(..bytes.len())?.copy_from_slice(bytes);
-        Some(Self(Kind::Inline(bytes.len() as u8, inline)))
+        (bytes.len() <= Self::INLINE_BYTES).then(|| Self::short(bytes))
+    }
+
+    /// As `inline`, for bytes that are known to fit.
+    #[inline(always)]
+    pub(crate) fn short(bytes: &[u8]) -> Self {
+        let (whole, rest) = bytes.as_chunks();
+        let rest = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)).to_le();
+        let word = |i: usize| whole.get(i).map_or(rest, |&word| u64::from_ne_bytes(word));
+        Self(Kind::Inline(bytes.len(), [word(0), word(1), word(2), word(3), word(4), word(5)]))
     }
 
     /// The buffer, if the payload is one.
@@ -54,7 +60,7 @@ impl Deref for Payload {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Kind::Inline(len, inline) => &inline.0[..usize::from(*len)],
+            Kind::Inline(len, words) => &bytemuck::bytes_of(words)[..*len],
             Kind::Owned(buffer) => buffer,
             Kind::Shared(shared) => shared,
         }
@@ -72,7 +78,7 @@ impl<const N: usize> From<[u8; N]> for Payload {
     #[inline]
     fn from(bytes: [u8; N]) -> Self {
         const { assert!(N <= Self::INLINE_BYTES, "more bytes need a buffer from a pool") };
-        Self::inline(&bytes).expect("the length was checked")
+        Self::short(&bytes)
     }
 }
 

@@ -12,9 +12,6 @@ use crate::{Error, Strategy};
 /// The buffers that take the inbox's memory under [`Strategy::MultiRecv`].
 const MULTI_RECV_BUFFERS: usize = 4;
 
-/// A record, between its sender and its payload.
-type Read<'a> = (u32, Record, &'a [u8]);
-
 pub(super) struct Inbox<R> {
     slots: Slots<R>,
     count: u32,
@@ -26,6 +23,7 @@ pub(super) struct Inbox<R> {
     /// The packet being read: its sender, and the records that are left.
     sender: u32,
     rest: *const [u8],
+    payload: *const [u8],
 }
 
 impl<R: Copy> Inbox<R> {
@@ -52,6 +50,7 @@ impl<R: Copy> Inbox<R> {
             unposted: (0..count as u32).rev().collect(),
             sender: 0,
             rest: &[],
+            payload: &[],
         })
     }
 
@@ -74,6 +73,7 @@ impl<R: Copy> Inbox<R> {
         !self.unposted.is_empty()
     }
 
+    #[inline(always)]
     pub(super) fn is_reading(&self) -> bool {
         !self.rest.is_empty()
     }
@@ -84,6 +84,7 @@ impl<R: Copy> Inbox<R> {
         &mut self,
         backend: &mut B,
     ) -> Result<(), Fault> {
+        self.payload = &[];
         while let Some(&op) = self.unposted.last().filter(|_| self.rest.is_empty()) {
             let peer = self.per_peer.then(|| op % self.peers);
             let post = Post { op, channel: Channel::Packet, peer, tag: 0 };
@@ -118,18 +119,26 @@ impl<R: Copy> Inbox<R> {
         Ok(())
     }
 
+    /// The next record of the packet in hand, with its sender and the length of its payload.
     #[inline(always)]
-    pub(super) fn next_record(&mut self) -> Result<Option<Read<'_>>, Fault> {
-        if self.rest.is_empty() {
-            return Ok(None);
-        }
+    pub(super) fn next_record(&mut self) -> Option<(u32, Record, usize)> {
         // SAFETY: `repost` keeps the slot from the fabric while any of it is left to read.
         let mut rest = unsafe { &*self.rest };
-        let read = Record::read(&mut rest);
-        self.rest = if read.is_some() { rest } else { &[] };
-        let malformed =
-            || Fault { peer: Some(self.sender), cause: "it sent a malformed packet".into() };
-        let (record, payload) = read.ok_or_else(malformed)?;
-        Ok(Some((self.sender, record, payload)))
+        let (record, payload) = Record::read(&mut rest)?;
+        (self.rest, self.payload) = (rest, payload);
+        Some((self.sender, record, payload.len()))
+    }
+
+    /// The payload of the last record, until the next `repost`.
+    #[inline(always)]
+    pub(super) fn payload(&self) -> &[u8] {
+        // SAFETY: `repost` forgets the payload before it gives the slot back.
+        unsafe { &*self.payload }
+    }
+
+    /// Drops the rest of a packet in which `next_record` finds none.
+    pub(super) fn malformed(&mut self) -> Fault {
+        self.rest = &[];
+        Fault { peer: Some(self.sender), cause: "it sent a malformed packet".into() }
     }
 }

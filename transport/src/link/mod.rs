@@ -24,7 +24,8 @@ use registry::Registry;
 
 /// What has come of the fabric's work.
 pub(crate) enum Arrival {
-    Record(u32, Record, Payload),
+    /// A packet is in hand, for `next_record`.
+    Packet,
     /// A payload with this tag has landed.
     Payload(Channel, u32, Buffer),
     /// A payload for this peer, queued as a delivery, has left.
@@ -211,14 +212,31 @@ impl<B: Backend> Link<B> {
         Ok(())
     }
 
-    /// The next of the arrivals that `progress` found.
+    /// The next record of the packet in hand, with its sender and the length of its payload.
+    #[inline(always)]
+    pub(crate) fn next_record(&mut self) -> Option<(u32, Record, usize)> {
+        self.lent.inbox.next_record()
+    }
+
+    /// The payload of the last record, until the next `progress`.
+    #[inline(always)]
+    pub(crate) fn record_bytes(&self) -> &[u8] {
+        self.lent.inbox.payload()
+    }
+
+    /// A copy of [`record_bytes`](Self::record_bytes).
+    #[inline]
+    pub(crate) fn record_payload(&mut self) -> Result<Payload, Fault> {
+        Ok(self.carver.payload(self.lent.inbox.payload()).map_err(|error| error.to_string())?)
+    }
+
+    /// The next of the arrivals that `progress` found, once `next_record` has no more.
     #[inline(always)]
     pub(crate) fn next(&mut self) -> Result<Option<Arrival>, Fault> {
         loop {
             let Lent { inbox, outbox, .. } = &mut *self.lent;
-            if let Some((peer, record, bytes)) = inbox.next_record()? {
-                let payload = self.carver.payload(bytes).map_err(|e| e.to_string())?;
-                return Ok(Some(Arrival::Record(peer, record, payload)));
+            if inbox.is_reading() {
+                return Err(inbox.malformed());
             }
             let Some(&completion) = self.completions.get(self.next_completion) else {
                 return self.fault.take().map_or(Ok(None), Err);
@@ -226,6 +244,7 @@ impl<B: Backend> Link<B> {
             self.next_completion += 1;
             if completion.op < inbox.operations() {
                 inbox.complete(completion)?;
+                return Ok(Some(Arrival::Packet));
             } else if completion.op < self.first_transfer {
                 outbox.complete(completion.op);
             } else if let Some(arrival) = self.complete_transfer(completion)? {
@@ -250,8 +269,11 @@ impl<B: Backend> Link<B> {
     }
 
     /// Whether arrivals wait for the program to poll.
+    #[inline(always)]
     pub(crate) fn has_unread(&self) -> bool {
-        self.lent.inbox.is_reading() || self.next_completion < self.completions.len()
+        self.fault.is_some()
+            || self.lent.inbox.is_reading()
+            || self.next_completion < self.completions.len()
     }
 
     pub(crate) fn has_unposted_receives(&self) -> bool {

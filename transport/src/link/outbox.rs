@@ -82,7 +82,7 @@ impl<R: Copy> Outbox<R> {
         PACKETS_IN_FLIGHT as u32
     }
 
-    #[inline]
+    #[inline(always)]
     fn of(&mut self, peer: u32) -> &mut Queue {
         self.queues[peer as usize].get_or_insert_default()
     }
@@ -100,11 +100,10 @@ impl<R: Copy> Outbox<R> {
         if alone && self.post(backend, peer, |bytes| record.write(payload, bytes))? {
             return Ok(());
         }
-        let needed = RECORD_BYTES + payload.len();
-        if self.of(peer).backlog.back().is_none_or(|page| page.used + needed > ROOM) {
-            self.turn_page(backend, peer, alone)?;
-        }
-        let page = self.of(peer).backlog.back_mut().expect("a page was just added");
+        let page = match self.of(peer).backlog.back_mut() {
+            Some(page) if page.used + RECORD_BYTES + payload.len() <= ROOM => page,
+            _ => self.turn_page(backend, peer, alone)?,
+        };
         page.used += record.write(payload, &mut page.bytes[page.used..]);
         if alone || batched { Ok(()) } else { self.flush(backend, peer) }
     }
@@ -115,14 +114,14 @@ impl<R: Copy> Outbox<R> {
         backend: &mut B,
         peer: u32,
         refused: bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<&mut Page, Fault> {
         if !refused {
             self.flush(backend, peer)?;
         }
         let bytes = self.spare_pages.pop().map_or_else(|| Box::new([0; ROOM]), |page| page.bytes);
         self.of(peer).backlog.push_back(Page { bytes, used: 0 });
         self.note_waiting(peer);
-        Ok(())
+        Ok(self.of(peer).backlog.back_mut().expect("a page was just added"))
     }
 
     /// Posts the packet that `fill` writes. Returns whether the fabric took it.

@@ -76,7 +76,7 @@ impl<B: Backend> Port<B> {
         fits
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn ask(&mut self, peer: u32, request: Request) -> Result<RequestId, Fault> {
         let Request { payload, tag, answer: mut buffer, deadline } = request;
         let (cost, eager) = (self.request_cost(payload.len()), self.info.eager_bytes);
@@ -100,11 +100,32 @@ impl<B: Backend> Port<B> {
 
         let (size, odd) = (capacity as u32, self.phase.odd);
         let record = Record { odd, tag, id: id.0 as u32, size, ..Record::new(Kind::Request) };
-        self.send_or_offer(peer, record, payload, false)?;
+        match payload.len() <= eager {
+            true => self.send(peer, record, &payload, false)?,
+            false => self.offer(peer, record, payload)?,
+        }
         Ok(id)
     }
 
-    #[inline]
+    /// Whether `record` is a good answer to a live request that has no buffer.
+    #[inline(always)]
+    pub(super) fn is_plain_answer(&self, peer: u32, record: &Record) -> bool {
+        let is_plain = |open: &Open| {
+            open.peer == peer && !open.posted && !open.given_up && open.buffer.is_none()
+        };
+        record.size == 0 && self.asked.open.get(slot(record.id) as usize).is_some_and(is_plain)
+    }
+
+    /// Frees a request's slot, and returns its id and tag.
+    #[inline(always)]
+    pub(super) fn release(&mut self, slot: usize) -> Result<(RequestId, u64), Fault> {
+        let Open { id, peer, tag, cost, .. } = self.asked.open.remove(slot);
+        self.peers.get(peer).request_debt -= cost;
+        self.peers.make_room(peer, self.address(peer), &mut self.events);
+        self.settle()?;
+        Ok((id, tag))
+    }
+
     pub(super) fn handle_response(
         &mut self,
         peer: u32,
@@ -155,11 +176,8 @@ impl<B: Backend> Port<B> {
         slot: usize,
         result: Result<Payload, Failure>,
     ) -> Result<Option<Event>, Fault> {
-        let Open { id, peer, tag, cost, given_up, .. } = self.asked.open.remove(slot);
-        let from = self.address(peer);
-        self.peers.get(peer).request_debt -= cost;
-        self.peers.make_room(peer, from, &mut self.events);
-        self.settle()?;
+        let Open { peer, given_up, .. } = self.asked.open[slot];
+        let (from, (id, tag)) = (self.address(peer), self.release(slot)?);
         Ok((!given_up).then_some(Event::Response { from, id, tag, result }))
     }
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::Port;
 use super::phase::State;
-use crate::Failure;
 use crate::backend::{Backend, Fault};
 use crate::wire::{Kind, Record};
+use crate::{Error, Failure};
 
 /// How long a port waits for the last records, which nothing can acknowledge.
 const LINGER: Duration = Duration::from_secs(2);
@@ -53,28 +53,46 @@ impl Closing {
 }
 
 impl<B: Backend> Port<B> {
-    pub(super) fn close_with_all(&mut self) -> Result<(), Fault> {
+    /// Polls once, and drops the event.
+    fn wait_for_event(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
+        let polled = self.next_event(timeout).map(drop);
+        // Whether a failure is final is for the caller to say.
+        self.failure = None;
+        polled
+    }
+
+    pub(super) fn close_with_all(&mut self) -> Result<(), Error> {
+        self.guarded(Self::let_go)?;
+        self.count_down().inspect_err(|error| self.failure = Some(error.clone()))
+    }
+
+    /// Ends this port's part in every open request.
+    fn let_go(&mut self) -> Result<(), Fault> {
         self.closing.begun = true;
         self.grant()?;
         self.asked.ids().into_iter().try_for_each(|id| self.give_up(id, Failure::Cancelled))?;
         for ticket in self.served.tickets() {
             self.answer(ticket, Err(Failure::Unanswered))?;
         }
+        Ok(())
+    }
+
+    fn count_down(&mut self) -> Result<(), Error> {
         while !self.closing.all_begun {
             // Each is refused if the phase is already past that point.
             _ = self.phase.begin();
             _ = self.phase.finish();
-            self.settle()?;
+            self.guarded(Self::settle)?;
             while self.phase.state != State::Ended {
-                self.next_event(Some(STEP.max(self.config.spin) * 100))?;
+                self.wait_for_event(Some(STEP.max(self.config.spin) * 100))?;
             }
         }
 
         // From here on, a peer that already has the result may hang up, and that is no failure.
-        self.start_counting()?;
+        self.guarded(Self::start_counting)?;
         let start = Instant::now();
         while self.phase.state != State::Ended {
-            if let Err(fault) = self.next_event(Some(STEP))
+            if let Err(fault) = self.wait_for_event(Some(STEP))
                 && start.elapsed() > LINGER
             {
                 return Err(fault);
@@ -94,7 +112,7 @@ impl<B: Backend> Port<B> {
     fn linger(&mut self, done: impl Fn(&Self) -> bool) -> bool {
         let start = Instant::now();
         while !done(self) && start.elapsed() < LINGER {
-            _ = self.next_event(Some(STEP));
+            _ = self.wait_for_event(Some(STEP));
         }
         done(self)
     }

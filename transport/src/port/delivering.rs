@@ -5,11 +5,11 @@ use super::{Port, out_of_turn};
 use crate::backend::{Backend, Fault};
 use crate::config::OFFERS;
 use crate::wire::{Kind, Record};
-use crate::{Delivery, Event, Payload};
+use crate::{Delivery, Event};
 
 impl<B: Backend> Port<B> {
     /// Takes the room for a delivery, if there is any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_room_to_deliver(&mut self, peer: u32, len: usize) -> bool {
         let (large, Peers { window, most_offers, .. }) = (len > self.info.eager_bytes, &self.peers);
         let (window, most_offers) = (*window, *most_offers);
@@ -30,33 +30,30 @@ impl<B: Backend> Port<B> {
         true
     }
 
+    /// Counts a delivery that is leaving, and returns its record.
     #[inline(always)]
-    pub(super) fn dispatch(&mut self, peer: u32, delivery: Delivery) -> Result<(), Fault> {
-        let Delivery { payload, tag, acknowledged, batched } = delivery;
+    pub(super) fn note_delivery(&mut self, peer: u32, delivery: &Delivery) -> Record {
+        let Delivery { tag, acknowledged, .. } = *delivery;
         self.phase.sent += 1;
         if acknowledged {
             self.phase.unacknowledged += 1;
             self.peers.get(peer).due += 1;
         }
         let (odd, id) = (self.phase.odd, acknowledged.into());
-        self.send_or_offer(
-            peer,
-            Record { odd, tag, id, ..Record::new(Kind::Delivery) },
-            payload,
-            batched,
-        )
+        Record { odd, tag, id, ..Record::new(Kind::Delivery) }
     }
 
+    /// Counts a delivery that has arrived, and sends what it earns.
     #[inline(always)]
-    pub(super) fn handle_delivery(
+    pub(super) fn take_delivery(
         &mut self,
         peer: u32,
         record: &Record,
-        payload: Payload,
-    ) -> Result<Event, Fault> {
+        len: usize,
+    ) -> Result<(), Fault> {
         self.phase.received += 1;
         if record.bulk == 0 {
-            let (quarter, cost) = (self.peers.window / 4, self.peers.cost(payload.len()));
+            let (quarter, cost) = (self.peers.window / 4, self.peers.cost(len));
             let state = self.peers.get(peer);
             state.credit_owed += cost;
             if state.credit_owed >= quarter {
@@ -67,7 +64,7 @@ impl<B: Backend> Port<B> {
         if record.id != 0 {
             self.tell(peer, Record { tag: record.tag, ..Record::new(Kind::Acknowledge) })?;
         }
-        Ok(Event::Delivery { from: self.address(peer), tag: record.tag, payload })
+        Ok(())
     }
 
     pub(super) fn handle_credit(&mut self, peer: u32, credit: u32) -> Result<(), Fault> {

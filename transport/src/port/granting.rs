@@ -70,17 +70,13 @@ impl Grants {
 }
 
 impl<B: Backend> Port<B> {
-    #[inline(always)]
-    pub(super) fn send_or_offer(
+    /// Announces a large payload, which waits here.
+    pub(super) fn offer(
         &mut self,
         peer: u32,
         record: Record,
         payload: Payload,
-        batched: bool,
     ) -> Result<(), Fault> {
-        if payload.len() <= self.info.eager_bytes {
-            return self.send(peer, record, &payload, batched);
-        }
         let bulk = payload.len() as u32;
         let offer = self.grants.offers.insert(Offer { peer, kind: record.kind, payload }) as u32;
         self.tell(peer, Record { bulk, offer, ..record })
@@ -164,11 +160,21 @@ impl<B: Backend> Port<B> {
         self.admit(peer, record, ().into())
     }
 
-    fn admit(&mut self, peer: u32, record: &Record, payload: Payload) -> Result<Event, Fault> {
-        match record.kind {
-            Kind::Delivery => self.handle_delivery(peer, record, payload),
-            _ => Ok(self.handle_request(peer, record, payload)),
-        }
+    /// The event for a delivery or a request that has arrived whole.
+    pub(super) fn admit(
+        &mut self,
+        peer: u32,
+        record: &Record,
+        payload: Payload,
+    ) -> Result<Event, Fault> {
+        let (from, tag) = (self.address(peer), record.tag);
+        Ok(match record.kind {
+            Kind::Delivery => {
+                self.take_delivery(peer, record, payload.len())?;
+                Event::Delivery { from, tag, payload }
+            }
+            _ => Event::Request { from, tag, payload, responder: self.take_request(peer, record) },
+        })
     }
 
     pub(super) fn handle_grant(&mut self, peer: u32, record: &Record) -> Result<(), Fault> {

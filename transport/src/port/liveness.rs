@@ -130,7 +130,7 @@ impl<B: Backend> Port<B> {
             && start.elapsed() < if is_out(self) { LAST_WORD / 10 } else { LAST_WORD }
         {
             _ = self.link.progress();
-            while let Ok(Some(_)) = self.link.next() {}
+            while self.link.next_record().is_some() || matches!(self.link.next(), Ok(Some(_))) {}
             std::thread::yield_now();
         }
     }

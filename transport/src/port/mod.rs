@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use crate::backend::{Backend, Fault, PACKET_BYTES};
 use crate::collective::{Step, Tree};
-use crate::link::{Arrival, Link};
+use crate::link::Link;
 use crate::waker::Bell;
 use crate::wire::{HEADER_BYTES, Kind, RECORD_BYTES, Record};
 use crate::{
@@ -101,7 +101,7 @@ impl<B: Backend> Port<B> {
         self.failure.get_or_insert(Error::Usage(cause));
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&self, peer: u32) -> Address {
         match self.info.ports {
             1 => peer.into(),
@@ -109,15 +109,13 @@ impl<B: Backend> Port<B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn number(&self, address: Address) -> Result<u32, Error> {
         let Info { ranks, ports, .. } = self.info;
         if address.rank < ranks && address.port < ports {
             return Ok(address.rank * ports + address.port);
         }
-        Err(Error::Usage(format!(
-            "there is no {address}: the job has {ranks} ranks of {ports} ports"
-        )))
+        Err(no_such(address, ranks, ports))
     }
 
     /// Runs `call` unless the port has failed, and makes a failure of the fabric or a peer final.
@@ -129,7 +127,10 @@ impl<B: Backend> Port<B> {
 
     #[inline(always)]
     fn usable(&self) -> Result<(), Error> {
-        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.clone()))
+        match &self.failure {
+            None => Ok(()),
+            Some(failure) => Err(failure.clone()),
+        }
     }
 
     #[cold]
@@ -160,23 +161,6 @@ impl<B: Backend> Port<B> {
         self.send(peer, record, &[], false)
     }
 
-    #[inline(always)]
-    fn handle(&mut self, arrival: Arrival) -> Result<Option<Event>, Fault> {
-        match arrival {
-            Arrival::Record(peer, record, payload) => {
-                self.peers.get(peer).heard = true;
-                self.closing.count_received(record.kind);
-                self.handle_record(peer, record, payload)
-            }
-            Arrival::Payload(channel, tag, buffer) => self.handle_payload(channel, tag, buffer),
-            Arrival::Delivered(peer) => {
-                self.offer_ended(peer);
-                Ok(None)
-            }
-        }
-    }
-
-    #[inline(always)]
     fn handle_record(
         &mut self,
         peer: u32,
@@ -189,8 +173,7 @@ impl<B: Backend> Port<B> {
                 Ok(None)
             }
             Kind::Delivery | Kind::Request if record.bulk > 0 => self.handle_offer(peer, record),
-            Kind::Delivery => self.handle_delivery(peer, &record, payload).map(Some),
-            Kind::Request => Ok(Some(self.handle_request(peer, &record, payload))),
+            Kind::Delivery | Kind::Request => self.admit(peer, &record, payload).map(Some),
             Kind::Response => self.handle_response(peer, &record, payload),
             _ => self.handle_control(peer, record, &payload).map(|()| None),
         }
@@ -254,6 +237,11 @@ fn out_of_turn(peer: u32) -> Fault {
 }
 
 #[cold]
+fn no_such(address: Address, ranks: u32, ports: u32) -> Error {
+    Error::Usage(format!("there is no {address}: the job has {ranks} ranks of {ports} ports"))
+}
+
+#[cold]
 fn too_large(what: &str, len: usize, limit: usize) -> Error {
     Error::Usage(format!(
         "a {what} of {len} bytes is above the limit, `Config::{what}_bytes` = {limit}"
@@ -278,7 +266,7 @@ impl<B: Backend> Transport for Port<B> {
         self.guarded(|port| port.greet(&peers))
     }
 
-    #[inline]
+    #[inline(never)]
     fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>> {
         self.usable()?;
         self.phase.check_open()?;
@@ -296,15 +284,16 @@ impl<B: Backend> Transport for Port<B> {
         self.guarded(|port| port.give_up(id, crate::Failure::Cancelled))
     }
 
-    #[inline]
+    #[inline(never)]
     fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
         if responder.bell.take_if(|bell| Arc::ptr_eq(bell, &self.bell)).is_none() {
             return Err(Error::Usage("a request is answered on the port that received it".into()));
         }
-        self.guarded(|port| port.answer(responder.ticket, Ok(payload)))
+        self.usable()?;
+        self.answer(responder.ticket, Ok(payload)).map_err(|fault| self.fail(fault))
     }
 
-    #[inline]
+    #[inline(never)]
     fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
         self.usable()?;
         self.phase.check_open()?;
@@ -315,12 +304,19 @@ impl<B: Backend> Transport for Port<B> {
         if !self.has_room_to_deliver(peer, len) {
             return Err(SendError::Full(delivery));
         }
-        self.dispatch(peer, delivery).map_err(|fault| self.fail(fault).into())
+        let record = self.note_delivery(peer, &delivery);
+        // A small payload is copied from where it is. Moving it first would cost as much again.
+        let sent = match len <= self.info.eager_bytes {
+            true => self.send(peer, record, &delivery.payload, delivery.batched),
+            false => self.offer(peer, record, delivery.payload),
+        };
+        sent.map_err(|fault| self.fail(fault).into())
     }
 
-    #[inline]
+    #[inline(never)]
     fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-        self.guarded(|port| port.next_event(timeout))
+        self.usable()?;
+        self.next_event(timeout)
     }
 
     fn begin(&mut self) -> Result<(), Error> {
@@ -350,7 +346,7 @@ impl<B: Backend> Transport for Port<B> {
         if self.link.is_closed() {
             return Ok(());
         }
-        self.guarded(Self::close_with_all)?;
+        self.close_with_all()?;
         self.failure = Some(Error::Usage("the port is closed".into()));
         Ok(())
     }

@@ -58,13 +58,17 @@ impl Phase {
         record.odd == self.odd
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_open(&self) -> Result<(), Error> {
-        match self.state {
-            State::Open => Ok(()),
-            State::Ended => Err(Error::Usage("the phase has ended: call `begin` first".into())),
-            _ => Err(Error::Usage("the phase is finishing: poll for `Event::Finished`".into())),
-        }
+        if self.state == State::Open { Ok(()) } else { Err(self.not_open()) }
+    }
+
+    #[cold]
+    fn not_open(&self) -> Error {
+        Error::Usage(match self.state {
+            State::Ended => "the phase has ended: call `begin` first".into(),
+            _ => "the phase is finishing: poll for `Event::Finished`".into(),
+        })
     }
 
     pub(super) fn begin(&mut self) -> Result<(), Error> {

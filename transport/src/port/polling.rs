@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, Nsecs, clock_gettime};
 
 use super::Port;
-use crate::Event;
 use crate::backend::{Backend, Fault};
+use crate::link::Arrival;
 use crate::waker::{NUDGED, WOKEN};
+use crate::wire::{Kind, Record};
+use crate::{Error, Event, Payload};
 
 /// A busy port reads the clock once in so many polls of the fabric.
 const POLLS_A_READING: u32 = 32;
@@ -47,28 +49,94 @@ impl Pace {
     }
 }
 
+/// How far one call to `poll` has got with waiting.
+struct Wait {
+    timeout: Option<Duration>,
+    start: Option<Instant>,
+}
+
 impl<B: Backend> Port<B> {
+    /// Small messages become events right here. Building an event anywhere else and moving it up
+    /// through the calls takes longer than the rest of the protocol together.
     #[inline(always)]
-    pub(super) fn next_event(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Fault> {
+    pub(super) fn next_event(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
         if self.pace.jiffy_has_passed() {
-            self.keep_time(Instant::now())?;
+            self.keep_time(Instant::now()).map_err(|fault| self.fail(fault))?;
         }
-        let (mut start, mut spinning) = (None, true);
+        let mut wait = Wait { timeout, start: None };
         loop {
-            if let Some(event) = self.events.pop_front() {
-                return Ok(Some(event));
+            if !self.events.is_empty() {
+                return Ok(self.events.pop_front());
+            }
+            let Some((peer, record, len)) = self.link.next_record() else {
+                match self.advance(&mut wait) {
+                    Ok(true) => continue,
+                    Ok(false) => return Ok(None),
+                    Err(fault) => return Err(self.fail(fault)),
+                }
+            };
+            self.peers.get(peer).heard = true;
+            self.closing.count_received(record.kind);
+            let (from, tag) = (self.address(peer), record.tag);
+            let is_whole = record.bulk == 0 && self.phase.admits(&record);
+            match record.kind {
+                _ if len > Payload::INLINE_BYTES => {}
+                Kind::Delivery if is_whole => {
+                    self.take_delivery(peer, &record, len).map_err(|fault| self.fail(fault))?;
+                    let payload = Payload::short(self.link.record_bytes());
+                    return Ok(Some(Event::Delivery { from, tag, payload }));
+                }
+                Kind::Request if is_whole => {
+                    let responder = self.take_request(peer, &record);
+                    let payload = Payload::short(self.link.record_bytes());
+                    return Ok(Some(Event::Request { from, tag, payload, responder }));
+                }
+                Kind::Response if self.is_plain_answer(peer, &record) => {
+                    let released = self.release(super::asking::slot(record.id) as usize);
+                    let (id, tag) = released.map_err(|fault| self.fail(fault))?;
+                    let result = Ok(Payload::short(self.link.record_bytes()));
+                    return Ok(Some(Event::Response { from, id, tag, result }));
+                }
+                _ => {}
+            }
+            self.queue_record(peer, record).map_err(|fault| self.fail(fault))?;
+        }
+    }
+
+    /// An arrival's event goes before those that it has caused, such as the end of its phase.
+    fn queue(&mut self, event: Option<Event>) {
+        event.into_iter().for_each(|event| self.events.push_front(event));
+    }
+
+    #[inline(never)]
+    fn queue_record(&mut self, peer: u32, record: Record) -> Result<(), Fault> {
+        let payload = self.link.record_payload()?;
+        self.handle_record(peer, record, payload).map(|event| self.queue(event))
+    }
+
+    /// Goes on until there is an event or a packet in hand. Returns `false` if the time is up first,
+    /// or the port is woken.
+    #[inline(never)]
+    fn advance(&mut self, Wait { timeout, start }: &mut Wait) -> Result<bool, Fault> {
+        let (timeout, mut spinning) = (*timeout, true);
+        loop {
+            if !self.events.is_empty() {
+                return Ok(true);
             }
             if self.phase.admitted > 0 {
-                match self.admit_early()? {
-                    Some(event) => return Ok(Some(event)),
-                    None => continue,
-                }
+                self.admit_early().map(|event| self.queue(event))?;
+                continue;
             }
-            if let Some(arrival) = self.link.next()? {
-                match self.handle(arrival)? {
-                    Some(event) => return Ok(Some(event)),
-                    None => continue,
+            if self.link.has_unread() {
+                match self.link.next()? {
+                    Some(Arrival::Packet) => return Ok(true),
+                    Some(Arrival::Payload(channel, tag, buffer)) => {
+                        self.handle_payload(channel, tag, buffer).map(|event| self.queue(event))?;
+                    }
+                    Some(Arrival::Delivered(peer)) => self.offer_ended(peer),
+                    None => {}
                 }
+                continue;
             }
             if self.bell.take(NUDGED) {
                 self.answer_abandoned()?;
@@ -81,7 +149,7 @@ impl<B: Backend> Port<B> {
             if busy {
                 (self.pace.idle_since, spinning) = (None, true);
             } else if self.bell.take(WOKEN) {
-                return Ok(None);
+                return Ok(false);
             }
             let hurried = timeout == Some(Duration::ZERO) || self.phase.next_wave.is_some();
             if !reading_due && (busy || spinning && !hurried) {
@@ -94,7 +162,7 @@ impl<B: Backend> Port<B> {
                 timeout.map(|timeout| timeout.saturating_sub(now - *start.get_or_insert(now)));
             if !busy && self.events.is_empty() {
                 if left == Some(Duration::ZERO) {
-                    return Ok(None);
+                    return Ok(false);
                 }
                 spinning = self.idle(now, left)?;
             }

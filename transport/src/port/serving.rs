@@ -6,7 +6,7 @@ use super::Port;
 use super::asking::{FAILURES, slot};
 use crate::backend::{Backend, Channel, Fault};
 use crate::wire::{Kind, Record};
-use crate::{Event, Failure, Payload, Responder};
+use crate::{Failure, Payload, Responder};
 
 struct Open {
     /// A serial number above the 32-bit slot, so that a late answer finds no later request.
@@ -29,8 +29,8 @@ impl Served {
 }
 
 impl<B: Backend> Port<B> {
-    #[inline]
-    pub(super) fn handle_request(&mut self, peer: u32, record: &Record, payload: Payload) -> Event {
+    #[inline(always)]
+    pub(super) fn take_request(&mut self, peer: u32, record: &Record) -> Responder {
         self.served.serial = self.served.serial.wrapping_add(1);
         let ticket = u64::from(self.served.serial) << 32 | self.served.open.vacant_key() as u64;
         self.served.open.insert(Open {
@@ -39,12 +39,11 @@ impl<B: Backend> Port<B> {
             id: record.id,
             capacity: record.size as usize,
         });
-        let responder = Responder { ticket, bell: Some(self.bell.clone()) };
-        Event::Request { from: self.address(peer), tag: record.tag, payload, responder }
+        Responder { ticket, bell: Some(self.bell.clone()) }
     }
 
     /// Answers the request, unless it was cancelled.
-    #[inline]
+    #[inline(always)]
     pub(super) fn answer(
         &mut self,
         ticket: u64,
@@ -55,6 +54,22 @@ impl<B: Backend> Port<B> {
             return Ok(());
         }
         let Open { peer, id, capacity, .. } = self.served.open.remove(key);
+        if let Ok(payload) = &result
+            && (payload.len()..=self.info.eager_bytes).contains(&capacity)
+        {
+            return self.send(peer, Record { id, ..Record::new(Kind::Response) }, payload, false);
+        }
+        self.answer_otherwise(peer, id, capacity, result)
+    }
+
+    /// Sends a failure, or an answer that has a receive posted for it.
+    fn answer_otherwise(
+        &mut self,
+        peer: u32,
+        id: u32,
+        capacity: usize,
+        result: Result<Payload, Failure>,
+    ) -> Result<(), Fault> {
         let (payload, failure) = match result {
             Ok(payload) if payload.len() <= capacity => (payload, None),
             Ok(_) => (().into(), Some(Failure::TooLarge)),
@@ -64,7 +79,7 @@ impl<B: Backend> Port<B> {
         let size = code.map_or(0, |code| code as u32 + 1);
         let record = Record { id, size, ..Record::new(Kind::Response) };
         if capacity <= self.info.eager_bytes {
-            return self.send(peer, record, &payload, false);
+            return self.tell(peer, record);
         }
         if payload.is_empty() {
             self.tell(peer, record)?;
