@@ -16,7 +16,7 @@ pub(crate) enum Kind {
     /// `tag`; `id` is 1 to ask for an acknowledgement. Large: `bulk` and `offer`.
     #[default]
     Delivery,
-    /// `tag`, `id`; `size` is the capacity of a posted receive, or what a packet may bring.
+    /// `tag`, `id`; `size` is one more than the capacity of the answer's buffer, if it has one.
     /// Large: `bulk` and `offer`.
     Request,
     /// `id`; `size` is 0, or the code of a failure.

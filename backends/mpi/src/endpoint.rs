@@ -1,5 +1,6 @@
 //! One port's endpoint.
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::Arc;
@@ -26,7 +27,10 @@ pub struct Endpoint {
     ports: u32,
     /// By the receiving port, then the channel.
     communicators: Vec<MPI_Comm>,
-    /// The active requests, with no gaps, and what each is for.
+    /// Wildcard receives of packets, with their operations. They match in this order, so only the first
+    /// is tested.
+    wildcards: VecDeque<(MPI_Request, u32)>,
+    /// The other active requests, with no gaps, and what each is for.
     requests: Vec<MPI_Request>,
     pending: Vec<Pending>,
     indices: Vec<c_int>,
@@ -50,12 +54,13 @@ impl Endpoint {
         communicators: Vec<MPI_Comm>,
         hold: Arc<()>,
     ) -> Result<Self, Fault> {
-        let (requests, pending, indices, statuses, spares) = Default::default();
+        let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
         let (synchronous, doorbell) = (forced("synchronous"), Doorbell::new()?);
         Ok(Self {
             capabilities,
             ports,
             communicators,
+            wildcards,
             requests,
             pending,
             indices,
@@ -77,6 +82,22 @@ impl Endpoint {
         self.requests.push(request);
         self.pending.push(Pending { post, receive });
         Posted::Pending
+    }
+
+    #[inline]
+    fn test_wildcard(&mut self, completions: &mut Vec<Completion>) -> Result<(), String> {
+        let Some((request, op)) = self.wildcards.front_mut() else { return Ok(()) };
+        let (mut done, mut status, mut len) = (0, MaybeUninit::uninit(), 0);
+        // SAFETY: the request is active, and the status is read only once it has completed.
+        unsafe {
+            call!(MPI_Test(request, &mut done, status.as_mut_ptr()))?;
+            if done != 0 {
+                ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len);
+                completions.push(Completion::received(*op, 0, len as usize));
+                self.wildcards.pop_front();
+            }
+        }
+        Ok(())
     }
 
     /// Receives what a matched probe finds, while there are spare buffers.
@@ -168,6 +189,10 @@ unsafe impl Backend for Endpoint {
                 communicator,
                 &mut request
             ))?;
+            if post.channel == Channel::Packet && post.peer.is_none() {
+                self.wildcards.push_back((request, post.op));
+                return Ok(Posted::Pending);
+            }
             Ok(self.track(request, post, true))
         }
     }
@@ -178,7 +203,11 @@ unsafe impl Backend for Endpoint {
             self.probe(0)?;
             self.probe(1)?;
         }
+        self.test_wildcard(completions)?;
         let (active, mut count) = (self.requests.len(), 0);
+        if active == 0 {
+            return Ok(());
+        }
         if self.indices.len() < active {
             self.indices.resize(active, 0);
             // SAFETY: a status is plain integers.
@@ -198,7 +227,7 @@ unsafe impl Backend for Endpoint {
         };
         // Open MPI makes progress when it finds nothing, and reports the result only to the next call.
         let tested = test().and_then(|found| if found == 0 { test() } else { Ok(found) });
-        // With no active request, the count is MPI_UNDEFINED, which is negative.
+
         let ended = &mut self.indices[..count.max(0) as usize];
         let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));
         for (&index, status) in ended.iter().zip(&self.statuses) {
@@ -234,9 +263,13 @@ unsafe impl Backend for Endpoint {
             return false;
         }
         // SAFETY: these are active receives, and each is waited for after it is cancelled.
-        let released = self.requests.iter_mut().all(|request| unsafe {
-            ffi::MPI_Cancel(request) == 0 && ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE) == 0
-        });
+        let released =
+            self.wildcards.iter_mut().map(|(request, _)| request).chain(&mut self.requests).all(
+                |request| unsafe {
+                    ffi::MPI_Cancel(request) == 0
+                        && ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE) == 0
+                },
+            );
         self.hold.take_if(|_| released).is_some()
     }
 }

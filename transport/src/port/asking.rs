@@ -87,6 +87,7 @@ impl<B: Backend> Port<B> {
         }
 
         let capacity = buffer.as_ref().map_or(eager, Buffer::capacity);
+        let size = buffer.as_ref().map_or(0, |buffer| buffer.capacity() as u32 + 1);
         let landing = buffer.take_if(|_| capacity > eager);
         self.asked.serial += 1;
         let id = RequestId(self.asked.serial << 16 | self.asked.open.vacant_key() as u64);
@@ -98,7 +99,7 @@ impl<B: Backend> Port<B> {
             self.link.receive(Some((peer, slot)), buffer)?;
         }
 
-        let (size, odd) = (capacity as u32, self.phase.odd);
+        let odd = self.phase.odd;
         let record = Record { odd, tag, id: id.0 as u32, size, ..Record::new(Kind::Request) };
         match payload.len() <= eager {
             true => self.send(peer, record, &payload, false)?,

@@ -7,8 +7,10 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
+use super::peer::Peers;
 use super::{Port, out_of_turn};
 use crate::backend::{Backend, Channel, Fault, MAX_TAG};
+use crate::config::BULK_BYTES_TO_PEER;
 use crate::waker::NUDGED;
 use crate::wire::{Kind, Record};
 use crate::{Buffer, Config, Error, Event, Payload, Pool, Strategy};
@@ -107,7 +109,15 @@ impl<B: Backend> Port<B> {
             self.grants.unpromised += 1;
         }
         for dock in 0..2 {
-            while let Some(&(peer, record)) = self.grants.docks[dock].waiting.front() {
+            // More than a peer may have in flight would only spread its payloads over colder buffers.
+            let has_turn =
+                |peers: &mut Peers, peer| peers.get(peer).granted_bytes < BULK_BYTES_TO_PEER;
+            let mut next = 0;
+            while let Some(&(peer, record)) = self.grants.docks[dock].waiting.get(next) {
+                if !has_turn(&mut self.peers, peer) {
+                    next += 1;
+                    continue;
+                }
                 let tag = FIRST_TAG + self.grants.granted.vacant_key() as u32;
                 if self.grants.is_pooled(record.kind) {
                     if self.link.has_unposted_receives() {
@@ -123,7 +133,8 @@ impl<B: Backend> Port<B> {
                     let Some(buffer) = pool.take_or_wait(Some(&self.bell)) else { break };
                     self.link.receive(Some((peer, tag)), buffer)?;
                 }
-                self.grants.docks[dock].waiting.pop_front();
+                self.grants.docks[dock].waiting.remove(next);
+                self.peers.get(peer).granted_bytes += record.bulk as usize;
                 self.grants.granted.insert((peer, record));
                 self.peers.get(peer).due += 1;
                 self.tell(
@@ -210,6 +221,9 @@ impl<B: Backend> Port<B> {
             return Err(Fault { peer: Some(peer), cause });
         }
         self.arrived_from(peer)?;
+        self.peers.get(peer).granted_bytes -= buffer.len();
+        // The next grant waits until the program has had the chance to give this buffer back.
+        self.bell.signal(NUDGED);
         self.admit(peer, &record, buffer.into()).map(Some)
     }
 

@@ -18,6 +18,8 @@ pub(super) struct Peer {
     pub(super) request_debt: u32,
     /// Large deliveries that have not left yet.
     pub(super) offers: u32,
+    /// Payloads that were granted to the peer and have not arrived.
+    pub(super) granted_bytes: usize,
     /// Acknowledgements, granted payloads and greetings that are due from the peer.
     pub(super) due: u32,
     /// A send to the peer was refused, and `Event::Room` has not followed yet.

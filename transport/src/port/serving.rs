@@ -37,7 +37,7 @@ impl<B: Backend> Port<B> {
             ticket,
             peer,
             id: record.id,
-            capacity: record.size as usize,
+            capacity: (record.size as usize).checked_sub(1).unwrap_or(self.info.eager_bytes),
         });
         Responder { ticket, bell: Some(self.bell.clone()) }
     }
