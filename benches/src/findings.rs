@@ -131,7 +131,7 @@ pub(crate) fn all(results: &Results) -> Vec<(&'static str, Vec<String>)> {
     };
     let pairs = |job: Job<'_>| {
         Some(format!(
-            "a block takes {} alone",
+            "with all pairs against one, a block takes {}",
             against(job.0.last()?, job.get("message", Some(BLOCK_BYTES))?)
         ))
     };
@@ -161,8 +161,8 @@ pub(crate) fn all(results: &Results) -> Vec<(&'static str, Vec<String>)> {
             pair("rate", "8 B go at", ["round_robin", "raw_round_robin"], Some(8)),
         ),
         (
-            "Batching",
-            pair("rate", "batched, 8 B go at", ["round_robin_batched", "round_robin"], Some(8)),
+            "Batching, against the raw rate",
+            pair("rate", "batched, 8 B go at", ["round_robin_batched", "raw_round_robin"], Some(8)),
         ),
         ("The solver's mix", each("pentago", &latency)),
         (

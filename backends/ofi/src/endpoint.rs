@@ -21,6 +21,10 @@ const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
 /// How long closing waits for cancelled receives, which not every provider gives back.
 const CANCELLING: Duration = Duration::from_millis(50);
 
+/// A sleep that ends sooner was none, and so many of those in a row end the trust in the descriptor.
+const NO_SLEEP: Duration = Duration::from_micros(20);
+const FALSE_ALARMS: u32 = 16;
+
 /// Under [`Strategy::Probe`], how far the first spare of a queue has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Peek {
@@ -43,6 +47,8 @@ pub struct Endpoint {
     entries: [fi_cq_tagged_entry; 32],
     /// In tests, counts posts so that some are refused.
     posts: Option<u32>,
+    /// Sleeps since the last completion that the provider has cut short.
+    false_alarms: u32,
     doorbell: Doorbell,
 }
 
@@ -68,6 +74,7 @@ impl Endpoint {
             peeks: [Peek::Idle; 2],
             entries: Default::default(),
             posts: forced("eagain").then_some(0),
+            false_alarms: 0,
             doorbell: Doorbell::new()?,
         })
     }
@@ -192,6 +199,7 @@ impl Endpoint {
             ERROR_AVAILABLE => return self.read_error().map(|()| true),
             _ => check("fi_cq_read", count)?,
         }
+        self.false_alarms = 0;
         let multi_recv = self.capabilities.strategy == Strategy::MultiRecv;
         for index in 0..count as usize {
             let fi_cq_tagged_entry { op_context, flags, len, buf, tag, .. } = self.entries[index];
@@ -334,7 +342,13 @@ unsafe impl Backend for Endpoint {
     }
 
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
-        let mut queue = self.resources.queue.cast();
+        // The descriptor of 1.17's `net` can stay ready with nothing to read. Naps then take its place.
+        if let Some(naps) = self.false_alarms.checked_sub(FALSE_ALARMS) {
+            self.false_alarms += u32::from(naps < 64);
+            self.doorbell.wait(None, timeout.min(NO_SLEEP * (1 << (naps / 8))));
+            return Ok(());
+        }
+        let (mut queue, start) = (self.resources.queue.cast(), Instant::now());
         let descriptor = self.resources.descriptor.filter(|_| self.capabilities.wakes);
         // SAFETY: the queue is open, and owns the descriptor.
         unsafe {
@@ -342,6 +356,8 @@ unsafe impl Backend for Endpoint {
                 self.doorbell.wait(descriptor.map(|fd| BorrowedFd::borrow_raw(fd)), timeout);
             }
         }
+        let was_cut_short = descriptor.is_some() && start.elapsed() < NO_SLEEP.min(timeout);
+        self.false_alarms = if was_cut_short { self.false_alarms + 1 } else { 0 };
         Ok(())
     }
 

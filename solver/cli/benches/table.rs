@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use fabric_backends::Backend;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 
 /// The wall time of the whole process, and its peak memory.
 fn solve(arguments: &str) -> (f64, String) {

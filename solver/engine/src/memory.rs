@@ -72,7 +72,7 @@ impl Budget {
         }
 
         let line_bytes = line_nodes * size_of::<Node>() as u64;
-        let staging = if ranks > 1 { (threads + 2) * line_bytes.max(2 << 20) } else { 0 };
+        let staging = if ranks > 1 { (threads + 2) * line_bytes.max(4 << 20) } else { 0 };
         let builders = (2 * line_bytes).min((2 * LINE_BLOCKS * Builder::BYTES) as u64);
         let thread = builders                               // a line's output, and its values
             + Tile::MAX_BYTES as u64                        // its input

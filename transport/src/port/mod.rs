@@ -286,7 +286,9 @@ impl<B: Backend> Transport for Port<B> {
 
     #[inline(never)]
     fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
-        if responder.bell.take_if(|bell| Arc::ptr_eq(bell, &self.bell)).is_none() {
+        // The count is released only after the answer has left.
+        let bell = responder.bell.take_if(|bell| Arc::ptr_eq(bell, &self.bell));
+        if bell.is_none() {
             return Err(Error::Usage("a request is answered on the port that received it".into()));
         }
         self.usable()?;
