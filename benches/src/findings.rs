@@ -67,7 +67,7 @@ pub(crate) fn wildcard_costs(results: &Results, bytes: usize) -> Vec<(&Record, &
 
 fn wildcards(results: &Results) -> Vec<String> {
     let mut sentences = Vec::new();
-    for bytes in [8, BLOCK_BYTES] {
+    for (bytes, size) in [(8, "8 B"), (BLOCK_BYTES, "256 KiB")] {
         for (fabric, costs) in
             &wildcard_costs(results, bytes).into_iter().chunk_by(|(ours, _)| ours.fabric())
         {
@@ -77,10 +77,9 @@ fn wildcards(results: &Results) -> Vec<String> {
             let (best, worst) = (costs[0], costs[costs.len() - 1]);
             let [best, worst] = [best, worst]
                 .map(|(ours, exact)| format!("{} takes {}", ours.strategy, against(ours, exact)));
-            sentences.push(format!("{fabric}, {bytes} B: over exactly pre-posted receives, {best}, and at worst {worst}."));
+            sentences.push(format!("{fabric}, {size}: at best {best}, and at worst {worst}."));
         }
     }
-    sentences.sort();
     sentences
 }
 
@@ -144,7 +143,7 @@ pub(crate) fn all(results: &Results) -> Vec<(&'static str, Vec<String>)> {
         .iter()
         .filter_map(|(name, case)| Some(format!("{name}: {}.", case.failure.as_ref()?)));
     let topics = [
-        ("Wildcard cost", wildcards(results)),
+        ("Wildcard cost, against exactly pre-posted receives", wildcards(results)),
         ("Connection cost", each("connect", &connection)),
         ("Recommended for a solve", advice.collect()),
         ("Cases with no result", failures.collect()),

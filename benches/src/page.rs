@@ -76,7 +76,11 @@ fn plot(results: &Results, scenario: &str, metric: &str, axis: &str) -> Option<M
         }
         let mut legend = chart.configure_series_labels();
         legend
-            .position(SeriesLabelPosition::LowerRight)
+            .position(if scenario == "stream" {
+                SeriesLabelPosition::LowerRight
+            } else {
+                SeriesLabelPosition::UpperLeft
+            })
             .label_font(("sans-serif", 15))
             .background_style(WHITE.mix(0.85))
             .draw()
