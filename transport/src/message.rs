@@ -1,6 +1,7 @@
 //! What a program sends, and where to.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use crate::{Buffer, Payload};
@@ -38,14 +39,15 @@ pub struct Request {
     pub(crate) payload: Payload,
     pub(crate) tag: u64,
     pub(crate) answer: Option<Buffer>,
-    pub(crate) deadline: Option<Duration>,
+    /// One word, which keeps a refused request small enough to return by value.
+    pub(crate) deadline_ns: Option<NonZeroU64>,
 }
 
 impl Request {
     /// A request whose response holds at most [`Info::eager_bytes`](crate::Info::eager_bytes).
     #[inline]
     pub fn new(payload: impl Into<Payload>) -> Self {
-        Self { payload: payload.into(), tag: 0, answer: None, deadline: None }
+        Self { payload: payload.into(), tag: 0, answer: None, deadline_ns: None }
     }
 
     /// A number that comes with the request, and again with its response. The default is 0.
@@ -66,7 +68,7 @@ impl Request {
     /// Gives up after this long, with [`Failure::Deadline`](crate::Failure::Deadline).
     #[inline]
     pub fn deadline(mut self, after: Duration) -> Self {
-        self.deadline = Some(after);
+        self.deadline_ns = u64::try_from(after.as_nanos().max(1)).ok().and_then(NonZeroU64::new);
         self
     }
 }

@@ -51,10 +51,6 @@ pub trait Transport {
     fn connect(&mut self, peers: &[Address]) -> Result<(), Error>;
 
     /// Sends a request. Exactly one [`Event::Response`] follows.
-    #[expect(
-        clippy::result_large_err,
-        reason = "a refusal hands the request back, with no allocation"
-    )]
     fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>>;
 
     /// Gives up on a request, unless it has been answered. Its response is then

@@ -4,7 +4,7 @@
 //! request's slot. That receive is never cancelled, which some providers cannot do. The peer always
 //! sends to it, if only an empty message, and a `Response` record then says why it is empty.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
@@ -78,10 +78,11 @@ impl<B: Backend> Port<B> {
 
     #[inline(always)]
     pub(super) fn ask(&mut self, peer: u32, request: Request) -> Result<RequestId, Fault> {
-        let Request { payload, tag, answer: mut buffer, deadline } = request;
+        let Request { payload, tag, answer: mut buffer, deadline_ns } = request;
         let (cost, eager) = (self.request_cost(payload.len()), self.info.eager_bytes);
         self.peers.get(peer).request_debt += cost;
-        let deadline = deadline.and_then(|after| Instant::now().checked_add(after));
+        let deadline =
+            deadline_ns.and_then(|ns| Instant::now().checked_add(Duration::from_nanos(ns.get())));
         if deadline.is_some() {
             self.asked.next_deadline = self.asked.next_deadline.into_iter().chain(deadline).min();
         }
