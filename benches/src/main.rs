@@ -11,6 +11,7 @@ mod record;
 mod scenarios;
 
 use std::alloc::System;
+use std::io::Write;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -69,6 +70,7 @@ fn main() -> ExitCode {
         Command::Scenario(scenario) => scenarios::run(&scenario, started),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("error: {error}");
+    // One write, so that the lines of ranks do not mix.
+    _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
     if matches!(error, Error::Config(_)) { 2 } else { 1 }.into()
 }

@@ -7,6 +7,7 @@ mod cases;
 mod failures;
 mod support;
 
+use std::io::Write;
 use std::process::{Command, Output};
 
 use fabric_backends::{Backend, Config, Error, Options, Strategy, run};
@@ -122,7 +123,8 @@ fn main() {
         && flag == "--job"
     {
         return run_job(name).unwrap_or_else(|error| {
-            eprintln!("{error}");
+            // One write, so that the lines of ranks do not mix.
+            _ = std::io::stderr().write_all(format!("{error}\n").as_bytes());
             std::process::exit(1)
         });
     }
