@@ -161,6 +161,11 @@ impl Endpoint {
         if code != 0 {
             self.context(post, null_mut(), false);
         }
+        // 1.17's `net` now and then forgets a claim. The message is then peeked at again.
+        if flags == FI_CLAIM && code == -(FI_ENOMSG as isize) {
+            self.peek_ended(post.op, Peek::Idle);
+            return Ok(Posted::Again);
+        }
         Ok(posted("a receive", code, Posted::Pending)?)
     }
 

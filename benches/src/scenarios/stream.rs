@@ -8,6 +8,9 @@ use fabric_backends::{Delivery, Event, Payload};
 use crate::bench::{Bench, Outcome, ensure, ignore};
 use crate::measure::Unit;
 
+/// Ending a phase among many ranks on few cores takes milliseconds, which fewer rounds would not outweigh.
+const LEAST_ROUNDS: u64 = 2048;
+
 /// Who sends to whom, and how.
 pub(super) struct Flow {
     pub(super) bytes: usize,
@@ -90,10 +93,12 @@ pub(super) fn rate(bench: &mut Bench<'_>) -> Outcome {
             batched,
             ..Flow::fan(bench, bytes, peers)
         });
-        let [a, b, c, d] = flows
-            .each_ref()
-            .map(|flow| move |bench: &mut Bench<'_>, rounds| flow.run(bench, rounds));
-        let raw = |bench: &mut Bench<'_>, rounds| bench.raw_stream(bytes, peers, rounds);
+        let [a, b, c, d] = flows.each_ref().map(|flow| {
+            move |bench: &mut Bench<'_>, rounds: u64| flow.run(bench, rounds.max(LEAST_ROUNDS))
+        });
+        let raw = |bench: &mut Bench<'_>, rounds: u64| {
+            bench.raw_stream(bytes, peers, rounds.max(LEAST_ROUNDS))
+        };
         let mut variants = vec![
             ("round_robin", &a as _),
             ("peer_by_peer", &b as _),
