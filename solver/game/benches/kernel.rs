@@ -14,14 +14,21 @@ use pentago_game::{
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
-    let section = "62267117".parse::<Section>().unwrap().standard();
-    let solved = support::solve(Kernel::best(), section);
-    // Every symmetry but the identity costs the same to undo.
-    let pass =
-        (0..4).filter_map(|axis| Pass::new(section, axis)).find(|pass| pass.child_axis(0) != 0);
-    let (pass, grid) = (pass.expect("some child is stored turned"), support::cells(section));
-    let (extent, offers) = (grid.extent([0; 4]), &solved[&section].offers);
-    let axis = (0..4).find(|&q| section.child(q) == Some(pass.child())).unwrap();
+    let root = "62267117".parse::<Section>().unwrap().standard();
+    let solved = support::solve(Kernel::best(), root);
+    // A long line whose child is stored turned. Every symmetry but the identity costs the same to undo.
+    let passes = itertools::iproduct!(root.descendants().swap_remove(33), 0..4);
+    let mut passes =
+        passes.filter_map(|(section, axis)| Some((section, axis, Pass::new(section, axis)?)));
+    let is_dear = |(section, axis, pass): &(Section, usize, Pass)| {
+        let is_turned = (0..4).any(|q| pass.child_axis(q) != q);
+        is_turned
+            && section.shape()[*axis] == 64
+            && section.shape().iter().all(|&len| len >= CELL_SIDE)
+    };
+    let (section, axis, pass) = passes.find(is_dear).expect("some child is stored turned");
+    let grid = support::cells(section);
+    let (extent, offers) = (grid.extent([0; 4]), &solved[&root].offers);
     let line = (0..grid.shape()[axis] - 1)
         .map(|step| grid.extent(std::array::from_fn(|q| if q == axis { step } else { 0 })));
     let line: Vec<_> = line.collect();
