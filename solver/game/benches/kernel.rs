@@ -16,14 +16,14 @@ fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let root = "62267117".parse::<Section>().unwrap().standard();
     let solved = support::solve(Kernel::best(), root);
-    // A long line whose child is stored turned. Every symmetry but the identity costs the same to undo.
-    let passes = itertools::iproduct!(root.descendants().swap_remove(33), 0..4);
+    // A line whose child is stored turned. Every symmetry but the identity costs the same to undo.
+    let passes = itertools::iproduct!(root.descendants().concat(), 0..4);
     let mut passes =
         passes.filter_map(|(section, axis)| Some((section, axis, Pass::new(section, axis)?)));
     let is_dear = |(section, axis, pass): &(Section, usize, Pass)| {
         let is_turned = (0..4).any(|q| pass.child_axis(q) != q);
         is_turned
-            && section.shape()[*axis] == 64
+            && pass.child().shape()[pass.child_axis(*axis)] >= 2 * CELL_SIDE
             && section.shape().iter().all(|&len| len >= CELL_SIDE)
     };
     let (section, axis, pass) = passes.find(is_dear).expect("some child is stored turned");
