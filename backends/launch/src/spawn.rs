@@ -88,8 +88,9 @@ fn start(rank: u32, ranks: u32, socket: UnixStream) -> io::Result<Child> {
     let parent = rustix::process::getpid();
     let prepare = move || {
         rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::empty())?;
+        // On TERM, unlike KILL, libfabric removes its shared memory.
         #[cfg(target_os = "linux")]
-        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
         let orphan = rustix::process::getppid() != Some(parent);
         if orphan { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
     };
