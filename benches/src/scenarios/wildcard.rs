@@ -43,7 +43,12 @@ impl Point {
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     bench.open_raw(false)?;
-    let before = resident_kib();
+    // A provider may leave room for fewer open requests than are wanted as idle receives.
+    let asks = if bench.rank == 0 { 100 } else { 0 };
+    let room =
+        (0..asks).take_while(|_| bench.port.request(1.into(), Request::new(())).is_ok()).count();
+    bench.barrier()?;
+    let (most_posted, before) = (bench.max(room as u64)?, resident_kib());
     for bytes in bench.sizes(&[8, 256 << 10]) {
         let burst = if bytes > 1024 { 8 } else { 64 };
         let plain = Point { bytes, peers: 1, burst, posted: 0, is_backlog: false };
@@ -53,8 +58,8 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
                 Point { peers, burst: burst.min(MOST_POSTED / u64::from(peers)), ..plain },
             )
         });
-        let by_posted =
-            [20, 100].map(|posted| (format!("posted={posted}"), Point { posted, ..plain }));
+        let by_posted = [most_posted / 5, most_posted]
+            .map(|posted| (format!("posted={posted}"), Point { posted, ..plain }));
         let by_backlog = [burst / 4, burst]
             .map(|burst| (format!("backlog={burst}"), Point { burst, is_backlog: true, ..plain }));
         let skip = usize::from(bench.job.quick);
