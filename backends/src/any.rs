@@ -1,9 +1,10 @@
 //! A port on whichever back end was chosen at run time.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use fabric_transport::backend::{Port, Sealed};
 use fabric_transport::{
-    Address, Collective, Delivery, Error, Event, Info, Payload, Pool, Port, Request, RequestId,
+    Address, Collective, Counters, Delivery, Error, Event, Info, Payload, Pool, Request, RequestId,
     Responder, SendError, Transport, Waker,
 };
 
@@ -50,9 +51,19 @@ impl AnyPort {
     }
 }
 
+impl Sealed for AnyPort {}
+
 impl Transport for AnyPort {
     fn info(&self) -> &Info {
         dispatch!(&self.0, port => port.info())
+    }
+
+    fn counters(&self) -> Counters {
+        dispatch!(&self.0, port => port.counters())
+    }
+
+    fn now(&self) -> Instant {
+        dispatch!(&self.0, port => port.now())
     }
 
     fn waker(&self) -> Waker {

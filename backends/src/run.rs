@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::sync::{Mutex, PoisonError};
 
 use fabric_launch::{Launcher, Place};
-use fabric_transport::backend::Backend as Endpoint;
-use fabric_transport::{Config, Error, Port, Transport};
+use fabric_transport::backend::{Backend as Endpoint, Port};
+use fabric_transport::{Config, Error, Transport};
 
 use crate::any::Inner;
 use crate::{AnyPort, Backend, Tuning};

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use fabric_backends::backend::Raw;
 use fabric_backends::{
-    Address, AnyPort, Collective, Config, Delivery, Error, Event, Payload, Pool, SendError, Shared,
-    Transport,
+    Address, AnyPort, Blocking, Collective, Config, Delivery, Error, Event, Payload, Pool,
+    SendError, Shared, Transport,
 };
 
 use crate::arguments::Job;
@@ -22,6 +22,7 @@ pub(crate) struct Bench<'a> {
     pub(crate) raw: Option<Box<dyn Raw>>,
     pub(crate) rank: u32,
     pub(crate) ranks: u32,
+    pub(crate) cores_a_rank: u32,
     /// What all records of this job have in common.
     pub(crate) template: Record,
     /// The times of single operations in the run in hand, in seconds.
@@ -45,6 +46,16 @@ pub(crate) fn ensure(holds: bool) -> Outcome {
     } else {
         Err(Error::Fabric("the data that arrived is not what was sent".into()))
     }
+}
+
+/// Checks a payload's length and both its ends, and with `whole` every byte.
+#[inline(always)]
+pub(crate) fn check(payload: &[u8], sent: &[u8], whole: bool) -> Outcome {
+    ensure(
+        payload.len() == sent.len()
+            && (payload.first(), payload.last()) == (sent.first(), sent.last())
+            && (!whole || payload == sent),
+    )
 }
 
 pub(crate) fn spin(time: Duration) {
@@ -76,27 +87,16 @@ impl Bench<'_> {
 
     #[inline(always)]
     pub(crate) fn payload(&self, bytes: usize) -> Payload {
-        Payload::inline(&self.data[..bytes]).unwrap_or_else(|| self.data.slice(0..bytes).into())
+        if bytes <= Payload::INLINE_BYTES {
+            self.data[..bytes].into()
+        } else {
+            self.data.slice(0..bytes).into()
+        }
     }
 
-    /// Checks a payload's length and both its ends, and with `whole` every byte.
     #[inline(always)]
     pub(crate) fn check(&self, payload: &[u8], bytes: usize, whole: bool) -> Outcome {
-        let sent = &self.data[..bytes];
-        ensure(
-            payload.len() == bytes
-                && (payload.first(), payload.last()) == (sent.first(), sent.last())
-                && (!whole || payload == sent),
-        )
-    }
-
-    #[inline(always)]
-    pub(crate) fn next(&mut self) -> Outcome<Event> {
-        loop {
-            if let Some(event) = self.port.poll(None)? {
-                return Ok(event);
-            }
-        }
+        check(payload, &self.data[..bytes], whole)
     }
 
     /// Delivers, and hands what comes to `handle` while the window is full.
@@ -112,7 +112,7 @@ impl Bench<'_> {
                 Err(SendError::Full(back)) => delivery = back,
                 sent => return Ok(sent?),
             }
-            let event = self.next()?;
+            let event = self.port.wait()?;
             handle(self, event)?;
         }
     }
@@ -141,12 +141,8 @@ impl Bench<'_> {
 
     /// The greatest `value` of any port.
     pub(crate) fn max(&mut self, value: u64) -> Outcome<u64> {
-        self.port.collect(Collective::Max, &[value])?;
-        let greatest = loop {
-            if let Event::Collected(values) = self.next()? {
-                break values[0];
-            }
-        };
+        let greatest =
+            self.port.collect_with(Collective::Max, &[value], fabric_backends::ignore)?[0];
         self.barrier().map(|()| greatest)
     }
 

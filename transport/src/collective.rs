@@ -76,6 +76,11 @@ pub(crate) enum Step {
     Mismatch(u32),
 }
 
+/// The port above `port` in the tree.
+pub fn parent(port: u32) -> Option<u32> {
+    port.checked_sub(1).map(|before| before & port)
+}
+
 /// One port's part in a series of collectives. A child reports for the next one only after it has the
 /// result of the last, so they need no numbers.
 pub(crate) struct Tree {
@@ -92,7 +97,7 @@ impl Tree {
     }
 
     pub(crate) fn parent(&self) -> Option<u32> {
-        self.me.checked_sub(1).map(|before| before & self.me)
+        parent(self.me)
     }
 
     pub(crate) fn children(&self) -> impl Iterator<Item = u32> + use<> {

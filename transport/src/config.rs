@@ -64,6 +64,8 @@ pub struct Config {
     pub peer_timeout: Duration,
     /// How long an idle `poll` spins before it sleeps. Default: 100 µs.
     pub spin: Duration,
+    /// Whether every message carries a CRC-32. A damaged one then fails its receiver. Default: no.
+    pub checksums: bool,
 }
 
 impl Default for Config {
@@ -80,6 +82,7 @@ impl Default for Config {
             unasked_bytes: 8 << 20,
             peer_timeout: Duration::from_secs(30),
             spin: Duration::from_micros(100),
+            checksums: false,
         }
     }
 }
@@ -93,7 +96,7 @@ pub(crate) const BULK_IN_FLIGHT: usize = 96;
 pub(crate) const BULK_TO_PEER: usize = 8;
 /// No further payload leaves for a peer while this much is in flight to it, so that a packet never
 /// queues behind more.
-pub(crate) const BULK_BYTES_TO_PEER: usize = 1 << 20;
+pub(crate) const BULK_BYTES_TO_PEER: usize = 512 << 10;
 /// Large deliveries that a port can have waiting or in flight, in all and to one peer.
 pub(crate) const OFFERS: usize = 256;
 pub(crate) const OFFERS_TO_PEER: usize = 16;
@@ -174,7 +177,7 @@ impl Config {
     #[doc(hidden)]
     pub fn terms(&self) -> String {
         format!(
-            "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} unasked_bytes={}",
+            "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} unasked_bytes={} checksums={}",
             crate::wire::VERSION,
             self.ports,
             self.provider.as_deref().unwrap_or("default").replace(' ', ""),
@@ -182,6 +185,7 @@ impl Config {
             self.delivery_bytes,
             self.request_bytes,
             self.unasked_bytes,
+            self.checksums
         )
     }
 }

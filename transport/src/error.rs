@@ -21,6 +21,9 @@ pub enum Error {
         /// How that showed.
         cause: String,
     },
+    /// A request has no answer. No call returns this: it is what `?` makes of a [`Failure`].
+    #[error(transparent)]
+    Request(#[from] Failure),
     /// The fabric, the launcher or the operating system has failed.
     #[error("{0}")]
     Fabric(String),

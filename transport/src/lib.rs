@@ -26,9 +26,11 @@
 
 #[doc(hidden)]
 pub mod backend;
+mod blocking;
 mod buffer;
 mod collective;
 mod config;
+mod counters;
 mod error;
 mod event;
 mod link;
@@ -38,13 +40,14 @@ mod transport;
 mod waker;
 mod wire;
 
+pub use blocking::{Blocking, ignore};
 pub use buffer::{Buffer, Payload, Pool, Shared};
 pub use collective::{Collective, Values};
 pub use config::{Config, Strategy};
+pub use counters::{Counters, Traffic};
 pub use error::{Error, Failure, SendError};
 pub use event::{Event, Responder};
 pub use message::{Address, Delivery, Request, RequestId};
-#[doc(hidden)]
-pub use port::Port;
+
 pub use transport::{Info, Transport};
 pub use waker::Waker;

@@ -1,10 +1,10 @@
 //! The trait that programs are written against.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{
-    Address, Collective, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder,
-    SendError, Strategy, Waker,
+    Address, Collective, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId,
+    Responder, SendError, Strategy, Waker,
 };
 
 /// Who a port is, and what it runs on.
@@ -19,7 +19,7 @@ pub struct Info {
     pub ports: u32,
     /// The ranks that share this machine, this one included.
     pub ranks_on_node: u32,
-    /// The back end: `local`, `mpi`, `ofi` or `ucx`.
+    /// The back end: `local`, `mpi`, `ofi`, `ucx` or `sim`.
     pub backend: &'static str,
     /// The fabric library and its version.
     pub library: String,
@@ -31,14 +31,26 @@ pub struct Info {
     pub eager_bytes: usize,
 }
 
+/// Keeps other crates from implementing [`Transport`], so that it can gain methods.
+pub trait Sealed {}
+
 /// One port of a rank: an endpoint that one thread owns.
 ///
 /// No method waits for a peer but [`poll`](Self::poll) and [`close`](Self::close), and nothing is
 /// sure to move outside them. Messages may arrive in any order. After an error that comes from a peer
 /// or the fabric, every call fails; dropping the port then tells the other ranks.
-pub trait Transport {
+///
+/// [`Blocking`](crate::Blocking) adds calls that wait. The trait is sealed: to test a program with no
+/// fabric, run it on the local or the simulated back end.
+pub trait Transport: Sealed + Send {
     /// Who this port is.
     fn info(&self) -> &Info;
+
+    /// What this port has done so far.
+    fn counters(&self) -> Counters;
+
+    /// The time on the port's clock, which is the system's except in a simulation.
+    fn now(&self) -> Instant;
 
     /// A handle that ends a [`poll`](Self::poll) from any thread.
     fn waker(&self) -> Waker;

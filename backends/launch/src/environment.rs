@@ -21,6 +21,11 @@ impl Place {
     /// The only rank of its job.
     pub const ALONE: Self = Self { rank: 0, ranks: 1, rank_on_node: 0, ranks_on_node: 1 };
 
+    /// The rank, the ranks, and the ranks on this node.
+    pub fn numbers(&self) -> [u32; 3] {
+        [self.rank, self.ranks, self.ranks_on_node]
+    }
+
     /// Whether the whole job runs on this machine, so that nothing needs to leave it.
     pub fn is_one_node(&self) -> bool {
         self.ranks_on_node == self.ranks

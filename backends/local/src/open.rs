@@ -22,18 +22,9 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
     let parkers: Vec<_> = (0..ranks * config.ports).map(|_| Parker::new()).collect();
     let mailboxes: Arc<[_]> = parkers.iter().map(Mailbox::new).collect();
     let endpoint = |(me, parker)| {
-        let capabilities = Capabilities {
-            rank: me / config.ports,
-            ranks,
-            port: me % config.ports,
-            ranks_on_node: ranks,
-            backend: "local",
-            library: "threads".into(),
-            provider: "shm".into(),
-            strategy,
-            wakes: true,
-            most_unexpected: None,
-        };
+        let names = ["threads".into(), "shm".into()];
+        let rank = Capabilities::new([me / config.ports, ranks, ranks], "local", names, strategy);
+        let capabilities = Capabilities { port: me % config.ports, ..rank };
         Endpoint::new(me, capabilities, mailboxes.clone(), parker)
     };
     Ok((0..).zip(parkers).map(endpoint).collect())

@@ -89,8 +89,7 @@ impl World {
 
     /// This rank's ports, once all ranks agree on `terms`.
     pub fn open(&self, config: &Config, terms: &str) -> Result<Vec<Endpoint>, Error> {
-        let (world, Place { rank, ranks, ranks_on_node, .. }) =
-            (SimpleCommunicator::world(), self.place);
+        let (world, Place { rank, .. }) = (SimpleCommunicator::world(), self.place);
         if Arc::strong_count(&self.open_endpoints) > 1 || config.ports > self.ports {
             return Err(Error::Usage("MPI was started for fewer ports".into()));
         }
@@ -114,19 +113,13 @@ impl World {
             communicators.push(copy);
         }
         let endpoint = |port| {
-            let (backend, library, provider) = ("mpi", library(), self.provider.clone());
-            let capabilities = Capabilities {
-                rank,
-                ranks,
-                port,
-                ranks_on_node,
-                backend,
-                library,
-                provider,
+            let own = Capabilities::new(
+                self.place.numbers(),
+                "mpi",
+                [library(), self.provider.clone()],
                 strategy,
-                wakes: false,
-                most_unexpected: None,
-            };
+            );
+            let capabilities = Capabilities { port, wakes: false, ..own };
             Endpoint::new(
                 capabilities,
                 config.ports,

@@ -30,26 +30,18 @@ pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, b
         }
     };
     let (provider, domain) = (info.provider(), info.domain());
+    let name = if domain == provider { domain } else { format!("{provider} on {domain}") };
+    let own = Capabilities::new(place.numbers(), "ofi", [library(), name], strategy);
     let (mut endpoints, mut addresses) = (Vec::new(), Vec::new());
     for port in 0..config.ports {
         let resources = Resources::new(&info, config, place, strategy == Strategy::MultiRecv)?;
         addresses.push(resources.address()?);
         let capabilities = Capabilities {
-            rank: place.rank,
-            ranks: place.ranks,
             port,
-            ranks_on_node: place.ranks_on_node,
-            backend: "ofi",
-            library: library(),
-            provider: if domain == provider {
-                provider.clone()
-            } else {
-                format!("{provider} on {domain}")
-            },
-            strategy,
             // A message that only a peek would find makes no completion.
             wakes: resources.descriptor.is_some() && strategy != Strategy::Probe,
             most_unexpected: info.most_unexpected(),
+            ..own.clone()
         };
         endpoints.push(Endpoint::new(resources, capabilities, job.clone(), config.ports)?);
     }

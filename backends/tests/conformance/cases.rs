@@ -265,7 +265,7 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
 
 fn phases_back_to_back_keep_their_deliveries_apart(port: &mut AnyPort) -> Outcome {
     let (me, (all, index)) = (port.info().address, everyone(port));
-    let large = payload(me, 20_001).into_shared().unwrap();
+    let large = payload(me, 20_002).into_shared().unwrap();
     for phase in 0..24 {
         let mut arrived = 0;
         let mut handle = |_: &mut AnyPort, event| {

@@ -26,12 +26,16 @@ fn pattern(from: Address, len: usize) -> impl Iterator<Item = u8> {
 }
 
 /// `len` bytes that depend on their sender and length. Short ones are inline, and the others are
-/// owned or shared by turns. Each has a pool of its own, so regions come and go.
+/// on the heap, shared or owned by turns. Each has a pool of its own, so regions come and go.
 pub(crate) fn payload(from: Address, len: usize) -> Payload {
     let mut buffer = Pool::new(len, 1).unwrap().take().unwrap();
     buffer.iter_mut().zip(pattern(from, len)).for_each(|(byte, value)| *byte = value);
-    Payload::inline(&buffer)
-        .unwrap_or_else(|| if len % 2 == 1 { buffer.freeze().into() } else { buffer.into() })
+    match len % 3 {
+        _ if len <= Payload::INLINE_BYTES => buffer[..].into(),
+        0 => buffer[..].into(),
+        1 => buffer.freeze().into(),
+        _ => buffer.into(),
+    }
 }
 
 pub(crate) fn check(from: Address, len: usize, payload: &[u8]) {

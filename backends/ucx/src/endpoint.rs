@@ -22,6 +22,8 @@ pub struct Endpoint {
     job: Job,
     ports: u32,
     tags: TagBits,
+    /// Requests that have ended. They are freed after the program has had their events.
+    spent: Vec<*mut std::ffi::c_void>,
     /// Whether the last progress of the worker did anything.
     progressed: bool,
     doorbell: Doorbell,
@@ -40,7 +42,16 @@ impl Endpoint {
         let packets_from =
             (own.strategy == Strategy::PerPeer).then_some(own.rank * ports + own.port);
         let (tags, doorbell) = (TagBits { packets_from }, Doorbell::new()?);
-        Ok(Self { resources, capabilities: own, job, ports, tags, progressed: false, doorbell })
+        Ok(Self {
+            resources,
+            capabilities: own,
+            job,
+            ports,
+            tags,
+            spent: Vec::new(),
+            progressed: false,
+            doorbell,
+        })
     }
 
     /// The context and the parameters of an operation that is about to be posted.
@@ -156,29 +167,31 @@ impl Endpoint {
         }
     }
 
-    /// Frees the requests that have ended, and reports them.
-    #[inline]
+    #[inline(always)]
+    fn free_spent(&mut self) {
+        while let Some(request) = self.spent.pop() {
+            // SAFETY: the request has completed, and its context has forgotten it.
+            unsafe { ucp_request_free(request) };
+        }
+    }
+
+    /// Reports what has ended.
+    #[inline(always)]
     fn collect(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
-        let mut ended = std::mem::take(&mut self.resources.inbox.borrow_mut().ended);
-        let mut outcome = Ok(());
-        for (completion, status) in ended.drain(..) {
-            let context = self.resources.contexts.of(completion.op);
-            // SAFETY: the request has completed, and is forgotten as it is freed. Freeing it runs no
-            // callback, so `ended` misses nothing.
-            let peer = unsafe {
-                let request = std::mem::replace(&mut (*context).request, null_mut());
-                if !request.is_null() {
-                    ucp_request_free(request);
-                }
-                (*context).peer
-            };
+        let (mut inbox, mut outcome) = (self.resources.inbox.borrow_mut(), Ok(()));
+        for &(completion, status) in &inbox.ended {
+            // SAFETY: the operation has ended, so nothing else refers to its context.
+            let context = unsafe { &mut *self.resources.contexts.of(completion.op) };
+            let request = std::mem::replace(&mut context.request, null_mut());
+            if !request.is_null() {
+                self.spent.push(request);
+            }
             match check("a transfer", status) {
                 Ok(()) => completions.push(completion),
-                Err(cause) => outcome = Err(Fault { peer, cause }),
+                Err(cause) => outcome = Err(Fault { peer: context.peer, cause }),
             }
         }
-        let mut inbox = self.resources.inbox.borrow_mut();
-        inbox.ended = ended;
+        inbox.ended.clear();
         // A peer's last word, which may name the real cause, goes before the news that it hung up.
         if let Some((endpoint, status)) = inbox.broken.take_if(|_| completions.is_empty()) {
             let peer = self.resources.endpoints.iter().position(|&known| known == endpoint);
@@ -272,6 +285,7 @@ unsafe impl Backend for Endpoint {
 
     #[inline]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        self.free_spent();
         // SAFETY: the worker is open, and the inbox is not borrowed.
         self.progressed = unsafe { ucp_worker_progress(self.resources.worker) } > 0;
         match self.capabilities.strategy {
@@ -301,6 +315,7 @@ unsafe impl Backend for Endpoint {
 
     fn close(&mut self, orderly: bool) -> bool {
         if orderly {
+            self.free_spent();
             self.resources.close()
         } else {
             self.resources.abandon()

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use fabric_launch::Job;
-use fabric_transport::backend::Capabilities;
+use fabric_transport::backend::{Capabilities, parent};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::resources::Resources;
@@ -57,25 +57,12 @@ pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, b
     // The lanes are those to a neighbour in the tree, so asking makes no contact that is not due anyway.
     // Rank 0 takes its farthest, which is the likeliest to be on another node.
     let (rank, ranks) = (place.rank, place.ranks);
-    let neighbour = if rank > 0 { rank & (rank - 1) } else { ranks.next_power_of_two() / 2 };
+    let neighbour = parent(rank).unwrap_or(ranks.next_power_of_two() / 2);
     let lanes = ports[0].lanes(neighbour * config.ports, job, config.ports).map_err(refused)?;
     let rdma = lanes.contains(':');
+    let own = Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy);
     let endpoint = |(port, resources)| {
-        let (backend, library, provider, ranks_on_node) =
-            ("ucx", library(), lanes.clone(), place.ranks_on_node);
-        let capabilities = Capabilities {
-            rank,
-            ranks,
-            port,
-            ranks_on_node,
-            backend,
-            library,
-            provider,
-            strategy,
-            wakes: true,
-            most_unexpected: None,
-        };
-        Endpoint::new(resources, capabilities, job.clone(), config.ports)
+        Endpoint::new(resources, Capabilities { port, ..own.clone() }, job.clone(), config.ports)
     };
     Ok(((0..).zip(ports).map(endpoint).collect::<Result<_, _>>()?, rdma))
 }

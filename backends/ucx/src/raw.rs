@@ -13,6 +13,10 @@ use crate::provider;
 use crate::resources::Resources;
 use crate::status::{check, request};
 
+const SMALL_BYTES: usize = 128;
+/// The polls that a small send waits for.
+const PATIENCE: usize = 64;
+
 /// Operations whose callback has run, and the last status that was not good.
 type Ended = Cell<(Pending, ucs_status_t)>;
 
@@ -103,6 +107,14 @@ impl Raw for RawEndpoint {
             let result =
                 ucp_tag_send_nbx(to, start, bytes.len(), raw_bits(Some(self.rank), tag).0, &param);
             self.memory.pending().sends += usize::from(request("a send", result)?.is_some());
+        }
+        // As in `ucx_perftest`, small sends do not pile up behind a full ring, where each costs more.
+        for _ in 0..if bytes.len() <= SMALL_BYTES { PATIENCE } else { 0 } {
+            // SAFETY: the count is only read.
+            if unsafe { self.memory.pending().sends } == 0 {
+                break;
+            }
+            self.progress()?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use clap::ValueEnum;
-use fabric_backends::{Delivery, Error, Event, Transport};
+use fabric_backends::{Blocking, Delivery, Error, Event, Transport};
 
 use crate::arguments::{Connect, Pattern};
 use crate::bench::{Bench, Outcome, resident_kib, spin};
@@ -16,7 +16,7 @@ const LATER_ROUNDS: usize = 9;
 /// Whether `from` sends to `to` in `step`. Each step is a first contact for its pairs.
 fn sends(pattern: Pattern, ranks: u32, step: u32, from: u32, to: u32) -> bool {
     let (low, high) = (from.min(to), from.max(to));
-    let is_fresh = low != high && high & (high - 1) != low;
+    let is_fresh = low != high && fabric_backends::backend::parent(high) != Some(low);
     is_fresh
         && match pattern {
             Pattern::Neighbours => high - low == 1 || high - low == ranks - 1,
@@ -61,7 +61,7 @@ pub(super) fn run(bench: &mut Bench<'_>, how: &Connect, started: Instant) -> Out
         let start = Instant::now();
         unplanted.take().into_iter().for_each(spin);
         bench.port.connect(&targets)?;
-        while !matches!(bench.next()?, Event::Connected) {}
+        while !matches!(bench.port.wait()?, Event::Connected) {}
         let took_ns = bench.max(start.elapsed().as_nanos() as u64)?;
         bench.note(bytes, &case, "connect_ahead", "us", took_ns as f64 / 1e3);
     }
@@ -114,7 +114,7 @@ fn ours(bench: &mut Bench<'_>, bytes: usize, to: &[u32], from: &[u32]) -> Outcom
         bench.deliver(peer.into(), Delivery::new(bench.payload(bytes)), &mut take)
     })?;
     while left.get() > 0 {
-        let event = bench.next()?;
+        let event = bench.port.wait()?;
         take(bench, event)?;
     }
     Ok(())

@@ -70,8 +70,10 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         let machine = std::fs::read_to_string("/proc/cpuinfo")
             .map_or(cores, |text| text.matches("processor").count() as u32);
         let is_bound = fabric_backends::is_launched() && cores < machine;
-        let oversubscribed = info.ranks_on_node * ports > if is_bound { machine } else { cores };
-        if !oversubscribed && !["wakeup", "shuffle"].contains(&name) {
+        let cores_a_rank = if is_bound { machine } else { cores } / info.ranks_on_node;
+        let oversubscribed = ports > cores_a_rank;
+        // These start threads, which would inherit the one core.
+        if !oversubscribed && !["wakeup", "shuffle", "pentago"].contains(&name) {
             pin(info.address.rank % info.ranks_on_node);
         }
         let template = Record {
@@ -101,6 +103,7 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
             raw: None,
             rank,
             ranks,
+            cores_a_rank,
             template,
             samples: Vec::new(),
             data: bench::pattern()?,

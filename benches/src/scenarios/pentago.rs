@@ -108,6 +108,7 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     mix(bench, &pool, period, count.min(100))?;
 
     for workers in [0, bench.job.threads] {
+        bench.template.oversubscribed |= workers >= bench.cores_a_rank;
         let processor = processor_seconds();
         let (runs, _) = while_busy(workers, || {
             (0..repeats).map(|_| mix(bench, &pool, period, count)).collect::<Outcome<Vec<_>>>()

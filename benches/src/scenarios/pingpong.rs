@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Event, Pool, Request, Transport};
+use fabric_backends::{Blocking, Event, Pool, Request, Transport, ignore};
 
 use crate::bench::{Bench, Outcome, ensure};
 use crate::measure::Unit;
@@ -37,15 +37,24 @@ fn ours(bench: &mut Bench<'_>, pool: &Pool, rounds: u64) -> Outcome<(Duration, u
     let (bytes, start) = (pool.buffer_bytes(), Instant::now());
     let (is_small, mut last) = (bytes <= bench.port.info().eager_bytes, start);
     for round in 0..if bench.rank == 0 { rounds } else { 0 } {
-        let request = Request::new(bench.payload(bytes));
-        let buffer = if is_small { None } else { pool.take() };
-        bench.port.request(1.into(), buffer.into_iter().fold(request, Request::answer_into))?;
-        let Event::Response { result: Ok(answer), .. } = bench.next()? else {
-            return ensure(false).map(|()| Default::default());
+        match is_small {
+            true => bench.port.request(1.into(), Request::new(bench.payload(bytes)))?,
+            false => {
+                let buffer = bench.port.take_with(pool, ignore)?;
+                bench
+                    .port
+                    .request(1.into(), Request::new(bench.payload(bytes)).answer_into(buffer))?
+            }
         };
+        match &bench.port.poll(None) {
+            Ok(Some(Event::Response { result: Ok(answer), .. })) => {
+                bench.check(answer, bytes, round + 1 == rounds)?
+            }
+            Err(error) => return Err(error.clone()),
+            _ => ensure(false)?,
+        }
         let now = Instant::now();
         bench.sample(now - std::mem::replace(&mut last, now));
-        bench.check(&answer, bytes, round + 1 == rounds)?;
     }
     bench.finish(&mut echo)?;
     Ok((last - start, rounds))

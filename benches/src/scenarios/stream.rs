@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Delivery, Event, Payload};
+use fabric_backends::{Blocking, Delivery, Event, Payload, Transport, ignore};
 
-use crate::bench::{Bench, Outcome, ensure, ignore};
+use crate::bench::{Bench, Outcome, check, ensure};
 use crate::measure::Unit;
 
 /// Ending a phase among many ranks on few cores takes milliseconds, which fewer rounds would not outweigh.
@@ -46,21 +46,26 @@ impl Flow {
         for targets in self.targets.iter().flat_map(|targets| (0..turns).map(|_| targets.clone())) {
             for target in targets {
                 for _ in 0..self.run {
-                    let delivery = Delivery::new(payload(bench)?);
-                    bench.deliver(
-                        target.into(),
-                        if self.batched { delivery.batched() } else { delivery },
-                        &mut ignore,
-                    )?;
+                    let payload = payload(bench)?;
+                    match self.batched {
+                        true => bench.port.deliver_with(
+                            target,
+                            Delivery::new(payload).batched(),
+                            ignore,
+                        )?,
+                        false => bench.port.deliver_with(target, Delivery::new(payload), ignore)?,
+                    }
                 }
                 sent += self.run;
             }
         }
-        bench.finish(&mut |bench, event| {
-            let Event::Delivery { payload, .. } = event else { return Ok(()) };
+        let data = &bench.data[..self.bytes];
+        bench.port.finish_with(|_, event| {
+            let Event::Delivery { payload, .. } = &event else { return Ok(()) };
             arrived += 1;
-            bench.check(&payload, self.bytes, arrived == rounds)
+            check(payload, data, arrived == rounds)
         })?;
+        bench.port.begin()?;
         ensure(arrived == if self.receives { turns * self.run } else { 0 })?;
         Ok((start.elapsed(), sent))
     }

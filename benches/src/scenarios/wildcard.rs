@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Delivery, Event, Pool, Request, Transport};
+use fabric_backends::{Blocking, Delivery, Event, Pool, Request, Transport};
 
 use crate::bench::{Bench, Outcome, ensure, ignore, resident_kib, spin};
 use crate::measure::Unit;
@@ -113,7 +113,7 @@ fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcom
             let (start, mut left) = (point.wait(), point.messages());
             let mut last = None;
             while left > 0 {
-                if let Event::Delivery { payload, .. } = bench.next()? {
+                if let Event::Delivery { payload, .. } = bench.port.wait()? {
                     bench.check(&payload, point.bytes, false)?;
                     bench.job.plant.into_iter().for_each(spin);
                     left -= 1;
@@ -126,7 +126,7 @@ fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcom
     } else if bench.rank <= point.peers {
         let mut round = 0;
         while round < rounds || bench.rank == 1 && (kept.len() as u64) < point.posted {
-            match bench.next()? {
+            match bench.port.wait()? {
                 Event::Delivery { .. } => round += 1,
                 other => {
                     kept.extend(matches!(other, Event::Request { .. }).then_some(other));

@@ -9,8 +9,14 @@ mod raw;
 mod support;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
+
+pub use crate::collective::parent;
+pub use crate::port::Port;
+pub use crate::transport::Sealed;
+pub use crate::wire::reread;
 use crate::{Error, Strategy};
 pub use raw::{Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
 pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
@@ -132,6 +138,29 @@ pub struct Capabilities {
     pub most_unexpected: Option<usize>,
 }
 
+impl Capabilities {
+    /// Port 0 of a rank, on a fabric that wakes a sleeper and holds any number of unexpected packets.
+    pub fn new(
+        [rank, ranks, ranks_on_node]: [u32; 3],
+        backend: &'static str,
+        [library, provider]: [String; 2],
+        strategy: Strategy,
+    ) -> Self {
+        Self {
+            rank,
+            ranks,
+            port: 0,
+            ranks_on_node,
+            backend,
+            library,
+            provider,
+            strategy,
+            wakes: true,
+            most_unexpected: None,
+        }
+    }
+}
+
 /// Ends a back end's current or next `wait`. It must not call the fabric library.
 pub type Ring = Arc<dyn Fn() + Send + Sync>;
 
@@ -186,7 +215,27 @@ pub unsafe trait Backend: Send {
     /// Sleeps until a ring or the timeout. It may return early.
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault>;
 
-    /// Ends the endpoint; nothing is called after it. `orderly` means that every port is closing and
+    /// The time. The protocol reads no other clock, so that a simulation can have its own.
+    #[inline]
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// A number that changes every few milliseconds, and costs a few nanoseconds.
+    #[inline(always)]
+    fn jiffy(&self) -> u64 {
+        #[cfg(target_os = "linux")]
+        return clock_gettime(ClockId::MonotonicCoarse).tv_nsec as u64;
+        #[cfg(not(target_os = "linux"))]
+        return clock_gettime(ClockId::Monotonic).tv_nsec as u64 >> 20;
+    }
+
+    /// Lets others run.
+    fn yield_now(&mut self) {
+        std::thread::yield_now();
+    }
+
+    /// Ends the endpoint; only the clock is read after it. `orderly` means that every port is closing and
     /// every message has arrived. Returns whether the fabric has let go of all memory.
     fn close(&mut self, orderly: bool) -> bool;
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Deref;
 
+use bytemuck::{AnyBitPattern, NoUninit, PodCastError};
+
 use super::{Buffer, Pool, Shared};
 use crate::Error;
 
@@ -10,48 +12,111 @@ use crate::Error;
 #[repr(u64)]
 enum Kind {
     Inline(usize, [u64; Payload::INLINE_BYTES / 8]),
-    Owned(Buffer),
-    Shared(Shared),
+    Outside(Outside),
 }
 
-/// The data of a message: nothing, a few bytes held inline, a [`Buffer`] or a [`Shared`] slice.
+/// Apart from `Kind`, so that an inline payload is told by one comparison rather than a jump table.
+enum Outside {
+    Owned(Buffer),
+    Shared(Shared),
+    Heap(usize, Box<[u64]>),
+}
+
+impl Outside {
+    #[inline(never)]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Owned(buffer) => buffer,
+            Self::Shared(shared) => shared,
+            Self::Heap(len, words) => &bytemuck::cast_slice(words)[..*len],
+        }
+    }
+}
+
+/// The data of a message.
+///
+/// A [`Buffer`] or a [`Shared`] slice becomes a payload with no copy. A slice of plain data or a string is
+/// copied: inline up to [`INLINE_BYTES`](Self::INLINE_BYTES), and else to the heap. That suits small or
+/// rare messages, since above [`Info::eager_bytes`](crate::Info::eager_bytes) it is copied once more,
+/// into memory that has to be registered.
 pub struct Payload(Kind);
 
 impl Payload {
     /// The most bytes that a payload holds without a pool.
     pub const INLINE_BYTES: usize = 48;
 
-    /// A copy of `bytes`, if they are at most [`INLINE_BYTES`](Self::INLINE_BYTES).
+    /// A copy of one plain value.
     #[inline(always)]
-    pub fn inline(bytes: &[u8]) -> Option<Self> {
-        (bytes.len() <= Self::INLINE_BYTES).then(|| Self::short(bytes))
+    pub fn of<T: NoUninit>(value: &T) -> Self {
+        bytemuck::bytes_of(value).into()
     }
 
-    /// As `inline`, for bytes that are known to fit.
+    /// The bytes as plain data, with no copy. Every payload that arrives is aligned to 8 bytes.
+    #[inline]
+    pub fn cast<T: AnyBitPattern>(&self) -> Result<&[T], Error> {
+        const { assert!(align_of::<T>() <= 8, "payloads are aligned to 8 bytes") };
+        bytemuck::try_cast_slice(self).map_err(|cause| miscast::<T>(self.len(), cause))
+    }
+
+    /// The one plain value that the payload holds.
+    #[inline]
+    pub fn read<T: AnyBitPattern>(&self) -> Result<T, Error> {
+        bytemuck::try_pod_read_unaligned(self).map_err(|cause| miscast::<T>(self.len(), cause))
+    }
+
+    fn long(bytes: &[u8]) -> Self {
+        Self(Kind::Outside(Outside::Heap(bytes.len(), bytemuck::pod_collect_to_vec(bytes).into())))
+    }
+
+    /// A copy of bytes that fit inline.
     #[inline(always)]
     pub(crate) fn short(bytes: &[u8]) -> Self {
+        // One word is the usual request, and needs none of the tests below.
+        if let Ok(word) = bytes.try_into() {
+            return Self(Kind::Inline(8, [u64::from_ne_bytes(word), 0, 0, 0, 0, 0]));
+        }
         let (whole, rest) = bytes.as_chunks();
         let rest = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)).to_le();
         let word = |i: usize| whole.get(i).map_or(rest, |&word| u64::from_ne_bytes(word));
         Self(Kind::Inline(bytes.len(), [word(0), word(1), word(2), word(3), word(4), word(5)]))
     }
 
+    /// The length and the padded bytes of an inline payload.
+    #[inline(always)]
+    pub(crate) fn words(&self) -> Option<(usize, &[u64; Self::INLINE_BYTES / 8])> {
+        match &self.0 {
+            Kind::Inline(len, words) => Some((*len, words)),
+            Kind::Outside(_) => None,
+        }
+    }
+
     /// The buffer, if the payload is one.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
         match self.0 {
-            Kind::Owned(buffer) => Ok(buffer),
+            Kind::Outside(Outside::Owned(buffer)) => Ok(buffer),
             other => Err(Self(other)),
         }
     }
 
-    /// The bytes as a shared slice, unless they are held inline.
+    /// The bytes as a shared slice, if they lie in a pool.
     pub fn into_shared(self) -> Result<Shared, Self> {
         match self.0 {
-            Kind::Owned(buffer) => Ok(buffer.freeze()),
-            Kind::Shared(shared) => Ok(shared),
-            inline => Err(Self(inline)),
+            Kind::Outside(Outside::Owned(buffer)) => Ok(buffer.freeze()),
+            Kind::Outside(Outside::Shared(shared)) => Ok(shared),
+            loose => Err(Self(loose)),
         }
     }
+}
+
+#[cold]
+pub(super) fn miscast<T>(len: usize, cause: PodCastError) -> Error {
+    let (name, size) = (std::any::type_name::<T>(), size_of::<T>());
+    Error::Usage(match cause {
+        PodCastError::TargetAlignmentGreaterAndInputNotAligned => {
+            format!("the bytes are not aligned for `{name}`")
+        }
+        _ => format!("{len} bytes cannot be read as `{name}`, which has {size}"),
+    })
 }
 
 impl Deref for Payload {
@@ -61,8 +126,7 @@ impl Deref for Payload {
     fn deref(&self) -> &[u8] {
         match &self.0 {
             Kind::Inline(len, words) => &bytemuck::bytes_of(words)[..*len],
-            Kind::Owned(buffer) => buffer,
-            Kind::Shared(shared) => shared,
+            Kind::Outside(outside) => outside.bytes(),
         }
     }
 }
@@ -70,29 +134,43 @@ impl Deref for Payload {
 impl From<()> for Payload {
     #[inline]
     fn from((): ()) -> Self {
-        [].into()
+        Self::short(&[])
     }
 }
 
 impl<const N: usize> From<[u8; N]> for Payload {
     #[inline]
     fn from(bytes: [u8; N]) -> Self {
-        const { assert!(N <= Self::INLINE_BYTES, "more bytes need a buffer from a pool") };
-        Self::short(&bytes)
+        bytes[..].into()
+    }
+}
+
+impl<T: NoUninit> From<&[T]> for Payload {
+    #[inline(always)]
+    fn from(items: &[T]) -> Self {
+        let bytes = bytemuck::cast_slice(items);
+        if bytes.len() <= Self::INLINE_BYTES { Self::short(bytes) } else { Self::long(bytes) }
+    }
+}
+
+impl From<&str> for Payload {
+    #[inline]
+    fn from(text: &str) -> Self {
+        text.as_bytes().into()
     }
 }
 
 impl From<Buffer> for Payload {
     #[inline]
     fn from(buffer: Buffer) -> Self {
-        Self(Kind::Owned(buffer))
+        Self(Kind::Outside(Outside::Owned(buffer)))
     }
 }
 
 impl From<Shared> for Payload {
     #[inline]
     fn from(shared: Shared) -> Self {
-        Self(Kind::Shared(shared))
+        Self(Kind::Outside(Outside::Shared(shared)))
     }
 }
 
@@ -117,18 +195,24 @@ impl Carver {
 
     #[inline]
     pub(crate) fn payload(&mut self, bytes: &[u8]) -> Result<Payload, Error> {
-        Payload::inline(bytes).map_or_else(|| self.copy(bytes).map(Payload::from), Ok)
+        match bytes.len() <= Payload::INLINE_BYTES {
+            true => Ok(Payload::short(bytes)),
+            false => self.copy(bytes).map(Payload::from),
+        }
     }
 
-    /// A copy of at most a packet's bytes.
+    /// A copy in a pool. One that is larger than a chunk gets a pool of its own.
     pub(crate) fn copy(&mut self, bytes: &[u8]) -> Result<Buffer, Error> {
         let room = bytes.len().max(1).next_multiple_of(16);
         let mut rest = match self.rest.take().filter(|rest| rest.len() >= room) {
             Some(rest) => rest,
+            None if room > Self::CHUNK_BYTES => {
+                Pool::new(room, 1)?.take().expect("a new pool has a buffer")
+            }
             None => self.chunk()?,
         };
         let mut copy = rest.split_to(room);
-        self.rest = Some(rest);
+        self.rest = Some(rest).filter(|rest| !rest.is_empty());
         copy.set_len(bytes.len());
         copy.copy_from_slice(bytes);
         Ok(copy)

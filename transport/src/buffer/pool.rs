@@ -10,15 +10,17 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::Buffer;
 use crate::Error;
-use crate::waker::{Bell, NUDGED};
+use crate::waker::Bell;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 struct Free {
     /// A stack, so that warm chunks are reused and the rest is never faulted in.
     chunks: Vec<u32>,
-    /// A port that found the pool empty.
-    waiting: Option<Arc<Bell>>,
+    /// The fewest chunks that there have been.
+    least: usize,
+    /// A port that found the pool empty, and the signal that it wants.
+    waiting: Option<(Arc<Bell>, u8)>,
 }
 
 /// The state of a pool. It lives until the pool and its buffers are all gone.
@@ -94,8 +96,8 @@ impl Drop for Lease {
         free.chunks.push(self.chunk);
         let waiting = free.waiting.take();
         drop(free);
-        if let Some(bell) = waiting {
-            bell.signal(NUDGED);
+        if let Some((bell, reason)) = waiting {
+            bell.signal(reason);
         }
     }
 }
@@ -133,7 +135,11 @@ impl Pool {
         {
             _ = map.advise(advice);
         }
-        let free = Mutex::new(Free { chunks: (0..count as u32).rev().collect(), waiting: None });
+        let free = Mutex::new(Free {
+            chunks: (0..count as u32).rev().collect(),
+            least: count,
+            waiting: None,
+        });
         let leases = (0..count).map(|_| CachePadded::default()).collect();
         Ok(Self(Arc::new(Region {
             map: Arc::new(map.into()),
@@ -150,13 +156,15 @@ impl Pool {
         self.take_or_wait(None)
     }
 
-    /// As `take`, but if there is none, `bell` is nudged when one comes back.
-    pub(crate) fn take_or_wait(&self, bell: Option<&Arc<Bell>>) -> Option<Buffer> {
+    /// As `take`, but if there is none, `bell` gets its signal when one comes back.
+    pub(crate) fn take_or_wait(&self, bell: Option<(&Arc<Bell>, u8)>) -> Option<Buffer> {
         let mut free = self.0.free();
         let Some(chunk) = free.chunks.pop() else {
-            free.waiting = bell.cloned().or(free.waiting.take());
+            free.waiting =
+                bell.map(|(bell, reason)| (bell.clone(), reason)).or(free.waiting.take());
             return None;
         };
+        free.least = free.least.min(free.chunks.len());
         drop(free);
         self.0.leases[chunk as usize].store(1, Ordering::Relaxed);
         let region = NonNull::new(Arc::into_raw(self.0.clone()).cast_mut())?;
@@ -168,6 +176,11 @@ impl Pool {
     /// The number of free buffers.
     pub fn available(&self) -> usize {
         self.0.free().chunks.len()
+    }
+
+    /// The most buffers that have been out at once.
+    pub fn peak(&self) -> usize {
+        self.0.leases.len() - self.0.free().least
     }
 
     /// The capacity of each buffer.

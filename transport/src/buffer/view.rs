@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use bytemuck::{NoUninit, Pod};
+
 use super::pool::{Lease, Region};
 
 /// Read-only bytes of a [`Pool`](crate::Pool). Clones share them, and can be in flight together.
@@ -85,6 +87,24 @@ impl Buffer {
     pub fn set_len(&mut self, len: usize) {
         assert!(len <= self.capacity, "a length of {len} in a buffer of {}", self.capacity);
         self.view.len = len;
+    }
+
+    /// Appends plain data.
+    ///
+    /// # Panics
+    /// If that passes the capacity.
+    #[inline]
+    pub fn extend_from_slice<T: NoUninit>(&mut self, items: &[T]) {
+        let start = self.len();
+        self.set_len(start + size_of_val(items));
+        self[start..].copy_from_slice(bytemuck::cast_slice(items));
+    }
+
+    /// The bytes as plain data, to be filled in place.
+    #[inline]
+    pub fn cast_mut<T: Pod>(&mut self) -> Result<&mut [T], crate::Error> {
+        let len = self.len();
+        bytemuck::try_cast_slice_mut(self).map_err(|cause| super::payload::miscast::<T>(len, cause))
     }
 
     /// Splits off the first `len` bytes, and keeps the rest.

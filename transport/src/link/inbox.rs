@@ -6,7 +6,7 @@
 use super::registry::{Registry, Slots};
 use crate::backend::{Backend, Channel, Completion, Fault, PACKET_BYTES, Post, Posted};
 use crate::config::{INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER};
-use crate::wire::{self, HEADER_BYTES, Record};
+use crate::wire::{Header, Record};
 use crate::{Error, Strategy};
 
 /// The buffers that take the inbox's memory under [`Strategy::MultiRecv`].
@@ -18,6 +18,7 @@ pub(super) struct Inbox<R> {
     slot_bytes: usize,
     per_peer: bool,
     peers: u32,
+    checksums: bool,
     /// Slots that the fabric has given back. The packet being read may be in one.
     unposted: Vec<u32>,
     /// The packet being read: its sender, and the records that are left.
@@ -27,7 +28,7 @@ pub(super) struct Inbox<R> {
 }
 
 impl<R: Copy> Inbox<R> {
-    pub(super) fn new(peers: u32, strategy: Strategy) -> Result<Self, Error> {
+    pub(super) fn new(peers: u32, strategy: Strategy, checksums: bool) -> Result<Self, Error> {
         let (count, slot_bytes) = match strategy {
             Strategy::PerPeer => (INBOX_PER_PEER * peers as usize, PACKET_BYTES),
             Strategy::MultiRecv => {
@@ -47,6 +48,7 @@ impl<R: Copy> Inbox<R> {
             slot_bytes,
             per_peer: strategy == Strategy::PerPeer,
             peers,
+            checksums,
             unposted: (0..count as u32).rev().collect(),
             sender: 0,
             rest: &[],
@@ -100,23 +102,24 @@ impl<R: Copy> Inbox<R> {
     }
 
     /// Starts on the packet that has arrived. The one before it has been read to its end.
-    #[inline]
-    pub(super) fn complete(&mut self, completion: Completion) -> Result<(), Fault> {
+    #[inline(always)]
+    pub(super) fn complete(&mut self, completion: Completion) -> Result<Option<Header>, Fault> {
         let Completion { op, offset, len, last, .. } = completion;
         if last {
             self.unposted.push(op);
         }
         // A multi-receive buffer can come back with no message.
-        if len > 0 {
-            let start = self.slots.span(op, offset + len).start.wrapping_add(offset);
-            // SAFETY: the fabric is done with these bytes of the slot until it is posted again.
-            let packet = unsafe { std::slice::from_raw_parts(start, len) };
-            let sender = wire::sender(packet).filter(|&sender| sender < self.peers);
-            self.sender =
-                sender.ok_or_else(|| format!("a packet of {len} bytes is cut or foreign"))?;
-            self.rest = &packet[HEADER_BYTES..];
+        if len == 0 {
+            return Ok(None);
         }
-        Ok(())
+        let start = self.slots.span(op, offset + len).start.wrapping_add(offset);
+        // SAFETY: the fabric is done with these bytes of the slot until it is posted again.
+        let packet = unsafe { std::slice::from_raw_parts(start, len) };
+        let opened = Header::open(packet, self.checksums).filter(|(h, _)| h.sender < self.peers);
+        let (header, records) =
+            opened.ok_or_else(|| format!("a packet of {len} bytes has arrived damaged"))?;
+        (self.sender, self.rest) = (header.sender, records);
+        Ok(Some(header))
     }
 
     /// The next record of the packet in hand, with its sender and the length of its payload.
@@ -127,6 +130,22 @@ impl<R: Copy> Inbox<R> {
         let (record, payload) = Record::read(&mut rest)?;
         (self.rest, self.payload) = (rest, payload);
         Some((self.sender, record, payload.len()))
+    }
+
+    /// Takes the next record if it is a short delivery of this phase, and `accept` says so of its sender
+    /// and length. Returns the sender, the tag and the payload.
+    #[inline(always)]
+    pub(super) fn next_short(
+        &mut self,
+        odd: bool,
+        accept: impl FnOnce(u32, usize) -> bool,
+    ) -> Option<(u32, u64, &[u8])> {
+        // SAFETY: as for `next_record`, and the payload borrows the inbox, so no `repost` comes before its end.
+        let mut rest = unsafe { &*self.rest };
+        let (tag, payload) = Record::read_short(odd, &mut rest)
+            .filter(|(_, payload)| accept(self.sender, payload.len()))?;
+        self.rest = rest;
+        Some((self.sender, tag, payload))
     }
 
     /// The payload of the last record, until the next `repost`.

@@ -10,14 +10,14 @@ mod registry;
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use crate::backend::{Backend, Channel, Completion, Fault, Post, Posted, Span};
+use crate::backend::{Backend, Capabilities, Channel, Completion, Fault, Post, Posted, Span};
 use crate::buffer::Carver;
-use crate::wire::Record;
-use crate::{Buffer, Error, Payload, Pool, Shared, Strategy};
+use crate::wire::{Record, Short};
+use crate::{Buffer, Config, Error, Payload, Pool, Shared};
 use inbox::Inbox;
 use outbox::Outbox;
 use registry::Registry;
@@ -67,9 +67,11 @@ pub(crate) struct Link<B: Backend> {
 unsafe impl<B: Backend> Send for Link<B> {}
 
 impl<B: Backend> Link<B> {
-    pub(crate) fn new(backend: B, me: u32, peers: u32, strategy: Strategy) -> Result<Self, Error> {
-        let inbox = Inbox::new(peers, strategy)?;
-        let outbox = Outbox::new(me, peers, inbox.operations())?;
+    pub(crate) fn new(backend: B, own: &Capabilities, config: &Config) -> Result<Self, Error> {
+        let (me, peers) = (own.rank * config.ports + own.port, own.ranks * config.ports);
+        let inbox = Inbox::new(peers, own.strategy, config.checksums)?;
+        let outbox =
+            Outbox::new(me, peers, inbox.operations(), config.checksums, own.most_unexpected)?;
         let first_transfer = inbox.operations() + outbox.operations();
         let lent = Lent { registry: Registry::default(), inbox, outbox, transfers: Slab::new() };
         let mut link = Self {
@@ -106,6 +108,18 @@ impl<B: Backend> Link<B> {
         self.lent.outbox.send(&mut self.backend, peer, record, payload, batched)
     }
 
+    /// Batches a short delivery, if that takes no call to the fabric.
+    #[inline(always)]
+    pub(crate) fn append(
+        &mut self,
+        peer: u32,
+        odd: bool,
+        tag: u64,
+        short: Short<'_>,
+    ) -> Option<()> {
+        self.lent.outbox.append(peer, odd, tag, short)
+    }
+
     /// Sends a payload to a receive that the peer has promised.
     pub(crate) fn send_payload(
         &mut self,
@@ -117,7 +131,7 @@ impl<B: Backend> Link<B> {
         // Some providers need even a few bytes to be registered.
         let payload = match payload.into_shared() {
             Ok(shared) => shared,
-            Err(inline) => self.carver.copy(&inline).map_err(|e| e.to_string())?.freeze(),
+            Err(loose) => self.carver.copy(&loose).map_err(|e| e.to_string())?.freeze(),
         };
         self.lent.outbox.queue(peer, outbox::Bulk { channel, tag, payload, delivery });
         self.send_queued(peer)
@@ -184,9 +198,10 @@ impl<B: Backend> Link<B> {
         Ok(())
     }
 
-    /// Posts what is queued, and asks the fabric for completions. Returns whether there are any.
-    #[inline]
-    pub(crate) fn progress(&mut self) -> Result<bool, Fault> {
+    /// Posts what is queued, and asks the fabric for completions, up to `tries` times. Returns whether
+    /// there are any.
+    #[inline(always)]
+    pub(crate) fn progress(&mut self, mut tries: u32) -> Result<bool, Fault> {
         if self.next_completion == self.completions.len() {
             self.completions.clear();
             self.next_completion = 0;
@@ -194,13 +209,20 @@ impl<B: Backend> Link<B> {
         self.lent.inbox.repost(&mut self.backend)?;
         if self.has_refused_work() {
             self.retry()?;
+            tries = 1;
         }
-        if let Err(fault) = self.backend.progress(&mut self.completions) {
-            self.fault.get_or_insert(fault);
+        for _ in 0..tries {
+            if let Err(fault) = self.backend.progress(&mut self.completions) {
+                self.fault.get_or_insert(fault);
+            }
+            if !self.completions.is_empty() || self.fault.is_some() {
+                return Ok(true);
+            }
         }
-        Ok(!self.completions.is_empty() || self.fault.is_some())
+        Ok(false)
     }
 
+    #[inline(never)]
     fn retry(&mut self) -> Result<(), Fault> {
         self.post_receives()?;
         for _ in 0..self.lent.outbox.waiting_peers() {
@@ -218,6 +240,16 @@ impl<B: Backend> Link<B> {
         self.lent.inbox.next_record()
     }
 
+    /// See [`Inbox::next_short`].
+    #[inline(always)]
+    pub(crate) fn next_short(
+        &mut self,
+        odd: bool,
+        accept: impl FnOnce(u32, usize) -> bool,
+    ) -> Option<(u32, u64, &[u8])> {
+        self.lent.inbox.next_short(odd, accept)
+    }
+
     /// The payload of the last record, until the next `progress`.
     #[inline(always)]
     pub(crate) fn record_bytes(&self) -> &[u8] {
@@ -230,23 +262,36 @@ impl<B: Backend> Link<B> {
         Ok(self.carver.payload(self.lent.inbox.payload()).map_err(|error| error.to_string())?)
     }
 
+    /// Takes the next completion in hand, if it is a packet. The last packet has been read to its end.
+    #[inline(always)]
+    pub(crate) fn next_if_packet(&mut self) -> Result<bool, Fault> {
+        let Lent { inbox, outbox, .. } = &mut *self.lent;
+        let next = self.completions.get(self.next_completion);
+        let Some(&completion) = next.filter(|next| next.op < inbox.operations()) else {
+            return Ok(false);
+        };
+        self.next_completion += 1;
+        if let Some(header) = inbox.complete(completion)? {
+            outbox.arrived(header, !inbox.is_reading());
+        }
+        Ok(true)
+    }
+
     /// The next of the arrivals that `progress` found, once `next_record` has no more.
     #[inline(always)]
     pub(crate) fn next(&mut self) -> Result<Option<Arrival>, Fault> {
         loop {
-            let Lent { inbox, outbox, .. } = &mut *self.lent;
-            if inbox.is_reading() {
-                return Err(inbox.malformed());
+            if self.lent.inbox.is_reading() {
+                return Err(self.lent.inbox.malformed());
+            } else if self.next_if_packet()? {
+                return Ok(Some(Arrival::Packet));
             }
             let Some(&completion) = self.completions.get(self.next_completion) else {
                 return self.fault.take().map_or(Ok(None), Err);
             };
             self.next_completion += 1;
-            if completion.op < inbox.operations() {
-                inbox.complete(completion)?;
-                return Ok(Some(Arrival::Packet));
-            } else if completion.op < self.first_transfer {
-                outbox.complete(completion.op);
+            if completion.op < self.first_transfer {
+                self.lent.outbox.complete(completion.op);
             } else if let Some(arrival) = self.complete_transfer(completion)? {
                 return Ok(Some(arrival));
             }
@@ -266,6 +311,11 @@ impl<B: Backend> Link<B> {
                 Ok(Some(Arrival::Payload(post.channel, tag, buffer)))
             }
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_reading(&self) -> bool {
+        self.lent.inbox.is_reading()
     }
 
     /// Whether arrivals wait for the program to poll.
@@ -297,8 +347,23 @@ impl<B: Backend> Link<B> {
         self.lent.outbox.is_sending_to(peer)
     }
 
-    pub(crate) fn has_sent_to(&self, peer: u32) -> bool {
-        self.lent.outbox.has_sent_to(peer)
+    /// The peers that have been sent to, in the order of first contact.
+    pub(crate) fn contacts(&self) -> &[u32] {
+        &self.lent.outbox.contacts
+    }
+
+    #[inline(always)]
+    pub(crate) fn now(&self) -> Instant {
+        self.backend.now()
+    }
+
+    #[inline(always)]
+    pub(crate) fn jiffy(&self) -> u64 {
+        self.backend.jiffy()
+    }
+
+    pub(crate) fn yield_now(&mut self) {
+        self.backend.yield_now();
     }
 
     pub(crate) fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {

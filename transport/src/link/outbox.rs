@@ -2,6 +2,9 @@
 //!
 //! Records that cannot leave at once are appended to their peer's backlog, and later share packets.
 //! Batching is the same thing done on purpose.
+//!
+//! A fabric that can hold only so many unexpected packets gives each peer a window of them. Credit comes
+//! back in every header, and in a bare header when half a window is owed.
 
 use std::collections::VecDeque;
 
@@ -10,10 +13,11 @@ use crate::backend::{Backend, Channel, Fault, PACKET_BYTES, Post, Posted};
 use crate::config::{
     BULK_BYTES_TO_PEER, BULK_IN_FLIGHT, BULK_TO_PEER, PACKETS_IN_FLIGHT, PACKETS_TO_PEER,
 };
-use crate::wire::{self, HEADER_BYTES, RECORD_BYTES, Record};
+use crate::wire::{HEADER_BYTES, Header, RECORD_BYTES, ROOM, Record, Short};
 use crate::{Error, Shared};
 
-const ROOM: usize = PACKET_BYTES - HEADER_BYTES;
+/// Each bare header returns half a window, so no more than this many are on their way.
+const BARE_HEADERS: usize = 2;
 
 /// A large payload, and the receive that it is for.
 pub(super) struct Bulk {
@@ -34,21 +38,36 @@ struct Queue {
     backlog: VecDeque<Page>,
     bulk: VecDeque<Bulk>,
     packets_in_flight: usize,
+    /// Packets sent and received that credit has not come or gone for.
+    debt: u8,
+    owed: u8,
     bulk_in_flight: usize,
     bulk_bytes_in_flight: usize,
     /// Whether the peer is in `Outbox::waiting`.
     listed: bool,
 }
 
+impl Queue {
+    #[inline(always)]
+    fn has_credit(&self, window: Option<u8>) -> bool {
+        window.is_none_or(|window| self.debt < window)
+    }
+}
+
 pub(super) struct Outbox<R> {
     me: u32,
     first_op: u32,
+    checksums: bool,
+    /// The packets that may be on their way to a peer, if the fabric needs a limit.
+    window: Option<u8>,
     slots: Slots<R>,
     free_slots: Vec<u32>,
     /// The peer that each slot in flight is for.
     slot_peers: [u32; PACKETS_IN_FLIGHT],
-    /// Made on first contact.
+    /// Made on first contact. The table's pages are untouched until then.
     queues: Vec<Option<Box<Queue>>>,
+    /// The peers that have a queue, in the order of first contact.
+    pub(super) contacts: Vec<u32>,
     /// The peers with something queued.
     waiting: VecDeque<u32>,
     spare_pages: Vec<Page>,
@@ -56,14 +75,25 @@ pub(super) struct Outbox<R> {
 }
 
 impl<R: Copy> Outbox<R> {
-    pub(super) fn new(me: u32, peers: u32, first_op: u32) -> Result<Self, Error> {
+    pub(super) fn new(
+        me: u32,
+        peers: u32,
+        first_op: u32,
+        checksums: bool,
+        most_unexpected: Option<usize>,
+    ) -> Result<Self, Error> {
+        let share =
+            |most: usize| (most / peers as usize).saturating_sub(BARE_HEADERS).clamp(2, 254);
         Ok(Self {
             me,
             first_op,
+            checksums,
+            window: most_unexpected.map(|most| share(most) as u8 & !1),
             slots: Slots::new(PACKET_BYTES, PACKETS_IN_FLIGHT)?,
             free_slots: (0..PACKETS_IN_FLIGHT as u32).rev().collect(),
             slot_peers: [0; PACKETS_IN_FLIGHT],
-            queues: (0..peers).map(|_| None).collect(),
+            queues: bytemuck::zeroed_vec(peers as usize),
+            contacts: Vec::new(),
             waiting: VecDeque::new(),
             spare_pages: Vec::new(),
             bulk_in_flight: 0,
@@ -84,7 +114,7 @@ impl<R: Copy> Outbox<R> {
 
     #[inline(always)]
     fn of(&mut self, peer: u32) -> &mut Queue {
-        self.queues[peer as usize].get_or_insert_default()
+        self.queues[peer as usize].get_or_insert_with(|| first_contact(&mut self.contacts, peer))
     }
 
     #[inline(always)]
@@ -96,8 +126,17 @@ impl<R: Copy> Outbox<R> {
         payload: &[u8],
         batched: bool,
     ) -> Result<(), Fault> {
-        let alone = !batched && self.of(peer).backlog.is_empty();
-        if alone && self.post(backend, peer, |bytes| record.write(payload, bytes))? {
+        let (window, queue) = (self.window, self.of(peer));
+        let alone = !batched && queue.backlog.is_empty();
+        if alone
+            && queue.has_credit(window)
+            && self.post(
+                backend,
+                peer,
+                #[inline(always)]
+                |bytes| record.write(payload, bytes),
+            )?
+        {
             return Ok(());
         }
         let page = match self.of(peer).backlog.back_mut() {
@@ -106,6 +145,25 @@ impl<R: Copy> Outbox<R> {
         };
         page.used += record.write(payload, &mut page.bytes[page.used..]);
         if alone || batched { Ok(()) } else { self.flush(backend, peer) }
+    }
+
+    /// Adds a short delivery to the peer's open page, if it has one with room.
+    #[inline(always)]
+    pub(super) fn append(
+        &mut self,
+        peer: u32,
+        odd: bool,
+        tag: u64,
+        short: Short<'_>,
+    ) -> Option<()> {
+        let page = self.queues.get_mut(peer as usize)?.as_mut()?.backlog.back_mut()?;
+        page.used += Record::write_short(
+            odd,
+            tag,
+            short,
+            page.bytes.get_mut(page.used..)?.first_chunk_mut()?,
+        );
+        Some(())
     }
 
     /// Sends the full pages, unless the fabric has `refused` just now, and opens an empty one.
@@ -124,6 +182,21 @@ impl<R: Copy> Outbox<R> {
         Ok(self.of(peer).backlog.back_mut().expect("a page was just added"))
     }
 
+    fn owes_credit(&mut self, peer: u32) -> bool {
+        self.window.is_some_and(|window| self.of(peer).owed >= window / 2)
+    }
+
+    /// Books the credit that a packet brings, and that which it earns unless it is `bare`.
+    #[inline(always)]
+    pub(super) fn arrived(&mut self, Header { sender, credit }: Header, bare: bool) {
+        if self.window.is_some() {
+            let queue = self.of(sender);
+            queue.debt = queue.debt.saturating_sub(credit);
+            queue.owed = queue.owed.saturating_add((!bare).into());
+            self.note_waiting(sender);
+        }
+    }
+
     /// Posts the packet that `fill` writes. Returns whether the fabric took it.
     #[inline(always)]
     fn post<B: Backend<Registration = R>>(
@@ -134,13 +207,16 @@ impl<R: Copy> Outbox<R> {
     ) -> Result<bool, Fault> {
         // The last slots go one to a peer, so that a few stuck peers cannot take them all.
         let most = if self.free_slots.len() > PACKETS_IN_FLIGHT / 2 { PACKETS_TO_PEER } else { 1 };
-        let has_room = self.of(peer).packets_in_flight < most;
+        let queue = self.queues[peer as usize]
+            .get_or_insert_with(|| first_contact(&mut self.contacts, peer));
+        let has_room = queue.packets_in_flight < most;
         let Some(&slot) = self.free_slots.last().filter(|_| has_room) else { return Ok(false) };
         let mut span = self.slots.span(slot, PACKET_BYTES);
         // SAFETY: the slot is free, so neither the fabric nor anything else refers to it.
         let packet = unsafe { std::slice::from_raw_parts_mut(span.start, span.len) };
-        span.len = HEADER_BYTES + fill(&mut packet[HEADER_BYTES..]);
-        wire::seal(self.me, &mut packet[..span.len]);
+        let records_bytes = fill(&mut packet[HEADER_BYTES..]);
+        let header = Header { sender: self.me, credit: queue.owed };
+        span.len = header.seal(packet, HEADER_BYTES + records_bytes, self.checksums);
         let post =
             Post { op: self.first_op + slot, channel: Channel::Packet, peer: Some(peer), tag: 0 };
         // SAFETY: if the send stays pending, the slot stays off the free list until it completes.
@@ -148,7 +224,10 @@ impl<R: Copy> Outbox<R> {
         if posted == Posted::Pending {
             self.free_slots.pop();
             self.slot_peers[slot as usize] = peer;
-            self.of(peer).packets_in_flight += 1;
+            queue.packets_in_flight += 1;
+        }
+        if posted != Posted::Again && self.window.is_some() {
+            (queue.debt, queue.owed) = (queue.debt + u8::from(records_bytes > 0), 0);
         }
         Ok(posted != Posted::Again)
     }
@@ -159,7 +238,10 @@ impl<R: Copy> Outbox<R> {
         backend: &mut B,
         peer: u32,
     ) -> Result<(), Fault> {
-        while let Some(page) = self.of(peer).backlog.pop_front() {
+        let window = self.window;
+        while self.of(peer).has_credit(window)
+            && let Some(page) = self.of(peer).backlog.pop_front()
+        {
             let copy = |bytes: &mut [u8]| {
                 bytes[..page.used].copy_from_slice(&page.bytes[..page.used]);
                 page.used
@@ -169,6 +251,9 @@ impl<R: Copy> Outbox<R> {
                 break;
             }
             self.spare_pages.push(page);
+        }
+        if self.owes_credit(peer) {
+            self.post(backend, peer, |_| 0)?;
         }
         Ok(())
     }
@@ -221,8 +306,8 @@ impl<R: Copy> Outbox<R> {
 
     /// Lists the peer for a retry, if it has anything queued.
     pub(super) fn note_waiting(&mut self, peer: u32) {
-        let queue = self.of(peer);
-        if !(queue.listed || queue.backlog.is_empty() && queue.bulk.is_empty()) {
+        let (owes, queue) = (self.owes_credit(peer), self.of(peer));
+        if !queue.listed && (owes || !queue.backlog.is_empty() || !queue.bulk.is_empty()) {
             queue.listed = true;
             self.waiting.push_back(peer);
         }
@@ -251,8 +336,10 @@ impl<R: Copy> Outbox<R> {
             |queue: &Queue| queue.listed || queue.packets_in_flight + queue.bulk_in_flight > 0;
         self.queues[peer as usize].as_deref().is_some_and(busy)
     }
+}
 
-    pub(super) fn has_sent_to(&self, peer: u32) -> bool {
-        self.queues[peer as usize].is_some()
-    }
+#[cold]
+fn first_contact(contacts: &mut Vec<u32>, peer: u32) -> Box<Queue> {
+    contacts.push(peer);
+    Box::default()
 }

@@ -2,7 +2,8 @@
 //!
 //! A large answer lands in a receive that is posted before the request leaves, tagged with the
 //! request's slot. That receive is never cancelled, which some providers cannot do. The peer always
-//! sends to it, if only an empty message, and a `Response` record then says why it is empty.
+//! sends to it, if only an empty message, and a `Response` record then says why it is empty. With
+//! checksums that record always comes, and has the answer's sum.
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,22 @@ use crate::{Buffer, Event, Failure, Payload, Request, RequestId};
 pub(super) const FAILURES: [Failure; 3] =
     [Failure::Cancelled, Failure::Unanswered, Failure::TooLarge];
 
+/// How far an answer with a receive of its own has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Landing {
+    /// There is no such receive: the answer comes in its record.
+    None,
+    Posted,
+    /// The record has come first, with this code and checksum.
+    Told(u32, u32),
+    /// The payload has come first, and is in the request's buffer.
+    Landed,
+}
+
+fn verdict(code: u32) -> Result<(), Failure> {
+    FAILURES.get((code as usize).wrapping_sub(1)).map_or(Ok(()), |&failure| Err(failure))
+}
+
 struct Open {
     id: RequestId,
     peer: u32,
@@ -25,10 +42,7 @@ struct Open {
     deadline: Option<Instant>,
     /// The answer's buffer, unless the fabric has it.
     buffer: Option<Buffer>,
-    /// Whether a receive is posted for the answer.
-    posted: bool,
-    /// What a `Response` record said while the receive was still posted.
-    verdict: Option<Result<(), Failure>>,
+    landing: Landing,
     /// The program has been told of a failure, and the request only waits for the peer to let go.
     given_up: bool,
 }
@@ -36,7 +50,7 @@ struct Open {
 #[derive(Default)]
 pub(super) struct Asked {
     open: Slab<Open>,
-    serial: u64,
+
     /// No deadline is earlier than this.
     pub(super) next_deadline: Option<Instant>,
 }
@@ -60,7 +74,7 @@ pub(super) fn slot(id: u32) -> u32 {
 impl<B: Backend> Port<B> {
     #[inline]
     fn request_cost(&self, len: usize) -> u32 {
-        self.peers.cost(if len > self.info.eager_bytes { 0 } else { len })
+        super::peer::cost(if len > self.info.eager_bytes { 0 } else { len })
     }
 
     #[inline]
@@ -79,33 +93,42 @@ impl<B: Backend> Port<B> {
     #[inline(always)]
     pub(super) fn ask(&mut self, peer: u32, request: Request) -> Result<RequestId, Fault> {
         let Request { payload, tag, answer: mut buffer, deadline_ns } = request;
-        let (cost, eager) = (self.request_cost(payload.len()), self.info.eager_bytes);
-        self.peers.get(peer).request_debt += cost;
-        let deadline =
-            deadline_ns.and_then(|ns| Instant::now().checked_add(Duration::from_nanos(ns.get())));
-        if deadline.is_some() {
-            self.asked.next_deadline = self.asked.next_deadline.into_iter().chain(deadline).min();
-        }
-
-        let capacity = buffer.as_ref().map_or(eager, Buffer::capacity);
+        let (len, eager, slot) =
+            (payload.len(), self.info.eager_bytes, self.asked.open.vacant_key());
+        self.counters.sent.requests += 1;
+        let id = RequestId(self.counters.sent.requests << 16 | slot as u64);
         let size = buffer.as_ref().map_or(0, |buffer| buffer.capacity() as u32 + 1);
-        let landing = buffer.take_if(|_| capacity > eager);
-        self.asked.serial += 1;
-        let id = RequestId(self.asked.serial << 16 | self.asked.open.vacant_key() as u64);
-        let posted = landing.is_some();
-        let open =
-            Open { id, peer, tag, cost, deadline, buffer, posted, verdict: None, given_up: false };
-        let slot = self.asked.open.insert(open) as u32;
-        if let Some(buffer) = landing {
-            self.link.receive(Some((peer, slot)), buffer)?;
+        let mut landing = Landing::None;
+        if let Some(buffer) = buffer.take_if(|buffer| buffer.capacity() > eager) {
+            self.link.receive(Some((peer, slot as u32)), buffer)?;
+            landing = Landing::Posted;
         }
-
         let odd = self.phase.odd;
         let record = Record { odd, tag, id: id.0 as u32, size, ..Record::new(Kind::Request) };
-        match payload.len() <= eager {
+        match len <= eager {
             true => self.send(peer, record, &payload, false)?,
             false => self.offer(peer, record, payload)?,
         }
+
+        // The books are kept while the request is on its way.
+        let cost = self.request_cost(len);
+        self.peers.get(peer).request_debt += cost;
+        self.counters.sent.bytes += len as u64;
+        let deadline =
+            deadline_ns.and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
+        if deadline.is_some() {
+            self.asked.next_deadline = self.asked.next_deadline.into_iter().chain(deadline).min();
+        }
+        self.asked.open.insert(Open {
+            id,
+            peer,
+            tag,
+            cost,
+            deadline,
+            buffer,
+            landing,
+            given_up: false,
+        });
         Ok(id)
     }
 
@@ -113,15 +136,21 @@ impl<B: Backend> Port<B> {
     #[inline(always)]
     pub(super) fn is_plain_answer(&self, peer: u32, record: &Record) -> bool {
         let is_plain = |open: &Open| {
-            open.peer == peer && !open.posted && !open.given_up && open.buffer.is_none()
+            open.peer == peer
+                && open.landing == Landing::None
+                && !open.given_up
+                && open.buffer.is_none()
         };
         record.size == 0 && self.asked.open.get(slot(record.id) as usize).is_some_and(is_plain)
     }
 
-    /// Frees a request's slot, and returns its id and tag.
+    /// Frees the slot of a request whose answer has `len` bytes, and returns its id and tag.
     #[inline(always)]
-    pub(super) fn release(&mut self, slot: usize) -> Result<(RequestId, u64), Fault> {
-        let Open { id, peer, tag, cost, .. } = self.asked.open.remove(slot);
+    pub(super) fn release(&mut self, slot: usize, len: usize) -> Result<(RequestId, u64), Fault> {
+        let Open { id, peer, tag, cost, .. } = self.asked.open[slot];
+        self.asked.open.remove(slot);
+        self.counters.received.responses += 1;
+        self.counters.received.bytes += len as u64;
         self.peers.get(peer).request_debt -= cost;
         self.peers.make_room(peer, self.address(peer), &mut self.events);
         self.settle()?;
@@ -137,13 +166,15 @@ impl<B: Backend> Port<B> {
         let slot = slot(record.id) as usize;
         let open = self.asked.open.get_mut(slot).filter(|open| open.peer == peer);
         let open = open.ok_or_else(|| out_of_turn(peer))?;
-        let failure = FAILURES.get((record.size as usize).wrapping_sub(1));
-        let verdict = failure.map_or(Ok(()), |&failure| Err(failure));
-        if open.posted {
-            open.verdict = Some(verdict);
+        if open.landing == Landing::Posted {
+            open.landing = Landing::Told(record.size, record.sum);
             return Ok(None);
         }
         let payload = match open.buffer.take() {
+            Some(landed) if open.landing == Landing::Landed => {
+                self.check_sum(peer, &landed, record.sum)?;
+                landed.into()
+            }
             Some(buffer) if payload.len() > buffer.capacity() => return Err(out_of_turn(peer)),
             Some(mut buffer) => {
                 buffer.set_len(payload.len());
@@ -152,7 +183,7 @@ impl<B: Backend> Port<B> {
             }
             None => payload,
         };
-        self.retire(slot, verdict.map(|()| payload))
+        self.retire(slot, verdict(record.size).map(|()| payload))
     }
 
     /// The receive of the request in `slot` has completed.
@@ -162,13 +193,18 @@ impl<B: Backend> Port<B> {
         buffer: Buffer,
     ) -> Result<Option<Event>, Fault> {
         let open = &mut self.asked.open[slot];
-        self.peers.get(open.peer).heard = true;
-        match open.verdict {
-            None if buffer.is_empty() => {
-                (open.posted, open.buffer) = (false, Some(buffer));
+        let peer = open.peer;
+        self.peers.hear(peer);
+        match open.landing {
+            Landing::Told(code, sum) => {
+                self.check_sum(peer, &buffer, sum)?;
+                self.retire(slot, verdict(code).map(|()| buffer.into()))
+            }
+            _ if buffer.is_empty() || self.config.checksums => {
+                (open.landing, open.buffer) = (Landing::Landed, Some(buffer));
                 Ok(None)
             }
-            verdict => self.retire(slot, verdict.unwrap_or(Ok(())).map(|()| buffer.into())),
+            _ => self.retire(slot, Ok(buffer.into())),
         }
     }
 
@@ -179,7 +215,8 @@ impl<B: Backend> Port<B> {
         result: Result<Payload, Failure>,
     ) -> Result<Option<Event>, Fault> {
         let Open { peer, given_up, .. } = self.asked.open[slot];
-        let (from, (id, tag)) = (self.address(peer), self.release(slot)?);
+        let len = result.as_ref().map_or(0, |payload| payload.len());
+        let (from, (id, tag)) = (self.address(peer), self.release(slot, len)?);
         Ok((!given_up).then_some(Event::Response { from, id, tag, result }))
     }
 

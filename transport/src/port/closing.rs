@@ -3,7 +3,7 @@
 //! Ports first end phases until all of them are closing. Then they fall quiet and count every
 //! record, since a barrier alone flushes nothing. Last, each waits for its subtree to have the result.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Port;
 use super::phase::State;
@@ -90,10 +90,10 @@ impl<B: Backend> Port<B> {
 
         // From here on, a peer that already has the result may hang up, and that is no failure.
         self.guarded(Self::start_counting)?;
-        let start = Instant::now();
+        let start = self.link.now();
         while self.phase.state != State::Ended {
             if let Err(fault) = self.wait_for_event(Some(STEP))
-                && start.elapsed() > LINGER
+                && self.link.now() - start > LINGER
             {
                 return Err(fault);
             }
@@ -110,8 +110,8 @@ impl<B: Backend> Port<B> {
 
     /// Polls until `done`, for a while at most. Returns whether it came to that.
     fn linger(&mut self, done: impl Fn(&Self) -> bool) -> bool {
-        let start = Instant::now();
-        while !done(self) && start.elapsed() < LINGER {
+        let start = self.link.now();
+        while !done(self) && self.link.now() - start < LINGER {
             _ = self.wait_for_event(Some(STEP));
         }
         done(self)

@@ -62,6 +62,11 @@ impl Grants {
         })
     }
 
+    /// The most buffers in use at once, for requests and for deliveries.
+    pub(super) fn peaks(&self) -> [usize; 2] {
+        self.docks.each_ref().map(|dock| dock.pool.peak())
+    }
+
     pub(super) fn is_receiving(&self) -> bool {
         !self.granted.is_empty()
     }
@@ -72,6 +77,19 @@ impl Grants {
 }
 
 impl<B: Backend> Port<B> {
+    /// The checksum of a payload that travels apart from its record, or 0 if there are none.
+    pub(super) fn sum(&self, payload: &[u8]) -> u32 {
+        if self.config.checksums { crc32fast::hash(payload) } else { 0 }
+    }
+
+    pub(super) fn check_sum(&self, peer: u32, payload: &[u8], sum: u32) -> Result<(), Fault> {
+        let (len, from) = (payload.len(), self.address(peer));
+        match self.sum(payload) == sum {
+            true => Ok(()),
+            false => Err(format!("{len} bytes from {from} have arrived damaged").into()),
+        }
+    }
+
     /// Announces a large payload, which waits here.
     pub(super) fn offer(
         &mut self,
@@ -79,9 +97,9 @@ impl<B: Backend> Port<B> {
         record: Record,
         payload: Payload,
     ) -> Result<(), Fault> {
-        let bulk = payload.len() as u32;
+        let (bulk, sum) = (payload.len() as u32, self.sum(&payload));
         let offer = self.grants.offers.insert(Offer { peer, kind: record.kind, payload }) as u32;
-        self.tell(peer, Record { bulk, offer, ..record })
+        self.tell(peer, Record { bulk, offer, sum, ..record })
     }
 
     pub(super) fn handle_offer(
@@ -103,7 +121,7 @@ impl<B: Backend> Port<B> {
             return self.decline();
         }
         while self.grants.pooled
-            && let Some(buffer) = self.grants.docks[1].pool.take_or_wait(Some(&self.bell))
+            && let Some(buffer) = self.grants.docks[1].pool.take_or_wait(Some((&self.bell, NUDGED)))
         {
             self.link.receive(None, buffer)?;
             self.grants.unpromised += 1;
@@ -130,7 +148,7 @@ impl<B: Backend> Port<B> {
                     self.grants.unpromised = left;
                 } else {
                     let pool = &self.grants.docks[dock].pool;
-                    let Some(buffer) = pool.take_or_wait(Some(&self.bell)) else { break };
+                    let Some(buffer) = pool.take_or_wait(Some((&self.bell, NUDGED))) else { break };
                     self.link.receive(Some((peer, tag)), buffer)?;
                 }
                 self.grants.docks[dock].waiting.remove(next);
@@ -184,7 +202,10 @@ impl<B: Backend> Port<B> {
                 self.take_delivery(peer, record, payload.len())?;
                 Event::Delivery { from, tag, payload }
             }
-            _ => Event::Request { from, tag, payload, responder: self.take_request(peer, record) },
+            _ => {
+                let responder = self.take_request(peer, record, payload.len());
+                Event::Request { from, tag, payload, responder }
+            }
         })
     }
 
@@ -199,7 +220,7 @@ impl<B: Backend> Port<B> {
             return self.link.send_payload(peer, (channel, record.id), payload, delivery);
         }
         if delivery {
-            self.offer_ended(peer);
+            self.offer_ended(peer)?;
         }
         Ok(())
     }
@@ -220,6 +241,7 @@ impl<B: Backend> Port<B> {
                 format!("{} bytes arrived of the {} that it sent", buffer.len(), record.bulk);
             return Err(Fault { peer: Some(peer), cause });
         }
+        self.check_sum(peer, &buffer, record.sum)?;
         self.arrived_from(peer)?;
         self.peers.get(peer).granted_bytes -= buffer.len();
         // The next grant waits until the program has had the chance to give this buffer back.
@@ -229,8 +251,8 @@ impl<B: Backend> Port<B> {
 
     /// Something that was due from `peer` has come.
     pub(super) fn arrived_from(&mut self, peer: u32) -> Result<(), Fault> {
+        self.peers.hear(peer);
         let state = self.peers.get(peer);
-        state.heard = true;
         state.due = state.due.checked_sub(1).ok_or_else(|| out_of_turn(peer))?;
         Ok(())
     }

@@ -28,10 +28,10 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(timeout: Duration) -> Self {
+    pub(super) fn new(timeout: Duration, now: Instant) -> Self {
         // Up to one tick passes before the first silent one begins.
         let tick = timeout / u32::from(TICKS + 1);
-        Self { tick, next_tick: Instant::now() + tick, greetings: 0 }
+        Self { tick, next_tick: now + tick, greetings: 0 }
     }
 }
 
@@ -75,7 +75,11 @@ impl<B: Backend> Port<B> {
         self.repeat_cancels()?;
         let neighbours: ArrayVec<_, 33> = self.tree.neighbours().collect();
         let is_behind = self.link.has_unread() && !self.closing.is_quiet();
-        for peer in 0..self.size {
+        for &peer in neighbours.iter().chain(self.link.contacts()) {
+            self.peers.know(peer);
+        }
+        for index in 0..self.peers.known.len() {
+            let peer = self.peers.known[index];
             let (sending, state) = (self.link.is_sending_to(peer), self.peers.get(peer));
             // Their pings may be queued behind data that a slow program has yet to poll for.
             if is_behind && (state.heard || state.credit_owed > 0 || neighbours.contains(&peer)) {
@@ -114,7 +118,7 @@ impl<B: Backend> Port<B> {
         };
         let cause = &cause.as_bytes()[..cause.len().min(self.info.eager_bytes)];
         // A peer that only saw this port hang up would blame it, so all in contact are told.
-        let in_contact = (0..self.size).filter(|&peer| self.link.has_sent_to(peer));
+        let in_contact = self.link.contacts().iter().copied();
         let mut neighbours: Vec<_> = self.tree.neighbours().chain(in_contact).collect();
         neighbours.sort_unstable();
         neighbours.dedup();
@@ -123,15 +127,15 @@ impl<B: Backend> Port<B> {
         for &peer in &neighbours {
             _ = self.send(peer, Record { id: lost, ..Record::new(Kind::Abort) }, cause, false);
         }
-        let start = Instant::now();
+        let start = self.link.now();
         // A send that is over may still lie in the provider's buffer.
         let is_out = |port: &Self| !neighbours.iter().any(|&peer| port.link.is_sending_to(peer));
         while !neighbours.is_empty()
-            && start.elapsed() < if is_out(self) { LAST_WORD / 10 } else { LAST_WORD }
+            && self.link.now() - start < if is_out(self) { LAST_WORD / 10 } else { LAST_WORD }
         {
-            _ = self.link.progress();
+            _ = self.link.progress(1);
             while self.link.next_record().is_some() || matches!(self.link.next(), Ok(Some(_))) {}
-            std::thread::yield_now();
+            self.link.yield_now();
         }
     }
 }

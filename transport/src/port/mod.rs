@@ -12,16 +12,16 @@ mod serving;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::backend::{Backend, Fault, PACKET_BYTES};
+use crate::backend::{Backend, Fault, Sealed};
 use crate::collective::{Step, Tree};
 use crate::link::Link;
 use crate::waker::Bell;
-use crate::wire::{HEADER_BYTES, Kind, RECORD_BYTES, Record};
+use crate::wire::{Kind, RECORD_BYTES, ROOM, Record};
 use crate::{
-    Address, Collective, Config, Delivery, Error, Event, Info, Payload, Pool, Request, RequestId,
-    Responder, SendError, Transport, Values, Waker,
+    Address, Collective, Config, Counters, Delivery, Error, Event, Info, Payload, Pool, Request,
+    RequestId, Responder, SendError, Transport, Values, Waker,
 };
 
 /// The one implementation of [`Transport`].
@@ -41,6 +41,7 @@ pub struct Port<B: Backend> {
     watch: liveness::Watch,
     pace: polling::Pace,
     closing: closing::Closing,
+    counters: Counters,
     /// The program's collectives.
     tree: Tree,
     steps: Vec<Step>,
@@ -60,7 +61,9 @@ impl<B: Backend> Port<B> {
         config.check()?;
         let own = backend.capabilities();
         let (me, size) = (own.rank * config.ports + own.port, own.ranks * config.ports);
-        let peers = peer::Peers::new(size, config.unasked_bytes, own.most_unexpected);
+        let peers = peer::Peers::new(size, config.unasked_bytes);
+        let (bell, now) = (Bell::new(backend.ring()), backend.now());
+        let link = Link::new(backend, &own, config)?;
         let info = Info {
             address: Address { rank: own.rank, port: own.port },
             ranks: own.ranks,
@@ -70,11 +73,11 @@ impl<B: Backend> Port<B> {
             library: own.library,
             provider: own.provider,
             strategy: own.strategy,
-            eager_bytes: peers.largest_eager().min(PACKET_BYTES - HEADER_BYTES - RECORD_BYTES),
+            eager_bytes: peers.largest_eager().min(ROOM - RECORD_BYTES),
         };
         let mut port = Self {
-            bell: Bell::new(backend.ring()),
-            link: Link::new(backend, me, size, own.strategy)?,
+            bell,
+            link,
             info,
             config: config.clone(),
             me,
@@ -84,9 +87,10 @@ impl<B: Backend> Port<B> {
             served: serving::Served::default(),
             grants: granting::Grants::new(config, own.strategy)?,
             phase: phase::Phase::new(me, size),
-            watch: liveness::Watch::new(config.peer_timeout),
-            pace: polling::Pace::new(own.wakes),
+            watch: liveness::Watch::new(config.peer_timeout, now),
+            pace: polling::Pace::new(own.wakes, !config.spin.is_zero()),
             closing: closing::Closing::default(),
+            counters: Counters::default(),
             tree: Tree::new(me, size),
             steps: Vec::new(),
             events: VecDeque::new(),
@@ -103,10 +107,7 @@ impl<B: Backend> Port<B> {
 
     #[inline(always)]
     fn address(&self, peer: u32) -> Address {
-        match self.info.ports {
-            1 => peer.into(),
-            ports => Address { rank: peer / ports, port: peer % ports },
-        }
+        address(peer, self.info.ports)
     }
 
     #[inline(always)]
@@ -152,8 +153,23 @@ impl<B: Backend> Port<B> {
         payload: &[u8],
         batched: bool,
     ) -> Result<(), Fault> {
+        self.link.send(peer, &record, payload, batched)?;
         self.closing.count_sent(record.kind);
-        self.link.send(peer, &record, payload, batched)
+        self.trace("sent", peer, record);
+        Ok(())
+    }
+
+    /// The two ports, the kind, the id and the tag are the same at both ends of a message.
+    #[inline(always)]
+    fn trace(&self, what: &str, peer: u32, Record { kind, id, tag, .. }: Record) {
+        #[cold]
+        #[inline(never)]
+        fn emit(what: &str, [port, peer]: [Address; 2], kind: Kind, id: u32, tag: u64) {
+            tracing::trace!(%port, %peer, ?kind, id, tag, "{what}");
+        }
+        if tracing::level_enabled!(tracing::Level::TRACE) {
+            emit(what, [self.info.address, self.address(peer)], kind, id, tag);
+        }
     }
 
     /// Sends a record of the protocol's own.
@@ -230,6 +246,14 @@ impl<B: Backend> Port<B> {
     }
 }
 
+#[inline(always)]
+fn address(peer: u32, ports: u32) -> Address {
+    match ports {
+        1 => peer.into(),
+        ports => Address { rank: peer / ports, port: peer % ports },
+    }
+}
+
 /// A record that the state of this port does not allow.
 #[cold]
 fn out_of_turn(peer: u32) -> Fault {
@@ -248,9 +272,21 @@ fn too_large(what: &str, len: usize, limit: usize) -> Error {
     ))
 }
 
+impl<B: Backend> Sealed for Port<B> {}
+
 impl<B: Backend> Transport for Port<B> {
     fn info(&self) -> &Info {
         &self.info
+    }
+
+    fn counters(&self) -> Counters {
+        let [peak_request_buffers, peak_delivery_buffers] = self.grants.peaks();
+        let first_contacts = self.link.contacts().len() as u64;
+        Counters { first_contacts, peak_request_buffers, peak_delivery_buffers, ..self.counters }
+    }
+
+    fn now(&self) -> Instant {
+        self.link.now()
     }
 
     fn waker(&self) -> Waker {
@@ -275,6 +311,7 @@ impl<B: Backend> Transport for Port<B> {
             return Err(too_large("request", len, self.config.request_bytes).into());
         }
         if !self.has_room_to_ask(peer, len) {
+            self.counters.stalls += 1;
             return Err(SendError::Full(request));
         }
         self.ask(peer, request).map_err(|fault| self.fail(fault).into())
@@ -297,28 +334,15 @@ impl<B: Backend> Transport for Port<B> {
 
     #[inline(never)]
     fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
-        self.usable()?;
-        self.phase.check_open()?;
-        let (peer, len) = (self.number(to)?, delivery.payload.len());
-        if len > self.config.delivery_bytes {
-            return Err(too_large("delivery", len, self.config.delivery_bytes).into());
+        match self.deliver_quickly(to, &delivery) {
+            Some(()) => Ok(()),
+            None => self.deliver_fully(to, delivery),
         }
-        if !self.has_room_to_deliver(peer, len) {
-            return Err(SendError::Full(delivery));
-        }
-        let record = self.note_delivery(peer, &delivery);
-        // A small payload is copied from where it is. Moving it first would cost as much again.
-        let sent = match len <= self.info.eager_bytes {
-            true => self.send(peer, record, &delivery.payload, delivery.batched),
-            false => self.offer(peer, record, delivery.payload),
-        };
-        sent.map_err(|fault| self.fail(fault).into())
     }
 
     #[inline(never)]
     fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-        self.usable()?;
-        self.next_event(timeout)
+        self.poll_quickly(timeout)
     }
 
     fn begin(&mut self) -> Result<(), Error> {

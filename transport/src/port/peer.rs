@@ -2,13 +2,20 @@
 
 use std::collections::VecDeque;
 
-use crate::config::OFFERS_TO_PEER;
+use bytemuck::Zeroable;
+
 use crate::{Address, Event};
 
-/// The least that a record is charged beyond its payload, for the fabric's own header and queue entry.
+/// What a record is charged beyond its payload, for the fabric's own header and queue entry.
 const OVERHEAD_BYTES: usize = 32;
 
-#[derive(Default)]
+/// What a record with this much payload takes of a window.
+#[inline]
+pub(super) fn cost(payload_bytes: usize) -> u32 {
+    (payload_bytes + OVERHEAD_BYTES) as u32
+}
+
+#[derive(Zeroable)]
 pub(super) struct Peer {
     /// The cost of small deliveries sent, until it comes back as credit.
     pub(super) delivery_debt: u32,
@@ -27,32 +34,30 @@ pub(super) struct Peer {
     /// Whether anything came from the peer since the last tick of the watch.
     pub(super) heard: bool,
     pub(super) pinged: bool,
+    /// Whether the peer is in `Peers::known`.
+    is_known: bool,
     pub(super) silent_ticks: u8,
 }
 
 pub(super) struct Peers {
+    /// Its pages are untouched until one of their peers is.
     peers: Vec<Peer>,
+    /// The peers that have been heard or sent to. Only these can need watching.
+    pub(super) known: Vec<u32>,
     /// The size of each window.
     pub(super) window: u32,
-    /// What a record is charged beyond its payload.
-    overhead: usize,
-    /// The most large deliveries that may wait for one peer.
-    pub(super) most_offers: u32,
+
     /// Peers whose send was refused by a limit on the whole port.
     crowded_out: Vec<(u32, Address)>,
 }
 
 impl Peers {
-    pub(super) fn new(count: u32, unasked_bytes: usize, most_unexpected: Option<usize>) -> Self {
+    pub(super) fn new(count: u32, unasked_bytes: usize) -> Self {
         let window = (unasked_bytes / count as usize).clamp(512, 64 << 10) as u32;
-        // Deliveries, requests, their answers and the protocol's own records each get a quarter.
-        let records = most_unexpected.map_or(usize::MAX, |most| (most / count as usize / 4).max(4));
-        let overhead = OVERHEAD_BYTES.max(window as usize / records);
         Self {
-            peers: (0..count).map(|_| Peer::default()).collect(),
+            peers: bytemuck::zeroed_vec(count as usize),
+            known: Vec::new(),
             window,
-            overhead,
-            most_offers: OFFERS_TO_PEER.min(records) as u32,
             crowded_out: Vec::new(),
         }
     }
@@ -60,13 +65,21 @@ impl Peers {
     /// The largest payload that travels unasked. Credit comes back by the quarter window, so a
     /// record of up to half a window always gets its turn.
     pub(super) fn largest_eager(&self) -> usize {
-        self.window as usize / 2 - self.overhead
+        self.window as usize / 2 - OVERHEAD_BYTES
     }
 
-    /// What a record with this much payload takes of a window.
-    #[inline]
-    pub(super) fn cost(&self, payload_bytes: usize) -> u32 {
-        (payload_bytes + self.overhead) as u32
+    #[inline(always)]
+    pub(super) fn hear(&mut self, peer: u32) {
+        self.get(peer).heard = true;
+        self.know(peer);
+    }
+
+    #[inline(always)]
+    pub(super) fn know(&mut self, peer: u32) {
+        if !self.get(peer).is_known {
+            self.get(peer).is_known = true;
+            self.known.push(peer);
+        }
     }
 
     #[inline]

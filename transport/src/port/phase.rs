@@ -1,8 +1,8 @@
 //! Phases, which end by counting.
 //!
-//! A port that has finished, and whose requests and acknowledgements are all in, joins waves that sum
-//! the deliveries sent and received. By the end of the first wave every count of sent deliveries is
-//! final, so equal sums mean that none is in flight.
+//! A port that has finished, and whose requests and acknowledgements are all in and whose payloads have left,
+//! joins waves that sum the deliveries sent and received. By the end of the first wave every count of
+//! sent deliveries is final, so equal sums mean that none is in flight.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use crate::{Collective, Error, Event, Payload, Values};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
     Open,
-    /// Finished, with requests or acknowledgements still out.
+    /// Finished, with requests, acknowledgements or payloads still out.
     Settling,
     Counting,
     Ended,
@@ -25,8 +25,7 @@ pub(super) enum State {
 pub(super) struct Phase {
     pub(super) state: State,
     pub(super) odd: bool,
-    pub(super) sent: u64,
-    pub(super) received: u64,
+
     pub(super) unacknowledged: u64,
     /// What faster ports have sent in the next phase. Their windows bound it.
     pub(super) early: VecDeque<(u32, Record, Payload)>,
@@ -42,8 +41,7 @@ impl Phase {
         Self {
             state: State::Open,
             odd: false,
-            sent: 0,
-            received: 0,
+
             unacknowledged: 0,
             early: VecDeque::new(),
             admitted: 0,
@@ -92,6 +90,7 @@ impl<B: Backend> Port<B> {
         if self.phase.state == State::Settling
             && self.asked.is_empty()
             && self.phase.unacknowledged == 0
+            && self.grants.delivery_offers == 0
         {
             return self.start_counting();
         }
@@ -105,8 +104,11 @@ impl<B: Backend> Port<B> {
 
     pub(super) fn join_wave(&mut self) -> Result<(), Fault> {
         self.phase.next_wave = None;
-        let [sent, received] =
-            self.closing.last_counts().unwrap_or([self.phase.sent, self.phase.received]);
+        self.counters.waves += 1;
+        let [sent, received] = self
+            .closing
+            .last_counts()
+            .unwrap_or([self.counters.sent.deliveries, self.counters.received.deliveries]);
         let values = Values::new(&[sent, received, self.closing.begun.into()]).unwrap_or_default();
         self.phase.tree.start(Collective::Sum, values, &mut self.steps);
         self.take_steps(PHASE_TREE)
@@ -123,7 +125,7 @@ impl<B: Backend> Port<B> {
         } else {
             // Pause for longer each time, so that a slow receiver keeps nobody busy.
             let pause = Duration::from_micros((1 << self.phase.waves.min(14)) - 1);
-            self.phase.next_wave = Some(Instant::now() + pause);
+            self.phase.next_wave = Some(self.link.now() + pause);
             self.phase.waves += 1;
         }
         Ok(())

@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, Nsecs, clock_gettime};
-
 use super::Port;
+use super::peer::cost;
 use crate::backend::{Backend, Fault};
 use crate::link::Arrival;
 use crate::waker::{NUDGED, WOKEN};
 use crate::wire::{Kind, Record};
 use crate::{Error, Event, Payload};
 
-/// A busy port reads the clock once in so many polls of the fabric.
-const POLLS_A_READING: u32 = 32;
+/// A spinning port asks the fabric this many times before it looks at anything else.
+const TRIES_A_POLL: u32 = 4;
+/// A busy port reads the clock once in so many polls.
+const POLLS_A_READING: u32 = 16;
 /// Two ranks that spin on one core take a time slice a message, unless they yield.
 const BEFORE_YIELDING: Duration = Duration::from_micros(5);
 /// How long to spin while a payload is in flight, which some fabrics move only when polled.
@@ -26,26 +27,16 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 pub(super) struct Pace {
     /// Whether an arrival ends a sleep.
     wakes: bool,
+    spins: bool,
     polls: u32,
-    jiffy: Nsecs,
+    jiffy: u64,
     /// When the clock was first read with no completion since.
     idle_since: Option<Instant>,
 }
 
 impl Pace {
-    pub(super) fn new(wakes: bool) -> Self {
-        Self { wakes, polls: 0, jiffy: 0, idle_since: None }
-    }
-
-    /// Whether the kernel's coarse clock has moved. It costs a few nanoseconds, so every call to `poll`
-    /// can ask, however long the program takes between them.
-    #[inline(always)]
-    fn jiffy_has_passed(&mut self) -> bool {
-        #[cfg(target_os = "linux")]
-        let jiffy = clock_gettime(ClockId::MonotonicCoarse).tv_nsec;
-        #[cfg(not(target_os = "linux"))]
-        let jiffy = clock_gettime(ClockId::Monotonic).tv_nsec >> 20;
-        std::mem::replace(&mut self.jiffy, jiffy) != jiffy
+    pub(super) fn new(wakes: bool, spins: bool) -> Self {
+        Self { wakes, spins, polls: 0, jiffy: 0, idle_since: None }
     }
 }
 
@@ -56,12 +47,48 @@ struct Wait {
 }
 
 impl<B: Backend> Port<B> {
+    /// The twin of `deliver_quickly`: most deliveries of a flood need only this.
+    #[inline(always)]
+    pub(super) fn poll_quickly(
+        &mut self,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Event>, Error> {
+        let (ports, quarter) = (self.info.ports, self.peers.window / 4);
+        let accept = |peer, len| {
+            let state = self.peers.get(peer);
+            let fits = state.credit_owed + cost(len) < quarter;
+            state.credit_owed += if fits { cost(len) } else { 0 };
+            fits
+        };
+        if self.link.is_reading()
+            && self.failure.is_none()
+            && self.events.is_empty()
+            && !tracing::level_enabled!(tracing::Level::TRACE)
+            && self.link.jiffy() == self.pace.jiffy
+            && let Some((peer, tag, bytes)) = self.link.next_short(self.phase.odd, accept)
+        {
+            self.peers.get(peer).heard = true;
+            self.closing.count_received(Kind::Delivery);
+            self.counters.received.deliveries += 1;
+            self.counters.received.bytes += bytes.len() as u64;
+            return Ok(Some(Event::Delivery {
+                from: super::address(peer, ports),
+                tag,
+                payload: Payload::short(bytes),
+            }));
+        }
+        self.next_event(timeout)
+    }
+
     /// Small messages become events right here. Building an event anywhere else and moving it up
     /// through the calls takes longer than the rest of the protocol together.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn next_event(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-        if self.pace.jiffy_has_passed() {
-            self.keep_time(Instant::now()).map_err(|fault| self.fail(fault))?;
+        self.usable()?;
+        // Every call can afford the coarse clock, however long the program takes between them.
+        let jiffy = self.link.jiffy();
+        if std::mem::replace(&mut self.pace.jiffy, jiffy) != jiffy {
+            self.keep_time(self.link.now()).map_err(|fault| self.fail(fault))?;
         }
         let mut wait = Wait { timeout, start: None };
         loop {
@@ -75,7 +102,8 @@ impl<B: Backend> Port<B> {
                     Err(fault) => return Err(self.fail(fault)),
                 }
             };
-            self.peers.get(peer).heard = true;
+            self.peers.hear(peer);
+            self.trace("received", peer, record);
             self.closing.count_received(record.kind);
             let (from, tag) = (self.address(peer), record.tag);
             let is_whole = record.bulk == 0 && self.phase.admits(&record);
@@ -87,12 +115,12 @@ impl<B: Backend> Port<B> {
                     return Ok(Some(Event::Delivery { from, tag, payload }));
                 }
                 Kind::Request if is_whole => {
-                    let responder = self.take_request(peer, &record);
+                    let responder = self.take_request(peer, &record, len);
                     let payload = Payload::short(self.link.record_bytes());
                     return Ok(Some(Event::Request { from, tag, payload, responder }));
                 }
                 Kind::Response if self.is_plain_answer(peer, &record) => {
-                    let released = self.release(super::asking::slot(record.id) as usize);
+                    let released = self.release(super::asking::slot(record.id) as usize, len);
                     let (id, tag) = released.map_err(|fault| self.fail(fault))?;
                     let result = Ok(Payload::short(self.link.record_bytes()));
                     return Ok(Some(Event::Response { from, id, tag, result }));
@@ -118,7 +146,8 @@ impl<B: Backend> Port<B> {
     /// or the port is woken.
     #[inline(never)]
     fn advance(&mut self, Wait { timeout, start }: &mut Wait) -> Result<bool, Fault> {
-        let (timeout, mut spinning) = (*timeout, true);
+        let (timeout, mut spinning) = (*timeout, self.pace.spins);
+        let is_instant = timeout == Some(Duration::ZERO);
         loop {
             if !self.events.is_empty() {
                 return Ok(true);
@@ -133,7 +162,7 @@ impl<B: Backend> Port<B> {
                     Some(Arrival::Payload(channel, tag, buffer)) => {
                         self.handle_payload(channel, tag, buffer).map(|event| self.queue(event))?;
                     }
-                    Some(Arrival::Delivered(peer)) => self.offer_ended(peer),
+                    Some(Arrival::Delivered(peer)) => self.offer_ended(peer)?,
                     None => {}
                 }
                 continue;
@@ -143,20 +172,23 @@ impl<B: Backend> Port<B> {
                 self.grant()?;
             }
 
-            let busy = self.link.progress()?;
+            let hurried = is_instant || self.phase.next_wave.is_some();
+            let busy = self.link.progress(if spinning && !hurried { TRIES_A_POLL } else { 1 })?;
             self.pace.polls = self.pace.polls.wrapping_add(1);
             let reading_due = self.pace.polls.is_multiple_of(POLLS_A_READING);
             if busy {
-                (self.pace.idle_since, spinning) = (None, true);
+                (self.pace.idle_since, spinning) = (None, self.pace.spins);
+                if !reading_due && self.link.next_if_packet()? {
+                    return Ok(true);
+                }
             } else if self.bell.take(WOKEN) {
                 return Ok(false);
             }
-            let hurried = timeout == Some(Duration::ZERO) || self.phase.next_wave.is_some();
             if !reading_due && (busy || spinning && !hurried) {
                 continue;
             }
 
-            let now = Instant::now();
+            let now = self.link.now();
             self.keep_time(now)?;
             let left =
                 timeout.map(|timeout| timeout.saturating_sub(now - *start.get_or_insert(now)));
@@ -191,12 +223,12 @@ impl<B: Backend> Port<B> {
     fn idle(&mut self, now: Instant, left: Option<Duration>) -> Result<bool, Fault> {
         let idle = now - *self.pace.idle_since.get_or_insert(now);
         let moving = self.link.is_sending() || self.grants.is_receiving();
-        if idle < BEFORE_YIELDING {
+        if idle < BEFORE_YIELDING.min(self.config.spin) {
             return Ok(true);
         }
         if idle < self.config.spin || moving && idle < TRANSFER_SPIN && !self.config.spin.is_zero()
         {
-            std::thread::yield_now();
+            self.link.yield_now();
             return Ok(false);
         }
         let napping = !self.pace.wakes || moving || self.link.has_refused_work();

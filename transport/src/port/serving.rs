@@ -19,7 +19,6 @@ struct Open {
 #[derive(Default)]
 pub(super) struct Served {
     open: Slab<Open>,
-    serial: u32,
 }
 
 impl Served {
@@ -30,9 +29,10 @@ impl Served {
 
 impl<B: Backend> Port<B> {
     #[inline(always)]
-    pub(super) fn take_request(&mut self, peer: u32, record: &Record) -> Responder {
-        self.served.serial = self.served.serial.wrapping_add(1);
-        let ticket = u64::from(self.served.serial) << 32 | self.served.open.vacant_key() as u64;
+    pub(super) fn take_request(&mut self, peer: u32, record: &Record, len: usize) -> Responder {
+        self.counters.received.requests += 1;
+        self.counters.received.bytes += len as u64;
+        let ticket = self.counters.received.requests << 32 | self.served.open.vacant_key() as u64;
         self.served.open.insert(Open {
             ticket,
             peer,
@@ -54,9 +54,11 @@ impl<B: Backend> Port<B> {
             return Ok(());
         }
         let Open { peer, id, capacity, .. } = self.served.open.remove(key);
+        self.counters.sent.responses += 1;
         if let Ok(payload) = &result
             && (payload.len()..=self.info.eager_bytes).contains(&capacity)
         {
+            self.counters.sent.bytes += payload.len() as u64;
             return self.send(peer, Record { id, ..Record::new(Kind::Response) }, payload, false);
         }
         self.answer_otherwise(peer, id, capacity, result)
@@ -77,11 +79,12 @@ impl<B: Backend> Port<B> {
         };
         let code = failure.and_then(|failure| FAILURES.iter().position(|&known| known == failure));
         let size = code.map_or(0, |code| code as u32 + 1);
-        let record = Record { id, size, ..Record::new(Kind::Response) };
+        self.counters.sent.bytes += payload.len() as u64;
+        let record = Record { id, size, sum: self.sum(&payload), ..Record::new(Kind::Response) };
         if capacity <= self.info.eager_bytes {
             return self.tell(peer, record);
         }
-        if payload.is_empty() {
+        if payload.is_empty() || self.config.checksums {
             self.tell(peer, record)?;
         }
         self.link.send_payload(peer, (Channel::Exact, slot(id)), payload, false)
