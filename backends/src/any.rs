@@ -1,15 +1,17 @@
 //! A port on whichever back end was chosen at run time.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use fabric_transport::backend::{Port, Sealed};
+use fabric_transport::backend::{Backend, Port, Sealed};
 use fabric_transport::{
-    Address, Collective, Counters, Delivery, Error, Event, Info, Payload, Pool, Request, RequestId,
-    Responder, SendError, Transport, Waker,
+    Address, Collective, Config, Counters, Delivery, Error, Event, Info, Payload, Pool, Request,
+    RequestId, Responder, SendError, Transport, Waker,
 };
 
 pub(crate) enum Inner {
     Local(Box<Port<fabric_local::Endpoint>>),
+    Sim(Box<Port<fabric_sim::Endpoint>>),
     #[cfg(feature = "mpi")]
     Mpi(Box<Port<fabric_mpi::Endpoint>>),
     #[cfg(feature = "ofi")]
@@ -26,6 +28,7 @@ macro_rules! dispatch {
     ($inner:expr, $port:ident => $call:expr) => {
         match $inner {
             Inner::Local($port) => $call,
+            Inner::Sim($port) => $call,
             #[cfg(feature = "mpi")]
             Inner::Mpi($port) => $call,
             #[cfg(feature = "ofi")]
@@ -46,8 +49,27 @@ macro_rules! forward {
 }
 
 impl AnyPort {
-    pub(crate) fn give_cause(&mut self, cause: String) {
-        dispatch!(&mut self.0, port => port.give_cause(cause));
+    /// Runs the protocol over each endpoint.
+    pub(crate) fn over<B: Backend>(
+        endpoints: Vec<B>,
+        config: &Config,
+        wrap: fn(Box<Port<B>>) -> Inner,
+    ) -> Result<Vec<Self>, Error> {
+        endpoints
+            .into_iter()
+            .map(|endpoint| Ok(Self(wrap(Port::new(endpoint, config)?.into()))))
+            .collect()
+    }
+
+    /// Runs `body`, and closes the port if it succeeds. A launcher may end this process before it has
+    /// spoken, so a port that fails gives the cause to its peers when it is dropped.
+    pub(crate) fn serve<T, E: Display + From<Error>>(
+        &mut self,
+        body: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let result = body(self).and_then(|result| Ok(self.close().map(|()| result)?));
+        result
+            .inspect_err(|error| dispatch!(&mut self.0, port => port.give_cause(error.to_string())))
     }
 }
 

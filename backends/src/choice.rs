@@ -24,10 +24,12 @@ pub enum Backend {
     Ofi,
     /// UCX, with the cargo feature `ucx`.
     Ucx,
+    /// A [simulation](crate::simulate), from the seed in `FABRIC_SEED`.
+    Sim,
 }
 
 impl Backend {
-    /// The back ends of this build.
+    /// The back ends of this build that carry real messages.
     pub fn compiled() -> impl Iterator<Item = Self> {
         let all = [
             (Self::Local, true),
@@ -51,12 +53,21 @@ impl Backend {
         }
     }
 
+    /// Each back end of this build and its library, a line each, for a program's `--version`.
+    pub fn versions() -> String {
+        let line = |backend: Self| {
+            format!("\n{backend:<6}{}", backend.library().unwrap_or("threads".into()))
+        };
+        Self::compiled().map(line).collect()
+    }
+
     /// The strategies that the back end has on this machine with the provider of `config`, the
     /// default first.
     #[cfg_attr(not(feature = "ofi"), expect(unused_variables))]
     pub fn strategies(self, config: &Config) -> Result<Vec<Strategy>, Error> {
         match self {
             Self::Auto | Self::Local => Ok(fabric_local::STRATEGIES.into()),
+            Self::Sim => Ok(fabric_sim::STRATEGIES.into()),
             #[cfg(feature = "mpi")]
             Self::Mpi => Ok(fabric_mpi::STRATEGIES.into()),
             #[cfg(feature = "ofi")]
@@ -95,12 +106,12 @@ impl Backend {
         let is_compiled = |backend: &Self| Self::compiled().any(|compiled| compiled == *backend);
         let is_job = launched.is_some_and(|place| place.ranks != 1 || place.rank > 0);
         match self {
-            Self::Local if is_job => {
-                return Err(Error::Config(
-                    "a launcher started several processes, and the local back end cannot join them"
-                        .into(),
-                ));
+            Self::Local | Self::Sim if is_job => {
+                return Err(Error::Config(format!(
+                    "the job has several processes, and the {self} back end cannot join them"
+                )));
             }
+            Self::Sim => return Ok((self, None)),
             Self::Auto => {}
             named => {
                 return if is_compiled(&named) { Ok((named, None)) } else { Err(named.missing()) };
@@ -153,7 +164,7 @@ impl FromStr for Backend {
         let name = text.trim().to_lowercase().replace("libfabric", "ofi");
         let named = Self::VARIANTS.iter().copied().find(|backend| name == <&str>::from(backend));
         named.ok_or_else(|| {
-            Error::Config(format!("`{text}` is no back end: try auto, local, mpi, ofi or ucx"))
+            Error::Config(format!("`{text}` is no back end: try auto, local, mpi, ofi, ucx or sim"))
         })
     }
 }

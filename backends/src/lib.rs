@@ -30,13 +30,27 @@
 
 mod any;
 mod choice;
+mod join;
+mod options;
 #[doc(hidden)]
 pub mod raw;
 mod run;
+mod settled;
+mod simulate;
 mod tuning;
 
 pub use any::AnyPort;
 pub use choice::Backend;
-pub use fabric_transport::*;
-pub use run::{Options, is_launched, run};
+pub use fabric_sim::{Simulation, Statistics};
+pub use fabric_transport::{
+    Address, Blocking, Buffer, Collective, Config, Counters, Delivery, Error, Event, Failure, Info,
+    Payload, Pool, Request, RequestId, Responder, SendError, Shared, Strategy, Traffic, Transport,
+    Values, Waker, ignore,
+};
+pub use join::join;
+#[cfg(feature = "mpi")]
+pub use join::join_mpi;
+pub use options::Options;
+pub use run::{is_launched, run};
+pub use simulate::{Simulated, simulate};
 pub use tuning::Tuning;

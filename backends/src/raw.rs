@@ -3,7 +3,8 @@
 
 #[cfg(feature = "mpi")]
 pub use fabric_mpi::Window;
-use fabric_transport::backend::{Raw, RawMemory};
+use fabric_transport::backend::RawMemory;
+pub use fabric_transport::backend::{Pending, Raw, parent};
 use fabric_transport::{Config, Error};
 
 use crate::AnyPort;
@@ -30,7 +31,7 @@ pub unsafe fn open(
         ranks_on_node: info.ranks_on_node,
     };
     Ok(match port.0 {
-        Inner::Local(_) => None,
+        Inner::Local(_) | Inner::Sim(_) => None,
         #[cfg(feature = "mpi")]
         Inner::Mpi(_) => {
             // SAFETY: the caller's duty.

@@ -3,27 +3,12 @@
 use std::fmt::Display;
 use std::sync::{Mutex, PoisonError};
 
-use fabric_launch::{Launcher, Place};
-use fabric_transport::backend::{Backend as Endpoint, Port};
-use fabric_transport::{Config, Error, Transport};
+use fabric_launch::{Job, Meeting};
+use fabric_transport::Error;
 
 use crate::any::Inner;
-use crate::{AnyPort, Backend, Tuning};
-
-/// How to start a job. Start from the default and change fields.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// What carries the messages.
-    pub backend: Backend,
-    /// How many ranks to start on this machine; by default one. Under a launcher it must be the
-    /// launcher's number, if it is given.
-    pub ranks: Option<u32>,
-    /// The ports' choices and limits.
-    pub config: Config,
-    /// Fills in the back end, provider and strategy of a job of several ranks, where they are left open.
-    pub tuning: Option<Tuning>,
-}
+use crate::settled::Settled;
+use crate::{AnyPort, Backend, Options, Simulation};
 
 /// Whether a launcher, or [`run`] itself, started this process as a rank of a job.
 pub fn is_launched() -> bool {
@@ -39,132 +24,84 @@ const MOST_RANKS_HERE: u32 = 4096;
 /// each rank a thread. A fabric with several ranks runs this program again, with the same arguments,
 /// once for each rank. This process then only waits for them, and **exits** with their status.
 ///
-/// A process can run one job on a fabric. If `body` fails on one port, all others fail too, and the
+/// The wait passes SIGINT, SIGTERM and SIGUSR1 on to the ranks.
+///
+/// A process can run one job on a fabric. Call this before starting threads, since MPI is steered through
+/// the environment.
+///
+/// If `body` fails on one port, all others fail too, and the
 /// first error is returned. Which back end was picked, and any warnings, go to `tracing`.
 pub fn run<T: Send, E: Send + Display + From<Error>>(
     options: &Options,
     body: impl Fn(&mut AnyPort) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
-    options.config.check()?;
     let launched = fabric_launch::detect()?;
     let place = launched.as_ref().map(|(_, place)| *place);
-    let (mut options, is_several) =
-        (options.clone(), place.map_or(options.ranks > Some(1), |place| place.ranks != 1));
-    let spans_nodes = place.is_some_and(|place| !place.is_one_node());
-    let tuned = options
-        .tuning
-        .take()
-        .filter(|_| is_several)
-        .map(|tuning| tuning.apply(&mut options, spans_nodes));
-    let (tuned, Options { backend, ranks, config, .. }) = (tuned.transpose()?, &options);
-    let (backend, reason) = backend.choose(place, config)?;
-    if let Some(ranks) =
-        ranks.filter(|ranks| place.is_none() && !(1..=MOST_RANKS_HERE).contains(ranks))
-    {
+    let settled = options.settle(place)?;
+    let (backend, config) = (settled.backend, &settled.config);
+    let ranks = settled.ranks.filter(|_| place.is_none()).unwrap_or(1);
+    if backend == Backend::Sim {
+        let seed = crate::options::variable("SEED", "a number", |word| word.parse().ok())?;
+        let job = crate::simulate(&Simulation::new(seed.unwrap_or(0)), ranks, config, body)?;
+        return job.results.into_iter().collect();
+    } else if !(1..=MOST_RANKS_HERE).contains(&ranks) {
         return Err(Error::Config(format!(
             "cannot start {ranks} ranks here: from 1 to {MOST_RANKS_HERE} can"
         ))
         .into());
-    }
-    if let Some(ranks) =
-        ranks.filter(|&ranks| ranks > 1 && place.is_none() && backend != Backend::Local)
-    {
-        // What can be refused is refused once, rather than by every rank.
-        config.strategy(&format!("the {backend} back end"), &backend.strategies(config)?)?;
-        if backend == Backend::Mpi {
-            return Err(fabric_launch::become_mpirun(ranks).into());
-        }
-        std::process::exit(fabric_launch::spawn(ranks)?);
+    } else if ranks > 1 && backend != Backend::Local {
+        std::process::exit(start_ranks(&settled, ranks)?);
     }
 
-    let serve = |ports: Vec<AnyPort>, rdma: bool| {
-        let info = ports[0].info();
-        if let Some(ranks) = ranks.filter(|&ranks| ranks != info.ranks) {
-            return Err(Error::Config(format!(
-                "{ranks} ranks were asked for, but the job has {}",
-                info.ranks
-            ))
-            .into());
-        }
-        if info.address.rank == 0 {
-            tuned.iter().for_each(|verdict| tracing::info!("{verdict}"));
-            reason
-                .iter()
-                .for_each(|reason| tracing::info!("picked the {backend} back end: {reason}"));
-            let spans_nodes = info.ranks_on_node < info.ranks;
-            if spans_nodes
-                && ["tcp", "net", "sockets"].iter().any(|slow| info.provider.starts_with(slow))
-            {
-                tracing::warn!("nodes talk over TCP, which is many times slower than RDMA");
-            }
-            fabric_launch::locked_memory_advice()
-                .filter(|_| rdma)
-                .inspect(|advice| tracing::warn!("{advice}"));
-        }
+    let serve = |ports: Vec<AnyPort>, rdma| {
+        settled.announce(&ports[0], rdma)?;
         drive(ports, &body)
     };
-    let terms = format!("backend={backend} {}", config.terms());
-    match backend {
-        Backend::Local => {
-            let ranks = if place.is_some() { 1 } else { ranks.unwrap_or(1) };
-            serve(ports(fabric_local::open(ranks, config)?, config, Inner::Local)?, false)
+    let on_fabric = |mut meeting: Meeting<'_>| {
+        let opened = settled.open_fabric(&mut meeting);
+        let (ports, rdma) = opened.inspect_err(|error| meeting.abort(&error.to_string()))?;
+        serve(ports, rdma).inspect(|_| meeting.job.leave())
+    };
+    match (backend, launched) {
+        (Backend::Local, _) => {
+            serve(AnyPort::over(fabric_local::open(ranks, config)?, config, Inner::Local)?, false)
         }
         #[cfg(feature = "mpi")]
-        Backend::Mpi => {
+        (Backend::Mpi, _) => {
             let world = fabric_mpi::World::start(place, config.provider.as_deref(), config.ports)?;
             let rdma = place.is_some_and(|place| !place.is_one_node())
                 && !fabric_launch::adapters().is_empty();
-            let results = serve(ports(world.open(config, &terms)?, config, Inner::Mpi)?, rdma)?;
-            world.finish()?;
-            Ok(results)
+            let results = serve(
+                AnyPort::over(world.open(config, &settled.terms())?, config, Inner::Mpi)?,
+                rdma,
+            )?;
+            Ok(world.finish().map(|()| results)?)
         }
-        #[cfg(feature = "ofi")]
-        Backend::Ofi => in_job(launched, serve, |job| {
-            let (endpoints, rdma) = fabric_ofi::open(job, config, &terms)?;
-            Ok((ports(endpoints, config, Inner::Ofi)?, rdma))
-        }),
-        #[cfg(feature = "ucx")]
-        Backend::Ucx => in_job(launched, serve, |job| {
-            let (endpoints, rdma) = fabric_ucx::open(job, config, &terms)?;
-            Ok((ports(endpoints, config, Inner::Ucx)?, rdma))
-        }),
-        _ => {
-            drop(terms);
-            Err(backend.missing().into())
+        #[cfg(feature = "mpi")]
+        (_, Some((fabric_launch::Launcher::Other(_), place))) => {
+            let world = fabric_mpi::World::start(Some(place), None, 1)?;
+            let results =
+                on_fabric(Meeting::by_gathering(
+                    place.rank,
+                    &mut |own| Ok(world.all_gather(own)),
+                )?)?;
+            Ok(world.finish().map(|()| results)?)
         }
+        (_, launched) => on_fabric(Job::join(launched)?.into()),
     }
 }
 
-fn ports<B: Endpoint>(
-    endpoints: Vec<B>,
-    config: &Config,
-    wrap: fn(Box<Port<B>>) -> Inner,
-) -> Result<Vec<AnyPort>, Error> {
-    endpoints
-        .into_iter()
-        .map(|endpoint| Ok(AnyPort(wrap(Port::new(endpoint, config)?.into()))))
-        .collect()
-}
-
-/// Joins the launcher's job for a fabric that has no launcher of its own, and leaves it afterwards.
-#[cfg_attr(not(any(feature = "ofi", feature = "ucx")), expect(dead_code))]
-fn in_job<T, E: From<Error>>(
-    launched: Option<(Launcher, Place)>,
-    serve: impl FnOnce(Vec<AnyPort>, bool) -> Result<T, E>,
-    open: impl FnOnce(&fabric_launch::Job) -> Result<(Vec<AnyPort>, bool), Error>,
-) -> Result<T, E> {
-    let work = |job: fabric_launch::Job| {
-        let (ports, rdma) = open(&job).inspect_err(|error| job.abort(&error.to_string()))?;
-        serve(ports, rdma).inspect(|_| job.leave())
-    };
-    #[cfg(feature = "mpi")]
-    if let Some((Launcher::Other(_), place)) = launched {
-        let world = fabric_mpi::World::start(Some(place), None, 1)?;
-        let results = work(world.job())?;
-        world.finish()?;
-        return Ok(results);
+/// Runs this program again for each rank, and returns the job's exit code.
+fn start_ranks(Settled { backend, config, .. }: &Settled, ranks: u32) -> Result<i32, Error> {
+    // What can be refused is refused once, rather than by every rank. The usual choices need no trial.
+    if config.receive.is_some() || config.provider.as_deref().is_some_and(|name| name != "shm") {
+        config.strategy(&format!("the {backend} back end"), &backend.strategies(config)?)?;
     }
-    work(fabric_launch::Job::join(launched)?)
+    if *backend == Backend::Mpi {
+        fabric_launch::spawn_mpirun(ranks)
+    } else {
+        fabric_launch::spawn(ranks)
+    }
 }
 
 /// Runs `body` on each port, the first on this thread.
@@ -176,11 +113,7 @@ fn drive<T: Send, E: Send + Display + From<Error>>(
     let fail =
         |error| _ = first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
     // A port is dropped, which fails the others, only after its own error has been kept.
-    let one = |mut port: AnyPort| {
-        let result = body(&mut port).and_then(|result| Ok(port.close().map(|()| result)?));
-        // A launcher may end this process before it has spoken, so its peers repeat the cause.
-        result.inspect_err(|error| port.give_cause(error.to_string())).map_err(fail).ok()
-    };
+    let one = |mut port: AnyPort| port.serve(body).map_err(fail).ok();
     let results: Vec<_> = std::thread::scope(|scope| {
         let mut ports = ports.into_iter();
         let first = ports.next();

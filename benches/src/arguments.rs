@@ -13,7 +13,7 @@ use crate::bench::LARGEST;
 /// A scenario joins the job of mpirun, mpiexec or srun, or starts its own ranks on this machine.
 /// Exit status: 0 done, 1 a failure, 2 a wrong call.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "fabric-bench")]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -31,6 +31,12 @@ pub(crate) enum Command {
     Compare(Compare),
     #[command(flatten)]
     Scenario(Scenario),
+    /// Print a script that completes this program's arguments
+    Completions {
+        /// The shell to complete in
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Subcommand)]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_backends::backend::Raw;
+use fabric_backends::raw::Raw;
 use fabric_backends::{
     Address, AnyPort, Blocking, Collective, Config, Delivery, Error, Event, Payload, Pool,
     SendError, Shared, Transport,

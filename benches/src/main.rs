@@ -15,7 +15,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 use fabric_backends::{Backend, Config, Error};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
@@ -61,7 +61,17 @@ fn info(json: bool) {
 
 fn main() -> ExitCode {
     let started = Instant::now();
-    let outcome = match Arguments::parse().command {
+    let version = format!("{}{}", env!("CARGO_PKG_VERSION"), Backend::versions());
+    let mut parser = Arguments::command().version(&*version.leak());
+    let arguments =
+        Arguments::from_arg_matches(&parser.get_matches_mut()).unwrap_or_else(|error| error.exit());
+    let outcome = match arguments.command {
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut parser, "fabric-bench", &mut script);
+            record::print(String::from_utf8_lossy(&script).trim_end());
+            Ok(())
+        }
         Command::Info { json } => {
             info(json);
             Ok(())

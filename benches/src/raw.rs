@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use fabric_backends::backend::{Pending, Raw};
+use fabric_backends::raw::{Pending, Raw};
 use fabric_backends::{Delivery, Error, Event, Transport};
 
 use crate::bench::{Bench, LARGEST, Outcome, ensure};

@@ -31,6 +31,19 @@ pub struct Info {
     pub eager_bytes: usize,
 }
 
+impl Info {
+    /// Every port of the job, by rank and then port.
+    pub fn everyone(&self) -> impl Iterator<Item = Address> + use<> {
+        let ports = self.ports;
+        (0..self.ranks).flat_map(move |rank| (0..ports).map(move |port| Address { rank, port }))
+    }
+
+    /// This port's position in [`everyone`](Self::everyone).
+    pub fn index(&self) -> usize {
+        (self.address.rank * self.ports + self.address.port) as usize
+    }
+}
+
 /// Keeps other crates from implementing [`Transport`], so that it can gain methods.
 pub trait Sealed {}
 

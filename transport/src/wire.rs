@@ -40,6 +40,9 @@ pub(crate) enum Kind {
     /// `id` is 1 for `connect`, and comes back in the pong.
     Ping,
     Pong,
+    /// The same, from a port that is counting its last records. These are not counted.
+    QuietPing,
+    QuietPong,
     /// A subtree's values in the payload; `id` tells the tree and `size` the collective.
     Up,
     /// The result in the payload; `id` tells the tree.

@@ -96,11 +96,12 @@ mod tests {
         let ranks = (0..3).zip(terms).map(|(rank, terms)| {
             let path = folder.path().to_owned();
             std::thread::spawn(move || {
-                let job = join(path, Place { rank, ranks: 3, ..Place::ALONE })?;
+                let mut meeting =
+                    crate::Meeting::from(join(path, Place { rank, ranks: 3, ..Place::ALONE })?);
                 let met =
-                    job.meet(terms, &[vec![rank as u8; 4]]).map_err(|error| error.to_string());
-                met.inspect_err(|cause| job.abort(cause))?;
-                job.address((rank + 1) % 3, 1)
+                    meeting.meet(terms, &[vec![rank as u8; 4]]).map_err(|error| error.to_string());
+                met.inspect_err(|cause| meeting.abort(cause))?;
+                meeting.job.address((rank + 1) % 3, 1)
             })
         });
         ranks.collect::<Vec<_>>().into_iter().map(|rank| rank.join().unwrap()).collect()

@@ -7,7 +7,7 @@ use fabric_transport::Error;
 use crate::{Launcher, Place, folder, pmi, pmix};
 
 /// Where the ranks of a job leave a card for each other. Cards are ASCII, with no spaces.
-pub trait Directory: Send {
+pub(crate) trait Directory: Send {
     /// Publishes this rank's card, which others can read after the next fence.
     fn publish(&mut self, card: &str) -> Result<(), String>;
     /// Waits for all ranks.
@@ -20,12 +20,12 @@ pub trait Directory: Send {
     fn leave(&mut self) {}
 }
 
-/// The directory of a job of one rank.
-struct Alone(String);
+/// Every rank's card, at hand. A job of one rank starts with none.
+pub(crate) struct Table(pub(crate) Vec<String>);
 
-impl Directory for Alone {
+impl Directory for Table {
     fn publish(&mut self, card: &str) -> Result<(), String> {
-        card.clone_into(&mut self.0);
+        self.0 = vec![card.into()];
         Ok(())
     }
 
@@ -33,8 +33,8 @@ impl Directory for Alone {
         Ok(())
     }
 
-    fn lookup(&mut self, _: u32) -> Result<String, String> {
-        Ok(self.0.clone())
+    fn lookup(&mut self, rank: u32) -> Result<String, String> {
+        self.0.get(rank as usize).cloned().ok_or_else(|| "there is no such rank".into())
     }
 }
 
@@ -58,7 +58,7 @@ pub struct Job {
 
 impl Job {
     /// A job that uses `directory`.
-    pub fn new(place: Place, directory: impl Directory + 'static) -> Self {
+    pub(crate) fn new(place: Place, directory: impl Directory + 'static) -> Self {
         Self { place, directory: Arc::new(Mutex::new(Box::new(directory))) }
     }
 
@@ -66,7 +66,7 @@ impl Job {
     pub fn join(launched: Option<(Launcher, Place)>) -> Result<Self, Error> {
         let joined = match launched {
             None | Some((Launcher::Other(_), Place { ranks: 1, .. })) => {
-                Ok(Self::new(Place::ALONE, Alone(String::new())))
+                Ok(Self::new(Place::ALONE, Table(Vec::new())))
             }
             Some((Launcher::Pmix, _)) => pmix::join(),
             Some((Launcher::Other(variable), _)) => Err(format!(
@@ -83,27 +83,11 @@ impl Job {
         joined.map_err(Error::Config)
     }
 
-    fn directory(&self) -> MutexGuard<'_, Box<dyn Directory>> {
+    pub(crate) fn directory(&self) -> MutexGuard<'_, Box<dyn Directory>> {
         self.directory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Publishes the addresses of this rank's ports, and waits until all ranks agree on `terms`.
-    pub fn meet(&self, terms: &str, addresses: &[Vec<u8>]) -> Result<(), Error> {
-        let fields = [terms.as_bytes()].into_iter().chain(addresses.iter().map(Vec::as_slice));
-        let card = fields.map(hex::encode).collect::<Vec<_>>().join("-");
-        self.directory().publish(&card).map_err(Error::Fabric)?;
-        let unmet = |cause| Error::Config(format!("{cause}. Do all ranks run the same back end?"));
-        self.directory().fence().map_err(unmet)?;
-        // If every rank agrees with the next, all agree, and no rank is asked by everyone.
-        let (me, next) = (self.place.rank, (self.place.rank + 1) % self.place.ranks);
-        let theirs = self.field(next, 0).map_err(unmet)?;
-        if let Some(cause) = disagreement((me, terms), (next, &String::from_utf8_lossy(&theirs))) {
-            return Err(Error::Config(cause));
-        }
-        self.directory().fence().map_err(Error::Config)
-    }
-
-    fn field(&self, rank: u32, index: usize) -> Result<Vec<u8>, String> {
+    pub(crate) fn field(&self, rank: u32, index: usize) -> Result<Vec<u8>, String> {
         let card = self.directory().lookup(rank);
         let card =
             card.map_err(|cause| format!("rank {rank} has published no address: {cause}"))?;
@@ -114,11 +98,6 @@ impl Job {
     /// The address of `peer`, in a job of `ports` ports a rank.
     pub fn address(&self, peer: u32, ports: u32) -> Result<Vec<u8>, String> {
         self.field(peer / ports, 1 + (peer % ports) as usize)
-    }
-
-    /// Releases the ranks that wait to meet this one, which has failed.
-    pub fn abort(&self, cause: &str) {
-        self.directory().abort(cause);
     }
 
     /// Tells the launcher that this rank has ended well.

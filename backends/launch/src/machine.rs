@@ -1,7 +1,10 @@
-//! What this node has for RDMA.
+//! What this node has for RDMA, and what a rank must not leave on it.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use rustix::process::{Resource, getrlimit};
 
@@ -58,6 +61,24 @@ pub fn locked_memory_advice() -> Option<String> {
 pub fn registration_failure(bytes: usize, cause: &str) -> String {
     let advice = locked_memory_advice().map(|advice| format!(". {advice}")).unwrap_or_default();
     format!("cannot register {bytes} bytes: {cause}{advice}")
+}
+
+/// libfabric names its segments by process, and a process that is killed cannot remove them. This starts
+/// a shell that does, as soon as the pipe from this process closes.
+pub fn remove_shared_memory_at_exit() {
+    static JANITOR: OnceLock<std::io::Result<std::process::Child>> = OnceLock::new();
+    JANITOR.get_or_init(|| {
+        let prefix =
+            format!("/dev/shm/{}:{}:", std::process::id(), rustix::process::getuid().as_raw());
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"trap '' HUP INT TERM USR1; read -r _; exec rm -f "$0"*"#, &prefix]);
+        shell
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+    });
 }
 
 #[cfg(test)]

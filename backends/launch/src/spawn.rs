@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_transport::Error;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::Pid;
 
 use crate::pmi;
 
@@ -31,64 +33,70 @@ fn with_defaults(command: &mut Command, defaults: &[(&str, &str)]) {
     command.envs(defaults.iter().copied().filter(|(name, _)| std::env::var_os(name).is_none()));
 }
 
-/// Replaces this process by `mpirun` (or `FABRIC_MPIRUN`) running `ranks` copies of it.
-pub fn become_mpirun(ranks: u32) -> Error {
-    let mut command = Command::new(std::env::var_os("FABRIC_MPIRUN").unwrap_or("mpirun".into()));
-    with_defaults(&mut command, &QUIET_LIBRARIES);
+/// The signals that the starter passes on to its ranks.
+fn forwarded() -> SigSet {
+    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1].into_iter().collect()
+}
+
+/// The processes from `pid` down that run this program. `mpirun` would answer a signal by killing them.
+fn ranks_from(pid: u32) -> Vec<u32> {
+    if std::fs::read_link(format!("/proc/{pid}/exe")).ok() == std::env::current_exe().ok() {
+        return vec![pid];
+    }
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let children: String = threads
+        .filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok())
+        .collect();
+    children
+        .split_whitespace()
+        .filter_map(|child| child.parse().ok())
+        .flat_map(ranks_from)
+        .collect()
+}
+
+fn forward(signal: Signal, child: &Child) {
+    let ranks = Some(ranks_from(child.id())).filter(|ranks| !ranks.is_empty());
+    for pid in ranks.unwrap_or(vec![child.id()]) {
+        _ = kill(Pid::from_raw(pid as i32), signal);
+    }
+}
+
+/// Runs `ranks` copies of this program through `mpirun` (or `FABRIC_MPIRUN`), and returns its exit code.
+pub fn spawn_mpirun(ranks: u32) -> Result<i32, Error> {
+    let program = std::env::var_os("FABRIC_MPIRUN").unwrap_or("mpirun".into());
+    let failed = |error| {
+        Error::Config(format!("cannot run {program:?}: {error}. FABRIC_MPIRUN names another"))
+    };
+    let mut command = Command::new(&program);
     with_defaults(&mut command, &ON_THIS_MACHINE);
-    let error = std::env::current_exe().map_or_else(std::convert::identity, |program| {
-        command
-            .args(["-n", &ranks.to_string()])
-            .arg(program)
-            .args(std::env::args_os().skip(1))
-            .exec()
-    });
-    Error::Config(format!(
-        "cannot run {:?}: {error}. FABRIC_MPIRUN names another",
-        command.get_program()
-    ))
+    command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().map_err(failed)?);
+    // In a group of its own, it is spared the terminal's interrupt.
+    command.env_remove("FABRIC_RANKS").process_group(0);
+    supervise(Ranks(vec![("mpirun".into(), start(command, None).map_err(failed)?)]))
 }
 
 /// The ranks that have not been waited for. Dropping it ends them.
-struct Ranks(Vec<(u32, Child)>);
+struct Ranks(Vec<(String, Child)>);
 
 impl Drop for Ranks {
     fn drop(&mut self) {
         self.0.iter_mut().for_each(|(_, child)| _ = child.kill());
-        for (_, child) in &mut self.0 {
-            _ = child.wait();
-            remove_shared_memory(child.id());
-        }
+        self.0.iter_mut().for_each(|(_, child)| _ = child.wait());
     }
 }
 
-/// libfabric names its segments by process, and a killed process cannot remove them.
-fn remove_shared_memory(pid: u32) {
-    let prefix = format!("{pid}:{}:", rustix::process::getuid().as_raw());
-    for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
-        if entry.file_name().to_string_lossy().starts_with(&prefix) {
-            _ = std::fs::remove_file(entry.path());
-        }
-    }
-}
-
+/// Runs `command` with this program's arguments and, if it is given, with `socket` open.
 #[allow(unsafe_code)]
-fn start(rank: u32, ranks: u32, socket: UnixStream) -> io::Result<Child> {
-    let mut command = Command::new(std::env::current_exe()?);
+fn start(mut command: Command, socket: Option<UnixStream>) -> io::Result<Child> {
     command.args(std::env::args_os().skip(1)).stdin(Stdio::null());
     with_defaults(&mut command, &QUIET_LIBRARIES);
-    let numbers = [
-        ("PMI_FD", socket.as_raw_fd() as u32),
-        ("FABRIC_RANK", rank),
-        ("FABRIC_RANKS", ranks),
-        ("FABRIC_RANK_ON_NODE", rank),
-        ("FABRIC_RANKS_ON_NODE", ranks),
-    ];
-    command.envs(numbers.map(|(name, value)| (name, value.to_string())));
     let parent = rustix::process::getpid();
     let prepare = move || {
-        rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::empty())?;
-        // On TERM, unlike KILL, libfabric removes its shared memory.
+        socket
+            .iter()
+            .try_for_each(|socket| rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty()))?;
+        forwarded().thread_unblock()?;
+        // On TERM, unlike KILL, `mpirun` ends its ranks and a rank can stop in good order.
         #[cfg(target_os = "linux")]
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
         let orphan = rustix::process::getppid() != Some(parent);
@@ -102,21 +110,43 @@ fn start(rank: u32, ranks: u32, socket: UnixStream) -> io::Result<Child> {
 /// the others. If this process dies, the kernel ends them.
 pub fn spawn(ranks: u32) -> Result<i32, Error> {
     let failed = |error| Error::Fabric(format!("cannot run {ranks} ranks: {error}"));
+    // Before any thread starts, so that none of them takes a signal.
+    forwarded().thread_block().map_err(|error| failed(error.into()))?;
     let (space, mut running) = (Arc::new(pmi::Space::new(ranks)), Ranks(Vec::new()));
     for rank in 0..ranks {
         let ((ours, theirs), space) = (UnixStream::pair().map_err(failed)?, space.clone());
-        running.0.push((rank, start(rank, ranks, theirs).map_err(failed)?));
+        let numbers = [
+            ("PMI_FD", theirs.as_raw_fd() as u32),
+            ("FABRIC_RANK", rank),
+            ("FABRIC_RANKS", ranks),
+            ("FABRIC_RANK_ON_NODE", rank),
+            ("FABRIC_RANKS_ON_NODE", ranks),
+        ];
+        let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+        command.envs(numbers.map(|(name, value)| (name, value.to_string())));
+        running.0.push((format!("rank {rank}"), start(command, Some(theirs)).map_err(failed)?));
         std::thread::Builder::new().spawn(move || pmi::serve(&ours, &space)).map_err(failed)?;
     }
+    supervise(running)
+}
+
+fn supervise(mut running: Ranks) -> Result<i32, Error> {
+    let failed = |error| Error::Fabric(format!("cannot wait for the ranks: {error}"));
+    let (sender, signals) = std::sync::mpsc::channel();
+    forwarded().thread_block().map_err(|error| failed(error.into()))?;
+    let listen =
+        move || while forwarded().wait().is_ok_and(|signal| sender.send(signal).is_ok()) {};
+    std::thread::Builder::new().spawn(listen).map_err(failed)?;
     while !running.0.is_empty() {
-        std::thread::sleep(Duration::from_millis(10));
+        if let Ok(signal) = signals.recv_timeout(Duration::from_millis(10)) {
+            running.0.iter().for_each(|(_, child)| forward(signal, child));
+        }
         let mut code = 0;
         for index in (0..running.0.len()).rev() {
             let Some(status) = running.0[index].1.try_wait().map_err(failed)? else { continue };
-            let (rank, child) = running.0.remove(index);
-            remove_shared_memory(child.id());
+            let (name, _) = running.0.remove(index);
             if status.signal().is_some() {
-                return Err(Error::Fabric(format!("rank {rank} was ended by {status}")));
+                return Err(Error::Fabric(format!("{name} was ended by {status}")));
             }
             code = code.max(status.code().unwrap_or(1));
         }

@@ -84,17 +84,6 @@ impl Endpoint {
             unmatched,
         }
     }
-
-    /// Copies a message into the buffer that it has matched.
-    ///
-    /// # Safety
-    /// The receive is pending.
-    unsafe fn land(message: &[u8], tag: u32, (post, span): (Post, Span<()>)) -> Completion {
-        let len = message.len().min(span.len);
-        // SAFETY: a pending receive's buffer is this endpoint's to write.
-        unsafe { span.start.copy_from_nonoverlapping(message.as_ptr(), len) };
-        Completion::received(post.op, tag, len)
-    }
 }
 
 // SAFETY: receives are written only in `progress`, as they complete. A send is read by its receiver
@@ -158,7 +147,7 @@ unsafe impl Backend for Endpoint {
             let packet = &rest[..u16::from_ne_bytes(len).into()];
             self.received_bytes += len.len() + packet.len();
             // SAFETY: a spare is a pending receive.
-            completions.push(unsafe { Self::land(packet, 0, receive) });
+            completions.push(unsafe { Completion::land(&[packet], 0, receive) });
         }
         for _ in 0..self.unmatched.len() {
             let Some((sender, post, span)) = self.unmatched.pop_front() else { break };
@@ -172,7 +161,11 @@ unsafe impl Backend for Endpoint {
             };
             // SAFETY: the send and the receive are both pending.
             completions.push(unsafe {
-                Self::land(std::slice::from_raw_parts(span.start, span.len), post.tag, receive)
+                Completion::land(
+                    &[std::slice::from_raw_parts(span.start, span.len)],
+                    post.tag,
+                    receive,
+                )
             });
             self.mailboxes[sender as usize].post(|mail| mail.fetched.push(post.op));
         }

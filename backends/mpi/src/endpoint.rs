@@ -11,8 +11,9 @@ use fabric_transport::backend::{
     Backend, Capabilities, Channel, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares,
     forced,
 };
-use mpi::ffi::{self, MPI_Comm, MPI_Request, MPI_Status};
+use mpi::ffi::{self, MPI_Request, MPI_Status};
 
+use crate::resources::Communicators;
 use crate::status::{call, check};
 
 #[derive(Clone, Copy)]
@@ -25,8 +26,7 @@ struct Pending {
 pub struct Endpoint {
     capabilities: Capabilities,
     ports: u32,
-    /// By the receiving port, then the channel.
-    communicators: Vec<MPI_Comm>,
+    communicators: Arc<Communicators>,
     /// Wildcard receives of packets, with their operations. They match in this order, so only the first
     /// is tested.
     wildcards: VecDeque<(MPI_Request, u32)>,
@@ -38,27 +38,25 @@ pub struct Endpoint {
     spares: Spares<()>,
     synchronous: bool,
     doorbell: Doorbell,
-    /// Keeps MPI from ending. It is released only by an orderly close.
-    hold: ManuallyDrop<Option<Arc<()>>>,
+    /// Keeps the communicators, and so MPI, from ending. It is released only by an orderly close.
+    hold: ManuallyDrop<Option<Arc<Communicators>>>,
 }
 
-// SAFETY: MPI was started at a level that lets any one thread use an endpoint at a time.
+// SAFETY: every use of MPI first checks that this thread may call it.
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
-    pub(crate) const CHANNELS: u32 = 3;
-
     pub(crate) fn new(
         capabilities: Capabilities,
         ports: u32,
-        communicators: Vec<MPI_Comm>,
-        hold: Arc<()>,
+        communicators: Arc<Communicators>,
     ) -> Result<Self, Fault> {
         let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
         let (synchronous, doorbell) = (forced("synchronous"), Doorbell::new()?);
         Ok(Self {
             capabilities,
             ports,
+            hold: ManuallyDrop::new(Some(communicators.clone())),
             communicators,
             wildcards,
             requests,
@@ -68,13 +66,7 @@ impl Endpoint {
             spares,
             synchronous,
             doorbell,
-            hold: ManuallyDrop::new(Some(hold)),
         })
-    }
-
-    #[inline]
-    fn communicator(&self, port: u32, channel: Channel) -> MPI_Comm {
-        self.communicators[(port * Self::CHANNELS + channel as u32) as usize]
     }
 
     #[inline]
@@ -103,7 +95,7 @@ impl Endpoint {
     /// Receives what a matched probe finds, while there are spare buffers.
     fn probe(&mut self, queue: usize) -> Result<(), String> {
         while let Some(&(post, span)) = self.spares.0[queue].front() {
-            let communicator = self.communicator(self.capabilities.port, post.channel);
+            let communicator = self.communicators.get(self.capabilities.port, post.channel);
             // SAFETY: the outputs are local, and a spare's buffer is this endpoint's to write.
             unsafe {
                 let (mut found, mut message, mut request) =
@@ -143,12 +135,13 @@ unsafe impl Backend for Endpoint {
 
     #[inline]
     unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+        self.communicators.check()?;
         let peer = post.peer.unwrap_or_default();
         let (rank, port) =
             if self.ports == 1 { (peer, 0) } else { (peer / self.ports, peer % self.ports) };
         let (start, len, to) = (span.start.cast(), span.len as c_int, rank as c_int);
         let start_send = if self.synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
-        let (communicator, tag) = (self.communicator(port, post.channel), post.tag as c_int);
+        let (communicator, tag) = (self.communicators.get(port, post.channel), post.tag as c_int);
         let lost = |cause| Fault { peer: post.peer, cause };
         // SAFETY: the caller keeps the span valid while the send is pending.
         unsafe {
@@ -165,10 +158,11 @@ unsafe impl Backend for Endpoint {
 
     #[inline]
     unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+        self.communicators.check()?;
         if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
             return Ok(Posted::Pending);
         }
-        let communicator = self.communicator(self.capabilities.port, post.channel);
+        let communicator = self.communicators.get(self.capabilities.port, post.channel);
         // SAFETY: the caller keeps the span valid, and leaves it alone, while the receive is pending.
         unsafe {
             let source =
@@ -199,6 +193,7 @@ unsafe impl Backend for Endpoint {
 
     #[inline]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        self.communicators.check()?;
         if self.capabilities.strategy == Strategy::Probe {
             self.probe(0)?;
             self.probe(1)?;
@@ -259,7 +254,10 @@ unsafe impl Backend for Endpoint {
 
     fn close(&mut self, orderly: bool) -> bool {
         // A send cannot be cancelled, and may never end.
-        if !orderly || self.pending.iter().any(|pending| !pending.receive) {
+        if !orderly
+            || self.communicators.check().is_err()
+            || self.pending.iter().any(|pending| !pending.receive)
+        {
             return false;
         }
         // SAFETY: these are active receives, and each is waited for after it is cancelled.

@@ -8,8 +8,10 @@ mod endpoint;
 mod open;
 mod provider;
 mod raw;
+mod resources;
 mod status;
 
 pub use endpoint::Endpoint;
-pub use open::{STRATEGIES, World, library};
+
+pub use open::{STRATEGIES, World, all_gather, library, open};
 pub use raw::{RawEndpoint, Window};

@@ -1,18 +1,18 @@
 //! Starting and ending MPI, and making a rank's endpoints.
 
-use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use fabric_launch::{Directory, Job, Place, disagreement};
+use fabric_launch::{Place, disagreement};
 use fabric_transport::backend::Capabilities;
 use fabric_transport::{Config, Error, Strategy};
 use mpi::ffi;
-use mpi::raw::AsRaw;
+
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
+use crate::resources::{Communicators, Lease};
 use crate::status::call;
 use crate::{Endpoint, provider};
 
@@ -33,7 +33,7 @@ pub struct World {
     place: Place,
     provider: String,
     ports: u32,
-    /// Each endpoint holds a clone until it has closed in good order.
+    /// The communicators hold a clone until all their endpoints have closed in good order.
     open_endpoints: Arc<()>,
     thread: PhantomData<*const ()>,
 }
@@ -99,41 +99,18 @@ impl World {
         if let Some(cause) = disagreement((rank, terms), (0, &String::from_utf8_lossy(&first))) {
             return Err(Error::Config(cause));
         }
-        let strategy = config.strategy("MPI", STRATEGIES)?;
-
-        let mut communicators = Vec::new();
-        for _ in 0..config.ports * Endpoint::CHANNELS {
-            let mut copy = world.as_raw();
-            // SAFETY: MPI is running, and every rank makes the same calls.
-            let made = unsafe {
-                call!(MPI_Comm_dup(world.as_raw(), &mut copy))
-                    .and_then(|()| call!(MPI_Comm_set_errhandler(copy, ffi::RSMPI_ERRORS_RETURN)))
-            };
-            made.map_err(Error::Fabric)?;
-            communicators.push(copy);
-        }
-        let endpoint = |port| {
-            let own = Capabilities::new(
-                self.place.numbers(),
-                "mpi",
-                [library(), self.provider.clone()],
-                strategy,
-            );
-            let capabilities = Capabilities { port, wakes: false, ..own };
-            Endpoint::new(
-                capabilities,
-                config.ports,
-                communicators.clone(),
-                self.open_endpoints.clone(),
-            )
-            .map_err(Error::from)
-        };
-        (0..config.ports).map(endpoint).collect()
+        endpoints(
+            &world,
+            self.place,
+            config,
+            &self.provider,
+            Lease::Own { _hold: self.open_endpoints.clone() },
+        )
     }
 
-    /// The job, for another back end to exchange addresses through MPI. It must be met on this thread.
-    pub fn job(&self) -> Job {
-        Job::new(self.place, Gathered::default())
+    /// Every rank's bytes, for another back end to exchange addresses through MPI.
+    pub fn all_gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
+        all_gather(&SimpleCommunicator::world(), own)
     }
 
     /// Ends MPI, after every port has closed.
@@ -154,37 +131,58 @@ impl World {
     }
 }
 
-/// Every rank's card, padded to one length. Look-ups so call no MPI, and any thread can make them.
-#[derive(Default)]
-struct Gathered {
-    cards: Vec<u8>,
-    card_bytes: usize,
+/// Every rank's bytes, in order.
+pub fn all_gather(communicator: &impl Communicator, own: &[u8]) -> Vec<Vec<u8>> {
+    let mut lengths = vec![0u64; communicator.size() as usize];
+    communicator.all_gather_into(&(own.len() as u64), &mut lengths[..]);
+    let longest = lengths.iter().copied().fold(1, u64::max) as usize;
+    let (mut padded, mut all) = (own.to_vec(), vec![0u8; longest * lengths.len()]);
+    padded.resize(longest, 0);
+    communicator.all_gather_into(&padded[..], &mut all[..]);
+    all.chunks(longest).zip(lengths).map(|(bytes, len)| bytes[..len as usize].to_vec()).collect()
 }
 
-impl Directory for Gathered {
-    fn publish(&mut self, card: &str) -> Result<(), String> {
-        let (world, mut longest) = (SimpleCommunicator::world(), 0);
-        world.all_reduce_into(
-            &(card.len() as c_int),
-            &mut longest,
-            mpi::collective::SystemOperation::max(),
-        );
-        self.card_bytes = longest as usize;
-        self.cards = vec![0; self.card_bytes * world.size() as usize];
-        world.all_gather_into(
-            format!("{card:<0$}", self.card_bytes).as_bytes(),
-            &mut self.cards[..],
-        );
-        Ok(())
+/// This rank's ports, on copies of a communicator of a program that runs MPI by itself.
+pub fn open(
+    communicator: &impl Communicator,
+    place: Place,
+    config: &Config,
+) -> Result<Vec<Endpoint>, Error> {
+    let is_multiple = mpi::environment::threading_support() == mpi::Threading::Multiple;
+    if config.ports > 1 && !is_multiple {
+        return Err(Error::Config(
+            "several ports need MPI to be started with MPI_THREAD_MULTIPLE".into(),
+        ));
+    } else if let Some(provider) = &config.provider {
+        return Err(Error::Config(format!(
+            "MPI is already running, so it cannot be steered to `{provider}`"
+        )));
     }
+    let thread = (!is_multiple).then(|| std::thread::current().id());
+    endpoints(communicator, place, config, "the library's choice", Lease::Guest { thread })
+}
 
-    fn fence(&mut self) -> Result<(), String> {
-        SimpleCommunicator::world().barrier();
-        Ok(())
-    }
-
-    fn lookup(&mut self, rank: u32) -> Result<String, String> {
-        let card = self.cards.chunks(self.card_bytes).nth(rank as usize).ok_or("no such rank")?;
-        Ok(String::from_utf8_lossy(card).trim_end().to_owned())
-    }
+fn endpoints(
+    communicator: &impl Communicator,
+    place: Place,
+    config: &Config,
+    provider: &str,
+    lease: Lease,
+) -> Result<Vec<Endpoint>, Error> {
+    let own = Capabilities::new(
+        place.numbers(),
+        "mpi",
+        [library(), provider.into()],
+        config.strategy("MPI", STRATEGIES)?,
+    );
+    let communicators =
+        Arc::new(Communicators::new(communicator, config.ports, lease).map_err(Error::Fabric)?);
+    let endpoint = |port| {
+        Endpoint::new(
+            Capabilities { port, wakes: false, ..own.clone() },
+            config.ports,
+            communicators.clone(),
+        )
+    };
+    Ok((0..config.ports).map(endpoint).collect::<Result<_, _>>()?)
 }

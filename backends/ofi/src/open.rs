@@ -1,6 +1,6 @@
 //! Making a rank's endpoints.
 
-use fabric_launch::Job;
+use fabric_launch::Meeting;
 use fabric_transport::backend::Capabilities;
 use fabric_transport::{Config, Error, Strategy};
 
@@ -15,8 +15,12 @@ pub fn library() -> String {
 }
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
-pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, bool), Error> {
-    let place = job.place;
+pub fn open(
+    meeting: &mut Meeting<'_>,
+    config: &Config,
+    terms: &str,
+) -> Result<(Vec<Endpoint>, bool), Error> {
+    let (job, place) = (meeting.job.clone(), meeting.job.place);
     let (mut info, rdma) = provider::choose(config, place, 0)?;
     let strategy = match config.receive {
         // Every provider has these, and asking after the others takes time.
@@ -30,6 +34,9 @@ pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, b
         }
     };
     let (provider, domain) = (info.provider(), info.domain());
+    if provider == "shm" {
+        fabric_launch::remove_shared_memory_at_exit();
+    }
     let name = if domain == provider { domain } else { format!("{provider} on {domain}") };
     let own = Capabilities::new(place.numbers(), "ofi", [library(), name], strategy);
     let (mut endpoints, mut addresses) = (Vec::new(), Vec::new());
@@ -45,6 +52,6 @@ pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, b
         };
         endpoints.push(Endpoint::new(resources, capabilities, job.clone(), config.ports)?);
     }
-    job.meet(&format!("{terms} libfabric={provider}"), &addresses)?;
+    meeting.meet(&format!("{terms} libfabric={provider}"), &addresses)?;
     Ok((endpoints, rdma))
 }

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use fabric_backends::{
-    Address, AnyPort, Collective, Delivery, Error, Event, Failure, Payload, Pool, Request,
-    SendError, Transport,
+    Address, AnyPort, Blocking, Collective, Delivery, Error, Event, Failure, Payload, Pool,
+    Request, SendError, Transport,
 };
 
 use crate::support::*;
@@ -50,7 +50,7 @@ fn sizes(port: &AnyPort) -> Vec<usize> {
 fn connecting_is_answered_by_every_peer(port: &mut AnyPort) -> Outcome {
     for peers in [vec![], everyone(port).0] {
         port.connect(&peers)?;
-        assert!(matches!(next(port)?, Event::Connected));
+        assert!(matches!(port.wait()?, Event::Connected));
     }
     finish(port, &mut unexpected)
 }
@@ -111,11 +111,7 @@ fn ask(
     to: Address,
     request: Request,
 ) -> Result<Result<Payload, Failure>, Error> {
-    let asked = port.request(to, request)?;
-    match until(port, |event| matches!(event, Event::Response { .. }), &mut echo)? {
-        Event::Response { from, id, result, .. } if (from, id) == (to, asked) => Ok(result),
-        event => panic!("another request's {event:?}"),
-    }
+    port.call_with(to, request, echo)
 }
 
 fn requests_and_answers_of_every_size_arrive_whole(port: &mut AnyPort) -> Outcome {
@@ -231,7 +227,7 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
     let (before, senders) = (resident_bytes(), all.len() - 1);
     let (mut kept, mut asked, mut arrived) = (Vec::new(), Vec::new(), 0);
     while kept.len() < DELIVERY_BUFFERS || asked.len() < senders {
-        match next(port)? {
+        match port.wait()? {
             Event::Delivery { payload, .. } => kept.push(payload),
             request => asked.push(request),
         }
@@ -341,7 +337,7 @@ fn a_wrong_call_is_refused_and_harms_nothing(port: &mut AnyPort) -> Outcome {
     assert!(matches!(port.collect(Collective::Sum, &[0; 9]), Err(Error::Usage(_))));
     port.finish()?;
     assert!(refusal(port.deliver(me, Delivery::new(()))).contains("the phase"));
-    assert!(matches!(next(port)?, Event::Finished));
+    assert!(matches!(port.wait()?, Event::Finished));
     assert!(refusal(port.deliver(me, Delivery::new(()))).contains("call `begin`"));
     port.begin()
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use fabric_backends::{AnyPort, Collective, Config, Delivery, Error, Transport};
+use fabric_backends::{AnyPort, Blocking, Collective, Config, Delivery, Error, Transport};
 
-use crate::support::{Outcome, collect, next};
+use crate::support::{Outcome, collect};
 
 /// Each case, and what its job must print.
 pub(crate) const CASES: [(&str, &str); 5] = [
@@ -35,7 +35,7 @@ pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
         // For twice the timeout, rank 0 is behind with its events. It polls, so it is not lost.
         ("slow", 0) => {
             for _ in 0..2 * SLOW_DELIVERIES {
-                next(port)?;
+                port.wait()?;
                 std::thread::sleep(Duration::from_millis(20));
             }
             return Err(Error::Usage("every delivery was taken".into()));
@@ -48,5 +48,5 @@ pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
         }
         _ => {}
     }
-    next(port).map(|event| panic!("unexpected: {event:?}"))
+    port.wait().map(|event| panic!("unexpected: {event:?}"))
 }

@@ -78,6 +78,7 @@ fn run_job(name: &str) -> Result<(), Error> {
     options.config.delivery_bytes = support::LARGEST;
     options.config.request_bytes = support::LARGEST;
     options.config.delivery_buffers = support::DELIVERY_BUFFERS;
+    options.config.checksums = options.config.ports > 1;
     failures::configure(case, &mut options.config);
     run(&options, |port| if case == "suite" { cases::all(port) } else { failures::run(case, port) })
         .map(drop)

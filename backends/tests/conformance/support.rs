@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use fabric_backends::{
-    Address, AnyPort, Collective, Delivery, Error, Event, Payload, Pool, SendError, Transport,
-    Values,
+    Address, AnyPort, Blocking, Collective, Delivery, Error, Event, Payload, Pool, SendError,
+    Transport, Values,
 };
 
 pub(crate) type Outcome = Result<(), Error>;
@@ -14,10 +14,7 @@ pub(crate) const DELIVERY_BUFFERS: usize = 4;
 
 /// Every port of the job, and this one's place among them.
 pub(crate) fn everyone(port: &AnyPort) -> (Vec<Address>, usize) {
-    let info = port.info();
-    let all =
-        (0..info.ranks).flat_map(|rank| (0..info.ports).map(move |port| Address { rank, port }));
-    (all.collect(), (info.address.rank * info.ports + info.address.port) as usize)
+    (port.info().everyone().collect(), port.info().index())
 }
 
 fn pattern(from: Address, len: usize) -> impl Iterator<Item = u8> {
@@ -44,14 +41,6 @@ pub(crate) fn check(from: Address, len: usize, payload: &[u8]) {
     assert_eq!(differences, 0, "{len} bytes from {from} are damaged");
 }
 
-pub(crate) fn next(port: &mut AnyPort) -> Result<Event, Error> {
-    loop {
-        if let Some(event) = port.poll(None)? {
-            return Ok(event);
-        }
-    }
-}
-
 /// Delivers, handling events until there is room. Returns whether it had to wait.
 pub(crate) fn deliver(
     port: &mut AnyPort,
@@ -76,7 +65,7 @@ pub(crate) fn until(
     handle: &mut impl FnMut(&mut AnyPort, Event) -> Outcome,
 ) -> Result<Event, Error> {
     loop {
-        match next(port)? {
+        match port.wait()? {
             event if is_last(&event) => return Ok(event),
             Event::Room { .. } => {}
             event => handle(port, event)?,
@@ -89,8 +78,7 @@ pub(crate) fn finish(
     port: &mut AnyPort,
     handle: &mut impl FnMut(&mut AnyPort, Event) -> Outcome,
 ) -> Outcome {
-    port.finish()?;
-    until(port, |event| matches!(event, Event::Finished), handle)?;
+    port.finish_with(handle)?;
     port.begin()
 }
 
@@ -103,11 +91,7 @@ pub(crate) fn collect(
     collective: Collective,
     values: &[u64],
 ) -> Result<Values, Error> {
-    port.collect(collective, values)?;
-    match until(port, |event| matches!(event, Event::Collected(_)), &mut unexpected)? {
-        Event::Collected(values) => Ok(values),
-        _ => unreachable!(),
-    }
+    port.collect_with(collective, values, unexpected)
 }
 
 /// The resident memory of this process, where the system tells it.

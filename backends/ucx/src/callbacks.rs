@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
-use fabric_transport::backend::{Completion, Post, Span, Spares, TagBits};
+use fabric_transport::backend::{Completion, Spares, TagBits};
 use ucx_sys::*;
 
 /// An active message that came when no spare buffer could take it.
@@ -102,25 +102,6 @@ pub(crate) unsafe extern "C" fn broken(
     unsafe { &*inbox.cast::<RefCell<Inbox>>() }.borrow_mut().broken = Some((endpoint, status));
 }
 
-/// Copies a message into a spare buffer.
-///
-/// # Safety
-/// The spare is a pending receive.
-pub(crate) unsafe fn land(
-    parts: [&[u8]; 2],
-    tag: u32,
-    (post, span): (Post, Span<ucp_mem_h>),
-) -> Completion {
-    let mut len = 0;
-    for part in parts {
-        let fits = part.len().min(span.len - len);
-        // SAFETY: a pending receive's buffer is this endpoint's to write, and this stays within it.
-        unsafe { span.start.add(len).copy_from_nonoverlapping(part.as_ptr(), fits) };
-        len += fits;
-    }
-    Completion::received(post.op, tag, len)
-}
-
 /// The handler of the active messages for one queue of spares. Any size may come either way.
 pub(crate) unsafe extern "C" fn active_message<const QUEUE: usize>(
     inbox: *mut c_void,
@@ -145,7 +126,7 @@ pub(crate) unsafe extern "C" fn active_message<const QUEUE: usize>(
         let message =
             if len == 0 { &[] } else { std::slice::from_raw_parts(data.cast::<u8>(), len) };
         if let Some(spare) = inbox.spares.0[QUEUE].pop_front() {
-            inbox.ended.push((land([message, &[]], tag, spare), UCS_OK));
+            inbox.ended.push((Completion::land(&[message], tag, spare), UCS_OK));
         } else {
             inbox.overflow[QUEUE].extend(message);
             inbox.parked[QUEUE].push_back((tag, Parked::Copied(len)));

@@ -143,7 +143,7 @@ impl Endpoint {
                     let front = &front[..len.min(front.len())];
                     // SAFETY: a spare is a pending receive.
                     let landed = unsafe {
-                        callbacks::land([front, &back[..len - front.len()]], tag, (post, span))
+                        Completion::land(&[front, &back[..len - front.len()]], tag, (post, span))
                     };
                     inbox.overflow[queue].drain(..len);
                     inbox.ended.push((landed, UCS_OK));

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use fabric_launch::Job;
+use fabric_launch::Meeting;
 use fabric_transport::backend::{Capabilities, parent};
 use fabric_transport::{Config, Error, Strategy};
 
@@ -26,7 +26,12 @@ pub fn library() -> String {
 }
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
-pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, bool), Error> {
+pub fn open(
+    meeting: &mut Meeting<'_>,
+    config: &Config,
+    terms: &str,
+) -> Result<(Vec<Endpoint>, bool), Error> {
+    let job = &meeting.job.clone();
     let (place, provider) = (job.place, config.provider.as_deref());
     let strategy = config.strategy("UCX", STRATEGIES)?;
     if provider == Some("shm") && !place.is_one_node() {
@@ -52,7 +57,7 @@ pub fn open(job: &Job, config: &Config, terms: &str) -> Result<(Vec<Endpoint>, b
         ports.push(resources.map_err(refused)?);
     }
     let addresses = ports.iter().map(Resources::address).collect::<Result<Vec<_>, _>>();
-    job.meet(terms, &addresses.map_err(Error::Fabric)?)?;
+    meeting.meet(terms, &addresses.map_err(Error::Fabric)?)?;
 
     // The lanes are those to a neighbour in the tree, so asking makes no contact that is not due anyway.
     // Rank 0 takes its farthest, which is the likeliest to be on another node.

@@ -16,7 +16,7 @@ const LATER_ROUNDS: usize = 9;
 /// Whether `from` sends to `to` in `step`. Each step is a first contact for its pairs.
 fn sends(pattern: Pattern, ranks: u32, step: u32, from: u32, to: u32) -> bool {
     let (low, high) = (from.min(to), from.max(to));
-    let is_fresh = low != high && fabric_backends::backend::parent(high) != Some(low);
+    let is_fresh = low != high && fabric_backends::raw::parent(high) != Some(low);
     is_fresh
         && match pattern {
             Pattern::Neighbours => high - low == 1 || high - low == ranks - 1,

@@ -1,7 +1,9 @@
-//! The threads and memory that a rank takes when it is not told.
+//! The threads, memory and time that a rank takes when it is not told.
 
 use std::fs::read_to_string;
 use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 /// This rank's share of the cores. A launcher may have bound it to its own already, so what is shared
 /// out is its parent's mask. Ranks that are threads share this process's.
@@ -52,6 +54,25 @@ fn group_limit(groups: &str, root: &Path) -> Option<u64> {
         })
     });
     limits.min()
+}
+
+/// The time until Slurm ends the job. Before 23.02 only `squeue` tells, and only the first task asks it.
+pub(crate) fn time_left_in_job() -> Option<Duration> {
+    let number = |name| std::env::var(name).ok()?.trim().parse::<u64>().ok();
+    if let Some(end) = number("SLURM_JOB_END_TIME") {
+        return Some(
+            Duration::from_secs(end).saturating_sub(SystemTime::UNIX_EPOCH.elapsed().ok()?),
+        );
+    }
+    let job = number("SLURM_JOB_ID").filter(|_| number("SLURM_PROCID").unwrap_or(0) == 0)?;
+    let left = Command::new("squeue")
+        .args(["--noheader", "--format=%L", &format!("--job={job}")])
+        .output()
+        .ok()?
+        .stdout;
+    let left = String::from_utf8_lossy(&left);
+    // It leaves out the hours when there are none.
+    crate::typed::duration(&left).or_else(|_| crate::typed::duration(&format!("0:{left}"))).ok()
 }
 
 #[cfg(test)]

@@ -4,13 +4,15 @@
 //! ready lines go before fresh ones, which keeps carries few. A rank that is alone needs nothing more,
 //! and its workers fetch their own input. Among several ranks, the driver fetches it ahead of them.
 
+use std::ops::Deref;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use crossbeam::queue::SegQueue;
 use crossbeam::utils::CachePadded;
 use fabric_transport::{Shared, Waker};
+use pentago_files::Activity;
 use pentago_game::Pass;
 
 use crate::arena::Arena;
@@ -40,14 +42,8 @@ pub(crate) enum Source<'a> {
 }
 
 pub(crate) struct Flow<'a> {
-    pub(crate) settings: &'a Settings,
-    pub(crate) arena: &'a Arena,
-    pub(crate) share: &'a Share,
-    pub(crate) source: Source<'a>,
-    /// Whether a later slice will read this one.
-    pub(crate) keeps: bool,
+    setting: Setting<'a>,
     pub(crate) sampler: Sampler,
-    pub(crate) spool: Option<&'a Spool>,
     pub(crate) rank: u32,
     alone: bool,
     /// For each section of the slice above, how many stages of this slice read it.
@@ -59,8 +55,10 @@ pub(crate) struct Flow<'a> {
     ready: SegQueue<usize>,
     /// `None` sends a worker home.
     tasks: (Sender<Option<Task>>, Receiver<Option<Task>>),
-    /// Carries for other ranks.
-    pub(crate) outgoing: SegQueue<(Place, Shared)>,
+    /// Carries for other ranks, with the lines that made them.
+    pub(crate) outgoing: SegQueue<(usize, Place, Shared)>,
+    /// What the driver last saw holding lines up, as an `Activity`.
+    pub(crate) hold_up: AtomicU8,
     pub(crate) staged_bytes: CachePadded<AtomicUsize>,
     lines: usize,
     lines_left: CachePadded<AtomicUsize>,
@@ -75,13 +73,22 @@ pub(crate) struct Setting<'a> {
     pub(crate) arena: &'a Arena,
     pub(crate) share: &'a Share,
     pub(crate) source: Source<'a>,
+    /// Whether a later slice will read this one.
     pub(crate) keeps: bool,
     pub(crate) spool: Option<&'a Spool>,
 }
 
+impl<'a> Deref for Flow<'a> {
+    type Target = Setting<'a>;
+
+    fn deref(&self) -> &Setting<'a> {
+        &self.setting
+    }
+}
+
 impl<'a> Flow<'a> {
     pub(crate) fn new(setting: Setting<'a>, rank: u32, ranks: u32, waker: Waker) -> Self {
-        let Setting { settings, arena, share, source, keeps, spool } = setting;
+        let Setting { settings, share, source, .. } = setting;
         let mut readers = Vec::new();
         if let Source::Slice(above) = source {
             readers.resize(above.partition.layouts.len(), 0);
@@ -110,13 +117,8 @@ impl<'a> Flow<'a> {
         let lines = if loading { fresh.len() } else { share.lines.len() };
         let samples = if matches!(source, Source::Slice(_)) { settings.samples } else { 0 };
         Self {
-            settings,
-            arena,
-            share,
-            source,
-            keeps,
+            setting,
             sampler: Sampler::new(share, samples),
-            spool,
             rank,
             alone: ranks == 1 || !matches!(source, Source::Slice(_)),
             readers,
@@ -125,6 +127,7 @@ impl<'a> Flow<'a> {
             ready: SegQueue::new(),
             tasks: unbounded(),
             outgoing: SegQueue::new(),
+            hold_up: (Activity::AwaitCarries as u8).into(),
             staged_bytes: CachePadded::default(),
             lines,
             lines_left: AtomicUsize::new(lines).into(),
@@ -186,7 +189,7 @@ impl<'a> Flow<'a> {
 
     /// The next task. With `wait`, `None` means that the slice is over.
     pub(crate) fn next_task(&self, wait: bool) -> Option<Task> {
-        if self.stopped.load(Ordering::Relaxed) {
+        if self.is_stopped() {
             return None;
         }
         let fresh = || {
@@ -220,18 +223,34 @@ impl<'a> Flow<'a> {
         self.waker.wake();
     }
 
+    pub(crate) fn lines_done(&self) -> usize {
+        self.lines - self.lines_left.load(Ordering::Relaxed)
+    }
+
+    /// Why a thread finds no work.
+    pub(crate) fn idleness(&self) -> Activity {
+        let hold_up = Activity::from_repr(self.hold_up.load(Ordering::Relaxed));
+        hold_up
+            .filter(|_| self.lines - self.lines_done() >= self.settings.threads)
+            .unwrap_or(Activity::AwaitEnd)
+    }
+
     pub(crate) fn is_done(&self) -> bool {
         self.lines_left.load(Ordering::Acquire) == 0
     }
 
     pub(crate) fn fraction_done(&self) -> f64 {
-        1.0 - self.lines_left.load(Ordering::Relaxed) as f64 / self.lines.max(1) as f64
+        self.lines_done() as f64 / self.lines.max(1) as f64
     }
 
     /// Sends the workers home. The driver takes no task after this.
     pub(crate) fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);
         (1..self.settings.threads).for_each(|_| _ = self.tasks.0.send(None));
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped.load(Ordering::Relaxed)
     }
 
     pub(crate) fn fail(&self, error: Error) {

@@ -6,37 +6,45 @@
 //! them, ORs its moves into what the stage before has carried over, and hands that to the next stage,
 //! by delivery if need be. The last stage finishes its blocks, and keeps them.
 //!
-//! ```no_run
-//! use fabric_transport::Transport;
-//! use pentago_engine::{Error, Settings, solve};
+//! ```
+//! use fabric_backends::{Options, run};
+//! use pentago_engine::{Settings, configure, solve};
 //!
-//! fn rank(port: &mut impl Transport) -> Result<(), Error> {
-//!     let settings = Settings::new("81182222".parse().unwrap(), "out".into());
-//!     let summary = solve(port, &settings, &mut |_progress| {})?;
-//!     println!("{} nodes", summary.nodes);
-//!     Ok(())
-//! }
+//! let folder = tempfile::tempdir()?;
+//! let (settings, mut options) = (Settings::new("90094444".parse()?, folder.path().into()), Options::default());
+//! configure(&mut options.config);
+//! let summaries = run(&options, |port| solve(port, &settings, &mut |_progress| {}))?;
+//! assert!(summaries[0].root.is_some_and(|(_, wins)| wins.black > 0));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod arena;
 mod block;
+mod checkpoint;
+mod crew;
 mod driver;
 mod error;
 mod flow;
+mod forecast;
 mod memory;
 mod partition;
+mod post;
 mod preflight;
 mod report;
 mod results;
+mod resume;
 mod saving;
+mod scribe;
 mod settings;
 mod share;
 mod solve;
-mod talk;
+mod trace;
 mod worker;
 
-pub use error::Error;
-pub use report::{Progress, Summary, Times};
+pub use error::{Error, Stop};
+pub use forecast::{Forecast, SliceForecast};
+pub use memory::memory_flag;
+pub use report::{Effort, Progress, Summary};
 pub use settings::{Codec, Deliveries, Schedule, Settings};
 pub use solve::{configure, solve};
 

@@ -1,4 +1,4 @@
-//! How much memory a rank needs, and how its allowance is split.
+//! How much memory a rank will take, how much it must be allowed, and how that is split.
 
 use pentago_game::{Node, Tile};
 
@@ -8,30 +8,83 @@ use crate::partition::Partition;
 use crate::worker::LINE_BLOCKS;
 use crate::{Codec, Settings};
 
-/// The program, its tables, the transport's pools and a fabric library.
-const PROGRAM_BYTES: u64 = 48 << 20;
+/// The program, its tables, the transport's pools and a fabric library: as a rule, and at most.
+const PROGRAM_BYTES: [u64; 2] = [8 << 20, 48 << 20];
 /// The bookkeeping for each block at each stage, and the block's own header and padding.
 const BLOCK_BYTES: u64 = 256;
 /// A sample, as it is drawn, gathered and written.
 const SAMPLE_BYTES: u64 = 400;
+/// The moments of a slice at which its memory is added up.
+const MOMENTS: usize = 96;
 
-/// What packed nodes are reckoned to take. Whole slices have been seen to take up to this much.
-fn packed_bytes(codec: Codec, nodes: u64) -> u64 {
-    let percent = match codec {
-        Codec::Vector => 30,
-        Codec::Snap => 40,
+/// The bytes that a node of offers, and one of carries, packs to: as a rule, and at most over a whole slice.
+pub(crate) fn node_bytes(codec: Codec) -> [[f64; 2]; 2] {
+    let shares = match codec {
+        Codec::Vector => [[0.235, 0.28], [0.33, 0.42]],
+        Codec::Snap => [[0.18, 0.24], [0.36, 0.48]],
     };
-    nodes * size_of::<Node>() as u64 * percent / 100
+    shares.map(|shares| shares.map(|share| share * size_of::<Node>() as f64))
 }
 
-/// The memory of one rank.
+pub(crate) fn offer_bytes(settings: &Settings, nodes: u64) -> u64 {
+    (node_bytes(settings.codec)[0][0] * nodes as f64) as u64
+}
+
+/// The nodes of offers and of carries that all ranks hold, at each moment of a slice.
+///
+/// A section's carries pile up until its last stage, which turns them into offers. A section of the slice
+/// above goes while its last reader reads it.
+fn held_nodes(above: Option<&Partition>, slice: &Partition, keeps: bool) -> Vec<[f64; 2]> {
+    let mut held = vec![[0.0; 2]; MOMENTS + 1];
+    let mut ramp = |[start, end]: [f64; 2], kind: usize, nodes: f64| {
+        for (moment, held) in held.iter_mut().enumerate().skip((start * MOMENTS as f64) as usize) {
+            held[kind] += nodes
+                * ((moment as f64 / MOMENTS as f64 - start) / (end - start).max(1e-9))
+                    .clamp(0.0, 1.0);
+        }
+    };
+    let mut last_reading = vec![[0.0; 2]; above.map_or(0, |above| above.layouts.len())];
+    for layout in &slice.layouts {
+        let ([start, end], nodes, carried) =
+            (slice.window(layout), layout.section.nodes() as f64, layout.carried_nodes() as f64);
+        // The last stage starts when its first lines have their carries.
+        let turn = start
+            + (end - start) * carried / nodes * layout.last_stage() as f64
+                / layout.stages.len() as f64;
+        let drain = end - (end - start) * carried / nodes / layout.stages.len() as f64;
+        if layout.stages.len() > 1 {
+            ramp([start, turn], 1, carried);
+            ramp([drain, end], 1, -carried);
+        }
+        ramp([turn, end], 0, if keeps { nodes } else { 0.0 });
+        for (number, stage) in layout.stages.iter().enumerate() {
+            let reading = if number == layout.last_stage() { [turn, end] } else { [start, drain] };
+            if let Some(child) =
+                layout.section.child(stage.axis).and_then(|child| above?.find(child))
+            {
+                last_reading[child] =
+                    std::cmp::max_by(last_reading[child], reading, |a, b| a[1].total_cmp(&b[1]));
+            }
+        }
+    }
+    for (layout, reading) in above.iter().flat_map(|above| &above.layouts).zip(last_reading) {
+        ramp(reading, 0, -(layout.section.nodes() as f64));
+    }
+    held.iter_mut().for_each(|held| held[0] += above.map_or(0, Partition::nodes) as f64);
+    held
+}
+
+/// The memory of the fullest rank.
+#[derive(Default)]
 pub(crate) struct Budget {
-    /// All that lies outside the arena.
+    /// The most that lies outside the arena.
     pub(crate) fixed_bytes: u64,
-    /// What the arena is reckoned to need.
-    pub(crate) arena_bytes: u64,
+    /// The most that the arena is reckoned to need.
+    arena_bytes: u64,
     /// The part of that for fetched input and departing carries.
     pub(crate) staging_bytes: usize,
+    /// What the rank is expected to hold at the peak of each slice.
+    pub(crate) expected_bytes: Vec<u64>,
 }
 
 impl Budget {
@@ -41,52 +94,58 @@ impl Budget {
         ranks: u32,
         slices: impl Iterator<Item = Partition>,
     ) -> Self {
-        let (threads, ranks) = (settings.threads as u64, u64::from(ranks));
-        let (mut above, mut most_nodes, mut most_blocks, mut most_sections, mut line_nodes) =
-            (0, 0, 0, 0, 0);
-        let mut slices = slices.peekable();
-        while let Some(partition) = slices.next() {
-            let layouts = || partition.layouts.iter();
-            let own = partition.nodes().div_ceil(ranks);
-            // Carries last for a plane, or for a whole section if it has two planes' worth of stages.
-            // Their segments are reused late, so they are counted beside the blocks that replace them,
-            // and they take up to a third more than offers.
-            let carried = layouts().map(|l| match l.stages.len() {
-                1 => 0,
-                2 if ranks == 1 => l.largest_nodes(true),
-                _ => (l.section.nodes() + l.largest_nodes(true)).min(own + own / 2),
+        let (threads, mut this, mut slices) =
+            (settings.threads as u64, Self::default(), slices.peekable());
+        let (mut above, mut above_share, mut above_blocks) = (None, 1.0, 0);
+        while let Some(slice) = slices.next() {
+            let layouts = || slice.layouts.iter();
+            let held = held_nodes(above.as_ref(), &slice, slices.peek().is_some());
+            // Among several ranks the deal is not quite even, some blocks pack worse, and some ranks run ahead.
+            let (share, luck) =
+                if ranks > 1 { (slice.imbalance()[1], [1.12, 1.35]) } else { (1.0, [1.0; 2]) };
+            let [usual, most] = [0, 1].map(|case| {
+                let [offer, carry] = node_bytes(settings.codec)[case];
+                let peak = held
+                    .iter()
+                    .map(|[offers, carries]| offers * offer + carries * carry)
+                    .fold(0.0, f64::max);
+                (peak * luck[case] * share.max(above_share) / f64::from(ranks)) as u64
             });
-            let kept = if slices.peek().is_some() { own } else { 0 };
-            let line = layouts().map(|layout| layout.largest_nodes(false)).max().unwrap_or(0);
-            // Among several ranks, the deal is not quite even, and some blocks compress worse.
-            let held = (above + kept + carried.max().unwrap_or(0) * 4 / 3)
-                * if ranks > 1 { 23 } else { 20 }
-                / 20;
-            most_nodes = most_nodes.max(held + 2 * threads * line);
+
+            let line_bytes = layouts().map(|layout| layout.largest_nodes(false)).max().unwrap_or(0)
+                * size_of::<Node>() as u64;
             let blocks = layouts()
                 .map(|layout| (layout.blocks.count() * layout.stages.len()) as u64)
-                .sum::<u64>();
-            most_blocks = most_blocks.max(blocks.div_ceil(ranks));
-            most_sections = most_sections.max(partition.layouts.len() as u64);
-            (above, line_nodes) = (own, line_nodes.max(line));
-        }
-
-        let line_bytes = line_nodes * size_of::<Node>() as u64;
-        let staging = if ranks > 1 { (threads + 2) * line_bytes.max(4 << 20) } else { 0 };
-        let builders = (2 * line_bytes).min((2 * LINE_BLOCKS * Builder::BYTES) as u64);
-        let thread = builders                               // a line's output, and its values
-            + Tile::MAX_BYTES as u64                        // its input
-            + 16 * (BLOCK_NODES * size_of::<Node>()) as u64; // a block to save, and its compressor
-        let fixed_bytes = PROGRAM_BYTES
-            + threads * thread
-            + 2 * most_blocks * BLOCK_BYTES
-            + most_sections * settings.samples as u64 * SAMPLE_BYTES;
-        let arena_bytes = packed_bytes(settings.codec, most_nodes)
-            // The last line may overshoot the budget, its carries follow, and segments end in a gap.
-            + (2 * staging + 2 * line_bytes) * (SEGMENT_BYTES + MAX_BLOCK_BYTES) as u64 / SEGMENT_BYTES as u64
+                .sum::<u64>()
+                .div_ceil(ranks.into());
+            let books = (blocks + above_blocks) * BLOCK_BYTES
+                + (slice.layouts.len() * settings.samples) as u64 * SAMPLE_BYTES;
+            let staging = if ranks > 1 { (threads + 2) * line_bytes.max(4 << 20) } else { 0 };
+            let thread = (2 * line_bytes).min((2 * LINE_BLOCKS * Builder::BYTES) as u64) // a line's output, and its values
+                + Tile::MAX_BYTES as u64 // its input
+                + 16 * (BLOCK_NODES * size_of::<Node>()) as u64; // a block to save, and its compressor
             // Each cursor holds a segment, and pins another that it has left.
-            + 4 * (threads + 1) * SEGMENT_BYTES as u64;
-        Self { fixed_bytes, arena_bytes, staging_bytes: staging as usize }
+            let cursors = (3 * threads + 2) * SEGMENT_BYTES as u64;
+            // The last line may overshoot the budget, its carries follow, and segments end in a gap.
+            let moving = (2 * staging + (threads + 2) * line_bytes)
+                * (SEGMENT_BYTES + MAX_BLOCK_BYTES) as u64
+                / SEGMENT_BYTES as u64;
+            this.fixed_bytes = this.fixed_bytes.max(PROGRAM_BYTES[1] + threads * thread + books);
+            this.arena_bytes = this.arena_bytes.max(most + moving + 2 * cursors);
+            this.staging_bytes = this.staging_bytes.max(staging as usize);
+            let fabric = if ranks > 1 { PROGRAM_BYTES[0] } else { 0 };
+            this.expected_bytes.push(
+                PROGRAM_BYTES[0]
+                    + fabric
+                    + usual
+                    + staging
+                    + books / 2
+                    + threads * line_bytes
+                    + cursors / 2,
+            );
+            (above, above_share, above_blocks) = (Some(slice), share, blocks);
+        }
+        this
     }
 
     pub(crate) fn needed_bytes(&self) -> u64 {
@@ -98,4 +157,13 @@ impl Budget {
 pub(crate) fn peak_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+/// A size as a user would give it for the memory, rounded up.
+pub fn memory_flag(bytes: u64) -> String {
+    if bytes < 10 << 30 {
+        format!("{}M", bytes.div_ceil(1 << 20))
+    } else {
+        format!("{}G", bytes.div_ceil(1 << 30))
+    }
 }

@@ -16,6 +16,8 @@ const PLANES_A_PIECE: u64 = 32;
 /// More rounds even out what the costs misjudge, such as how well a section compresses.
 const MOST_ROUNDS: u64 = 16;
 
+const MOST_PIECES_TO_WEIGH: u64 = 1 << 18;
+
 /// The lines of a section along one axis.
 #[derive(Clone, Copy)]
 pub(crate) struct Stage {
@@ -100,8 +102,8 @@ impl Layout {
         block
     }
 
-    /// The middle, on the scale of cost, of the line or the plane that `block` lies in.
-    fn position(&self, stage: usize, block: [usize; 4], whole_planes: bool) -> u64 {
+    /// The nodes before the line or the plane that `block` lies in, and those in it.
+    fn span(&self, stage: usize, block: [usize; 4], whole_planes: bool) -> (u64, u64) {
         let Stage { across, paired, .. } = self.stages[stage];
         let (mut before, mut nodes) = (0, self.shape.iter().product::<usize>() as u64);
         for &q in &across[..if whole_planes && paired { 2 } else { 3 }] {
@@ -109,13 +111,39 @@ impl Layout {
             before += first as u64 * entry_nodes;
             nodes = BLOCK_SIDE.min(self.shape[q] - first) as u64 * entry_nodes;
         }
+        (before, nodes)
+    }
+
+    /// The middle, on the scale of cost, of the line or the plane that `block` lies in.
+    fn position(&self, stage: usize, block: [usize; 4], whole_planes: bool) -> u64 {
+        let (before, nodes) = self.span(stage, block, whole_planes);
         self.start + self.half_cost * (2 * before + nodes)
+    }
+
+    /// About how long a core takes for a node.
+    pub(crate) fn nanoseconds_a_node(&self) -> f64 {
+        self.half_cost as f64 / 2.0
+    }
+
+    /// The nodes of a stage's lines before `line`.
+    fn nodes_before(&self, stage: usize, line: usize) -> u64 {
+        if line == self.lines(stage) {
+            return self.section.nodes();
+        }
+        self.span(stage, self.first_block(stage, line), false).0
+    }
+
+    /// The nodes whose carries all wait for the last stage at once, on a rank that is alone.
+    pub(crate) fn carried_nodes(&self) -> u64 {
+        let is_open = |q| self.stages.len() > 1 && self.stages.iter().any(|stage| stage.axis == q);
+        (0..4)
+            .map(|q| if is_open(q) { self.shape[q] } else { self.shape[q].min(BLOCK_SIDE) } as u64)
+            .product()
     }
 
     /// The nodes of the largest line, or plane, of any stage.
     pub(crate) fn largest_nodes(&self, whole_planes: bool) -> u64 {
-        let first =
-            |stage| (self.position(stage, [0; 4], whole_planes) - self.start) / self.half_cost;
+        let first = |stage| self.span(stage, [0; 4], whole_planes).1;
         (0..self.stages.len()).map(first).max().unwrap_or(0)
     }
 }
@@ -151,6 +179,10 @@ impl Partition {
         self.layouts.binary_search_by_key(&section, |layout| layout.section).ok()
     }
 
+    pub(crate) fn slice(&self) -> Option<usize> {
+        self.layouts.first().map(|layout| layout.section.stones())
+    }
+
     pub(crate) fn nodes(&self) -> u64 {
         self.layouts.iter().map(|layout| layout.section.nodes()).sum()
     }
@@ -166,8 +198,69 @@ impl Partition {
         if self.ranks == 1 {
             return 0;
         }
-        let piece = self.layouts[section].position(stage, block, self.whole_planes) / self.piece;
+        self.owner(
+            self.layouts[section].position(stage, block, self.whole_planes) / self.piece,
+            stage,
+        )
+    }
+
+    fn owner(&self, piece: u64, stage: usize) -> u32 {
         ((piece + self.leader(piece / self.ranks, stage)) % self.ranks) as u32
+    }
+
+    /// The lines of a stage that lie before `position`.
+    fn lines_before(&self, layout: &Layout, stage: usize, position: u64) -> usize {
+        let (mut low, mut high) =
+            (0, if position <= layout.start { 0 } else { layout.lines(stage) });
+        while low < high && position < layout.end() {
+            let line = low.midpoint(high);
+            let before = layout.position(stage, layout.first_block(stage, line), self.whole_planes)
+                < position;
+            (low, high) = if before { (line + 1, high) } else { (low, line) };
+        }
+        high
+    }
+
+    /// When a section is in hand, as parts of the slice's time, if all ranks keep pace.
+    pub(crate) fn window(&self, layout: &Layout) -> [f64; 2] {
+        let (round, total) = (self.piece * self.ranks, self.layouts.last().map_or(1, Layout::end));
+        let [first, last] = [layout.start, layout.end() - 1];
+        let time = |at: u64, within: u64| {
+            (at / round * self.piece + within) as f64 / (total.div_ceil(round) * self.piece) as f64
+        };
+        match self.ranks == 1 || first / self.piece == last / self.piece {
+            true => [time(first, first % self.piece), time(last, last % self.piece + 1)],
+            false => [time(first, 0), time(last, self.piece)],
+        }
+    }
+
+    /// The greatest share of the work that a rank gets, and of the nodes that it keeps, against an even one.
+    pub(crate) fn imbalance(&self) -> [f64; 2] {
+        let pieces = self.layouts.last().map_or(1, Layout::end) / self.piece;
+        if pieces > MOST_PIECES_TO_WEIGH {
+            // Each piece is about a line, so a rank's share errs as a sum of so many draws does.
+            return [1.0 + 2.0 / ((pieces / self.ranks).max(1) as f64).sqrt(); 2];
+        }
+        let mut shares = vec![[0.0; 2]; self.ranks as usize];
+        for layout in &self.layouts {
+            for stage in 0..layout.stages.len() {
+                let mut before = 0;
+                for piece in layout.start / self.piece..layout.end().div_ceil(self.piece) {
+                    let end = layout.nodes_before(
+                        stage,
+                        self.lines_before(layout, stage, (piece + 1) * self.piece),
+                    );
+                    let (share, nodes) = (
+                        &mut shares[self.owner(piece, stage) as usize],
+                        (end - std::mem::replace(&mut before, end)) as f64,
+                    );
+                    share[0] += nodes * layout.nanoseconds_a_node() / layout.stages.len() as f64;
+                    share[1] += if stage == layout.last_stage() { nodes } else { 0.0 };
+                }
+            }
+        }
+        let of = |i: usize| shares.iter().map(move |share| share[i]);
+        [0, 1].map(|i| of(i).fold(0.0, f64::max) * self.ranks as f64 / of(i).sum::<f64>())
     }
 
     /// The lines of a stage that `rank` computes, in rising runs.
@@ -178,17 +271,7 @@ impl Partition {
         stage: usize,
     ) -> impl Iterator<Item = Range<usize>> {
         let (layout, round_cost) = (&self.layouts[section], self.piece * self.ranks);
-        let lines_before = move |position| {
-            let (mut low, mut high) = (0, layout.lines(stage));
-            while low < high {
-                let line = low.midpoint(high);
-                let before =
-                    layout.position(stage, layout.first_block(stage, line), self.whole_planes)
-                        < position;
-                (low, high) = if before { (line + 1, high) } else { (low, line) };
-            }
-            low
-        };
+        let lines_before = move |position| self.lines_before(layout, stage, position);
         let runs =
             (layout.start / round_cost..layout.end().div_ceil(round_cost)).map(move |round| {
                 let place = (u64::from(rank) + self.ranks - self.leader(round, stage)) % self.ranks;

@@ -5,14 +5,16 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use bytesize::ByteSize;
-use fabric_transport::{Collective, Transport};
-use pentago_files::{Blob, FileError, Folder, SliceFile};
+use fabric_transport::Collective;
+use pentago_files::{Blob, Entry, FileError, Folder, SliceFile};
 use pentago_game::{Node, Section};
 
 use crate::memory::Budget;
 use crate::partition::Partition;
+use crate::post::Post;
+use crate::resume::Start;
 use crate::share::{Place, Share};
-use crate::{Error, Settings, talk};
+use crate::{Error, Settings};
 
 /// The stones of a full board.
 const FULL: usize = 36;
@@ -88,85 +90,90 @@ impl Restart {
     }
 }
 
+/// Refuses what no number of ranks could solve.
+pub(crate) fn check_settings(settings: &Settings) -> Result<(), String> {
+    let Settings { root, threads, samples, gather_limit, line_limit, .. } = *settings;
+    Err(if root.stones() == FULL {
+        format!("section {} has full boards, so there is nothing to solve", root.standard())
+    } else if !(1..=MOST_THREADS).contains(&threads) {
+        format!("a rank can have 1 to {MOST_THREADS} threads, not {threads}")
+    } else if samples > MOST_SAMPLES {
+        format!("a section can have {MOST_SAMPLES} samples at most, not {samples}")
+    } else if gather_limit.min(line_limit) == 0 {
+        "a limit on lines must be 1 at least".into()
+    } else if settings.last_slice() >= FULL {
+        format!(
+            "the solve cannot stop after slice {}, since it starts with slice {}",
+            settings.last_slice(),
+            FULL - 1
+        )
+    } else {
+        return Ok(());
+    })
+}
+
 /// A solve that may start.
 pub(crate) struct Plan {
     /// The sections of each slice.
     pub(crate) sections: Vec<Vec<Section>>,
     /// The slices to compute. The one above them is loaded, or has full boards.
     pub(crate) slices: RangeInclusive<usize>,
+    pub(crate) start: Start,
     pub(crate) restart: Option<Restart>,
     pub(crate) budget: Budget,
 }
 
 impl Plan {
-    fn new(settings: &Settings, rank: u32, ranks: u32) -> Result<Self, String> {
-        let (root, stones) = (settings.root.standard(), settings.root.stones());
-        if stones == FULL {
-            return Err(format!("section {root} has full boards, so there is nothing to solve"));
-        } else if !(1..=MOST_THREADS).contains(&settings.threads) {
-            return Err(format!(
-                "a rank can have 1 to {MOST_THREADS} threads, not {}",
-                settings.threads
-            ));
-        } else if settings.samples > MOST_SAMPLES {
-            return Err(format!(
-                "a section can have {MOST_SAMPLES} samples at most, not {}",
-                settings.samples
-            ));
-        }
+    fn new(settings: &Settings, start: Start, post: &Post<'_>) -> Result<Self, String> {
+        let (root, last) = (settings.root.standard(), settings.last_slice());
         let sections = root.descendants();
-        let restart = settings.restart.as_ref().map(|path| Restart::open(path, root, &sections));
-        let (mut restart, top) = restart.transpose().map_err(|error| error.to_string())?.unzip();
-        let (top, last) = (top.unwrap_or(FULL), settings.stop_after.unwrap_or(stones).max(stones));
-        if last >= top {
+        let (file, top) = match start {
+            Start::Afresh => (settings.restart.clone(), FULL),
+            Start::Saved(slice) => {
+                (Some(Folder::join(&settings.folder).file(Entry::Slice, slice)), slice)
+            }
+            Start::Checkpoint(slice, _) => (None, slice),
+            Start::Done => (None, last),
+        };
+        let restart = file.map(|path| Restart::open(&path, root, &sections)).transpose();
+        let (mut restart, slice) = restart.map_err(|error| error.to_string())?.unzip();
+        let top = slice.unwrap_or(top);
+        if last >= top && start != Start::Done {
             return Err(format!(
                 "the solve cannot stop after slice {last}, since it starts with slice {}",
                 top - 1
             ));
         }
 
-        let partition =
-            |slice: usize| Partition::new(&sections[slice], ranks, settings.schedule, settings.key);
-        let budget = Budget::new(settings, ranks, (last..=top).rev().map(partition));
-        if budget.needed_bytes() > settings.memory_bytes {
-            let needed_mib = budget.needed_bytes().div_ceil(1 << 20);
-            let needed = if needed_mib < 10 << 10 {
-                format!("{needed_mib}M")
-            } else {
-                format!("{}G", needed_mib.div_ceil(1 << 10))
-            };
+        let partition = |slice: usize| {
+            Partition::new(&sections[slice], post.ranks, settings.schedule, settings.key)
+        };
+        let budget = Budget::new(settings, post.ranks, (last..=top).rev().map(partition));
+        if budget.needed_bytes() > settings.memory_bytes && start != Start::Done {
             return Err(format!(
-                "{} of memory a rank is too little for section {root}: {needed} would do, or more ranks",
-                ByteSize(settings.memory_bytes)
+                "{} of memory a rank is too little for section {root}: {} would do, or more ranks",
+                ByteSize(settings.memory_bytes),
+                crate::memory_flag(budget.needed_bytes())
             ));
         }
         if let Some(restart) = &mut restart {
-            restart.read_indexes(&partition(top), rank).map_err(|error| error.to_string())?;
+            restart.read_indexes(&partition(top), post.rank).map_err(|error| error.to_string())?;
         }
-        Ok(Self { slices: last..=top - 1, sections, restart, budget })
+        Ok(Self {
+            slices: last + usize::from(start == Start::Done)
+                ..=top - usize::from(start != Start::Done),
+            sections,
+            start,
+            restart,
+            budget,
+        })
     }
 }
 
-/// Passes `own` on if every rank's is good. Otherwise all ranks refuse, and the first to fail has the cause.
-pub(crate) fn agree<T>(port: &mut impl Transport, own: Result<T, String>) -> Result<T, Error> {
-    let precedence = u64::MAX - u64::from(port.info().address.rank);
-    let first =
-        talk::collect(port, Collective::Max, &[if own.is_err() { precedence } else { 0 }])?[0];
-    match own {
-        Ok(own) if first == 0 => Ok(own),
-        own => Err(Error::Refused(own.err().filter(|_| first == precedence))),
-    }
-}
-
-/// Checks the settings on all ranks, and then claims the folder. It ends the port's open phase.
-pub(crate) fn check(
-    port: &mut impl Transport,
-    settings: &Settings,
-) -> Result<(Plan, Folder), Error> {
-    let (rank, ranks) = (port.info().address.rank, port.info().ranks);
-    talk::exchange::<u8>(port, [])?;
-
-    let (Settings { schedule, key, save, samples, stop_after, .. }, mut hasher) =
+/// Checks the settings on all ranks, and claims the folder. It ends the port's open phase.
+pub(crate) fn check(post: &mut Post<'_>, settings: &Settings) -> Result<(Plan, Folder), Error> {
+    post.exchange::<u8>([])?;
+    let (Settings { schedule, key, save, samples, stop_after, resume, trace, .. }, mut hasher) =
         (settings, DefaultHasher::new());
     (
         settings.root.standard(),
@@ -175,28 +182,37 @@ pub(crate) fn check(
         save,
         samples,
         stop_after,
+        resume,
+        trace,
         settings.restart.is_some(),
     )
         .hash(&mut hasher);
-    let extremes = talk::collect(port, Collective::Max, &[hasher.finish(), !hasher.finish()])?;
-    let plan = match extremes[0] == !extremes[1] {
-        true => talk::while_polling(port, || Plan::new(settings, rank, ranks))?,
-        false => Err("the ranks were given different sections or settings".into()),
-    };
-    let plan = agree(port, plan)?;
+    let extremes = post.collect(Collective::Max, &[hasher.finish(), !hasher.finish()])?;
+    post.agree(if extremes[0] != !extremes[1] {
+        Err("the ranks were given different sections or settings".into())
+    } else if post.is_simulated && settings.threads > 1 {
+        Err("a simulated rank has one thread".into())
+    } else {
+        check_settings(settings)
+    })?;
 
-    let claim = || {
-        if rank == 0 { Folder::claim(&settings.folder) } else { Ok(Folder::join(&settings.folder)) }
-    };
-    let folder = talk::while_polling(port, claim)?.map_err(|error| error.to_string());
-    let folder = agree(port, folder)?;
-    let is_shared = folder.path().is_dir() || !settings.saves(*plan.slices.start());
-    let unseen = || {
-        format!(
-            "{}: rank {rank} does not see this folder, and all ranks write slices",
-            folder.path().display()
-        )
-    };
-    agree(port, is_shared.then_some(()).ok_or_else(unseen))?;
+    // A folder that is not there yet is made last, so that a refusal leaves nothing behind.
+    let (path, is_first) = (&settings.folder, post.rank == 0);
+    let found = (is_first && *resume && path.is_dir()).then(|| {
+        let folder = Folder::claim(path, true)?;
+        Start::find(&folder, settings).map(|start| (folder, start))
+    });
+    let (folder, start) = post.agree(found.transpose())?.unzip();
+    let start =
+        Start::decode(&post.collect(Collective::Max, &start.unwrap_or(Start::Afresh).encode())?);
+    let plan = post.agree(Plan::new(settings, start, post))?;
+    let claim = || if is_first { Folder::claim(path, *resume) } else { Ok(Folder::join(path)) };
+    let folder = post.agree(folder.map_or_else(claim, Ok))?;
+    let unseen = format!(
+        "{}: rank {} does not see this folder, and all ranks write to it",
+        path.display(),
+        post.rank
+    );
+    post.agree(path.is_dir().then_some(()).ok_or(unseen))?;
     Ok((plan, folder))
 }

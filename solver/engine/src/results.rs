@@ -2,12 +2,12 @@
 
 use std::sync::OnceLock;
 
-use fabric_transport::Transport;
-use pentago_files::{Blob, FileError, Folder, Sample};
+use pentago_files::{Blob, Entry, FileError, Folder, Sample};
 use pentago_game::{CELL_SIDE, Extent, Node, Section, Wins};
 
+use crate::post::Post;
 use crate::share::Share;
-use crate::{Error, mix, talk};
+use crate::{Error, mix};
 
 /// A node to record.
 pub(crate) struct Draw {
@@ -106,7 +106,7 @@ pub(crate) struct Results {
 impl Results {
     /// Brings every rank's findings to rank 0.
     pub(crate) fn gather(
-        port: &mut impl Transport,
+        post: &mut Post<'_>,
         sections: &[Section],
         samples_each: usize,
         findings: &Findings,
@@ -118,8 +118,8 @@ impl Results {
         });
         let records = counts.chain(findings.samples.iter().copied()).map(|record| (0, record));
         let (counted, samples): (Vec<_>, Vec<_>) =
-            talk::exchange(port, records)?.into_iter().partition(|r| r[1] == COUNTS);
-        if port.info().address.rank > 0 {
+            post.exchange(records)?.into_iter().partition(|r| r[1] == COUNTS);
+        if post.rank > 0 {
             return Ok(None);
         }
         let is_stray = |record: &Record| record[0] >= sections.len() as u64;
@@ -146,9 +146,9 @@ impl Results {
             })
         };
         pentago_files::write_samples(
-            folder.samples(self.slice),
+            folder.file(Entry::Samples, self.slice),
             &self.samples.iter().map(row).collect::<Vec<_>>(),
         )?;
-        pentago_files::write_counts(folder.counts(self.slice), &self.counts)
+        pentago_files::write_counts(folder.file(Entry::Counts, self.slice), &self.counts)
     }
 }

@@ -9,11 +9,12 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use fabric_transport::{Collective, Transport};
-use pentago_files::{self as files, Blob, Compressor, Draft, FileError, Folder, Level};
+use fabric_transport::Collective;
+use pentago_files::{self as files, Blob, Compressor, Draft, Entry, FileError, Folder, Level};
 use pentago_game::Section;
 
-use crate::{Error, talk};
+use crate::Error;
+use crate::post::Post;
 
 enum Target {
     /// The slice file and its index file.
@@ -34,12 +35,14 @@ impl Spool {
             let file = tempfile::tempfile_in(folder.path())
                 .map_err(|error| FileError::new(folder.path(), error))?;
             return Ok(Self {
-                target: Target::Scratch(file, folder.slice(slice)),
+                target: Target::Scratch(file, folder.file(Entry::Slice, slice)),
                 bytes: 0.into(),
             });
         }
-        let [file, index] =
-            [Draft::create(folder.slice(slice))?, Draft::create(folder.index(slice))?];
+        let [file, index] = [
+            Draft::create(folder.file(Entry::Slice, slice))?,
+            Draft::create(folder.file(Entry::Index, slice))?,
+        ];
         file.write(0, &files::slice_head(sections.len()))?;
         index.write(0, &files::index_head(slice))?;
         Ok(Self {
@@ -63,15 +66,14 @@ impl Spool {
     /// Completes the files. Returns the slice file's size and, on rank 0, the drafts to finish.
     pub(crate) fn complete(
         self,
-        port: &mut impl Transport,
+        post: &mut Post<'_>,
         folder: &Folder,
         sections: &[Section],
         level: Level,
         blobs: &[(usize, usize, Blob)],
     ) -> Result<(u64, Option<[Draft; 2]>), Error> {
-        let (rank, ranks, slice) =
-            (port.info().address.rank, port.info().ranks, sections[0].stones());
-        let (start, blocks_end) = talk::offsets(port, self.bytes.into_inner())?;
+        let (rank, ranks, slice) = (post.rank, post.ranks, sections[0].stones());
+        let (start, blocks_end) = post.offsets(self.bytes.into_inner())?;
         let records =
             blobs.iter().map(|&(section, block, Blob { plain_bytes, stream_bytes, offset })| {
                 (
@@ -79,69 +81,64 @@ impl Spool {
                     [section as u64, block as u64, plain_bytes, stream_bytes, start + offset],
                 )
             });
-        let mut records = talk::exchange(port, records)?;
+        let mut records = post.exchange(records)?;
 
-        let (drafts, indexes) = talk::while_polling(port, || {
-            let drafts = match self.target {
-                Target::Drafts(drafts) => drafts,
-                Target::Scratch(spool, _) => {
-                    let file = Draft::join(folder.slice(slice))?;
-                    file.copy(start, &spool)?;
-                    [file, Draft::join(folder.index(slice))?]
-                }
-            };
-            records.sort_unstable();
-            let (mut rest, mut blocks_before) = (&records[..], 0);
-            let (mut compressor, mut indexes) = (Compressor::new(level), Vec::new());
-            for (position, section) in sections.iter().enumerate() {
-                let blocks = section.blocks().count();
-                if position as u32 % ranks == rank {
-                    let is_whole = |own: &&[[u64; 5]]| {
-                        own.iter().zip(0..).all(|(r, block)| r[..2] == [position as u64, block])
-                    };
-                    let own = rest
-                        .split_off(..blocks)
-                        .filter(is_whole)
-                        .ok_or_else(|| Error::stray("an index"))?;
-                    let blob = |&[_, _, plain_bytes, stream_bytes, offset]: &[u64; 5]| Blob {
-                        plain_bytes,
-                        stream_bytes,
-                        offset,
-                    };
-                    let blobs: Vec<_> = own.iter().map(blob).collect();
-                    let (offset, entries) = files::index_entries(blocks_before, &blobs);
-                    drafts[1].write(offset, &entries)?;
-                    indexes.push((
-                        position,
-                        size_of_val(&blobs[..]) as u64,
-                        compressor.index(&blobs).to_vec(),
-                    ));
-                }
-                blocks_before += blocks as u64;
+        let drafts = match self.target {
+            Target::Drafts(drafts) => drafts,
+            Target::Scratch(spool, _) => {
+                let file = Draft::join(folder.file(Entry::Slice, slice))?;
+                file.copy(start, &spool)?;
+                [file, Draft::join(folder.file(Entry::Index, slice))?]
             }
-            Ok::<_, Error>((drafts, indexes))
-        })??;
+        };
+        records.sort_unstable();
+        let (mut rest, mut blocks_before) = (&records[..], 0);
+        let (mut compressor, mut indexes) = (Compressor::new(level), Vec::new());
+        for (position, section) in sections.iter().enumerate() {
+            let blocks = section.blocks().count();
+            if position as u32 % ranks == rank {
+                let is_whole = |own: &&[[u64; 5]]| {
+                    own.iter().zip(0..).all(|(r, block)| r[..2] == [position as u64, block])
+                };
+                let own = rest
+                    .split_off(..blocks)
+                    .filter(is_whole)
+                    .ok_or_else(|| Error::stray("an index"))?;
+                let blob = |&[_, _, plain_bytes, stream_bytes, offset]: &[u64; 5]| Blob {
+                    plain_bytes,
+                    stream_bytes,
+                    offset,
+                };
+                let blobs: Vec<_> = own.iter().map(blob).collect();
+                let (offset, entries) = files::index_entries(blocks_before, &blobs);
+                drafts[1].write(offset, &entries)?;
+                indexes.push((
+                    position,
+                    size_of_val(&blobs[..]) as u64,
+                    compressor.index(&blobs).to_vec(),
+                ));
+            }
+            blocks_before += blocks as u64;
+        }
 
         let (start, index_bytes) =
-            talk::offsets(port, indexes.iter().map(|index| index.2.len() as u64).sum())?;
-        let drafts = talk::while_polling(port, || {
-            let mut offset = blocks_end + start;
-            for (position, plain_bytes, stream) in indexes {
-                let blob = Blob { plain_bytes, stream_bytes: stream.len() as u64, offset };
-                drafts[0].write(offset, &stream)?;
-                drafts[0].write(
-                    files::section_header_offset(position),
-                    &files::section_header(sections[position], blob),
-                )?;
-                offset += blob.stream_bytes;
-            }
-            if rank == 0 {
-                Ok(Some(drafts))
-            } else {
-                drafts.into_iter().try_for_each(Draft::finish).map(|()| None)
-            }
-        })??;
-        talk::collect(port, Collective::Barrier, &[])?;
+            post.offsets(indexes.iter().map(|index| index.2.len() as u64).sum())?;
+
+        let mut offset = blocks_end + start;
+        for (position, plain_bytes, stream) in indexes {
+            let blob = Blob { plain_bytes, stream_bytes: stream.len() as u64, offset };
+            drafts[0].write(offset, &stream)?;
+            drafts[0].write(
+                files::section_header_offset(position),
+                &files::section_header(sections[position], blob),
+            )?;
+            offset += blob.stream_bytes;
+        }
+        let drafts = match rank {
+            0 => Some(drafts),
+            _ => drafts.into_iter().try_for_each(Draft::finish).map(|()| None)?,
+        };
+        post.collect(Collective::Barrier, &[])?;
         Ok((blocks_end + index_bytes, drafts))
     }
 }

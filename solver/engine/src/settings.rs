@@ -1,6 +1,9 @@
 //! What to solve, and how.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use pentago_files::Level;
 use pentago_game::{Kernel, Section};
@@ -75,10 +78,25 @@ pub struct Settings {
     pub stop_after: Option<usize>,
     /// The version of the kernel.
     pub kernel: Kernel,
+    /// Whether to go on from what the folder holds, if it holds anything.
+    pub resume: bool,
+    /// A checkpoint is written at the first end of a slice after this long.
+    pub checkpoint_every: Duration,
+    /// How long the solve may take. It writes a checkpoint in time, and stops.
+    pub time_limit: Option<Duration>,
+    /// Setting this, on any rank, stops the solve.
+    pub interrupt: Arc<AtomicBool>,
+    /// Whether each rank writes a trace.
+    pub trace: bool,
+    /// The most lines of a rank that may be waiting for input from others.
+    pub gather_limit: usize,
+    /// The most lines of a rank that may be holding such input.
+    pub line_limit: usize,
 }
 
 impl Settings {
-    /// One thread, no limit on memory, 256 samples, and the root's slice and the next saved.
+    /// One thread, no limit on memory, 256 samples, the root's slice and the next saved, and a checkpoint
+    /// every ten minutes.
     pub fn new(root: Section, folder: PathBuf) -> Self {
         Self {
             root,
@@ -95,7 +113,18 @@ impl Settings {
             restart: None,
             stop_after: None,
             kernel: Kernel::best(),
+            resume: false,
+            checkpoint_every: Duration::from_secs(600),
+            time_limit: None,
+            interrupt: Arc::default(),
+            trace: false,
+            gather_limit: usize::MAX,
+            line_limit: usize::MAX,
         }
+    }
+
+    pub(crate) fn last_slice(&self) -> usize {
+        self.stop_after.unwrap_or(0).max(self.root.stones())
     }
 
     pub(crate) fn saves(&self, slice: usize) -> bool {

@@ -81,6 +81,10 @@ impl Share {
         Self { partition, lines, runs, slots: (0..slots).map(|_| Mutex::default()).collect() }
     }
 
+    pub(crate) fn slice(&self) -> usize {
+        self.partition.slice().unwrap_or_default()
+    }
+
     pub(crate) fn layout(&self, place: Place) -> &Layout {
         &self.partition.layouts[place.section]
     }
@@ -117,8 +121,26 @@ impl Share {
         Some((line, &self.slots[self.lines[line].first_slot + place.block[axis]]))
     }
 
-    pub(crate) fn holds(&self, place: Place) -> bool {
-        self.locate(place).is_some()
+    /// The line through `place`, if that is this rank's.
+    pub(crate) fn line(&self, place: Place) -> Option<usize> {
+        Some(self.locate(place)?.0)
+    }
+
+    /// Keeps a block's offers, if it is this rank's.
+    pub(crate) fn keep(&self, place: Place, packed: Shared) -> Option<()> {
+        lock(self.locate(place)?.1).packed = Some(packed);
+        Some(())
+    }
+
+    /// The blocks that this rank keeps, with their offers if it has them.
+    pub(crate) fn kept(&self) -> impl Iterator<Item = (Place, Option<Shared>)> {
+        let is_last =
+            |(_, line): &(usize, &Line)| line.head.stage == self.layout(line.head).last_stage();
+        self.lines.iter().enumerate().filter(is_last).flat_map(|(number, line)| {
+            self.places(number)
+                .zip(&self.slots[line.first_slot..])
+                .map(|(place, slot)| (place, lock(slot).packed.clone()))
+        })
     }
 
     /// Keeps a block's carry. Returns its line, and whether that now has all its carries.

@@ -1,26 +1,24 @@
 //! A solve, slice by slice.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
-use crossbeam::channel::{Sender, bounded};
 use fabric_transport::{Collective, Config, Transport};
-use pentago_files::{Draft, FileError, Folder};
-use pentago_game::{Section, Wins};
+use pentago_files::{Activity, Draft, Entry, Folder, Span};
 
-use crate::arena::Arena;
 use crate::block::MAX_BLOCK_BYTES;
-use crate::driver::Driver;
-use crate::flow::{Flow, Setting, Source};
+use crate::checkpoint::{self, Timer, Verdict};
+use crate::crew::Crew;
+use crate::flow::Source;
 use crate::partition::Partition;
+use crate::post::Post;
 use crate::preflight::{self, Plan};
-use crate::results::{Findings, Results};
+use crate::results::Results;
+use crate::resume::Start;
 use crate::saving::Spool;
+use crate::scribe::Scribe;
 use crate::share::Share;
-use crate::worker::Worker;
-use crate::{Error, Progress, Settings, Summary, Times, memory, talk};
-
-/// Saving a node takes about this many times as long as computing it, for the estimate of time left.
-const SAVING_COST: u64 = 20;
+use crate::{Effort, Error, Progress, Settings, Stop, Summary, forecast, memory};
 
 /// Sets the limits that [`solve`] needs of its transport.
 pub fn configure(config: &mut Config) {
@@ -28,212 +26,204 @@ pub fn configure(config: &mut Config) {
     config.delivery_bytes = MAX_BLOCK_BYTES;
 }
 
-/// The files of a slice, for rank 0 to finish while the next slice is computed.
-type Writing = (Option<[Draft; 2]>, Results);
-
-struct Solver<'a> {
-    settings: &'a Settings,
-    plan: &'a Plan,
-    folder: &'a Folder,
-    arena: Arena,
-    workers: Vec<Worker>,
-    driver: Driver,
-}
-
 /// Solves `settings.root` with all ranks of `port`, which was opened as [`configure`] asks. Every rank
-/// calls this, with the same settings but for its threads, memory and kernel.
+/// calls this, with the same settings but for its threads, memory, kernel and limits.
 pub fn solve(
     port: &mut impl Transport,
     settings: &Settings,
     observe: &mut dyn FnMut(Progress),
 ) -> Result<Summary, Error> {
     let start = Instant::now();
-    let (plan, folder) = preflight::check(port, settings)?;
-    let mut solver = Solver {
-        settings,
-        plan: &plan,
-        folder: &folder,
-        arena: Arena::new(settings.memory_bytes - plan.budget.fixed_bytes, settings.memory_bytes),
-        workers: (0..settings.threads).map(|_| Worker::new(settings)).collect(),
-        driver: Driver::new(settings, plan.budget.staging_bytes),
-    };
-    let root = std::thread::scope(|scope| {
-        let (sender, receiver) = bounded::<Writing>(plan.sections.len());
-        let scribe = scope.spawn(|| {
-            receiver.into_iter().try_for_each(|(drafts, results)| {
-                drafts.into_iter().flatten().rev().try_for_each(Draft::finish)?;
-                results.write(&folder)
-            })
-        });
-        let root = solver.all_slices(port, sender, observe);
-        let join = || scribe.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        // If the scribe has failed, that is why the solve stopped.
-        let written: Result<(), FileError> =
-            if root.is_ok() { talk::while_polling(port, join)? } else { join() };
-        written?;
-        root
-    })?;
-    solver.summary(port, root, start.elapsed())
+    Post::around(port, settings, |post| {
+        let (plan, folder) = preflight::check(post, settings)?;
+        let (crew, scribe) =
+            (Crew::new(settings, &plan, &folder, post)?, Scribe::new(post.is_simulated));
+        let mut solver =
+            Solver { settings, plan: &plan, folder: folder.into(), post, crew, scribe, observe };
+        let solved = solver.all_slices();
+        // A trace is kept however the solve ends, since that is when it is wanted most.
+        let traced = solver.crew.finish_trace();
+        solved.and(traced).and_then(|()| solver.summary(start))
+    })
 }
 
-impl Solver<'_> {
+struct Solver<'a, 'port> {
+    settings: &'a Settings,
+    plan: &'a Plan,
+    folder: Arc<Folder>,
+    post: &'a mut Post<'port>,
+    crew: Crew<'a>,
+    scribe: Scribe,
+    observe: &'a mut dyn FnMut(Progress),
+}
+
+impl Solver<'_, '_> {
     fn nodes(&self, slice: usize) -> u64 {
         self.plan.sections[slice].iter().map(|section| section.nodes()).sum()
     }
 
-    fn cost(&self, slice: usize) -> u64 {
-        self.nodes(slice) * if self.settings.saves(slice) { SAVING_COST } else { 1 }
+    fn partition(&self, slice: usize) -> Partition {
+        Partition::new(
+            &self.plan.sections[slice],
+            self.post.ranks,
+            self.settings.schedule,
+            self.settings.key,
+        )
     }
 
-    fn share(&self, port: &impl Transport, slice: usize) -> Share {
-        let Settings { schedule, key, .. } = *self.settings;
-        let partition =
-            Partition::new(&self.plan.sections[slice], port.info().ranks, schedule, key);
-        Share::new(partition, port.info().address.rank)
-    }
-
-    fn all_slices(
-        &mut self,
-        port: &mut impl Transport,
-        scribe: Sender<Writing>,
-        observe: &mut dyn FnMut(Progress),
-    ) -> Result<Option<(Section, Wins)>, Error> {
-        let (settings, plan, rank) = (self.settings, self.plan, port.info().address.rank);
-        let slices = || plan.slices.clone().rev();
-        observe(Progress::Planned {
-            slices: plan.slices.clone(),
-            nodes: slices().map(|slice| self.nodes(slice)).sum(),
-            saved_nodes: slices()
-                .filter(|&slice| settings.saves(slice))
+    fn announce(&mut self) {
+        let (slices, Plan { start, budget, .. }) = (self.plan.slices.clone(), self.plan);
+        let planned = Progress::Planned {
+            nodes: slices.clone().map(|slice| self.nodes(slice)).sum(),
+            saved_nodes: slices
+                .clone()
+                .filter(|&slice| self.settings.saves(slice))
                 .map(|slice| self.nodes(slice))
                 .sum(),
-            memory_bytes: plan.budget.needed_bytes(),
-        });
-
-        let top = plan.slices.end() + 1;
-        let (mut above, source) =
-            (self.share(port, top), plan.restart.as_ref().map_or(Source::Nothing, Source::File));
-        let mut loading = |_| observe(Progress::Working { slice: top, fraction: 0.0 });
-        let loaded = self.one_slice(port, &above, source, None, &mut loading);
-        preflight::agree(port, loaded?.map_err(|damage| damage.to_string()))?;
-
-        let (total, mut done, mut root) =
-            (slices().map(|slice| self.cost(slice)).sum::<u64>() as f64, 0.0, None);
-        for slice in slices() {
-            let (start, sections, cost) =
-                (Instant::now(), &plan.sections[slice], self.cost(slice) as f64);
-            let share = self.share(port, slice);
-            let spool = settings
-                .saves(slice)
-                .then(|| Spool::new(self.folder, rank, sections))
-                .transpose()?;
-            let mut report =
-                |part| observe(Progress::Working { slice, fraction: (done + part * cost) / total });
-            let findings =
-                self.one_slice(port, &share, Source::Slice(&above), spool.as_ref(), &mut report)??;
-            (above, done) = (share, done + cost);
-
-            let saved = spool.map(|spool| {
-                spool.complete(port, self.folder, sections, settings.level, &findings.blobs)
-            });
-            let (saved_bytes, drafts) = saved.transpose()?.unzip();
-            if let Some(results) = Results::gather(port, sections, settings.samples, &findings)? {
-                root = Some(results.counts[0]).filter(|_| slice == settings.root.stones());
-                scribe
-                    .send((drafts.flatten(), results))
-                    .map_err(|_| Error::Broken("the writer has stopped".into()))?;
-            }
-            let (sections, nodes) = (sections.len(), self.nodes(slice));
-            observe(Progress::Solved {
-                slice,
-                sections,
-                nodes,
-                elapsed: start.elapsed(),
-                saved_bytes,
-            });
-        }
-        Ok(root)
+            memory_bytes: budget.needed_bytes(),
+            resumed: matches!(start, Start::Checkpoint(..) | Start::Saved(_))
+                .then(|| slices.end() + 1),
+            slices,
+        };
+        (self.observe)(planned);
     }
 
-    /// Runs all threads through one slice. The inner error is damage in the restart file, after which
-    /// the ranks are still in step.
+    /// The slice above the first one to compute.
+    fn load(&mut self) -> Result<Share, Error> {
+        let slice = self.plan.slices.end() + 1;
+        let (share, start_ns) =
+            (Share::new(self.partition(slice), self.post.rank), self.crew.recorder().now());
+        if let Start::Checkpoint(_, parts) = self.plan.start {
+            self.crew.enter(self.post, slice)?;
+            checkpoint::read(self.post, &self.folder, &self.crew.arena, &share, parts)?;
+            self.crew.recorder().record(Activity::Checkpoint, start_ns, Span::default());
+            return Ok(share);
+        }
+        let source = self.plan.restart.as_ref().map_or(Source::Nothing, Source::File);
+        let mut report = |_| {
+            (self.observe)(Progress::Working { slice, fraction: 0.0 });
+            Ok(())
+        };
+        let loaded = Error::file_apart(
+            self.crew.run(self.post, &share, source, None, &mut report).map(drop),
+        )?;
+        // A rank that finds damage in the file still ends the phase, so that all can refuse in step.
+        if loaded.is_err() {
+            self.post.finish(&mut |_, _| Ok(()))?;
+        }
+        self.post.agree(loaded).map(|()| share)
+    }
+
+    fn all_slices(&mut self) -> Result<(), Error> {
+        self.announce();
+        if self.plan.start == Start::Done {
+            return Ok(());
+        }
+        let (settings, plan, mut timer) =
+            (self.settings, self.plan, Timer::new(self.settings, self.post.now()));
+        let costs: Vec<_> = (0..=*plan.slices.end())
+            .map(|slice| forecast::core_seconds(settings, &self.partition(slice)))
+            .collect();
+        let (total, mut done) = (costs[plan.slices.clone()].iter().sum::<f64>(), 0.0);
+        let mut above = self.load()?;
+        for slice in plan.slices.clone().rev() {
+            let start = self.post.now();
+            above = self.one_slice(slice, above, &|part| (done + part * costs[slice]) / total)?;
+            done += costs[slice];
+            if slice == *plan.slices.start() {
+                break;
+            }
+            timer.solved(self.post.now() - start, costs[slice]);
+            let next_bytes =
+                memory::offer_bytes(settings, self.nodes(slice - 1)) / u64::from(self.post.ranks);
+            let own =
+                timer.verdict(self.post.now(), self.post.deadline, (costs[slice - 1], next_bytes));
+            let verdict = self.post.collect(Collective::Max, &[own as u64])?[0];
+            if verdict >= Verdict::Checkpoint as u64 {
+                self.checkpoint(&above, &mut timer)?;
+            }
+            if verdict == Verdict::CheckpointAndStop as u64 {
+                return self.scribe.wait().and(Err(Error::Stopped(Stop::TimeLimit)));
+            }
+        }
+        self.crew.recorder().align(self.post)
+    }
+
+    /// Computes a slice, and starts writing its files. `fraction` turns a part of it into a part of the solve.
     fn one_slice(
         &mut self,
-        port: &mut impl Transport,
-        share: &Share,
-        source: Source<'_>,
-        spool: Option<&Spool>,
-        report: &mut dyn FnMut(f64),
-    ) -> Result<Result<Findings, FileError>, Error> {
-        let keeps = share.partition.layouts[0].section.stones() > *self.plan.slices.start();
-        let setting =
-            Setting { settings: self.settings, arena: &self.arena, share, source, keeps, spool };
-        let flow = &Flow::new(setting, port.info().address.rank, port.info().ranks, port.waker());
-        let [own, others @ ..] = &mut self.workers[..] else { unreachable!("a rank has a thread") };
-        let outcome = std::thread::scope(|scope| {
-            let _sends_workers_home = OnDrop(|| flow.stop());
-            for worker in others {
-                let work = move || {
-                    let panicked = || flow.fail(Error::Broken("a worker has panicked".into()));
-                    let _wakes_the_driver =
-                        OnDrop(|| std::thread::panicking().then(panicked).unwrap_or_default());
-                    worker.run(flow).unwrap_or_else(|error| flow.fail(error));
-                };
-                let spawned = std::thread::Builder::new().spawn_scoped(scope, work);
-                spawned
-                    .map_err(|error| Error::Broken(format!("cannot start a worker: {error}")))?;
-            }
-            self.driver.run(port, flow, own, report)
+        slice: usize,
+        above: Share,
+        fraction: &dyn Fn(f64) -> f64,
+    ) -> Result<Share, Error> {
+        let (start, settings, sections) =
+            (Instant::now(), self.settings, &self.plan.sections[slice]);
+        let share = Share::new(self.partition(slice), self.post.rank);
+        let spool = settings
+            .saves(slice)
+            .then(|| Spool::new(&self.folder, self.post.rank, sections))
+            .transpose()?;
+        let mut report = |part| {
+            (self.observe)(Progress::Working { slice, fraction: fraction(part) });
+            self.scribe.check()
+        };
+        let findings =
+            self.crew.run(self.post, &share, Source::Slice(&above), spool.as_ref(), &mut report)?;
+
+        let start_ns = self.crew.recorder().now();
+        let saved = spool.map(|spool| {
+            spool.complete(self.post, &self.folder, sections, settings.level, &findings.blobs)
         });
-        match (outcome, source) {
-            (Err(Error::File(damage)), Source::File(_)) => {
-                talk::exchange::<u8>(port, []).map(|_| Err(damage))
-            }
-            (outcome, _) => {
-                let findings =
-                    self.workers.iter_mut().map(|worker| std::mem::take(&mut worker.findings));
-                outcome.map(|()| Ok(findings.fold(Findings::default(), Findings::merge)))
-            }
+        let (saved_bytes, drafts) = saved.transpose()?.unzip();
+        if let Some(results) = Results::gather(self.post, sections, settings.samples, &findings)? {
+            let folder = self.folder.clone();
+            self.scribe.write(move || {
+                drafts.flatten().into_iter().flatten().rev().try_for_each(Draft::finish)?;
+                results.write(&folder)
+            })?;
         }
+        self.crew.recorder().record(Activity::Results, start_ns, Span::default());
+        let (sections, nodes, elapsed) = (sections.len(), self.nodes(slice), start.elapsed());
+        (self.observe)(Progress::Solved { slice, sections, nodes, elapsed, saved_bytes });
+        Ok(share)
     }
 
-    fn summary(
-        &self,
-        port: &mut impl Transport,
-        root: Option<(Section, Wins)>,
-        elapsed: Duration,
-    ) -> Result<Summary, Error> {
-        let mut own = Times::default();
-        self.workers.iter().for_each(|worker| own += worker.times);
-        let micros =
-            [own.input, own.compute, own.files, own.messages].map(|time| time.as_micros() as u64);
-        let micros = talk::collect(port, Collective::Sum, &micros)?;
-        let [input, compute, files, messages] =
-            [0, 1, 2, 3].map(|i| Duration::from_micros(micros[i]));
-        let traffic = &self.driver.traffic;
+    /// A checkpoint gets its name only after the results before it, and the last one goes only after that.
+    fn checkpoint(&mut self, share: &Share, timer: &mut Timer) -> Result<(), Error> {
+        let (slice, start, start_ns) = (share.slice(), self.post.now(), self.crew.recorder().now());
+        let bytes = checkpoint::write(self.post, &self.folder, self.settings.root, share)?;
+        if self.post.rank == 0 {
+            self.scribe.wait()?;
+            self.folder.commit_checkpoint(slice)?;
+            let folder = self.folder.clone();
+            self.scribe.write(move || folder.remove_checkpoints_above(slice))?;
+        }
+        let now = self.post.now();
+        timer.written([start, now], bytes / u64::from(self.post.ranks));
+        self.crew.waited_for_files(now - start);
+        self.crew.recorder().record(Activity::Checkpoint, start_ns, Span::default());
+        (self.observe)(Progress::Checkpointed { slice, bytes, elapsed: now - start });
+        Ok(())
+    }
+
+    fn summary(&mut self, start: Instant) -> Result<Summary, Error> {
+        let (last, mut root) = (self.settings.last_slice(), None);
+        if self.post.rank == 0 {
+            self.scribe.wait()?;
+            self.folder.remove_checkpoints_above(last)?;
+            let counts = pentago_files::read_counts(&self.folder.file(Entry::Counts, last))?;
+            root = counts.first().copied().filter(|_| last == self.settings.root.stones());
+        }
         let own =
-            [self.settings.threads as u64, traffic.requests, traffic.deliveries, traffic.bytes];
-        let sums = talk::collect(port, Collective::Sum, &own)?;
-        let peak = talk::collect(port, Collective::Max, &[memory::peak_bytes().unwrap_or(0)])?[0];
-        Ok(Summary {
-            root,
-            nodes: self.plan.slices.clone().map(|slice| self.nodes(slice)).sum(),
-            elapsed,
-            threads: sums[0],
-            times: Times { input, compute, files, messages },
-            requests: sums[1],
-            deliveries: sums[2],
-            sent_bytes: sums[3],
-            peak_memory_bytes: (peak > 0).then_some(peak),
-        })
-    }
-}
-
-/// Runs a closure when it is dropped, also in a panic.
-struct OnDrop<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0();
+            Effort { peak_memory_bytes: memory::peak_bytes().unwrap_or(0), ..self.crew.effort() };
+        let record = |rank: u32| -> [u64; 10] {
+            std::array::from_fn(|i| if i == 0 { rank.into() } else { own.encode()[i - 1] })
+        };
+        let mut records = self.post.exchange([(0, record(self.post.rank))])?;
+        records.sort_unstable();
+        let efforts = records.into_iter().map(|[_, effort @ ..]| Effort::decode(effort));
+        let efforts = efforts.chain((self.post.rank > 0).then_some(own)).collect();
+        let nodes = self.plan.slices.clone().map(|slice| self.nodes(slice)).sum();
+        Ok(Summary { root, nodes, elapsed: start.elapsed(), efforts })
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use fabric_transport::Shared;
-use pentago_files::Compressor;
+use pentago_files::{Activity, Compressor, Span};
 use pentago_game::{BLOCK_SIDE, CELL_SIDE, Cell, Extent, Finisher, Grid, Kernel, Node, Pass, Tile};
 
 use crate::arena::Cursor;
@@ -12,7 +12,8 @@ use crate::flow::{Flow, Source, Task};
 use crate::preflight::Restart;
 use crate::results::Findings;
 use crate::share::Place;
-use crate::{Deliveries, Error, Settings, Times};
+use crate::trace::Recorder;
+use crate::{Deliveries, Effort, Error, Settings};
 
 /// The most blocks in a line.
 pub(crate) const LINE_BLOCKS: usize = 420usize.div_ceil(BLOCK_SIDE);
@@ -27,6 +28,7 @@ struct Output {
 /// The line in hand.
 struct Job {
     line: usize,
+    start_ns: u64,
     staged_bytes: usize,
     axis: usize,
     pass: Option<Pass>,
@@ -52,15 +54,18 @@ pub(crate) struct Worker {
     block: Vec<Node>,
     /// For each output: its offers or carry, and its values if they are to be saved.
     builders: Vec<[Builder; 2]>,
-    /// For carries, and for offers.
-    cursors: [Cursor; 2],
+    /// For carries, for offers, and for carries that leave, whose segments are soon free and still warm.
+    cursors: [Cursor; 3],
     compressor: Compressor,
     pub(crate) findings: Findings,
-    pub(crate) times: Times,
+    pub(crate) times: Effort,
+    pub(crate) recorder: Recorder,
+    /// Since when the thread has had no work, and why.
+    idle: Option<(u64, Activity)>,
 }
 
 impl Worker {
-    pub(crate) fn new(settings: &Settings) -> Self {
+    pub(crate) fn new(settings: &Settings, recorder: Recorder) -> Self {
         Self {
             kernel: settings.kernel,
             packer: Packer::new(settings.kernel),
@@ -76,21 +81,38 @@ impl Worker {
             cursors: Default::default(),
             compressor: Compressor::new(settings.level),
             findings: Findings::default(),
-            times: Times::default(),
+            times: Effort { threads: 1, ..Effort::default() },
+            recorder,
+            idle: None,
         }
     }
 
     /// Works until the slice is over.
     pub(crate) fn run(&mut self, flow: &Flow<'_>) -> Result<(), Error> {
-        while self.step(flow, true)? {}
+        while self.step(flow, false)? || !flow.is_stopped() && self.step(flow, true)? {}
+        self.end_idleness();
         Ok(())
+    }
+
+    pub(crate) fn end_idleness(&mut self) {
+        if let Some((start_ns, cause)) = self.idle.take() {
+            self.recorder.record(cause, start_ns, Span::default());
+        }
     }
 
     /// Does one step of the line in hand, or of the next. Returns whether there was one.
     pub(crate) fn step(&mut self, flow: &Flow<'_>, wait: bool) -> Result<bool, Error> {
         let job =
             self.job.take().or_else(|| flow.next_task(wait).map(|task| self.begin(flow, task)));
-        let Some(mut job) = job else { return Ok(false) };
+        let Some(mut job) = job else {
+            // A wait that has come to have another cause is a new one.
+            let cause = flow.idleness();
+            if self.idle.is_none_or(|(_, before)| before != cause) {
+                self.end_idleness();
+                self.idle = Some((self.recorder.now(), cause));
+            }
+            return Ok(false);
+        };
         let (start, [computing, saving]) = (Instant::now(), job.steps);
         match (job.step.checked_sub(computing), flow.source) {
             (None, Source::File(restart)) => {
@@ -117,6 +139,15 @@ impl Worker {
             self.times.compute += start.elapsed();
         }
         if job.step == computing + saving {
+            self.recorder.record(
+                Activity::Line,
+                job.start_ns,
+                Span {
+                    line: job.line as u32,
+                    block: self.outputs[0].place.tag(),
+                    ..Span::default()
+                },
+            );
             flow.line_done(job.staged_bytes);
         } else {
             self.job = Some(job);
@@ -125,6 +156,7 @@ impl Worker {
     }
 
     fn begin(&mut self, flow: &Flow<'_>, Task { line, inputs, staged_bytes }: Task) -> Job {
+        self.end_idleness();
         let (share, head) = (flow.share, flow.share.lines[line].head);
         let layout = share.layout(head);
         let (axis, is_last_stage) =
@@ -168,6 +200,7 @@ impl Worker {
         let saving = if is_last_stage && flow.spool.is_some() { blocks } else { 0 };
         Job {
             line,
+            start_ns: self.recorder.now(),
             staged_bytes,
             axis,
             pass: flow.pass(line),
@@ -260,15 +293,14 @@ impl Worker {
             if job.is_last_stage && !flow.keeps {
                 continue;
             }
-            let packed =
-                self.cursors[usize::from(job.is_last_stage)].copy(flow.arena, built.finish())?;
             let next = Place { stage: output.place.stage + 1, ..output.place };
+            let mut copy = |cursor: usize| self.cursors[cursor].copy(flow.arena, built.finish());
             if job.is_last_stage {
-                flow.share.store(job.line, step, packed);
+                flow.share.store(job.line, step, copy(1)?);
             } else if flow.share.rank(next) == flow.rank {
-                flow.carry(next, packed)?;
+                flow.carry(next, copy(0)?)?;
             } else {
-                flow.outgoing.push((next, packed));
+                flow.outgoing.push((job.line, next, copy(2)?));
             }
         }
         Ok(())

@@ -15,6 +15,17 @@ pub struct Level(u32);
 
 impl Level {
     const FIRST_XZ: u32 = 20;
+
+    /// About how long one core takes to save a node at this level, in nanoseconds.
+    pub fn nanoseconds_a_node(self) -> u64 {
+        match self.0 {
+            0..=1 => 300,
+            2..=4 => 400,
+            5..=9 => 800,
+            20..=23 => 2000,
+            _ => 20_000,
+        }
+    }
 }
 
 impl Default for Level {

@@ -1,7 +1,7 @@
 //! A file that takes its name only when it is whole.
 
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -15,13 +15,20 @@ pub struct Draft {
     owned: bool,
 }
 
+pub(crate) const SUFFIX: &str = ".draft";
+
+pub(crate) fn name(path: &Path) -> PathBuf {
+    let mut draft = path.as_os_str().to_owned();
+    draft.push(SUFFIX);
+    draft.into()
+}
+
 impl Draft {
     fn open(path: PathBuf, owned: bool) -> Result<Self, FileError> {
-        let mut draft = path.clone().into_os_string();
-        draft.push(".draft");
+        let draft = name(&path);
         let file = File::options().write(true).create(owned).truncate(owned).open(&draft);
-        let file = file.map_err(|error| FileError::new(Path::new(&draft), error))?;
-        Ok(Self { file, path, draft: draft.into(), owned })
+        let file = file.map_err(|error| FileError::new(&draft, error))?;
+        Ok(Self { file, path, draft, owned })
     }
 
     /// Starts the file that will be `path`.
@@ -32,6 +39,18 @@ impl Draft {
     /// Opens the draft of `path` that another rank has created.
     pub fn join(path: PathBuf) -> Result<Self, FileError> {
         Self::open(path, false)
+    }
+
+    /// Writes a whole file in order, and finishes it.
+    pub fn write_whole(
+        path: PathBuf,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<(), FileError> {
+        let draft = Self::create(path)?;
+        let mut file = io::BufWriter::with_capacity(1 << 16, &draft.file);
+        draft.named(fill(&mut file).and_then(|()| file.flush()))?;
+        drop(file);
+        draft.finish()
     }
 
     fn named<T>(&self, result: io::Result<T>) -> Result<(), FileError> {

@@ -1,6 +1,7 @@
 //! An error that names its file.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 /// What is wrong with a file or folder.
@@ -9,6 +10,15 @@ use std::path::{Path, PathBuf};
 pub struct FileError {
     path: PathBuf,
     cause: String,
+}
+
+/// Opens a regular file, and returns it with its size. Opening a pipe would wait for a writer.
+pub(crate) fn open_file(path: &Path) -> Result<(File, u64), FileError> {
+    let metadata = std::fs::metadata(path).map_err(|error| FileError::new(path, error))?;
+    if !metadata.is_file() {
+        return Err(FileError::new(path, "this is not a file"));
+    }
+    Ok((File::open(path).map_err(|error| FileError::new(path, error))?, metadata.len()))
 }
 
 impl FileError {

@@ -1,49 +1,109 @@
 //! A solve's folder, and the names in it.
+//!
+//! The original's checker rejects names that it does not know, unless they start with `history`. So those
+//! of this program's own files that can outlast a solve start so.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use crate::lock::Lock;
 use crate::{Draft, FileError};
 
-/// The folder that a solve writes to.
+/// The kinds of entry that a folder has one of for each slice, or for each rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Entry {
+    /// The counts of a slice.
+    Counts,
+    /// The samples of a slice.
+    Samples,
+    /// The values of a slice.
+    Slice,
+    /// The index of a slice's blocks.
+    Index,
+    /// The folder of a slice's checkpoint.
+    Checkpoint,
+    /// The trace of a rank.
+    Trace,
+}
+
+impl Entry {
+    /// All that a solve would be sorry to lose.
+    const RESULTS: [Self; 5] =
+        [Self::Counts, Self::Samples, Self::Slice, Self::Index, Self::Checkpoint];
+
+    /// What stands before and after the number.
+    fn affixes(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Counts => ("counts-", ".npy"),
+            Self::Samples => ("sparse-", ".npy"),
+            Self::Slice => ("slice-", ".pentago"),
+            Self::Index => ("slice-", ".pentago.index"),
+            Self::Checkpoint => ("checkpoint-", ""),
+            Self::Trace => ("history-", ".trace"),
+        }
+    }
+
+    fn number(self, name: &str) -> Option<usize> {
+        let digits = name.strip_prefix(self.affixes().0)?.strip_suffix(self.affixes().1)?;
+        digits.parse().ok().filter(|number: &usize| number.to_string() == digits)
+    }
+}
+
+/// The folder of a solve.
 pub struct Folder {
     path: PathBuf,
-    /// Holds the lock, which ends with the process.
-    _lock: Option<File>,
+    _lock: Option<Lock>,
+}
+
+fn named<T>(path: &Path, result: std::io::Result<T>) -> Result<T, FileError> {
+    result.map_err(|error| FileError::new(path, error))
 }
 
 impl Folder {
-    /// A folder that another rank has claimed.
+    /// A folder to read, or one that another rank has claimed.
     pub fn join(path: &Path) -> Self {
         Self { path: path.into(), _lock: None }
     }
 
-    /// Makes the folder if need be, and checks that it is writable, holds no results, and is no
-    /// other solve's.
-    pub fn claim(path: &Path) -> Result<Self, FileError> {
-        let error = |cause: &dyn std::fmt::Display| FileError::new(path, cause);
+    /// Makes the folder if need be, and checks that it is writable and no other job's. It may hold
+    /// results only if it is to `resume`. The drafts of a dead job are removed.
+    pub fn claim(path: &Path, resume: bool) -> Result<Self, FileError> {
         if path.is_file() {
-            return Err(error(&"this is a file, and results need a folder"));
+            return Err(FileError::new(path, "this is a file, and results need a folder"));
         }
-        let lock =
-            fs::create_dir_all(path).and_then(|()| File::open(path)).map_err(|e| error(&e))?;
-        // Some network file systems have no locks, and that is no reason to refuse them.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(error(&"another solve is writing to this folder"));
+        named(path, fs::create_dir_all(path))?;
+        let folder = Self { path: path.into(), _lock: Some(Lock::take(path)?) };
+        let (names, is_result) = (folder.names()?, |name: &str| {
+            Entry::RESULTS.iter().any(|entry| entry.number(name).is_some())
+        });
+        if let Some(name) = names.iter().find(|name| !resume && is_result(name)) {
+            let cause = format!(
+                "the folder already holds results, such as {name}: choose another, or give --resume"
+            );
+            return Err(FileError::new(path, cause));
         }
-        for entry in fs::read_dir(path).map_err(|e| error(&e))? {
-            let name = entry.map_err(|e| error(&e))?.file_name().to_string_lossy().into_owned();
-            let is_ours =
-                ["counts-", "sparse-", "slice-"].iter().any(|start| name.starts_with(start));
-            if is_ours && [".npy", ".pentago", ".index"].iter().any(|end| name.ends_with(end)) {
-                return Err(error(&format!(
-                    "the folder already holds results, such as {name}: choose another"
-                )));
-            }
+        for name in names
+            .iter()
+            .filter(|name| name.strip_suffix(crate::draft::SUFFIX).is_some_and(is_result))
+        {
+            let draft = path.join(name);
+            named(
+                &draft,
+                if draft.is_dir() { fs::remove_dir_all(&draft) } else { fs::remove_file(&draft) },
+            )?;
         }
-        let folder = Self { path: path.into(), _lock: Some(lock) };
-        Draft::create(folder.counts(35))?.write(0, b"a test of the disk")?;
+        Draft::create(folder.file(Entry::Counts, 35))?.write(0, b"a test of the disk")?;
         Ok(folder)
+    }
+
+    fn names(&self) -> Result<Vec<String>, FileError> {
+        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        named(
+            &self.path,
+            fs::read_dir(&self.path)
+                .and_then(|entries| entries.map(|entry| entry.map(name)).collect()),
+        )
     }
 
     /// The folder itself.
@@ -51,23 +111,54 @@ impl Folder {
         &self.path
     }
 
-    /// The counts of a slice.
-    pub fn counts(&self, slice: usize) -> PathBuf {
-        self.path.join(format!("counts-{slice}.npy"))
+    /// The entry of a slice, or of a rank.
+    pub fn file(&self, entry: Entry, number: usize) -> PathBuf {
+        let (before, after) = entry.affixes();
+        self.path.join(format!("{before}{number}{after}"))
     }
 
-    /// The samples of a slice.
-    pub fn samples(&self, slice: usize) -> PathBuf {
-        self.path.join(format!("sparse-{slice}.npy"))
+    /// What that entry is called until it is whole.
+    pub fn draft(&self, entry: Entry, number: usize) -> PathBuf {
+        crate::draft::name(&self.file(entry, number))
     }
 
-    /// The values of a slice.
-    pub fn slice(&self, slice: usize) -> PathBuf {
-        self.path.join(format!("slice-{slice}.pentago"))
+    /// The numbers that the folder has an entry for, rising.
+    pub fn list(&self, entry: Entry) -> Result<Vec<usize>, FileError> {
+        let mut numbers: Vec<_> =
+            self.names()?.iter().filter_map(|name| entry.number(name)).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
     }
 
-    /// The index of a slice's blocks.
-    pub fn index(&self, slice: usize) -> PathBuf {
-        self.path.join(format!("slice-{slice}.pentago.index"))
+    /// A part of a slice's checkpoint.
+    pub fn part(&self, slice: usize, part: u32) -> PathBuf {
+        self.file(Entry::Checkpoint, slice).join(format!("part-{part}"))
+    }
+
+    /// Where that part is written. This makes the checkpoint's draft, if no rank has yet.
+    pub fn draft_part(&self, slice: usize, part: u32) -> Result<PathBuf, FileError> {
+        let draft = self.draft(Entry::Checkpoint, slice);
+        named(&draft, fs::create_dir_all(&draft)).map(|()| draft.join(format!("part-{part}")))
+    }
+
+    /// Gives a checkpoint its name, once its parts and all that was named before are on disk.
+    pub fn commit_checkpoint(&self, slice: usize) -> Result<(), FileError> {
+        let sync = |path: &Path| named(path, File::open(path).and_then(|folder| folder.sync_all()));
+        let (draft, path) =
+            (self.draft(Entry::Checkpoint, slice), self.file(Entry::Checkpoint, slice));
+        sync(&draft).and_then(|()| sync(&self.path))?;
+        named(&path, fs::rename(&draft, &path)).and_then(|()| sync(&self.path))
+    }
+
+    /// Removes the checkpoints of higher slices than this, whose own results must be whole.
+    pub fn remove_checkpoints_above(&self, slice: usize) -> Result<(), FileError> {
+        for old in self.list(Entry::Checkpoint)?.into_iter().filter(|&old| old > slice) {
+            let (draft, path) =
+                (self.draft(Entry::Checkpoint, old), self.file(Entry::Checkpoint, old));
+            named(&self.path, File::open(&self.path).and_then(|folder| folder.sync_all()))?;
+            // Half of one must never stand under its name.
+            named(&path, fs::rename(&path, &draft).and_then(|()| fs::remove_dir_all(&draft)))?;
+        }
+        Ok(())
     }
 }

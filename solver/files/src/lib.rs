@@ -1,4 +1,5 @@
-//! The files of a solve, in the formats of Geoffrey Irving's original solver.
+//! The files of a solve, in the formats of Geoffrey Irving's original solver, and this
+//! solver's own checkpoints and traces.
 //!
 //! Every file is written as a [`Draft`], and gets its name only when it is whole. The reader trusts no
 //! size that it can work out for itself.
@@ -15,21 +16,29 @@
 #[cfg(target_endian = "big")]
 compile_error!("nodes are read and written as little-endian words");
 
+mod checkpoint;
 mod compression;
 mod draft;
 mod error;
 mod filter;
 mod folder;
 mod layout;
+mod lock;
+mod lookup;
 mod npy;
 mod reader;
+mod trace;
 
+pub use checkpoint::{PartHead, PartReader, PartWriter};
 pub use compression::{Compressor, Level};
 pub use draft::Draft;
 pub use error::FileError;
-pub use folder::Folder;
+use error::open_file;
+pub use folder::{Entry, Folder};
 pub use layout::{
     Blob, index_entries, index_head, section_header, section_header_offset, slice_head,
 };
-pub use npy::{Sample, write_counts, write_samples};
+pub use lookup::{Lookup, LookupError};
+pub use npy::{Sample, read_counts, read_samples, write_counts, write_samples};
 pub use reader::SliceFile;
+pub use trace::{Activity, Span, Trace, TraceWriter};

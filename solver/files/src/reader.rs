@@ -9,7 +9,8 @@ use bytemuck::Pod;
 use pentago_game::{Node, Section};
 
 use crate::layout::{
-    SECTION_MAGIC, SLICE_MAGIC, SectionHeader, SliceHead, VERSION, section_header_offset,
+    SECTION_MAGIC, SLICE_MAGIC, SectionHeader, SliceHead, VERSION, index_entries,
+    section_header_offset,
 };
 use crate::{Blob, FileError, compression, filter};
 
@@ -28,19 +29,8 @@ pub struct SliceFile {
 impl SliceFile {
     /// Opens a file, and checks its headers.
     pub fn open(path: &Path) -> Result<Self, FileError> {
-        // Opening a pipe would wait for a writer.
-        let metadata = std::fs::metadata(path).map_err(|error| FileError::new(path, error))?;
-        if !metadata.is_file() {
-            return Err(FileError::new(path, "this is not a file: name a `slice-N.pentago`"));
-        }
-        let file = File::open(path).map_err(|error| FileError::new(path, error))?;
-        let mut this = Self {
-            path: path.into(),
-            file,
-            bytes: metadata.len(),
-            sections: vec![],
-            headers: vec![],
-        };
+        let (file, bytes) = crate::open_file(path)?;
+        let mut this = Self { path: path.into(), file, bytes, sections: vec![], headers: vec![] };
         this.headers = match this.read::<[u8; 20]>(0, 1).map(|magic| magic[0]) {
             Ok(SECTION_MAGIC) => this.read(0, 1)?,
             Ok(SLICE_MAGIC) => {
@@ -54,7 +44,12 @@ impl SliceFile {
                 {
                     return Err(this.error("its header is damaged"));
                 }
-                this.read(section_header_offset(0), sections as usize)?
+                let headers: Vec<SectionHeader> =
+                    this.read(section_header_offset(0), sections as usize)?;
+                if headers.iter().any(|header| header.version == 2) {
+                    return Err(this.error("a header is damaged"));
+                }
+                headers
             }
             _ => return Err(this.error("this is not a pentago slice file")),
         };
@@ -141,6 +136,31 @@ impl SliceFile {
         Ok(blobs)
     }
 
+    /// Where one block lies, by an index file if there is one. That spares reading the section's whole index.
+    pub(crate) fn find(
+        &self,
+        index: &Path,
+        position: usize,
+        block: usize,
+    ) -> Result<Blob, FileError> {
+        if !index.exists() {
+            return Ok(self.index(position)?[block]);
+        }
+        let before: usize =
+            self.sections[..position].iter().map(|section| section.blocks().count()).sum();
+        let (mut entry, blocks) = ([0; 12], self.sections[position].blocks());
+        let read = crate::open_file(index)?
+            .0
+            .read_exact_at(&mut entry, index_entries((before + block) as u64, &[]).0);
+        read.map_err(|error| FileError::new(index, error))?;
+        let (offset, stream_bytes) = (
+            bytemuck::pod_read_unaligned(&entry[..8]),
+            bytemuck::pod_read_unaligned::<u32>(&entry[8..]).into(),
+        );
+        let plain_bytes = (blocks.extent(blocks.piece(block)).nodes() * size_of::<Node>()) as u64;
+        Ok(Blob { plain_bytes, stream_bytes, offset })
+    }
+
     /// Fills `values` with a block of the section at `position`: black's wins, and white's.
     pub fn read_block(
         &self,
@@ -152,7 +172,14 @@ impl SliceFile {
         if self.headers[position].filter == 1 {
             values.iter_mut().for_each(|node| *node = filter::uninterleave(*node));
         }
-        Ok(())
+        // No checksum covers the header's filter, but the wrong one makes both sides win.
+        match values.iter().all(Node::is_disjoint) {
+            true => Ok(()),
+            false => {
+                Err(self
+                    .error(format!("the block at byte {} or its header is damaged", blob.offset)))
+            }
+        }
     }
 }
 
@@ -163,7 +190,14 @@ mod tests {
 
     fn values() -> Vec<Node> {
         let mut random = fastrand::Rng::with_seed(1);
-        (0..18).map(|_| Node([[0; 4]; 2].map(|set| set.map(|_| random.u64(..) & 0xf0f0)))).collect()
+        (0..18)
+            .map(|_| {
+                Node(
+                    [0xf0f0, 0x0f00_0f0f_0000_0f0f]
+                        .map(|mask| [0; 4].map(|_| random.u64(..) & mask)),
+                )
+            })
+            .collect()
     }
 
     /// A file of section 11000000, whose 18 nodes make three blocks.
@@ -233,12 +267,9 @@ mod tests {
 
     #[test]
     fn a_flipped_bit_never_changes_the_nodes_silently() {
-        // Nothing in the format guards the lowest bit of the filter.
-        let filter_at =
-            section_header_offset(0) as usize + std::mem::offset_of!(SectionHeader, filter);
         for level in ["6", "26"] {
             let bytes = file(level, false, 3, 1);
-            for at in (0..bytes.len()).filter(|&at| at != filter_at) {
+            for at in 0..bytes.len() {
                 let mut damaged = bytes.clone();
                 damaged[at] ^= 1 << (at % 8);
                 assert!(

@@ -16,16 +16,20 @@
 //! ```
 
 mod axis;
+mod board;
 mod cell;
 mod extent;
 mod kernel;
 mod node;
 mod quadrant;
+mod search;
 mod section;
 mod symmetry;
 
+pub use board::{Board, BoardError, Location, Move};
 pub use cell::Cell;
 pub use extent::{BLOCK_SIDE, CELL_NODES, CELL_SIDE, Extent, Grid};
 pub use kernel::{Finisher, Isa, Kernel, PACK_SLACK_BYTES, Pass, Tile, max_packed_bytes};
 pub use node::{Node, Wins};
+pub use search::Search;
 pub use section::{Section, SectionError};

@@ -11,6 +11,13 @@ use bytemuck::{Pod, Zeroable};
 #[repr(C, align(64))]
 pub struct Node(pub [[u64; 4]; 2]);
 
+impl Node {
+    /// Whether no board is in both sets, as in every node of values.
+    pub fn is_disjoint(&self) -> bool {
+        self.0[0].iter().zip(self.0[1]).all(|(black, white)| black & white == 0)
+    }
+}
+
 /// How many distinct boards each side wins with perfect play.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wins {

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use crate::axis::{self, Entry};
 use crate::extent::{BLOCK_SIDE, Extent, Grid};
 use crate::symmetry::Symmetry;
+use crate::{Node, Wins};
 
 /// The numbers of black and white stones in each quadrant, written as eight digits.
 ///
@@ -95,6 +96,21 @@ impl Section {
     pub fn positions(self) -> u64 {
         let boards = |q| self.axis(q).iter().map(|entry| 4 >> entry.log_repeats).sum::<u64>();
         (0..4).map(boards).product()
+    }
+
+    /// The distinct boards that each side wins among the `values` of `extent`.
+    pub fn count(self, extent: Extent, values: &[Node]) -> Wins {
+        let (axes, mut wins): ([_; 4], _) = (from_fn(|q| self.axis(q)), Wins::default());
+        for (row, at) in values.chunks(extent.len[3]).zip(extent.rows()) {
+            let log_repeats: u8 = (0..3).map(|q| axes[q][at[q]].log_repeats).sum();
+            for (node, entry) in row.iter().zip(&axes[3][at[3]..]) {
+                let bits = |set: [u64; 4]| set.map(u64::count_ones).iter().sum::<u32>();
+                let [black, white] =
+                    node.0.map(|set| u64::from(bits(set) >> (log_repeats + entry.log_repeats)));
+                wins += Wins { black, white };
+            }
+        }
+        wins
     }
 
     /// The section cut into blocks.

@@ -1,6 +1,7 @@
 //! The eight ways to turn and mirror the whole board.
 
 use crate::axis::{Entry, Place};
+use crate::quadrant::Quadrant;
 
 /// An optional mirror, (x, y) → (5−y, 5−x), and then left turns of the whole board.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +32,12 @@ impl Symmetry {
     pub(crate) fn place(self, q: usize) -> usize {
         let mirrored = if self.mirrors() { [3, 1, 2, 0][q] } else { q };
         (0..self.turns()).fold(mirrored, |q, _| [2, 0, 3, 1][q])
+    }
+
+    /// A quadrant's stones in the board's image.
+    pub(crate) fn apply(self, quadrant: Quadrant) -> Quadrant {
+        if self.mirrors() { quadrant.mirrored() } else { quadrant }.turns()
+            [usize::from(self.turns())]
     }
 
     /// The entry that stands for `axis[index]` in the image, and the shift that is still due along

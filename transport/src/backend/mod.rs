@@ -93,6 +93,21 @@ impl Completion {
         Self::received(op, 0, 0)
     }
 
+    /// Copies the parts of a message into the receive that it has matched, as far as they fit.
+    ///
+    /// # Safety
+    /// The receive is pending.
+    pub unsafe fn land<R>(parts: &[&[u8]], tag: u32, (post, span): (Post, Span<R>)) -> Self {
+        let mut len = 0;
+        for part in parts {
+            let fits = part.len().min(span.len - len);
+            // SAFETY: a pending receive's buffer is the back end's to write, and this stays within it.
+            unsafe { span.start.add(len).copy_from_nonoverlapping(part.as_ptr(), fits) };
+            len += fits;
+        }
+        Self::received(post.op, tag, len)
+    }
+
     /// A receive of one message has ended.
     pub fn received(op: u32, tag: u32, len: usize) -> Self {
         Self { op, tag, offset: 0, len, last: true }

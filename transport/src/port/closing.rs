@@ -28,7 +28,8 @@ pub(super) struct Closing {
 impl Closing {
     #[inline(always)]
     fn is_counted(kind: Kind) -> u64 {
-        (!matches!(kind, Kind::Up | Kind::Down | Kind::Bye)).into()
+        (!matches!(kind, Kind::Up | Kind::Down | Kind::Bye | Kind::QuietPing | Kind::QuietPong))
+            .into()
     }
 
     #[inline(always)]
@@ -57,7 +58,9 @@ impl<B: Backend> Port<B> {
     fn wait_for_event(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
         let polled = self.next_event(timeout).map(drop);
         // Whether a failure is final is for the caller to say.
-        self.failure = None;
+        if self.failure.take().is_some() {
+            self.link.yield_now();
+        }
         polled
     }
 
@@ -88,12 +91,15 @@ impl<B: Backend> Port<B> {
             }
         }
 
-        // From here on, a peer that already has the result may hang up, and that is no failure.
+        // From here on, a peer that already has the result may hang up, and that is no failure
+        // as long as the result comes here too.
         self.guarded(Self::start_counting)?;
-        let start = self.link.now();
+        let mut first_fault = None;
         while self.phase.state != State::Ended {
-            if let Err(fault) = self.wait_for_event(Some(STEP))
-                && self.link.now() - start > LINGER
+            if let Err(fault) = self.wait_for_event(Some(STEP.max(self.config.spin) * 100)) {
+                first_fault.get_or_insert((fault, self.link.now()));
+            }
+            if let Some((fault, _)) = first_fault.take_if(|(_, at)| self.link.now() - *at > LINGER)
             {
                 return Err(fault);
             }

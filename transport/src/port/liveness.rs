@@ -54,7 +54,11 @@ impl<B: Backend> Port<B> {
         text: &[u8],
     ) -> Result<(), Fault> {
         match record.kind {
-            Kind::Ping if self.closing.is_quiet() => {}
+            Kind::QuietPing => self.tell(peer, Record::new(Kind::QuietPong))?,
+            Kind::Ping if self.closing.is_quiet() => {
+                self.tell(peer, Record::new(Kind::QuietPong))?
+            }
+            Kind::QuietPong => self.peers.get(peer).pinged = false,
             Kind::Ping => self.tell(peer, Record { kind: Kind::Pong, ..*record })?,
             Kind::Pong if record.id == 0 => self.peers.get(peer).pinged = false,
             Kind::Pong => {
@@ -98,9 +102,10 @@ impl<B: Backend> Port<B> {
                 let cause = format!("it has not answered for {:.1?}", self.config.peer_timeout);
                 return Err(Fault { peer: Some(peer), cause });
             }
-            if state.silent_ticks >= TICKS_TO_PING && !state.pinged && !self.closing.is_quiet() {
+            if state.silent_ticks >= TICKS_TO_PING && !state.pinged {
                 state.pinged = true;
-                self.tell(peer, Record::new(Kind::Ping))?;
+                let kind = if self.closing.is_quiet() { Kind::QuietPing } else { Kind::Ping };
+                self.tell(peer, Record::new(kind))?;
             }
         }
         Ok(())

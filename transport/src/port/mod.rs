@@ -201,7 +201,9 @@ impl<B: Backend> Port<B> {
             Kind::Grant | Kind::Decline => self.handle_grant(peer, &record),
             Kind::Credit => self.handle_credit(peer, record.size),
             Kind::Acknowledge => self.handle_acknowledgement(peer, record.tag),
-            Kind::Ping | Kind::Pong | Kind::Abort => self.handle_watch(peer, &record, payload),
+            Kind::Ping | Kind::Pong | Kind::QuietPing | Kind::QuietPong | Kind::Abort => {
+                self.handle_watch(peer, &record, payload)
+            }
             Kind::Up | Kind::Down => {
                 let tree =
                     if record.id == PHASE_TREE { &mut self.phase.tree } else { &mut self.tree };

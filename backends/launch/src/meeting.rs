@@ -1,0 +1,90 @@
+//! How ranks swap their cards: through the launcher's directory, or all at once through the program.
+
+use fabric_transport::Error;
+
+use crate::job::Table;
+use crate::{Job, Place, disagreement};
+
+/// Takes this rank's bytes, and returns every rank's, in order.
+pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>, String>;
+
+/// The card of a rank that has failed starts so, and goes on with the cause.
+const FAILED: char = '!';
+
+/// The start of a job, until its ranks have each other's addresses.
+pub struct Meeting<'a> {
+    /// The job. It knows no address before [`meet`](Self::meet).
+    pub job: Job,
+    /// Until it has been used.
+    all_gather: Option<AllGather<'a>>,
+}
+
+impl From<Job> for Meeting<'_> {
+    fn from(job: Job) -> Self {
+        Self { job, all_gather: None }
+    }
+}
+
+fn gather(all_gather: AllGather<'_>, rank: u32, own: &str) -> Result<Vec<String>, Error> {
+    let failed = |cause| Error::Config(format!("the exchange of addresses has failed: {cause}"));
+    let all = all_gather(own.as_bytes()).map_err(failed)?;
+    if all.get(rank as usize).is_none_or(|back| back != own.as_bytes()) {
+        return Err(failed(format!(
+            "it did not return the bytes of rank {rank} at position {rank}"
+        )));
+    }
+    Ok(all.iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect())
+}
+
+impl<'a> Meeting<'a> {
+    /// A meeting with no launcher. A first exchange tells which ranks share a node.
+    pub fn by_gathering(rank: u32, all_gather: AllGather<'a>) -> Result<Self, Error> {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let hosts = gather(all_gather, rank, &host)?;
+        let here = |hosts: &[String]| hosts.iter().filter(|&other| *other == host).count() as u32;
+        let (rank_on_node, ranks_on_node) = (here(&hosts[..rank as usize]), here(&hosts));
+        let place = Place { rank, ranks: hosts.len() as u32, rank_on_node, ranks_on_node };
+        Ok(Self { job: Job::new(place, Table(Vec::new())), all_gather: Some(all_gather) })
+    }
+
+    /// Publishes the addresses of this rank's ports, and waits until all ranks agree on `terms`.
+    pub fn meet(&mut self, terms: &str, addresses: &[Vec<u8>]) -> Result<(), Error> {
+        let fields = [terms.as_bytes()].into_iter().chain(addresses.iter().map(Vec::as_slice));
+        let card = fields.map(hex::encode).collect::<Vec<_>>().join("-");
+        let (job, Place { rank: me, ranks, .. }) = (&self.job, self.job.place);
+        let unmet = |cause| Error::Config(format!("{cause}. Do all ranks run the same back end?"));
+        let others = if let Some(all_gather) = self.all_gather.take() {
+            let cards = gather(all_gather, me, &card)?;
+            let failure =
+                (0..).zip(&cards).find_map(|(rank, card)| Some((rank, card.strip_prefix(FAILED)?)));
+            if let Some((rank, cause)) = failure {
+                return Err(Error::Config(format!("rank {rank} cannot start: {cause}")));
+            }
+            *job.directory() = Box::new(Table(cards));
+            0..ranks
+        } else {
+            job.directory().publish(&card).map_err(Error::Fabric)?;
+            job.directory().fence().map_err(unmet)?;
+            // If every rank agrees with the next, all agree, and no rank is asked by everyone.
+            (me + 1) % ranks..(me + 1) % ranks + 1
+        };
+        for other in others {
+            let theirs = job.field(other, 0).map_err(unmet)?;
+            if let Some(cause) =
+                disagreement((me, terms), (other, &String::from_utf8_lossy(&theirs)))
+            {
+                return Err(Error::Config(cause));
+            }
+        }
+        job.directory().fence().map_err(Error::Config)
+    }
+
+    /// Releases the ranks that wait to meet this one, which has failed.
+    pub fn abort(&mut self, cause: &str) {
+        match self.all_gather.take() {
+            // The failure at hand is the one to report.
+            Some(all_gather) => _ = all_gather(format!("{FAILED}{cause}").as_bytes()),
+            None => self.job.directory().abort(cause),
+        }
+    }
+}

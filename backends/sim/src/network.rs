@@ -1,0 +1,271 @@
+//! Messages on their way, the mischief that they meet, and whose turn is next. Times are in nanoseconds.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use fabric_transport::backend::{Channel, Post};
+use fastrand::Rng;
+
+/// A simulated run. Start from [`Simulation::new`] and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Simulation {
+    /// Decides everything: how much the network reorders, delays and refuses, how slow first contact is,
+    /// which ports are slow, and who runs next. The same build replays the same run from it.
+    pub seed: u64,
+    /// Makes the network fast and fair instead. Default: no.
+    pub calm: bool,
+    /// A rank that dies without a word, and when. Default: none.
+    pub kill: Option<(u32, Duration)>,
+    /// The number, counting from 0 over the whole job, of a message that has one bit flipped. Default: none.
+    pub flip: Option<u64>,
+    /// Ports that are still running after this much virtual time fail as deadlocked. Default: 10 minutes.
+    pub time_limit: Duration,
+}
+
+impl Simulation {
+    /// A run in which no rank dies, and no message is damaged.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, calm: false, kill: None, flip: None, time_limit: Duration::from_secs(600) }
+    }
+}
+
+/// What a simulated run came to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The virtual time until the last port ended.
+    pub elapsed: Duration,
+    /// The packets and payloads that were sent, the protocol's own included.
+    pub messages: u64,
+    /// The most bytes that were on their way to one port unasked.
+    pub most_unasked_bytes: usize,
+    /// A hash of when each message left, between whom, and how long it was.
+    pub digest: u64,
+}
+
+/// How a seed makes the network behave. Each seed takes its own mix, so that extremes meet.
+pub(crate) struct Weather {
+    latency: u64,
+    /// One message in 16 takes up to this much longer.
+    straggle: u64,
+    first_contact: u64,
+    /// In 256ths: posts that are refused, and packets whose send completes later.
+    refusals: u8,
+    lingering: u8,
+    pub(crate) wakes: bool,
+    pub(crate) most_unexpected: Option<usize>,
+}
+
+pub(crate) enum Message {
+    Data {
+        from: u32,
+        post: Post,
+        bytes: Vec<u8>,
+    },
+    /// A send of the receiving port has ended.
+    Sent(u32),
+}
+
+#[derive(Default)]
+struct Port {
+    /// By time of arrival, and then of sending.
+    mail: BTreeMap<(u64, u64), Message>,
+    /// When the way to each peer opens.
+    contacts: HashMap<u32, u64>,
+    poll_cost: u64,
+    /// When the port runs next.
+    turn: Option<u64>,
+    asleep: bool,
+    rung: bool,
+    /// Packets that were sent here and have met no buffer, and their bytes.
+    unasked: (usize, usize),
+}
+
+pub(crate) struct Network {
+    simulation: Simulation,
+    pub(crate) weather: Weather,
+    ports_a_rank: u32,
+    ports: Vec<Port>,
+    /// Each port's turn, among turns that were moved since.
+    turns: BinaryHeap<Reverse<(u64, u32)>>,
+    now: u64,
+    random: Rng,
+    mailed: u64,
+    statistics: Statistics,
+    digest: DefaultHasher,
+}
+
+/// Up to `most`, with every order of magnitude alike.
+fn any_scale(random: &mut Rng, most: u64) -> u64 {
+    most >> random.u32(..=most.ilog2())
+}
+
+impl Network {
+    pub(crate) fn new(simulation: &Simulation, ranks: u32, ports_a_rank: u32) -> Self {
+        let (mut random, count, wild) =
+            (Rng::with_seed(simulation.seed), ranks * ports_a_rank, !simulation.calm);
+        let mut up_to = |most| if wild { any_scale(&mut random, most) } else { 1 };
+        let weather = Weather {
+            latency: 500 + up_to(100_000),
+            straggle: up_to(10_000_000),
+            first_contact: up_to(50_000_000),
+            refusals: up_to(160) as u8 - 1,
+            lingering: (up_to(256) - 1) as u8,
+            wakes: up_to(2) == 1,
+            most_unexpected: (up_to(2) == 2).then(|| count as usize * (4 + up_to(32) as usize)),
+        };
+        let slowest = up_to(2_000_000);
+        let port = |_| Port {
+            poll_cost: 200 + if random.u8(..4) == 0 { slowest } else { 0 },
+            turn: Some(0),
+            ..Port::default()
+        };
+        Self {
+            simulation: simulation.clone(),
+            weather,
+            ports_a_rank,
+            ports: (0..count).map(port).collect(),
+            turns: (0..count).map(|port| Reverse((0, port))).collect(),
+            now: 0,
+            random,
+            mailed: 0,
+            statistics: Statistics::default(),
+            digest: DefaultHasher::new(),
+        }
+    }
+
+    pub(crate) fn now(&self) -> Duration {
+        Duration::from_nanos(self.now)
+    }
+
+    pub(crate) fn statistics(&self) -> Statistics {
+        Statistics { elapsed: self.now(), digest: self.digest.finish(), ..self.statistics }
+    }
+
+    /// Fails if the port is dead, or the time is up.
+    pub(crate) fn check(&self, me: u32) -> Result<(), String> {
+        let Simulation { seed, kill, time_limit, .. } = self.simulation;
+        if kill.is_some_and(|(rank, at)| rank == me / self.ports_a_rank && at <= self.now()) {
+            Err("the simulation has killed this rank".into())
+        } else if self.now() > time_limit {
+            Err(format!(
+                "seed {seed} is deadlocked: it still runs after {time_limit:?} of virtual time"
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn refuses(&mut self) -> bool {
+        self.random.u8(..) < self.weather.refusals
+    }
+
+    /// Sends bytes, and returns whether a completion follows. That of a payload waits for its receive.
+    pub(crate) fn send(
+        &mut self,
+        from: u32,
+        post: Post,
+        mut bytes: Vec<u8>,
+    ) -> Result<bool, String> {
+        let (to, is_packet) = (post.peer.unwrap_or(from), post.channel == Channel::Packet);
+        if self.simulation.flip == Some(self.statistics.messages) && !bytes.is_empty() {
+            let bit = self.random.usize(..8 * bytes.len());
+            bytes[bit / 8] ^= 1 << (bit % 8);
+        }
+        self.statistics.messages += 1;
+        (self.now, from, to, bytes.len()).hash(&mut self.digest);
+        if is_packet {
+            let (packets, unasked_bytes) = &mut self.ports[to as usize].unasked;
+            (*packets, *unasked_bytes) = (*packets + 1, *unasked_bytes + bytes.len());
+            self.statistics.most_unasked_bytes =
+                self.statistics.most_unasked_bytes.max(*unasked_bytes);
+            if self.weather.most_unexpected.is_some_and(|most| *packets > most) {
+                return Err(format!("port {to} was sent more packets than its fabric holds"));
+            }
+        }
+        let opening = self.now + self.random.u64(..=self.weather.first_contact);
+        let start = self.now.max(*self.ports[from as usize].contacts.entry(to).or_insert(opening));
+        // A byte takes a tenth of a nanosecond.
+        self.mail(to, start + bytes.len() as u64 / 10, Message::Data { from, post, bytes });
+        let lingers = is_packet && self.random.u8(..) < self.weather.lingering;
+        if lingers {
+            self.mail(from, start, Message::Sent(post.op));
+        }
+        Ok(lingers || !is_packet)
+    }
+
+    fn mail(&mut self, to: u32, start: u64, message: Message) {
+        let Weather { latency, straggle, .. } = self.weather;
+        let late = if self.random.u8(..16) == 0 { self.random.u64(..=straggle) } else { 0 };
+        let arrival = start + self.random.u64(latency..=2 * latency) + late;
+        self.mailed += 1;
+        self.ports[to as usize].mail.insert((arrival, self.mailed), message);
+        if self.weather.wakes {
+            self.rouse(to, arrival);
+        }
+    }
+
+    /// The next message that has reached `me`.
+    pub(crate) fn arrival(&mut self, me: u32) -> Option<Message> {
+        let first = self.ports[me as usize].mail.first_entry()?;
+        (first.key().0 <= self.now).then(|| first.remove())
+    }
+
+    /// A message has met its buffer at `me`.
+    pub(crate) fn landed(&mut self, me: u32, from: u32, post: Post, len: usize) {
+        let (packets, bytes) = &mut self.ports[me as usize].unasked;
+        match post.channel {
+            Channel::Packet => (*packets, *bytes) = (*packets - 1, *bytes - len),
+            _ => self.mail(from, self.now, Message::Sent(post.op)),
+        }
+    }
+
+    fn schedule(&mut self, port: u32, turn: u64) {
+        self.ports[port as usize].turn = Some(turn);
+        self.turns.push(Reverse((turn, port)));
+    }
+
+    fn rouse(&mut self, port: u32, at: u64) {
+        let Port { asleep, turn, .. } = self.ports[port as usize];
+        if asleep && turn.is_some_and(|turn| at < turn) {
+            self.schedule(port, at);
+        }
+    }
+
+    pub(crate) fn ring(&mut self, port: u32) {
+        self.ports[port as usize].rung = true;
+        self.rouse(port, self.now);
+    }
+
+    /// Gives `me` its next turn: after a poll, or after a sleep of up to `sleep`.
+    pub(crate) fn pause(&mut self, me: u32, sleep: Option<Duration>) {
+        let port = &mut self.ports[me as usize];
+        let sleep = sleep.filter(|_| !std::mem::take(&mut port.rung));
+        let mail =
+            port.mail.keys().next().filter(|_| self.weather.wakes).map_or(u64::MAX, |key| key.0);
+        port.asleep = sleep.is_some();
+        let turn = match sleep {
+            Some(sleep) => mail.clamp(self.now, self.now + sleep.as_nanos() as u64),
+            None => self.now + self.random.u64(1..=port.poll_cost),
+        };
+        self.schedule(me, turn);
+    }
+
+    pub(crate) fn skip(&mut self) {
+        self.now += 1_000_000;
+    }
+
+    /// Moves the clock on to the next turn, and returns its port.
+    pub(crate) fn next_turn(&mut self) -> Option<u32> {
+        loop {
+            let Reverse((at, port)) = self.turns.pop()?;
+            if self.ports[port as usize].turn.take_if(|turn| *turn == at).is_some() {
+                self.now = self.now.max(at);
+                return Some(port);
+            }
+        }
+    }
+}

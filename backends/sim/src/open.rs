@@ -1,0 +1,31 @@
+//! Making the endpoints of a job.
+
+use std::sync::Arc;
+
+use fabric_transport::backend::Capabilities;
+use fabric_transport::{Config, Error, Strategy};
+
+use crate::network::Network;
+use crate::{Endpoint, Simulation, World};
+
+/// The strategies of this back end, the default first.
+pub const STRATEGIES: &[Strategy] = &[Strategy::Announce, Strategy::Wildcard];
+
+/// Every port of `ranks` ranks, by rank and then port, and the world that runs them.
+pub fn open(
+    ranks: u32,
+    config: &Config,
+    simulation: &Simulation,
+) -> Result<(Vec<Endpoint>, Arc<World>), Error> {
+    let strategy = config.strategy("the simulated back end", STRATEGIES)?;
+    let network = Network::new(simulation, ranks, config.ports);
+    let (wakes, most_unexpected) = (network.weather.wakes, network.weather.most_unexpected);
+    let world = Arc::new(World::new(network));
+    let endpoint = |me| {
+        let names = ["a simulation".into(), format!("seed {}", simulation.seed)];
+        let rank = Capabilities::new([me / config.ports, ranks, 1], "sim", names, strategy);
+        let capabilities = Capabilities { port: me % config.ports, wakes, most_unexpected, ..rank };
+        Endpoint::new(me, capabilities, world.clone())
+    };
+    Ok(((0..ranks * config.ports).map(endpoint).collect(), world))
+}

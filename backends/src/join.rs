@@ -1,0 +1,77 @@
+//! Ports for processes that are already running, and have their own means to talk.
+
+use std::fmt::Display;
+
+use fabric_launch::{AllGather, Meeting, Place};
+use fabric_transport::{Config, Error};
+
+use crate::any::Inner;
+use crate::{AnyPort, Backend, Options};
+
+/// Opens this process's ports as rank `rank` of a job that no launcher knows of.
+///
+/// `all_gather` is the program's own exchange: it takes this rank's bytes, and returns every rank's, in
+/// order. All ranks call it together, twice. Several ranks need libfabric or UCX.
+///
+/// [`close`](crate::Transport::close) each port at the end: one that is only dropped fails the others.
+///
+/// ```
+/// use fabric_backends::{Error, Options, Transport, join};
+///
+/// let mut ports = join(&Options::default(), 0, |own| Ok::<_, Error>(vec![own.to_vec()]))?;
+/// assert_eq!(ports[0].info().ranks, 1);
+/// ports[0].close()?;
+/// # Ok::<(), Error>(())
+/// ```
+pub fn join<E: Display>(
+    options: &Options,
+    rank: u32,
+    mut all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>, E>,
+) -> Result<Vec<AnyPort>, Error> {
+    let refusal = "the mpi back end needs a communicator: call `join_mpi`, or choose ofi or ucx";
+    let all_gather = &mut |own: &[u8]| all_gather(own).map_err(|error| error.to_string());
+    gathered(options, rank, all_gather, |_, _| Err(Error::Config(refusal.into())))
+}
+
+/// Opens this process's ports as a rank of `communicator`, on any back end. All its ranks call this together.
+///
+/// The program's own MPI calls go on working, since the mpi back end uses copies of the communicator, and
+/// the others use it only here. Ports move only while they poll, so end a phase before a blocking MPI call.
+///
+/// [`close`](crate::Transport::close) each port before MPI ends. On the mpi back end, several ports or
+/// a port on another thread need `MPI_THREAD_MULTIPLE`.
+#[cfg(feature = "mpi")]
+pub fn join_mpi(
+    options: &Options,
+    communicator: &impl mpi::traits::Communicator,
+) -> Result<Vec<AnyPort>, Error> {
+    let all_gather = &mut |own: &[u8]| Ok(fabric_mpi::all_gather(communicator, own));
+    gathered(options, communicator.rank() as u32, all_gather, |place, config| {
+        AnyPort::over(fabric_mpi::open(communicator, place, config)?, config, Inner::Mpi)
+    })
+}
+
+fn gathered(
+    options: &Options,
+    rank: u32,
+    all_gather: AllGather<'_>,
+    open_mpi: impl Fn(Place, &Config) -> Result<Vec<AnyPort>, Error>,
+) -> Result<Vec<AnyPort>, Error> {
+    let mut meeting = Meeting::by_gathering(rank, all_gather)?;
+    let place = meeting.job.place;
+    let mut open = || {
+        let choice = options.settle(Some(place))?;
+        let (backend, config, terms) = (choice.backend, &choice.config, choice.terms());
+        let (ports, rdma) = match backend {
+            Backend::Local => {
+                (AnyPort::over(fabric_local::open(1, config)?, config, Inner::Local)?, false)
+            }
+            Backend::Mpi => {
+                meeting.meet(&terms, &[]).and_then(|()| Ok((open_mpi(place, config)?, false)))?
+            }
+            _ => choice.open_fabric(&mut meeting)?,
+        };
+        choice.announce(&ports[0], rdma).map(|()| ports)
+    };
+    open().inspect_err(|error| meeting.abort(&error.to_string()))
+}

@@ -1,0 +1,110 @@
+//! The examples, on every back end of this build. `cargo test` builds them, and each checks its own result.
+
+use std::process::Command;
+
+use fabric_backends::Backend;
+
+/// Runs an example under `timeout`, and returns whether it ended well, and all that it printed.
+fn run(prefix: &str, example: &str, arguments: &[&str]) -> (bool, String) {
+    let program =
+        std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example);
+    assert!(
+        program.exists(),
+        "build {} first, with `cargo test` or `cargo build --examples`",
+        program.display()
+    );
+    let mut command = Command::new("timeout");
+    command
+        .args(["--kill-after=5", "90", "env"])
+        .args(prefix.split_whitespace())
+        .arg(program)
+        .args(arguments);
+    let output = command
+        .envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")])
+        .output()
+        .unwrap();
+    assert!(!matches!(output.status.code(), Some(124 | 137)), "{example} hung under {prefix}");
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+fn says(prefix: &str, example: &str, arguments: &[&str], ends_well: bool, expected: &str) {
+    let (success, text) = run(prefix, example, arguments);
+    assert!(success == ends_well && text.contains(expected), "{example} under {prefix}:\n{text}");
+}
+
+fn examples_pass_on(backend: Backend) {
+    let job = format!("FABRIC_BACKEND={backend} FABRIC_RANKS=3");
+    says(&job, "first", &[], true, "rank 2 got: hello from rank 0");
+    says(&job, "kv", &[], true, "rank 2: 500 values were right");
+    says(&job, "kv", &["lose"], false, "the server at rank 2 is lost");
+    says(&job, "shuffle", &[], true, "1200000 rows have reached the right threads");
+    says(&job, "bfs", &[], true, "16384 vertices have their right distances");
+    if matches!(backend, Backend::Ofi | Backend::Ucx) {
+        says(
+            &job,
+            "own_exchange",
+            &[],
+            true,
+            &format!("rank 2 has joined on {backend}, and the ranks sum to 3"),
+        );
+    }
+    if cfg!(feature = "mpi") && ![Backend::Local, Backend::Sim].contains(&backend) {
+        let mpirun = std::env::var("FABRIC_MPIRUN").unwrap_or("mpirun".into());
+        let here = "OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader";
+        says(
+            &format!("{here} FABRIC_BACKEND={backend} {mpirun} -n 4"),
+            "with_mpi",
+            &[],
+            true,
+            &format!("MPI and the {backend} back end agree on 4"),
+        );
+    }
+}
+
+#[test]
+fn the_examples_pass_on_threads_and_in_a_simulation() {
+    [Backend::Local, Backend::Sim].into_iter().for_each(examples_pass_on);
+}
+
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "skipped without --features mpi")]
+fn the_examples_pass_on_mpi() {
+    examples_pass_on(Backend::Mpi);
+}
+
+#[test]
+#[cfg_attr(not(feature = "ofi"), ignore = "skipped without --features ofi")]
+fn the_examples_pass_on_libfabric() {
+    examples_pass_on(Backend::Ofi);
+}
+
+#[test]
+#[cfg_attr(not(feature = "ucx"), ignore = "skipped without --features ucx")]
+fn the_examples_pass_on_ucx() {
+    examples_pass_on(Backend::Ucx);
+}
+
+#[test]
+fn a_mistyped_variable_is_refused_by_name() {
+    for (variable, cause) in [
+        ("FABRIC_BACKEND=ucz", "FABRIC_BACKEND is `ucz`, but must be one of auto, local"),
+        ("FABRIC_RECEIVE=anounce", "FABRIC_RECEIVE is `anounce`"),
+        ("FABRIC_RANKS=two", "FABRIC_RANKS is `two`"),
+        ("FABRIC_BACKEND=local FABRIC_PROVIDER=pigeon", "no provider `pigeon`"),
+        ("FABRIC_BAKEND=local", "did you mean FABRIC_BACKEND?"),
+    ] {
+        says(variable, "first", &[], false, cause);
+    }
+    says(
+        "FABRIC_BACKEND=LOCAL FABRIC_RECEIVE=Wildcard FABRIC_PROVIDER=",
+        "first",
+        &[],
+        true,
+        "hello from rank 0",
+    );
+}
+
+#[test]
+fn ranks_that_cannot_join_all_say_why() {
+    says("FABRIC_BACKEND=local", "own_exchange", &[], false, "cannot join them");
+}

@@ -1,0 +1,42 @@
+//! SIGINT, SIGTERM and SIGUSR1, as a request to stop.
+//!
+//! They are blocked and waited for rather than handled, since fabric libraries install handlers of their
+//! own that end the process.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, Signal};
+
+/// A rank that cannot stop in step within this long, such as one that is stuck in a write, just exits.
+const GRACE: Duration = Duration::from_secs(10);
+
+fn stopping() -> SigSet {
+    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1].into_iter().collect()
+}
+
+/// Keeps the signals pending. Threads that start later inherit that.
+pub(crate) fn hold() {
+    _ = stopping().thread_block();
+}
+
+/// The flag that a signal sets, from the first call on.
+pub(crate) fn interrupt() -> Arc<AtomicBool> {
+    static INTERRUPT: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+    let listen = || {
+        let Ok(signal) = stopping().wait() else { return };
+        INTERRUPT.wait().store(true, Ordering::Relaxed);
+        std::thread::sleep(GRACE);
+        crate::display::line(&format!(
+            "stopped by {signal}. To go on, run the same command with --resume"
+        ));
+        std::process::exit(crate::exit::STOPPED.into());
+    };
+    let start = || {
+        // With no thread to wait for them, the signals must at least end the process.
+        _ = std::thread::Builder::new().spawn(listen).map_err(|_| stopping().thread_unblock());
+        Arc::default()
+    };
+    INTERRUPT.get_or_init(start).clone()
+}

@@ -1,0 +1,345 @@
+//! `pentago verify`: a solve's files against each other, against a forward search, and against another solve.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::io::Read;
+use std::path::Path;
+
+use pentago_files::{Blob, Entry, FileError, Folder, PartReader, SliceFile};
+use pentago_game::{Board, Extent, Location, Node, Search, Section, Wins};
+use rayon::prelude::*;
+
+use crate::display::{self, counted};
+use crate::exit::{Exit, Outcome};
+
+/// The first slice that a forward search is quick for. Each stone more doubles the boards that it checks.
+const FIRST_SEARCHED: usize = 28;
+const FIRST_SEARCHES: usize = 64;
+
+type Checked<T = ()> = Result<T, FileError>;
+
+/// What a folder holds of one slice.
+struct Slice<'a> {
+    folder: &'a Folder,
+    number: usize,
+    counts: Option<Vec<(Section, Wins)>>,
+    samples: Vec<(Board, Node)>,
+    file: Option<SliceFile>,
+}
+
+impl<'a> Slice<'a> {
+    fn read(folder: &'a Folder, number: usize) -> Checked<Self> {
+        let present = |entry| Some(folder.file(entry, number)).filter(|path| path.exists());
+        let counts =
+            present(Entry::Counts).map(|path| pentago_files::read_counts(&path)).transpose()?;
+        let file = present(Entry::Slice).map(|path| SliceFile::open(&path)).transpose()?;
+        let rows =
+            present(Entry::Samples).map(|path| pentago_files::read_samples(&path)).transpose()?;
+        let mut this = Self { folder, number, counts, samples: Vec::new(), file };
+        for (row, [board, words @ ..]) in rows.into_iter().flatten().enumerate() {
+            let node = Node([0, 4].map(|start| std::array::from_fn(|i| words[start + i])));
+            let is_node = |board: &Board| board.stones() == number && node.is_disjoint();
+            let sample = Board::new(board)
+                .ok()
+                .filter(is_node)
+                .filter(|b| b.locate().section.board(b.locate().at) == board);
+            this.samples.push((
+                sample
+                    .ok_or_else(|| this.fault(Entry::Samples, format!("row {row} is damaged")))?,
+                node,
+            ));
+        }
+        Ok(this)
+    }
+
+    fn fault(&self, entry: Entry, cause: impl Display) -> FileError {
+        FileError::new(&self.folder.file(entry, self.number), cause)
+    }
+
+    fn require(&self, holds: bool, entry: Entry, cause: impl Display) -> Checked {
+        if holds { Ok(()) } else { Err(self.fault(entry, cause)) }
+    }
+
+    fn sections(&self) -> Vec<Section> {
+        let counted =
+            self.counts.as_ref().map(|counts| counts.iter().map(|count| count.0).collect());
+        counted.or(self.file.as_ref().map(|file| file.sections().into())).unwrap_or_default()
+    }
+
+    /// `before` are the sections of the slice with a stone fewer, if the folder has it.
+    fn check_sections(&self, before: &[Section], has_samples: bool) -> Checked {
+        let sections = self.sections();
+        let is_ordered = sections.is_sorted_by(|a, b| a < b)
+            && sections.iter().all(|s| s.stones() == self.number && *s == s.standard());
+        self.require(
+            is_ordered && !sections.is_empty(),
+            if self.counts.is_some() { Entry::Counts } else { Entry::Slice },
+            "these are not standard sections of this slice, in order",
+        )?;
+        let children: BTreeSet<_> =
+            before.iter().flat_map(|section| (0..4).filter_map(|q| section.child(q))).collect();
+        self.require(
+            before.is_empty() || children.iter().eq(&sections),
+            Entry::Counts,
+            "its sections are not those that the slice before leads to",
+        )?;
+        self.require(
+            self.file.as_ref().is_none_or(|file| file.sections() == sections),
+            Entry::Slice,
+            "its sections are not those of the counts",
+        )?;
+        self.require(
+            !has_samples
+                || self.counts.is_none()
+                || self.folder.file(Entry::Samples, self.number).exists(),
+            Entry::Samples,
+            "it is missing",
+        )?;
+        let each = itertools::Itertools::counts(
+            self.samples.iter().map(|(board, _)| board.locate().section),
+        );
+        let is_even = sections.iter().all(|section| {
+            each.get(section).copied().unwrap_or(0) * sections.len() == self.samples.len()
+        });
+        self.require(
+            is_even,
+            Entry::Samples,
+            "it does not have the same number of samples for each section",
+        )
+    }
+
+    /// Reads every block, and checks the counts, the samples of both folders, and the index file.
+    fn check_file(&self, file: &SliceFile, other: Option<&Self>) -> Checked<u64> {
+        let mut samples = HashMap::<_, Vec<_>>::new();
+        for (source, (board, node)) in [Some(self), other]
+            .into_iter()
+            .flatten()
+            .flat_map(|slice| slice.samples.iter().map(move |sample| (slice, sample)))
+        {
+            let Location { section, at, .. } = board.locate();
+            samples
+                .entry((section, section.blocks().piece_of(at)))
+                .or_default()
+                .push((source, board, at, node));
+        }
+        let mut index = std::fs::File::open(self.folder.file(Entry::Index, self.number)).ok();
+        let mut index_has = |expected: &[u8]| {
+            let mut held = vec![0; expected.len()];
+            let agrees = index
+                .as_mut()
+                .is_none_or(|index| index.read_exact(&mut held).is_ok() && held == expected);
+            self.require(agrees, Entry::Index, "it does not match its slice file")
+        };
+        index_has(&pentago_files::index_head(self.number))?;
+        let mut compared = 0;
+        for (position, &section) in file.sections().iter().enumerate() {
+            let (blobs, blocks) = (file.index(position)?, section.blocks());
+            index_has(&pentago_files::index_entries(0, &blobs).1)?;
+            let twin = other.and_then(|other| other.file.as_ref());
+            let twin = twin.and_then(|twin| {
+                Some((twin, twin.sections().iter().position(|&held| held == section)?))
+            });
+            let twin = twin
+                .map(|(twin, position)| twin.index(position).map(|blobs| (twin, position, blobs)))
+                .transpose()?;
+            let check = |(block, &blob)| {
+                let (piece, extent) = (blocks.piece(block), blocks.extent(blocks.piece(block)));
+                let values = read_block(file, position, blob, extent)?;
+                for (source, board, at, node) in
+                    samples.get(&(section, piece)).into_iter().flatten()
+                {
+                    source.require(
+                        values[extent.offset(*at)] == **node,
+                        Entry::Samples,
+                        format_args!(
+                            "board {board} differs from {}",
+                            self.folder.file(Entry::Slice, self.number).display()
+                        ),
+                    )?;
+                }
+                if let Some((twin, position, blobs)) = &twin {
+                    let same = read_block(twin, *position, blobs[block], extent)? == values;
+                    self.require(
+                        same,
+                        Entry::Slice,
+                        format_args!(
+                            "block {block} of section {section} differs from the other solve's"
+                        ),
+                    )?;
+                }
+                Ok(section.count(extent, &values))
+            };
+            let add = |mut sum: Wins, wins| {
+                sum += wins;
+                Ok::<_, FileError>(sum)
+            };
+            let wins = blobs.par_iter().enumerate().map(check).try_reduce(Wins::default, add)?;
+            let agrees = self.counts.as_ref().is_none_or(|counts| counts[position].1 == wins);
+            self.require(
+                agrees,
+                Entry::Counts,
+                format_args!("the wins of section {section} are not those in the slice file"),
+            )?;
+            compared += u64::from(twin.is_some());
+        }
+        Ok(compared)
+    }
+
+    /// Plays out boards that are spread over the samples. Returns how many.
+    fn search(&self) -> Checked<usize> {
+        let Some(doublings) =
+            self.number.checked_sub(FIRST_SEARCHED).filter(|_| !self.samples.is_empty())
+        else {
+            return Ok(0);
+        };
+        let boards = FIRST_SEARCHES << doublings;
+        let check = |turn: usize| {
+            let ((board, node), bit) =
+                (&self.samples[turn * self.samples.len() / boards], turn * 157 % 256);
+            let agrees =
+                Search::default().value(board.turned(bit)) == node.value(bit, board.mover());
+            self.require(
+                agrees,
+                Entry::Samples,
+                format_args!(
+                    "a forward search gives another value for board {}",
+                    board.turned(bit)
+                ),
+            )
+        };
+        (0..boards).into_par_iter().try_for_each(check).map(|()| boards)
+    }
+
+    /// Compares the counts and the samples that both have. Returns how many of each.
+    fn compare(&self, other: &Self) -> Checked<[u64; 2]> {
+        let (counts, samples): (HashMap<_, _>, HashMap<_, _>) = (
+            other.counts.iter().flatten().copied().collect(),
+            other.samples.iter().copied().collect(),
+        );
+        let (mut common, place) = ([0; 2], other.folder.path().display());
+        for (section, ours, theirs) in self
+            .counts
+            .iter()
+            .flatten()
+            .filter_map(|(section, ours)| Some((section, ours, counts.get(section)?)))
+        {
+            let cause = format!(
+                "section {section} has {} and {} wins, and in {place} {} and {}",
+                ours.black, ours.white, theirs.black, theirs.white
+            );
+            self.require(ours == theirs, Entry::Counts, cause)?;
+            common[0] += 1;
+        }
+        for (board, ours, theirs) in
+            self.samples.iter().filter_map(|(board, ours)| Some((board, ours, samples.get(board)?)))
+        {
+            self.require(
+                ours == theirs,
+                Entry::Samples,
+                format_args!("board {board} has other values in {place}"),
+            )?;
+            common[1] += 1;
+        }
+        Ok(common)
+    }
+
+    /// Every check of one slice. Returns what was checked, and how much of it was against `other`.
+    fn check(
+        &self,
+        before: &[Section],
+        has_samples: bool,
+        other: Option<&Self>,
+    ) -> Checked<(String, u64)> {
+        self.check_sections(before, has_samples)?;
+        let files = self.file.as_ref().map(|file| self.check_file(file, other)).transpose()?;
+        let ([counts, samples], searched) =
+            (other.map_or(Ok([0; 2]), |other| self.compare(other))?, self.search()?);
+        let told = [
+            (self.sections().len() as u64, "section", ""),
+            (self.samples.len() as u64, "sample", ""),
+            (
+                self.file.iter().flat_map(SliceFile::sections).map(|section| section.nodes()).sum(),
+                "node",
+                " read",
+            ),
+            (searched as u64, "board", " searched"),
+            (counts, "count", " compared"),
+            (samples, "sample", " compared"),
+            (files.unwrap_or(0), "saved section", " compared"),
+        ];
+        let told = told
+            .into_iter()
+            .filter(|told| told.0 > 0)
+            .map(|(count, noun, verb)| counted(count, noun) + verb);
+        Ok((told.collect::<Vec<_>>().join(", "), counts + samples + files.unwrap_or(0)))
+    }
+}
+
+fn read_block(file: &SliceFile, position: usize, blob: Blob, extent: Extent) -> Checked<Vec<Node>> {
+    let mut values = vec![Node::default(); extent.nodes()];
+    file.read_block(position, blob, &mut values).map(|()| values)
+}
+
+fn check_checkpoint(folder: &Folder, slice: usize) -> Checked<String> {
+    let (parts, mut blocks, mut packed) =
+        (PartReader::open(&folder.part(slice, 0))?.head().parts, 0, Vec::new());
+    for part in 0..parts {
+        let mut part = PartReader::open(&folder.part(slice, part))?;
+        while part.next(&mut packed)?.is_some() {
+            blocks += 1;
+        }
+    }
+    Ok(format!("checkpoint of slice {slice}: {}", counted(blocks, "block")))
+}
+
+/// The slices that a folder has counts or values of, from the lowest to the highest.
+fn slices(folder: &Folder) -> Outcome<std::ops::RangeInclusive<usize>> {
+    let held = [folder.list(Entry::Counts)?, folder.list(Entry::Slice)?]
+        .concat()
+        .into_iter()
+        .filter(|&slice| slice <= 36);
+    let ends = itertools::Itertools::minmax(held).into_option().map(|(low, high)| low..=high);
+    Ok(ends.ok_or_else(|| {
+        FileError::new(folder.path(), "it holds no counts-N.npy and no slice-N.pentago")
+    })?)
+}
+
+pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
+    let (folder, other) = (Folder::join(path), against.map(Folder::join));
+    other.as_ref().map(slices).transpose()?;
+    let (numbers, has_samples) = (slices(&folder)?, !folder.list(Entry::Samples)?.is_empty());
+    let (mut before, mut faults, mut compared) = (Vec::new(), 0, 0);
+    let mut tell = |checked: Checked<String>| match checked {
+        Ok(text) => display::result(&format!("{text}\n")),
+        Err(fault) => faults += u64::from(Exit::failure(fault).tell()),
+    };
+    for number in numbers {
+        let before_this = std::mem::take(&mut before);
+        tell(Slice::read(&folder, number).and_then(|slice| {
+            slice.require(
+                slice.counts.is_some() || slice.file.is_some(),
+                Entry::Counts,
+                "it is missing",
+            )?;
+            let other = other.as_ref().map(|other| Slice::read(other, number)).transpose()?;
+            let (text, common) = slice.check(&before_this, has_samples, other.as_ref())?;
+            (before, compared) = (slice.sections(), compared + common);
+            Ok(format!("slice {number}: {text}"))
+        }));
+    }
+    folder
+        .list(Entry::Checkpoint)?
+        .into_iter()
+        .for_each(|slice| tell(check_checkpoint(&folder, slice)));
+    if faults > 0 {
+        return Err(Exit::failure(format!("{}: {}", path.display(), counted(faults, "fault"))));
+    } else if let Some(other) = against.filter(|_| compared == 0) {
+        return Err(Exit::wrong(format!(
+            "{} and {} have no section in common",
+            path.display(),
+            other.display()
+        )));
+    }
+    display::result(&format!("{}: every check has passed\n", path.display()));
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! A rank's threads, and running them through one slice.
+
+use std::time::{Duration, Instant};
+
+use pentago_files::{Activity, Entry, Folder, Span, TraceWriter};
+
+use crate::arena::Arena;
+use crate::driver::Driver;
+use crate::flow::{Flow, Setting, Source};
+use crate::post::Post;
+use crate::preflight::Plan;
+use crate::results::Findings;
+use crate::resume::Start;
+use crate::saving::Spool;
+use crate::share::Share;
+use crate::trace::Recorder;
+use crate::worker::Worker;
+use crate::{Effort, Error, Settings};
+
+pub(crate) struct Crew<'a> {
+    settings: &'a Settings,
+    pub(crate) arena: Arena,
+    workers: Vec<Worker>,
+    driver: Driver,
+    trace: Option<TraceWriter>,
+}
+
+impl<'a> Crew<'a> {
+    pub(crate) fn new(
+        settings: &'a Settings,
+        plan: &Plan,
+        folder: &Folder,
+        post: &Post<'_>,
+    ) -> Result<Self, Error> {
+        let (epoch, path) = (
+            (settings.trace && plan.start != Start::Done).then(Instant::now),
+            folder.file(Entry::Trace, post.rank as usize),
+        );
+        // An earlier run's trace must not be taken for this one's.
+        epoch.inspect(|_| _ = std::fs::remove_file(&path));
+        Ok(Self {
+            settings,
+            arena: Arena::new(
+                settings.memory_bytes.saturating_sub(plan.budget.fixed_bytes),
+                settings.memory_bytes,
+            ),
+            workers: (0..settings.threads)
+                .map(|thread| Worker::new(settings, Recorder::new(epoch, thread)))
+                .collect(),
+            driver: Driver::new(settings, plan.budget.staging_bytes, Recorder::new(epoch, 0)),
+            trace: epoch
+                .map(|_| TraceWriter::create(path, post.ranks, settings.threads as u32))
+                .transpose()?,
+        })
+    }
+
+    /// That of the thread that drives the transport.
+    pub(crate) fn recorder(&mut self) -> &mut Recorder {
+        &mut self.driver.recorder
+    }
+
+    /// Writes the spans so far, and turns the recorders to `slice`.
+    fn flush(&mut self, slice: usize) -> Result<(), Error> {
+        let workers = self.workers.iter_mut().map(|worker| &mut worker.recorder);
+        for recorder in workers.chain([&mut self.driver.recorder]) {
+            self.trace.iter_mut().try_for_each(|trace| trace.append(&recorder.spans))?;
+            recorder.spans.clear();
+            recorder.slice = slice as u8;
+        }
+        Ok(())
+    }
+
+    /// Starts on a slice, with all ranks.
+    pub(crate) fn enter(&mut self, post: &mut Post<'_>, slice: usize) -> Result<(), Error> {
+        self.flush(slice).and_then(|()| self.recorder().align(post))
+    }
+
+    pub(crate) fn finish_trace(&mut self) -> Result<(), Error> {
+        self.flush(0)?;
+        Ok(self.trace.take().map_or(Ok(()), TraceWriter::finish)?)
+    }
+
+    /// Runs all threads through the slice of `share`.
+    pub(crate) fn run(
+        &mut self,
+        post: &mut Post<'_>,
+        share: &Share,
+        source: Source<'_>,
+        spool: Option<&Spool>,
+        report: &mut dyn FnMut(f64) -> Result<(), Error>,
+    ) -> Result<Findings, Error> {
+        self.enter(post, share.slice())?;
+        let (keeps, start_ns) = (share.slice() > self.settings.last_slice(), self.recorder().now());
+        let setting =
+            Setting { settings: self.settings, arena: &self.arena, share, source, keeps, spool };
+        let flow = &Flow::new(setting, post.rank, post.ranks, post.waker.clone());
+        let [own, others @ ..] = &mut self.workers[..] else { unreachable!("a rank has a thread") };
+        let outcome = std::thread::scope(|scope| {
+            let _sends_workers_home = OnDrop(|| flow.stop());
+            for worker in others {
+                let work = move || {
+                    let panicked = || flow.fail(Error::Broken("a worker has panicked".into()));
+                    let _wakes_the_driver =
+                        OnDrop(|| std::thread::panicking().then(panicked).unwrap_or_default());
+                    worker.run(flow).unwrap_or_else(|error| flow.fail(error));
+                };
+                std::thread::Builder::new().spawn_scoped(scope, work).map_err(Error::no_thread)?;
+            }
+            self.driver.run(post, flow, own, report)
+        });
+        self.driver.recorder.record(Activity::Slice, start_ns, Span::default());
+        let findings = self.workers.iter_mut().map(|worker| std::mem::take(&mut worker.findings));
+        outcome.map(|()| findings.fold(Findings::default(), Findings::merge))
+    }
+
+    pub(crate) fn waited_for_files(&mut self, time: Duration) {
+        self.driver.traffic.files += time * self.workers.len() as u32;
+    }
+
+    pub(crate) fn effort(&self) -> Effort {
+        self.workers.iter().map(|worker| worker.times).chain([self.driver.traffic]).sum()
+    }
+}
+
+/// Runs a closure when it is dropped, also in a panic.
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}

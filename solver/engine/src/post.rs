@@ -1,0 +1,285 @@
+//! A rank's port, as the solver uses it: kept alive through slow work, and able to stop in step.
+//!
+//! The thread that drives the port also computes and writes files, and a write can stall for minutes. So a
+//! keeper thread polls whenever that one has not. Ranks also vote, a few times a second, on whether to
+//! stop. Every other collective waits for a vote that finds all ranks ready for it, which keeps them in step.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+use crossbeam::channel::{RecvTimeoutError, bounded};
+use fabric_transport::{
+    Collective, Delivery, Event, Payload, Pool, SendError, Transport, Values, Waker,
+};
+
+use crate::block::MAX_BLOCK_BYTES;
+use crate::{Error, Settings, Stop, lock};
+
+const VOTE_EVERY: Duration = Duration::from_millis(200);
+const KEEP_EVERY: Duration = Duration::from_millis(50);
+const PARCELS: usize = 8;
+/// A job stops this long before its time limit, or a twentieth of the limit if that is less.
+const TIME_TO_STOP: Duration = Duration::from_secs(30);
+
+pub(crate) struct Desk<'a> {
+    pub(crate) port: &'a mut dyn Transport,
+    /// What the keeper has polled.
+    events: VecDeque<Event>,
+    polled: bool,
+}
+
+/// Takes a delivery's tag and bytes.
+pub(crate) type Receiver<'a> = &'a mut dyn FnMut(u64, Payload) -> Result<(), Error>;
+
+pub(crate) struct Post<'a> {
+    desk: Arc<Mutex<Desk<'a>>>,
+    pub(crate) rank: u32,
+    pub(crate) ranks: u32,
+    /// A simulation has one thread, so nothing may run beside it.
+    pub(crate) is_simulated: bool,
+    pub(crate) waker: Waker,
+    /// When the time limit stops the job.
+    pub(crate) deadline: Option<Instant>,
+    interrupt: Arc<AtomicBool>,
+    /// When to vote next, unless a vote is open.
+    next_vote: Option<Instant>,
+    parcels: Pool,
+}
+
+fn keep(desk: &Mutex<Desk<'_>>) {
+    let Ok(mut desk) = desk.try_lock() else { return };
+    if !std::mem::take(&mut desk.polled) {
+        // A port that has failed tells its owner at the next call.
+        while let Ok(Some(event)) = desk.port.poll(Some(Duration::ZERO)) {
+            desk.events.push_back(event);
+        }
+    }
+}
+
+impl<'a> Post<'a> {
+    /// Runs `work` with the port, which has a keeper meanwhile.
+    pub(crate) fn around<T>(
+        port: &'a mut dyn Transport,
+        settings: &Settings,
+        work: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let (info, now) = (port.info(), port.now());
+        let mut post = Self {
+            rank: info.address.rank,
+            ranks: info.ranks,
+            is_simulated: info.backend == "sim",
+            waker: port.waker(),
+            deadline: settings
+                .time_limit
+                .and_then(|limit| now.checked_add(limit - TIME_TO_STOP.min(limit / 20))),
+            interrupt: settings.interrupt.clone(),
+            next_vote: Some(now + VOTE_EVERY),
+            parcels: Pool::new(MAX_BLOCK_BYTES, PARCELS)?,
+            desk: Arc::new(Mutex::new(Desk { port, events: VecDeque::new(), polled: true })),
+        };
+        std::thread::scope(|scope| {
+            let (desk, (_working, ended)) = (post.desk.clone(), bounded::<()>(0));
+            if post.ranks > 1 && !post.is_simulated {
+                let keeper = move || {
+                    while ended.recv_timeout(KEEP_EVERY) == Err(RecvTimeoutError::Timeout) {
+                        keep(&desk);
+                    }
+                };
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, keeper)
+                    .map_err(Error::no_thread)?;
+            }
+            work(&mut post)
+        })
+    }
+
+    pub(crate) fn desk(&self) -> MutexGuard<'_, Desk<'a>> {
+        lock(&self.desk)
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        self.desk().port.now()
+    }
+
+    fn next_event(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
+        let mut desk = self.desk();
+        desk.polled = true;
+        Ok(desk
+            .events
+            .pop_front()
+            .map_or_else(|| desk.port.poll(Some(timeout)), |event| Ok(Some(event)))?)
+    }
+
+    /// The next event. It returns `None` after `timeout` at the latest, and fails if the ranks vote to stop.
+    pub(crate) fn poll(&mut self, mut timeout: Duration) -> Result<Option<Event>, Error> {
+        loop {
+            if self.next_vote.is_some_and(|due| due <= self.now()) {
+                self.vote(true)?;
+            }
+            match self.next_event(timeout.min(VOTE_EVERY))? {
+                Some(Event::Collected(votes)) => self.count(&votes)?,
+                other => return Ok(other),
+            }
+            timeout = Duration::ZERO;
+        }
+    }
+
+    /// Takes part in the votes, during slow work between phases.
+    pub(crate) fn tend(&mut self) -> Result<(), Error> {
+        self.poll(Duration::ZERO).map(drop)
+    }
+
+    fn vote(&mut self, is_busy: bool) -> Result<(), Error> {
+        let is_late = self.deadline.is_some_and(|deadline| deadline <= self.now());
+        let votes = [self.interrupt.load(Ordering::Relaxed), is_late, is_busy].map(u64::from);
+        self.next_vote = None;
+        Ok(self.desk().port.collect(Collective::Max, &votes)?)
+    }
+
+    fn count(&mut self, votes: &[u64]) -> Result<(), Error> {
+        self.next_vote = Some(self.now() + VOTE_EVERY);
+        let stop = match votes {
+            [0, 0, _] => return Ok(()),
+            [0, ..] => Stop::TimeLimit,
+            _ => Stop::Interrupt,
+        };
+        // No rank may close, and so leave work undone, while another still takes that work for done.
+        self.desk().port.collect(Collective::Barrier, &[])?;
+        self.result()?;
+        Err(Error::Stopped(stop))
+    }
+
+    /// Waits for the open collective. Requests are held until then, so that their askers see no failure.
+    fn result(&mut self) -> Result<Values, Error> {
+        let mut held = Vec::new();
+        loop {
+            match self.next_event(Duration::MAX)? {
+                Some(Event::Collected(values)) => {
+                    self.desk().events.extend(held);
+                    return Ok(values);
+                }
+                Some(request @ Event::Request { .. }) => held.push(request),
+                _ => {}
+            }
+        }
+    }
+
+    /// A collective, between phases.
+    pub(crate) fn collect(
+        &mut self,
+        collective: Collective,
+        values: &[u64],
+    ) -> Result<Values, Error> {
+        loop {
+            if self.next_vote.is_some() {
+                self.vote(false)?;
+            }
+            let votes = self.result()?;
+            self.count(&votes)?;
+            if votes[2] == 0 {
+                self.desk().port.collect(collective, values)?;
+                return self.result();
+            }
+        }
+    }
+
+    /// The sum of `value` over the ranks before this one, and over all.
+    pub(crate) fn offsets(&mut self, value: u64) -> Result<(u64, u64), Error> {
+        Ok((
+            self.collect(Collective::ExclusiveScan, &[value])?[0],
+            self.collect(Collective::Sum, &[value])?[0],
+        ))
+    }
+
+    /// Passes `own` on if every rank's is good. Otherwise all ranks refuse, and the first to fail has the cause.
+    pub(crate) fn agree<T>(&mut self, own: Result<T, impl ToString>) -> Result<T, Error> {
+        let precedence = u64::MAX - u64::from(self.rank);
+        let first = self.collect(Collective::Max, &[if own.is_err() { precedence } else { 0 }])?[0];
+        match own {
+            Ok(own) if first == 0 => Ok(own),
+            own => Err(Error::Refused(
+                own.err().filter(|_| first == precedence).map(|cause| cause.to_string()),
+            )),
+        }
+    }
+
+    pub(crate) fn begin(&mut self) -> Result<(), Error> {
+        Ok(self.desk().port.begin()?)
+    }
+
+    /// Hands what has arrived to `receive`. Returns whether the phase has ended.
+    pub(crate) fn receive(
+        &mut self,
+        mut timeout: Duration,
+        receive: Receiver<'_>,
+    ) -> Result<bool, Error> {
+        while let Some(event) = self.poll(std::mem::take(&mut timeout))? {
+            match event {
+                Event::Delivery { tag, payload, .. } => receive(tag, payload)?,
+                Event::Finished => return Ok(true),
+                _ => {}
+            }
+        }
+        Ok(false)
+    }
+
+    /// Delivers a copy of up to a block's bytes, and receives while it waits for room.
+    pub(crate) fn send(
+        &mut self,
+        rank: u32,
+        tag: u64,
+        bytes: &[u8],
+        receive: Receiver<'_>,
+    ) -> Result<(), Error> {
+        // No event tells that a parcel is free again, so the waits start short.
+        let (mut nap, mut ready) = (Duration::from_micros(20), None);
+        loop {
+            let fill = |mut parcel: fabric_transport::Buffer| {
+                parcel.set_len(0);
+                parcel.extend_from_slice(bytes);
+                Delivery::new(parcel).tag(tag)
+            };
+            if let Some(delivery) = ready.take().or_else(|| self.parcels.take().map(fill)) {
+                match self.desk().port.deliver(rank.into(), delivery) {
+                    Err(SendError::Full(back)) => ready = Some(back),
+                    sent => return Ok(sent.map_err(fabric_transport::Error::from)?),
+                }
+            }
+            self.receive(nap, receive)?;
+            nap = KEEP_EVERY.min(nap + nap / 8);
+        }
+    }
+
+    /// Finishes the phase, and receives until it has ended.
+    pub(crate) fn finish(&mut self, receive: Receiver<'_>) -> Result<(), Error> {
+        self.desk().port.finish()?;
+        while !self.receive(Duration::MAX, receive)? {}
+        Ok(())
+    }
+
+    /// Sends each record to its rank, in a phase of its own, and returns those that came here.
+    pub(crate) fn exchange<R: Pod>(
+        &mut self,
+        records: impl IntoIterator<Item = (u32, R)>,
+    ) -> Result<Vec<R>, Error> {
+        let mut by_rank = BTreeMap::<u32, Vec<R>>::new();
+        records
+            .into_iter()
+            .for_each(|(rank, record)| by_rank.entry(rank).or_default().push(record));
+        let mut received = by_rank.remove(&self.rank).unwrap_or_default();
+        let mut receive = |_, payload: Payload| {
+            received.extend_from_slice(payload.cast()?);
+            Ok(())
+        };
+        self.begin()?;
+        for (&rank, records) in &by_rank {
+            for parcel in records.chunks(MAX_BLOCK_BYTES / size_of::<R>()) {
+                self.send(rank, 0, bytemuck::cast_slice(parcel), &mut receive)?;
+            }
+        }
+        self.finish(&mut receive).map(|()| received)
+    }
+}

@@ -1,0 +1,167 @@
+//! Whole solves on the simulated back end. `SEEDS=100..200` picks the seeds, and a failure names its own.
+
+use std::path::Path;
+use std::time::Duration;
+
+use fabric_backends::{AnyPort, Config, Simulated, Simulation, Strategy, Transport, simulate};
+use fastrand::Rng;
+use pentago_engine::{
+    Codec, Deliveries, Error, Forecast, Progress, Schedule, Settings, Summary, configure, solve,
+};
+use pentago_files::{Entry, Folder};
+
+/// Four open quadrants, and sections of several blocks.
+const ROOT: &str = "80087117";
+
+fn seeds() -> impl Iterator<Item = u64> {
+    let range = std::env::var("SEEDS").unwrap_or("0..200".into());
+    let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 100..200");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn settings(root: &str, folder: &Path) -> Settings {
+    let mut settings = Settings::new(root.parse().unwrap(), folder.into());
+    (settings.save, settings.samples) = (None, 8);
+    settings
+}
+
+/// The bytes of all counts and samples.
+fn results(folder: &Path) -> Vec<Vec<u8>> {
+    let folder = &Folder::join(folder);
+    let files = |entry| {
+        folder
+            .list(entry)
+            .unwrap()
+            .into_iter()
+            .map(move |slice| std::fs::read(folder.file(entry, slice)).unwrap())
+    };
+    files(Entry::Counts).chain(files(Entry::Samples)).collect()
+}
+
+fn plain_results(root: &str) -> Vec<Vec<u8>> {
+    let folder = tempfile::tempdir().unwrap();
+    fabric_backends::run(&Default::default(), |port| {
+        solve(port, &settings(root, folder.path()), &mut |_| {})
+    })
+    .unwrap();
+    results(folder.path())
+}
+
+/// Solves in the least memory that is accepted, under settings and limits that `random` picks.
+fn job(
+    simulation: &Simulation,
+    random: &mut Rng,
+    mut settings: Settings,
+    observe: &dyn Fn(Progress),
+) -> Simulated<Summary, Error> {
+    let (ranks, mut config) = (random.u32(2..7), Config::default());
+    settings.schedule = if random.bool() { Schedule::Lines } else { Schedule::Planes };
+    settings.deliveries = if random.bool() { Deliveries::Plain } else { Deliveries::Compressed };
+    settings.codec = if random.u8(..8) == 0 { Codec::Snap } else { Codec::Vector };
+    (settings.key, settings.gather_limit, settings.line_limit) =
+        (random.u64(..), 1 << random.u32(..6), 1 << random.u32(..6));
+    settings.memory_bytes = Forecast::new(&settings, ranks).unwrap().needed_bytes;
+    configure(&mut config);
+    (config.delivery_buffers, config.max_requests, config.unasked_bytes) =
+        (random.usize(1..4), 1 << random.u32(..6), 1 << random.u32(..20));
+    (config.checksums, config.receive) =
+        (random.bool(), random.bool().then_some(Strategy::Wildcard));
+    config.peer_timeout = Duration::from_secs(5);
+    let rank = |port: &mut AnyPort| match solve(port, &settings, &mut |progress| observe(progress))
+    {
+        Err(stop @ Error::Stopped(_)) => port.close().map_err(Error::from).and(Err(stop)),
+        solved => solved,
+    };
+    simulate(simulation, ranks, &config, rank).unwrap()
+}
+
+fn assert_ended_well(seed: u64, job: &Simulated<Summary, Error>) {
+    let errors: Vec<_> = job.results.iter().filter_map(|result| result.as_ref().err()).collect();
+    assert!(errors.is_empty(), "seed {seed}: {errors:?}");
+}
+
+#[test]
+fn every_seed_gives_the_results_of_one_rank() {
+    let expected = plain_results(ROOT);
+    for seed in seeds() {
+        let folder = tempfile::tempdir().unwrap();
+        assert_ended_well(
+            seed,
+            &job(
+                &Simulation::new(seed),
+                &mut Rng::with_seed(seed),
+                settings(ROOT, folder.path()),
+                &drop,
+            ),
+        );
+        assert!(results(folder.path()) == expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_solve_that_is_killed_or_stopped_resumes_on_other_ranks() {
+    let (expected, mut resumed) = (plain_results(ROOT), 0);
+    for seed in seeds().step_by(2) {
+        let (mut simulation, mut random, folder) =
+            (Simulation::new(seed), Rng::with_seed(!seed), tempfile::tempdir().unwrap());
+        let settings = |folder: &tempfile::TempDir| {
+            let mut settings = settings(ROOT, folder.path());
+            (settings.resume, settings.checkpoint_every) = (true, Duration::ZERO);
+            settings
+        };
+        let [unbroken, again] = [(); 2].map(|()| tempfile::tempdir().unwrap()).map(|scratch| {
+            job(&simulation, &mut Rng::with_seed(seed), settings(&scratch), &drop).statistics
+        });
+        assert_eq!(unbroken, again, "seed {seed} does not replay");
+
+        let (mut broken, at) = (settings(&folder), unbroken.elapsed.mul_f64(random.f64()));
+        match random.bool() {
+            true => simulation.kill = Some((random.u32(..2), at)),
+            false => broken.time_limit = Some(at),
+        }
+        let first = job(&simulation, &mut Rng::with_seed(seed), broken, &drop);
+        for error in first.results.iter().filter_map(|result| result.as_ref().err()) {
+            let is_due = if simulation.kill.is_some() {
+                ["killed", "is lost"].iter().any(|word| error.to_string().contains(word))
+            } else {
+                matches!(error, Error::Stopped(_))
+            };
+            assert!(is_due, "seed {seed}: {error}");
+        }
+
+        let kept = Folder::join(folder.path()).list(Entry::Checkpoint).unwrap().first().copied();
+        let is_new = |progress| {
+            assert!(
+                !matches!(progress, Progress::Solved { slice, .. } if slice >= kept.unwrap_or(36)),
+                "seed {seed}"
+            )
+        };
+        assert_ended_well(
+            seed,
+            &job(&Simulation::new(seed), &mut random, settings(&folder), &is_new),
+        );
+        assert!(results(folder.path()) == expected, "seed {seed}");
+        assert_eq!(
+            Folder::join(folder.path()).list(Entry::Checkpoint).unwrap(),
+            [0; 0],
+            "seed {seed}"
+        );
+        resumed += usize::from(kept.is_some());
+    }
+    assert!(resumed > 0);
+}
+
+#[test]
+fn a_thousand_ranks_give_the_results_of_one() {
+    const ROOT: &str = "62267117";
+    let (folder, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+    configure(&mut config);
+    let job = simulate(&Simulation::new(1), 1024, &config, |port| {
+        solve(port, &settings(ROOT, folder.path()), &mut |_| {})
+    })
+    .unwrap();
+    assert_ended_well(1, &job);
+    assert!(results(folder.path()) == plain_results(ROOT));
+    let efforts = &job.results[0].as_ref().unwrap().efforts;
+    assert!(efforts.iter().filter(|effort| effort.sent_bytes > 0).count() > 512);
+}

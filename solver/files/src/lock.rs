@@ -1,0 +1,138 @@
+//! Keeping two jobs out of one folder.
+//!
+//! The kernel's lock settles it on one machine, and ends with its process. Some network file systems do not
+//! share such locks between machines, so the holder also keeps rewriting the file, and a job that finds
+//! another machine's lock watches it for a while.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crate::FileError;
+
+const BEAT: Duration = Duration::from_secs(1);
+/// A lock of another machine that is still for this long is a dead job's.
+const STILLNESS: Duration = Duration::from_secs(15);
+
+pub(crate) struct Lock {
+    path: PathBuf,
+    _file: File,
+    /// Dropping the sender ends the thread.
+    heart: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+/// Whether the file changes within `patience`. Each reading opens it, which makes NFS ask its server.
+fn is_beating(path: &Path, before: &str, patience: Duration) -> bool {
+    let start = Instant::now();
+    while start.elapsed() < patience {
+        std::thread::sleep(BEAT / 4);
+        if fs::read_to_string(path).is_ok_and(|now| now != before) {
+            return true;
+        }
+    }
+    false
+}
+
+impl Lock {
+    pub(crate) fn take(folder: &Path) -> Result<Self, FileError> {
+        Self::take_within(folder, STILLNESS)
+    }
+
+    fn take_within(folder: &Path, patience: Duration) -> Result<Self, FileError> {
+        let path = folder.join("history.lock");
+        let failed = |error| FileError::new(&path, error);
+        let file =
+            File::options().write(true).create(true).truncate(false).open(&path).map_err(failed)?;
+        // A file system with no locks at all is left to the heartbeat.
+        let locked = file.try_lock();
+        let (host, holder) = (
+            rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            fs::read_to_string(&path).unwrap_or_default(),
+        );
+        let is_settled =
+            holder.is_empty() || locked.is_ok() && holder.lines().next() == Some(&host);
+        // A job that has just ended has removed the file that was opened here.
+        let inode =
+            |metadata: std::io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
+        if matches!(locked, Err(TryLockError::WouldBlock))
+            || inode(file.metadata()) != inode(fs::metadata(&path))
+            || !is_settled && is_beating(&path, &holder, patience)
+        {
+            let place = holder
+                .lines()
+                .next()
+                .map(|host| format!(", on {}", host.escape_debug()))
+                .unwrap_or_default();
+            return Err(FileError::new(
+                folder,
+                format!("another solve is writing to this folder{place}"),
+            ));
+        }
+        let mut lock =
+            Self { path: path.clone(), _file: file.try_clone().map_err(failed)?, heart: None };
+        let beat = move |count: u64| {
+            file.write_all_at(format!("{host}\n{count:020}\n").as_bytes(), 0)
+                .and_then(|()| file.try_clone())
+                .map(drop)
+        };
+        beat(0).map_err(failed)?;
+        let (sender, receiver) = channel();
+        let heart = move || {
+            for count in
+                (1..).take_while(|_| receiver.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout))
+            {
+                // Closing a copy of the descriptor makes NFS send the write.
+                _ = beat(count);
+            }
+        };
+        lock.heart = Some((sender, std::thread::Builder::new().spawn(heart).map_err(failed)?));
+        Ok(lock)
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.heart.take() {
+            drop(sender);
+            _ = thread.join();
+        }
+        _ = fs::remove_file(&self.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_live_lock_refuses_and_a_dead_one_is_taken_over() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, take) = (folder.path().join("history.lock"), |patience| {
+            Lock::take_within(folder.path(), patience)
+        });
+        let first = take(BEAT).unwrap();
+        assert!(take(BEAT).is_err_and(|error| error.to_string().contains("another solve")));
+        drop(first);
+        assert!(!path.exists());
+
+        // Another machine's, whose kernel lock does not show here.
+        fs::write(&path, "elsewhere\n0\n").unwrap();
+        std::thread::scope(|scope| {
+            let second = scope.spawn(|| take(STILLNESS).map(drop));
+            for count in (1..).take_while(|_| !second.is_finished()) {
+                File::options()
+                    .write(true)
+                    .open(&path)
+                    .unwrap()
+                    .write_all_at(format!("elsewhere\n{count}\n").as_bytes(), 0)
+                    .unwrap();
+                std::thread::sleep(BEAT / 10);
+            }
+            assert!(second.join().unwrap().unwrap_err().to_string().ends_with("on elsewhere"));
+        });
+        assert!(take(BEAT / 2).is_ok());
+    }
+}
