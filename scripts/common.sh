@@ -22,7 +22,7 @@ fail() {
 # agrees NAME: checks that `out` has the counts and samples of one process, and removes it.
 agrees() {
     local file
-    for file in expected/*; do
+    for file in expected/*.npy; do
         cmp -s "$file" "out/${file#*/}" || fail "$1: ${file#*/} differs"
     done
     [ -s out/slice-32.pentago ] || fail "$1: no slice was saved"
@@ -45,4 +45,40 @@ refuses() {
     [ ! -e out ] || fail "$1: something was written"
     echo "ok: $1: $(grep -m1 -- "$2" log)"
     rm log
+}
+
+# ranks_below PID: the ranks that this process has started, however deep.
+ranks_below() {
+    local child
+    for child in $(pgrep -P "$1"); do
+        if grep -qzE '^(FABRIC|PMIX)_RANK=' "/proc/$child/environ" 2>/dev/null; then echo "$child"; else ranks_below "$child"; fi
+    done
+}
+
+# start COMMAND...: starts a job in the background. Once it solves, sets `job` and `ranks`.
+start() {
+    shared_memory=$(ls /dev/shm)
+    : >log
+    timeout --kill-after=5 120 "$@" >log 2>&1 </dev/null &
+    job=$!
+    until grep -q '^solving' log; do
+        kill -0 $job || fail "$* did not start"
+        sleep 0.01
+    done
+    mapfile -t ranks < <(ranks_below $job)
+}
+
+# ended NAME: waits for the job, sets `status`, and checks that it leaves no process and no shared memory.
+ended() {
+    local try rank left
+    status=0
+    wait $job 2>/dev/null || status=$?
+    [ $status != 124 ] || fail "$1: the job hung"
+    for try in {1..120}; do
+        left=$(comm -13 <(echo "$shared_memory") <(ls /dev/shm))
+        for rank in "${ranks[@]}"; do left+=$(ps -o stat= -p "$rank" | grep -v Z || true); done
+        [ -n "$left" ] || return 0
+        sleep 0.1
+    done
+    fail "$1: after $try tries, this is left: $left"
 }

@@ -1,10 +1,11 @@
 //! What this node has for RDMA, and what a rank must not leave on it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, PoisonError};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -63,22 +64,26 @@ pub fn registration_failure(bytes: usize, cause: &str) -> String {
     format!("cannot register {bytes} bytes: {cause}{advice}")
 }
 
-/// libfabric names its segments by process, and a process that is killed cannot remove them. This starts
-/// a shell that does, as soon as the pipe from this process closes.
-pub fn remove_shared_memory_at_exit() {
-    static JANITOR: OnceLock<std::io::Result<std::process::Child>> = OnceLock::new();
-    JANITOR.get_or_init(|| {
-        let prefix =
-            format!("/dev/shm/{}:{}:", std::process::id(), rustix::process::getuid().as_raw());
-        let mut shell = Command::new("/bin/sh");
-        shell.args(["-c", r#"trap '' HUP INT TERM USR1; read -r _; exec rm -f "$0"*"#, &prefix]);
-        shell
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-    });
+/// A process that is killed cannot remove its segments in `/dev/shm`. This starts a shell that does, as
+/// soon as the pipe from this process closes. `pattern` is a glob that matches this process's alone.
+pub fn remove_shared_memory_at_exit(pattern: &str) {
+    static JANITORS: Mutex<BTreeMap<String, std::io::Result<Child>>> = Mutex::new(BTreeMap::new());
+    JANITORS.lock().unwrap_or_else(PoisonError::into_inner).entry(pattern.into()).or_insert_with(
+        || {
+            let mut shell = Command::new("/bin/sh");
+            shell.args([
+                "-c",
+                r#"trap '' HUP INT TERM USR1; read -r _; IFS=; exec rm -f /dev/shm/$0"#,
+                pattern,
+            ]);
+            shell
+                .process_group(0)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+        },
+    );
 }
 
 #[cfg(test)]

@@ -27,6 +27,17 @@ pub fn library() -> String {
     first.split_whitespace().filter(|&word| word != "Version:").collect::<Vec<_>>().join(" ")
 }
 
+/// The name of this rank's segment in Open MPI's shared memory, which a launcher that is killed leaves.
+fn own_segment(rank_on_node: u32) -> Option<String> {
+    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let mut names = maps.lines().filter_map(|line| Some(line.split_once(" /dev/shm/")?.1));
+    let is_own = |name: &&str| {
+        ["vader_segment.", "sm_segment."].iter().any(|kind| name.starts_with(kind))
+            && name.ends_with(&format!(".{rank_on_node}"))
+    };
+    names.find(is_own).map(Into::into)
+}
+
 /// MPI, started. It stays on the thread that started it, which must also end it. If it is dropped
 /// unfinished, the launcher ends the job when this process exits.
 pub struct World {
@@ -71,6 +82,7 @@ impl World {
         let node = world.split_shared(0);
         let [rank, ranks, rank_on_node, ranks_on_node] =
             [world.rank(), world.size(), node.rank(), node.size()].map(|number| number as u32);
+        own_segment(rank_on_node).inspect(|name| fabric_launch::remove_shared_memory_at_exit(name));
         // Under another MPI's launcher, every process silently becomes a job of its own.
         if launched.is_some_and(|place| place.rank != rank || place.ranks > ranks) {
             return Err(Error::Config(format!(

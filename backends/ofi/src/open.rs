@@ -35,7 +35,9 @@ pub fn open(
     };
     let (provider, domain) = (info.provider(), info.domain());
     if provider == "shm" {
-        fabric_launch::remove_shared_memory_at_exit();
+        // SAFETY: this has no preconditions.
+        let user = unsafe { libc::getuid() };
+        fabric_launch::remove_shared_memory_at_exit(&format!("{}:{user}:*", std::process::id()));
     }
     let name = if domain == provider { domain } else { format!("{provider} on {domain}") };
     let own = Capabilities::new(place.numbers(), "ofi", [library(), name], strategy);

@@ -18,7 +18,8 @@ fn stopping() -> SigSet {
 
 /// Keeps the signals pending. Threads that start later inherit that.
 pub(crate) fn hold() {
-    _ = stopping().thread_block();
+    // A file that passes `ulimit -f` is then an error with a name, like one that fills the disk.
+    _ = (stopping() | Signal::SIGXFSZ).thread_block();
 }
 
 /// The flag that a signal sets, from the first call on.

@@ -78,7 +78,10 @@ impl Forecast {
                 sent_bytes,
                 balance,
                 file_bytes: file_bytes(settings, &partition),
-                checkpoint_bytes: memory::offer_bytes(settings, nodes),
+                checkpoint_bytes: memory::offer_bytes(
+                    settings.codec,
+                    sections[slice].iter().copied(),
+                ),
                 seconds: a_rank * balance / f64::from(ranks),
             });
             above = Some(partition);
@@ -89,16 +92,21 @@ impl Forecast {
     /// The fewest ranks on which the solve accepts `settings.memory_bytes`, if there are any.
     pub fn fewest_ranks(settings: &Settings) -> Result<Option<u32>, Error> {
         let sections = checked_sections(settings, 1)?;
-        let fits = |ranks| {
-            Budget::new(settings, ranks, deal(settings, &sections, ranks)).needed_bytes()
-                <= settings.memory_bytes
-        };
+        let needed =
+            |ranks| Budget::new(settings, ranks, deal(settings, &sections, ranks)).needed_bytes();
+        let fits = |ranks| needed(ranks) <= settings.memory_bytes;
+        // Ranks together never need less than one alone.
+        let mut too_few = (needed(1).saturating_sub(1) / settings.memory_bytes.max(1))
+            .min(MOST_RANKS.into()) as u32;
+        let doublings = std::iter::successors(Some(too_few + 1), |&ranks| {
+            (ranks < MOST_RANKS).then(|| MOST_RANKS.min(2 * ranks))
+        });
         let Some(mut enough) =
-            (0..=MOST_RANKS.ilog2()).map(|power| 1 << power).find(|&ranks| fits(ranks))
+            doublings.filter(|&ranks| ranks <= MOST_RANKS).find(|&ranks| fits(ranks))
         else {
             return Ok(None);
         };
-        let mut too_few = enough / 2;
+        too_few = too_few.max(enough / 2);
         while enough - too_few > 1 {
             let ranks = too_few.midpoint(enough);
             *if fits(ranks) { &mut enough } else { &mut too_few } = ranks;
@@ -155,11 +163,12 @@ fn file_bytes(settings: &Settings, partition: &Partition) -> [u64; 2] {
 
 /// Follows nodes that are spread evenly over the slice, and adds up their inputs and carries that travel.
 fn sent_bytes(settings: &Settings, above: &Partition, slice: &Partition) -> u64 {
-    let [offer, carry] = memory::node_bytes(settings.codec)[0];
-    let carry =
-        if settings.deliveries == Deliveries::Plain { size_of::<Node>() as f64 } else { carry };
     let (stride, mut before, mut bytes) = (slice.nodes().div_ceil(DRAWS), 0u64, 0.0);
     for (section, layout) in slice.layouts.iter().enumerate() {
+        let carry = match settings.deliveries {
+            Deliveries::Plain => size_of::<Node>() as f64,
+            Deliveries::Compressed => memory::node_bytes(settings.codec, layout.section)[1],
+        };
         let draws = before.div_ceil(stride)..(before + layout.section.nodes()).div_ceil(stride);
         before += layout.section.nodes();
         for (draw, (number, stage)) in
@@ -179,7 +188,9 @@ fn sent_bytes(settings: &Settings, above: &Partition, slice: &Partition) -> u64 
             };
             input[axis] = entry(4, pass.child().shape()[axis]) / pentago_game::BLOCK_SIDE;
             if above.rank(child, above.layouts[child].last_stage(), input) != rank {
-                bytes += offer * pass.child().nodes() as f64 / layout.section.nodes() as f64;
+                bytes += memory::node_bytes(settings.codec, pass.child())[0]
+                    * pass.child().nodes() as f64
+                    / layout.section.nodes() as f64;
             }
         }
     }

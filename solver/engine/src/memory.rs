@@ -1,15 +1,15 @@
 //! How much memory a rank will take, how much it must be allowed, and how that is split.
 
-use pentago_game::{Node, Tile};
+use pentago_game::{Node, Section, Tile};
 
 use crate::arena::SEGMENT_BYTES;
 use crate::block::{BLOCK_NODES, Builder, MAX_BLOCK_BYTES};
 use crate::partition::Partition;
 use crate::worker::LINE_BLOCKS;
-use crate::{Codec, Settings};
+use crate::{Codec, Schedule, Settings};
 
 /// The program, its tables, the transport's pools and a fabric library: as a rule, and at most.
-const PROGRAM_BYTES: [u64; 2] = [8 << 20, 48 << 20];
+const PROGRAM_BYTES: [u64; 2] = [18 << 20, 48 << 20];
 /// The bookkeeping for each block at each stage, and the block's own header and padding.
 const BLOCK_BYTES: u64 = 256;
 /// A sample, as it is drawn, gathered and written.
@@ -17,30 +17,47 @@ const SAMPLE_BYTES: u64 = 400;
 /// The moments of a slice at which its memory is added up.
 const MOMENTS: usize = 96;
 
-/// The bytes that a node of offers, and one of carries, packs to: as a rule, and at most over a whole slice.
-pub(crate) fn node_bytes(codec: Codec) -> [[f64; 2]; 2] {
-    let shares = match codec {
-        Codec::Vector => [[0.235, 0.28], [0.33, 0.42]],
-        Codec::Snap => [[0.18, 0.24], [0.36, 0.48]],
+/// What a node may take beyond [`node_bytes`], over a whole slice.
+const MARGIN_BYTES: f64 = 3.0;
+
+/// The bytes that a node of offers, and one of carries, packs to as a rule. These are straight lines through
+/// the sections of twelve solves: lopsided quadrants settle a game early, and settled nodes pack well.
+pub(crate) fn node_bytes(codec: Codec, section: Section) -> [f64; 2] {
+    let scale = match codec {
+        Codec::Vector => 1.0,
+        Codec::Snap => 0.85,
     };
-    shares.map(|shares| shares.map(|share| share * size_of::<Node>() as f64))
+    let open = (0..4).filter(|&q| section.empty_cells(q) > 0).count();
+    // A carry packs better with each stage, and the last one counts.
+    [0.45, 0.48 - 0.033 * open as f64].map(|even| {
+        (even - 0.011 * section.lopsidedness() as f64).max(0.22) * scale * size_of::<Node>() as f64
+    })
 }
 
-pub(crate) fn offer_bytes(settings: &Settings, nodes: u64) -> u64 {
-    (node_bytes(settings.codec)[0][0] * nodes as f64) as u64
+pub(crate) fn offer_bytes(codec: Codec, sections: impl Iterator<Item = Section>) -> u64 {
+    sections.map(|section| node_bytes(codec, section)[0] * section.nodes() as f64).sum::<f64>()
+        as u64
 }
 
-/// The nodes of offers and of carries that all ranks hold, at each moment of a slice.
+/// The bytes of blocks that all ranks hold at each moment of a slice: as a rule, and at most.
 ///
 /// A section's carries pile up until its last stage, which turns them into offers. A section of the slice
 /// above goes while its last reader reads it.
-fn held_nodes(above: Option<&Partition>, slice: &Partition, keeps: bool) -> Vec<[f64; 2]> {
+fn held_bytes(
+    codec: Codec,
+    above: Option<&Partition>,
+    slice: &Partition,
+    keeps: bool,
+) -> Vec<[f64; 2]> {
     let mut held = vec![[0.0; 2]; MOMENTS + 1];
-    let mut ramp = |[start, end]: [f64; 2], kind: usize, nodes: f64| {
-        for (moment, held) in held.iter_mut().enumerate().skip((start * MOMENTS as f64) as usize) {
-            held[kind] += nodes
+    let mut ramp = |[start, end]: [f64; 2], node_bytes: f64, nodes: f64| {
+        for (moment, held) in
+            held.iter_mut().enumerate().skip((start.max(0.0) * MOMENTS as f64) as usize)
+        {
+            let nodes = nodes
                 * ((moment as f64 / MOMENTS as f64 - start) / (end - start).max(1e-9))
                     .clamp(0.0, 1.0);
+            *held = [held[0] + nodes * node_bytes, held[1] + nodes * (node_bytes + MARGIN_BYTES)];
         }
     };
     let mut last_reading = vec![[0.0; 2]; above.map_or(0, |above| above.layouts.len())];
@@ -52,13 +69,18 @@ fn held_nodes(above: Option<&Partition>, slice: &Partition, keeps: bool) -> Vec<
             + (end - start) * carried / nodes * layout.last_stage() as f64
                 / layout.stages.len() as f64;
         let drain = end - (end - start) * carried / nodes / layout.stages.len() as f64;
+        let [offer, carry] = node_bytes(codec, layout.section);
         if layout.stages.len() > 1 {
-            ramp([start, turn], 1, carried);
-            ramp([drain, end], 1, -carried);
+            ramp([start, turn], carry, carried);
+            ramp([drain, end], carry, -carried);
         }
-        ramp([turn, end], 0, if keeps { nodes } else { 0.0 });
+        ramp([turn, end], offer, if keeps { nodes } else { 0.0 });
         for (number, stage) in layout.stages.iter().enumerate() {
-            let reading = if number == layout.last_stage() { [turn, end] } else { [start, drain] };
+            let [first, last] =
+                if number == layout.last_stage() { [turn, end] } else { [start, drain] };
+            // Beyond a plane, blocks are read in another order than they were made in, so segments empty late.
+            let reading =
+                [if layout.stages.len() > 2 { last - (last - first) / 8.0 } else { first }, last];
             if let Some(child) =
                 layout.section.child(stage.axis).and_then(|child| above?.find(child))
             {
@@ -68,9 +90,10 @@ fn held_nodes(above: Option<&Partition>, slice: &Partition, keeps: bool) -> Vec<
         }
     }
     for (layout, reading) in above.iter().flat_map(|above| &above.layouts).zip(last_reading) {
-        ramp(reading, 0, -(layout.section.nodes() as f64));
+        let (offer, nodes) = (node_bytes(codec, layout.section)[0], layout.section.nodes() as f64);
+        ramp([-1.0, 0.0], offer, nodes);
+        ramp(reading, offer, -nodes);
     }
-    held.iter_mut().for_each(|held| held[0] += above.map_or(0, Partition::nodes) as f64);
     held
 }
 
@@ -99,16 +122,15 @@ impl Budget {
         let (mut above, mut above_share, mut above_blocks) = (None, 1.0, 0);
         while let Some(slice) = slices.next() {
             let layouts = || slice.layouts.iter();
-            let held = held_nodes(above.as_ref(), &slice, slices.peek().is_some());
+            let held = held_bytes(settings.codec, above.as_ref(), &slice, slices.peek().is_some());
             // Among several ranks the deal is not quite even, some blocks pack worse, and some ranks run ahead.
-            let (share, luck) =
-                if ranks > 1 { (slice.imbalance()[1], [1.12, 1.35]) } else { (1.0, [1.0; 2]) };
+            let (share, luck) = match (ranks, settings.schedule) {
+                (1, _) => (1.0, [1.0; 2]),
+                (_, Schedule::Planes) => (slice.imbalance()[1], [1.1, 1.4]),
+                (_, Schedule::Lines) => (slice.imbalance()[1], [1.3, 1.7]),
+            };
             let [usual, most] = [0, 1].map(|case| {
-                let [offer, carry] = node_bytes(settings.codec)[case];
-                let peak = held
-                    .iter()
-                    .map(|[offers, carries]| offers * offer + carries * carry)
-                    .fold(0.0, f64::max);
+                let peak = held.iter().map(|held| held[case]).fold(0.0, f64::max);
                 (peak * luck[case] * share.max(above_share) / f64::from(ranks)) as u64
             });
 
@@ -133,13 +155,12 @@ impl Budget {
             this.fixed_bytes = this.fixed_bytes.max(PROGRAM_BYTES[1] + threads * thread + books);
             this.arena_bytes = this.arena_bytes.max(most + moving + 2 * cursors);
             this.staging_bytes = this.staging_bytes.max(staging as usize);
-            let fabric = if ranks > 1 { PROGRAM_BYTES[0] } else { 0 };
+
             this.expected_bytes.push(
                 PROGRAM_BYTES[0]
-                    + fabric
                     + usual
                     + staging
-                    + books / 2
+                    + books * 3 / 4
                     + threads * line_bytes
                     + cursors / 2,
             );

@@ -135,7 +135,8 @@ impl Solver<'_, '_> {
             }
             timer.solved(self.post.now() - start, costs[slice]);
             let next_bytes =
-                memory::offer_bytes(settings, self.nodes(slice - 1)) / u64::from(self.post.ranks);
+                memory::offer_bytes(settings.codec, plan.sections[slice - 1].iter().copied())
+                    / u64::from(self.post.ranks);
             let own =
                 timer.verdict(self.post.now(), self.post.deadline, (costs[slice - 1], next_bytes));
             let verdict = self.post.collect(Collective::Max, &[own as u64])?[0];

@@ -17,6 +17,8 @@ use crate::{Blob, FileError, compression, filter};
 /// The largest slice has 8,239 standard sections.
 const MOST_SECTIONS: u32 = 1 << 16;
 
+const LEAST_STREAM_BYTES: u64 = 8;
+
 /// An open slice file. Any thread can read from it.
 pub struct SliceFile {
     path: PathBuf,
@@ -128,6 +130,8 @@ impl SliceFile {
     /// Where each block of the section at `position` lies, in row-major order. All lie in the file.
     pub fn index(&self, position: usize) -> Result<Vec<Blob>, FileError> {
         let blocks = self.sections[position].blocks();
+        // Each block takes some bytes of the file, so a small file cannot ask for a large index.
+        self.check_range(0, LEAST_STREAM_BYTES * blocks.count() as u64)?;
         let mut blobs = bytemuck::zeroed_vec(blocks.count());
         self.inflate(self.headers[position].index, &mut blobs)?;
         for (&blob, block) in blobs.iter().zip(blocks.extents()) {

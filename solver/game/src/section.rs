@@ -82,6 +82,11 @@ impl Section {
         9 - usize::from(self.counts(q).iter().sum::<u8>())
     }
 
+    /// By how many stones one side outnumbers the other, summed over the quadrants.
+    pub fn lopsidedness(self) -> usize {
+        (0..4).map(|q| usize::from(self.counts(q)[0].abs_diff(self.counts(q)[1]))).sum()
+    }
+
     /// The length of each axis.
     pub fn shape(self) -> [usize; 4] {
         from_fn(|q| self.axis(q).len())

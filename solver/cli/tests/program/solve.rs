@@ -1,113 +1,8 @@
-//! The program, run as a user would run it. Every run is under `timeout`.
+//! `pentago solve`, from start to end.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use pentago_files::SliceFile;
-use pentago_game::Node;
-use tempfile::TempDir;
-
-/// Four open quadrants and full blocks, so that requests and deliveries of every size travel.
-const ROOT: &str = "62267117";
-/// The figures are from Geoffrey Irving's published solution of the game (CC0).
-const ROOT_RESULT: &str = "black wins 130,323,648, white wins 79,369,832, 119,511,256 are tied";
-const SMALL: &str = "90093333";
-const SMALL_RESULT: &str = "black wins 1,870,889, white wins 666,935, 284,576 are tied";
-
-struct Run {
-    code: Option<i32>,
-    text: String,
-    home: TempDir,
-}
-
-/// Runs `pentago solve` in a new folder, through `launcher`, with results in `out`.
-fn launch(launcher: &str, arguments: &str) -> Run {
-    let (home, mut command) = (tempfile::tempdir().unwrap(), Command::new("timeout"));
-    command.args(["--kill-after=5", "120"]).args(launcher.split_whitespace());
-    command.args([env!("CARGO_BIN_EXE_pentago"), "solve"]).args(arguments.split_whitespace());
-    command.args(["--dir", "out"].into_iter().filter(|_| !arguments.contains("--dir")));
-    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
-    let output = command.current_dir(&home).output().unwrap();
-    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    Run { code: output.status.code(), text, home }
-}
-
-fn solve(arguments: &str) -> Run {
-    launch("", arguments).succeeded()
-}
-
-fn refusal(arguments: &str) -> String {
-    launch("", arguments).refused()
-}
-
-impl Run {
-    fn succeeded(self) -> Self {
-        assert_eq!(self.code, Some(0), "{}", self.text);
-        self
-    }
-
-    fn refused(self) -> String {
-        assert_eq!(self.code, Some(2), "{}", self.text);
-        assert_eq!(self.files(), [""; 0], "a refusal writes nothing");
-        self.text
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.home.path().join("out").join(name)
-    }
-
-    fn files(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.path("")).into_iter().flatten();
-        let mut names: Vec<_> =
-            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-        names.sort();
-        names
-    }
-
-    /// Checks that each of this run's files says what `other`'s does.
-    fn agrees_with(&self, other: &Self) {
-        assert!(!self.files().is_empty());
-        for name in self.files() {
-            let [ours, theirs] = [self, other].map(|run| run.path(&name));
-            let same = match name.rsplit('.').next() {
-                Some("npy") => fs::read(ours).unwrap() == fs::read(theirs).unwrap(),
-                Some("pentago") => decode(&ours) == decode(&theirs),
-                _ => fs::metadata(ours).unwrap().len() == fs::metadata(theirs).unwrap().len(),
-            };
-            assert!(same, "{name} differs after:\n{}", self.text);
-        }
-    }
-}
-
-/// Every node of a slice file. On the way, checks that the file has no gap and agrees with its index.
-fn decode(path: &Path) -> Vec<Node> {
-    let (file, mut nodes, mut blobs) = (SliceFile::open(path).unwrap(), Vec::new(), Vec::new());
-    for position in 0..file.sections().len() {
-        for blob in file.index(position).unwrap() {
-            let start = nodes.len();
-            nodes.resize(start + blob.plain_bytes as usize / size_of::<Node>(), Node::default());
-            file.read_block(position, blob, &mut nodes[start..]).unwrap();
-            blobs.push(blob);
-        }
-    }
-    let index = [
-        pentago_files::index_head(file.sections()[0].stones()),
-        pentago_files::index_entries(0, &blobs).1,
-    ];
-    assert!(fs::read(path.with_extension("pentago.index")).unwrap() == index.concat());
-    blobs.sort_by_key(|blob| blob.offset);
-    let headers_end = pentago_files::section_header_offset(file.sections().len());
-    blobs.iter().fold(headers_end, |end, blob| {
-        assert_eq!(blob.offset, end, "a gap in {}", path.display());
-        end + blob.stream_bytes
-    });
-    nodes
-}
-
-fn has(text: &str, expected: &str) {
-    assert!(text.contains(expected), "`{expected}` is missing from:\n{text}");
-}
+use crate::support::*;
 
 #[test]
 fn a_section_is_all_that_a_user_must_give() {
@@ -138,6 +33,25 @@ fn results_do_not_depend_on_how_they_are_computed() {
     ] {
         solve(&format!("{ROOT} {variant}")).agrees_with(&plain);
     }
+}
+
+#[test]
+fn the_originals_flags_work() {
+    let run = solve(&format!(
+        "-t 2 -m 1.5GB -s 30 -b 8 --ranks 2 --level 26 --samples 256 --randomize 17 --gather-limit 1 --line-limit 2 --per-rank-times --log-all {SMALL}"
+    ));
+    has(&run.text, SMALL_RESULT);
+    has(&run.text, "\nrank 1  ");
+    has(&fs::read_to_string(run.path("log-0")).unwrap(), SMALL_RESULT);
+    has(&fs::read_to_string(run.path("log-1")).unwrap(), "slice 31: 2 sections");
+    has(&fs::read_to_string(solve(SMALL).path("log")).unwrap(), SMALL_RESULT);
+}
+
+#[test]
+fn the_version_names_the_back_ends_and_completions_name_the_flags() {
+    let run = solve("90094444");
+    has(&run.then(0, "--version"), "\nlocal threads");
+    has(&run.then(0, "completions bash"), "--checkpoint-every");
 }
 
 #[test]
@@ -180,6 +94,12 @@ fn a_wrong_call_is_refused_with_its_cause() {
         ("90093333 --restart nowhere", "nowhere: No such file"),
         ("90093333 --dir /dev/null/out", "/dev/null/out"),
         ("00000000 --memory 1T", "too little"),
+        ("90093333 --meaningless 3", "--meaningless"),
+        ("90093333 --test restart", "hook of the original"),
+        ("90093333 -b 4", "can only be 8"),
+        ("90093333 --line-limit 0", "1 at least"),
+        ("90093333 --time-limit 4", "a time has units"),
+        ("90093333 --backend sim --threads 2", "one thread"),
     ] {
         has(&refusal(arguments), cause);
     }

@@ -1,0 +1,12 @@
+//! `cargo fuzz run readers`: any bytes, as a packet, a packed cell and each kind of file.
+#![no_main]
+
+#[path = "../solver/files/tests/readers/any_bytes.rs"]
+mod any_bytes;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    for checksums in [false, true] {
+        fabric_transport::backend::reread(bytes, checksums);
+    }
+    any_bytes::read(bytes);
+});
