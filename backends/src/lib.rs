@@ -2,30 +2,27 @@
 //!
 //! The cargo features `mpi`, `ofi` and `ucx` compile fabrics in, and [`Options`] picks one at run
 //! time. [`run`] joins the launcher's job or starts one, and hands each port to the program as a
-//! [`Transport`]. This crate re-exports all of `fabric-transport`.
+//! [`Transport`], with the waiting calls of [`Blocking`]. [`join`] is for processes that are already running,
+//! and [`simulate`] for tests. This crate re-exports the interface of `fabric-transport`.
 //!
 //! ```
-//! use fabric_backends::{Error, Event, Options, Request, Transport, run};
+//! use fabric_backends::{AnyPort, Blocking, Error, Event, Options, Request, Transport, run};
 //!
-//! let mut options = Options::default();
-//! options.backend = "local".parse()?;
-//! options.ranks = Some(2);
-//! let answers = run(&options, |port| {
-//!     let me = port.info().address.rank;
-//!     port.request((1 - me).into(), Request::new(()))?;
-//!     port.finish()?;
-//!     let mut answer = None;
-//!     loop {
-//!         match port.poll(None)? {
-//!             Some(Event::Request { responder, .. }) => port.respond(responder, [me as u8].into())?,
-//!             Some(Event::Response { result: Ok(payload), .. }) => answer = Some(payload[0]),
-//!             Some(Event::Finished) => return Ok::<_, Error>(answer),
-//!             _ => {}
-//!         }
-//!     }
-//! })?;
-//! assert_eq!(answers, [Some(1), Some(0)]);
-//! # Ok::<(), Error>(())
+//! fn serve(port: &mut AnyPort, event: Event) -> Result<(), Error> {
+//!     let Event::Request { payload, responder, .. } = event else { return Ok(()) };
+//!     let answer = format!("{} from {}", payload.escape_ascii(), port.info().address);
+//!     port.respond(responder, answer.as_str().into())
+//! }
+//!
+//! fn main() -> Result<(), Error> {
+//!     run(&Options::default(), |port| {
+//!         let (me, ranks) = (port.info().address.rank, port.info().ranks);
+//!         let answer = port.call_with((me + 1) % ranks, Request::new("hello"), serve)??;
+//!         println!("rank {me} got: {}", answer.escape_ascii());
+//!         port.finish_with(serve) // Serves until every rank has its answer.
+//!     })?;
+//!     Ok(())
+//! }
 //! ```
 
 mod any;

@@ -108,3 +108,11 @@ fn a_mistyped_variable_is_refused_by_name() {
 fn ranks_that_cannot_join_all_say_why() {
     says("FABRIC_BACKEND=local", "own_exchange", &[], false, "cannot join them");
 }
+
+#[test]
+fn the_readme_shows_the_first_example_as_it_is() {
+    let readme =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../README.md")).unwrap();
+    let (_, program) = include_str!("../examples/first.rs").split_once("\n\n").unwrap();
+    assert!(readme.contains(program) && program.lines().count() <= 25);
+}

@@ -3,6 +3,13 @@
 //! Each rank publishes one card, with its terms and its ports' addresses, in the launcher's
 //! directory. A peer's card is looked up on first contact, so start-up does not grow with the
 //! square of the job.
+//!
+//! ```
+//! let mut meeting = fabric_launch::Meeting::from(fabric_launch::Job::join(None)?);
+//! meeting.meet("colour=red", &[b"here".to_vec()])?;
+//! assert_eq!(meeting.job.address(0, 1).unwrap(), b"here");
+//! # Ok::<(), fabric_transport::Error>(())
+//! ```
 
 mod environment;
 mod folder;

@@ -2,6 +2,11 @@
 //!
 //! Packets are appended to the receiver's mailbox. A payload is copied once, by the receiver, straight
 //! from the sender's buffer.
+//!
+//! ```
+//! assert_eq!(fabric_local::open(3, &Default::default())?.len(), 3);
+//! # Ok::<(), fabric_transport::Error>(())
+//! ```
 #![allow(unsafe_code)]
 
 mod endpoint;

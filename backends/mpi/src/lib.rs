@@ -2,6 +2,10 @@
 //!
 //! Each channel of each port has a communicator of its own, so that no wildcard takes a foreign
 //! message. Requests outlive any scope here, so the calls go through `mpi::ffi`.
+//!
+//! ```
+//! assert!(fabric_mpi::library().contains("MPI"));
+//! ```
 #![allow(unsafe_code)]
 
 mod endpoint;

@@ -1,4 +1,9 @@
 //! Raw bindings to the libfabric that the site has installed, found by pkg-config or by `LIBFABRIC_DIR`.
+//!
+//! ```
+//! // SAFETY: this has no preconditions.
+//! assert!(unsafe { ofi_sys::fi_version() } >> 16 >= 1);
+//! ```
 #![allow(
     missing_docs,
     nonstandard_style,

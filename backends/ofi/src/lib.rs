@@ -3,6 +3,10 @@
 //! Each port has a reliable datagram endpoint in a domain of its own, so that no two threads share
 //! anything. Every operation has its own `fi_context2`, and every buffer lies in a region that is
 //! registered whenever the provider asks for that.
+//!
+//! ```
+//! assert!(fabric_ofi::library().starts_with("libfabric"));
+//! ```
 #![allow(unsafe_code)]
 
 mod endpoint;

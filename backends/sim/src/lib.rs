@@ -2,6 +2,12 @@
 //!
 //! Each port is a coroutine, which is suspended whenever it asks the fabric for anything. One seed decides
 //! how the network behaves and who runs next, so it replays a whole run.
+//!
+//! ```
+//! let (_endpoints, world) = fabric_sim::open(2, &Default::default(), &fabric_sim::Simulation::new(1))?;
+//! assert_eq!(world.run([0, 1].map(|port| move || port + 5))?.0, [5, 6]);
+//! # Ok::<(), fabric_transport::Error>(())
+//! ```
 #![allow(unsafe_code)]
 
 mod endpoint;

@@ -1,4 +1,9 @@
 //! Raw bindings to the UCX that the site has installed, found by pkg-config or by `UCX_DIR`.
+//!
+//! ```
+//! // SAFETY: this has no preconditions.
+//! assert!(!unsafe { ucx_sys::ucp_get_version_string() }.is_null());
+//! ```
 #![allow(
     missing_docs,
     nonstandard_style,

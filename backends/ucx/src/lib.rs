@@ -2,6 +2,10 @@
 //!
 //! Each port has a context and a worker of its own, and makes an endpoint when it first sends to a
 //! peer. UCX may run a callback inside any call, so callbacks only append to a queue in a `RefCell`.
+//!
+//! ```
+//! assert!(fabric_ucx::library().starts_with("UCX 1."));
+//! ```
 #![allow(unsafe_code)]
 
 mod callbacks;

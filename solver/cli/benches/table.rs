@@ -1,7 +1,7 @@
 //! The solver's side of the tables in docs/performance.md.
 //!
 //! `cargo bench --bench table --features mpi,ofi,ucx -- [GROUP...]`, where a group is `roots`, `ranks`,
-//! `deliveries` or `large`. The cases of a group take turns, so that noise falls on all alike.
+//! `deliveries`, `safety` or `large`. The cases of a group take turns, so that noise falls on all alike.
 //! Run `roots` and `large` with no features: loading libfabric adds 0.2 s to every process.
 
 use std::process::Command;
@@ -70,13 +70,22 @@ fn cases(group: &str) -> Vec<String> {
                 );
             }
         }
+        "safety" => {
+            let ranks = two_ranks("81182222", fabrics().last().unwrap_or(Backend::Local), "shm");
+            let lines = format!("{ranks} --schedule lines");
+            cases.extend(
+                ["--checksums off", "--trace", "--checkpoint-every 0"]
+                    .map(|flag| format!("{ranks} {flag}")),
+            );
+            cases.extend([ranks, format!("{lines} --checksums off"), lines]);
+        }
         "large" => {
             cases = vec![
                 "44444444 --threads 2 --memory 20G".into(),
                 "72273333 --threads 2 --save 35".into(),
             ]
         }
-        _ => panic!("`{group}` is no group: there are roots, ranks, deliveries and large"),
+        _ => panic!("`{group}` is no group: there are roots, ranks, deliveries, safety and large"),
     }
     cases
 }
@@ -85,13 +94,18 @@ fn main() {
     let mut groups: Vec<_> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     if groups.is_empty() {
-        groups = ["roots", "ranks", "deliveries", "large"].map(Into::into).into();
+        groups = ["roots", "ranks", "deliveries", "safety", "large"].map(Into::into).into();
     }
     println!("median  least   most  (seconds)  peak memory of a process");
     for group in groups {
         let cases = cases(&group);
         let mut runs = vec![Vec::new(); cases.len()];
-        for _ in 0..if group == "large" { 1 } else { ROUNDS } {
+        // A few percent show only over many runs.
+        for _ in 0..match group.as_str() {
+            "large" => 1,
+            "safety" => 5 * ROUNDS,
+            _ => ROUNDS,
+        } {
             cases.iter().zip(&mut runs).for_each(|(case, runs)| runs.push(solve(case)));
         }
         for (case, mut runs) in cases.iter().zip(runs) {

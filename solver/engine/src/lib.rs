@@ -6,6 +6,8 @@
 //! them, ORs its moves into what the stage before has carried over, and hands that to the next stage,
 //! by delivery if need be. The last stage finishes its blocks, and keeps them.
 //!
+//! It serves the program `pentago`, and is no stable interface.
+//!
 //! ```
 //! use fabric_backends::{Options, run};
 //! use pentago_engine::{Settings, configure, solve};

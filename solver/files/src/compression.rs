@@ -108,13 +108,35 @@ impl Compressor {
     }
 }
 
+/// xz's highest preset has a dictionary of 64 MiB. A stream that asks for more is refused.
+const XZ_MEMORY_KIB: u32 = 80 << 10;
+
 /// Fills `plain` from `stream`, which must hold exactly that much, and whose checksum must agree.
 pub(crate) fn decompress(stream: &[u8], plain: &mut [u8]) -> io::Result<()> {
     let mut reader: Box<dyn Read> = if stream.starts_with(b"\xfd7zXZ\0") {
-        Box::new(XzReader::new(stream, false))
+        Box::new(XzReader::new_mem_limit(stream, false, XZ_MEMORY_KIB))
     } else {
         Box::new(flate2::bufread::ZlibDecoder::new(stream))
     };
     reader.read_exact(plain)?;
     if reader.read(&mut [0])? == 0 { Ok(()) } else { Err(io::Error::other("it is too long")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_xz_stream_that_asks_for_a_huge_dictionary_is_refused() {
+        let stream = Compressor::new(Level(26)).block(&[Node::default()]).to_vec();
+        // The block's header has its dictionary at byte 4, and ends with its checksum.
+        let with_dictionary = |code: u8| {
+            let mut stream = stream.clone();
+            stream[16] = code;
+            let sum = crc32fast::hash(&stream[12..20]);
+            stream[20..24].copy_from_slice(&sum.to_le_bytes());
+            decompress(&stream, &mut [0; 64])
+        };
+        assert!(with_dictionary(28).is_ok() && with_dictionary(38).is_err());
+    }
 }

@@ -4,6 +4,8 @@
 //! Every file is written as a [`Draft`], and gets its name only when it is whole. The reader trusts no
 //! size that it can work out for itself.
 //!
+//! It serves the program `pentago`, and is no stable interface.
+//!
 //! ```
 //! use pentago_files::{Compressor, Level};
 //! use pentago_game::Node;

@@ -6,6 +6,8 @@
 //!
 //! This crate does no I/O and starts no thread.
 //!
+//! It serves the program `pentago`, and is no stable interface.
+//!
 //! ```
 //! use pentago_game::Section;
 //!
