@@ -82,6 +82,16 @@ fn program(seed: u64, port: &mut AnyPort) -> Result<u64, Error> {
         port.begin()?;
         // Some phases are floods of one port, and some have no message.
         let (count, flood) = (random.usize(..=200) >> random.u32(..8), random.bool());
+        for tag in (0..if flood && random.u8(..4) == 0 { 600 } else { 0 })
+            .map(|turn| phase << 60 | turn << 16 | 200)
+        {
+            books.sums[0] = books.sums[0].wrapping_add(tag);
+            port.deliver_with(
+                everyone[0],
+                Delivery::new(&bytes(tag)[..]).tag(tag),
+                |port, event| books.handle(port, event),
+            )?;
+        }
         for _ in 0..count {
             let to = everyone[if flood { 0 } else { random.usize(..everyone.len()) }];
             let tag = phase << 60

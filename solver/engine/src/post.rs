@@ -18,7 +18,8 @@ use fabric_transport::{
 use crate::block::MAX_BLOCK_BYTES;
 use crate::{Error, Settings, Stop, lock};
 
-const VOTE_EVERY: Duration = Duration::from_millis(200);
+/// In earnest, and in a simulation, where computing takes no time.
+const VOTE_EVERY: [Duration; 2] = [Duration::from_millis(200), Duration::from_micros(500)];
 const KEEP_EVERY: Duration = Duration::from_millis(50);
 const PARCELS: usize = 8;
 /// A job stops this long before its time limit, or a twentieth of the limit if that is less.
@@ -76,7 +77,7 @@ impl<'a> Post<'a> {
                 .time_limit
                 .and_then(|limit| now.checked_add(limit - TIME_TO_STOP.min(limit / 20))),
             interrupt: settings.interrupt.clone(),
-            next_vote: Some(now + VOTE_EVERY),
+            next_vote: Some(now),
             parcels: Pool::new(MAX_BLOCK_BYTES, PARCELS)?,
             desk: Arc::new(Mutex::new(Desk { port, events: VecDeque::new(), polled: true })),
         };
@@ -119,7 +120,9 @@ impl<'a> Post<'a> {
             if self.next_vote.is_some_and(|due| due <= self.now()) {
                 self.vote(true)?;
             }
-            match self.next_event(timeout.min(VOTE_EVERY))? {
+            match self
+                .next_event(self.next_vote.map_or(timeout, |_| timeout.min(self.vote_every())))?
+            {
                 Some(Event::Collected(votes)) => self.count(&votes)?,
                 other => return Ok(other),
             }
@@ -132,6 +135,10 @@ impl<'a> Post<'a> {
         self.poll(Duration::ZERO).map(drop)
     }
 
+    fn vote_every(&self) -> Duration {
+        VOTE_EVERY[usize::from(self.is_simulated)]
+    }
+
     fn vote(&mut self, is_busy: bool) -> Result<(), Error> {
         let is_late = self.deadline.is_some_and(|deadline| deadline <= self.now());
         let votes = [self.interrupt.load(Ordering::Relaxed), is_late, is_busy].map(u64::from);
@@ -140,7 +147,7 @@ impl<'a> Post<'a> {
     }
 
     fn count(&mut self, votes: &[u64]) -> Result<(), Error> {
-        self.next_vote = Some(self.now() + VOTE_EVERY);
+        self.next_vote = Some(self.now() + self.vote_every());
         let stop = match votes {
             [0, 0, _] => return Ok(()),
             [0, ..] => Stop::TimeLimit,
