@@ -23,22 +23,8 @@ pub struct Options {
     pub tuning: Option<Tuning>,
 }
 
-/// Every variable that the library reads, after its `FABRIC_`.
-const VARIABLES: [&str; 13] = [
-    "BACKEND",
-    "PROVIDER",
-    "RECEIVE",
-    "RANKS",
-    "SEED",
-    "RANK",
-    "RANK_ON_NODE",
-    "RANKS_ON_NODE",
-    "LAUNCHER",
-    "JOB_DIR",
-    "MPIRUN",
-    "PMIX_LIBRARY",
-    "FORCE",
-];
+/// The variables that users set, after their `FABRIC_`, and one that launchers set, which is near one of them.
+const VARIABLES: [&str; 6] = ["BACKEND", "PROVIDER", "RECEIVE", "RANKS", "SEED", "RANK"];
 
 /// The variable that `name` was meant to be, if it is near one. Other software has the prefix too.
 fn misspelt(name: &str) -> Option<&'static str> {
@@ -109,7 +95,8 @@ mod tests {
         for (name, meant) in [
             ("FABRIC_BACKEND", None),
             ("FABRIC_CFG_PATH", None),
-            ("FABRIC_WRAPPER", None),
+            ("FABRIC_LIB_DIR", None),
+            ("FABRIC_RANKS_ON_NODE", None),
             ("FABRIC_BAKEND", Some("BACKEND")),
             ("FABRIC_RECIEVE", Some("RECEIVE")),
             ("FABRIC_STRATEGY", Some("RECEIVE")),

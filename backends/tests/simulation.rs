@@ -66,6 +66,7 @@ impl Books {
                     ),
                 }
             }
+            Event::Room { .. } => {}
             other => panic!("unexpected: {other:?}"),
         }
         Ok(())

@@ -14,7 +14,7 @@ const POOL_NAP: Duration = Duration::from_millis(1);
 /// Calls that wait, for every [`Transport`].
 ///
 /// A port that waited without serving could deadlock with a peer that does the same. So each call takes a
-/// handler, which gets every event that comes meanwhile, but for [`Event::Room`]. Wakes are swallowed.
+/// handler, which gets every event that comes meanwhile. Wakes are swallowed.
 pub trait Blocking: Transport + Sized {
     /// The next event.
     #[inline(always)]
@@ -71,7 +71,7 @@ pub trait Blocking: Transport + Sized {
         loop {
             match self.wait()? {
                 Event::Response { id, result, .. } if id == asked => return Ok(result),
-                event => pass(self, event, &mut handle)?,
+                event => handle(self, event)?,
             }
         }
     }
@@ -87,7 +87,7 @@ pub trait Blocking: Transport + Sized {
                 buffer.set_len(0);
                 return Ok(buffer);
             }
-            self.poll(Some(POOL_NAP))?.map_or(Ok(()), |event| pass(self, event, &mut handle))?;
+            self.poll(Some(POOL_NAP))?.map_or(Ok(()), |event| handle(self, event))?;
         }
     }
 
@@ -102,7 +102,7 @@ pub trait Blocking: Transport + Sized {
         loop {
             match self.poll(None) {
                 Ok(Some(Event::Finished)) => return Ok(()),
-                Ok(Some(event)) => pass(self, event, &mut handle)?,
+                Ok(Some(event)) => handle(self, event)?,
                 Ok(None) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -120,7 +120,7 @@ pub trait Blocking: Transport + Sized {
         loop {
             match self.wait()? {
                 Event::Collected(values) => return Ok(values),
-                event => pass(self, event, &mut handle)?,
+                event => handle(self, event)?,
             }
         }
     }
@@ -131,15 +131,6 @@ impl<T: Transport> Blocking for T {}
 /// The handler of a port that expects nothing: it drops every event.
 pub fn ignore<T>(_: &mut T, _: Event) -> Result<(), Error> {
     Ok(())
-}
-
-#[inline(always)]
-fn pass<T, E>(
-    port: &mut T,
-    event: Event,
-    handle: &mut impl FnMut(&mut T, Event) -> Result<(), E>,
-) -> Result<(), E> {
-    if matches!(event, Event::Room { .. }) { Ok(()) } else { handle(port, event) }
 }
 
 /// Sends a refused message again after each event, until it is taken. The first try is made outside this
@@ -157,7 +148,7 @@ fn insist<T: Transport, M, R, E: From<Error>>(
             SendError::Failed(error) => return Err(error.into()),
         };
         let event = port.wait()?;
-        pass(port, event, &mut handle)?;
+        handle(port, event)?;
         match send(port, message) {
             Ok(sent) => return Ok(sent),
             Err(again) => refusal = again,

@@ -242,10 +242,11 @@ impl Network {
 
     /// Gives `me` its next turn: after a poll, or after a sleep of up to `sleep`.
     pub(crate) fn pause(&mut self, me: u32, sleep: Option<Duration>) {
+        // A dead port reads no mail, so mail must not keep it awake.
+        let wakes = self.weather.wakes && self.check(me).is_ok();
         let port = &mut self.ports[me as usize];
         let sleep = sleep.filter(|_| !std::mem::take(&mut port.rung));
-        let mail =
-            port.mail.keys().next().filter(|_| self.weather.wakes).map_or(u64::MAX, |key| key.0);
+        let mail = port.mail.keys().next().filter(|_| wakes).map_or(u64::MAX, |key| key.0);
         port.asleep = sleep.is_some();
         let turn = match sleep {
             Some(sleep) => mail.clamp(self.now, self.now + sleep.as_nanos() as u64),

@@ -78,12 +78,16 @@ pub(crate) fn finish(
     port: &mut AnyPort,
     handle: &mut impl FnMut(&mut AnyPort, Event) -> Outcome,
 ) -> Outcome {
-    port.finish_with(handle)?;
+    port.finish_with(|port, event| match event {
+        Event::Room { .. } => Ok(()),
+        event => handle(port, event),
+    })?;
     port.begin()
 }
 
 pub(crate) fn unexpected(_: &mut AnyPort, event: Event) -> Outcome {
-    panic!("unexpected: {event:?}")
+    assert!(matches!(event, Event::Room { .. }), "unexpected: {event:?}");
+    Ok(())
 }
 
 pub(crate) fn collect(

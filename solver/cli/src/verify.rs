@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io::Read;
 use std::path::Path;
 
-use pentago_files::{Blob, Entry, FileError, Folder, PartReader, SliceFile};
+use pentago_files::{Blob, Entry, FileError, Folder, Lookup, PartReader, SliceFile};
 use pentago_game::{Board, Extent, Location, Node, Search, Section, Wins};
 use rayon::prelude::*;
 
@@ -230,15 +230,24 @@ impl<'a> Slice<'a> {
             self.require(ours == theirs, Entry::Counts, cause)?;
             common[0] += 1;
         }
-        for (board, ours, theirs) in
-            self.samples.iter().filter_map(|(board, ours)| Some((board, ours, samples.get(board)?)))
-        {
+        // With a slice file of its own, this folder's whole blocks are compared instead.
+        let (mut lookup, saved) =
+            (Lookup::new(other.folder.path()), other.file.as_ref().filter(|_| self.file.is_none()));
+        let saved: BTreeSet<_> = saved.iter().flat_map(|file| file.sections()).collect();
+        for (board, ours) in &self.samples {
+            let theirs = saved
+                .contains(&board.locate().section)
+                .then(|| lookup.node(board.locate()))
+                .transpose();
+            let theirs = theirs
+                .map_err(|error| other.fault(Entry::Slice, error))?
+                .or(samples.get(board).copied());
             self.require(
-                ours == theirs,
+                theirs.is_none_or(|theirs| theirs == *ours),
                 Entry::Samples,
                 format_args!("board {board} has other values in {place}"),
             )?;
-            common[1] += 1;
+            common[1] += u64::from(theirs.is_some());
         }
         Ok(common)
     }
@@ -281,13 +290,24 @@ fn read_block(file: &SliceFile, position: usize, blob: Blob, extent: Extent) -> 
 }
 
 fn check_checkpoint(folder: &Folder, slice: usize) -> Checked<String> {
-    let (parts, mut blocks, mut packed) =
-        (PartReader::open(&folder.part(slice, 0))?.head().parts, 0, Vec::new());
-    for part in 0..parts {
+    let (first, mut blocks, mut packed) =
+        (PartReader::open(&folder.part(slice, 0))?.head(), 0, Vec::new());
+    for part in 0..first.parts {
         let mut part = PartReader::open(&folder.part(slice, part))?;
+        let head = part.head();
+        if (head.root, head.parts, head.slice as usize) != (first.root, first.parts, slice) {
+            return Err(part.error("it is of another checkpoint"));
+        }
         while part.next(&mut packed)?.is_some() {
             blocks += 1;
         }
+    }
+    let counts = pentago_files::read_counts(&folder.file(Entry::Counts, slice))?;
+    if blocks != counts.iter().map(|(section, _)| section.blocks().count() as u64).sum::<u64>() {
+        return Err(FileError::new(
+            &folder.file(Entry::Checkpoint, slice),
+            "it does not have its slice's blocks",
+        ));
     }
     Ok(format!("checkpoint of slice {slice}: {}", counted(blocks, "block")))
 }

@@ -40,7 +40,10 @@ pub fn solve(
             (Crew::new(settings, &plan, &folder, post)?, Scribe::new(post.is_simulated));
         let mut solver =
             Solver { settings, plan: &plan, folder: folder.into(), post, crew, scribe, observe };
-        let solved = solver.all_slices();
+        let mut solved = solver.all_slices();
+        if matches!(solved, Err(Error::Stopped(_))) {
+            solved = solver.scribe.wait().and(solved);
+        }
         // A trace is kept however the solve ends, since that is when it is wanted most.
         let traced = solver.crew.finish_trace();
         solved.and(traced).and_then(|()| solver.summary(start))
@@ -144,7 +147,7 @@ impl Solver<'_, '_> {
                 self.checkpoint(&above, &mut timer)?;
             }
             if verdict == Verdict::CheckpointAndStop as u64 {
-                return self.scribe.wait().and(Err(Error::Stopped(Stop::TimeLimit)));
+                return Err(Error::Stopped(Stop::TimeLimit));
             }
         }
         self.crew.recorder().align(self.post)
@@ -179,6 +182,7 @@ impl Solver<'_, '_> {
         if let Some(results) = Results::gather(self.post, sections, settings.samples, &findings)? {
             let folder = self.folder.clone();
             self.scribe.write(move || {
+                folder.check_lock()?;
                 drafts.flatten().into_iter().flatten().rev().try_for_each(Draft::finish)?;
                 results.write(&folder)
             })?;
@@ -211,7 +215,10 @@ impl Solver<'_, '_> {
         let (last, mut root) = (self.settings.last_slice(), None);
         if self.post.rank == 0 {
             self.scribe.wait()?;
-            self.folder.remove_checkpoints_above(last)?;
+            // A solve that stops early, at a slice that is not saved, can only be taken further from a checkpoint.
+            if last == self.settings.root.stones() || self.settings.saves(last) {
+                self.folder.remove_checkpoints_above(last)?;
+            }
             let counts = pentago_files::read_counts(&self.folder.file(Entry::Counts, last))?;
             root = counts.first().copied().filter(|_| last == self.settings.root.stones());
         }
@@ -221,6 +228,8 @@ impl Solver<'_, '_> {
             std::array::from_fn(|i| if i == 0 { rank.into() } else { own.encode()[i - 1] })
         };
         let mut records = self.post.exchange([(0, record(self.post.rank))])?;
+        // No rank may leave while a vote is open.
+        self.post.collect(Collective::Barrier, &[])?;
         records.sort_unstable();
         let efforts = records.into_iter().map(|[_, effort @ ..]| Effort::decode(effort));
         let efforts = efforts.chain((self.post.rank > 0).then_some(own)).collect();

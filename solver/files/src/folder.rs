@@ -53,7 +53,7 @@ impl Entry {
 /// The folder of a solve.
 pub struct Folder {
     path: PathBuf,
-    _lock: Option<Lock>,
+    lock: Option<Lock>,
 }
 
 fn named<T>(path: &Path, result: std::io::Result<T>) -> Result<T, FileError> {
@@ -63,7 +63,7 @@ fn named<T>(path: &Path, result: std::io::Result<T>) -> Result<T, FileError> {
 impl Folder {
     /// A folder to read, or one that another rank has claimed.
     pub fn join(path: &Path) -> Self {
-        Self { path: path.into(), _lock: None }
+        Self { path: path.into(), lock: None }
     }
 
     /// Makes the folder if need be, and checks that it is writable and no other job's. It may hold
@@ -73,7 +73,7 @@ impl Folder {
             return Err(FileError::new(path, "this is a file, and results need a folder"));
         }
         named(path, fs::create_dir_all(path))?;
-        let folder = Self { path: path.into(), _lock: Some(Lock::take(path)?) };
+        let folder = Self { path: path.into(), lock: Some(Lock::take(path)?) };
         let (names, is_result) = (folder.names()?, |name: &str| {
             Entry::RESULTS.iter().any(|entry| entry.number(name).is_some())
         });
@@ -104,6 +104,14 @@ impl Folder {
             fs::read_dir(&self.path)
                 .and_then(|entries| entries.map(|entry| entry.map(name)).collect()),
         )
+    }
+
+    /// Fails if this job was still for so long that another has taken the folder over.
+    pub fn check_lock(&self) -> Result<(), FileError> {
+        match self.lock.as_ref().is_none_or(Lock::is_held) {
+            true => Ok(()),
+            false => Err(FileError::new(&self.path, "another solve has taken this folder over")),
+        }
     }
 
     /// The folder itself.
@@ -146,6 +154,7 @@ impl Folder {
         let sync = |path: &Path| named(path, File::open(path).and_then(|folder| folder.sync_all()));
         let (draft, path) =
             (self.draft(Entry::Checkpoint, slice), self.file(Entry::Checkpoint, slice));
+        self.check_lock()?;
         sync(&draft).and_then(|()| sync(&self.path))?;
         named(&path, fs::rename(&draft, &path)).and_then(|()| sync(&self.path))
     }

@@ -19,17 +19,17 @@ const STILLNESS: Duration = Duration::from_secs(15);
 
 pub(crate) struct Lock {
     path: PathBuf,
-    _file: File,
+    file: File,
     /// Dropping the sender ends the thread.
     heart: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-/// Whether the file changes within `patience`. Each reading opens it, which makes NFS ask its server.
+/// Whether the file changes or goes within `patience`. Each reading opens it, which makes NFS ask its server.
 fn is_beating(path: &Path, before: &str, patience: Duration) -> bool {
     let start = Instant::now();
     while start.elapsed() < patience {
         std::thread::sleep(BEAT / 4);
-        if fs::read_to_string(path).is_ok_and(|now| now != before) {
+        if fs::read_to_string(path).ok().is_none_or(|now| now != before) {
             return true;
         }
     }
@@ -39,6 +39,13 @@ fn is_beating(path: &Path, before: &str, patience: Duration) -> bool {
 impl Lock {
     pub(crate) fn take(folder: &Path) -> Result<Self, FileError> {
         Self::take_within(folder, STILLNESS)
+    }
+
+    /// Whether the folder's lock is still this file.
+    pub(crate) fn is_held(&self) -> bool {
+        let inode =
+            |metadata: std::io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
+        inode(self.file.metadata()) == inode(fs::metadata(&self.path))
     }
 
     fn take_within(folder: &Path, patience: Duration) -> Result<Self, FileError> {
@@ -52,15 +59,18 @@ impl Lock {
             rustix::system::uname().nodename().to_string_lossy().into_owned(),
             fs::read_to_string(&path).unwrap_or_default(),
         );
-        let is_settled =
-            holder.is_empty() || locked.is_ok() && holder.lines().next() == Some(&host);
-        // A job that has just ended has removed the file that was opened here.
-        let inode =
-            |metadata: std::io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
-        if matches!(locked, Err(TryLockError::WouldBlock))
-            || inode(file.metadata()) != inode(fs::metadata(&path))
-            || !is_settled && is_beating(&path, &holder, patience)
-        {
+        let mut lock =
+            Self { path: path.clone(), file: file.try_clone().map_err(failed)?, heart: None };
+        let is_here = holder.lines().next().is_none_or(|holder| holder == host);
+        let is_settled = holder.is_empty() && !matches!(locked, Err(TryLockError::WouldBlock))
+            || is_here && locked.is_ok();
+        let is_alive = !is_settled
+            && (is_here && matches!(locked, Err(TryLockError::WouldBlock))
+                || is_beating(&path, &holder, patience));
+        if !lock.is_held() {
+            // Its holder has ended meanwhile.
+            return Self::take_within(folder, patience);
+        } else if is_alive {
             let place = holder
                 .lines()
                 .next()
@@ -70,9 +80,11 @@ impl Lock {
                 folder,
                 format!("another solve is writing to this folder{place}"),
             ));
+        } else if !is_settled {
+            // A new file sheds a dead machine's kernel lock, and tells a holder that was only slow.
+            fs::remove_file(&path).map_err(failed)?;
+            return Self::take_within(folder, patience);
         }
-        let mut lock =
-            Self { path: path.clone(), _file: file.try_clone().map_err(failed)?, heart: None };
         let beat = move |count: u64| {
             file.write_all_at(format!("{host}\n{count:020}\n").as_bytes(), 0)
                 .and_then(|()| file.try_clone())
@@ -98,8 +110,10 @@ impl Drop for Lock {
         if let Some((sender, thread)) = self.heart.take() {
             drop(sender);
             _ = thread.join();
+            if self.is_held() {
+                _ = fs::remove_file(&self.path);
+            }
         }
-        _ = fs::remove_file(&self.path);
     }
 }
 
@@ -133,6 +147,9 @@ mod tests {
             }
             assert!(second.join().unwrap().unwrap_err().to_string().ends_with("on elsewhere"));
         });
-        assert!(take(BEAT / 2).is_ok());
+        // Once it is still it is taken over, even if its kernel lock has outlived its machine.
+        let dead = File::open(&path).unwrap();
+        dead.lock().unwrap();
+        assert!(take(BEAT / 2).unwrap().is_held());
     }
 }

@@ -86,7 +86,8 @@ impl Lookup {
             .try_fold(-1, |best, (_, next)| Ok(self.move_value(board, next)?.max(best)))
     }
 
-    fn node(&mut self, Location { section, at, .. }: Location) -> Result<Node, LookupError> {
+    /// The values of the node at a location.
+    pub fn node(&mut self, Location { section, at, .. }: Location) -> Result<Node, LookupError> {
         let (slice, blocks) = (section.stones(), section.blocks());
         let (path, piece) = (self.folder.file(Entry::Slice, slice), blocks.piece_of(at));
         let (block, extent) = (blocks.index(piece), blocks.extent(piece));

@@ -23,6 +23,8 @@ pub(super) struct Closing {
     /// Records sent and received, but for those that do the counting.
     counts: [u64; 2],
     pub(super) byes: usize,
+    /// A peer has timed out or told of a failure, which no hang-up explains.
+    pub(super) is_doomed: bool,
 }
 
 impl Closing {
@@ -99,7 +101,8 @@ impl<B: Backend> Port<B> {
             if let Err(fault) = self.wait_for_event(Some(STEP.max(self.config.spin) * 100)) {
                 first_fault.get_or_insert((fault, self.link.now()));
             }
-            if let Some((fault, _)) = first_fault.take_if(|(_, at)| self.link.now() - *at > LINGER)
+            if let Some((fault, _)) = first_fault
+                .take_if(|(_, at)| self.closing.is_doomed || self.link.now() - *at > LINGER)
             {
                 return Err(fault);
             }

@@ -67,6 +67,7 @@ impl<B: Backend> Port<B> {
                 self.greet(&[])?;
             }
             _ => {
+                self.closing.is_doomed = true;
                 let cause = String::from_utf8_lossy(text).into_owned();
                 return Err(Fault { peer: Some(record.id.min(self.size - 1)), cause });
             }
@@ -99,6 +100,7 @@ impl<B: Backend> Port<B> {
             // Its answer may be among the unread.
             state.silent_ticks += u8::from(!is_behind);
             if state.silent_ticks >= TICKS {
+                self.closing.is_doomed = true;
                 let cause = format!("it has not answered for {:.1?}", self.config.peer_timeout);
                 return Err(Fault { peer: Some(peer), cause });
             }

@@ -18,7 +18,7 @@ pub(super) const STATES: [(Activity, &str); 7] = [
     (Activity::Line, ""),
     (
         Activity::AwaitInput,
-        "Input came too slowly: compare fabrics with `fabric-bench compare`, and raise any --gather-limit or --line-limit.",
+        "Input came too slowly: see that every thread has a core, compare fabrics with fabric-bench, and raise any limit on lines.",
     ),
     (
         Activity::AwaitCarries,

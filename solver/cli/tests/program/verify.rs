@@ -33,6 +33,12 @@ fn wrong_samples_missing_slices_and_strangers_are_found() {
     let text = run.then(1, "verify out");
     has(&text, "a forward search gives another value");
     has(&text, "counts-34.npy: it is missing");
+    let saved = solve(&format!("{SMALL} --save 32 --samples 0"));
+    run.flip("sparse-30.npy", 3);
+    has(
+        &run.then(1, &format!("verify out --against {}", saved.path("").display())),
+        "sparse-30.npy",
+    );
     has(&run.then(2, "verify ."), "holds no counts");
     let (first, stranger) = (solve("90094444"), solve("80088118"));
     has(
