@@ -62,17 +62,17 @@ start() {
     timeout --kill-after=5 120 "$@" >log 2>&1 </dev/null &
     job=$!
     until grep -q '^solving' log; do
-        kill -0 $job || fail "$* did not start"
+        kill -0 "$job" || fail "$* did not start"
         sleep 0.01
     done
-    mapfile -t ranks < <(ranks_below $job)
+    mapfile -t ranks < <(ranks_below "$job")
 }
 
 # ended NAME: waits for the job, sets `status`, and checks that it leaves no process and no shared memory.
 ended() {
     local try rank left
     status=0
-    wait $job 2>/dev/null || status=$?
+    wait "$job" 2>/dev/null || status=$?
     [ $status != 124 ] || fail "$1: the job hung"
     for try in {1..120}; do
         left=$(comm -13 <(echo "$shared_memory") <(ls /dev/shm))
