@@ -79,8 +79,8 @@ fn main() {
     });
     // A chain of dependent operations takes one cycle each, which turns the other times into cycles.
     group.bench_function("one-cycle", |bencher| {
+        let (mut a, mut b) = black_box((1u64, 1u64));
         bencher.iter(|| {
-            let (mut a, mut b) = black_box((1u64, 1u64));
             for _ in 0..CELL_NODES / 2 {
                 a = a.wrapping_add(b);
                 b ^= a;

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::codec::shuffles::{COMPRESS, EXPAND, quarter};
-use super::simd::{Simd, Work, each, operations};
+use super::simd::{Shift, Simd, Work, each, operations};
 use crate::Node;
 
 #[derive(Clone, Copy, Debug)]
@@ -11,11 +11,15 @@ pub(super) struct Avx2(());
 
 impl Avx2 {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt")).then_some(Self(()))
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("popcnt");
+        present.then_some(Self(()))
     }
 
     pub(super) fn run<W: Work>(self, work: W) -> W::Output {
-        #[target_feature(enable = "avx2,popcnt")]
+        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
         fn enabled<W: Work>(s: Avx2, work: W) -> W::Output {
             work.run(s)
         }
@@ -27,6 +31,21 @@ impl Avx2 {
 /// Any eight in a row are the indices of a rotation by words.
 static ROTATIONS: [u32; 14] = [0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5];
 
+/// For each number of turns of coordinate 2, the byte shuffle that rotates each word.
+static UNIT_ROTATIONS: [[u64; 4]; 4] = {
+    let (mut table, mut i) = ([[0; 4]; 4], 0);
+    while i < 16 {
+        let bytes = 0x0706_0504_0302_0100 + (i % 2) as u64 * 0x0808_0808_0808_0808;
+        table[i / 4][i % 4] = bytes.rotate_right(16 * (i / 4) as u32);
+        i += 1;
+    }
+    table
+};
+
+/// For each number of turns of coordinate 1, the power of two that rotates each 16 bits.
+static FACTORS: [u64; 4] =
+    [0x0001_0001_0001_0001, 0x1000_1000_1000_1000, 0x0100_0100_0100_0100, 0x0010_0010_0010_0010];
+
 type V = [__m256i; 2];
 
 impl Simd for Avx2 {
@@ -34,6 +53,7 @@ impl Simd for Avx2 {
     /// The bytes that stay in their 128-bit lane, and those that cross to the other.
     type Shuffle = V;
     type Rotation = __m256i;
+    const MASKS_ARE_SLOW: bool = true;
 
     operations! {
         fn join(first: &[u64; 4], second: &[u64; 4]) -> V {
@@ -83,6 +103,33 @@ impl Simd for Avx2 {
             let equal = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi16(first, second));
             !_mm256_movemask_epi8(equal) as u32
         }
+        fn count_equal(a: V, b: V) -> u32 {
+            let [first, second] = each!(i in [0, 1] => _mm256_cmpeq_epi16(a[i], b[i]));
+            _mm256_movemask_epi8(_mm256_packs_epi16(first, second)).count_ones()
+        }
+        // Both turns of a coordinate together exchange its even and odd values, and OR its two halves.
+        fn neighbours(v: V) -> V {
+            let table = _mm_setr_epi8(0, 10, 5, 15, 10, 10, 15, 15, 5, 15, 5, 15, 15, 15, 15, 15);
+            let (table, nibble) = (_mm256_broadcastsi128_si256(table), _mm256_set1_epi8(15));
+            let bytes = _mm_setr_epi8(1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14);
+            let bytes = _mm256_broadcastsi128_si256(bytes);
+            // If the compiler sees these operands, it makes two instructions of each shuffle.
+            let [left, right] = each!(j in [1, 3] => {
+                _mm256_loadu_si256(std::hint::black_box(&UNIT_ROTATIONS)[j].as_ptr().cast())
+            });
+            each!(i in [0, 1] => {
+                let low = _mm256_and_si256(v[i], nibble);
+                let high = _mm256_and_si256(_mm256_srli_epi16::<4>(v[i]), nibble);
+                let q0 = _mm256_shuffle_epi8(_mm256_slli_epi16::<4>(table), high);
+                let q0 = _mm256_or_si256(q0, _mm256_shuffle_epi8(table, low));
+                let q1 = _mm256_or_si256(_mm256_slli_epi16::<4>(low), high);
+                let q1 = _mm256_or_si256(q1, _mm256_shuffle_epi8(q1, bytes));
+                let q2 = _mm256_or_si256(_mm256_shuffle_epi8(v[i], left), _mm256_shuffle_epi8(v[i], right));
+                let q3 = _mm256_shuffle_epi32::<0b01_00_11_10>(v[i]);
+                let q3 = _mm256_or_si256(q3, _mm256_permute2x128_si256::<1>(q3, q3));
+                _mm256_or_si256(_mm256_or_si256(q0, q1), _mm256_or_si256(q2, q3))
+            })
+        }
         fn compress(v: V, mask: u32, units: &mut [u8; 64]) -> () {
             for (i, part) in bytemuck::cast::<V, [__m128i; 4]>(v).into_iter().enumerate() {
                 let (mask, start) = quarter(mask, i);
@@ -98,6 +145,31 @@ impl Simd for Avx2 {
                 let [low, high] = each!(j in [0, 1] => units[parts[j].1..][..16].as_ptr().cast());
                 _mm256_shuffle_epi8(_mm256_loadu2_m128i(high, low), sources)
             })
+        }
+    }
+
+    #[inline(always)]
+    fn shift_by<const Q: usize>(self, turns: u8) -> Shift<Self> {
+        let (by, turns) = (Shift::masked::<Q>(self, turns), usize::from(turns % 4));
+        match Q {
+            1 => Shift { up: self.splat(FACTORS[turns]), ..by },
+            2 => Shift { up: self.join(&UNIT_ROTATIONS[turns], &UNIT_ROTATIONS[turns]), ..by },
+            _ => by,
+        }
+    }
+
+    #[inline(always)]
+    fn shift<const Q: usize>(self, v: V, by: Shift<Self>) -> V {
+        // SAFETY: `self` proves that the processor has the instructions.
+        unsafe {
+            match Q {
+                // The two halves of a product with a power of two make a rotation.
+                1 => each!(i in [0, 1] => {
+                    _mm256_or_si256(_mm256_mullo_epi16(v[i], by.up[0]), _mm256_mulhi_epu16(v[i], by.up[0]))
+                }),
+                2 => each!(i in [0, 1] => _mm256_shuffle_epi8(v[i], by.up[0])),
+                _ => by.apply_masked::<Q>(self, v),
+            }
         }
     }
 }

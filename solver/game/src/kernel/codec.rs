@@ -5,6 +5,8 @@
 //! neighbour, a 32-bit mask a node of the units that differ from it, and the XOR of each
 //! such unit with the neighbour's.
 
+use itertools::izip;
+
 use super::simd::{Simd, Work};
 use crate::{CELL_NODES, Cell, Node};
 
@@ -51,28 +53,40 @@ impl Work for Pack<'_> {
 
         // Choosing has a long latency and packing a chain through `used`, so they run apart.
         // Meanwhile the bytes that a typical cell fills are fetched.
-        for (index, (node, chosen)) in cell.iter().zip(&mut chosen).enumerate() {
+        let [a, b, c, d] = candidates;
+        for (index, (node, chosen, a, b, c, d)) in
+            izip!(&cell[..], &mut chosen, a, b, c, d).enumerate()
+        {
             s.prefetch(masks.as_ptr().wrapping_add(index * 24));
-            let (v, mut best) = (s.load(node), u32::MAX);
-            for (choice, nodes) in (0..).zip(candidates) {
-                best = best.min(s.differing(v, s.load(&nodes[index])).count_ones() << 2 | choice);
+            let (v, mut best) = (s.load(node), 0);
+            // The first of the best wins.
+            for (rank, base) in [(3, a), (2, b), (1, c), (0, d)] {
+                best = best.max(s.count_equal(v, s.load(base)) << 2 | rank);
             }
-            *chosen = best as u8 & 3;
+            *chosen = !best as u8 & 3;
         }
         for (byte, &four) in choices.iter_mut().zip(chosen.as_chunks().0) {
             *byte = (u32::from_le_bytes(four).wrapping_mul(0x0104_1040) >> 24) as u8;
         }
-        let nodes = cell.iter().zip(&chosen).zip(masks.as_chunks_mut().0);
-        for (index, ((node, &choice), mask_bytes)) in nodes.enumerate() {
-            // SAFETY: each candidate has `count` nodes. Each node before this one has used at most
-            // 64 bytes, and `units` has that many for every node.
-            let (base, room) = unsafe {
-                let base = candidates[usize::from(choice & 3)].get_unchecked(index);
-                (base, &mut *units.as_mut_ptr().add(used).cast())
-            };
-            let (v, base) = (s.load(node), s.load(base));
-            let mask = s.differing(v, base);
-            *mask_bytes = mask.to_le_bytes();
+        let (masks, units) = (masks.as_chunks_mut().0, units.as_mut_ptr());
+        // SAFETY: each candidate has `count` nodes.
+        let base = |index: usize, choice: u8| unsafe {
+            candidates[usize::from(choice & 3)].get_unchecked(index)
+        };
+        if S::MASKS_ARE_SLOW {
+            for (index, (node, &choice, mask)) in izip!(&cell[..], &chosen, &mut *masks).enumerate()
+            {
+                *mask = s.differing(s.load(node), s.load(base(index, choice))).to_le_bytes();
+            }
+        }
+        for (index, (node, &choice, mask)) in izip!(&cell[..], &chosen, masks).enumerate() {
+            let (v, base) = (s.load(node), s.load(base(index, choice)));
+            if !S::MASKS_ARE_SLOW {
+                *mask = s.differing(v, base).to_le_bytes();
+            }
+            // SAFETY: each node before this one has used at most 64 bytes, and `units` has that many
+            // for every node.
+            let (mask, room) = (u32::from_le_bytes(*mask), unsafe { &mut *units.add(used).cast() });
             s.compress(s.xor(v, base), mask, room);
             used += 2 * mask.count_ones() as usize;
         }
@@ -102,25 +116,37 @@ impl Work for Unpack<'_> {
         starts[PREVIOUS] = 0;
         static KEEP_PREVIOUS: [u64; 4] = [0, 0, 0, u64::MAX];
 
+        // A byte a node, with its choice in the low bits.
+        let mut chosen = [[0; 4]; CELL_NODES / 4];
+        for (chosen, &four) in chosen.iter_mut().zip(choices) {
+            let halves = u32::from(four & 15) | u32::from(four >> 4) << 16;
+            *chosen = (halves | halves << 6).to_le_bytes();
+        }
         let upcoming_step = upcoming.len().div_ceil(count);
-        let (mut v, mut used, mut four) = (s.splat(0), 0, 0);
-        for (index, &mask) in masks.as_chunks().0.iter().take(count).enumerate() {
-            s.prefetch(upcoming.as_ptr().wrapping_add(index * upcoming_step));
-            four = if index % 4 == 0 { choices[index / 4] } else { four >> 2 };
-            let (choice, mask) = (usize::from(four & 3), u32::from_le_bytes(mask));
+        let (mut v, mut used, mut upcoming) = (s.splat(0), 0, upcoming.as_ptr());
+        let nodes = cell.padded.as_mut_ptr();
+        for (index, (&mask, &choice)) in
+            masks.as_chunks().0.iter().zip(chosen.as_flattened()).enumerate()
+        {
+            s.prefetch(upcoming);
+            upcoming = upcoming.wrapping_add(upcoming_step);
+            let (choice, mask) = (usize::from(choice & 3), u32::from_le_bytes(mask));
             if used > last_start {
                 return None;
             }
-            // SAFETY: a start is below the lead, and 64 bytes of `units` follow `used`.
-            let (far, units) = unsafe {
+            // SAFETY: there are `count` masks, so this is a node of the cell, and a start is below
+            // the lead. 64 bytes of `units` follow `used`.
+            let (far, node, units) = unsafe {
+                let at = nodes.add(index);
                 (
-                    cell.padded.get_unchecked(starts[choice] + index),
+                    &*at.add(starts[choice]),
+                    &mut *at.add(Cell::LEAD),
                     &*units.as_ptr().add(used).cast(),
                 )
             };
             let keep = s.splat(KEEP_PREVIOUS[choice]);
             v = s.xor(s.xor(s.expand(mask, units), s.and_not(s.load(far), keep)), s.and(v, keep));
-            s.store(&mut cell.padded[Cell::LEAD + index], v);
+            s.store(node, v);
             used += 2 * mask.count_ones() as usize;
         }
         Some(())

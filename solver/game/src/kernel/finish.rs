@@ -51,17 +51,6 @@ pub(super) struct Finish<'a> {
     pub(super) values: Option<&'a mut [Node]>,
 }
 
-#[inline(always)]
-fn neighbours<S: Simd, const Q: usize>(s: S, v: S::V) -> S::V {
-    s.or(s.shift::<Q>(v, s.shift_by::<Q>(1)), s.shift::<Q>(v, s.shift_by::<Q>(3)))
-}
-
-#[inline(always)]
-fn rmax<S: Simd>(s: S, v: S::V) -> S::V {
-    let low = s.or(neighbours::<S, 0>(s, v), neighbours::<S, 1>(s, v));
-    s.or(low, s.or(neighbours::<S, 2>(s, v), neighbours::<S, 3>(s, v)))
-}
-
 impl Work for Finish<'_> {
     type Output = Wins;
 
@@ -115,7 +104,7 @@ impl Work for Finish<'_> {
                         let (node, other) = (&mut cell[index], s.swap(five));
                         let value = s.and_not(s.or(s.xor(s.load(node), second), five), other);
                         let swapped = s.swap(value);
-                        let turned = rmax(s, s.xor(swapped, second));
+                        let turned = s.neighbours(s.xor(swapped, second));
                         s.store(node, s.or(turned, s.and_not(other, second)));
 
                         let weighted = s.shl(s.count_ones(value), s.splat(log_weights[3][i3]));

@@ -20,6 +20,30 @@ pub(super) struct Shift<S: Simd> {
     pub(super) words: S::Rotation,
 }
 
+/// The way to shift that every instruction set has: two shifts of each word, and a mask.
+impl<S: Simd> Shift<S> {
+    #[inline(always)]
+    pub(super) fn masked<const Q: usize>(s: S, turns: u8) -> Self {
+        let turns = usize::from(turns % 4);
+        let [down, up, keep] = SHIFTS[Q % 3][turns];
+        Self {
+            down: s.splat(down),
+            up: s.splat(up),
+            keep: s.splat(keep),
+            words: s.rotate_by(turns),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn apply_masked<const Q: usize>(self, s: S, v: S::V) -> S::V {
+        if Q == 3 {
+            return s.rotate(v, self.words);
+        }
+        let (down, up) = (s.shr(v, self.down), s.shl(v, self.up));
+        if Q == 2 { s.or(down, up) } else { s.or(s.and(down, self.keep), s.and_not(up, self.keep)) }
+    }
+}
+
 /// For coordinates 0 to 2 and each number of turns: the distances down and up, and the bits that
 /// come from above.
 static SHIFTS: [[[u64; 3]; 4]; 3] = {
@@ -44,6 +68,8 @@ pub(super) trait Simd: Copy {
     type Shuffle: Copy;
     /// The operand of [`rotate`](Self::rotate).
     type Rotation: Copy;
+    /// Whether [`differing`](Self::differing) has so long a latency that it needs a loop of its own.
+    const MASKS_ARE_SLOW: bool = false;
 
     fn join(self, first: &[u64; 4], second: &[u64; 4]) -> Self::V;
     fn store(self, node: &mut Node, v: Self::V);
@@ -85,27 +111,34 @@ pub(super) trait Simd: Copy {
         self.join(&node.0[0], &node.0[1])
     }
 
+    /// How many 16-bit units of `a` and `b` are equal.
+    #[inline(always)]
+    fn count_equal(self, a: Self::V, b: Self::V) -> u32 {
+        self.differing(a, b).count_zeros()
+    }
+
+    /// The boards that one quarter turn of any quadrant takes into `v`.
+    #[inline(always)]
+    fn neighbours(self, v: Self::V) -> Self::V {
+        let low = self.or(either_way::<Self, 0>(self, v), either_way::<Self, 1>(self, v));
+        self.or(low, self.or(either_way::<Self, 2>(self, v), either_way::<Self, 3>(self, v)))
+    }
+
     /// Turn r of quadrant `Q` will come from its turn `r + turns`.
     #[inline(always)]
     fn shift_by<const Q: usize>(self, turns: u8) -> Shift<Self> {
-        let turns = usize::from(turns % 4);
-        let [down, up, keep] = SHIFTS[Q % 3][turns];
-        let (down, up, keep) = (self.splat(down), self.splat(up), self.splat(keep));
-        Shift { down, up, keep, words: self.rotate_by(turns) }
+        Shift::masked::<Q>(self, turns)
     }
 
     #[inline(always)]
     fn shift<const Q: usize>(self, v: Self::V, by: Shift<Self>) -> Self::V {
-        if Q == 3 {
-            return self.rotate(v, by.words);
-        }
-        let (down, up) = (self.shr(v, by.down), self.shl(v, by.up));
-        if Q == 2 {
-            self.or(down, up)
-        } else {
-            self.or(self.and(down, by.keep), self.and_not(up, by.keep))
-        }
+        by.apply_masked::<Q>(self, v)
     }
+}
+
+#[inline(always)]
+fn either_way<S: Simd, const Q: usize>(s: S, v: S::V) -> S::V {
+    s.or(s.shift::<Q>(v, s.shift_by::<Q>(1)), s.shift::<Q>(v, s.shift_by::<Q>(3)))
 }
 
 /// Writes methods of [`Simd`] whose bodies are intrinsics. A body may touch memory only through
