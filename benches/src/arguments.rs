@@ -82,8 +82,8 @@ pub(crate) struct Job {
     /// Threads a rank: those that shuffle, or the busy workers of wakeup and pentago
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
     pub(crate) threads: u32,
-    /// Measure this size of message only
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=LARGEST as i64))]
+    /// Measure this size of message only, such as 8 or 256KiB
+    #[arg(long, value_name = "SIZE", value_parser = message_bytes)]
     pub(crate) bytes: Option<u32>,
     /// Take fewer and shorter repeats
     #[arg(long)]
@@ -146,4 +146,12 @@ pub(crate) struct Compare {
     /// Give up on a case after this long
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Duration,
+}
+
+fn message_bytes(text: &str) -> Result<u32, String> {
+    let bytes = text.trim().parse().ok().map(|bytesize::ByteSize(bytes)| bytes);
+    let bytes = bytes.filter(|bytes| (1..=LARGEST as u64).contains(bytes));
+    bytes
+        .map(|bytes| bytes as u32)
+        .ok_or("a message has from 1 B to 4 MiB, written as 8, 92KB or 256KiB".into())
 }

@@ -30,7 +30,7 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
     for backend in Backend::compiled() {
         for (scenario, metric, unit, has_raw) in [
             ("pingpong --bytes 100000", "round_trip", "us", true),
-            ("stream --bytes 100000", "bandwidth", "GB/s", true),
+            ("stream --bytes 100KB", "bandwidth", "GB/s", true),
             ("rate --bytes 8 --ranks 3", "round_robin", "M/s", true),
             ("wildcard --bytes 8 --ranks 3", "strategy", "us", true),
             ("connect --pattern fan-out --ahead --ranks 4", "first_contact", "us", false),

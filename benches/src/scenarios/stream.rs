@@ -60,11 +60,19 @@ impl Flow {
             }
         }
         let data = &bench.data[..self.bytes];
-        bench.port.finish_with(|_, event| {
-            let Event::Delivery { payload, .. } = &event else { return Ok(()) };
-            arrived += 1;
-            check(payload, data, arrived == rounds)
-        })?;
+        bench.port.finish()?;
+        loop {
+            // Reading an event where it lies saves a move, which would wait for the stores that made it.
+            match &bench.port.poll(None) {
+                Ok(Some(Event::Delivery { payload, .. })) => {
+                    arrived += 1;
+                    check(payload, data, arrived == rounds)?;
+                }
+                Ok(Some(Event::Finished)) => break,
+                Ok(_) => {}
+                Err(error) => return Err(error.clone()),
+            }
+        }
         bench.port.begin()?;
         ensure(arrived == if self.receives { turns * self.run } else { 0 })?;
         Ok((start.elapsed(), sent))
