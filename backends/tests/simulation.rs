@@ -216,6 +216,16 @@ fn a_flipped_bit_in_any_message_fails_the_job_and_reaches_no_program() {
 }
 
 #[test]
+fn sixteen_thousand_ranks_fit_the_mappings_of_one_process() {
+    let mut simulation = Simulation::new(1);
+    simulation.calm = true;
+    let job = simulate(&simulation, 16_384, &Config::default(), |port| {
+        port.collect_with(Collective::Sum, &[1], ignore).map(|sums| sums[0])
+    });
+    assert!(job.unwrap().results.iter().all(|sum| *sum == Ok(16_384)));
+}
+
+#[test]
 fn a_deadlock_is_reported_with_its_seed() {
     let job =
         simulate(&Simulation::new(7), 3, &Config::default(), |port| port.wait().map(drop)).unwrap();

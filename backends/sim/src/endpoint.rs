@@ -35,6 +35,7 @@ impl Endpoint {
 // SAFETY: a send is read only during its call, and a receive is written only as it completes.
 unsafe impl Backend for Endpoint {
     type Registration = ();
+    const PINS_PAGES: bool = false;
 
     fn capabilities(&self) -> Capabilities {
         self.capabilities.clone()

@@ -188,6 +188,10 @@ pub unsafe trait Backend: Send {
     /// A handle to registered memory.
     type Registration: Copy;
 
+    /// Whether a device may come to hold registered pages. They are then kept from children of `fork`,
+    /// which takes one of the mappings that Linux allows a process.
+    const PINS_PAGES: bool = true;
+
     /// Who this endpoint is.
     fn capabilities(&self) -> Capabilities;
 

@@ -13,3 +13,10 @@ pub use payload::Payload;
 pub use pool::Pool;
 pub(crate) use pool::Region;
 pub use view::{Buffer, Shared};
+
+/// An entry for each peer, whose pages stay untouched until one of their entries is used.
+pub(crate) fn table<T: bytemuck::Zeroable>(peers: u32) -> Result<Vec<T>, crate::Error> {
+    bytemuck::try_zeroed_vec(peers as usize).map_err(|()| {
+        crate::Error::Fabric(format!("there is no memory for a table of {peers} peers"))
+    })
+}

@@ -126,14 +126,10 @@ impl Pool {
         let map =
             MmapOptions::new().len(room).map_anon().map_err(|e| Error::Fabric(describe(&e)))?;
         let skip = if huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };
-        // This is only advice. A kernel may have no huge pages, and a child of `fork` that shared
-        // registered pages would cut the parent off from them.
+        // This is only advice, and a kernel may have no huge pages.
         #[cfg(target_os = "linux")]
-        for advice in [memmap2::Advice::DontFork, memmap2::Advice::HugePage]
-            .into_iter()
-            .take(1 + usize::from(huge))
-        {
-            _ = map.advise(advice);
+        if huge {
+            _ = map.advise(memmap2::Advice::HugePage);
         }
         let free = Mutex::new(Free {
             chunks: (0..count as u32).rev().collect(),

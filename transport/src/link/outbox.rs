@@ -92,7 +92,7 @@ impl<R: Copy> Outbox<R> {
             slots: Slots::new(PACKET_BYTES, PACKETS_IN_FLIGHT)?,
             free_slots: (0..PACKETS_IN_FLIGHT as u32).rev().collect(),
             slot_peers: [0; PACKETS_IN_FLIGHT],
-            queues: bytemuck::zeroed_vec(peers as usize),
+            queues: crate::buffer::table(peers)?,
             contacts: Vec::new(),
             waiting: VecDeque::new(),
             spare_pages: Vec::new(),

@@ -41,6 +41,11 @@ impl<R: Copy> Registry<R> {
         }
         let region = region();
         let (start, len) = region.bounds();
+        // A child that shared pinned pages would cut this process off from them.
+        #[cfg(target_os = "linux")]
+        if B::PINS_PAGES {
+            _ = region.map.advise(memmap2::Advice::DontFork);
+        }
         // SAFETY: `regions` keeps the pages mapped, and the link leaks it unless the fabric lets go.
         let registration = unsafe { backend.register(start, len) }?;
         let index = self.regions.partition_point(|entry| entry.0.as_ptr() < id);

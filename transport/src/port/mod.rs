@@ -61,7 +61,7 @@ impl<B: Backend> Port<B> {
         config.check()?;
         let own = backend.capabilities();
         let (me, size) = (own.rank * config.ports + own.port, own.ranks * config.ports);
-        let peers = peer::Peers::new(size, config.unasked_bytes);
+        let peers = peer::Peers::new(size, config.unasked_bytes)?;
         let (bell, now) = (Bell::new(backend.ring()), backend.now());
         let link = Link::new(backend, &own, config)?;
         let info = Info {

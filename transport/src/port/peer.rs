@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytemuck::Zeroable;
 
-use crate::{Address, Event};
+use crate::{Address, Error, Event};
 
 /// What a record is charged beyond its payload, for the fabric's own header and queue entry.
 const OVERHEAD_BYTES: usize = 32;
@@ -52,14 +52,14 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(count: u32, unasked_bytes: usize) -> Self {
+    pub(super) fn new(count: u32, unasked_bytes: usize) -> Result<Self, Error> {
         let window = (unasked_bytes / count as usize).clamp(512, 64 << 10) as u32;
-        Self {
-            peers: bytemuck::zeroed_vec(count as usize),
+        Ok(Self {
+            peers: crate::buffer::table(count)?,
             known: Vec::new(),
             window,
             crowded_out: Vec::new(),
-        }
+        })
     }
 
     /// The largest payload that travels unasked. Credit comes back by the quarter window, so a
