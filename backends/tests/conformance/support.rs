@@ -17,16 +17,22 @@ pub(crate) fn everyone(port: &AnyPort) -> (Vec<Address>, usize) {
     (port.info().everyone().collect(), port.info().index())
 }
 
-fn pattern(from: Address, len: usize) -> impl Iterator<Item = u8> {
+/// A prime, so that bytes which land whole pages away from their place are seen.
+const PERIOD: usize = 8191;
+
+/// The bytes that a payload repeats.
+fn pattern(from: Address, len: usize) -> Vec<u8> {
     let seed = len as u32 + 7 * from.rank + 3 * from.port;
-    (0..len as u32).map(move |i| (i.wrapping_add(seed).wrapping_mul(0x9e37_79b1) >> 24) as u8)
+    let byte = |i: u32| (i.wrapping_add(seed).wrapping_mul(0x9e37_79b1) >> 24) as u8;
+    (0..len.min(PERIOD) as u32).map(byte).collect()
 }
 
 /// `len` bytes that depend on their sender and length. Short ones are inline, and the others are
 /// on the heap, shared or owned by turns. Each has a pool of its own, so regions come and go.
 pub(crate) fn payload(from: Address, len: usize) -> Payload {
     let mut buffer = Pool::new(len, 1).unwrap().take().unwrap();
-    buffer.iter_mut().zip(pattern(from, len)).for_each(|(byte, value)| *byte = value);
+    let pattern = pattern(from, len);
+    buffer.chunks_mut(PERIOD).for_each(|part| part.copy_from_slice(&pattern[..part.len()]));
     match len % 3 {
         _ if len <= Payload::INLINE_BYTES => buffer[..].into(),
         0 => buffer[..].into(),
@@ -37,8 +43,9 @@ pub(crate) fn payload(from: Address, len: usize) -> Payload {
 
 pub(crate) fn check(from: Address, len: usize, payload: &[u8]) {
     assert_eq!(payload.len(), len, "from {from}");
-    let differences = payload.iter().zip(pattern(from, len)).fold(0, |any, (a, b)| any | a ^ b);
-    assert_eq!(differences, 0, "{len} bytes from {from} are damaged");
+    let pattern = pattern(from, len);
+    let is_whole = payload.chunks(PERIOD).all(|part| pattern.starts_with(part));
+    assert!(is_whole, "{len} bytes from {from} are damaged");
 }
 
 /// Delivers, handling events until there is room. Returns whether it had to wait.
