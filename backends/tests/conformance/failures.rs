@@ -29,7 +29,10 @@ pub(crate) fn configure(case: &str, config: &mut Config) {
 }
 
 pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
-    collect(port, Collective::Barrier, &[])?;
+    // The slow rank's signs of life are its first contacts, which some fabrics make only when polled.
+    if case != "slow" {
+        collect(port, Collective::Barrier, &[])?;
+    }
     match (case, port.info().address.rank) {
         ("frozen", 2) => std::thread::sleep(Duration::from_secs(3)),
         // For twice the timeout, rank 0 is behind with its events. It polls, so it is not lost.

@@ -222,6 +222,19 @@ impl<B: Backend> Link<B> {
         Ok(false)
     }
 
+    /// Moves sends on while arrivals are unread. No packet buffer goes back, so the unread come to an end.
+    pub(crate) fn push_sends(&mut self) -> Result<(), Fault> {
+        if self.fault.is_none() {
+            self.fault = self.backend.progress(&mut self.completions).err();
+        }
+        let packets = self.lent.inbox.operations()..self.first_transfer;
+        let is_sent_packet = |completion: &mut Completion| packets.contains(&completion.op);
+        for sent in self.completions.extract_if(self.next_completion.., is_sent_packet) {
+            self.lent.outbox.complete(sent.op);
+        }
+        if self.fault.is_none() { self.retry() } else { Ok(()) }
+    }
+
     #[inline(never)]
     fn retry(&mut self) -> Result<(), Fault> {
         self.post_receives()?;

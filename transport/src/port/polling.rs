@@ -88,7 +88,7 @@ impl<B: Backend> Port<B> {
         // Every call can afford the coarse clock, however long the program takes between them.
         let jiffy = self.link.jiffy();
         if std::mem::replace(&mut self.pace.jiffy, jiffy) != jiffy {
-            self.keep_time(self.link.now()).map_err(|fault| self.fail(fault))?;
+            self.keep_up().map_err(|fault| self.fail(fault))?;
         }
         let mut wait = Wait { timeout, start: None };
         loop {
@@ -205,6 +205,13 @@ impl<B: Backend> Port<B> {
         self.phase.admitted -= 1;
         let Some((peer, record, payload)) = self.phase.early.pop_front() else { return Ok(None) };
         self.handle_record(peer, record, payload)
+    }
+
+    /// Does what cannot wait for a slow program to read all that has arrived.
+    #[inline(never)]
+    fn keep_up(&mut self) -> Result<(), Fault> {
+        self.keep_time(self.link.now())?;
+        if self.link.has_unread() { self.link.push_sends() } else { Ok(()) }
     }
 
     /// Does what has fallen due.
