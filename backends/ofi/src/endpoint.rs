@@ -161,11 +161,6 @@ impl Endpoint {
         if code != 0 {
             self.context(post, null_mut(), false);
         }
-        // 1.17's `net` now and then forgets a claim. The message is then peeked at again.
-        if flags == FI_CLAIM && code == -(FI_ENOMSG as isize) {
-            self.peek_ended(post.op, Peek::Idle);
-            return Ok(Posted::Again);
-        }
         Ok(posted("a receive", code, Posted::Pending)?)
     }
 
@@ -185,6 +180,17 @@ impl Endpoint {
             }
         }
         Ok(())
+    }
+
+    /// Posts the receives of what peeks have found, and says whether none is left. 1.17's `net` loses a
+    /// short message if any other receive is posted between its peek and its claim.
+    fn claim_finds(&mut self) -> Result<bool, Fault> {
+        for queue in 0..self.peeks.len() {
+            if self.peeks[queue] == Peek::Found {
+                self.probe(queue)?;
+            }
+        }
+        Ok(!self.peeks.contains(&Peek::Found))
     }
 
     fn peek_ended(&mut self, op: u32, next: Peek) {
@@ -325,8 +331,12 @@ unsafe impl Backend for Endpoint {
 
     #[inline]
     unsafe fn receive(&mut self, post: Post, span: Span<Region>) -> Result<Posted, Fault> {
-        if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
-            return Ok(Posted::Pending);
+        if self.capabilities.strategy == Strategy::Probe {
+            if self.spares.keep(post, span) {
+                return Ok(Posted::Pending);
+            } else if !self.claim_finds()? {
+                return Ok(Posted::Again);
+            }
         }
         // SAFETY: the caller's duty.
         unsafe { self.post_receive(post, span, 0) }

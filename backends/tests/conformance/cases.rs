@@ -31,6 +31,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         phases_back_to_back_keep_their_deliveries_apart,
         a_waker_ends_a_poll_from_another_thread,
         a_flood_of_tiny_deliveries_overruns_no_provider,
+        receives_posted_amid_a_backlog_lose_none_of_it,
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_well
     );
@@ -320,6 +321,39 @@ fn a_flood_of_tiny_deliveries_overruns_no_provider(port: &mut AnyPort) -> Outcom
         Ok(())
     })?;
     assert_eq!(arrived, if me > 0 { 0 } else { EACH * (all.len() - 1) });
+    Ok(())
+}
+
+/// Some deliveries are met with a request whose answer needs a receive, while more of them wait unread.
+fn receives_posted_amid_a_backlog_lose_none_of_it(port: &mut AnyPort) -> Outcome {
+    const BURST: u64 = 24;
+    let (all, me) = everyone(port);
+    let (to, pool) = (all[(me + 1) % all.len()], Pool::new(20_000, BURST as usize)?);
+    for gap in [1, 4, 6, 8].repeat(4) {
+        for tag in 1..=BURST {
+            port.deliver(to, Delivery::new(()).tag(tag))?;
+        }
+        let (mut tags, mut asked, mut answered) = (Vec::new(), 0, 0);
+        while asked.min(answered) < BURST / gap {
+            match port.poll(Some(Duration::from_secs(30)))?.expect("a message is lost") {
+                Event::Delivery { from, tag, .. } => {
+                    tags.push(tag);
+                    if (tags.len() as u64).is_multiple_of(gap) {
+                        port.request(from, Request::new(()).answer_into(pool.take().unwrap()))?;
+                    }
+                }
+                Event::Request { responder, .. } => {
+                    asked += 1;
+                    port.respond(responder, ().into())?;
+                }
+                Event::Response { result: Ok(_), .. } => answered += 1,
+                event => unexpected(port, event)?,
+            }
+        }
+        tags.sort_unstable();
+        assert!(tags.into_iter().eq(1..=BURST));
+        finish(port, &mut unexpected)?;
+    }
     Ok(())
 }
 
