@@ -137,6 +137,9 @@ pub(crate) struct Compare {
     /// Take fewer and shorter repeats
     #[arg(long)]
     pub(crate) quick: bool,
+    /// Run these scenarios only, such as pingpong,stream
+    #[arg(long, value_name = "SCENARIOS", value_delimiter = ',', value_parser = scenario)]
+    pub(crate) only: Vec<String>,
     /// Start each case through this command, such as 'srun -N64', rather than on this machine
     #[arg(long, value_name = "COMMAND")]
     pub(crate) launcher: Option<String>,
@@ -146,6 +149,12 @@ pub(crate) struct Compare {
     /// Give up on a case after this long
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Duration,
+}
+
+fn scenario(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_lowercase())
+        .filter(|name| Scenario::has_subcommand(name))
+        .ok_or("`fabric-bench --help` lists the scenarios")
 }
 
 fn message_bytes(text: &str) -> Result<u32, String> {

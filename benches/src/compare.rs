@@ -77,7 +77,7 @@ fn machine() -> String {
 }
 
 /// The arguments of every case, the most telling first.
-fn cases(quick: bool, launched: bool) -> Vec<String> {
+fn cases(Compare { quick, only, .. }: &Compare, launched: bool) -> Vec<String> {
     // A scenario, and the ranks to start here. A `+` marks what a quick run leaves out.
     let scenarios = [
         ("wildcard", 2),
@@ -119,13 +119,15 @@ fn cases(quick: bool, launched: bool) -> Vec<String> {
     for ((scenario, ranks), (backend, flags, strategies)) in
         itertools::iproduct!(scenarios, &fabrics)
     {
-        if quick && scenario.starts_with('+')
+        let name = scenario.trim_start_matches('+');
+        if *quick && scenario != name
+            || !only.is_empty() && !only.iter().any(|wanted| name.starts_with(wanted))
             || *backend == Backend::Local && scenario.contains("--raw")
         {
             continue;
         }
         let ranks = if launched { String::new() } else { format!(" --ranks {ranks}") };
-        let case = format!("{} {flags}{ranks}", scenario.trim_start_matches('+'));
+        let case = format!("{name} {flags}{ranks}");
         match scenario.ends_with("wildcard") {
             true => cases
                 .extend(strategies.iter().map(|strategy| format!("{case} --receive {strategy}"))),
@@ -136,7 +138,8 @@ fn cases(quick: bool, launched: bool) -> Vec<String> {
 }
 
 /// Runs one job. Its output goes to files, so that a straggler that keeps them open holds nothing up.
-fn run_case(mut command: Command, timeout: Duration) -> std::io::Result<Case> {
+fn run_case(mut command: Command, limit: Duration, budget: Duration) -> std::io::Result<Case> {
+    let timeout = limit.min(budget);
     let (out, errors) = (tempfile::NamedTempFile::new()?, tempfile::NamedTempFile::new()?);
     let mut child =
         command.stdin(Stdio::null()).stdout(out.reopen()?).stderr(errors.reopen()?).spawn()?;
@@ -166,6 +169,7 @@ fn run_case(mut command: Command, timeout: Duration) -> std::io::Result<Case> {
         .find(|line| line.contains("error"))
         .or(errors.lines().find(|line| line.contains(char::is_alphabetic)));
     let failure = match (hung, status.success() && !records.is_empty()) {
+        (true, _) if budget < limit => Some("it was cut short: the budget was spent".into()),
         (true, _) => Some(format!("it hung, and was ended after {timeout:.0?}")),
         (false, false) => {
             Some(format!("it failed ({status}): {}", said.unwrap_or("it gave no figures")))
@@ -176,13 +180,13 @@ fn run_case(mut command: Command, timeout: Duration) -> std::io::Result<Case> {
 }
 
 pub(crate) fn run(arguments: &Compare) -> Outcome {
-    let Compare { out, quick, launcher, budget, timeout } = arguments;
+    let Compare { out, quick, launcher, budget, timeout, .. } = arguments;
     let path = out.join("results.json");
     let refused =
         |cause: &dyn std::fmt::Display| Error::Config(format!("{}: {cause}", path.display()));
     let mut words = shlex::split(launcher.as_deref().unwrap_or_default())
         .ok_or_else(|| Error::Config("--launcher has an open quote".into()))?;
-    let (cases, start) = (cases(*quick, !words.is_empty()), Instant::now());
+    let (cases, start) = (cases(arguments, !words.is_empty()), Instant::now());
     if cases.is_empty() {
         return Err(Error::Config(
             "a launcher needs a fabric: build with `--features mpi`, `ofi` or `ucx`".into(),
@@ -210,7 +214,7 @@ pub(crate) fn run(arguments: &Compare) -> Outcome {
             .args(name.split(' '))
             .arg("--json")
             .args(quick.then_some("--quick"));
-        let case = run_case(command, left.min(*timeout))
+        let case = run_case(command, *timeout, left)
             .map_err(|error| Error::Config(format!("cannot run `{}`: {error}", words[0])))?;
         _ = writeln!(
             std::io::stderr(),

@@ -69,6 +69,7 @@ fn a_wrong_call_exits_2_with_its_cause() {
         ("pingpong --ranks 1", "needs 2 ranks"),
         ("stream --bytes 0", "--bytes"),
         ("connect --raw", "needs a fabric"),
+        ("compare --out . --only pingpong,pigeon", "'pigeon'"),
     ] {
         let output = run(&arguments.split(' ').collect::<Vec<_>>());
         assert_eq!(output.status.code(), Some(2));
@@ -91,10 +92,12 @@ fn a_comparison_keeps_to_its_budget_and_merges_with_what_is_there() {
     let folder = tempfile::tempdir().unwrap();
     let earlier = r#"{"version": 1, "machine": "", "date": "", "cases": {"<script>": {"records": [], "failure": "<b>"}}}"#;
     std::fs::write(folder.path().join("results.json"), earlier).unwrap();
-    let (code, results, page) = compare(folder.path(), &["--budget", "5s"]);
+    let (code, results, page) = compare(folder.path(), &["--only", "Wakeup, wakeup"]);
     assert_eq!(code, Some(0));
     assert_eq!(results["cases"]["<script>"]["failure"], "<b>");
-    assert!(!results["cases"]["wildcard --backend local --provider shm --ranks 2 --receive announce"]["records"][0].is_null());
+    let cases = results["cases"].as_object().unwrap();
+    assert!(!cases["wakeup --backend local --provider shm --ranks 1"]["records"][0].is_null());
+    assert_eq!(cases.keys().filter(|name| !name.starts_with("wakeup")).count(), 1);
     assert!(page.contains("&lt;script&gt;: &lt;b&gt;") && !page.contains("<script"));
     let (_, results, _) = compare(&folder.path().join("spent"), &["--budget", "0s"]);
     assert!(
@@ -121,4 +124,7 @@ fn a_comparison_goes_on_past_jobs_that_fail_or_hang() {
             && page.contains("error: no nodes")
             && page.contains("pairs --backend")
     );
+    let more = ["--launcher", launcher, "--only", "wakeup", "--budget", "2s"];
+    let (_, _, page) = compare(&folder.path().join("cut"), &more);
+    assert!(page.contains("it was cut short") && !page.contains("it hung"));
 }

@@ -13,6 +13,7 @@ use fabric_transport::backend::{
 };
 use ofi_sys::*;
 
+use crate::provider::Info;
 use crate::resources::{Context, FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::{check, describe, text};
 
@@ -47,6 +48,8 @@ pub struct Endpoint {
     entries: [fi_cq_tagged_entry; 32],
     /// In tests, counts posts so that some are refused.
     posts: Option<u32>,
+    /// Whether tests may refuse exact receives too. A provider that mismatches late ones refuses none.
+    refuses_exact: bool,
     /// Sleeps since the last completion that the provider has cut short.
     false_alarms: u32,
     doorbell: Doorbell,
@@ -57,6 +60,7 @@ unsafe impl Send for Endpoint {}
 
 impl Endpoint {
     pub(crate) fn new(
+        info: &Info,
         resources: Resources,
         own: Capabilities,
         job: Job,
@@ -74,6 +78,7 @@ impl Endpoint {
             peeks: [Peek::Idle; 2],
             entries: Default::default(),
             posts: forced("eagain").then_some(0),
+            refuses_exact: info.masks_unexpected(),
             false_alarms: 0,
             doorbell: Doorbell::new()?,
         })
@@ -125,7 +130,7 @@ impl Endpoint {
         span: Span<Region>,
         flags: u64,
     ) -> Result<Posted, Fault> {
-        if self.refuses() {
+        if self.refuses() && (self.refuses_exact || post.channel != Channel::Exact) {
             return Ok(Posted::Again);
         }
         let peeking = flags & u64::from(FI_PEEK) != 0;

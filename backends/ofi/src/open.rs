@@ -52,7 +52,7 @@ pub fn open(
             most_unexpected: info.most_unexpected(),
             ..own.clone()
         };
-        endpoints.push(Endpoint::new(resources, capabilities, job.clone(), config.ports)?);
+        endpoints.push(Endpoint::new(&info, resources, capabilities, job.clone(), config.ports)?);
     }
     meeting.meet(&format!("{terms} libfabric={provider}"), &addresses)?;
     Ok((endpoints, rdma))

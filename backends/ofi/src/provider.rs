@@ -59,6 +59,12 @@ impl Info {
         self.is_old_shm().then(|| unsafe { (*(*self.0).rx_attr).size })
     }
 
+    /// Whether a receive's mask holds for messages that arrived before it. 1.17's shm applies the mask of
+    /// some earlier receive instead, so a wildcard can miss its message, and an exact receive take another's.
+    pub(crate) fn masks_unexpected(&self) -> bool {
+        !self.is_old_shm()
+    }
+
     fn is_old_shm(&self) -> bool {
         // SAFETY: this has no preconditions.
         self.is("shm") && unsafe { fi_version() } >> 16 < 2

@@ -18,6 +18,7 @@ pub struct RawEndpoint {
     memory: RawMemory,
     descriptor: *mut c_void,
     rank: u32,
+    matches_backlog: bool,
     addresses: Vec<(Vec<u8>, fi_addr_t)>,
     free_contexts: Vec<*mut c_void>,
     entries: [fi_cq_tagged_entry; 64],
@@ -42,6 +43,7 @@ impl RawEndpoint {
             memory,
             descriptor,
             rank,
+            matches_backlog: info.masks_unexpected(),
             addresses: Vec::new(),
             free_contexts,
             entries,
@@ -115,6 +117,10 @@ impl Raw for RawEndpoint {
                 )
             })
         }
+    }
+
+    fn matches_backlog(&self) -> bool {
+        self.matches_backlog
     }
 
     fn progress(&mut self) -> Result<Pending, String> {

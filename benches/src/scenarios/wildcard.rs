@@ -84,7 +84,10 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
                     &(|bench: &mut Bench<'_>, rounds| raw(bench, point, false, false, rounds)) as _,
                 ),
             ];
-            bench.measure(bytes, &case, Unit::Microseconds, &variants)?;
+            let would_hang =
+                point.is_backlog && bench.raw.as_ref().is_some_and(|raw| !raw.matches_backlog());
+            let variants = &variants[..variants.len() - usize::from(would_hang)];
+            bench.measure(bytes, &case, Unit::Microseconds, variants)?;
         }
         let posts = [true, false].map(|exact| {
             move |bench: &mut Bench<'_>, rounds| raw(bench, plain, exact, true, rounds)

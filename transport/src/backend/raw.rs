@@ -26,6 +26,10 @@ pub trait Raw {
     fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String>;
     /// Posts a receive, from one peer or from any.
     fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String>;
+    /// Whether a receive from any peer finds a message that arrived before it.
+    fn matches_backlog(&self) -> bool {
+        true
+    }
     /// Drives the library once.
     fn progress(&mut self) -> Result<Pending, String>;
     /// The buffer.
