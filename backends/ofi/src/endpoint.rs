@@ -16,6 +16,7 @@ use ofi_sys::*;
 use crate::provider::Info;
 use crate::resources::{Context, FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::{check, describe, text};
+use crate::watchdog::Watchdog;
 
 const AGAIN: isize = -(FI_EAGAIN as isize);
 const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
@@ -53,6 +54,7 @@ pub struct Endpoint {
     /// Sleeps since the last completion that the provider has cut short.
     false_alarms: u32,
     doorbell: Doorbell,
+    watchdog: Watchdog,
 }
 
 // SAFETY: the domain is this endpoint's alone, and `FI_THREAD_DOMAIN` lets any one thread use it.
@@ -65,6 +67,7 @@ impl Endpoint {
         own: Capabilities,
         job: Job,
         ports: u32,
+        watchdog: Watchdog,
     ) -> Result<Self, Fault> {
         let per_peer = own.strategy == Strategy::PerPeer;
         Ok(Self {
@@ -81,6 +84,7 @@ impl Endpoint {
             refuses_exact: info.masks_unexpected(),
             false_alarms: 0,
             doorbell: Doorbell::new()?,
+            watchdog,
         })
     }
 
@@ -142,7 +146,7 @@ impl Endpoint {
         let (msg_iov, desc, iov_count) =
             (&raw const buffer, &raw mut descriptor, usize::from(!peeking));
         // SAFETY: the caller's duty. An array of one element is read during the call.
-        let code = unsafe {
+        let code = self.watchdog.watch(|| unsafe {
             if self.is_untagged(post) {
                 let message = fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 };
                 fi_recvmsg(endpoint, &message, FI_MULTI_RECV.into())
@@ -162,7 +166,7 @@ impl Endpoint {
                     fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data: 0 };
                 fi_trecvmsg(endpoint, &message, flags)
             }
-        };
+        });
         if code != 0 {
             self.context(post, null_mut(), false);
         }
@@ -207,9 +211,9 @@ impl Endpoint {
     #[inline]
     fn read(&mut self, completions: &mut Vec<Completion>) -> Result<bool, Fault> {
         // SAFETY: the entries are room for that many, in the queue's format.
-        let count = unsafe {
+        let count = self.watchdog.watch(|| unsafe {
             fi_cq_read(self.resources.queue, self.entries.as_mut_ptr().cast(), self.entries.len())
-        };
+        });
         match count {
             AGAIN => return Ok(false),
             ERROR_AVAILABLE => return self.read_error().map(|()| true),
@@ -316,21 +320,18 @@ unsafe impl Backend for Endpoint {
         } else if self.refuses() {
             return Ok(Posted::Again);
         }
+        let injected = len <= self.resources.inject_bytes;
+        let context = if injected { null_mut() } else { self.context(post, null_mut(), false) };
         // SAFETY: the caller keeps the span valid while the send is pending.
-        let (code, success) = unsafe {
-            match (len <= self.resources.inject_bytes, untagged) {
-                (true, true) => (fi_inject(endpoint, start, len, to), Posted::Done),
-                (true, false) => (fi_tinject(endpoint, start, len, to, tag), Posted::Done),
-                (false, _) => {
-                    let context = self.context(post, null_mut(), false);
-                    let code = match untagged {
-                        true => fi_send(endpoint, start, len, descriptor, to, context),
-                        false => fi_tsend(endpoint, start, len, descriptor, to, tag, context),
-                    };
-                    (code, Posted::Pending)
-                }
+        let code = self.watchdog.watch(|| unsafe {
+            match (injected, untagged) {
+                (true, true) => fi_inject(endpoint, start, len, to),
+                (true, false) => fi_tinject(endpoint, start, len, to, tag),
+                (false, true) => fi_send(endpoint, start, len, descriptor, to, context),
+                (false, false) => fi_tsend(endpoint, start, len, descriptor, to, tag, context),
             }
-        };
+        });
+        let success = if injected { Posted::Done } else { Posted::Pending };
         posted("a send", code, success).map_err(lost)
     }
 

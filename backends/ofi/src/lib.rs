@@ -15,6 +15,7 @@ mod provider;
 mod raw;
 mod resources;
 mod status;
+mod watchdog;
 
 pub use endpoint::Endpoint;
 pub use open::{library, open};

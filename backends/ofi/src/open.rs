@@ -5,6 +5,7 @@ use fabric_transport::backend::Capabilities;
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::resources::Resources;
+use crate::watchdog::Watchdog;
 use crate::{Endpoint, provider};
 
 /// The library's name and version.
@@ -52,7 +53,12 @@ pub fn open(
             most_unexpected: info.most_unexpected(),
             ..own.clone()
         };
-        endpoints.push(Endpoint::new(&info, resources, capabilities, job.clone(), config.ports)?);
+        let watchdog = match provider == "shm" {
+            true => Watchdog::for_shm(job.clone(), config).map_err(Error::Fabric)?,
+            false => Watchdog::default(),
+        };
+        let (job, ports) = (job.clone(), config.ports);
+        endpoints.push(Endpoint::new(&info, resources, capabilities, job, ports, watchdog)?);
     }
     meeting.meet(&format!("{terms} libfabric={provider}"), &addresses)?;
     Ok((endpoints, rdma))
