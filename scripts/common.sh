@@ -47,6 +47,14 @@ refuses() {
     rm log
 }
 
+# await WHAT COMMAND...: waits until the command succeeds, for as long as `job` lives.
+await() {
+    until "${@:2}"; do
+        kill -0 "$job" || fail "the job has ended before $1"
+        sleep 0.01
+    done
+}
+
 # ranks_below PID: the ranks that this process has started, however deep.
 ranks_below() {
     local child
@@ -61,10 +69,7 @@ start() {
     : >log
     timeout --kill-after=5 120 "$@" >log 2>&1 </dev/null &
     job=$!
-    until grep -q '^solving' log; do
-        kill -0 "$job" || fail "$* did not start"
-        sleep 0.01
-    done
+    await "it solved: $*" grep -q '^solving' log
     mapfile -t ranks < <(ranks_below "$job")
 }
 

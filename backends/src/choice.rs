@@ -12,8 +12,8 @@ use strum::{IntoStaticStr, VariantArray};
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Backend {
-    /// `Local` for a process that no launcher started. Otherwise a fabric that has RDMA here, and
-    /// then the first that is compiled in of `Ucx`, `Ofi` and `Mpi`.
+    /// `Local` for a process that no launcher started. Otherwise, among the fabrics that know the provider and the
+    /// strategy, one that has RDMA here, and then the first that is compiled in of `Ucx`, `Ofi` and `Mpi`.
     #[default]
     Auto,
     /// Ranks are threads of one process.
@@ -71,7 +71,11 @@ impl Backend {
             #[cfg(feature = "mpi")]
             Self::Mpi => Ok(fabric_mpi::STRATEGIES.into()),
             #[cfg(feature = "ofi")]
-            Self::Ofi => fabric_ofi::strategies(config, Place::ALONE),
+            Self::Ofi => {
+                // libfabric reads the size of the job once, at its first call, which this may be.
+                let ranks = fabric_launch::detect()?.map_or(1, |(_, place)| place.ranks);
+                fabric_ofi::strategies(config, ranks)
+            }
             #[cfg(feature = "ucx")]
             Self::Ucx => Ok(fabric_ucx::STRATEGIES.into()),
             #[allow(unreachable_patterns, reason = "every fabric may be compiled in")]
@@ -86,15 +90,34 @@ impl Backend {
     }
 
     /// An RDMA network that the back end can use on this node.
-    fn rdma(self) -> Option<String> {
+    #[cfg_attr(not(feature = "ofi"), expect(unused_variables))]
+    fn rdma(self, config: &Config, place: Place) -> Option<String> {
         match self {
             #[cfg(feature = "ofi")]
-            Self::Ofi => fabric_ofi::rdma_provider().map(Into::into),
+            Self::Ofi => fabric_ofi::rdma_provider(config, place).map(Into::into),
             #[cfg(feature = "ucx")]
             Self::Ucx => fabric_ucx::rdma_provider(),
+            Self::Mpi if fabric_launch::has_slingshot() => Some(SLINGSHOT.into()),
             Self::Mpi => fabric_launch::adapters().pop().map(|adapter| adapter.name),
             _ => None,
         }
+    }
+
+    /// Whether the fabric has the provider and the strategy of `config`, going by their names.
+    fn knows(self, config: &Config) -> bool {
+        let of_provider = match config.provider.as_deref() {
+            None | Some("shm" | "tcp") => self,
+            Some("ucx" | "ofi") => Self::Mpi,
+            Some(name) if name.contains(';') || LIBFABRIC_PROVIDERS.contains(&name) => Self::Ofi,
+            // UCX has too many names to list.
+            Some(_) => Self::Ucx,
+        };
+        let of_strategy = match config.receive {
+            Some(Strategy::MultiRecv) => Self::Ofi,
+            Some(Strategy::ActiveMessage) => Self::Ucx,
+            _ => self,
+        };
+        self == of_provider && self == of_strategy
     }
 
     /// The back end to use and, if that was left open, the reason for it.
@@ -118,37 +141,46 @@ impl Backend {
             }
         }
 
-        let fabrics = [Self::Ucx, Self::Ofi, Self::Mpi].into_iter().filter(is_compiled);
+        let fabrics: Vec<_> =
+            [Self::Ucx, Self::Ofi, Self::Mpi].into_iter().filter(is_compiled).collect();
         let local_will_do = config.provider.as_deref().is_none_or(|provider| provider == "shm")
             && config.receive.is_none_or(|wanted| fabric_local::STRATEGIES.contains(&wanted));
-        let able = |backend: &Self| match config.receive {
-            Some(Strategy::MultiRecv) => *backend == Self::Ofi,
-            Some(Strategy::ActiveMessage) => *backend == Self::Ucx,
-            _ => true,
-        };
-        let Some(first) = fabrics
-            .clone()
-            .find(able)
-            .or(fabrics.clone().next())
-            .filter(|_| is_job || !local_will_do)
-        else {
-            if is_job {
-                return Err(Error::Config(
-                    "a launcher started several processes, and this build cannot join them: build with \
-                     `--features mpi`, `ofi` or `ucx`"
-                        .into(),
-                ));
-            }
+        if !is_job && (local_will_do || fabrics.is_empty()) {
             return Ok((Self::Local, Some("one process needs no fabric".into())));
-        };
-        let spans_nodes = launched.is_some_and(|place| !place.is_one_node());
-        let mut rdma =
-            fabrics.filter(able).filter(|_| spans_nodes).filter_map(|b| Some((b, b.rdma()?)));
-        Ok(match rdma.next() {
-            Some((backend, network)) => (backend, Some(format!("it has RDMA through {network}"))),
-            None => (first, Some("it is the first of ucx, ofi and mpi that can do the job".into())),
-        })
+        }
+        let across_nodes = launched.filter(|place| !place.is_one_node());
+        let rdma = |backend: Self| backend.rdma(config, across_nodes?);
+        let (backend, reason) = best_of(&fabrics, config, rdma).ok_or_else(|| {
+            Error::Config(
+                "a launcher started several processes, and this build cannot join them: build with \
+                 `--features mpi`, `ofi` or `ucx`"
+                    .into(),
+            )
+        })?;
+        Ok((backend, Some(reason)))
     }
+}
+
+/// libfabric's name for Slingshot, which UCX cannot use.
+const SLINGSHOT: &str = "cxi";
+const LIBFABRIC_PROVIDERS: [&str; 9] =
+    [SLINGSHOT, "efa", "opx", "psm2", "psm3", "verbs", "net", "sockets", "udp"];
+
+/// The best of `fabrics`, which are in order of preference, and the reason. `rdma` tells each one's fast network.
+fn best_of(
+    fabrics: &[Backend],
+    config: &Config,
+    rdma: impl Fn(Backend) -> Option<String>,
+) -> Option<(Backend, String)> {
+    let able = fabrics.iter().copied().filter(|backend| backend.knows(config));
+    let with_rdma = able.clone().filter_map(|backend| Some((backend, rdma(backend)?)));
+    // A verbs adapter beside Slingshot is the node's way to its storage.
+    if let Some((backend, network)) = with_rdma.min_by_key(|(_, network)| network != SLINGSHOT) {
+        return Some((backend, format!("it has RDMA through {network}")));
+    }
+    // If none is able, the first says what it lacks.
+    let first = able.chain(fabrics.iter().copied()).next()?;
+    Some((first, "it is the first of ucx, ofi and mpi that can do the job".into()))
 }
 
 impl fmt::Display for Backend {
@@ -166,5 +198,30 @@ impl FromStr for Backend {
         named.ok_or_else(|| {
             Error::Config(format!("`{text}` is no back end: try auto, local, mpi, ofi, ucx or sim"))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Backend::{Mpi, Ofi, Ucx};
+    use super::*;
+
+    #[test]
+    fn auto_goes_by_the_provider_and_then_by_the_fastest_network() {
+        let best = |fabrics: &[Backend], provider: Option<&str>, networks: &[(Backend, &str)]| {
+            let mut config = Config::default();
+            config.provider = provider.map(Into::into);
+            let rdma = |backend| Some(networks.iter().find(|known| known.0 == backend)?.1.into());
+            best_of(fabrics, &config, rdma).unwrap().0
+        };
+        let all = [Ucx, Ofi, Mpi];
+        for (provider, backend) in
+            [("cxi", Ofi), ("tcp;ofi_rxm", Ofi), ("ofi", Mpi), ("rc", Ucx), ("tcp", Ucx)]
+        {
+            assert_eq!(best(&all, Some(provider), &[]), backend, "{provider}");
+        }
+        assert_eq!(best(&all, None, &[(Ucx, "mlx5_0"), (Ofi, "verbs"), (Mpi, "mlx5_0")]), Ucx);
+        assert_eq!(best(&all, None, &[(Ucx, "mlx5_0"), (Ofi, "cxi"), (Mpi, "cxi")]), Ofi);
+        assert_eq!(best(&[Ucx, Mpi], None, &[(Mpi, "cxi")]), Mpi);
     }
 }

@@ -38,6 +38,8 @@ mod tuning;
 
 pub use any::AnyPort;
 pub use choice::Backend;
+#[doc(hidden)]
+pub use fabric_launch::exit_now;
 pub use fabric_sim::{Simulation, Statistics};
 pub use fabric_transport::{
     Address, Blocking, Buffer, Collective, Config, Counters, Delivery, Error, Event, Failure, Info,

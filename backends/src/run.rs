@@ -1,9 +1,10 @@
 //! From a process's start to its ports, and back.
 
 use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use fabric_launch::{Job, Meeting};
+use fabric_launch::{Ending, Job, Launcher, Meeting, Place};
 use fabric_transport::Error;
 
 use crate::any::Inner;
@@ -24,10 +25,11 @@ const MOST_RANKS_HERE: u32 = 4096;
 /// each rank a thread. A fabric with several ranks runs this program again, with the same arguments,
 /// once for each rank. This process then only waits for them, and **exits** with their status.
 ///
-/// The wait passes SIGINT, SIGTERM and SIGUSR1 on to the ranks.
+/// Such a job behaves as one under `mpirun` does. Rank 0 reads the standard input. SIGINT, SIGTERM, SIGUSR1 and SIGALRM
+/// go on to the ranks, and Ctrl-Z stops them all. A rank that dies, or exits without joining, is named.
 ///
-/// A process can run one job on a fabric. Call this before starting threads, since MPI is steered through
-/// the environment.
+/// A process can be a rank of one job at a time, and can start MPI once. A process that a rank starts is no rank: it
+/// runs a job of its own, on any back end but MPI.
 ///
 /// If `body` fails on one port, all others fail too, and the
 /// first error is returned. Which back end was picked, and any warnings, go to `tracing`.
@@ -37,65 +39,142 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
 ) -> Result<Vec<T>, E> {
     let launched = fabric_launch::detect()?;
     let place = launched.as_ref().map(|(_, place)| *place);
-    let settled = options.settle(place)?;
-    let (backend, config) = (settled.backend, &settled.config);
+    let settled =
+        options.settle(place).inspect_err(|error| fail_to_start(launched.clone(), error))?;
+    let config = &settled.config;
     let ranks = settled.ranks.filter(|_| place.is_none()).unwrap_or(1);
-    if backend == Backend::Sim {
+    if settled.backend == Backend::Sim {
         let seed = crate::options::variable("SEED", "a number", |word| word.parse().ok())?;
         let job = crate::simulate(&Simulation::new(seed.unwrap_or(0)), ranks, config, body)?;
         return job.results.into_iter().collect();
-    } else if !(1..=MOST_RANKS_HERE).contains(&ranks) {
-        return Err(Error::Config(format!(
-            "cannot start {ranks} ranks here: from 1 to {MOST_RANKS_HERE} can"
-        ))
-        .into());
-    } else if ranks > 1 && backend != Backend::Local {
-        std::process::exit(start_ranks(&settled, ranks)?);
     }
-
+    if !(1..=MOST_RANKS_HERE).contains(&ranks) {
+        let cause = format!("cannot start {ranks} ranks here: from 1 to {MOST_RANKS_HERE} can");
+        return Err(Error::Config(cause).into());
+    }
     let serve = |ports: Vec<AnyPort>, rdma| {
         settled.announce(&ports[0], rdma)?;
         drive(ports, &body)
     };
+    if settled.backend == Backend::Local {
+        return serve(
+            AnyPort::over(fabric_local::open(ranks, config)?, config, Inner::Local)?,
+            false,
+        );
+    }
+
+    let is_mpi = settled.backend == Backend::Mpi;
+    if is_mpi && fabric_launch::is_child_of_a_rank() {
+        let cause = "a rank started this process, and MPI would take it for that rank: choose another back end";
+        return Err(Error::Config(cause.into()).into());
+    }
+    let _turn = if launched.is_some() || ranks > 1 || is_mpi { Some(Turn::take()?) } else { None };
+    if ranks > 1 {
+        std::process::exit(start_ranks(&settled, ranks)?);
+    }
+    if launched.is_some() {
+        fabric_launch::claim_rank();
+    }
+
     let on_fabric = |mut meeting: Meeting<'_>| {
         let opened = settled.open_fabric(&mut meeting);
         let (ports, rdma) = opened.inspect_err(|error| meeting.abort(&error.to_string()))?;
-        serve(ports, rdma).inspect(|_| meeting.job.leave())
+        let results = serve(ports, rdma);
+        meeting.job.leave(ending_of(&results));
+        results
     };
-    match (backend, launched) {
-        (Backend::Local, _) => {
-            serve(AnyPort::over(fabric_local::open(ranks, config)?, config, Inner::Local)?, false)
-        }
-        #[cfg(feature = "mpi")]
-        (Backend::Mpi, _) => {
-            let world = fabric_mpi::World::start(place, config.provider.as_deref(), config.ports)?;
+    #[cfg(feature = "mpi")]
+    if is_mpi {
+        let provider = config.provider.as_deref();
+        return with_mpi(place, provider, config.ports, |world| {
             let rdma = place.is_some_and(|place| !place.is_one_node())
                 && !fabric_launch::adapters().is_empty();
-            let results = serve(
-                AnyPort::over(world.open(config, &settled.terms())?, config, Inner::Mpi)?,
-                rdma,
-            )?;
-            Ok(world.finish().map(|()| results)?)
-        }
-        #[cfg(feature = "mpi")]
-        (_, Some((fabric_launch::Launcher::Other(_), place))) => {
-            let world = fabric_mpi::World::start(Some(place), None, 1)?;
-            let results =
-                on_fabric(Meeting::by_gathering(
-                    place.rank,
-                    &mut |own| Ok(world.all_gather(own)),
-                )?)?;
-            Ok(world.finish().map(|()| results)?)
-        }
-        (_, launched) => on_fabric(Job::join(launched)?.into()),
+            serve(AnyPort::over(world.open(config, &settled.terms())?, config, Inner::Mpi)?, rdma)
+        });
     }
+    #[cfg(feature = "mpi")]
+    if let Some((launcher, place)) = &launched
+        && needs_mpi(launcher)
+    {
+        return with_mpi(Some(*place), None, 1, |world| {
+            on_fabric(Meeting::by_gathering(place.rank, &mut |own| Ok(world.all_gather(own)))?)
+        });
+    }
+    on_fabric(Job::join(launched)?.into())
+}
+
+/// The right to be a rank of a job, or its starter. A process has only one identity and one exit status.
+struct Turn;
+
+static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+
+impl Turn {
+    fn take() -> Result<Self, Error> {
+        if IS_TAKEN.swap(true, Ordering::Acquire) {
+            return Err(Error::Config(
+                "another thread of this process is running a job on a fabric, and only one can at a time. For tests, \
+                 use the local back end or `simulate`, or give each its own process"
+                    .into(),
+            ));
+        }
+        Ok(Self)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        IS_TAKEN.store(false, Ordering::Release);
+    }
+}
+
+fn ending_of<T, E>(result: &Result<T, E>) -> Ending {
+    if result.is_ok() { Ending::Closed } else { Ending::Failed }
+}
+
+/// Keeps the other ranks from waiting for this one, which has failed before it knew its back end.
+fn fail_to_start(launched: Option<(Launcher, Place)>, error: &Error) {
+    let Some((_, place)) = launched else { return };
+    if let Some(job) = fabric_launch::report_to_starter(place).or_else(|| Job::join(launched).ok())
+    {
+        job.fail_to_start(&error.to_string());
+    }
+}
+
+/// Whether only MPI can exchange addresses under this launcher.
+#[cfg(feature = "mpi")]
+fn needs_mpi(launcher: &Launcher) -> bool {
+    match launcher {
+        Launcher::Other(_) => true,
+        Launcher::Pmix => !fabric_launch::has_pmix(),
+        Launcher::Folder(_) | Launcher::Pmi(_) => false,
+    }
+}
+
+/// Starts MPI, runs `work`, and ends MPI if that has gone well.
+#[cfg(feature = "mpi")]
+fn with_mpi<T, E: From<Error>>(
+    place: Option<Place>,
+    provider: Option<&str>,
+    ports: u32,
+    work: impl FnOnce(&fabric_mpi::World) -> Result<T, E>,
+) -> Result<T, E> {
+    let starter = place.and_then(fabric_launch::report_to_starter);
+    let world = fabric_mpi::World::start(place, provider, ports).map_err(E::from);
+    let worked = world.and_then(|world| Ok((work(&world)?, world)));
+    if let Some(starter) = starter {
+        starter.leave(ending_of(&worked));
+    }
+    let (result, world) = worked?;
+    Ok(world.finish().map(|()| result)?)
 }
 
 /// Runs this program again for each rank, and returns the job's exit code.
 fn start_ranks(Settled { backend, config, .. }: &Settled, ranks: u32) -> Result<i32, Error> {
     // What can be refused is refused once, rather than by every rank. The usual choices need no trial.
     if config.receive.is_some() || config.provider.as_deref().is_some_and(|name| name != "shm") {
-        config.strategy(&format!("the {backend} back end"), &backend.strategies(config)?)?;
+        let provider = config.provider.as_deref().unwrap_or("shm");
+        let name = format!("the {provider} provider of the {backend} back end");
+        config.strategy(&name, &backend.strategies(config)?)?;
     }
     if *backend == Backend::Mpi {
         fabric_launch::spawn_mpirun(ranks)

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, Parser, Subcommand, value_parser};
 use fabric_backends::{Backend, Strategy};
+use fabric_cli::typed::{Size, duration, named, word};
 
 use crate::bench::LARGEST;
 
@@ -71,10 +72,10 @@ pub(crate) struct Job {
     #[arg(long, default_value_t)]
     pub(crate) backend: Backend,
     /// shm, tcp, or one of the fabric library's own names
-    #[arg(long)]
+    #[arg(long, value_parser = word)]
     pub(crate) provider: Option<String>,
-    /// announce, wildcard, probe, per-peer, multi-recv or active-message
-    #[arg(long, value_name = "STRATEGY", value_parser = strategy)]
+    /// How unexpected messages are received. `fabric-bench info` says which provider has which strategy
+    #[arg(long, value_name = "STRATEGY", value_parser = named::<Strategy>())]
     pub(crate) receive: Option<Strategy>,
     /// Ranks to start on this machine [default: what the scenario needs]
     #[arg(long, value_name = "N")]
@@ -82,9 +83,9 @@ pub(crate) struct Job {
     /// Threads a rank: those that shuffle, or the busy workers of wakeup and pentago
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
     pub(crate) threads: u32,
-    /// Measure this size of message only, such as 8 or 256KiB
-    #[arg(long, value_name = "SIZE", value_parser = message_bytes)]
-    pub(crate) bytes: Option<u32>,
+    /// Measure this size of message only, such as 8 or 256KiB. K and KB are 1,000 bytes, and KiB is 1,024
+    #[arg(long, value_name = "SIZE", value_parser = message_size)]
+    pub(crate) bytes: Option<Size>,
     /// Take fewer and shorter repeats
     #[arg(long)]
     pub(crate) quick: bool,
@@ -93,23 +94,20 @@ pub(crate) struct Job {
     pub(crate) json: bool,
     /// Add this cost, such as 5us, to each match of wildcard or each first contact of connect, to see
     /// that the scenario finds it
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) plant: Option<Duration>,
     /// A metric, and the socket on which criterion asks for runs of it
     #[arg(long, hide = true, num_args = 2)]
     pub(crate) driven: Vec<String>,
 }
 
-fn strategy(text: &str) -> Result<Strategy, &'static str> {
-    text.trim().parse().map_err(|_| "`fabric-bench info` lists the strategies")
-}
-
 #[derive(Args)]
 pub(crate) struct Connect {
     #[command(flatten)]
     pub(crate) job: Job,
-    /// Who talks to whom. A job has only one first contact, so each needs its own
-    #[arg(long, value_enum, default_value_t = Pattern::AllToAll)]
+    /// Who talks to whom: the ranks before and after in a ring, every rank to every other, or a root that changes
+    /// sending 32 KB to every other rank. A job has only one first contact, so each needs its own
+    #[arg(long, default_value = "all-to-all", value_parser = named::<Pattern>())]
     pub(crate) pattern: Pattern,
     /// Connect ahead of time
     #[arg(long)]
@@ -119,13 +117,14 @@ pub(crate) struct Connect {
     pub(crate) raw: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Pattern {
-    /// The ranks before and after, in a ring
+    #[strum(to_string = "neighbours", serialize = "neighbors")]
     Neighbours,
-    /// Every rank to every other
+    #[strum(to_string = "all-to-all", serialize = "alltoall")]
     AllToAll,
-    /// 32 KB from a root that changes to every other rank
+    #[strum(to_string = "fan-out", serialize = "fanout")]
     FanOut,
 }
 
@@ -144,10 +143,10 @@ pub(crate) struct Compare {
     #[arg(long, value_name = "COMMAND")]
     pub(crate) launcher: Option<String>,
     /// Stop after this long. The most telling cases come first
-    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = duration)]
     pub(crate) budget: Duration,
     /// Give up on a case after this long
-    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = duration)]
     pub(crate) timeout: Duration,
 }
 
@@ -157,10 +156,8 @@ fn scenario(text: &str) -> Result<String, &'static str> {
         .ok_or("`fabric-bench --help` lists the scenarios")
 }
 
-fn message_bytes(text: &str) -> Result<u32, String> {
-    let bytes = text.trim().parse().ok().map(|bytesize::ByteSize(bytes)| bytes);
-    let bytes = bytes.filter(|bytes| (1..=LARGEST as u64).contains(bytes));
-    bytes
-        .map(|bytes| bytes as u32)
-        .ok_or("a message has from 1 B to 4 MiB, written as 8, 92KB or 256KiB".into())
+fn message_size(text: &str) -> Result<Size, &'static str> {
+    Size::read(text)
+        .filter(|size| (1..=LARGEST as u64).contains(&size.decimal_bytes()))
+        .ok_or("a message has from 1 B to 4 MiB, written as 8, 92KB or 256KiB")
 }

@@ -82,7 +82,7 @@ impl Bench<'_> {
 
     /// The size that was asked for, or else all of `usual`.
     pub(crate) fn sizes(&self, usual: &[usize]) -> Vec<usize> {
-        self.job.bytes.map_or_else(|| usual.into(), |bytes| vec![bytes as usize])
+        self.job.bytes.map_or_else(|| usual.into(), |size| vec![size.decimal_bytes() as usize])
     }
 
     #[inline(always)]

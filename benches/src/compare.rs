@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
@@ -216,12 +215,8 @@ pub(crate) fn run(arguments: &Compare) -> Outcome {
             .args(quick.then_some("--quick"));
         let case = run_case(command, *timeout, left)
             .map_err(|error| Error::Config(format!("cannot run `{}`: {error}", words[0])))?;
-        _ = writeln!(
-            std::io::stderr(),
-            "[{number}/{}] {name}: {}",
-            cases.len(),
-            case.failure.as_deref().unwrap_or("done")
-        );
+        let outcome = case.failure.as_deref().unwrap_or("done");
+        fabric_cli::output::message(&format!("[{number}/{}] {name}: {outcome}", cases.len()));
         passed += usize::from(case.failure.is_none());
         // A failure does not replace figures from an earlier run.
         if case.failure.is_none() || results.cases.get(name).is_none_or(|old| old.failure.is_some())

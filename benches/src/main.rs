@@ -11,11 +11,10 @@ mod record;
 mod scenarios;
 
 use std::alloc::System;
-use std::io::Write;
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::{CommandFactory, FromArgMatches};
 use fabric_backends::{Backend, Config, Error};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
@@ -36,51 +35,47 @@ fn strategies(backend: Backend, provider: Option<&str>) -> Vec<String> {
     backend.strategies(&config).unwrap_or_default().iter().map(ToString::to_string).collect()
 }
 
+/// Lists each back end's providers, and the strategies of each.
 fn info(json: bool) {
-    let describe = |backend: Backend| {
-        let all =
-            providers(backend).iter().flat_map(|&provider| strategies(backend, Some(provider)));
-        let all: Vec<_> = itertools::Itertools::unique(all).collect();
+    let mut backends = Vec::new();
+    for backend in Backend::compiled() {
+        let by_provider: BTreeMap<_, _> = providers(backend)
+            .iter()
+            .map(|&provider| (provider, strategies(backend, Some(provider))))
+            .collect();
         if !json {
             let library = backend.library().unwrap_or("threads".into());
-            record::print(&format!(
-                "{backend:<6}{library:<18}{:<10}{}",
-                providers(backend).join(", "),
-                all.join(", ")
-            ));
+            for (provider, strategies) in &by_provider {
+                let strategies = strategies.join(", ");
+                record::print(&format!("{backend:<6}{library:<18}{provider:<5}{strategies}"));
+            }
         }
-        serde_json::json!({
-            "name": backend.to_string(), "library": backend.library(), "providers": providers(backend), "strategies": all,
-        })
-    };
-    let backends: Vec<_> = Backend::compiled().map(describe).collect();
+        let all: Vec<_> = itertools::Itertools::unique(by_provider.values().flatten()).collect();
+        backends.push(serde_json::json!({
+            "name": backend.to_string(), "library": backend.library(), "providers": providers(backend),
+            "strategies": all, "strategies_by_provider": by_provider,
+        }));
+    }
     if json {
         record::print(&serde_json::json!({ "backends": backends }).to_string());
     }
 }
 
+fn run(command: Command, started: Instant) -> Result<(), Error> {
+    match command {
+        Command::Completions { shell } => fabric_cli::print_completions::<Arguments>(shell),
+        Command::Info { json } => info(json),
+        Command::Compare(arguments) => compare::run(&arguments)?,
+        Command::Scenario(scenario) => scenarios::run(&scenario, started)?,
+    }
+    Ok(())
+}
+
 fn main() -> ExitCode {
     let started = Instant::now();
-    let version = format!("{}{}", env!("CARGO_PKG_VERSION"), Backend::versions());
-    let mut parser = Arguments::command().version(&*version.leak());
-    let arguments =
-        Arguments::from_arg_matches(&parser.get_matches_mut()).unwrap_or_else(|error| error.exit());
-    let outcome = match arguments.command {
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut parser, "fabric-bench", &mut script);
-            record::print(String::from_utf8_lossy(&script).trim_end());
-            Ok(())
-        }
-        Command::Info { json } => {
-            info(json);
-            Ok(())
-        }
-        Command::Compare(arguments) => compare::run(&arguments),
-        Command::Scenario(scenario) => scenarios::run(&scenario, started),
-    };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // One write, so that the lines of ranks do not mix.
-    _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
-    if matches!(error, Error::Config(_)) { 2 } else { 1 }.into()
+    fabric_cli::main(&Backend::versions(), tracing::Level::WARN, |arguments: Arguments| {
+        let Err(error) = run(arguments.command, started) else { return 0 };
+        fabric_cli::output::message(&format!("error: {error}"));
+        if matches!(error, Error::Config(_)) { 2 } else { 1 }
+    })
 }

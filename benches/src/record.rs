@@ -1,13 +1,12 @@
 //! One measured figure.
 
 use std::fmt;
-use std::io::Write;
 
 use serde::{Deserialize, Serialize};
 
-/// Prints a line. A closed pipe ends no benchmark.
+/// Prints a line of results.
 pub(crate) fn print(line: &str) {
-    _ = std::io::stdout().write_all(format!("{line}\n").as_bytes());
+    fabric_cli::output::result(&format!("{line}\n"));
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -128,3 +128,43 @@ fn a_comparison_goes_on_past_jobs_that_fail_or_hang() {
     let (_, _, page) = compare(&folder.path().join("cut"), &more);
     assert!(page.contains("it was cut short") && !page.contains("it hung"));
 }
+
+#[test]
+fn sizes_times_and_names_are_read_as_pentago_reads_them() {
+    let output = run(&[
+        "connect",
+        "--quick",
+        "--provider",
+        " SHM",
+        "--pattern",
+        "Neighbors",
+        "--bytes",
+        "2K",
+    ]);
+    assert!(String::from_utf8_lossy(&output.stdout).contains("2000 B  neighbours"), "{output:?}");
+    assert_eq!(String::from_utf8_lossy(&output.stderr).matches("KiB or MiB gives 2048").count(), 1);
+    let folder = tempfile::tempdir().unwrap();
+    let (_, results, _) = compare(folder.path(), &["--budget", "0:00:00", "--timeout", "1H"]);
+    assert!(!results["cases"].as_object().unwrap().is_empty());
+}
+
+#[test]
+fn figures_that_cannot_be_written_fail_the_program() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fabric-bench"));
+    command.args(["pingpong", "--quick", "--bytes", "8", "--json"]);
+    let output = command.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write to standard output"));
+}
+
+#[test]
+fn info_lists_for_each_provider_just_the_strategies_that_it_accepts() {
+    for backend in lines("info --json").remove(0)["backends"].as_array().unwrap() {
+        let listed = backend["strategies_by_provider"]["shm"].as_array().unwrap();
+        let name = backend["name"].as_str().unwrap();
+        let flags =
+            format!("pingpong --quick --bytes 8 --backend {name} --provider shm --receive probe");
+        let output = run(&flags.split(' ').collect::<Vec<_>>());
+        assert_eq!(output.status.success(), listed.contains(&"probe".into()), "{output:?}");
+    }
+}

@@ -4,14 +4,15 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use crate::{Directory, Job, Place};
+use crate::job::{join_timeout, not_joined};
+use crate::{Directory, Ending, Job, Place};
 
-/// How long ranks may start apart, on a file system that caches what it has not found.
-const PATIENCE: Duration = Duration::from_secs(300);
+const LONGEST_NAP: Duration = Duration::from_millis(300);
 
 struct Folder {
     path: PathBuf,
     place: Place,
+    timeout: Duration,
     fences: u32,
     written: Vec<PathBuf>,
 }
@@ -22,7 +23,10 @@ pub(crate) fn join(path: PathBuf, place: Place) -> Result<Job, String> {
     if path.join(format!("card-{}", place.rank)).exists() {
         return Err(format!("{} holds the files of another job: remove it", path.display()));
     }
-    Ok(Job::new(place, Folder { path, place, fences: 0, written: Vec::new() }))
+    Ok(Job::new(
+        place,
+        Folder { path, place, timeout: join_timeout()?, fences: 0, written: Vec::new() },
+    ))
 }
 
 impl Folder {
@@ -41,12 +45,13 @@ impl Folder {
             if let Ok(cause) = fs::read_to_string(self.path.join("abort")) {
                 return Err(cause);
             }
-            if start.elapsed() > PATIENCE {
-                return Err(format!("rank {rank} has not joined in {}", self.path.display()));
+            if start.elapsed() > self.timeout {
+                return Err(not_joined(
+                    &format!("in {}, rank {rank}", self.path.display()),
+                    self.timeout,
+                ));
             }
-            std::thread::sleep(
-                (start.elapsed() / 8).clamp(Duration::from_millis(1), PATIENCE / 1000),
-            );
+            std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(1), LONGEST_NAP));
         }
         Ok(())
     }
@@ -75,11 +80,15 @@ impl Directory for Folder {
         fs::read_to_string(self.path.join(name)).map_err(|error| error.to_string())
     }
 
-    fn abort(&mut self, cause: &str) {
+    fn tell_failure(&mut self, cause: &str) {
         _ = self.write("abort", cause);
     }
 
-    fn leave(&mut self) {
+    fn leave(&mut self, ending: Ending) {
+        // After a failure, a peer may still need this rank's card to learn of it.
+        if ending == Ending::Failed {
+            return;
+        }
         self.written.iter().for_each(|path| _ = fs::remove_file(path));
         // This succeeds for the last rank to leave.
         _ = fs::remove_dir(&self.path);

@@ -1,10 +1,11 @@
 //! A job that this rank has joined.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use fabric_transport::Error;
 
-use crate::{Launcher, Place, folder, pmi, pmix};
+use crate::{Launcher, Place, exit, folder, pmi, pmix};
 
 /// Where the ranks of a job leave a card for each other. Cards are ASCII, with no spaces.
 pub(crate) trait Directory: Send {
@@ -14,10 +15,35 @@ pub(crate) trait Directory: Send {
     fn fence(&mut self) -> Result<(), String>;
     /// Another rank's card.
     fn lookup(&mut self, rank: u32) -> Result<String, String>;
-    /// Makes the launcher end every rank, if it can.
-    fn abort(&mut self, _cause: &str) {}
-    /// Tells the launcher that this rank has ended well.
-    fn leave(&mut self) {}
+    /// Tells the ranks that wait to meet this one that it has failed, if that ends no process.
+    fn tell_failure(&mut self, _cause: &str) {}
+    /// Makes the launcher end every rank, this one included.
+    fn abort(&mut self) {}
+    /// Tells the launcher that this rank is done with the job.
+    fn leave(&mut self, _ending: Ending) {}
+}
+
+/// How a rank's part in a job has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// Every port has closed.
+    Closed,
+    /// The rank has an error, and tells of it by itself.
+    Failed,
+}
+
+/// How long ranks wait for each other at the start, under a launcher that might never end them.
+pub(crate) fn join_timeout() -> Result<Duration, String> {
+    let Ok(text) = std::env::var("FABRIC_JOIN_TIMEOUT") else {
+        return Ok(Duration::from_secs(600));
+    };
+    let seconds = text.trim().parse::<std::num::NonZeroU32>();
+    let wrong = |_| format!("FABRIC_JOIN_TIMEOUT is `{text}`, but must be a number of seconds");
+    Ok(Duration::from_secs(seconds.map_err(wrong)?.get().into()))
+}
+
+pub(crate) fn not_joined(who: &str, timeout: Duration) -> String {
+    format!("{who} has not joined the job within {timeout:?}, which FABRIC_JOIN_TIMEOUT sets")
 }
 
 /// Every rank's card, at hand. A job of one rank starts with none.
@@ -80,11 +106,11 @@ impl Job {
             Some((Launcher::Pmi(fd), place)) => pmi::join(fd, place),
             Some((Launcher::Folder(path), place)) => folder::join(path, place),
         };
-        joined.map_err(Error::Config)
+        joined.inspect(exit::remember).map_err(Error::Config)
     }
 
     pub(crate) fn directory(&self) -> MutexGuard<'_, Box<dyn Directory>> {
-        self.directory.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.directory)
     }
 
     pub(crate) fn field(&self, rank: u32, index: usize) -> Result<Vec<u8>, String> {
@@ -100,8 +126,21 @@ impl Job {
         self.field(peer / ports, 1 + (peer % ports) as usize)
     }
 
-    /// Tells the launcher that this rank has ended well.
-    pub fn leave(&self) {
-        self.directory().leave();
+    /// The directory, unless another thread is using it.
+    pub(crate) fn idle_directory(&self) -> Option<MutexGuard<'_, Box<dyn Directory>>> {
+        self.directory.try_lock().ok()
+    }
+
+    /// Releases the ranks that wait to meet this one, which has failed. Where only ending the job can do that, it is
+    /// ended when this process exits, so that the program can first print the cause.
+    pub fn fail_to_start(&self, cause: &str) {
+        self.directory().tell_failure(cause);
+        exit::abort_job_at_exit();
+    }
+
+    /// Tells the launcher that this rank is done with the job.
+    pub fn leave(&self, ending: Ending) {
+        exit::forget();
+        self.directory().leave(ending);
     }
 }

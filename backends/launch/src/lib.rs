@@ -12,19 +12,37 @@
 //! ```
 
 mod environment;
+mod exit;
 mod folder;
+mod identity;
 mod job;
 mod machine;
 mod meeting;
 mod pmi;
 mod pmix;
+mod signals;
 mod spawn;
+mod starter;
+mod supervise;
+mod variables;
 
 pub use environment::{Launcher, Place, detect};
+pub use exit::exit_now;
+pub use identity::{claim_rank, is_inherited as is_child_of_a_rank};
 use job::Directory;
-pub use job::{Job, disagreement};
+pub use job::{Ending, Job, disagreement};
 pub use machine::{
-    Adapter, adapters, locked_memory_advice, registration_failure, remove_shared_memory_at_exit,
+    Adapter, adapters, has_slingshot, is_near, locked_memory_advice, registration_failure,
+    remove_shared_memory_at_exit,
 };
 pub use meeting::{AllGather, Meeting};
+pub use pmix::has_pmix;
+pub use signals::keeping_signal_handlers;
 pub use spawn::{spawn, spawn_mpirun};
+pub use starter::report_to_starter;
+pub use variables::{set_default, set_variable};
+
+/// Locks a mutex whose data stays whole even if its holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -2,52 +2,106 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::RangeInclusive;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use rustix::fs::{Access, access};
 use rustix::process::{Resource, getrlimit};
 
-/// An RDMA adapter with a link that is up.
+/// An RDMA adapter with a link that is up, and that this process may open.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Adapter {
     /// Such as `mlx5_0`.
     pub name: String,
-    /// The number of its first active port.
-    pub port: String,
     /// Such as `mlx5_core`, `efa` or `hfi1`.
     pub driver: String,
     /// `InfiniBand` or `Ethernet`.
     pub link: String,
+    /// Whether it speaks iWARP, and so neither InfiniBand nor RoCE.
+    pub is_iwarp: bool,
 }
 
 /// The node's verbs adapters by name, of the best kind of link that it has.
 pub fn adapters() -> Vec<Adapter> {
-    adapters_in(Path::new("/sys/class/infiniband"))
+    adapters_under(Path::new("/"))
 }
 
-fn adapters_in(class: &Path) -> Vec<Adapter> {
-    let names = |folder: &Path| {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
-        names.sort();
-        names
-    };
-    let adapter = |name: String| {
-        let ports = class.join(&name).join("ports");
-        let read =
-            |port: &str, file| fs::read_to_string(ports.join(port).join(file)).unwrap_or_default();
-        let port = names(&ports).into_iter().find(|port| read(port, "state").contains("ACTIVE"))?;
-        let driver = fs::read_link(class.join(&name).join("device/driver")).unwrap_or_default();
-        let driver = driver.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Some(Adapter { link: read(&port, "link_layer").trim().into(), name, port, driver })
-    };
-    let mut adapters: Vec<_> = names(class).into_iter().filter_map(adapter).collect();
+/// Whether the node has a Slingshot adapter, which is none of verbs'.
+pub fn has_slingshot() -> bool {
+    !names_in(Path::new("/sys/class/cxi")).is_empty()
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+fn line_in(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().into()
+}
+
+fn adapters_under(root: &Path) -> Vec<Adapter> {
+    let mut adapters = Vec::new();
+    let handles = root.join("sys/class/infiniband_verbs");
+    for handle in names_in(&handles) {
+        // A container sees every adapter in sysfs, but has a device file only for its own.
+        let may_open = Access::READ_OK | Access::WRITE_OK;
+        if access(root.join("dev/infiniband").join(&handle), may_open).is_err() {
+            continue;
+        }
+        let name = line_in(&handles.join(handle).join("ibdev"));
+        let device = root.join("sys/class/infiniband").join(&name);
+        let mut ports =
+            names_in(&device.join("ports")).into_iter().map(|port| device.join("ports").join(port));
+        let Some(port) = ports.find(|port| line_in(&port.join("state")).contains("ACTIVE")) else {
+            continue;
+        };
+        // An `smi` device only manages the subnet.
+        if name.starts_with("smi") {
+            continue;
+        }
+        let driver = fs::read_link(device.join("device/driver")).unwrap_or_default();
+        adapters.push(Adapter {
+            name,
+            driver: driver.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            link: line_in(&port.join("link_layer")),
+            is_iwarp: line_in(&device.join("node_type")).contains("RNIC"),
+        });
+    }
     if adapters.iter().any(|adapter| adapter.link == "InfiniBand") {
         adapters.retain(|adapter| adapter.link == "InfiniBand");
     }
+    adapters.sort_by(|a, b| a.name.cmp(&b.name));
     adapters
+}
+
+/// Whether the PCI device at this address shares a NUMA node with a core that this process may run on.
+pub fn is_near(pci_address: &str) -> bool {
+    is_near_under(Path::new("/"), pci_address)
+}
+
+fn is_near_under(root: &Path, pci_address: &str) -> bool {
+    let near = line_in(&root.join("sys/bus/pci/devices").join(pci_address).join("local_cpulist"));
+    let status = line_in(&root.join("proc/self/status"));
+    let own = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let overlap = |a: &RangeInclusive<u32>, b: &RangeInclusive<u32>| {
+        a.start() <= b.end() && b.start() <= a.end()
+    };
+    core_ranges(own.unwrap_or_default())
+        .any(|own| core_ranges(&near).any(|near| overlap(&own, &near)))
+}
+
+/// Reads a list of cores such as `0-3,8`.
+fn core_ranges(list: &str) -> impl Iterator<Item = RangeInclusive<u32>> {
+    list.trim().split(',').filter_map(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    })
 }
 
 /// What to tell a user whose locked memory is limited, as RDMA needs it not to be.
@@ -68,43 +122,63 @@ pub fn registration_failure(bytes: usize, cause: &str) -> String {
 /// soon as the pipe from this process closes. `pattern` is a glob that matches this process's alone.
 pub fn remove_shared_memory_at_exit(pattern: &str) {
     static JANITORS: Mutex<BTreeMap<String, std::io::Result<Child>>> = Mutex::new(BTreeMap::new());
-    JANITORS.lock().unwrap_or_else(PoisonError::into_inner).entry(pattern.into()).or_insert_with(
-        || {
-            let mut shell = Command::new("/bin/sh");
-            shell.args([
-                "-c",
-                r#"trap '' HUP INT TERM USR1; read -r _; IFS=; exec rm -f /dev/shm/$0"#,
-                pattern,
-            ]);
-            shell
-                .process_group(0)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-        },
-    );
+    crate::lock(&JANITORS).entry(pattern.into()).or_insert_with(|| {
+        let mut shell = Command::new("/bin/sh");
+        shell.args([
+            "-c",
+            r#"trap '' HUP INT TERM USR1 ALRM; read -r _; IFS=; exec rm -f /dev/shm/$0"#,
+            pattern,
+        ]);
+        shell
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+    });
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn write(root: &Path, file: &str, text: &str) {
+        fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
+        fs::write(root.join(file), format!("{text}\n")).unwrap();
+    }
+
+    /// Adds an adapter to a made-up machine.
+    fn install(root: &Path, number: usize, [name, state, link, kind]: [&str; 4]) {
+        write(root, &format!("sys/class/infiniband_verbs/uverbs{number}/ibdev"), name);
+        write(root, &format!("dev/infiniband/uverbs{number}"), "");
+        write(root, &format!("sys/class/infiniband/{name}/node_type"), kind);
+        write(root, &format!("sys/class/infiniband/{name}/ports/1/state"), state);
+        write(root, &format!("sys/class/infiniband/{name}/ports/1/link_layer"), link);
+    }
+
     #[test]
-    fn adapters_that_are_down_or_on_the_lesser_network_are_left_out() {
-        let class = tempfile::tempdir().unwrap();
-        for (name, state, link) in [
-            ("mlx5_0", "4: ACTIVE", "Ethernet"),
-            ("mlx5_1", "4: ACTIVE", "InfiniBand"),
-            ("mlx5_2", "1: DOWN", "InfiniBand"),
-            ("mlx5_3", "4: ACTIVE", "InfiniBand"),
-        ] {
-            let port = class.path().join(name).join("ports/1");
-            fs::create_dir_all(&port).unwrap();
-            fs::write(port.join("state"), state).unwrap();
-            fs::write(port.join("link_layer"), format!("{link}\n")).unwrap();
-        }
-        let names: Vec<_> = adapters_in(class.path()).into_iter().map(|a| a.name).collect();
+    fn adapters_that_are_down_closed_to_us_or_on_the_lesser_network_are_left_out() {
+        let root = tempfile::tempdir().unwrap();
+        install(root.path(), 0, ["irdma0", "4: ACTIVE", "Ethernet", "4: RNIC"]);
+        assert!(adapters_under(root.path())[0].is_iwarp);
+
+        install(root.path(), 1, ["mlx5_1", "4: ACTIVE", "InfiniBand", "1: CA"]);
+        install(root.path(), 2, ["mlx5_2", "1: DOWN", "InfiniBand", "1: CA"]);
+        install(root.path(), 3, ["mlx5_3", "4: ACTIVE", "InfiniBand", "1: CA"]);
+        install(root.path(), 4, ["smi0", "4: ACTIVE", "InfiniBand", "1: CA"]);
+        install(root.path(), 5, ["mlx5_5", "4: ACTIVE", "InfiniBand", "1: CA"]);
+        fs::remove_file(root.path().join("dev/infiniband/uverbs5")).unwrap();
+        let names: Vec<_> = adapters_under(root.path()).into_iter().map(|a| a.name).collect();
         assert_eq!(names, ["mlx5_1", "mlx5_3"]);
+    }
+
+    #[test]
+    fn an_adapter_is_near_the_cores_of_its_numa_node() {
+        let root = tempfile::tempdir().unwrap();
+        write(root.path(), "proc/self/status", "Name:\tx\nCpus_allowed_list:\t20-23,52");
+        write(root.path(), "sys/bus/pci/devices/0000:21:00.0/local_cpulist", "0-15,32-47");
+        write(root.path(), "sys/bus/pci/devices/0000:a1:00.0/local_cpulist", "16-31,48-63");
+        assert!(!is_near_under(root.path(), "0000:21:00.0"));
+        assert!(is_near_under(root.path(), "0000:a1:00.0"));
     }
 }

@@ -84,7 +84,7 @@ impl<'a> Meeting<'a> {
         match self.all_gather.take() {
             // The failure at hand is the one to report.
             Some(all_gather) => _ = all_gather(format!("{FAILED}{cause}").as_bytes()),
-            None => self.job.directory().abort(cause),
+            None => self.job.fail_to_start(cause),
         }
     }
 }

@@ -5,10 +5,12 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
+use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use crate::{Directory, Job, Place};
+use crate::job::{join_timeout, not_joined};
+use crate::{Directory, Ending, Job, Place};
 
 const KEY: &CStr = c"fabric.card";
 const ALL_RANKS: u32 = u32::MAX - 1;
@@ -18,7 +20,8 @@ const INT: u16 = 6;
 const UINT16: u16 = 13;
 const UINT32: u16 = 14;
 /// How long a look-up waits for a card that a rank on another back end will never publish.
-const LOOKUP_SECONDS: c_int = 10;
+const LOOKUP: Duration = Duration::from_secs(10);
+const ERROR_TIMEOUT: c_int = -24;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -50,6 +53,19 @@ struct Info {
     value: Value,
 }
 
+impl Info {
+    fn timeout(timeout: Duration) -> Self {
+        let seconds = c_int::try_from(timeout.as_secs()).unwrap_or(c_int::MAX);
+        let mut info = Self {
+            key: [0; 512],
+            flags: 0,
+            value: Value { kind: INT, data: Data { int: seconds } },
+        };
+        info.key[..12].copy_from_slice(b"pmix.timeout");
+        info
+    }
+}
+
 struct Calls {
     init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
@@ -62,6 +78,7 @@ struct Calls {
         usize,
         *mut *mut Value,
     ) -> c_int,
+    abort: unsafe extern "C" fn(c_int, *const c_char, *const Process, usize) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
     describe: unsafe extern "C" fn(c_int) -> *const c_char,
 }
@@ -79,6 +96,7 @@ impl Calls {
                 commit: *library.get(b"PMIx_Commit")?,
                 fence: *library.get(b"PMIx_Fence")?,
                 get: *library.get(b"PMIx_Get")?,
+                abort: *library.get(b"PMIx_Abort")?,
                 finalize: *library.get(b"PMIx_Finalize")?,
                 describe: *library.get(b"PMIx_Error_string")?,
             })
@@ -89,13 +107,20 @@ impl Calls {
 struct Client {
     calls: Calls,
     me: Process,
+    join_timeout: Duration,
+}
+
+/// Whether a PMIx library can be loaded. Open MPI 4 may have its own built in, under other names.
+pub fn has_pmix() -> bool {
+    Calls::load().is_ok()
 }
 
 pub(crate) fn join() -> Result<Job, String> {
     let calls = Calls::load().map_err(|error| {
-        format!("the launcher speaks PMIx, but {error}. Set FABRIC_PMIX_LIBRARY to its libpmix")
+        format!("the launcher speaks PMIx, but {error}. Set FABRIC_PMIX_LIBRARY to its libpmix, or build with `--features mpi`")
     })?;
-    let mut client = Client { calls, me: Process { space: [0; 256], rank: 0 } };
+    let mut client =
+        Client { calls, me: Process { space: [0; 256], rank: 0 }, join_timeout: join_timeout()? };
     // SAFETY: `me` is room for the result, and no directives are passed.
     let status = unsafe { (client.calls.init)(&raw mut client.me, null(), 0) };
     client.check("PMIx_Init", status)?;
@@ -119,9 +144,7 @@ impl Client {
 
     /// A string or a number, as text.
     fn get(&self, rank: u32, key: &CStr) -> Result<String, String> {
-        let seconds = Value { kind: INT, data: Data { int: LOOKUP_SECONDS } };
-        let mut timeout = Info { key: [0; 512], flags: 0, value: seconds };
-        timeout.key[..12].copy_from_slice(b"pmix.timeout");
+        let timeout = Info::timeout(LOOKUP);
         let (process, mut value) = (Process { rank, ..self.me }, null_mut());
         // SAFETY: the arguments outlive the call. On success the value, and its string, are ours to
         // free, and `kind` tells which member is set.
@@ -159,15 +182,32 @@ impl Directory for Client {
 
     /// No data is collected: each card is fetched when it is first needed.
     fn fence(&mut self) -> Result<(), String> {
-        // SAFETY: no processes means all of the job.
-        self.check("PMIx_Fence", unsafe { (self.calls.fence)(null(), 0, null(), 0) })
+        let timeout = Info::timeout(self.join_timeout);
+        // SAFETY: no processes means all of the job, and the directive outlives the call.
+        match unsafe { (self.calls.fence)(null(), 0, &timeout, 1) } {
+            ERROR_TIMEOUT => Err(not_joined("a rank", self.join_timeout)),
+            status => self.check("PMIx_Fence", status),
+        }
     }
 
     fn lookup(&mut self, rank: u32) -> Result<String, String> {
         self.get(rank, KEY)
     }
 
-    fn leave(&mut self) {
+    fn abort(&mut self) {
+        // SAFETY: the message is a C string, and no processes means all of the job.
+        unsafe {
+            (self.calls.abort)(
+                crate::exit::CANNOT_START,
+                c"a rank cannot start".as_ptr(),
+                null(),
+                0,
+            )
+        };
+    }
+
+    /// Slurm kills every rank as soon as one exits without this, so a rank that has failed calls it too.
+    fn leave(&mut self, _: Ending) {
         // SAFETY: this matches the one `PMIx_Init`.
         unsafe { (self.calls.finalize)(null(), 0) };
     }

@@ -1,106 +1,62 @@
 //! Starting the ranks of a job on this machine, as copies of this program.
+//!
+//! As under `mpirun`, rank 0 gets the standard input. [`supervise`](crate::supervise) does the rest.
 
-use std::io;
+use std::io::{self, BufReader, IsTerminal};
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_transport::Error;
-use nix::sys::signal::{SigSet, Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::{SigSet, Signal};
 
-use crate::pmi;
+use crate::starter::{self, Server};
+use crate::supervise::{Children, Signals};
 
-/// These keep fabric libraries from taking over signals, and from leaving backtrace files.
-const QUIET_LIBRARIES: [(&str, &str); 3] =
-    [("IPATH_NO_BACKTRACE", "1"), ("UCX_ERROR_SIGNALS", ""), ("UCX_DEBUG_SIGNO", "0")];
-
-/// For Open MPI and for Hydra: any number of ranks, unbound, and only loopback.
-const ON_THIS_MACHINE: [(&str, &str); 7] = [
+/// For Open MPI and for Hydra: any number of ranks, unbound, only loopback, and no other node of a batch job.
+const ON_THIS_MACHINE: [(&str, &str); 13] = [
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
     ("OMPI_MCA_hwloc_base_binding_policy", "none"),
     ("OMPI_MCA_oob_tcp_if_include", "lo"),
     ("OMPI_MCA_orte_execute_quiet", "1"),
+    ("OMPI_MCA_ras", "^slurm,tm,lsf,gridengine"),
+    ("OMPI_MCA_plm", "^slurm,tm,lsf"),
     ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
     ("PRTE_MCA_hwloc_default_binding_policy", "none"),
+    ("PRTE_MCA_ras", "^slurm,pbs,lsf,gridengine"),
+    ("PRTE_MCA_plm", "^slurm,tm,lsf"),
     ("HYDRA_IFACE", "lo"),
+    ("HYDRA_RMK", "user"),
+    ("HYDRA_LAUNCHER", "fork"),
 ];
 
-fn with_defaults(command: &mut Command, defaults: &[(&str, &str)]) {
-    command.envs(defaults.iter().copied().filter(|(name, _)| std::env::var_os(name).is_none()));
-}
-
-/// The signals that the starter passes on to its ranks.
-fn forwarded() -> SigSet {
-    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1].into_iter().collect()
-}
-
-/// The processes from `pid` down that run this program. `mpirun` would answer a signal by killing them.
-fn ranks_from(pid: u32) -> Vec<u32> {
-    if std::fs::read_link(format!("/proc/{pid}/exe")).ok() == std::env::current_exe().ok() {
-        return vec![pid];
+/// A command that inherits neither this process's rank nor the defaults that it has set for its own libraries.
+fn fresh_command(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for name in crate::environment::rank_variables().chain(crate::variables::defaults()) {
+        command.env_remove(name);
     }
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String = threads
-        .filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok())
-        .collect();
-    children
-        .split_whitespace()
-        .filter_map(|child| child.parse().ok())
-        .flat_map(ranks_from)
-        .collect()
+    command
 }
 
-fn forward(signal: Signal, child: &Child) {
-    let ranks = Some(ranks_from(child.id())).filter(|ranks| !ranks.is_empty());
-    for pid in ranks.unwrap_or(vec![child.id()]) {
-        _ = kill(Pid::from_raw(pid as i32), signal);
-    }
-}
-
-/// Runs `ranks` copies of this program through `mpirun` (or `FABRIC_MPIRUN`), and returns its exit code.
-pub fn spawn_mpirun(ranks: u32) -> Result<i32, Error> {
-    let program = std::env::var_os("FABRIC_MPIRUN").unwrap_or("mpirun".into());
-    let failed = |error| {
-        Error::Config(format!("cannot run {program:?}: {error}. FABRIC_MPIRUN names another"))
-    };
-    let mut command = Command::new(&program);
-    with_defaults(&mut command, &ON_THIS_MACHINE);
-    command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().map_err(failed)?);
-    // In a group of its own, it is spared the terminal's interrupt.
-    command.env_remove("FABRIC_RANKS").process_group(0);
-    supervise(Ranks(vec![("mpirun".into(), start(command, None).map_err(failed)?)]))
-}
-
-/// The ranks that have not been waited for. Dropping it ends them.
-struct Ranks(Vec<(String, Child)>);
-
-impl Drop for Ranks {
-    fn drop(&mut self) {
-        self.0.iter_mut().for_each(|(_, child)| _ = child.kill());
-        self.0.iter_mut().for_each(|(_, child)| _ = child.wait());
-    }
-}
-
-/// Runs `command` with this program's arguments and, if it is given, with `socket` open.
+/// Runs `command` with this program's arguments, with `blocked` as its signal mask, and with `socket` open.
 #[allow(unsafe_code)]
-fn start(mut command: Command, socket: Option<UnixStream>) -> io::Result<Child> {
-    command.args(std::env::args_os().skip(1)).stdin(Stdio::null());
-    with_defaults(&mut command, &QUIET_LIBRARIES);
+fn start(mut command: Command, blocked: SigSet, socket: Option<UnixStream>) -> io::Result<Child> {
+    command.args(std::env::args_os().skip(1));
     let parent = rustix::process::getpid();
     let prepare = move || {
-        socket
-            .iter()
-            .try_for_each(|socket| rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty()))?;
-        forwarded().thread_unblock()?;
+        if let Some(socket) = &socket {
+            rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty())?;
+        }
+        blocked.thread_set_mask()?;
         // On TERM, unlike KILL, `mpirun` ends its ranks and a rank can stop in good order.
         #[cfg(target_os = "linux")]
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
-        let orphan = rustix::process::getppid() != Some(parent);
-        if orphan { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
+        let is_orphan = rustix::process::getppid() != Some(parent);
+        if is_orphan { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
     };
     // SAFETY: `prepare` makes only system calls, which are safe between fork and exec.
     unsafe { command.pre_exec(prepare) }.spawn()
@@ -110,53 +66,78 @@ fn start(mut command: Command, socket: Option<UnixStream>) -> io::Result<Child> 
 /// the others. If this process dies, the kernel ends them.
 pub fn spawn(ranks: u32) -> Result<i32, Error> {
     let failed = |error| Error::Fabric(format!("cannot run {ranks} ranks: {error}"));
-    // Before any thread starts, so that none of them takes a signal.
-    forwarded().thread_block().map_err(|error| failed(error.into()))?;
-    let (space, mut running) = (Arc::new(pmi::Space::new(ranks)), Ranks(Vec::new()));
+    let signals = Signals::listen().map_err(failed)?;
+    let server = Arc::new(Server::new(ranks));
+    let mut children = Children::default();
     for rank in 0..ranks {
-        let ((ours, theirs), space) = (UnixStream::pair().map_err(failed)?, space.clone());
+        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
         let numbers = [
+            (starter::VARIABLE, std::process::id()),
             ("PMI_FD", theirs.as_raw_fd() as u32),
             ("FABRIC_RANK", rank),
             ("FABRIC_RANKS", ranks),
             ("FABRIC_RANK_ON_NODE", rank),
             ("FABRIC_RANKS_ON_NODE", ranks),
         ];
-        let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+        let mut command = fresh_command(std::env::current_exe().map_err(failed)?);
         command.envs(numbers.map(|(name, value)| (name, value.to_string())));
-        running.0.push((format!("rank {rank}"), start(command, Some(theirs)).map_err(failed)?));
-        std::thread::Builder::new().spawn(move || pmi::serve(&ours, &space)).map_err(failed)?;
+        command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        // A signal that the program holds back must wait in a rank too, until the rank is ready for it.
+        children.add(start(command, signals.held_by_program, Some(theirs)).map_err(failed)?);
+        let server = server.clone();
+        let serve = move || server.serve(rank, BufReader::new(ours));
+        std::thread::Builder::new().spawn(serve).map_err(failed)?;
     }
-    supervise(running)
+    children.supervise_ranks(&server, &signals)
 }
 
-fn supervise(mut running: Ranks) -> Result<i32, Error> {
-    let failed = |error| Error::Fabric(format!("cannot wait for the ranks: {error}"));
-    let (sender, signals) = std::sync::mpsc::channel();
-    forwarded().thread_block().map_err(|error| failed(error.into()))?;
-    let listen =
-        move || while forwarded().wait().is_ok_and(|signal| sender.send(signal).is_ok()) {};
-    std::thread::Builder::new().spawn(listen).map_err(failed)?;
-    while !running.0.is_empty() {
-        if let Ok(signal) = signals.recv_timeout(Duration::from_millis(10)) {
-            running.0.iter().for_each(|(_, child)| forward(signal, child));
-        }
-        let mut code = 0;
-        for index in (0..running.0.len()).rev() {
-            let Some(status) = running.0[index].1.try_wait().map_err(failed)? else { continue };
-            let (name, _) = running.0.remove(index);
-            if status.signal().is_some() {
-                return Err(Error::Fabric(format!("{name} was ended by {status}")));
-            }
-            code = code.max(status.code().unwrap_or(1));
-        }
-        if code != 0 {
-            // The rank that knows the cause may be a moment behind the one that gave up first.
-            std::thread::sleep(Duration::from_millis(300));
-            let codes =
-                running.0.iter_mut().filter_map(|(_, child)| child.try_wait().ok()??.code());
-            return Ok(codes.fold(code, i32::max));
-        }
+/// Runs `ranks` copies of this program through `mpirun` (or `FABRIC_MPIRUN`), and returns its exit code.
+pub fn spawn_mpirun(ranks: u32) -> Result<i32, Error> {
+    let failed = |error| Error::Fabric(format!("cannot run {ranks} ranks: {error}"));
+    let signals = Signals::listen().map_err(failed)?;
+    let server = Arc::new(Server::new(ranks));
+    let folder = tempfile::Builder::new().prefix("fabric-").tempdir().map_err(failed)?;
+    let socket = folder.path().join("starter");
+    take_calls(UnixListener::bind(&socket).map_err(failed)?, server.clone()).map_err(failed)?;
+
+    let program = std::env::var_os("FABRIC_MPIRUN").unwrap_or("mpirun".into());
+    let mut command = fresh_command(&program);
+    command.envs(ON_THIS_MACHINE.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    command.env(starter::VARIABLE, socket).env_remove("FABRIC_RANKS");
+    command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().map_err(failed)?);
+    // In a group of its own, `mpirun` is spared the terminal's interrupt, but cannot read the terminal.
+    command.process_group(0);
+    if io::stdin().is_terminal() {
+        command.stdin(Stdio::piped());
     }
-    Ok(0)
+    let mut mpirun = start(command, SigSet::empty(), None).map_err(|error| {
+        Error::Config(format!("cannot run {program:?}: {error}. FABRIC_MPIRUN names another"))
+    })?;
+    let input = mpirun.stdin.take();
+    let mut children = Children::default();
+    children.add(mpirun);
+    if let Some(input) = input {
+        std::thread::Builder::new().spawn(|| pass_terminal_on(input)).map_err(failed)?;
+    }
+    children.supervise_mpirun(&server, &signals, folder)
+}
+
+fn take_calls(listener: UnixListener, server: Arc<Server>) -> io::Result<()> {
+    let accept = move || {
+        for socket in listener.incoming().map_while(Result::ok) {
+            let server = server.clone();
+            _ = std::thread::Builder::new().spawn(move || server.serve_caller(socket));
+        }
+    };
+    std::thread::Builder::new().spawn(accept).map(drop)
+}
+
+/// Copies what is typed, whenever this job is in the foreground.
+fn pass_terminal_on(mut input: ChildStdin) {
+    // A read from the background then fails, where it would have stopped the job.
+    _ = SigSet::from(Signal::SIGTTIN).thread_block();
+    let is_in_background = |error: io::Error| error.raw_os_error() == Some(libc::EIO);
+    while io::copy(&mut io::stdin(), &mut input).is_err_and(is_in_background) {
+        std::thread::sleep(Duration::from_millis(200));
+    }
 }

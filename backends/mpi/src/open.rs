@@ -66,15 +66,18 @@ impl World {
         }
         let provider =
             provider::choose(provider, launched.is_none_or(|p| p.is_one_node()), &library())?;
+        let distrusts_serialized = provider::mishandles_serialized(&library(), &provider);
+        // SAFETY: these are constants of the library.
+        let [serialized, multiple] =
+            unsafe { [ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE] };
+        let needed = if ports > 1 { multiple } else { serialized };
+        let wanted = if distrusts_serialized { multiple } else { needed };
         // SAFETY: MPI has not been started, and takes null for the arguments of `main`.
-        let wanted = unsafe {
-            let wanted =
-                if ports > 1 { ffi::RSMPI_THREAD_MULTIPLE } else { ffi::RSMPI_THREAD_SERIALIZED };
-            call!(MPI_Init_thread(null_mut(), null_mut(), wanted, &mut provided))
-                .map_err(Error::Fabric)?;
-            wanted
-        };
-        if provided < wanted {
+        unsafe { call!(MPI_Init_thread(null_mut(), null_mut(), wanted, &mut provided)) }
+            .map_err(Error::Fabric)?;
+        // A process that starts MPI alone gets a launcher's variables, which its children must not believe.
+        fabric_launch::claim_rank();
+        if provided < needed {
             let level = if ports > 1 { "MULTIPLE, which several ports need" } else { "SERIALIZED" };
             return Err(Error::Config(format!("{} lacks MPI_THREAD_{level}", library())));
         }
@@ -83,6 +86,13 @@ impl World {
         let [rank, ranks, rank_on_node, ranks_on_node] =
             [world.rank(), world.size(), node.rank(), node.size()].map(|number| number as u32);
         own_segment(rank_on_node).inspect(|name| fabric_launch::remove_shared_memory_at_exit(name));
+        if distrusts_serialized && rank == 0 && ranks_on_node < ranks {
+            tracing::warn!(
+                "{} can damage messages on UCX below MPI_THREAD_MULTIPLE, so it was asked for that. If its UCX was \
+                 built without threads, it now leaves UCX out: `--provider ucx` makes that an error",
+                library()
+            );
+        }
         // Under another MPI's launcher, every process silently becomes a job of its own.
         if launched.is_some_and(|place| place.rank != rank || place.ranks > ranks) {
             return Err(Error::Config(format!(

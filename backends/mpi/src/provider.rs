@@ -1,52 +1,69 @@
 //! Steering an MPI library to a provider, which only its environment variables can do.
 
-use std::ffi::CStr;
-
+use fabric_launch::{set_default, set_variable};
 use fabric_transport::Error;
 
-type Settings = &'static [(&'static CStr, &'static CStr)];
+type Settings = &'static [(&'static str, &'static str)];
 
 /// For Open MPI, and for MPICH over UCX or libfabric.
 const PROVIDERS: [(&str, Settings); 4] = [
-    (
-        "shm",
-        &[(c"OMPI_MCA_pml", c"ob1"), (c"OMPI_MCA_btl", c"self,vader"), (c"UCX_TLS", c"sm,self")],
-    ),
+    ("shm", &[("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader"), ("UCX_TLS", "sm,self")]),
     (
         "tcp",
         &[
-            (c"OMPI_MCA_pml", c"ob1"),
-            (c"OMPI_MCA_btl", c"self,tcp"),
-            (c"MPIR_CVAR_NOLOCAL", c"1"),
-            (c"UCX_TLS", c"tcp,self"),
-            (c"FI_PROVIDER", c"tcp"),
+            ("OMPI_MCA_pml", "ob1"),
+            ("OMPI_MCA_btl", "self,tcp"),
+            ("MPIR_CVAR_NOLOCAL", "1"),
+            ("UCX_TLS", "tcp,self"),
+            ("FI_PROVIDER", "tcp"),
         ],
     ),
-    ("ucx", &[(c"OMPI_MCA_pml", c"ucx")]),
-    ("ofi", &[(c"OMPI_MCA_pml", c"cm"), (c"OMPI_MCA_mtl", c"ofi")]),
+    ("ucx", &[("OMPI_MCA_pml", "ucx")]),
+    ("ofi", &[("OMPI_MCA_pml", "cm"), ("OMPI_MCA_mtl", "ofi")]),
 ];
 
 const ONE_NODE: Settings = &[
-    (c"OMPI_MCA_btl_tcp_if_include", c"lo"),
-    (c"OMPI_MCA_ess_singleton_isolated", c"1"),
-    (c"UCX_NET_DEVICES", c"lo"),
-    (c"FI_TCP_IFACE", c"lo"),
+    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+    ("OMPI_MCA_ess_singleton_isolated", "1"),
+    ("UCX_NET_DEVICES", "lo"),
+    ("FI_TCP_IFACE", "lo"),
 ];
 
-fn apply(settings: Settings, overwrite: bool) {
-    for (name, value) in settings {
-        // SAFETY: both are C strings. This runs just before `MPI_Init`, which changes the environment
-        // as well, so it adds no race of its own.
-        unsafe { libc::setenv(name.as_ptr(), value.as_ptr(), overwrite.into()) };
-    }
+/// Whether `process_vm_readv` is allowed. The system call filter of a container may forbid it.
+fn may_read_other_processes() -> bool {
+    #[cfg(target_os = "linux")]
+    // SAFETY: with no ranges, the call touches no memory.
+    return unsafe {
+        libc::process_vm_readv(libc::getpid(), std::ptr::null(), 0, std::ptr::null(), 0, 0)
+    } == 0;
+    #[cfg(not(target_os = "linux"))]
+    return true;
+}
+
+/// Whether this library, if it runs on UCX, would grant `MPI_THREAD_SERIALIZED` but tie its worker to one thread.
+/// mlx5 then omits a flush that a change of thread needs, and messages can be damaged.
+pub(crate) fn mishandles_serialized(library: &str, provider: &str) -> bool {
+    let Some(version) = library.strip_prefix("Open MPI v") else { return false };
+    let numbers = version.split(|letter: char| !letter.is_ascii_digit());
+    let version: Vec<u32> = numbers.take(3).map_while(|number| number.parse().ok()).collect();
+    let is_affected =
+        version[..] < [4, 1, 7][..] || (&[5, 0, 0][..]..&[5, 0, 4][..]).contains(&&version[..]);
+    let other_layer = std::env::var("OMPI_MCA_pml")
+        .is_ok_and(|layers| ["ob1", "cm", "^ucx"].contains(&layers.trim()));
+    is_affected && !other_layer && !["shm", "tcp", "ofi"].contains(&provider)
 }
 
 /// Prepares the environment for `MPI_Init`, and returns the provider's name.
 pub(crate) fn choose(wanted: Option<&str>, one_node: bool, library: &str) -> Result<String, Error> {
+    if !may_read_other_processes() {
+        // Open MPI would try for every large message, and print each failure.
+        set_default("OMPI_MCA_btl_vader_single_copy_mechanism", "none");
+        set_default("OMPI_MCA_smsc", "^cma");
+    }
     let steered = PROVIDERS
         .iter()
         .flat_map(|provider| provider.1)
-        .any(|(name, _)| std::env::var_os(&*name.to_string_lossy()).is_some());
+        .any(|(name, _)| std::env::var_os(name).is_some());
     let Some(name) = wanted.or((one_node && !steered).then_some("shm")) else {
         return Ok("the library's choice".into());
     };
@@ -58,13 +75,37 @@ pub(crate) fn choose(wanted: Option<&str>, one_node: bool, library: &str) -> Res
             names.join(", ")
         )));
     };
-    apply(settings, true);
+    settings.iter().for_each(|(name, value)| set_variable(name, value));
     if name == "tcp" && library.starts_with("Open MPI v4") {
         // Its other components for windows need RDMA or shared memory.
-        apply(&[(c"OMPI_MCA_osc", c"pt2pt")], false);
+        set_default("OMPI_MCA_osc", "pt2pt");
     }
     if one_node && ["shm", "tcp"].contains(&name) {
-        apply(ONE_NODE, false);
+        ONE_NODE.iter().for_each(|(name, value)| set_default(name, value));
     }
     Ok(name.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_versions_of_open_mpi_with_the_fault_are_distrusted_and_only_on_ucx() {
+        for (version, is_affected) in [
+            ("4.0.7", true),
+            ("4.1.6", true),
+            ("4.1.7rc1", false),
+            ("5.0.3", true),
+            ("5.0.10", false),
+        ] {
+            assert_eq!(
+                mishandles_serialized(&format!("Open MPI v{version}"), "ucx"),
+                is_affected,
+                "{version}"
+            );
+        }
+        assert!(!mishandles_serialized("Open MPI v4.1.4", "shm"));
+        assert!(!mishandles_serialized("MPICH 4.0.2", "ucx"));
+    }
 }

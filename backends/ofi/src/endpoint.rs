@@ -13,7 +13,7 @@ use fabric_transport::backend::{
 };
 use ofi_sys::*;
 
-use crate::provider::Info;
+use crate::quirks::Quirks;
 use crate::resources::{Context, FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::{check, describe, text};
 use crate::watchdog::Watchdog;
@@ -49,8 +49,9 @@ pub struct Endpoint {
     entries: [fi_cq_tagged_entry; 32],
     /// In tests, counts posts so that some are refused.
     posts: Option<u32>,
-    /// Whether tests may refuse exact receives too. A provider that mismatches late ones refuses none.
-    refuses_exact: bool,
+    quirks: Quirks,
+    /// The first error that named no peer, until the protocol asks for it.
+    unattributed: Option<String>,
     /// Sleeps since the last completion that the provider has cut short.
     false_alarms: u32,
     doorbell: Doorbell,
@@ -62,7 +63,7 @@ unsafe impl Send for Endpoint {}
 
 impl Endpoint {
     pub(crate) fn new(
-        info: &Info,
+        quirks: Quirks,
         resources: Resources,
         own: Capabilities,
         job: Job,
@@ -81,7 +82,8 @@ impl Endpoint {
             peeks: [Peek::Idle; 2],
             entries: Default::default(),
             posts: forced("eagain").then_some(0),
-            refuses_exact: info.masks_unexpected(),
+            quirks,
+            unattributed: None,
             false_alarms: 0,
             doorbell: Doorbell::new()?,
             watchdog,
@@ -91,8 +93,9 @@ impl Endpoint {
     #[inline]
     fn address(&mut self, peer: u32) -> Result<fi_addr_t, String> {
         if self.addresses[peer as usize] == FI_ADDR_UNSPEC {
+            let address = self.job.address(peer, self.ports)?;
             self.addresses[peer as usize] =
-                self.resources.insert(&self.job.address(peer, self.ports)?)?;
+                self.watchdog.watch_send(peer, || self.resources.insert(&address))?;
         }
         Ok(self.addresses[peer as usize])
     }
@@ -134,7 +137,9 @@ impl Endpoint {
         span: Span<Region>,
         flags: u64,
     ) -> Result<Posted, Fault> {
-        if self.refuses() && (self.refuses_exact || post.channel != Channel::Exact) {
+        // A provider that mismatches a late exact receive never refuses one.
+        if self.refuses() && !(self.quirks.mismatches_unexpected && post.channel == Channel::Exact)
+        {
             return Ok(Posted::Again);
         }
         let peeking = flags & u64::from(FI_PEEK) != 0;
@@ -241,7 +246,7 @@ impl Endpoint {
             }
             if completion.last {
                 // SAFETY: as above.
-                unsafe { (*op_context.cast::<Context>()).start = 0 };
+                unsafe { (*op_context.cast::<Context>()).end() };
             }
             completions.push(completion);
         }
@@ -258,7 +263,7 @@ impl Endpoint {
         let known =
             self.resources.contexts.all().iter().find(|ours| ours.cast() == error.op_context);
         // SAFETY: it is one of the contexts, and these fields are ours.
-        known.inspect(|&&context| unsafe { (*context).start = 0 });
+        known.inspect(|&&context| unsafe { (*context).end() });
         // SAFETY: as above.
         let operation =
             known.map(|&context| unsafe { ((*context).op, (*context).peer, (*context).peeking) });
@@ -277,7 +282,11 @@ impl Endpoint {
             ))
         };
         let cause = format!("a transfer failed: {} ({detail})", describe(error.err.abs()));
-        Err(Fault { peer: operation.and_then(|operation| operation.1), cause })
+        match operation {
+            Some((_, peer @ Some(_), _)) => return Err(Fault { peer, cause }),
+            _ => _ = self.unattributed.get_or_insert(cause),
+        }
+        Ok(())
     }
 }
 
@@ -323,7 +332,7 @@ unsafe impl Backend for Endpoint {
         let injected = len <= self.resources.inject_bytes;
         let context = if injected { null_mut() } else { self.context(post, null_mut(), false) };
         // SAFETY: the caller keeps the span valid while the send is pending.
-        let code = self.watchdog.watch(|| unsafe {
+        let code = self.watchdog.watch_send(post.peer.unwrap_or_default(), || unsafe {
             match (injected, untagged) {
                 (true, true) => fi_inject(endpoint, start, len, to),
                 (true, false) => fi_tinject(endpoint, start, len, to, tag),
@@ -331,6 +340,10 @@ unsafe impl Backend for Endpoint {
                 (false, false) => fi_tsend(endpoint, start, len, descriptor, to, tag, context),
             }
         });
+        if code == 0 && !injected {
+            // SAFETY: this field lies past the provider's part, and only this endpoint touches it.
+            unsafe { (*context.cast::<Context>()).is_sending = true };
+        }
         let success = if injected { Posted::Done } else { Posted::Pending };
         posted("a send", code, success).map_err(lost)
     }
@@ -373,7 +386,8 @@ unsafe impl Backend for Endpoint {
         let descriptor = self.resources.descriptor.filter(|_| self.capabilities.wakes);
         // SAFETY: the queue is open, and owns the descriptor.
         unsafe {
-            if descriptor.is_none() || fi_trywait(self.resources.fabric, &mut queue, 1) == 0 {
+            let mut try_wait = || fi_trywait(self.resources.fabric, &mut queue, 1);
+            if descriptor.is_none() || self.watchdog.watch(&mut try_wait) == 0 {
                 self.doorbell.wait(descriptor.map(|fd| BorrowedFd::borrow_raw(fd)), timeout);
             }
         }
@@ -382,23 +396,41 @@ unsafe impl Backend for Endpoint {
         Ok(())
     }
 
+    fn unattributed_error(&mut self) -> Option<String> {
+        self.unattributed.take().or_else(|| self.watchdog.watch(|| self.resources.event_error()))
+    }
+
+    fn note_lost(&mut self, peer: u32) {
+        self.watchdog.note_lost(peer);
+    }
+
     fn close(&mut self, orderly: bool) -> bool {
-        // SAFETY: these fields of the contexts are ours.
-        let is_posted =
-            |context: &&*mut Context| unsafe { (***context).start != 0 && !(***context).peeking };
-        if orderly {
-            for &context in self.resources.contexts.all().iter().filter(is_posted) {
-                // SAFETY: the context is that of a pending receive.
-                unsafe { fi_cancel(self.resources.endpoint.cast(), context.cast()) };
-            }
-            let start = Instant::now();
-            while self.resources.contexts.all().iter().any(|c| is_posted(&c))
-                && start.elapsed() < CANCELLING
-            {
-                _ = self.read(&mut Vec::new());
-            }
+        if !orderly && self.quirks.must_leak_after_failure {
+            self.resources.abandon();
+            return false;
         }
-        // After a failure, a peer on this node may still be reading our memory directly.
-        self.resources.close_endpoint() && orderly
+        // SAFETY: these fields of the contexts are ours.
+        let is_receiving =
+            |&context: &*mut Context| unsafe { (*context).start != 0 && !(*context).peeking };
+        // SAFETY: as above.
+        let is_sending = |&context: &*mut Context| unsafe { (*context).is_sending };
+        for context in self.resources.contexts.all().iter().copied().filter(is_receiving) {
+            // SAFETY: the context is that of a pending receive.
+            self.watchdog
+                .watch(|| unsafe { fi_cancel(self.resources.endpoint.cast(), context.cast()) });
+        }
+        let start = Instant::now();
+        while self.resources.contexts.all().iter().any(is_receiving) && start.elapsed() < CANCELLING
+        {
+            _ = self.read(&mut Vec::new());
+        }
+        // After a failure, a peer on this node may still be copying directly to or from an operation's memory.
+        let is_idle = !self
+            .resources
+            .contexts
+            .all()
+            .iter()
+            .any(|context| is_receiving(context) || is_sending(context));
+        self.watchdog.watch(|| self.resources.close()) && (orderly || is_idle)
     }
 }

@@ -10,8 +10,10 @@
 #![allow(unsafe_code)]
 
 mod endpoint;
+mod info;
 mod open;
 mod provider;
+mod quirks;
 mod raw;
 mod resources;
 mod status;

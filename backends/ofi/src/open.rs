@@ -4,6 +4,7 @@ use fabric_launch::Meeting;
 use fabric_transport::backend::Capabilities;
 use fabric_transport::{Config, Error, Strategy};
 
+use crate::provider::SHM_ADVICE;
 use crate::resources::Resources;
 use crate::watchdog::Watchdog;
 use crate::{Endpoint, provider};
@@ -21,45 +22,61 @@ pub fn open(
     config: &Config,
     terms: &str,
 ) -> Result<(Vec<Endpoint>, bool), Error> {
-    let (job, place) = (meeting.job.clone(), meeting.job.place);
-    let (mut info, rdma) = provider::choose(config, place, 0)?;
+    let job = meeting.job.clone();
+    let place = job.place;
+    let mut choice = provider::choose(config, place, 0)?;
+    let provider = choice.ports[0].provider();
     let strategy = match config.receive {
         // Every provider has these, and asking after the others takes time.
         None => Strategy::Announce,
         Some(plain @ (Strategy::Announce | Strategy::Wildcard | Strategy::PerPeer)) => plain,
         Some(_) => {
-            let name = format!("libfabric's {} provider", info.provider());
-            let strategy = config.strategy(&name, &provider::strategies(config, place)?)?;
-            (info, _) = provider::choose(config, place, provider::capabilities(Some(strategy)))?;
+            let name = format!("libfabric's {provider} provider");
+            let strategy = config.strategy(&name, &provider::strategies_at(config, place)?)?;
+            choice = provider::choose(config, place, provider::capabilities(Some(strategy)))?;
             strategy
         }
     };
-    let (provider, domain) = (info.provider(), info.domain());
-    if provider == "shm" {
+    let quirks = choice.ports[0].quirks();
+    let is_shm = quirks.shared_memory_ports.is_some();
+    if is_shm {
         // SAFETY: this has no preconditions.
         let user = unsafe { libc::getuid() };
         fabric_launch::remove_shared_memory_at_exit(&format!("{}:{user}:*", std::process::id()));
     }
-    let name = if domain == provider { domain } else { format!("{provider} on {domain}") };
-    let own = Capabilities::new(place.numbers(), "ofi", [library(), name], strategy);
-    let (mut endpoints, mut addresses) = (Vec::new(), Vec::new());
-    for port in 0..config.ports {
-        let resources = Resources::new(&info, config, place, strategy == Strategy::MultiRecv)?;
+
+    let mut endpoints = Vec::new();
+    let mut addresses = Vec::new();
+    for (port, info) in (0..).zip(&choice.ports) {
+        let resources = Resources::new(info, config, place, strategy == Strategy::MultiRecv)?;
         addresses.push(resources.address()?);
         let capabilities = Capabilities {
             port,
             // A message that only a peek would find makes no completion.
             wakes: resources.descriptor.is_some() && strategy != Strategy::Probe,
-            most_unexpected: info.most_unexpected(),
-            ..own.clone()
+            most_unexpected: quirks.most_unexpected,
+            ..Capabilities::new(place.numbers(), "ofi", [library(), info.name()], strategy)
         };
-        let watchdog = match provider == "shm" {
-            true => Watchdog::for_shm(job.clone(), config).map_err(Error::Fabric)?,
-            false => Watchdog::default(),
-        };
-        let (job, ports) = (job.clone(), config.ports);
-        endpoints.push(Endpoint::new(&info, resources, capabilities, job, ports, watchdog)?);
+        let watchdog = Watchdog::new(job.clone(), config, is_shm).map_err(Error::Fabric)?;
+        endpoints.push(Endpoint::new(
+            quirks,
+            resources,
+            capabilities,
+            job.clone(),
+            config.ports,
+            watchdog,
+        )?);
     }
-    meeting.meet(&format!("{terms} libfabric={provider}"), &addresses)?;
-    Ok((endpoints, rdma))
+
+    let expected_shm = config.provider.is_none() && place.is_one_node();
+    match meeting.meet(&format!("{terms} libfabric={provider}"), &addresses) {
+        Err(error) if expected_shm && error.to_string().contains("libfabric=shm") => {
+            return Err(Error::Config(format!("{error}. {SHM_ADVICE}")));
+        }
+        met => met?,
+    }
+    if expected_shm && !is_shm && place.rank == 0 {
+        tracing::warn!("the ranks of this node talk over {provider}. {SHM_ADVICE}");
+    }
+    Ok((endpoints, choice.is_rdma))
 }

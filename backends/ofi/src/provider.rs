@@ -1,106 +1,21 @@
-//! Choosing a provider and an adapter, and what is known of each provider's ways.
-
-use std::ptr::{null, null_mut};
+//! Choosing a provider, and an adapter for each port.
 
 use fabric_launch::Place;
-use fabric_transport::backend::{TagBits, forced};
+use fabric_transport::backend::forced;
 use fabric_transport::{Config, Error, Strategy};
 use ofi_sys::*;
 
+use crate::info::Info;
+use crate::quirks::{RDMA, TCP};
 use crate::resources::Resources;
-use crate::status::text;
 
-/// The version of the interface that this code is written for.
-const API_VERSION: u32 = 1 << 16 | 15;
-
-/// Providers for RDMA networks, the most specific first. `verbs` also drives Omni-Path and EFA nodes'
-/// other adapters, badly.
-const RDMA: [&str; 6] = ["cxi", "efa", "opx", "psm2", "verbs", "psm3"];
-/// In 1.17 and 1.18 the fast TCP provider is `net`. Later it is `tcp` again.
-const TCP: [&str; 2] = ["net", "tcp"];
-
-/// One entry of `fi_getinfo`, or hints for it.
-pub(crate) struct Info(pub(crate) *mut fi_info);
-
-impl Drop for Info {
-    fn drop(&mut self) {
-        // SAFETY: the pointer is from `fi_dupinfo` or `fi_getinfo`, or null.
-        unsafe { fi_freeinfo(self.0) };
-    }
-}
-
-impl Info {
-    /// Such as `shm`, or `verbs;ofi_rxm`.
-    pub(crate) fn provider(&self) -> String {
-        // SAFETY: an entry has all its attributes.
-        unsafe { text((*(*self.0).fabric_attr).prov_name) }
-    }
-
-    /// The adapter or interface.
-    pub(crate) fn domain(&self) -> String {
-        // SAFETY: an entry has all its attributes.
-        unsafe { text((*(*self.0).domain_attr).name) }
-    }
-
-    fn is(&self, name: &str) -> bool {
-        let provider = self.provider();
-        provider.eq_ignore_ascii_case(name) || provider.split(';').next() == Some(name)
-    }
-
-    /// Whether `FI_OPT_MIN_MULTI_RECV` must wait until after `fi_enable`. Before libfabric 2, setting it
-    /// earlier crashes shm. From then on, setting it later hangs shm and rxm.
-    pub(crate) fn sets_multi_recv_late(&self) -> bool {
-        self.is_old_shm()
-    }
-
-    /// Before libfabric 2, shm has a fixed pool for unexpected messages, and crashes past its end.
-    pub(crate) fn most_unexpected(&self) -> Option<usize> {
-        // SAFETY: an entry has all its attributes.
-        self.is_old_shm().then(|| unsafe { (*(*self.0).rx_attr).size })
-    }
-
-    /// Whether a receive's mask holds for messages that arrived before it. 1.17's shm applies the mask of
-    /// some earlier receive instead, so a wildcard can miss its message, and an exact receive take another's.
-    pub(crate) fn masks_unexpected(&self) -> bool {
-        !self.is_old_shm()
-    }
-
-    fn is_old_shm(&self) -> bool {
-        // SAFETY: this has no preconditions.
-        self.is("shm") && unsafe { fi_version() } >> 16 < 2
-    }
-}
-
-/// Every entry that can carry this protocol, with `caps` besides.
-fn entries(caps: u64, largest_bytes: usize) -> Vec<Info> {
-    // SAFETY: `fi_allocinfo` makes every attribute, and the list is walked only to its null end.
-    unsafe {
-        let (hints, mut list) = (Info(fi_allocinfo()), Info(null_mut()));
-        let Some(wanted) = hints.0.as_mut() else { return Vec::new() };
-        wanted.caps = u64::from(FI_MSG | FI_TAGGED) | caps;
-        // Only the mode and registration bits that the code honours.
-        wanted.mode = FI_CONTEXT | FI_CONTEXT2;
-        (*wanted.domain_attr).mr_mode =
-            (FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR)
-                as i32;
-        (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
-        (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;
-        (*wanted.ep_attr).type_ = FI_EP_RDM;
-        fi_getinfo(API_VERSION, null(), null(), 0, hints.0, &mut list.0);
-        let all = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
-        let usable = all.filter(|entry| {
-            let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *entry.ep_attr;
-            // Leading zeros are tag bits that the provider keeps for itself.
-            max_msg_size >= largest_bytes
-                && (mem_tag_format == 0 || mem_tag_format >> TagBits::BITS > 0)
-        });
-        usable.map(|entry| Info(fi_dupinfo(entry))).filter(|copy| !copy.0.is_null()).collect()
-    }
-}
+/// Why shm may be missing, or missing on some ranks of a node only.
+pub(crate) const SHM_ADVICE: &str = "libfabric offers shm only while /dev/shm has room for about 16 MiB a core: \
+     enlarge /dev/shm, or choose the provider tcp";
 
 /// The best provider for an RDMA network that this node has.
-pub fn rdma_provider() -> Option<&'static str> {
-    rdma_among(&entries(0, 0))
+pub fn rdma_provider(config: &Config, place: Place) -> Option<&'static str> {
+    rdma_among(&Info::all(config, place.ranks, 0))
 }
 
 fn rdma_among(entries: &[Info]) -> Option<&'static str> {
@@ -109,9 +24,22 @@ fn rdma_among(entries: &[Info]) -> Option<&'static str> {
     RDMA.into_iter().find(|&name| real(name) && entries.iter().any(|entry| entry.is(name)))
 }
 
-/// The entry for this rank, and whether it is RDMA.
-pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<(Info, bool), Error> {
-    let mut all = entries(caps, config.delivery_bytes.max(config.request_bytes));
+/// Which of the adapters a port takes, given which are near its rank. The ports of a node take those in turn.
+fn adapter_for(is_near: &[bool], port_on_node: usize) -> usize {
+    let any_is_near = is_near.contains(&true);
+    let mut candidates = (0..is_near.len()).filter(|&adapter| is_near[adapter] || !any_is_near);
+    let count = candidates.clone().count();
+    candidates.nth(port_on_node % count).unwrap_or(0)
+}
+
+/// The entries of this rank's ports, in order.
+pub(crate) struct Choice {
+    pub(crate) ports: Vec<Info>,
+    pub(crate) is_rdma: bool,
+}
+
+pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice, Error> {
+    let mut all = Info::all(config, place.ranks, caps);
     let names = match config.provider.as_deref() {
         Some("tcp") => TCP.to_vec(),
         Some(name) => vec![name],
@@ -125,8 +53,9 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<(Info, 
         present.sort();
         present.dedup();
         let wanted = config.provider.as_deref().unwrap_or("tcp");
+        let advice = if wanted == "shm" { format!(". {SHM_ADVICE}") } else { String::new() };
         return Err(Error::Config(format!(
-            "libfabric has no provider `{wanted}` that can be used here; it has {}",
+            "libfabric has no provider `{wanted}` that can be used here; it has {}{advice}",
             present.join(", ")
         )));
     };
@@ -139,9 +68,9 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<(Info, 
             "{provider} does not offer the loopback interface here"
         )));
     }
-    // The old shm's 1,024 unexpected messages leave each of 64 ports the least window that works.
-    let most_ports = if all[0].is_old_shm() { 64 } else { 256 };
-    if provider == "shm" && (!place.is_one_node() || place.ranks * config.ports > most_ports) {
+    if let Some(most_ports) = all[0].quirks().shared_memory_ports
+        && (!place.is_one_node() || place.ranks * config.ports > most_ports)
+    {
         return Err(Error::Config(format!(
             "this libfabric's shm reaches {most_ports} ports at most, all on one node"
         )));
@@ -159,23 +88,35 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<(Info, 
     all.sort_by_key(|entry| unsafe { (*entry.0).addr_format } == FI_SOCKADDR_IN6);
     let mut seen = std::collections::HashSet::new();
     all.retain(|entry| seen.insert(entry.domain()));
-    let adapter = if rdma { place.rank_on_node as usize % all.len() } else { 0 };
-    let info = all.swap_remove(adapter);
-    // SAFETY: it is an entry, and asking a provider for a mode that it does not need is allowed.
-    unsafe {
-        let (sends, receives) = ((*(*info.0).tx_attr).size, (*(*info.0).rx_attr).size);
-        if sends < config.max_sends() || receives < config.max_receives(place.ranks) {
-            return Err(Error::Config(format!(
-                "{provider} queues {sends} sends and {receives} receives, and these limits need {} and {}",
-                config.max_sends(),
-                config.max_receives(place.ranks)
-            )));
-        }
+    let is_near: Vec<_> = all.iter().map(Info::is_near).collect();
+    let mut ports = Vec::new();
+    for port in 0..config.ports {
+        let port_on_node = (place.rank_on_node * config.ports + port) as usize;
+        let info = all[if rdma { adapter_for(&is_near, port_on_node) } else { 0 }].duplicate();
+        check_queues(&info, config, place)?;
         if forced("context") {
-            (*info.0).mode |= FI_CONTEXT | FI_CONTEXT2;
+            // SAFETY: it is an entry, and asking a provider for a mode that it does not need is allowed.
+            unsafe { (*info.0).mode |= FI_CONTEXT | FI_CONTEXT2 };
         }
+        ports.push(info);
     }
-    Ok((info, rdma))
+    Ok(Choice { ports, is_rdma: rdma })
+}
+
+fn check_queues(info: &Info, config: &Config, place: Place) -> Result<(), Error> {
+    // SAFETY: an entry has all its attributes.
+    let sends = unsafe { (*(*info.0).tx_attr).size };
+    // SAFETY: as above.
+    let receives = unsafe { (*(*info.0).rx_attr).size };
+    if sends >= config.max_sends() && receives >= config.max_receives(place.ranks) {
+        return Ok(());
+    }
+    Err(Error::Config(format!(
+        "{} queues {sends} sends and {receives} receives, and these limits need {} and {}",
+        info.provider(),
+        config.max_sends(),
+        config.max_receives(place.ranks)
+    )))
 }
 
 /// What a strategy asks of a provider.
@@ -184,8 +125,13 @@ pub(crate) fn capabilities(strategy: Option<Strategy>) -> u64 {
 }
 
 /// The strategies of the provider that `config` names, the default first.
-pub fn strategies(config: &Config, place: Place) -> Result<Vec<Strategy>, Error> {
-    let (info, _) = choose(config, place, 0)?;
+pub fn strategies(config: &Config, ranks: u32) -> Result<Vec<Strategy>, Error> {
+    crate::quirks::set_defaults(config, ranks);
+    strategies_at(config, Place::ALONE)
+}
+
+pub(crate) fn strategies_at(config: &Config, place: Place) -> Result<Vec<Strategy>, Error> {
+    let info = choose(config, place, 0)?.ports.swap_remove(0);
     let mut strategies = vec![Strategy::Announce, Strategy::Wildcard];
     // No capability tells whether a provider can peek, so it is tried.
     if Resources::new(&info, config, place, false).is_ok_and(|mut resources| resources.can_peek()) {
@@ -193,8 +139,20 @@ pub fn strategies(config: &Config, place: Place) -> Result<Vec<Strategy>, Error>
     }
     strategies.push(Strategy::PerPeer);
     let multi = choose(config, place, capabilities(Some(Strategy::MultiRecv)));
-    if multi.is_ok_and(|(multi, _)| multi.provider() == info.provider()) {
+    if multi.is_ok_and(|multi| multi.ports[0].provider() == info.provider()) {
         strategies.push(Strategy::MultiRecv);
     }
     Ok(strategies)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_take_the_near_adapters_in_turn_or_else_all() {
+        let taken = |is_near: [bool; 4]| [0, 1, 2, 3].map(|port| adapter_for(&is_near, port));
+        assert_eq!(taken([false, false, true, true]), [2, 3, 2, 3]);
+        assert_eq!(taken([false; 4]), [0, 1, 2, 3]);
+    }
 }

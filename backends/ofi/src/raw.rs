@@ -27,7 +27,7 @@ pub struct RawEndpoint {
 impl RawEndpoint {
     /// Opens an endpoint beside the rank's ports.
     pub fn new(mut memory: RawMemory, config: &Config, place: Place) -> Result<Self, Error> {
-        let (info, _) = provider::choose(config, place, 0)?;
+        let info = provider::choose(config, place, 0)?.ports.swap_remove(0);
         let mut roomy = config.clone();
         roomy.max_requests = 2 * RAW_PENDING;
         let mut resources = Resources::new(&info, &roomy, place, false)?;
@@ -43,7 +43,7 @@ impl RawEndpoint {
             memory,
             descriptor,
             rank,
-            matches_backlog: info.masks_unexpected(),
+            matches_backlog: !info.quirks().mismatches_unexpected,
             addresses: Vec::new(),
             free_contexts,
             entries,

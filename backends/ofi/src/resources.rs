@@ -9,8 +9,8 @@ use fabric_transport::Config;
 use fabric_transport::backend::{Contexts, Fault, PACKET_BYTES, forced};
 use ofi_sys::*;
 
-use crate::provider::Info;
-use crate::status::{call, check};
+use crate::info::Info;
+use crate::status::{call, check, describe};
 
 /// What a completion points back at. A provider may use the first field until then.
 #[derive(Default)]
@@ -21,8 +21,19 @@ pub(crate) struct Context {
     pub(crate) peer: Option<u32>,
     /// The start of a pending receive's buffer, or else 0.
     pub(crate) start: usize,
+    /// The operation is a send that has not completed.
+    pub(crate) is_sending: bool,
     /// The operation is still a peek.
     pub(crate) peeking: bool,
+}
+
+impl Context {
+    /// Notes that the operation is over.
+    #[inline]
+    pub(crate) fn end(&mut self) {
+        self.start = 0;
+        self.is_sending = false;
+    }
 }
 
 /// bindgen cannot read this macro.
@@ -34,6 +45,8 @@ pub(crate) struct Resources {
     pub(crate) fabric: *mut fid_fabric,
     domain: *mut fid_domain,
     pub(crate) queue: *mut fid_cq,
+    /// Null unless the provider needs one.
+    events: *mut fid_eq,
     addresses: *mut fid_av,
     pub(crate) endpoint: *mut fid_ep,
     regions: Vec<*mut fid_mr>,
@@ -67,6 +80,11 @@ impl Resources {
         place: Place,
         multi_recv: bool,
     ) -> Result<Self, Fault> {
+        fabric_launch::keeping_signal_handlers(|| Self::open(info, config, place, multi_recv))
+    }
+
+    fn open(info: &Info, config: &Config, place: Place, multi_recv: bool) -> Result<Self, Fault> {
+        let quirks = info.quirks();
         // SAFETY: `info` is an entry with all its attributes. Each object is made before it is used,
         // and `Drop` closes those that were made.
         unsafe {
@@ -77,6 +95,7 @@ impl Resources {
                 fabric: null_mut(),
                 domain: null_mut(),
                 queue: null_mut(),
+                events: null_mut(),
                 addresses: null_mut(),
                 endpoint: null_mut(),
                 regions: Vec::new(),
@@ -95,41 +114,102 @@ impl Resources {
 
             // An overrun is fatal, so there is an entry for all that can complete at once.
             let crowd = if multi_recv { 32 * PACKET_BYTES / SHORTEST_PACKET_BYTES } else { 0 };
-            let mut queue = fi_cq_attr {
-                size: config.max_sends() + config.max_receives(place.ranks) + crowd,
-                format: FI_CQ_FORMAT_TAGGED,
-                wait_obj: FI_WAIT_FD,
-                ..Default::default()
-            };
-            let mut descriptor: c_int = -1;
-            if fi_cq_open(this.domain, &mut queue, &mut this.queue, null_mut()) != 0 {
-                (this.queue, queue.wait_obj) = (null_mut(), FI_WAIT_NONE);
-                call!(fi_cq_open(this.domain, &mut queue, &mut this.queue, null_mut()))?;
-            } else if fi_control(
-                this.queue.cast(),
-                FI_GETWAIT as c_int,
-                (&raw mut descriptor).cast(),
-            ) == 0
-            {
-                this.descriptor = Some(descriptor).filter(|&fd| fd >= 0);
-            }
-
-            let count = (place.ranks * config.ports) as usize;
-            let mut addresses = fi_av_attr { type_: FI_AV_UNSPEC, count, ..Default::default() };
-            call!(fi_av_open(this.domain, &mut addresses, &mut this.addresses, null_mut()))?;
+            let completions = config.max_sends() + config.max_receives(place.ranks) + crowd;
+            this.open_queue(completions.max(quirks.least_completions), !quirks.never_wakes)?;
+            this.open_addresses((place.ranks * config.ports) as usize)?;
             call!(fi_endpoint(this.domain, info.0, &mut this.endpoint, null_mut()))?;
             call!(fi_ep_bind(this.endpoint, this.addresses.cast(), 0))?;
             call!(fi_ep_bind(this.endpoint, this.queue.cast(), (FI_SEND | FI_RECV).into()))?;
-            let late = info.sets_multi_recv_late();
-            if multi_recv && !late {
+            if quirks.needs_event_queue {
+                this.bind_event_queue();
+            }
+            if multi_recv && !quirks.sets_multi_recv_late {
                 this.set_multi_recv()?;
             }
-            call!(fi_enable(this.endpoint))?;
-            if multi_recv && late {
+            call!(fi_enable(this.endpoint)).map_err(|cause| {
+                let advice = match quirks.sizing_variables {
+                    [] => String::new(),
+                    names => format!(
+                        "If the adapter's queues are too short, lower one of {}. ",
+                        names.join(", ")
+                    ),
+                };
+                format!(
+                    "{cause}, for {}. {advice}FI_LOG_LEVEL=warn shows libfabric's reason",
+                    info.name()
+                )
+            })?;
+            if multi_recv && quirks.sets_multi_recv_late {
                 this.set_multi_recv()?;
             }
             Ok(this)
         }
+    }
+
+    /// Opens the completion queue, with a descriptor to sleep on if that is wanted and the provider has one.
+    fn open_queue(&mut self, size: usize, wants_descriptor: bool) -> Result<(), String> {
+        let mut wanted = fi_cq_attr {
+            size,
+            format: FI_CQ_FORMAT_TAGGED,
+            wait_obj: FI_WAIT_FD,
+            ..Default::default()
+        };
+        // SAFETY: the domain is open, and the queue is used only once it is made.
+        unsafe {
+            if !wants_descriptor
+                || fi_cq_open(self.domain, &mut wanted, &mut self.queue, null_mut()) != 0
+            {
+                self.queue = null_mut();
+                wanted.wait_obj = FI_WAIT_NONE;
+                return call!(fi_cq_open(self.domain, &mut wanted, &mut self.queue, null_mut()));
+            }
+            let mut descriptor: c_int = -1;
+            if fi_control(self.queue.cast(), FI_GETWAIT as c_int, (&raw mut descriptor).cast()) == 0
+            {
+                self.descriptor = Some(descriptor).filter(|&fd| fd >= 0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens the address vector. The manual lets a provider pick its type, but opx before 1.21 refuses to.
+    fn open_addresses(&mut self, count: usize) -> Result<(), String> {
+        let mut open = |type_| {
+            let mut wanted = fi_av_attr { type_, count, ..Default::default() };
+            // SAFETY: the domain is open.
+            let opened = unsafe {
+                call!(fi_av_open(self.domain, &mut wanted, &mut self.addresses, null_mut()))
+            };
+            opened.inspect_err(|_| self.addresses = null_mut())
+        };
+        open(FI_AV_UNSPEC).or_else(|_| open(FI_AV_MAP)).or_else(|_| open(FI_AV_TABLE))
+    }
+
+    /// A provider that refuses an event queue has no events for it.
+    fn bind_event_queue(&mut self) {
+        let mut wanted = fi_eq_attr { wait_obj: FI_WAIT_NONE, ..Default::default() };
+        // SAFETY: the fabric and the endpoint are open, and the queue is bound only once it is made.
+        unsafe {
+            if fi_eq_open(self.fabric, &mut wanted, &mut self.events, null_mut()) != 0 {
+                self.events = null_mut();
+            } else if fi_ep_bind(self.endpoint, self.events.cast(), 0) != 0 {
+                close(&mut self.events);
+            }
+        }
+    }
+
+    /// An error that belongs to no operation, if the event queue holds one.
+    pub(crate) fn event_error(&mut self) -> Option<String> {
+        let mut error = fi_eq_err_entry::default();
+        // SAFETY: the queue is open, and a zeroed entry asks the provider to keep its own details.
+        if self.events.is_null() || unsafe { fi_eq_readerr(self.events, &mut error, 0) } <= 0 {
+            return None;
+        }
+        Some(format!(
+            "the endpoint has failed: {} (provider's code {})",
+            describe(error.err.abs()),
+            error.prov_errno
+        ))
     }
 
     /// A multi-receive buffer comes back when it has no room for the largest packet.
@@ -244,30 +324,42 @@ impl Resources {
         }
     }
 
-    /// Closes the endpoint and its regions. Returns whether the provider has let go of all memory.
-    pub(crate) fn close_endpoint(&mut self) -> bool {
-        // SAFETY: each is open or null.
+    /// Closes everything. Returns whether the provider has let go of all memory.
+    pub(crate) fn close(&mut self) -> bool {
+        // SAFETY: each is open or null, and is closed after all that depends on it.
         unsafe {
             // Bound regions go before their endpoint. Others go after, since efa cannot close one that
             // has receives posted.
-            let early = !self.binds_regions && close(&mut self.endpoint);
-            let regions =
-                self.regions.drain(..).filter(|&(mut region)| !close(&mut region)).count();
-            (early || self.binds_regions && close(&mut self.endpoint)) && regions == 0
+            let mut has_let_go = self.binds_regions || close(&mut self.endpoint);
+            for mut region in self.regions.drain(..) {
+                has_let_go &= close(&mut region);
+            }
+            has_let_go &= close(&mut self.endpoint);
+            close(&mut self.queue);
+            close(&mut self.events);
+            close(&mut self.addresses);
+            close(&mut self.domain);
+            close(&mut self.fabric);
+            has_let_go
         }
+    }
+
+    /// Leaves everything open, and so also the contexts that the provider points at.
+    pub(crate) fn abandon(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.contexts));
+        self.regions.clear();
+        self.endpoint = null_mut();
+        self.queue = null_mut();
+        self.events = null_mut();
+        self.addresses = null_mut();
+        self.domain = null_mut();
+        self.fabric = null_mut();
     }
 }
 
 impl Drop for Resources {
     fn drop(&mut self) {
-        self.close_endpoint();
-        // SAFETY: each is open or null, and nothing that depends on it is left.
-        unsafe {
-            close(&mut self.queue);
-            close(&mut self.addresses);
-            close(&mut self.domain);
-            close(&mut self.fabric);
-        }
+        self.close();
     }
 }
 

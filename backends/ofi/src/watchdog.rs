@@ -1,11 +1,12 @@
-//! Ending a process whose call into the shm provider cannot return.
+//! Ending a process whose call into libfabric cannot return.
 //!
-//! That provider guards each endpoint's queue with a spin lock in shared memory. If a rank is frozen or
-//! killed while it holds one, the others spin inside libfabric, where a port can notice nothing.
+//! A lost peer is an error value wherever a port can notice it. But some providers trap the survivor. shm guards each
+//! queue with a spin lock that a dead rank may hold, rxm can spin on a connection that it has freed, and psm connects
+//! inside the first send. So a thread watches every call, names the likeliest cause, and exits with status 1.
 
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
@@ -14,57 +15,99 @@ use fabric_transport::Config;
 
 /// A call may last so many ticks. Counting them spares a job that was suspended as a whole.
 const TICKS: u8 = 12;
-/// The ticks in `peer_timeout`. The stuck rank must speak before its peers take it for the lost one.
-const TICKS_A_TIMEOUT: u32 = 17;
+/// The part of `peer_timeout` that a call into shm may last. Its rank must speak before it is taken for the lost one.
+const SHM_SHARE: f64 = 0.7;
+/// Other providers' calls may rightly wait for a peer or the kernel, so they get `peer_timeout`, and this at least.
+const LEAST_LIMIT: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-pub(crate) struct Watchdog {
+const NO_PEER: u32 = u32::MAX;
+
+/// What the port's thread shows the watchdog's.
+struct State {
     /// Zero between calls, and otherwise one more than the ticks that the call has lasted.
-    call: Arc<AtomicU8>,
+    ticks: AtomicU8,
+    /// The peer of the call, if it is a send.
+    callee: AtomicU32,
+    /// The peer that the port has already found to be lost.
+    lost: AtomicU32,
+}
+
+pub(crate) struct Watchdog {
+    state: Arc<State>,
     /// Dropping this ends the thread.
-    _leash: Option<Sender<()>>,
+    _leash: Sender<()>,
 }
 
 impl Watchdog {
-    pub(crate) fn for_shm(job: Job, config: &Config) -> Result<Self, String> {
-        let (ports, tick) = (config.ports, config.peer_timeout / TICKS_A_TIMEOUT);
-        Self::start(tick, move || {
+    pub(crate) fn new(job: Job, config: &Config, is_shm: bool) -> Result<Self, String> {
+        let ports = config.ports;
+        let limit = if is_shm {
+            config.peer_timeout.mul_f64(SHM_SHARE)
+        } else {
+            config.peer_timeout.max(LEAST_LIMIT)
+        };
+        Self::start(limit / TICKS.into(), move |suspect| {
+            let place = job.place;
             let halt_of = |rank| Some((halt(&job.address(rank * ports, ports).ok()?)?, rank));
-            let lost = (0..job.place.ranks).filter_map(halt_of).min().map(|(_, rank)| rank);
+            let halted = if is_shm { (0..place.ranks).filter_map(halt_of).min() } else { None };
+            let only_other = (place.ranks == 2).then(|| 1 - place.rank);
+            let lost =
+                halted.map(|(_, rank)| rank).or(suspect.map(|peer| peer / ports)).or(only_other);
             let message = format!(
-                "error: {} is lost: it has held a lock of libfabric's shm for {:.1?}\n",
+                "error: {} is lost: it has kept rank {} inside libfabric for {limit:.1?}\n",
                 lost.map_or("a rank".into(), |rank| format!("rank {rank}")),
-                tick * TICKS.into()
+                place.rank,
             );
             _ = std::io::stderr().write_all(message.as_bytes());
-            // SAFETY: this has no preconditions. `exit` would run libfabric's handlers beside the stuck call.
-            unsafe { libc::_exit(1) }
+            fabric_launch::exit_now(1)
         })
     }
 
-    fn start(tick: Duration, bite: impl FnOnce() + Send + 'static) -> Result<Self, String> {
-        let (call, (leash, dropped)) = (Arc::<AtomicU8>::default(), channel());
-        let watched = call.clone();
+    /// `bite` gets the peer that the port suspects.
+    fn start(
+        tick: Duration,
+        bite: impl FnOnce(Option<u32>) + Send + 'static,
+    ) -> Result<Self, String> {
+        let state =
+            Arc::new(State { ticks: 0.into(), callee: NO_PEER.into(), lost: NO_PEER.into() });
+        let (leash, dropped) = channel();
+        let watched = state.clone();
         let watch = move || {
             while dropped.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
                 let count = |ticks| (ticks > 0).then_some(ticks + 1);
-                if watched.fetch_update(Relaxed, Relaxed, count).is_ok_and(|ticks| ticks > TICKS) {
-                    return bite();
+                if watched
+                    .ticks
+                    .fetch_update(Relaxed, Relaxed, count)
+                    .is_ok_and(|ticks| ticks > TICKS)
+                {
+                    let suspects = [watched.lost.load(Relaxed), watched.callee.load(Relaxed)];
+                    return bite(suspects.into_iter().find(|&peer| peer != NO_PEER));
                 }
             }
         };
         let started = std::thread::Builder::new().spawn(watch);
         started.map_err(|error| format!("cannot start a thread: {error}"))?;
-        Ok(Self { call, _leash: Some(leash) })
+        Ok(Self { state, _leash: leash })
     }
 
-    /// Makes a call that may take one of the provider's locks.
+    /// Makes a call into the library.
     #[inline(always)]
     pub(crate) fn watch<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.call.store(1, Relaxed);
+        self.watch_send(NO_PEER, call)
+    }
+
+    /// Makes a call that concerns one peer.
+    #[inline(always)]
+    pub(crate) fn watch_send<T>(&self, peer: u32, call: impl FnOnce() -> T) -> T {
+        self.state.callee.store(peer, Relaxed);
+        self.state.ticks.store(1, Relaxed);
         let result = call();
-        self.call.store(0, Relaxed);
+        self.state.ticks.store(0, Relaxed);
         result
+    }
+
+    pub(crate) fn note_lost(&self, peer: u32) {
+        self.state.lost.store(peer, Relaxed);
     }
 }
 
@@ -94,10 +137,13 @@ mod tests {
     #[test]
     fn a_call_that_lasts_is_caught_and_a_pause_between_calls_is_not() {
         let ((bite, bitten), tick) = (channel(), Duration::from_millis(10));
-        let watchdog = Watchdog::start(tick, move || bite.send(()).unwrap()).unwrap();
+        let watchdog = Watchdog::start(tick, move |suspect| bite.send(suspect).unwrap()).unwrap();
         watchdog.watch(|| ());
         assert!(bitten.recv_timeout(30 * tick).is_err());
-        assert!(watchdog.watch(|| bitten.recv_timeout(Duration::from_secs(60))).is_ok());
+        assert_eq!(
+            watchdog.watch_send(7, || bitten.recv_timeout(Duration::from_secs(60))),
+            Ok(Some(7))
+        );
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! One suite for every back end, provider and strategy in this build.
 //!
 //! Each test starts this program again as a job of three ranks, under `timeout`. `FABRIC_WRAPPER`
-//! names a command to run the job under, such as Valgrind.
+//! names a command to run the job under, such as Valgrind. `OFI_PROVIDERS` names libfabric's providers to test in
+//! place of those that every machine has. `--job NAME` runs one test's job, under any launcher.
 
 mod cases;
 mod failures;
@@ -87,7 +88,7 @@ fn run_job(name: &str) -> Result<(), Error> {
 fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
     let mut config = Config::default();
     config.provider = Some(provider.into());
-    let strategies = backend.strategies(&config).expect("shm and tcp work on every fabric");
+    let strategies = backend.strategies(&config).expect("the provider works here");
     assert!(
         backend == Backend::Local || strategies.len() >= 3,
         "{backend} on {provider}: {strategies:?}"
@@ -110,6 +111,12 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
     }
     if backend == Backend::Ofi {
         trials.push(Job { variable: Some(("FABRIC_FORCE", "local-mr")), ..plain }.trial(None));
+    }
+    if provider.ends_with("ofi_rxm") {
+        trials.push(Job { variable: Some(("FI_OFI_RXM_USE_SRX", "0")), ..plain }.trial(None));
+    }
+    if (backend, provider) == (Backend::Ofi, "tcp") {
+        trials.push(Job { variable: Some(("FABRIC_FORCE", "as-cxi,as-efa")), ..plain }.trial(None));
     }
     for (case, message) in failures::CASES {
         if backend != Backend::Local || case != "disagreement" {
@@ -139,8 +146,15 @@ fn main() {
             trials.push(skipped.with_ignored_flag(true));
             continue;
         }
-        let providers: &[_] = if backend == Backend::Local { &["shm"] } else { &["shm", "tcp"] };
-        trials.extend(providers.iter().flat_map(|provider| trials_of(backend, provider)));
+        let providers = match (backend, std::env::var("OFI_PROVIDERS")) {
+            (Backend::Local, _) => "shm",
+            (Backend::Ofi, Ok(providers)) => providers.leak(),
+            // The layer rxm is what verbs needs.
+            (Backend::Ofi, _) => "shm tcp tcp;ofi_rxm",
+            _ => "shm tcp",
+        };
+        trials
+            .extend(providers.split_whitespace().flat_map(|provider| trials_of(backend, provider)));
         let wrong = Job {
             case: "suite",
             backend,

@@ -314,12 +314,7 @@ unsafe impl Backend for Endpoint {
     }
 
     fn close(&mut self, orderly: bool) -> bool {
-        if orderly {
-            self.free_spent();
-            self.resources.close()
-        } else {
-            self.resources.abandon()
-        }
-        orderly
+        self.free_spent();
+        self.resources.close(orderly)
     }
 }

@@ -1,51 +1,48 @@
-//! Choosing UCX's transports and this rank's adapter.
+//! Choosing UCX's transports. It chooses its own adapters, by their speed and their distance from the rank.
 
 use std::ffi::CStr;
 
 use fabric_launch::{Adapter, Place};
 
-/// The adapters that UCX drives well. Omni-Path and EFA are libfabric's.
-fn adapters() -> Vec<Adapter> {
-    let mut adapters = fabric_launch::adapters();
-    adapters.retain(|adapter| !["hfi1", "efa"].contains(&adapter.driver.as_str()));
-    adapters
+/// UCX has no transport for iWARP, and Omni-Path and EFA are libfabric's.
+fn is_driven_well(adapter: &Adapter) -> bool {
+    !adapter.is_iwarp && !["hfi1", "efa"].contains(&adapter.driver.as_str())
 }
 
 /// An RDMA adapter that UCX can use on this node.
 pub fn rdma_provider() -> Option<String> {
-    adapters().into_iter().next().map(|adapter| adapter.name)
+    fabric_launch::adapters().into_iter().find(is_driven_well).map(|adapter| adapter.name)
 }
 
 /// The settings for a provider. What the user's own `UCX_*` variables say is left alone, unless a
 /// provider is named.
 pub(crate) fn settings(provider: Option<&str>, place: Place) -> Vec<(&'static CStr, String)> {
-    let unset = |name| std::env::var_os(name).is_none();
-    let by_default = (place.is_one_node() && unset("UCX_TLS")).then_some("shm");
-    let provider = provider.or(by_default);
-    let transports =
-        provider.map(|name| if name == "shm" { "sm,self".into() } else { format!("{name},self") });
-    let devices = match provider {
-        _ if !unset("UCX_NET_DEVICES") => None,
-        Some("shm") => None,
-        Some("tcp") => place.is_one_node().then(|| "lo".to_owned()),
-        _ => {
-            own_adapter(&adapters(), place).or_else(|| place.is_one_node().then(|| "lo".to_owned()))
-        }
-    };
-    let settings = [(c"TLS", transports), (c"NET_DEVICES", devices)];
-    settings.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    let is_set = |name| std::env::var_os(name).is_some();
+    let by_default = (place.is_one_node() && !is_set("UCX_TLS")).then_some("shm");
+    let mut settings = settings_on(provider.or(by_default), place, rdma_provider().is_some());
+    settings.retain(|&(name, _)| name != c"NET_DEVICES" || !is_set("UCX_NET_DEVICES"));
+    settings
 }
 
-/// The adapters of this rank: its share of the node's.
-fn own_adapter(adapters: &[Adapter], place: Place) -> Option<String> {
-    let shares = adapters.len().min(place.ranks_on_node as usize);
-    let own =
-        adapters.iter().skip((place.rank_on_node as usize).checked_rem(shares)?).step_by(shares);
-    Some(
-        own.map(|adapter| format!("{}:{}", adapter.name, adapter.port))
-            .collect::<Vec<_>>()
-            .join(","),
-    )
+fn settings_on(
+    provider: Option<&str>,
+    place: Place,
+    has_rdma: bool,
+) -> Vec<(&'static CStr, String)> {
+    let mut settings = Vec::new();
+    match provider {
+        None => {}
+        Some("shm") => settings.push((c"TLS", "sm,self".into())),
+        Some("tcp") => settings.push((c"TLS", "tcp,self".into())),
+        // The ranks of a node still share memory, unless they are the whole job and so mean to try this transport.
+        Some(name) if place.is_one_node() => settings.push((c"TLS", format!("{name},self"))),
+        Some(name) => settings.push((c"TLS", format!("{name},sm,self"))),
+    }
+    // TCP within one node stays on loopback.
+    if place.is_one_node() && provider != Some("shm") && (provider == Some("tcp") || !has_rdma) {
+        settings.push((c"NET_DEVICES", "lo".into()));
+    }
+    settings
 }
 
 #[cfg(test)]
@@ -53,19 +50,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ranks_of_a_node_spread_over_its_adapters() {
-        let adapter = |i| Adapter {
-            name: format!("mlx5_{i}"),
-            port: "1".into(),
-            driver: "".into(),
-            link: "".into(),
+    fn between_nodes_no_adapter_is_forced_and_a_node_keeps_its_shared_memory() {
+        let place = Place { rank: 1, ranks: 16, rank_on_node: 1, ranks_on_node: 8 };
+        assert_eq!(settings_on(None, place, true), []);
+        assert_eq!(settings_on(Some("rc"), place, true), [(c"TLS", "rc,sm,self".into())]);
+        assert_eq!(settings_on(Some("tcp"), Place::ALONE, true)[1], (c"NET_DEVICES", "lo".into()));
+    }
+
+    #[test]
+    fn an_iwarp_adapter_is_not_taken_for_one_that_ucx_can_use() {
+        let adapter = Adapter {
+            name: "irdma0".into(),
+            driver: "ice".into(),
+            link: "Ethernet".into(),
+            is_iwarp: true,
         };
-        let adapters: Vec<_> = (0..4).map(adapter).collect();
-        let own = |rank_on_node, ranks_on_node| {
-            own_adapter(&adapters, Place { rank_on_node, ranks_on_node, ..Place::ALONE }).unwrap()
-        };
-        assert_eq!([own(0, 8), own(5, 8)], ["mlx5_0:1", "mlx5_1:1"]);
-        assert_eq!(own(1, 2), "mlx5_1:1,mlx5_3:1");
-        assert_eq!(own_adapter(&[], Place::ALONE), None);
+        assert!(!is_driven_well(&adapter));
     }
 }

@@ -16,8 +16,11 @@ use crate::status::{call, request};
 /// How long closing waits for peers, which may have gone already.
 const FLUSHING: Duration = Duration::from_millis(500);
 
-/// Nothing is freed unless [`close`](Self::close) is called: after a failure, UCX may hang or abort in
-/// its own clean-up, and the process is about to end.
+/// How long a port that has failed waits for its operations to end.
+const CANCELLING: Duration = Duration::from_millis(50);
+
+/// Nothing is freed unless [`close`](Self::close) is called, since UCX may hang or abort if it is made to clean up
+/// operations that are still pending.
 pub(crate) struct Resources {
     context: ucp_context_h,
     pub(crate) worker: ucp_worker_h,
@@ -139,11 +142,13 @@ impl Resources {
     }
 
     pub(crate) fn connect(&self, address: &[u8]) -> Result<ucp_ep_h, String> {
-        let failures = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+        // With no handler, UCX aborts when it finds a peer dead. Only the mode would change its choice of lanes.
+        let mut fields = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+        if self.reports_failures {
+            fields |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
+        }
         let params = ucp_ep_params_t {
-            field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
-                | if self.reports_failures { failures } else { 0 })
-            .into(),
+            field_mask: fields.into(),
             address: address.as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
             err_handler: ucp_err_handler_t {
@@ -212,41 +217,60 @@ impl Resources {
         mapped.all(|region| unsafe { ucp_mem_unmap(self.context, region) } == UCS_OK)
     }
 
-    /// Leaves the worker as it is, and so also what it points at.
-    pub(crate) fn abandon(&mut self) {
-        std::mem::forget((std::mem::take(&mut self.inbox), std::mem::take(&mut self.contexts)));
+    /// Progresses until the requests have ended, for `patience` at most. Returns whether they have.
+    ///
+    /// # Safety
+    /// The requests have not been freed.
+    unsafe fn await_all(&self, requests: &[*mut c_void], patience: Duration) -> bool {
+        let start = Instant::now();
+        // SAFETY: the caller's duty, and the worker is open.
+        unsafe {
+            while requests
+                .iter()
+                .any(|&request| ucp_request_check_status(request) == UCS_INPROGRESS)
+            {
+                if start.elapsed() > patience {
+                    return false;
+                }
+                ucp_worker_progress(self.worker);
+                std::thread::yield_now();
+            }
+        }
+        true
     }
 
-    /// Closes everything, once no send or transfer is pending.
-    pub(crate) fn close(&mut self) {
+    /// Closes everything, and returns whether it has. After a failure, an operation that does not end leaves the
+    /// worker as it is, and so also all that it points at.
+    pub(crate) fn close(&mut self, orderly: bool) -> bool {
         // SAFETY: each object is open, each request is freed once, and nothing is used afterwards.
         unsafe {
             let mut requests = Vec::new();
-            for &context in
-                self.contexts.all().iter().filter(|&&context| !(*context).request.is_null())
-            {
+            for &context in self.contexts.all() {
+                if (*context).request.is_null() {
+                    continue;
+                }
                 if (*context).is_tag_receive {
                     ucp_request_cancel(self.worker, (*context).request);
                 }
                 requests.push((*context).request);
             }
-            for endpoint in self.endpoints.drain(..).filter(|endpoint| !endpoint.is_null()) {
-                let closing = ucp_ep_close_nbx(endpoint, &ucp_request_param_t::default());
-                requests.extend(request("ucp_ep_close_nbx", closing).ok().flatten());
-            }
-            let start = Instant::now();
-            while requests
-                .iter()
-                .any(|&request| ucp_request_check_status(request) == UCS_INPROGRESS)
-                && start.elapsed() < FLUSHING
-            {
-                ucp_worker_progress(self.worker);
-                std::thread::yield_now();
+            if orderly {
+                // Closing flushes, which takes the peer's help. Otherwise the endpoints go with the worker.
+                for endpoint in self.endpoints.drain(..).filter(|endpoint| !endpoint.is_null()) {
+                    let closing = ucp_ep_close_nbx(endpoint, &ucp_request_param_t::default());
+                    requests.extend(request("ucp_ep_close_nbx", closing).ok().flatten());
+                }
+                self.await_all(&requests, FLUSHING);
+            } else if !self.await_all(&requests, CANCELLING) {
+                std::mem::forget(std::mem::take(&mut self.inbox));
+                std::mem::forget(std::mem::take(&mut self.contexts));
+                return false;
             }
             requests.into_iter().for_each(|request| ucp_request_free(request));
             ucp_worker_destroy(self.worker);
             self.regions.drain(..).for_each(|region| _ = ucp_mem_unmap(self.context, region));
             ucp_cleanup(self.context);
         }
+        true
     }
 }

@@ -3,7 +3,6 @@
 
 use std::time::Instant;
 
-use clap::ValueEnum;
 use fabric_backends::{Blocking, Delivery, Error, Event, Transport};
 
 use crate::arguments::{Connect, Pattern};
@@ -29,11 +28,7 @@ pub(super) fn run(bench: &mut Bench<'_>, how: &Connect, started: Instant) -> Out
     let (rank, ranks, start_up) = (bench.rank, bench.ranks, started.elapsed());
     let (steps, usual) = if how.pattern == Pattern::FanOut { (2, 32 << 10) } else { (1, 8) };
     let (bytes, prefix) = (bench.sizes(&[usual])[0], if how.raw { "raw_" } else { "" });
-    let name = how
-        .pattern
-        .to_possible_value()
-        .map(|value| value.get_name().to_owned())
-        .unwrap_or_default();
+    let name = how.pattern.to_string();
     let case = name + if how.ahead { ",ahead" } else { "" };
     let start_up_us = bench.max(start_up.as_micros() as u64)?;
     if how.raw {

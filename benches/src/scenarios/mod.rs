@@ -95,6 +95,15 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
                 info.backend, template.library, info.ranks, info.strategy
             ));
         }
+        if let Some(size) = job.bytes.filter(|_| info.address == 0.into())
+            && size.decimal_bytes() != size.binary_bytes()
+        {
+            fabric_cli::output::message(&format!(
+                "note: --bytes is {} here. A unit such as KiB or MiB gives {}",
+                size.decimal_bytes(),
+                size.binary_bytes()
+            ));
+        }
         let (config, rank, ranks) = (&options.config, info.address.rank, info.ranks);
         body(&mut Bench {
             port,

@@ -6,12 +6,12 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, TypedValueParser};
 use clap::{ArgAction, Args, Parser, Subcommand};
 use fabric_backends::{Backend, Strategy, Tuning};
+use fabric_cli::typed::{Size, duration, named, word};
 use pentago_engine::{Codec, Deliveries, Schedule, Settings};
 use pentago_files::Level;
 use pentago_game::{Isa, Kernel, Section};
 
 use crate::exit::{Exit, Outcome};
-use crate::typed::{duration, memory_bytes, named, word};
 
 /// Solves the board game pentago, on one machine or across a cluster.
 ///
@@ -29,7 +29,7 @@ pub(crate) enum Command {
     ///
     /// For each slice (number of stones) this writes counts-N.npy and sparse-N.npy, and for saved
     /// slices slice-N.pentago and its index. Under mpirun, mpiexec or srun the program joins that job.
-    /// SIGINT, SIGTERM and SIGUSR1 stop it, and keep the last checkpoint.
+    /// SIGINT, SIGTERM, SIGUSR1 and SIGALRM stop it, and keep the last checkpoint.
     #[command(
         args_override_self = true,
         after_help = "Examples:
@@ -96,7 +96,7 @@ pub(crate) struct Work {
     /// Random nodes of each section to record in sparse-N.npy
     #[arg(long, value_name = "N", default_value_t = 256, help_heading = "Results")]
     samples: usize,
-    /// Make this slice the last one computed
+    /// Make this slice the last one computed. Unless it is saved, it is kept as a checkpoint
     #[arg(long, value_name = "SLICE", help_heading = "Results")]
     stop_after: Option<usize>,
 
@@ -108,7 +108,7 @@ pub(crate) struct Work {
     pub(crate) memory: Option<u64>,
 
     /// Deal work to ranks by planes, which sends least, or by lines, as the original solver does
-    #[arg(long, default_value_t, ignore_case = true, value_parser = named::<Schedule>(), help_heading = "Method")]
+    #[arg(long, default_value_t, value_parser = named::<Schedule>(), help_heading = "Method")]
     schedule: Schedule,
     /// Deal work to the ranks in another order
     #[arg(
@@ -120,10 +120,10 @@ pub(crate) struct Work {
     )]
     randomize: i128,
     /// How blocks are compressed in memory
-    #[arg(long, default_value_t, ignore_case = true, value_parser = named::<Codec>(), help_heading = "Method")]
+    #[arg(long, default_value_t, value_parser = named::<Codec>(), help_heading = "Method")]
     codec: Codec,
     /// How a rank's output travels to another
-    #[arg(long, default_value_t, ignore_case = true, value_parser = named::<Deliveries>(), help_heading = "Method")]
+    #[arg(long, default_value_t, value_parser = named::<Deliveries>(), help_heading = "Method")]
     deliveries: Deliveries,
 }
 
@@ -169,7 +169,7 @@ pub(crate) struct Solve {
     #[arg(long, value_name = "N", help_heading = "Machine")]
     pub(crate) ranks: Option<u32>,
     /// The kernel's instruction set [default: the best that the processor has]
-    #[arg(long, value_name = "ISA", ignore_case = true, help_heading = "Machine")]
+    #[arg(long, value_name = "ISA", help_heading = "Machine")]
     #[arg(value_parser = named::<Isa>().try_map(|isa| Kernel::new(isa).ok_or("this processor lacks it")))]
     pub(crate) kernel: Option<Kernel>,
 
@@ -179,7 +179,7 @@ pub(crate) struct Solve {
     /// Write a checkpoint at the first end of a slice after this long; 0 is after every slice
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration, help_heading = "Stopping and going on")]
     pub(crate) checkpoint_every: Duration,
-    /// Write a checkpoint and exit 75 before this long has passed [default: the end of the Slurm job]
+    /// Write a checkpoint and exit 75 before this long has passed [default: the end of the Slurm or Flux job]
     #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Stopping and going on")]
     pub(crate) time_limit: Option<Duration>,
     /// Go on below the slice in this file, which is not written again
@@ -193,7 +193,7 @@ pub(crate) struct Solve {
     #[arg(long, value_parser = word, help_heading = "Fabric")]
     pub(crate) provider: Option<String>,
     /// How unexpected messages are received [default: announce]
-    #[arg(long, value_name = "STRATEGY", ignore_case = true, value_parser = named::<Strategy>(), help_heading = "Fabric")]
+    #[arg(long, value_name = "STRATEGY", value_parser = named::<Strategy>(), help_heading = "Fabric")]
     pub(crate) receive: Option<Strategy>,
     /// Take the back end, provider and strategy from the results.json of `fabric-bench compare`
     #[arg(long, value_name = "FILE", value_parser = |path: &str| Tuning::read(path.as_ref()), help_heading = "Fabric")]
@@ -230,6 +230,13 @@ pub(crate) struct Solve {
     _meaningless: Option<()>,
     #[arg(long = "test", hide = true, value_name = "NAME", value_parser = test_hook)]
     _test: Option<()>,
+}
+
+/// As in the original solver and in Slurm, every unit is a power of two.
+fn memory_bytes(text: &str) -> Result<u64, &'static str> {
+    let size = Size::read(text).filter(|size| size.has_prefix());
+    size.map(Size::binary_bytes)
+        .ok_or("a size is a number and one of the units K, M, G and T, such as 3G or 1.5GB")
 }
 
 fn test_hook(_: &str) -> Result<(), &'static str> {

@@ -1,18 +1,6 @@
-//! Printing: progress goes to standard error, and results to standard output.
-
-use std::io::Write;
+//! Counts and times, in words.
 
 use indicatif::HumanCount;
-
-/// Prints to standard error in one write, so that ranks' lines do not mix. A closed pipe stops no solve.
-pub(crate) fn line(text: &str) {
-    _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
-}
-
-/// Prints whole lines to standard output.
-pub(crate) fn result(text: &str) {
-    _ = std::io::stdout().write_all(text.as_bytes());
-}
 
 pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })

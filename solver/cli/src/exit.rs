@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use fabric_cli::output;
 use pentago_engine::Error;
 use pentago_files::FileError;
 
@@ -29,7 +30,7 @@ impl Exit {
 
     /// Prints the cause, and returns the status.
     pub(crate) fn tell(self) -> u8 {
-        self.cause.inspect(|cause| crate::display::line(&format!("error: {cause}")));
+        self.cause.inspect(|cause| output::message(&format!("error: {cause}")));
         self.code
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use fabric_backends::Info;
+use fabric_cli::output;
 use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
 use pentago_engine::{Effort, Forecast, Progress, Settings, Stop, Summary};
 
@@ -58,7 +59,7 @@ impl<'a> Log<'a> {
 
     fn say(&mut self, text: &str) {
         if self.info.address.rank == 0 {
-            self.bar.suspend(|| display::line(text));
+            self.bar.suspend(|| output::message(text));
         }
         self.keep(text);
         self.last_line = Instant::now();
@@ -161,7 +162,11 @@ impl<'a> Log<'a> {
             settings.kernel.isa(),
             ByteSize(memory_bytes),
         ));
-        if let Some(save) = settings.save.filter(|_| saved_nodes > 0) {
+        if let Some(save) = settings.save.filter(|_| saved_nodes == 0) {
+            self.say(&format!(
+                "no slice is saved: the last to be computed is {last}, and --save is {save}"
+            ));
+        } else if let Some(save) = settings.save {
             let [least, most] = Forecast::saved_bytes(saved_nodes).map(ByteSize);
             self.say(&format!(
                 "saving slices {} to {last}: about {least} to {most} (--save -1 saves none)",
@@ -170,6 +175,8 @@ impl<'a> Log<'a> {
         }
         if let Some(limit) = settings.time_limit {
             self.say(&format!("the time limit is in {}", display::time(limit.as_secs_f64())));
+        } else if crate::batch::is_in_a_job() {
+            self.say("no time limit is known: if the job has one, give it as --time-limit");
         }
         self.bar.reset_elapsed();
     }
@@ -244,7 +251,7 @@ impl<'a> Log<'a> {
         }
         row("files", self.settings.folder.display().to_string());
         if self.info.address.rank == 0 {
-            display::result(&rows.concat());
+            output::result(&rows.concat());
         }
         self.keep(&rows.concat());
     }

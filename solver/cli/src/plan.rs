@@ -1,14 +1,18 @@
 //! `pentago plan`.
 
+use std::time::{Duration, Instant};
+
 use bytesize::ByteSize;
+use fabric_cli::output;
 use indicatif::HumanCount;
 use pentago_engine::{Forecast, Settings, SliceForecast, memory_flag};
 use serde_json::json;
 
 use crate::arguments::Plan;
-use crate::display::{self, counted, time};
+use crate::display::{counted, time};
 use crate::exit::Outcome;
-use crate::machine;
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 /// The figures of a slice, or of the whole solve: sums, but for the greatest memory and checkpoint.
 struct Row {
@@ -76,7 +80,7 @@ impl Row {
     }
 }
 
-fn assumptions(settings: &Settings) -> [String; 3] {
+fn assumptions(settings: &Settings) -> [String; 4] {
     [
         "Memory is what the fullest rank holds if blocks pack as they have in the solves measured so far. Balance is the busiest rank's work against an even share.".into(),
         format!(
@@ -86,17 +90,27 @@ fn assumptions(settings: &Settings) -> [String; 3] {
             ByteSize(Forecast::BYTES_A_SECOND as u64).display().si(),
         ),
         "It leaves out start-up, checkpoints and the speed of the disk. Two checkpoints can be on disk at once.".into(),
+        "Memory allows 48 MiB for the program and its fabric library. libfabric's verbs provider takes up to 100 MiB more, so leave that much of a node beyond each rank's --memory.".into(),
     ]
 }
 
 pub(crate) fn run(arguments: &Plan) -> Outcome {
     let (mut settings, memory) = (arguments.work.settings()?, arguments.work.memory);
-    settings.threads = arguments
-        .work
-        .threads
-        .unwrap_or_else(|| machine::threads(arguments.ranks.unwrap_or(1).max(1), true));
+    let ranks_here = arguments.ranks.unwrap_or(1).max(1);
+    settings.threads =
+        arguments.work.threads.unwrap_or_else(|| crate::cores::even_share(ranks_here));
     settings.memory_bytes = memory.unwrap_or(u64::MAX);
-    let fewest = memory.map(|_| Forecast::fewest_ranks(&settings)).transpose()?;
+    let mut last_word = Instant::now();
+    let trying = |ranks: u32| {
+        if last_word.elapsed() > PROGRESS_EVERY {
+            output::message(&format!(
+                "looking for the fewest ranks that fit: trying {}",
+                HumanCount(ranks.into())
+            ));
+            last_word = Instant::now();
+        }
+    };
+    let fewest = memory.map(|_| Forecast::fewest_ranks(&settings, trying)).transpose()?;
     let ranks = arguments.ranks.or(fewest.flatten()).unwrap_or(1);
     let forecast = Forecast::new(&settings, ranks)?;
     let slices = forecast.slices.chunks(1).map(|one| Row::of(Some(one[0].slice), one));
@@ -107,7 +121,7 @@ pub(crate) fn run(arguments: &Plan) -> Outcome {
             "slices": slices.map(|row| row.json()).collect::<Vec<_>>(), "total": all.json(),
             "needed_memory_bytes": forecast.needed_bytes, "fewest_ranks": fewest, "assumptions": assumptions(&settings),
         });
-        display::result(&format!("{plan}\n"));
+        output::result(&format!("{plan}\n"));
         return Ok(());
     }
 
@@ -137,6 +151,6 @@ pub(crate) fn run(arguments: &Plan) -> Outcome {
         (None, memory) => format!("With {memory} a rank no number of ranks will do."),
     }));
     lines.extend(assumptions(&settings));
-    display::result(&(lines.join("\n") + "\n"));
+    output::result(&(lines.join("\n") + "\n"));
     Ok(())
 }

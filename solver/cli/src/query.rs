@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use fabric_cli::output;
 use pentago_files::{FileError, Lookup, LookupError};
 use pentago_game::{Board, Move};
 use serde_json::json;
 
-use crate::display;
 use crate::exit::{Exit, Outcome};
 
 const SIDES: [&str; 2] = ["black", "white"];
@@ -63,7 +63,7 @@ pub(crate) fn run(typed: &str, folder: &Path, as_json: bool) -> Outcome {
             .iter()
             .map(|(_, next, value)| json!({ "board": next.to_string(), "value": value }))
             .collect();
-        display::result(&format!("{}\n", json!({ "value": value, "moves": moves })));
+        output::result(&format!("{}\n", json!({ "value": value, "moves": moves })));
     } else {
         let (side, verb) = (SIDES[board.mover()], if board.is_middle() { "turn" } else { "place" });
         let verdict = match board.outcome() {
@@ -78,12 +78,8 @@ pub(crate) fn run(typed: &str, folder: &Path, as_json: bool) -> Outcome {
         let rows = moves.iter().map(|&(half_move, next, value)| {
             format!("  {:<5}  {next:>21}  {}\n", word(value), name(half_move))
         });
-        display::result(&format!(
-            "{}{board}: {verdict}\n{}",
-            draw(board),
-            rows.collect::<String>()
-        ));
+        output::result(&format!("{}{board}: {verdict}\n{}", draw(board), rows.collect::<String>()));
     }
-    lack.inspect(|lack| display::line(lack));
+    lack.inspect(|lack| output::message(lack));
     Ok(())
 }

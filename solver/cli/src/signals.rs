@@ -1,4 +1,4 @@
-//! SIGINT, SIGTERM and SIGUSR1, as a request to stop.
+//! SIGINT, SIGTERM, SIGUSR1 and SIGALRM, with which Flux ends a job, as a request to stop.
 //!
 //! They are blocked and waited for rather than handled, since fabric libraries install handlers of their
 //! own that end the process.
@@ -7,19 +7,25 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use fabric_cli::output;
 use nix::sys::signal::{SigSet, Signal};
 
 /// A rank that cannot stop in step within this long, such as one that is stuck in a write, just exits.
 const GRACE: Duration = Duration::from_secs(10);
 
 fn stopping() -> SigSet {
-    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1].into_iter().collect()
+    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGALRM].into_iter().collect()
 }
 
-/// Keeps the signals pending. Threads that start later inherit that.
+/// Keeps the signals pending. Threads and ranks that start later inherit that.
 pub(crate) fn hold() {
     // A file that passes `ulimit -f` is then an error with a name, like one that fills the disk.
     _ = (stopping() | Signal::SIGXFSZ).thread_block();
+}
+
+/// Lets the signals end the process again.
+pub(crate) fn release() {
+    _ = stopping().thread_unblock();
 }
 
 /// The flag that a signal sets, from the first call on.
@@ -29,10 +35,10 @@ pub(crate) fn interrupt() -> Arc<AtomicBool> {
         let Ok(signal) = stopping().wait() else { return };
         INTERRUPT.wait().store(true, Ordering::Relaxed);
         std::thread::sleep(GRACE);
-        crate::display::line(&format!(
+        output::message(&format!(
             "stopped by {signal}. To go on, run the same command with --resume"
         ));
-        std::process::exit(crate::exit::STOPPED.into());
+        fabric_backends::exit_now(crate::exit::STOPPED.into());
     };
     let start = || {
         // With no thread to wait for them, the signals must at least end the process.

@@ -8,7 +8,7 @@ use pentago_engine::{Error, Settings};
 use crate::arguments::Solve;
 use crate::exit::{Exit, Outcome, STOPPED};
 use crate::log::Log;
-use crate::{machine, signals};
+use crate::{batch, cores, memory, signals};
 
 pub(crate) fn run(arguments: &Solve) -> Outcome {
     let (start, mut settings) = (Instant::now(), arguments.work.settings()?);
@@ -17,7 +17,6 @@ pub(crate) fn run(arguments: &Solve) -> Outcome {
     (settings.resume, settings.restart, settings.trace) =
         (arguments.resume, arguments.restart.clone(), arguments.trace);
     settings.checkpoint_every = arguments.checkpoint_every;
-    settings.time_limit = arguments.time_limit.or_else(machine::time_left_in_job);
     settings.gather_limit = arguments.gather_limit.unwrap_or(settings.gather_limit);
     settings.line_limit = arguments.line_limit.unwrap_or(settings.line_limit);
 
@@ -29,8 +28,8 @@ pub(crate) fn run(arguments: &Solve) -> Outcome {
     (config.peer_timeout, config.checksums) = (arguments.peer_timeout, arguments.checksums);
     pentago_engine::configure(config);
 
+    memory::fit_allocator_to_limit();
     // A process that only starts ranks must leave the signals to `run`, which passes them on.
-    signals::hold();
     fabric_backends::is_launched().then(signals::interrupt);
     let codes =
         fabric_backends::run(&options, |port| rank(port, arguments, settings.clone(), start))?;
@@ -49,18 +48,24 @@ fn rank(
     start: Instant,
 ) -> Result<u8, Error> {
     let info = port.info().clone();
-    let cores = || {
-        if info.backend == "sim" {
-            1
-        } else {
-            machine::threads(info.ranks_on_node, info.backend == "local")
-        }
-    };
-    settings.threads = arguments.work.threads.unwrap_or_else(cores);
-    settings.memory_bytes =
-        arguments.work.memory.unwrap_or_else(|| machine::memory_bytes(info.ranks_on_node));
-    settings.time_limit = settings.time_limit.map(|limit| limit.saturating_sub(start.elapsed()));
     settings.interrupt = signals::interrupt();
+    let node = cores::Node::survey(port)?;
+    if arguments.work.threads.is_none() && info.address.rank == 0 {
+        node.warn_of_idle_cores();
+    }
+    settings.threads = arguments.work.threads.unwrap_or(node.threads);
+    let ranks_in_process = if ["local", "sim"].contains(&info.backend) { info.ranks } else { 1 };
+    let own_share = || memory::share_bytes(node.ranks, ranks_in_process, settings.threads);
+    settings.memory_bytes = arguments.work.memory.unwrap_or_else(own_share);
+    settings.time_limit = match arguments.time_limit {
+        Some(limit) => Some(limit.saturating_sub(start.elapsed())),
+        // One rank's limit stops all, so the batch system is asked only once.
+        None if info.address.rank == 0 => {
+            batch::follow_limit(port, settings.extension_seconds.clone())?
+        }
+        None => None,
+    };
+    port.begin()?;
 
     let mut log = Log::new(&info, &settings, arguments);
     match pentago_engine::solve(port, &settings, &mut |progress| log.show(&progress)) {

@@ -1,20 +1,23 @@
 //! `pentago verify`: a solve's files against each other, against a forward search, and against another solve.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
-use std::io::Read;
 use std::path::Path;
 
-use pentago_files::{Blob, Entry, FileError, Folder, Lookup, PartReader, SliceFile};
+use fabric_cli::output;
+use pentago_files::{Blob, Entry, FileError, Folder, Lookup, PartReader, SliceFile, Survey};
 use pentago_game::{Board, Extent, Location, Node, Search, Section, Wins};
 use rayon::prelude::*;
 
-use crate::display::{self, counted};
+use crate::display::counted;
 use crate::exit::{Exit, Outcome};
 
 /// The first slice that a forward search is quick for. Each stone more doubles the boards that it checks.
 const FIRST_SEARCHED: usize = 28;
 const FIRST_SEARCHES: usize = 64;
+
+/// The slice that a solve starts with.
+const FIRST_SOLVED: usize = 35;
 
 type Checked<T = ()> = Result<T, FileError>;
 
@@ -67,7 +70,7 @@ impl<'a> Slice<'a> {
     }
 
     /// `before` are the sections of the slice with a stone fewer, if the folder has it.
-    fn check_sections(&self, before: &[Section], has_samples: bool) -> Checked {
+    fn check_sections(&self, before: &[Section]) -> Checked {
         let sections = self.sections();
         let is_ordered = sections.is_sorted_by(|a, b| a < b)
             && sections.iter().all(|s| s.stones() == self.number && *s == s.standard());
@@ -87,13 +90,6 @@ impl<'a> Slice<'a> {
             self.file.as_ref().is_none_or(|file| file.sections() == sections),
             Entry::Slice,
             "its sections are not those of the counts",
-        )?;
-        self.require(
-            !has_samples
-                || self.counts.is_none()
-                || self.folder.file(Entry::Samples, self.number).exists(),
-            Entry::Samples,
-            "it is missing",
         )?;
         let each = itertools::Itertools::counts(
             self.samples.iter().map(|(board, _)| board.locate().section),
@@ -122,19 +118,14 @@ impl<'a> Slice<'a> {
                 .or_default()
                 .push((source, board, at, node));
         }
-        let mut index = std::fs::File::open(self.folder.file(Entry::Index, self.number)).ok();
-        let mut index_has = |expected: &[u8]| {
-            let mut held = vec![0; expected.len()];
-            let agrees = index
-                .as_mut()
-                .is_none_or(|index| index.read_exact(&mut held).is_ok() && held == expected);
-            self.require(agrees, Entry::Index, "it does not match its slice file")
-        };
-        index_has(&pentago_files::index_head(self.number))?;
+        let index = self.folder.file(Entry::Index, self.number);
+        if index.exists() {
+            let cause = "it does not match its slice file. `solve --resume` writes it again";
+            self.require(file.has_index(&index)?, Entry::Index, cause)?;
+        }
         let mut compared = 0;
         for (position, &section) in file.sections().iter().enumerate() {
             let (blobs, blocks) = (file.index(position)?, section.blocks());
-            index_has(&pentago_files::index_entries(0, &blobs).1)?;
             let twin = other.and_then(|other| other.file.as_ref());
             let twin = twin.and_then(|twin| {
                 Some((twin, twin.sections().iter().position(|&held| held == section)?))
@@ -253,13 +244,8 @@ impl<'a> Slice<'a> {
     }
 
     /// Every check of one slice. Returns what was checked, and how much of it was against `other`.
-    fn check(
-        &self,
-        before: &[Section],
-        has_samples: bool,
-        other: Option<&Self>,
-    ) -> Checked<(String, u64)> {
-        self.check_sections(before, has_samples)?;
+    fn check(&self, before: &[Section], other: Option<&Self>) -> Checked<(String, u64)> {
+        self.check_sections(before)?;
         let files = self.file.as_ref().map(|file| self.check_file(file, other)).transpose()?;
         let ([counts, samples], searched) =
             (other.map_or(Ok([0; 2]), |other| self.compare(other))?, self.search()?);
@@ -290,67 +276,72 @@ fn read_block(file: &SliceFile, position: usize, blob: Blob, extent: Extent) -> 
 }
 
 fn check_checkpoint(folder: &Folder, slice: usize) -> Checked<String> {
-    let (first, mut blocks, mut packed) =
-        (PartReader::open(&folder.part(slice, 0))?.head(), 0, Vec::new());
+    let first = PartReader::open(&folder.part(slice, 0))?.head();
+    let mut held = HashSet::new();
+    let mut packed = Vec::new();
     for part in 0..first.parts {
         let mut part = PartReader::open(&folder.part(slice, part))?;
         let head = part.head();
         if (head.root, head.parts, head.slice as usize) != (first.root, first.parts, slice) {
             return Err(part.error("it is of another checkpoint"));
         }
-        while part.next(&mut packed)?.is_some() {
-            blocks += 1;
+        while let Some(block) = part.next(&mut packed)? {
+            if !held.insert(block) {
+                return Err(part.error("it holds a block that an earlier part holds too"));
+            }
         }
     }
     let counts = pentago_files::read_counts(&folder.file(Entry::Counts, slice))?;
-    if blocks != counts.iter().map(|(section, _)| section.blocks().count() as u64).sum::<u64>() {
-        return Err(FileError::new(
-            &folder.file(Entry::Checkpoint, slice),
-            "it does not have its slice's blocks",
-        ));
+    let blocks_of = |&(section, _): &(Section, Wins)| {
+        (0..section.blocks().count()).map(move |block| (section, block))
+    };
+    if held != counts.iter().flat_map(blocks_of).collect() {
+        let cause = "it does not have its slice's blocks";
+        return Err(FileError::new(&folder.file(Entry::Checkpoint, slice), cause));
     }
-    Ok(format!("checkpoint of slice {slice}: {}", counted(blocks, "block")))
+    Ok(format!("checkpoint of slice {slice}: {}", counted(held.len() as u64, "block")))
 }
 
-/// The slices that a folder has counts or values of, from the lowest to the highest.
-fn slices(folder: &Folder) -> Outcome<std::ops::RangeInclusive<usize>> {
-    let held = [folder.list(Entry::Counts)?, folder.list(Entry::Slice)?]
-        .concat()
-        .into_iter()
-        .filter(|&slice| slice <= 36);
-    let ends = itertools::Itertools::minmax(held).into_option().map(|(low, high)| low..=high);
-    Ok(ends.ok_or_else(|| {
-        FileError::new(folder.path(), "it holds no counts-N.npy and no slice-N.pentago")
-    })?)
+/// What a folder holds, and its slices from the lowest to the highest.
+fn survey(folder: &Folder) -> Outcome<(Survey, std::ops::RangeInclusive<usize>)> {
+    let survey = Survey::of(folder)?;
+    let empty = || FileError::new(folder.path(), "it holds no counts-N.npy and no slice-N.pentago");
+    let slices = survey.slices().ok_or_else(empty)?;
+    Ok((survey, slices))
 }
 
 pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
-    let (folder, other) = (Folder::join(path), against.map(Folder::join));
-    other.as_ref().map(slices).transpose()?;
-    let (numbers, has_samples) = (slices(&folder)?, !folder.list(Entry::Samples)?.is_empty());
+    let folder = Folder::join(path);
+    let other = against.map(Folder::join);
+    other.as_ref().map(survey).transpose()?;
+    let (survey, numbers) = survey(&folder)?;
+    let highest = *numbers.end();
     let (mut before, mut faults, mut compared) = (Vec::new(), 0, 0);
     let mut tell = |checked: Checked<String>| match checked {
-        Ok(text) => display::result(&format!("{text}\n")),
+        Ok(text) => output::result(&format!("{text}\n")),
         Err(fault) => faults += u64::from(Exit::failure(fault).tell()),
     };
     for number in numbers {
         let before_this = std::mem::take(&mut before);
+        if let Some(gap) = survey.gap(number) {
+            tell(Err(gap));
+            continue;
+        }
         tell(Slice::read(&folder, number).and_then(|slice| {
-            slice.require(
-                slice.counts.is_some() || slice.file.is_some(),
-                Entry::Counts,
-                "it is missing",
-            )?;
             let other = other.as_ref().map(|other| Slice::read(other, number)).transpose()?;
-            let (text, common) = slice.check(&before_this, has_samples, other.as_ref())?;
+            let (text, common) = slice.check(&before_this, other.as_ref())?;
             (before, compared) = (slice.sections(), compared + common);
             Ok(format!("slice {number}: {text}"))
         }));
     }
-    folder
-        .list(Entry::Checkpoint)?
-        .into_iter()
-        .for_each(|slice| tell(check_checkpoint(&folder, slice)));
+    for &slice in &survey.checkpointed {
+        tell(check_checkpoint(&folder, slice));
+    }
+    if highest < FIRST_SOLVED {
+        tell(Ok(format!(
+            "the folder has no slice above {highest}, which is right only after --restart"
+        )));
+    }
     if faults > 0 {
         return Err(Exit::failure(format!("{}: {}", path.display(), counted(faults, "fault"))));
     } else if let Some(other) = against.filter(|_| compared == 0) {
@@ -360,6 +351,6 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
             other.display()
         )));
     }
-    display::result(&format!("{}: every check has passed\n", path.display()));
+    output::result(&format!("{}: every check has passed\n", path.display()));
     Ok(())
 }

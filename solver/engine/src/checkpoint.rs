@@ -82,16 +82,11 @@ pub(crate) fn read(
     let read = Error::file_apart(read)?;
     post.finish(&mut |tag, packed| keep(Place::from_tag(tag), &packed))?;
     let checkpoint = folder.file(Entry::Checkpoint, slice);
-    let advise = |damage: FileError| {
-        format!("{damage}. Remove {} to go on without it", checkpoint.display())
-    };
-    post.agree(read.map_err(advise))?;
+    let advice = format!("Remove {} to go on without it", checkpoint.display());
+    post.agree(read.map_err(|damage| damage.with_advice(&advice)))?;
     let is_whole = share.kept().all(|(_, packed)| packed.is_some());
-    post.agree(
-        is_whole
-            .then_some(())
-            .ok_or_else(|| advise(FileError::new(&checkpoint, "it lacks blocks"))),
-    )
+    let gap = FileError::new(&checkpoint, "it lacks blocks");
+    post.agree(if is_whole { Ok(()) } else { Err(gap.with_advice(advice)) })
 }
 
 /// What to do at the end of a slice.

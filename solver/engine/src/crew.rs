@@ -90,7 +90,8 @@ impl<'a> Crew<'a> {
         report: &mut dyn FnMut(f64) -> Result<(), Error>,
     ) -> Result<Findings, Error> {
         self.enter(post, share.slice())?;
-        let (keeps, start_ns) = (share.slice() > self.settings.last_slice(), self.recorder().now());
+        let keeps = self.settings.keeps(share.slice());
+        let start_ns = self.recorder().now();
         let setting =
             Setting { settings: self.settings, arena: &self.arena, share, source, keeps, spool };
         let flow = &Flow::new(setting, post.rank, post.ranks, post.waker.clone());

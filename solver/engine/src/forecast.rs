@@ -89,34 +89,70 @@ impl Forecast {
         Ok(Self { slices, needed_bytes: budget.needed_bytes() })
     }
 
-    /// The fewest ranks on which the solve accepts `settings.memory_bytes`, if there are any.
-    pub fn fewest_ranks(settings: &Settings) -> Result<Option<u32>, Error> {
+    /// The fewest ranks on which the solve accepts `settings.memory_bytes`, if there are any. `trying` hears of each
+    /// number that is tried.
+    pub fn fewest_ranks(
+        settings: &Settings,
+        mut trying: impl FnMut(u32),
+    ) -> Result<Option<u32>, Error> {
         let sections = checked_sections(settings, 1)?;
-        let needed =
-            |ranks| Budget::new(settings, ranks, deal(settings, &sections, ranks)).needed_bytes();
-        let fits = |ranks| needed(ranks) <= settings.memory_bytes;
-        // Ranks together never need less than one alone.
-        let mut too_few = (needed(1).saturating_sub(1) / settings.memory_bytes.max(1))
-            .min(MOST_RANKS.into()) as u32;
-        let doublings = std::iter::successors(Some(too_few + 1), |&ranks| {
-            (ranks < MOST_RANKS).then(|| MOST_RANKS.min(2 * ranks))
-        });
-        let Some(mut enough) =
-            doublings.filter(|&ranks| ranks <= MOST_RANKS).find(|&ranks| fits(ranks))
-        else {
-            return Ok(None);
+        let mut needed = |ranks| {
+            trying(ranks);
+            Budget::new(settings, ranks, deal(settings, &sections, ranks)).needed_bytes()
         };
-        too_few = too_few.max(enough / 2);
-        while enough - too_few > 1 {
-            let ranks = too_few.midpoint(enough);
-            *if fits(ranks) { &mut enough } else { &mut too_few } = ranks;
+        let memory_bytes = settings.memory_bytes;
+        let mut too_few = Trial { ranks: 1, needed_bytes: needed(1) };
+        if too_few.needed_bytes <= memory_bytes {
+            return Ok(Some(1));
         }
-        Ok(Some(enough))
+        // Ranks together never need less than one alone, so the search starts at their even share.
+        let mut ranks = too_few.needed_bytes.div_ceil(memory_bytes.max(1));
+        let mut enough = loop {
+            let tried = ranks.min(MOST_RANKS.into()) as u32;
+            let trial = Trial { ranks: tried, needed_bytes: needed(tried) };
+            if trial.needed_bytes <= memory_bytes {
+                break trial;
+            } else if tried == MOST_RANKS {
+                return Ok(None);
+            }
+            too_few = trial;
+            ranks *= 2;
+        };
+        let mut is_slow = false;
+        while enough.ranks - too_few.ranks > 1 {
+            let span = enough.ranks - too_few.ranks;
+            let ranks = match is_slow {
+                true => too_few.ranks.midpoint(enough.ranks),
+                false => too_few.interpolate(enough, memory_bytes),
+            };
+            let trial = Trial { ranks, needed_bytes: needed(ranks) };
+            *if trial.needed_bytes <= memory_bytes { &mut enough } else { &mut too_few } = trial;
+            // Halving at every other step bounds the search, however uneven the need is.
+            is_slow = !is_slow && enough.ranks - too_few.ranks > span / 2;
+        }
+        Ok(Some(enough.ranks))
     }
 
     /// The least and the most bytes that so many nodes take in slice files.
     pub fn saved_bytes(nodes: u64) -> [u64; 2] {
         SAVED_SHARES.map(|share| (share * nodes as f64 * size_of::<Node>() as f64) as u64)
+    }
+}
+
+/// What a rank needs in a job of some size.
+#[derive(Clone, Copy)]
+struct Trial {
+    ranks: u32,
+    needed_bytes: u64,
+}
+
+impl Trial {
+    /// The size between two trials that would need `bytes`, if the need were a fixed part and an even share.
+    fn interpolate(self, larger: Self, bytes: u64) -> u32 {
+        let part =
+            (self.needed_bytes - bytes) as f64 / (self.needed_bytes - larger.needed_bytes) as f64;
+        let share = (1.0 - part) / f64::from(self.ranks) + part / f64::from(larger.ranks);
+        ((1.0 / share).round() as u32).clamp(self.ranks + 1, larger.ranks - 1)
     }
 }
 

@@ -117,12 +117,13 @@ impl Budget {
         ranks: u32,
         slices: impl Iterator<Item = Partition>,
     ) -> Self {
-        let (threads, mut this, mut slices) =
-            (settings.threads as u64, Self::default(), slices.peekable());
+        let threads = settings.threads as u64;
+        let mut this = Self::default();
         let (mut above, mut above_share, mut above_blocks) = (None, 1.0, 0);
-        while let Some(slice) = slices.next() {
+        for slice in slices {
             let layouts = || slice.layouts.iter();
-            let held = held_bytes(settings.codec, above.as_ref(), &slice, slices.peek().is_some());
+            let keeps = slice.slice().is_none_or(|slice| settings.keeps(slice));
+            let held = held_bytes(settings.codec, above.as_ref(), &slice, keeps);
             // Among several ranks the deal is not quite even, some blocks pack worse, and some ranks run ahead.
             let (share, luck) = match (ranks, settings.schedule) {
                 (1, _) => (1.0, [1.0; 2]),

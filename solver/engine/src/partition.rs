@@ -210,15 +210,30 @@ impl Partition {
 
     /// The lines of a stage that lie before `position`.
     fn lines_before(&self, layout: &Layout, stage: usize, position: u64) -> usize {
-        let (mut low, mut high) =
-            (0, if position <= layout.start { 0 } else { layout.lines(stage) });
-        while low < high && position < layout.end() {
-            let line = low.midpoint(high);
-            let before = layout.position(stage, layout.first_block(stage, line), self.whole_planes)
-                < position;
-            (low, high) = if before { (line + 1, high) } else { (low, line) };
+        if position <= layout.start {
+            return 0;
         }
-        high
+        if position >= layout.end() {
+            return layout.lines(stage);
+        }
+        // Find the line or the plane that `position` lies in, one axis at a time.
+        let Stage { across, paired, .. } = layout.stages[stage];
+        let is_plane = self.whole_planes && paired;
+        let mut node = (position - layout.start) / (2 * layout.half_cost);
+        let mut nodes = layout.shape.iter().product::<usize>() as u64;
+        let mut block = [0; 4];
+        for &q in &across[..if is_plane { 2 } else { 3 }] {
+            let entry_nodes = nodes / layout.shape[q] as u64;
+            block[q] = (node / entry_nodes) as usize / BLOCK_SIDE;
+            let first = BLOCK_SIDE * block[q];
+            node -= first as u64 * entry_nodes;
+            nodes = BLOCK_SIDE.min(layout.shape[q] - first) as u64 * entry_nodes;
+        }
+        let first_line = layout.line_of(stage, block);
+        if layout.position(stage, block, self.whole_planes) >= position {
+            return first_line;
+        }
+        first_line + if is_plane { layout.blocks.shape()[across[2]] } else { 1 }
     }
 
     /// When a section is in hand, as parts of the slice's time, if all ranks keep pace.

@@ -5,7 +5,7 @@
 //! stop. Every other collective waits for a vote that finds all ranks ready for it, which keeps them in step.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -42,8 +42,9 @@ pub(crate) struct Post<'a> {
     /// A simulation has one thread, so nothing may run beside it.
     pub(crate) is_simulated: bool,
     pub(crate) waker: Waker,
-    /// When the time limit stops the job.
-    pub(crate) deadline: Option<Instant>,
+    /// When the time limit stops the job, unless it is extended.
+    first_deadline: Option<Instant>,
+    extension_seconds: Arc<AtomicI64>,
     interrupt: Arc<AtomicBool>,
     /// When to vote next, unless a vote is open.
     next_vote: Option<Instant>,
@@ -73,7 +74,8 @@ impl<'a> Post<'a> {
             ranks: info.ranks,
             is_simulated: info.backend == "sim",
             waker: port.waker(),
-            deadline: settings
+            extension_seconds: settings.extension_seconds.clone(),
+            first_deadline: settings
                 .time_limit
                 .and_then(|limit| now.checked_add(limit - TIME_TO_STOP.min(limit / 20))),
             interrupt: settings.interrupt.clone(),
@@ -103,6 +105,18 @@ impl<'a> Post<'a> {
 
     pub(crate) fn now(&self) -> Instant {
         self.desk().port.now()
+    }
+
+    /// When the time limit stops the job.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let seconds = self.extension_seconds.load(Ordering::Relaxed);
+        let shift = Duration::from_secs(seconds.unsigned_abs());
+        let first = self.first_deadline?;
+        if seconds < 0 {
+            first.checked_sub(shift).or(Some(self.now()))
+        } else {
+            first.checked_add(shift)
+        }
     }
 
     fn next_event(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
@@ -140,7 +154,7 @@ impl<'a> Post<'a> {
     }
 
     fn vote(&mut self, is_busy: bool) -> Result<(), Error> {
-        let is_late = self.deadline.is_some_and(|deadline| deadline <= self.now());
+        let is_late = self.deadline().is_some_and(|deadline| deadline <= self.now());
         let votes = [self.interrupt.load(Ordering::Relaxed), is_late, is_busy].map(u64::from);
         self.next_vote = None;
         Ok(self.desk().port.collect(Collective::Max, &votes)?)

@@ -12,12 +12,11 @@ use pentago_game::{Node, Section};
 use crate::memory::Budget;
 use crate::partition::Partition;
 use crate::post::Post;
-use crate::resume::Start;
+use crate::resume::{self, Start};
+use crate::settings::FULL;
 use crate::share::{Place, Share};
 use crate::{Error, Settings};
 
-/// The stones of a full board.
-const FULL: usize = 36;
 const MOST_THREADS: usize = 4096;
 const MOST_SAMPLES: usize = 1 << 20;
 
@@ -200,7 +199,9 @@ pub(crate) fn check(post: &mut Post<'_>, settings: &Settings) -> Result<(Plan, F
     let (path, is_first) = (&settings.folder, post.rank == 0);
     let found = (is_first && *resume && path.is_dir()).then(|| {
         let folder = Folder::claim(path, true)?;
-        Start::find(&folder, settings).map(|start| (folder, start))
+        let start = Start::find(&folder, settings)?;
+        resume::mend_indexes(&folder)?;
+        Ok::<_, FileError>((folder, start))
     });
     let (folder, start) = post.agree(found.transpose())?.unzip();
     let start =

@@ -1,9 +1,10 @@
 //! How far the solve in a folder has come.
 
-use pentago_files::{Entry, FileError, Folder, PartReader, SliceFile};
+use pentago_files::{Entry, FileError, Folder, PartReader, SliceFile, Survey};
 use pentago_game::Section;
 
 use crate::Settings;
+use crate::settings::FULL;
 
 /// What a solve goes on from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,64 +39,104 @@ impl Start {
         }
     }
 
-    /// The lowest slice that the solve can go on from. It refuses the results of another solve.
+    /// The lowest slice that the solve can go on from. It refuses the results of another solve, and a folder with
+    /// a gap that going on would leave.
     pub(crate) fn find(folder: &Folder, settings: &Settings) -> Result<Self, FileError> {
-        let (root, last) = (settings.root.standard(), settings.last_slice());
-        let (slices, solved, saved) =
-            (root.descendants(), folder.list(Entry::Counts)?, folder.list(Entry::Slice)?);
-        let foreign = |entry, slice| {
-            FileError::new(
-                &folder.file(entry, slice),
-                format!("it is of a solve of another section than {root}"),
-            )
-        };
-        let check = |entry, slice: usize, held: &[Section]| {
-            slices.get(slice).filter(|own| *own == held).ok_or_else(|| foreign(entry, slice))
-        };
-        for &slice in &saved {
-            check(
-                Entry::Slice,
-                slice,
-                SliceFile::open(&folder.file(Entry::Slice, slice))?.sections(),
-            )?;
+        let survey = Survey::of(folder)?;
+        check_results(folder, &survey, settings)?;
+        let last = settings.last_slice();
+        let is_kept = |slice| survey.checkpointed.contains(&slice) || survey.saved.contains(&slice);
+        let lowest = (last..FULL)
+            .find(|&slice| survey.is_solved(slice) && (slice == last || is_kept(slice)));
+        let Some(lowest) = lowest else { return Ok(Self::Afresh) };
+
+        let highest = survey.slices().map_or(lowest, |slices| *slices.end());
+        for slice in (lowest..=highest).rev() {
+            if let Some(gap) = survey.gap(slice) {
+                let remedy = match survey.counted.contains(&slice)
+                    && !settings.saves(slice)
+                    && survey.indexed.contains(&slice)
+                {
+                    true => format!("--resume --save {slice} --stop-after {slice}"),
+                    false => format!("--resume --stop-after {slice}"),
+                };
+                return Err(
+                    gap.with_advice(format!("Restore it, or compute it again with {remedy}"))
+                );
+            }
         }
-        for &slice in &solved {
-            let counts = pentago_files::read_counts(&folder.file(Entry::Counts, slice))?;
-            let sections = check(
-                Entry::Counts,
-                slice,
-                &counts.iter().map(|count| count.0).collect::<Vec<_>>(),
-            )?
-            .len();
-            let samples = pentago_files::read_samples(&folder.file(Entry::Samples, slice))?.len()
-                / sections.max(1);
-            let flag = if samples != settings.samples {
-                format!("--samples {samples}")
-            } else if settings.saves(slice) && !saved.contains(&slice) {
-                format!("a --save below {slice}")
-            } else {
-                continue;
-            };
-            return Err(FileError::new(
-                folder.path(),
-                format!("slice {slice} was solved with {flag}: resume with the same"),
-            ));
-        }
-        if solved.contains(&last) {
+        if lowest == last {
             return Ok(Self::Done);
         }
-        let lowest = |slices: &[usize]| {
-            slices.iter().copied().find(|slice| *slice > last && solved.contains(slice))
+        if !survey.checkpointed.contains(&lowest) {
+            return Ok(Self::Saved(lowest));
+        }
+        let head = PartReader::open(&folder.part(lowest, 0))?.head();
+        if head.root != settings.root.standard().signature() || head.slice as usize != lowest {
+            return Err(foreign(folder, Entry::Checkpoint, lowest, settings));
+        }
+        Ok(Self::Checkpoint(lowest, head.parts))
+    }
+}
+
+fn foreign(folder: &Folder, entry: Entry, slice: usize, settings: &Settings) -> FileError {
+    let cause = format!("it is of a solve of another section than {}", settings.root.standard());
+    FileError::new(&folder.file(entry, slice), cause)
+}
+
+/// Checks that the folder's results are of this section, and of these settings.
+fn check_results(folder: &Folder, survey: &Survey, settings: &Settings) -> Result<(), FileError> {
+    let slices = settings.root.standard().descendants();
+    let check_sections = |entry, slice: usize, held: &[Section]| {
+        let is_own = slices.get(slice).is_some_and(|own| own == held);
+        if is_own { Ok(()) } else { Err(foreign(folder, entry, slice, settings)) }
+    };
+    for &slice in &survey.saved {
+        let file = SliceFile::open(&folder.file(Entry::Slice, slice))?;
+        check_sections(Entry::Slice, slice, file.sections())?;
+    }
+    for &slice in &survey.counted {
+        let counts = pentago_files::read_counts(&folder.file(Entry::Counts, slice))?;
+        let sections: Vec<_> = counts.iter().map(|count| count.0).collect();
+        check_sections(Entry::Counts, slice, &sections)?;
+        if !survey.is_solved(slice) {
+            continue;
+        }
+        let rows = pentago_files::read_samples(&folder.file(Entry::Samples, slice))?.len();
+        let samples = rows / sections.len().max(1);
+        let flag = if samples != settings.samples {
+            format!("--samples {samples}")
+        } else if settings.saves(slice) && !survey.saved.contains(&slice) {
+            format!("a --save below {slice}")
+        } else {
+            continue;
         };
-        match (lowest(&folder.list(Entry::Checkpoint)?), lowest(&saved)) {
-            (Some(slice), saved) if saved.is_none_or(|saved| slice <= saved) => {
-                let head = PartReader::open(&folder.part(slice, 0))?.head();
-                let is_own = (head.root, head.slice as usize) == (root.signature(), slice);
-                is_own
-                    .then_some(Self::Checkpoint(slice, head.parts))
-                    .ok_or_else(|| foreign(Entry::Checkpoint, slice))
-            }
-            (_, saved) => Ok(saved.map_or(Self::Afresh, Self::Saved)),
+        let cause = format!("slice {slice} was solved with {flag}: resume with the same");
+        return Err(FileError::new(folder.path(), cause));
+    }
+    Ok(())
+}
+
+/// Makes the index files agree with the slice files, from which they follow.
+pub(crate) fn mend_indexes(folder: &Folder) -> Result<(), FileError> {
+    let survey = Survey::of(folder)?;
+    for &slice in &survey.saved {
+        let file = SliceFile::open(&folder.file(Entry::Slice, slice))?;
+        let index = folder.file(Entry::Index, slice);
+        if !survey.indexed.contains(&slice) || !file.has_index(&index)? {
+            tracing::warn!(
+                "{} is missing or is not its slice file's, so it is written again",
+                index.display()
+            );
+            file.write_index(index)?;
         }
     }
+    // A job that was killed while it named a slice's files can leave the index alone.
+    for &slice in &survey.indexed {
+        let index = folder.file(Entry::Index, slice);
+        if !survey.saved.contains(&slice) && !survey.counted.contains(&slice) && index.is_file() {
+            std::fs::remove_file(&index).map_err(|error| FileError::new(&index, error))?;
+        }
+    }
+    Ok(())
 }

@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::Duration;
 
 use pentago_files::Level;
 use pentago_game::{Kernel, Section};
 use strum::{Display, EnumString, VariantNames};
+
+/// The stones of a full board.
+pub(crate) const FULL: usize = 36;
 
 /// How lines are dealt to ranks. Results do not depend on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, VariantNames)]
@@ -84,6 +87,8 @@ pub struct Settings {
     pub checkpoint_every: Duration,
     /// How long the solve may take. It writes a checkpoint in time, and stops.
     pub time_limit: Option<Duration>,
+    /// By how many seconds the time limit has moved since the solve began, as a batch system may do.
+    pub extension_seconds: Arc<AtomicI64>,
     /// Setting this, on any rank, stops the solve.
     pub interrupt: Arc<AtomicBool>,
     /// Whether each rank writes a trace.
@@ -116,6 +121,7 @@ impl Settings {
             resume: false,
             checkpoint_every: Duration::from_secs(600),
             time_limit: None,
+            extension_seconds: Arc::default(),
             interrupt: Arc::default(),
             trace: false,
             gather_limit: usize::MAX,
@@ -125,6 +131,12 @@ impl Settings {
 
     pub(crate) fn last_slice(&self) -> usize {
         self.stop_after.unwrap_or(0).max(self.root.stones())
+    }
+
+    /// Whether the slice's blocks stay in memory once they are finished: for the next slice, or else for the
+    /// checkpoint that ends a solve which stops early at a slice that is not saved.
+    pub(crate) fn keeps(&self, slice: usize) -> bool {
+        slice > self.last_slice() || (slice > self.root.stones() && !self.saves(slice))
     }
 
     pub(crate) fn saves(&self, slice: usize) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fabric_transport::{Collective, Config, Transport};
-use pentago_files::{Activity, Draft, Entry, Folder, Span};
+use pentago_files::{Activity, Entry, Folder, Span};
 
 use crate::block::MAX_BLOCK_BYTES;
 use crate::checkpoint::{self, Timer, Verdict};
@@ -15,7 +15,7 @@ use crate::post::Post;
 use crate::preflight::{self, Plan};
 use crate::results::Results;
 use crate::resume::Start;
-use crate::saving::Spool;
+use crate::saving::{Spool, Written};
 use crate::scribe::Scribe;
 use crate::share::Share;
 use crate::{Effort, Error, Progress, Settings, Stop, Summary, forecast, memory};
@@ -134,14 +134,20 @@ impl Solver<'_, '_> {
             above = self.one_slice(slice, above, &|part| (done + part * costs[slice]) / total)?;
             done += costs[slice];
             if slice == *plan.slices.start() {
+                if settings.keeps(slice) {
+                    self.checkpoint(&above, &mut timer)?;
+                }
                 break;
             }
             timer.solved(self.post.now() - start, costs[slice]);
             let next_bytes =
                 memory::offer_bytes(settings.codec, plan.sections[slice - 1].iter().copied())
                     / u64::from(self.post.ranks);
-            let own =
-                timer.verdict(self.post.now(), self.post.deadline, (costs[slice - 1], next_bytes));
+            let own = timer.verdict(
+                self.post.now(),
+                self.post.deadline(),
+                (costs[slice - 1], next_bytes),
+            );
             let verdict = self.post.collect(Collective::Max, &[own as u64])?[0];
             if verdict >= Verdict::Checkpoint as u64 {
                 self.checkpoint(&above, &mut timer)?;
@@ -163,6 +169,10 @@ impl Solver<'_, '_> {
         let (start, settings, sections) =
             (Instant::now(), self.settings, &self.plan.sections[slice]);
         let share = Share::new(self.partition(slice), self.post.rank);
+        // A checkpoint whose slice is computed again has lost its results, and would be in the way of the new one.
+        if self.post.rank == 0 {
+            self.folder.remove_checkpoint(slice)?;
+        }
         let spool = settings
             .saves(slice)
             .then(|| Spool::new(&self.folder, self.post.rank, sections))
@@ -178,12 +188,12 @@ impl Solver<'_, '_> {
         let saved = spool.map(|spool| {
             spool.complete(self.post, &self.folder, sections, settings.level, &findings.blobs)
         });
-        let (saved_bytes, drafts) = saved.transpose()?.unzip();
+        let (saved_bytes, written) = saved.transpose()?.unzip();
         if let Some(results) = Results::gather(self.post, sections, settings.samples, &findings)? {
             let folder = self.folder.clone();
             self.scribe.write(move || {
                 folder.check_lock()?;
-                drafts.flatten().into_iter().flatten().rev().try_for_each(Draft::finish)?;
+                written.flatten().map_or(Ok(()), Written::publish)?;
                 results.write(&folder)
             })?;
         }

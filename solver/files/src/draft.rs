@@ -1,18 +1,18 @@
 //! A file that takes its name only when it is whole.
 
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crate::FileError;
 
-/// `NAME.draft`, on its way to being `NAME`. Its creator removes it if it is dropped unpublished.
+/// `NAME.draft`, on its way to being `NAME`. It is removed if it is dropped unpublished.
 pub struct Draft {
     file: File,
     path: PathBuf,
     draft: PathBuf,
-    owned: bool,
+    is_published: bool,
 }
 
 pub(crate) const SUFFIX: &str = ".draft";
@@ -24,21 +24,12 @@ pub(crate) fn name(path: &Path) -> PathBuf {
 }
 
 impl Draft {
-    fn open(path: PathBuf, owned: bool) -> Result<Self, FileError> {
-        let draft = name(&path);
-        let file = File::options().write(true).create(owned).truncate(owned).open(&draft);
-        let file = file.map_err(|error| FileError::new(&draft, error))?;
-        Ok(Self { file, path, draft, owned })
-    }
-
     /// Starts the file that will be `path`.
     pub fn create(path: PathBuf) -> Result<Self, FileError> {
-        Self::open(path, true)
-    }
-
-    /// Opens the draft of `path` that another rank has created.
-    pub fn join(path: PathBuf) -> Result<Self, FileError> {
-        Self::open(path, false)
+        let draft = name(&path);
+        let file = File::options().read(true).write(true).create(true).truncate(true).open(&draft);
+        let file = file.map_err(|error| FileError::new(&draft, error))?;
+        Ok(Self { file, path, draft, is_published: false })
     }
 
     /// Writes a whole file in order, and finishes it.
@@ -62,28 +53,28 @@ impl Draft {
         self.named(self.file.write_all_at(bytes, offset))
     }
 
-    /// Copies the rest of `source` to `offset`.
-    pub fn copy(&self, offset: u64, mut source: &File) -> Result<(), FileError> {
-        let mut file = &self.file;
-        self.named(
-            file.seek(SeekFrom::Start(offset)).and_then(|_| io::copy(&mut source, &mut file)),
-        )
+    /// The open file, to read what has been written.
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
-    /// Waits until what was written is on disk, and gives the creator's draft its name.
+    /// Waits until what was written is on disk.
+    pub fn sync(&self) -> Result<(), FileError> {
+        self.named(self.file.sync_data())
+    }
+
+    /// Syncs the draft, and gives it its name.
     pub fn finish(mut self) -> Result<(), FileError> {
-        self.named(self.file.sync_data())?;
-        if self.owned {
-            self.named(fs::rename(&self.draft, &self.path))?;
-            self.owned = false;
-        }
+        self.sync()?;
+        self.named(fs::rename(&self.draft, &self.path))?;
+        self.is_published = true;
         Ok(())
     }
 }
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        if self.owned {
+        if !self.is_published {
             _ = fs::remove_file(&self.draft);
         }
     }

@@ -26,4 +26,9 @@ impl FileError {
     pub fn new(path: &Path, cause: impl Display) -> Self {
         Self { path: path.into(), cause: cause.to_string() }
     }
+
+    /// The same error, followed by what to do about it.
+    pub fn with_advice(self, advice: impl Display) -> Self {
+        Self { cause: format!("{}. {advice}", self.cause), ..self }
+    }
 }

@@ -159,15 +159,21 @@ impl Folder {
         named(&path, fs::rename(&draft, &path)).and_then(|()| sync(&self.path))
     }
 
+    /// Removes the checkpoint of this slice, if there is one.
+    pub fn remove_checkpoint(&self, slice: usize) -> Result<(), FileError> {
+        let path = self.file(Entry::Checkpoint, slice);
+        if !path.exists() {
+            return Ok(());
+        }
+        named(&self.path, File::open(&self.path).and_then(|folder| folder.sync_all()))?;
+        // Half of one must never stand under its name.
+        let draft = self.draft(Entry::Checkpoint, slice);
+        named(&path, fs::rename(&path, &draft).and_then(|()| fs::remove_dir_all(&draft)))
+    }
+
     /// Removes the checkpoints of higher slices than this, whose own results must be whole.
     pub fn remove_checkpoints_above(&self, slice: usize) -> Result<(), FileError> {
-        for old in self.list(Entry::Checkpoint)?.into_iter().filter(|&old| old > slice) {
-            let (draft, path) =
-                (self.draft(Entry::Checkpoint, old), self.file(Entry::Checkpoint, old));
-            named(&self.path, File::open(&self.path).and_then(|folder| folder.sync_all()))?;
-            // Half of one must never stand under its name.
-            named(&path, fs::rename(&path, &draft).and_then(|()| fs::remove_dir_all(&draft)))?;
-        }
-        Ok(())
+        let mut above = self.list(Entry::Checkpoint)?.into_iter().filter(|&old| old > slice);
+        above.try_for_each(|old| self.remove_checkpoint(old))
     }
 }

@@ -84,10 +84,15 @@ pub fn index_head(slice: usize) -> Vec<u8> {
     [&INDEX_MAGIC[..], &(slice as u32).to_le_bytes()].concat()
 }
 
-/// An index file's entries for `blobs`, and where they start if `blocks_before` precede them.
-pub fn index_entries(blocks_before: u64, blobs: &[Blob]) -> (u64, Vec<u8>) {
+/// Where the entry of a block starts in an index file, if so many blocks come before it.
+pub fn index_entry_offset(blocks_before: u64) -> u64 {
+    index_head(0).len() as u64 + 12 * blocks_before
+}
+
+/// An index file's entries for `blobs`.
+pub fn index_entries(blobs: &[Blob]) -> Vec<u8> {
     let entry = |blob: &Blob| {
         blob.offset.to_le_bytes().into_iter().chain((blob.stream_bytes as u32).to_le_bytes())
     };
-    (index_head(0).len() as u64 + 12 * blocks_before, blobs.iter().flat_map(entry).collect())
+    blobs.iter().flat_map(entry).collect()
 }

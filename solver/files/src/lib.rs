@@ -24,11 +24,14 @@ mod draft;
 mod error;
 mod filter;
 mod folder;
+mod index;
 mod layout;
 mod lock;
 mod lookup;
 mod npy;
 mod reader;
+mod shared;
+mod survey;
 mod trace;
 
 pub use checkpoint::{PartHead, PartReader, PartWriter};
@@ -38,9 +41,12 @@ pub use error::FileError;
 use error::open_file;
 pub use folder::{Entry, Folder};
 pub use layout::{
-    Blob, index_entries, index_head, section_header, section_header_offset, slice_head,
+    Blob, index_entries, index_entry_offset, index_head, section_header, section_header_offset,
+    slice_head,
 };
 pub use lookup::{Lookup, LookupError};
 pub use npy::{Sample, read_counts, read_samples, write_counts, write_samples};
 pub use reader::SliceFile;
+pub use shared::SharedDraft;
+pub use survey::Survey;
 pub use trace::{Activity, Span, Trace, TraceWriter};

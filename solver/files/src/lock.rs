@@ -26,6 +26,11 @@ pub(crate) struct Lock {
 
 /// Whether the file changes or goes within `patience`. Each reading opens it, which makes NFS ask its server.
 fn is_beating(path: &Path, before: &str, patience: Duration) -> bool {
+    let holder = before.lines().next().unwrap_or("another machine").escape_debug();
+    tracing::info!(
+        "{} was made on {holder}: waiting up to {patience:?} to see whether that solve is alive",
+        path.display()
+    );
     let start = Instant::now();
     while start.elapsed() < patience {
         std::thread::sleep(BEAT / 4);

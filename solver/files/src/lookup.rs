@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use pentago_game::{Board, Location, Node, Section};
 
-use crate::{Entry, FileError, Folder, SliceFile};
+use crate::{Blob, Entry, FileError, Folder, SliceFile};
 
 /// Why a board's value is not known.
 #[derive(Debug, thiserror::Error)]
@@ -37,18 +37,27 @@ pub enum LookupError {
 
 /// Blocks that are kept at most. All moves from one board need fewer.
 const KEPT_BLOCKS: usize = 64;
+/// Indexes that are kept at most: of a board's section, and of the four that its moves lead to.
+const KEPT_INDEXES: usize = 5;
 
-/// Reads only the blocks that it is asked about, and keeps the last few.
+/// Reads only the blocks that it is asked about and their sections' indexes, and keeps the last few. It never reads an
+/// index file.
 pub struct Lookup {
     folder: Folder,
     files: HashMap<usize, SliceFile>,
+    indexes: HashMap<Section, Vec<Blob>>,
     blocks: HashMap<(Section, usize), Vec<Node>>,
 }
 
 impl Lookup {
     /// The values in the folder of a solve, this program's or the original's.
     pub fn new(folder: &Path) -> Self {
-        Self { folder: Folder::join(folder), files: HashMap::new(), blocks: HashMap::new() }
+        Self {
+            folder: Folder::join(folder),
+            files: HashMap::new(),
+            indexes: HashMap::new(),
+            blocks: HashMap::new(),
+        }
     }
 
     /// The value for the mover with perfect play: 1 for a win, 0 for a tie and −1 for a loss.
@@ -104,11 +113,14 @@ impl Lookup {
         let position = file.sections().iter().position(|&held| held == section);
         let position = position.ok_or(LookupError::Section { file: path, section })?;
         let mut values = vec![Node::default(); extent.nodes()];
-        file.read_block(
-            position,
-            file.find(&self.folder.file(Entry::Index, slice), position, block)?,
-            &mut values,
-        )?;
+        if self.indexes.len() == KEPT_INDEXES && !self.indexes.contains_key(&section) {
+            self.indexes.clear();
+        }
+        let index = match self.indexes.entry(section) {
+            Occupied(kept) => kept.into_mut(),
+            Vacant(place) => place.insert(file.index(position)?),
+        };
+        file.read_block(position, index[block], &mut values)?;
         if self.blocks.len() == KEPT_BLOCKS {
             self.blocks.clear();
         }

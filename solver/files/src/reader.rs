@@ -9,8 +9,7 @@ use bytemuck::Pod;
 use pentago_game::{Node, Section};
 
 use crate::layout::{
-    SECTION_MAGIC, SLICE_MAGIC, SectionHeader, SliceHead, VERSION, index_entries,
-    section_header_offset,
+    SECTION_MAGIC, SLICE_MAGIC, SectionHeader, SliceHead, VERSION, section_header_offset,
 };
 use crate::{Blob, FileError, compression, filter};
 
@@ -138,31 +137,6 @@ impl SliceFile {
             self.check_blob(blob, block.nodes() * size_of::<Node>())?;
         }
         Ok(blobs)
-    }
-
-    /// Where one block lies, by an index file if there is one. That spares reading the section's whole index.
-    pub(crate) fn find(
-        &self,
-        index: &Path,
-        position: usize,
-        block: usize,
-    ) -> Result<Blob, FileError> {
-        if !index.exists() {
-            return Ok(self.index(position)?[block]);
-        }
-        let before: usize =
-            self.sections[..position].iter().map(|section| section.blocks().count()).sum();
-        let (mut entry, blocks) = ([0; 12], self.sections[position].blocks());
-        let read = crate::open_file(index)?
-            .0
-            .read_exact_at(&mut entry, index_entries((before + block) as u64, &[]).0);
-        read.map_err(|error| FileError::new(index, error))?;
-        let (offset, stream_bytes) = (
-            bytemuck::pod_read_unaligned(&entry[..8]),
-            bytemuck::pod_read_unaligned::<u32>(&entry[8..]).into(),
-        );
-        let plain_bytes = (blocks.extent(blocks.piece(block)).nodes() * size_of::<Node>()) as u64;
-        Ok(Blob { plain_bytes, stream_bytes, offset })
     }
 
     /// Fills `values` with a block of the section at `position`: black's wins, and white's.

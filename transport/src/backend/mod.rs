@@ -234,6 +234,15 @@ pub unsafe trait Backend: Send {
     /// Sleeps until a ring or the timeout. It may return early.
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault>;
 
+    /// An error that names no peer, such as that of an injected send. A dead peer is its likeliest cause, so the
+    /// protocol looks for one before it fails. It asks a few times in each `peer_timeout`.
+    fn unattributed_error(&mut self) -> Option<String> {
+        None
+    }
+
+    /// The protocol has found that this peer is lost.
+    fn note_lost(&mut self, _peer: u32) {}
+
     /// The time. The protocol reads no other clock, so that a simulation can have its own.
     #[inline]
     fn now(&self) -> Instant {

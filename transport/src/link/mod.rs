@@ -375,6 +375,14 @@ impl<B: Backend> Link<B> {
         self.backend.jiffy()
     }
 
+    pub(crate) fn unattributed_error(&mut self) -> Option<String> {
+        self.backend.unattributed_error()
+    }
+
+    pub(crate) fn note_lost(&mut self, peer: u32) {
+        self.backend.note_lost(peer);
+    }
+
     pub(crate) fn yield_now(&mut self) {
         self.backend.yield_now();
     }

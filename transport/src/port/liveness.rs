@@ -25,13 +25,15 @@ pub(super) struct Watch {
     pub(super) next_tick: Instant,
     /// Answers that `connect` is waiting for.
     greetings: usize,
+    /// An error of the fabric that names no peer. It is held until every contact has answered a ping.
+    held_error: Option<String>,
 }
 
 impl Watch {
     pub(super) fn new(timeout: Duration, now: Instant) -> Self {
         // Up to one tick passes before the first silent one begins.
         let tick = timeout / u32::from(TICKS + 1);
-        Self { tick, next_tick: now + tick, greetings: 0 }
+        Self { tick, next_tick: now + tick, greetings: 0, held_error: None }
     }
 }
 
@@ -75,9 +77,28 @@ impl<B: Backend> Port<B> {
         Ok(())
     }
 
+    /// Asks all contacts for a sign of life after an error that names no peer, and fails with it if all give one.
+    fn look_into_errors(&mut self) -> Result<(), Fault> {
+        let contacts = self.link.contacts().to_vec();
+        if let Some(cause) = &self.watch.held_error {
+            let all_are_alive = contacts.iter().all(|&peer| !self.peers.get(peer).pinged);
+            return if all_are_alive { Err(cause.clone().into()) } else { Ok(()) };
+        }
+        // Peers that have closed may hang up.
+        self.watch.held_error = self.link.unattributed_error().filter(|_| !self.closing.is_quiet());
+        for peer in
+            contacts.into_iter().filter(|_| self.watch.held_error.is_some()).collect::<Vec<_>>()
+        {
+            self.peers.get(peer).pinged = true;
+            self.tell(peer, Record::new(Kind::Ping))?;
+        }
+        Ok(())
+    }
+
     pub(super) fn tick(&mut self, now: Instant) -> Result<(), Fault> {
         self.watch.next_tick = now + self.watch.tick;
         self.repeat_cancels()?;
+        self.look_into_errors()?;
         let neighbours: ArrayVec<_, 33> = self.tree.neighbours().collect();
         let is_behind = self.link.has_unread() && !self.closing.is_quiet();
         for &peer in neighbours.iter().chain(self.link.contacts()) {
@@ -92,6 +113,7 @@ impl<B: Backend> Port<B> {
             }
             let state = self.peers.get(peer);
             let pending = state.refused || state.request_debt + state.offers + state.due > 0;
+            let pending = pending || (state.pinged && self.watch.held_error.is_some());
             let watched = peer != self.me && (pending || sending || neighbours.contains(&peer));
             if std::mem::take(&mut state.heard) || !watched {
                 state.silent_ticks = 0;

@@ -137,6 +137,7 @@ impl<B: Backend> Port<B> {
     #[cold]
     fn fail(&mut self, fault: Fault) -> Error {
         let Fault { peer, cause } = fault;
+        peer.inspect(|&peer| self.link.note_lost(peer));
         let error = match peer {
             Some(peer) => Error::PeerLost { peer: self.address(peer), cause },
             None => Error::Fabric(cause),

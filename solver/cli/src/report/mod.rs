@@ -8,9 +8,9 @@ mod timeline;
 
 use std::path::Path;
 
+use fabric_cli::output;
 use pentago_files::{Draft, Folder};
 
-use crate::display;
 use crate::exit::{Exit, Outcome};
 
 pub(crate) fn run(path: &Path) -> Outcome {
@@ -23,7 +23,7 @@ pub(crate) fn run(path: &Path) -> Outcome {
     Draft::write_whole(trace.clone(), |file| perfetto::write(&timeline, file))
         .map_err(Exit::failure)?;
     let words = findings.words(&timeline).join("\n");
-    display::result(&format!(
+    output::result(&format!(
         "{words}\n\nOpen {} in a browser, and {} in Perfetto.\n",
         page.display(),
         trace.display()

@@ -44,10 +44,10 @@ fn one_command_starts_goes_on_and_finds_the_solve_complete() {
     let command = format!("{SMALL} --save 33 --resume");
     let run = solve(&format!("{command} --stop-after 33")).again(&command).succeeded();
     has(&run.text, "resuming from slice 33");
-    let early = solve(&format!("{SMALL} --save -1 --stop-after 32 --checkpoint-every 0"));
+    let early = solve(&format!("{SMALL} --save -1 --stop-after 32"));
     has(
         &early.again(&format!("{SMALL} --save -1 --resume")).succeeded().text,
-        "resuming from slice 33",
+        "resuming from slice 32",
     );
     let run = run.again(&command).succeeded();
     has(&run.text, "is complete");

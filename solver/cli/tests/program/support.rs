@@ -16,6 +16,9 @@ pub(crate) const ROOT_RESULT: &str =
 pub(crate) const SMALL: &str = "90093333";
 pub(crate) const SMALL_RESULT: &str = "black wins 1,870,889, white wins 666,935, 284,576 are tied";
 
+pub(crate) const AS_ROOT: [(&str, &str); 2] =
+    [("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")];
+
 pub(crate) struct Run {
     pub(crate) code: Option<i32>,
     pub(crate) text: String,
@@ -31,7 +34,7 @@ pub(crate) fn pentago(
     let mut command = Command::new("timeout");
     command.args(["--kill-after=5", "120"]).args(launcher.split_whitespace());
     command.arg(env!("CARGO_BIN_EXE_pentago")).args(arguments);
-    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    command.envs(AS_ROOT);
     let output = command.current_dir(home).output().unwrap();
     (
         output.status.code(),
@@ -134,7 +137,7 @@ fn decode(path: &Path) -> Vec<Node> {
     }
     let index = [
         pentago_files::index_head(file.sections()[0].stones()),
-        pentago_files::index_entries(0, &blobs).1,
+        pentago_files::index_entries(&blobs),
     ];
     assert!(fs::read(path.with_extension("pentago.index")).unwrap() == index.concat());
     blobs.sort_by_key(|blob| blob.offset);
@@ -148,4 +151,13 @@ fn decode(path: &Path) -> Vec<Node> {
 
 pub(crate) fn has(text: &str, expected: &str) {
     assert!(text.contains(expected), "`{expected}` is missing from:\n{text}");
+}
+
+pub(crate) fn has_strace() -> bool {
+    let is_there = Command::new("strace").arg("-V").output().is_ok();
+    assert!(is_there || std::env::var_os("CI").is_none(), "CI needs strace");
+    if !is_there {
+        eprintln!("skipped without strace");
+    }
+    is_there
 }

@@ -1,0 +1,131 @@
+//! The starter's line to each rank that it has started.
+//!
+//! The starter is the process that was run with a number of ranks, and that runs copies of itself. It serves PMI to
+//! them, and so also learns who has joined the job and who has left it. Ranks on MPI get their addresses from `mpirun`,
+//! which does not say what became of them. They call the starter on a socket of its own, only to report in and out.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+use crate::pmi::{Client, word};
+use crate::{Job, Place};
+
+/// Holds the starter's process id, or under `mpirun` the path of its socket.
+pub(crate) const VARIABLE: &str = "FABRIC_STARTER";
+/// The name of the starter's key space, by which a rank knows that it talks to one.
+pub(crate) const SPACE: &str = "fabric-starter";
+
+/// How far a rank has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Started,
+    Joined,
+    /// It has said that it is done, for good or ill. Any error is its own to print.
+    Left,
+}
+
+/// What the starter knows of its job.
+pub(crate) struct Roll {
+    pub(crate) stages: Vec<Stage>,
+    /// The first rank that failed, or that hung up before it had left.
+    pub(crate) first_casualty: Option<u32>,
+    /// The ranks that wait in a barrier.
+    pub(crate) waiting: usize,
+    barriers: u64,
+    values: HashMap<String, String>,
+}
+
+/// The PMI server of one job.
+pub(crate) struct Server {
+    roll: Mutex<Roll>,
+    barrier_ended: Condvar,
+}
+
+impl Server {
+    pub(crate) fn new(ranks: u32) -> Self {
+        let roll = Roll {
+            stages: vec![Stage::Started; ranks as usize],
+            first_casualty: None,
+            waiting: 0,
+            barriers: 0,
+            values: HashMap::new(),
+        };
+        Self { roll: Mutex::new(roll), barrier_ended: Condvar::new() }
+    }
+
+    pub(crate) fn roll(&self) -> MutexGuard<'_, Roll> {
+        crate::lock(&self.roll)
+    }
+
+    fn barrier(&self, mut roll: MutexGuard<'_, Roll>) {
+        let number = roll.barriers;
+        roll.waiting += 1;
+        if roll.waiting == roll.stages.len() {
+            roll.waiting = 0;
+            roll.barriers += 1;
+            self.barrier_ended.notify_all();
+        }
+        let ended = self.barrier_ended.wait_while(roll, |roll| roll.barriers == number);
+        drop(ended.unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn answer(&self, rank: u32, line: &str) -> String {
+        let field = |key| word(line, key).unwrap_or_default();
+        let mut roll = self.roll();
+        match field("cmd") {
+            "init" => roll.stages[rank as usize] = Stage::Joined,
+            "get_my_kvsname" => return format!("rc=0 kvsname={SPACE}"),
+            "put" => _ = roll.values.insert(field("key").into(), field("value").into()),
+            "get" => {
+                let value = roll.values.get(field("key"));
+                return value.map_or("rc=-1".into(), |value| format!("rc=0 value={value}"));
+            }
+            "barrier_in" => self.barrier(roll),
+            "finalize" => roll.stages[rank as usize] = Stage::Left,
+            "failed" => {
+                roll.stages[rank as usize] = Stage::Left;
+                roll.first_casualty.get_or_insert(rank);
+            }
+            _ => {}
+        }
+        "rc=0".into()
+    }
+
+    /// Answers one rank, as far as [`Client`] asks, until it hangs up.
+    pub(crate) fn serve(&self, rank: u32, mut socket: BufReader<UnixStream>) {
+        let mut line = String::new();
+        while socket.read_line(&mut line).is_ok_and(|len| len > 0) {
+            let reply = self.answer(rank, &line) + "\n";
+            _ = socket.get_mut().write_all(reply.as_bytes());
+            line.clear();
+        }
+        let mut roll = self.roll();
+        if roll.stages[rank as usize] != Stage::Left {
+            roll.first_casualty.get_or_insert(rank);
+        }
+    }
+
+    /// Serves a rank that has called, and that first says which it is.
+    pub(crate) fn serve_caller(&self, socket: UnixStream) {
+        let mut socket = BufReader::new(socket);
+        let mut line = String::new();
+        let ranks = self.roll().stages.len();
+        if socket.read_line(&mut line).is_ok()
+            && let Ok(rank) = line.trim().parse::<u32>()
+            && (rank as usize) < ranks
+        {
+            self.serve(rank, socket);
+        }
+    }
+}
+
+/// Reports in to the starter that ran `mpirun` for this rank, if there is one. The job serves only to leave.
+pub fn report_to_starter(place: Place) -> Option<Job> {
+    let mut socket = UnixStream::connect(std::env::var_os(VARIABLE)?).ok()?;
+    socket.write_all(format!("{}\n", place.rank).as_bytes()).ok()?;
+    let job = Job::new(place, Client::new(socket, place.rank).ok()?);
+    crate::exit::remember(&job);
+    Some(job)
+}

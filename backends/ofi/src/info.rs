@@ -1,0 +1,108 @@
+//! The entries of `fi_getinfo`: one for each provider, adapter and address.
+
+use std::ptr::{null, null_mut};
+
+use fabric_transport::Config;
+use fabric_transport::backend::TagBits;
+use ofi_sys::*;
+
+use crate::quirks::{self, Quirks};
+use crate::status::text;
+
+/// The version of the interface that this code is written for.
+const API_VERSION: u32 = 1 << 16 | 15;
+
+/// One entry of `fi_getinfo`, or hints for it.
+pub(crate) struct Info(pub(crate) *mut fi_info);
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is from `fi_dupinfo` or `fi_getinfo`, or null.
+        unsafe { fi_freeinfo(self.0) };
+    }
+}
+
+impl Info {
+    /// Every entry that can carry the protocol in a job of `ranks`, and has `caps` besides.
+    pub(crate) fn all(config: &Config, ranks: u32, caps: u64) -> Vec<Self> {
+        quirks::set_defaults(config, ranks);
+        let largest_bytes = config.delivery_bytes.max(config.request_bytes);
+        // SAFETY: `fi_allocinfo` makes every attribute, and the list is walked only to its null end.
+        unsafe {
+            let hints = Self(fi_allocinfo());
+            let Some(wanted) = hints.0.as_mut() else { return Vec::new() };
+            wanted.caps = u64::from(FI_MSG | FI_TAGGED) | caps;
+            // Only the mode and registration bits that the code honours.
+            wanted.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*wanted.domain_attr).mr_mode =
+                (FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR)
+                    as i32;
+            (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
+            (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;
+            (*wanted.ep_attr).type_ = FI_EP_RDM;
+            let mut list = Self(null_mut());
+            fabric_launch::keeping_signal_handlers(|| {
+                fi_getinfo(API_VERSION, null(), null(), 0, hints.0, &mut list.0)
+            });
+            let all = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
+            let usable = all.filter(|entry| {
+                let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *entry.ep_attr;
+                // Leading zeros are tag bits that the provider keeps for itself.
+                max_msg_size >= largest_bytes
+                    && (mem_tag_format == 0 || mem_tag_format >> TagBits::BITS > 0)
+            });
+            usable.map(|entry| Self(fi_dupinfo(entry))).filter(|copy| !copy.0.is_null()).collect()
+        }
+    }
+
+    pub(crate) fn duplicate(&self) -> Self {
+        // SAFETY: it is an entry.
+        let copy = Self(unsafe { fi_dupinfo(self.0) });
+        assert!(!copy.0.is_null(), "there is no memory for an fi_info");
+        copy
+    }
+
+    /// Such as `shm`, or `verbs;ofi_rxm`.
+    pub(crate) fn provider(&self) -> String {
+        // SAFETY: an entry has all its attributes.
+        unsafe { text((*(*self.0).fabric_attr).prov_name) }
+    }
+
+    /// The adapter or interface.
+    pub(crate) fn domain(&self) -> String {
+        // SAFETY: an entry has all its attributes.
+        unsafe { text((*(*self.0).domain_attr).name) }
+    }
+
+    /// Such as `shm`, or `verbs;ofi_rxm on mlx5_0`.
+    pub(crate) fn name(&self) -> String {
+        let provider = self.provider();
+        let domain = self.domain();
+        if domain == provider { domain } else { format!("{provider} on {domain}") }
+    }
+
+    /// Whether this is the provider's whole name, or that of its lowest layer.
+    pub(crate) fn is(&self, name: &str) -> bool {
+        let provider = self.provider();
+        provider.eq_ignore_ascii_case(name) || provider.split(';').next() == Some(name)
+    }
+
+    pub(crate) fn quirks(&self) -> Quirks {
+        // SAFETY: this has no preconditions.
+        Quirks::of(&self.provider(), unsafe { fi_version() } >> 16)
+    }
+
+    /// Whether the adapter is on a NUMA node of this process, as far as the provider tells where it is.
+    pub(crate) fn is_near(&self) -> bool {
+        // SAFETY: an entry's `nic` and its attributes are null or valid, and the type tells the union's member.
+        let pci = unsafe {
+            let bus = (*self.0).nic.as_ref().and_then(|nic| nic.bus_attr.as_ref());
+            bus.filter(|bus| bus.bus_type == FI_BUS_PCI).map(|bus| bus.attr.pci)
+        };
+        pci.is_some_and(|fi_pci_attr { domain_id, bus_id, device_id, function_id }| {
+            fabric_launch::is_near(&format!(
+                "{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}"
+            ))
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! What is known of each provider's ways, in one place. No other file asks which provider it has.
+
+use fabric_launch::set_default;
+use fabric_transport::Config;
+use fabric_transport::backend::forced;
+
+/// Providers for RDMA networks, the most specific first. `verbs` also drives Omni-Path and EFA nodes'
+/// other adapters, badly.
+pub(crate) const RDMA: [&str; 6] = ["cxi", "efa", "opx", "psm2", "verbs", "psm3"];
+/// In 1.17 and 1.18 the fast TCP provider is `net`. Later it is `tcp` again.
+pub(crate) const TCP: [&str; 2] = ["net", "tcp"];
+
+/// How a provider departs from the manual, or from what a port would assume.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Quirks {
+    /// It works through segments in `/dev/shm`, guarded by spin locks, and reaches only so many ports of one node.
+    pub(crate) shared_memory_ports: Option<u32>,
+    /// The most packets that may arrive with no receive posted.
+    pub(crate) most_unexpected: Option<usize>,
+    /// The fewest entries that the completion queue may have.
+    pub(crate) least_completions: usize,
+    /// A receive's mask is not applied to messages that arrived before it.
+    pub(crate) mismatches_unexpected: bool,
+    /// `FI_OPT_MIN_MULTI_RECV` must be set after `fi_enable`, where others need it before.
+    pub(crate) sets_multi_recv_late: bool,
+    /// Its descriptor is signalled only while the queue is being polled, so sleeping on it is no use.
+    pub(crate) never_wakes: bool,
+    /// It aborts on an error that belongs to no operation, unless an event queue is bound.
+    pub(crate) needs_event_queue: bool,
+    /// Closing an endpoint that has lost a peer can corrupt the heap or hang.
+    pub(crate) must_leak_after_failure: bool,
+    /// The variables that size what `fi_enable` allocates.
+    pub(crate) sizing_variables: &'static [&'static str],
+}
+
+impl Quirks {
+    /// Those of a provider such as `verbs;ofi_rxm`, which has the quirks of both its layers.
+    pub(crate) fn of(provider: &str, major_version: u32) -> Self {
+        // Tests give any provider the quirks of one that needs hardware.
+        let pretended = ["cxi", "efa"].into_iter().filter(|name| forced(&format!("as-{name}")));
+        let mut quirks = Self::default();
+        for layer in provider.split(';').chain(pretended) {
+            match layer {
+                "shm" if major_version < 2 => {
+                    // It crashes past the end of a fixed pool, which leaves each of 64 ports the least window.
+                    quirks.most_unexpected = Some(1024);
+                    quirks.shared_memory_ports = Some(64);
+                    quirks.mismatches_unexpected = true;
+                    quirks.sets_multi_recv_late = true;
+                }
+                "shm" => quirks.shared_memory_ports = Some(256),
+                "ofi_rxm" => {
+                    // Each holds a buffer of 16 KiB, however short it is.
+                    quirks.most_unexpected = Some(2048);
+                    quirks.must_leak_after_failure = true;
+                    quirks.sizing_variables =
+                        &["FI_UNIVERSE_SIZE", "FI_OFI_RXM_MSG_TX_SIZE", "FI_OFI_RXM_MSG_RX_SIZE"];
+                }
+                "cxi" => {
+                    // Each takes events of the hardware's queue, which is as long as the completion queue.
+                    quirks.most_unexpected = Some(16_384);
+                    // A size of ours overrides the variable with which sites cure an overflow.
+                    let of_site = std::env::var("FI_CXI_DEFAULT_CQ_SIZE").ok();
+                    let of_site = of_site.and_then(|size| size.trim().parse().ok());
+                    quirks.least_completions = of_site.unwrap_or(0).max(131_072);
+                }
+                "efa" => quirks.needs_event_queue = true,
+                "psm2" | "psm3" => quirks.never_wakes = true,
+                _ => {}
+            }
+        }
+        quirks
+    }
+}
+
+/// Gives defaults to the variables that providers read, for a job of so many ranks. libfabric reads some of them only
+/// once, so this comes before the first `fi_getinfo`.
+pub(crate) fn set_defaults(config: &Config, ranks: u32) {
+    // rxm opens a queue of 256 entries for each of these, and its default of 1,024 is too long for some adapters.
+    // The floor serves a process that opens a small job after it has only listed the providers.
+    set_default("FI_UNIVERSE_SIZE", &ranks.saturating_mul(config.ports).max(64).to_string());
+    // Otherwise each connection pins 2 MiB, and rxm reposts those buffers on a connection that it has just freed.
+    set_default("FI_OFI_RXM_USE_SRX", "1");
+    // A first send waits for its peer, and aborts when this runs out. The watchdog must come first, to name the peer.
+    let seconds = (2 * config.peer_timeout.as_secs() + 10).to_string();
+    set_default("FI_PSM2_CONN_TIMEOUT", &seconds);
+    set_default("FI_PSM3_CONN_TIMEOUT", &seconds);
+    // Addresses are never looked up by name, and that server would listen on every interface.
+    set_default("FI_PSM2_NAME_SERVER", "0");
+    set_default("FI_PSM3_NAME_SERVER", "0");
+    // cxi ignores descriptors and searches this cache, so a pool that does not fit is mapped for each transfer.
+    if fabric_launch::has_slingshot() || forced("as-cxi") {
+        set_default("FI_MR_CACHE_MAX_SIZE", "-1");
+    }
+}

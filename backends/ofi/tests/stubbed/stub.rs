@@ -1,0 +1,210 @@
+//! A layer between the back end and a real provider, which makes that provider misbehave as others do.
+//!
+//! This program's `fi_fabric` takes the place of libfabric's. Every other object is made through a table of calls in
+//! its parent, so each table is copied on the way down, with one of its calls replaced.
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use ofi_sys::*;
+
+/// `fi_cq_read` never returns.
+pub(crate) static READ_HANGS: AtomicBool = AtomicBool::new(false);
+/// `fi_close` of an endpoint never returns.
+pub(crate) static CLOSE_HANGS: AtomicBool = AtomicBool::new(false);
+/// `fi_av_open` refuses `FI_AV_UNSPEC`.
+pub(crate) static NEEDS_AV_TYPE: AtomicBool = AtomicBool::new(false);
+/// `fi_enable` fails.
+pub(crate) static ENABLE_FAILS: AtomicBool = AtomicBool::new(false);
+/// The completion queue holds an error with no context.
+pub(crate) static INJECT_FAILS: AtomicBool = AtomicBool::new(false);
+/// The event queue holds an error.
+pub(crate) static ENDPOINT_FAILS: AtomicBool = AtomicBool::new(false);
+/// The size that the completion queue was asked to have.
+pub(crate) static QUEUE_SIZE: AtomicUsize = AtomicUsize::new(0);
+
+static FABRIC: OnceLock<fi_ops_fabric> = OnceLock::new();
+static DOMAIN: OnceLock<fi_ops_domain> = OnceLock::new();
+static QUEUE: OnceLock<fi_ops_cq> = OnceLock::new();
+static ENDPOINT: OnceLock<fi_ops> = OnceLock::new();
+
+const INVALID: c_int = -(FI_EINVAL as c_int);
+
+/// Keeps the provider's table in `original`, and points `table` at a copy that `change` has changed.
+///
+/// # Safety
+/// `table` points at a valid table.
+unsafe fn patch<T: Copy>(table: &mut *mut T, original: &OnceLock<T>, change: impl FnOnce(&mut T)) {
+    // SAFETY: the caller's duty.
+    let copy = Box::leak(Box::new(*original.get_or_init(|| unsafe { **table })));
+    change(copy);
+    *table = copy;
+}
+
+fn hang_if(flag: &AtomicBool) {
+    while flag.load(Relaxed) {
+        std::thread::park();
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn fi_fabric(
+    wanted: *mut fi_fabric_attr,
+    made: *mut *mut fid_fabric,
+    context: *mut c_void,
+) -> c_int {
+    type Real =
+        unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
+    // A layered provider calls this again, for the provider below it.
+    static IS_INSIDE: AtomicBool = AtomicBool::new(false);
+    // SAFETY: here and below, libfabric's own call gets the arguments as they came, and what it made is patched.
+    unsafe {
+        let real: Real = std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"fi_fabric".as_ptr()));
+        if IS_INSIDE.swap(true, Relaxed) {
+            return real(wanted, made, context);
+        }
+        assert_eq!(real(wanted, made, context), 0);
+        IS_INSIDE.store(false, Relaxed);
+        patch(&mut (**made).ops, &FABRIC, |calls| {
+            calls.domain = Some(open_domain);
+            calls.eq_open = Some(open_events);
+        });
+    }
+    0
+}
+
+unsafe extern "C" fn open_domain(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    made: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: as in `fi_fabric`.
+    unsafe {
+        assert_eq!(FABRIC.wait().domain.unwrap()(fabric, info, made, context), 0);
+        patch(&mut (**made).ops, &DOMAIN, |calls| {
+            calls.av_open = Some(open_addresses);
+            calls.cq_open = Some(open_queue);
+            calls.endpoint = Some(open_endpoint);
+        });
+    }
+    0
+}
+
+unsafe extern "C" fn open_events(
+    fabric: *mut fid_fabric,
+    wanted: *mut fi_eq_attr,
+    made: *mut *mut fid_eq,
+    context: *mut c_void,
+) -> c_int {
+    unsafe extern "C" fn read_error(_: *mut fid_eq, entry: *mut fi_eq_err_entry, _: u64) -> isize {
+        if !ENDPOINT_FAILS.swap(false, Relaxed) {
+            return -(FI_EAGAIN as isize);
+        }
+        // SAFETY: the caller gives room for an entry.
+        unsafe { (*entry).err = FI_ENOMEM as c_int };
+        size_of::<fi_eq_err_entry>() as isize
+    }
+    static EVENTS: OnceLock<fi_ops_eq> = OnceLock::new();
+    // SAFETY: as in `fi_fabric`.
+    unsafe {
+        assert_eq!(FABRIC.wait().eq_open.unwrap()(fabric, wanted, made, context), 0);
+        patch(&mut (**made).ops, &EVENTS, |calls| calls.readerr = Some(read_error));
+    }
+    0
+}
+
+unsafe extern "C" fn open_addresses(
+    domain: *mut fid_domain,
+    wanted: *mut fi_av_attr,
+    made: *mut *mut fid_av,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: as in `fi_fabric`.
+    unsafe {
+        if NEEDS_AV_TYPE.load(Relaxed) && (*wanted).type_ == FI_AV_UNSPEC {
+            return INVALID;
+        }
+        DOMAIN.wait().av_open.unwrap()(domain, wanted, made, context)
+    }
+}
+
+unsafe extern "C" fn open_queue(
+    domain: *mut fid_domain,
+    wanted: *mut fi_cq_attr,
+    made: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    unsafe extern "C" fn read(queue: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
+        hang_if(&READ_HANGS);
+        if INJECT_FAILS.load(Relaxed) {
+            return -(FI_EAVAIL as isize);
+        }
+        // SAFETY: as in `fi_fabric`.
+        unsafe { QUEUE.wait().read.unwrap()(queue, entries, count) }
+    }
+    unsafe extern "C" fn read_error(
+        queue: *mut fid_cq,
+        entry: *mut fi_cq_err_entry,
+        flags: u64,
+    ) -> isize {
+        // SAFETY: as in `fi_fabric`.
+        unsafe {
+            if !INJECT_FAILS.swap(false, Relaxed) {
+                return QUEUE.wait().readerr.unwrap()(queue, entry, flags);
+            }
+            (*entry).err = FI_EIO as c_int;
+        }
+        1
+    }
+    // SAFETY: as in `fi_fabric`.
+    unsafe {
+        QUEUE_SIZE.store((*wanted).size, Relaxed);
+        let code = DOMAIN.wait().cq_open.unwrap()(domain, wanted, made, context);
+        if code == 0 {
+            patch(&mut (**made).ops, &QUEUE, |calls| {
+                calls.read = Some(read);
+                calls.readerr = Some(read_error);
+            });
+        }
+        code
+    }
+}
+
+unsafe extern "C" fn open_endpoint(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    made: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
+        hang_if(&CLOSE_HANGS);
+        // SAFETY: as in `fi_fabric`.
+        unsafe { ENDPOINT.wait().close.unwrap()(endpoint) }
+    }
+    unsafe extern "C" fn control(
+        endpoint: *mut fid,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> c_int {
+        if ENABLE_FAILS.load(Relaxed) && command == FI_ENABLE as c_int {
+            return INVALID;
+        }
+        // SAFETY: as in `fi_fabric`.
+        unsafe { ENDPOINT.wait().control.unwrap()(endpoint, command, argument) }
+    }
+    // SAFETY: as in `fi_fabric`.
+    unsafe {
+        assert_eq!(DOMAIN.wait().endpoint.unwrap()(domain, info, made, context), 0);
+        // A provider may open connected endpoints for itself.
+        if (*(*info).ep_attr).type_ != FI_EP_RDM {
+            return 0;
+        }
+        patch(&mut (**made).fid.ops, &ENDPOINT, |calls| {
+            calls.close = Some(close);
+            calls.control = Some(control);
+        });
+    }
+    0
+}

@@ -1,0 +1,189 @@
+//! Starting and ending jobs. Each test runs this program again as one of [`programs`], under `timeout`.
+
+mod programs;
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use fabric_backends::Backend;
+use libtest_mimic::{Arguments, Trial};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// `prefix` is variables and then any wrapper, as `env` takes them.
+fn start(prefix: &str, program: &str) -> Child {
+    let mut command = Command::new("timeout");
+    command.args(["--foreground", "--kill-after=5", "90", "env"]).args(prefix.split_whitespace());
+    command.arg(std::env::current_exe().unwrap()).args(["--program", program]);
+    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.process_group(0).spawn().unwrap()
+}
+
+/// Checks the exit code, where `None` is death by a signal, and that the text is printed. Returns all that was.
+#[track_caller]
+fn ends(child: Child, code: Option<i32>, expected: &str) -> String {
+    let output = child.wait_with_output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.code() == code && text.contains(expected), "{}:\n{text}", output.status);
+    text
+}
+
+fn a_batch_script_or_an_interactive_step_can_start_ranks(job: &str) {
+    for slurm in ["SLURM_PROCID=0", "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_JOB_ID=7"] {
+        ends(start(&format!("{job} {slurm}"), "count"), Some(0), "3 ranks have met");
+    }
+}
+
+fn a_rank_that_dies_exits_or_never_joins_is_named(job: &str) {
+    ends(start(job, "killed"), Some(1), "rank 1 was ended by signal: 9");
+    ends(start(job, "exits"), Some(3), "rank 1 exited before the job was done");
+    ends(start(job, "absent"), Some(1), "rank 1 has exited without joining");
+}
+
+fn rank_0_reads_the_standard_input(job: &str) {
+    let mut child = start(job, "reads");
+    child.stdin.take().unwrap().write_all(b"hello\n").unwrap();
+    assert!(
+        ends(child, Some(0), "rank 0 has read Some(\"hello\")").contains("rank 1 has read None")
+    );
+}
+
+fn a_second_job_at_once_is_refused(job: &str) {
+    ends(start(job, "twice"), Some(0), "another thread of this process is running a job");
+}
+
+fn the_child_of_a_rank_is_no_rank(job: &str) {
+    let of_child =
+        if job.contains("=mpi") { "MPI would take it for that rank" } else { "2 ranks have met" };
+    assert!(ends(start(job, "parent"), Some(0), of_child).contains("3 ranks have met"));
+}
+
+fn a_signal_that_the_program_handles_harms_nothing(job: &str) {
+    ends(start(job, "handles-sigterm"), Some(0), "3 ranks have met");
+}
+
+fn ctrl_z_stops_every_rank_until_the_job_is_continued(job: &str) {
+    let mut child = start(job, "waits");
+    let ranks: Vec<_> = BufReader::new(child.stdout.as_mut().unwrap())
+        .lines()
+        .take(3)
+        .map(Result::unwrap)
+        .collect();
+    let is_stopped = |pid: &String| {
+        std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT")
+    };
+    let group = Pid::from_raw(-(child.id() as i32));
+    for (signal, stops) in [(Signal::SIGTSTP, true), (Signal::SIGCONT, false)] {
+        kill(group, signal).unwrap();
+        let start = Instant::now();
+        while ranks.iter().any(|pid| is_stopped(pid) != stops) {
+            assert!(
+                start.elapsed() < Duration::from_secs(30),
+                "{signal} has not reached every rank"
+            );
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    kill(Pid::from_raw(ranks[0].parse().unwrap()), Signal::SIGKILL).unwrap();
+    ends(child, Some(1), "was ended by signal: 9");
+}
+
+/// Starts each rank apart, so that no launcher ends the others when one dies.
+fn apart(job: &str, ranks: u32, program: &str) -> (Vec<Child>, tempfile::TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let shared = format!(
+        "{job} FABRIC_JOB_DIR={} FABRIC_RANKS={ranks} FABRIC_RANKS_ON_NODE={ranks}",
+        folder.path().display()
+    );
+    let rank = |rank| start(&format!("{shared} FABRIC_RANK={rank}"), program);
+    ((0..ranks).map(rank).collect(), folder)
+}
+
+fn the_survivors_of_a_killed_rank_name_it(job: &str) {
+    let (mut ranks, _folder) = apart(job, 3, "dies-streaming");
+    ends(ranks.pop().unwrap(), None, "");
+    ranks.into_iter().for_each(|rank| _ = ends(rank, Some(1), "rank 2 is lost"));
+}
+
+fn a_port_that_has_lost_its_peer_leaves_no_descriptor(job: &str) {
+    let (mut ranks, _folder) = apart(job, 2, "descriptors");
+    ends(ranks.pop().unwrap(), None, "");
+    let text = ends(ranks.pop().unwrap(), Some(1), "rank 1 is lost");
+    assert!(text.contains("\n0 descriptors stay"), "{text}");
+}
+
+fn a_stack_overflow_has_rusts_own_message(job: &str) {
+    ends(start(job, "overflows"), None, "has overflowed its stack");
+}
+
+fn a_filter_on_process_vm_readv_is_met_in_silence(job: &str) {
+    let filter = "strace -f -o /dev/null --seccomp-bpf -e trace=process_vm_readv -e inject=process_vm_readv:error=EPERM";
+    assert_eq!(ends(start(&format!("{job} {filter}"), "streams"), Some(0), ""), "");
+}
+
+fn an_open_mpi_that_mishandles_serialized_on_ucx_is_asked_for_multiple(job: &str) {
+    let library = Backend::Mpi.library().unwrap();
+    let is_affected = library.starts_with("Open MPI v4.1.4");
+    let ucx =
+        "FABRIC_PROVIDER=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any UCX_TLS=sm,self";
+    ends(start(job, "thread-level"), Some(0), "Serialized");
+    if is_affected {
+        ends(start(&format!("{job} {ucx}"), "thread-level"), Some(0), "Multiple");
+    } else {
+        eprintln!("skipped the rest, which is known only of Open MPI 4.1.4");
+    }
+}
+
+fn main() {
+    if let [_, flag, name] = &std::env::args().collect::<Vec<_>>()[..]
+        && flag == "--program"
+    {
+        return programs::run_named(name).unwrap_or_else(|error| {
+            _ = std::io::stderr().write_all(format!("{error}\n").as_bytes());
+            std::process::exit(1)
+        });
+    }
+
+    let mut trials = Vec::new();
+    macro_rules! test {
+        ($backend:expr, $more:expr; $($test:ident),*) => {$({
+            let backend = $backend;
+            let job = format!("FABRIC_BACKEND={backend} FABRIC_RANKS=3 {}", $more);
+            let name = format!("{backend}::{} {}", stringify!($test), $more);
+            let trial = Trial::test(name.trim(), move || Ok($test(&job)));
+            trials.push(trial.with_ignored_flag(!Backend::compiled().any(|compiled| compiled == backend)));
+        })*};
+    }
+    test!(Backend::Local, ""; a_stack_overflow_has_rusts_own_message);
+    for backend in [Backend::Mpi, Backend::Ofi, Backend::Ucx] {
+        test!(backend, "";
+            a_batch_script_or_an_interactive_step_can_start_ranks,
+            a_rank_that_dies_exits_or_never_joins_is_named,
+            rank_0_reads_the_standard_input,
+            a_second_job_at_once_is_refused,
+            the_child_of_a_rank_is_no_rank,
+            a_signal_that_the_program_handles_harms_nothing,
+            ctrl_z_stops_every_rank_until_the_job_is_continued
+        );
+    }
+    for backend in [Backend::Ofi, Backend::Ucx] {
+        for provider in ["FABRIC_PROVIDER=shm", "FABRIC_PROVIDER=tcp"] {
+            test!(backend, provider;
+                the_survivors_of_a_killed_rank_name_it,
+                a_port_that_has_lost_its_peer_leaves_no_descriptor
+            );
+        }
+    }
+    for rxm in ["FABRIC_PROVIDER=tcp;ofi_rxm", "FABRIC_PROVIDER=tcp;ofi_rxm FI_OFI_RXM_USE_SRX=0"] {
+        test!(Backend::Ofi, rxm; the_survivors_of_a_killed_rank_name_it);
+    }
+    test!(Backend::Mpi, "";
+        a_filter_on_process_vm_readv_is_met_in_silence,
+        an_open_mpi_that_mishandles_serialized_on_ucx_is_asked_for_multiple
+    );
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
