@@ -52,6 +52,8 @@ impl Folder {
                 ));
             }
             std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(1), LONGEST_NAP));
+            // NFS remembers for up to a minute that a name was missing, unless its folder is opened again.
+            _ = fs::File::open(&self.path);
         }
         Ok(())
     }

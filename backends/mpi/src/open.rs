@@ -94,7 +94,9 @@ impl World {
             );
         }
         // Under another MPI's launcher, every process silently becomes a job of its own.
-        if launched.is_some_and(|place| place.rank != rank || place.ranks > ranks) {
+        if launched
+            .is_some_and(|place| place.rank != rank || place.ranks.max(place.ranks_on_node) > ranks)
+        {
             return Err(Error::Config(format!(
                 "{} cannot join this launcher's job: use the launcher of that MPI",
                 library()

@@ -23,7 +23,7 @@ pub(crate) struct Quirks {
     pub(crate) mismatches_unexpected: bool,
     /// `FI_OPT_MIN_MULTI_RECV` must be set after `fi_enable`, where others need it before.
     pub(crate) sets_multi_recv_late: bool,
-    /// Its descriptor is signalled only while the queue is being polled, so sleeping on it is no use.
+    /// It moves, or signals its descriptor, only while the queue is being polled. So sleeping on that is no use.
     pub(crate) never_wakes: bool,
     /// It aborts on an error that belongs to no operation, unless an event queue is bound.
     pub(crate) needs_event_queue: bool,
@@ -65,6 +65,8 @@ impl Quirks {
                     quirks.least_completions = of_site.unwrap_or(0).max(131_072);
                 }
                 "efa" => quirks.needs_event_queue = true,
+                // It sends a lost datagram again only while it is polled.
+                "ofi_rxd" => quirks.never_wakes = true,
                 "psm2" | "psm3" => quirks.never_wakes = true,
                 _ => {}
             }

@@ -70,9 +70,9 @@ const CASES: [Case; 8] = [
         name: "an_error_with_no_context_is_blamed_on_the_rank_that_is_lost",
         ranks: 3,
         body: |port, rank| match rank {
- 1 => port.wait().map(drop),
- _ => wait_after(port, rank, &stub::INJECT_FAILS, 2),
-},
+            1 => port.wait().map(drop),
+            _ => wait_after(port, rank, &stub::INJECT_FAILS, 2),
+        },
         printed: &["rank 2 is lost"],
         ..PLAIN
     },
