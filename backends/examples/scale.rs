@@ -1,7 +1,9 @@
 //! Measures how memory a rank and the time to end a phase grow with the job, in a calm simulation:
 //! `cargo run --release --example scale -- 16384`.
 
-use fabric_backends::{Blocking, Config, Delivery, Error, Simulation, Transport, ignore, simulate};
+use fabric_backends::{
+    AnyPort, Blocking, Config, Delivery, Error, Event, Simulation, Transport, simulate,
+};
 
 const PHASES: u32 = 4;
 const PEERS: u32 = 4;
@@ -12,6 +14,10 @@ fn resident_kib() -> f64 {
         .split_once("VmHWM:")
         .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
     kib.unwrap_or(f64::NAN)
+}
+
+fn discard(_: &mut AnyPort, _: Event) -> Result<(), Error> {
+    Ok(())
 }
 
 fn main() -> Result<(), Error> {
@@ -27,10 +33,10 @@ fn main() -> Result<(), Error> {
                 port.deliver_with(
                     (me + step * step * 1009) % ranks,
                     Delivery::new([0; 8]),
-                    ignore,
+                    discard,
                 )?;
             }
-            port.finish_with(ignore)?;
+            port.finish_with(discard)?;
         }
         Ok::<_, Error>(((port.now() - start) / PHASES, port.counters()))
     })?;

@@ -3,10 +3,10 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use fabric_transport::backend::{Backend, Port, Sealed};
+use fabric_transport::backend::{Awaited, Backend, Port, Sealed, Threaded};
 use fabric_transport::{
-    Address, Collective, Config, Counters, Delivery, Error, Event, Info, Payload, Pool, Request,
-    RequestId, Responder, SendError, Transport, Waker,
+    Address, Channel, Collective, Config, Counters, Delivery, Error, Event, Info, Payload, Pool,
+    Request, RequestId, Responder, SendError, Transport, Waker,
 };
 
 pub(crate) enum Inner {
@@ -18,11 +18,13 @@ pub(crate) enum Inner {
     Ofi(Box<Port<fabric_ofi::Endpoint>>),
     #[cfg(feature = "ucx")]
     Ucx(Box<Port<fabric_ucx::Endpoint>>),
+    /// A port with a progress thread. Its lock costs more than the indirect call.
+    Threaded(Box<dyn Transport>),
 }
 
 /// A [`Transport`] on any back end. Each call costs one predictable branch, and below that the
 /// protocol is compiled for each back end.
-pub struct AnyPort(pub(crate) Inner);
+pub struct AnyPort(Inner);
 
 macro_rules! dispatch {
     ($inner:expr, $port:ident => $call:expr) => {
@@ -35,6 +37,7 @@ macro_rules! dispatch {
             Inner::Ofi($port) => $call,
             #[cfg(feature = "ucx")]
             Inner::Ucx($port) => $call,
+            Inner::Threaded($port) => $call,
         }
     };
 }
@@ -49,16 +52,31 @@ macro_rules! forward {
 }
 
 impl AnyPort {
+    /// Lets `duration` pass on the port's clock without polling, as a computation does. In a simulation this is how a
+    /// rank takes its time. Elsewhere the thread sleeps.
+    pub fn sleep(&mut self, duration: Duration) {
+        match &mut self.0 {
+            Inner::Sim(port) => port.sleep(duration),
+            _ => std::thread::sleep(duration),
+        }
+    }
+
     /// Runs the protocol over each endpoint.
-    pub(crate) fn over<B: Backend>(
+    pub(crate) fn over<B: Backend + 'static>(
         endpoints: Vec<B>,
         config: &Config,
         wrap: fn(Box<Port<B>>) -> Inner,
     ) -> Result<Vec<Self>, Error> {
-        endpoints
-            .into_iter()
-            .map(|endpoint| Ok(Self(wrap(Port::new(endpoint, config)?.into()))))
-            .collect()
+        let open = |endpoint| {
+            let port = Port::new(endpoint, config)?;
+            // A port that is alone keeps no peer waiting, and a simulated one makes its progress in `sleep`.
+            let is_alone = port.info().everyone().nth(1).is_none();
+            if config.progress_thread && !is_alone && port.info().backend != "sim" {
+                return Ok(Self(Inner::Threaded(Box::new(Threaded::new(port)?))));
+            }
+            Ok(Self(wrap(Box::new(port))))
+        };
+        endpoints.into_iter().map(open).collect()
     }
 
     /// Runs `body`, and closes the port if it succeeds. A launcher may end this process before it has
@@ -68,8 +86,7 @@ impl AnyPort {
         body: impl FnOnce(&mut Self) -> Result<T, E>,
     ) -> Result<T, E> {
         let result = body(self).and_then(|result| Ok(self.close().map(|()| result)?));
-        result
-            .inspect_err(|error| dispatch!(&mut self.0, port => port.give_cause(error.to_string())))
+        result.inspect_err(|error| self.give_cause(error.to_string()))
     }
 }
 
@@ -103,6 +120,12 @@ impl Transport for AnyPort {
         fn begin() -> Result<(), Error>;
         fn finish() -> Result<(), Error>;
         fn collect(collective: Collective, values: &[u64]) -> Result<(), Error>;
+        fn quiesce() -> Result<(), Error>;
+        fn flush() -> Result<bool, Error>;
         fn close() -> Result<(), Error>;
+        fn select(channel: Channel) -> Result<Channel, Error>;
+        fn reserve(awaited: Awaited) -> ();
+        fn release() -> ();
+        fn give_cause(cause: String) -> ();
     }
 }

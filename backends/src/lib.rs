@@ -42,9 +42,9 @@ pub use choice::Backend;
 pub use fabric_launch::exit_now;
 pub use fabric_sim::{Simulation, Statistics};
 pub use fabric_transport::{
-    Address, Blocking, Buffer, Collective, Config, Counters, Delivery, Error, Event, Failure, Info,
-    Payload, Pool, Request, RequestId, Responder, SendError, Shared, Strategy, Traffic, Transport,
-    Values, Waker, ignore,
+    Address, Blocking, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event,
+    Failure, Info, OnChannel, Payload, Pool, Request, RequestId, Responder, SendError, Shared,
+    Strategy, Traffic, Transport, Values, Waker, ignore,
 };
 pub use join::join;
 #[cfg(feature = "mpi")]

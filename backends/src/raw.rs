@@ -8,7 +8,6 @@ pub use fabric_transport::backend::{Pending, Raw, parent};
 use fabric_transport::{Config, Error};
 
 use crate::AnyPort;
-use crate::any::Inner;
 
 /// An endpoint of the library under `port`, unless that is the local back end.
 ///
@@ -30,16 +29,16 @@ pub unsafe fn open(
         rank_on_node,
         ranks_on_node: info.ranks_on_node,
     };
-    Ok(match port.0 {
-        Inner::Local(_) | Inner::Sim(_) => None,
+    Ok(match info.backend {
         #[cfg(feature = "mpi")]
-        Inner::Mpi(_) => {
+        "mpi" => {
             // SAFETY: the caller's duty.
             Some(Box::new(unsafe { fabric_mpi::RawEndpoint::new(memory, synchronous) }))
         }
         #[cfg(feature = "ofi")]
-        Inner::Ofi(_) => Some(Box::new(fabric_ofi::RawEndpoint::new(memory, config, place)?)),
+        "ofi" => Some(Box::new(fabric_ofi::RawEndpoint::new(memory, config, place)?)),
         #[cfg(feature = "ucx")]
-        Inner::Ucx(_) => Some(Box::new(fabric_ucx::RawEndpoint::new(memory, config, place)?)),
+        "ucx" => Some(Box::new(fabric_ucx::RawEndpoint::new(memory, config, place)?)),
+        _ => None,
     })
 }

@@ -24,8 +24,8 @@ pub struct Simulated<T, E> {
 
 /// Runs `body` on every port of a simulated job, and closes the ports.
 ///
-/// The protocol is the real one. Ports take turns on this thread whenever they poll, and virtual time
-/// passes only then. For a seed to replay, `body` must start no thread and read no clock but
+/// The protocol is the real one. Ports take turns on this thread whenever they poll or
+/// [`sleep`](AnyPort::sleep), and virtual time passes only then. For a seed to replay, `body` must start no thread and read no clock but
 /// [`now`](crate::Transport::now). It must hold no lock, that another port takes, across a poll.
 ///
 /// ```

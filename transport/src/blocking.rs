@@ -1,21 +1,29 @@
 //! The loops around `poll` that most programs need.
 
+use std::sync::Once;
 use std::time::Duration;
 
+use crate::transport::Awaited;
 use crate::waker::WOKEN;
 use crate::{
-    Address, Buffer, Collective, Delivery, Error, Event, Failure, Payload, Pool, Request,
-    RequestId, SendError, Transport, Values,
+    Address, Buffer, Channel, Collective, Delivery, Error, Event, Failure, OnChannel, Payload,
+    Pool, Request, RequestId, SendError, Transport, Values,
 };
 
-/// A pool wakes only the last port that found it empty. The others look again after this long.
-const POOL_NAP: Duration = Duration::from_millis(1);
+/// What holds a peer up may be no event of this channel, so `flush_with` waits only this long for one.
+const FLUSH_NAP: Duration = Duration::from_micros(100);
 
 /// Calls that wait, for every [`Transport`].
 ///
 /// A port that waited without serving could deadlock with a peer that does the same. So each call takes a
-/// handler, which gets every event that comes meanwhile. Wakes are swallowed.
+/// handler, which gets every event that comes meanwhile. Wakes are swallowed. A handler may make waiting calls of
+/// its own: none takes the event that another call waits for.
 pub trait Blocking: Transport + Sized {
+    /// This port, with all its calls turned to `channel` until the result is dropped.
+    fn on(&mut self, channel: Channel) -> Result<OnChannel<'_, Self>, Error> {
+        OnChannel::new(self, channel)
+    }
+
     /// The next event.
     #[inline(always)]
     fn wait(&mut self) -> Result<Event, Error> {
@@ -71,7 +79,7 @@ pub trait Blocking: Transport + Sized {
         loop {
             match self.wait()? {
                 Event::Response { id, result, .. } if id == asked => return Ok(result),
-                event => handle(self, event)?,
+                event => reserving(self, Awaited::Response(asked), |port| handle(port, event))?,
             }
         }
     }
@@ -87,7 +95,7 @@ pub trait Blocking: Transport + Sized {
                 buffer.set_len(0);
                 return Ok(buffer);
             }
-            self.poll(Some(POOL_NAP))?.map_or(Ok(()), |event| handle(self, event))?;
+            self.poll(None)?.map_or(Ok(()), |event| handle(self, event))?;
         }
     }
 
@@ -96,17 +104,34 @@ pub trait Blocking: Transport + Sized {
     #[inline(always)]
     fn finish_with<E: From<Error>>(
         &mut self,
-        mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
+        handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
         self.finish()?;
-        loop {
-            match self.poll(None) {
-                Ok(Some(Event::Finished)) => return Ok(()),
-                Ok(Some(event)) => handle(self, event)?,
-                Ok(None) => {}
-                Err(error) => return Err(error.into()),
+        await_end_of_phase(self, handle)
+    }
+
+    /// Waits until no message is left anywhere, and ends the phase. The handler may send.
+    #[inline(always)]
+    fn quiesce_with<E: From<Error>>(
+        &mut self,
+        handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.quiesce()?;
+        await_end_of_phase(self, handle)
+    }
+
+    /// Waits until every message that the port has accepted has left it.
+    fn flush_with<E: From<Error>>(
+        &mut self,
+        mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
+    ) -> Result<(), E> {
+        while !self.flush()? {
+            let mut timeout = FLUSH_NAP;
+            while let Some(event) = self.poll(Some(std::mem::take(&mut timeout)))? {
+                handle(self, event)?;
             }
         }
+        Ok(())
     }
 
     /// Combines `values` with those of every other port, and waits for the result.
@@ -120,7 +145,7 @@ pub trait Blocking: Transport + Sized {
         loop {
             match self.wait()? {
                 Event::Collected(values) => return Ok(values),
-                event => handle(self, event)?,
+                event => reserving(self, Awaited::Collected, |port| handle(port, event))?,
             }
         }
     }
@@ -128,9 +153,46 @@ pub trait Blocking: Transport + Sized {
 
 impl<T: Transport> Blocking for T {}
 
-/// The handler of a port that expects nothing: it drops every event.
-pub fn ignore<T>(_: &mut T, _: Event) -> Result<(), Error> {
+/// The handler of a port that expects nothing: it drops every event. The first time that this loses a request or a
+/// delivery, it says so on standard error. A program that means to drop those can pass `|_, _| Ok(())`.
+pub fn ignore<T>(_: &mut T, event: Event) -> Result<(), Error> {
+    static WARNING: Once = Once::new();
+    if let Event::Request { from, .. } | Event::Delivery { from, .. } = event {
+        WARNING.call_once(|| {
+            crate::port::warn(&format!(
+                "the handler `ignore` has dropped a message from {from}. Pass a handler that takes it, or end the phase first"
+            ));
+        });
+    }
     Ok(())
+}
+
+/// Runs a handler, which must not get the event that its caller waits for.
+#[inline(always)]
+fn reserving<T: Transport, R>(
+    port: &mut T,
+    awaited: Awaited,
+    handle: impl FnOnce(&mut T) -> R,
+) -> R {
+    port.reserve(awaited);
+    let result = handle(port);
+    port.release();
+    result
+}
+
+#[inline(always)]
+fn await_end_of_phase<T: Transport, E: From<Error>>(
+    port: &mut T,
+    mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
+) -> Result<(), E> {
+    loop {
+        match port.poll(None) {
+            Ok(Some(Event::Finished)) => return Ok(()),
+            Ok(Some(event)) => reserving(port, Awaited::Finished, |port| handle(port, event))?,
+            Ok(None) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
 }
 
 /// Sends a refused message again after each event, until it is taken. The first try is made outside this

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use crate::Error;
-use crate::backend::{MAX_TAG, PACKET_BYTES};
+use crate::backend::{LARGEST_PACKET_BYTES, MAX_TAG};
 
 /// How a port receives what it does not expect.
 ///
-/// Small messages travel unasked, in packets. A large delivery is announced, and waits at its sender
+/// Small messages travel unasked, in packets. A large one is announced, and stays at its sender
 /// until the receiver has a buffer for it. The strategy decides how each meets its buffer.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
@@ -15,7 +15,8 @@ use crate::backend::{MAX_TAG, PACKET_BYTES};
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Packets meet a few wildcard receives. A large payload meets a receive posted just for it.
+    /// Packets meet a few wildcard receives. The receiver pulls a large payload where the fabric can, and
+    /// otherwise posts a receive just for it.
     Announce,
     /// Packets and large payloads meet pools of wildcard receives, which are kept posted.
     Wildcard,
@@ -32,7 +33,8 @@ pub enum Strategy {
 
 impl Strategy {
     /// Whether a large delivery lands in whichever buffer of the pool is next.
-    pub(crate) fn pools_bulk(self) -> bool {
+    #[doc(hidden)]
+    pub fn pools_bulk(self) -> bool {
         matches!(self, Self::Wildcard | Self::Probe | Self::ActiveMessage)
     }
 }
@@ -47,18 +49,21 @@ pub struct Config {
     pub provider: Option<String>,
     /// Default: the first that the back end lists.
     pub receive: Option<Strategy>,
-    /// The largest delivery. Default: 256 KiB.
+    /// The size of the buffers that large deliveries land in. Default: 256 KiB.
+    ///
+    /// At the default, a larger delivery gets memory of its own, up to [`message_bytes`](Self::message_bytes). Any
+    /// other value is also the largest delivery.
     pub delivery_bytes: usize,
     /// Large deliveries that a port can hold at once. Default: 16.
     pub delivery_buffers: usize,
-    /// The largest request. Default: 64 KiB.
+    /// The same for requests. Default: 64 KiB.
     pub request_bytes: usize,
     /// Large requests that a port can hold at once. Default: 4.
     pub request_buffers: usize,
     /// Requests of a port that can be open at once. Default: 128.
     pub max_requests: usize,
-    /// What all peers together may send a port unasked, of deliveries and again of requests. Each
-    /// peer's share is at least 512 B and at most 64 KiB. Default: 8 MiB.
+    /// What all peers together may send a channel of a port unasked. Half is shared out evenly, with 512 B at least
+    /// for each peer, and half is lent to the peers that are sending. Default: 8 MiB.
     pub unasked_bytes: usize,
     /// A peer that does not poll for this long is lost. Default: 30 s.
     pub peer_timeout: Duration,
@@ -66,6 +71,23 @@ pub struct Config {
     pub spin: Duration,
     /// Whether every message carries a CRC-32. A damaged one then fails its receiver. Default: no.
     pub checksums: bool,
+    /// The largest delivery, request or answer, where no other limit is set. It is below 2 GiB. Default: 1 GiB.
+    pub message_bytes: usize,
+    /// Whether a thread moves each port's messages, and answers for its life, while the program does not poll.
+    /// Default: no.
+    pub progress_thread: bool,
+    /// Whether a port that has waited for `peer_timeout` among live peers says why, on standard error. Default: yes.
+    pub report_stalls: bool,
+}
+
+const DELIVERY_BYTES: usize = 256 << 10;
+const REQUEST_BYTES: usize = 64 << 10;
+
+/// The largest message of some kind, and the field of [`Config`] that says so.
+#[derive(Clone, Copy)]
+pub(crate) struct Limit {
+    pub(crate) bytes: usize,
+    pub(crate) field: &'static str,
 }
 
 impl Default for Config {
@@ -74,15 +96,18 @@ impl Default for Config {
             ports: 1,
             provider: None,
             receive: None,
-            delivery_bytes: 256 << 10,
+            delivery_bytes: DELIVERY_BYTES,
             delivery_buffers: 16,
-            request_bytes: 64 << 10,
+            request_bytes: REQUEST_BYTES,
             request_buffers: 4,
             max_requests: 128,
             unasked_bytes: 8 << 20,
             peer_timeout: Duration::from_secs(30),
             spin: Duration::from_micros(100),
             checksums: false,
+            message_bytes: 1 << 30,
+            progress_thread: false,
+            report_stalls: true,
         }
     }
 }
@@ -100,6 +125,9 @@ pub(crate) const BULK_BYTES_TO_PEER: usize = 512 << 10;
 /// Large deliveries that a port can have waiting or in flight, in all and to one peer.
 pub(crate) const OFFERS: usize = 256;
 pub(crate) const OFFERS_TO_PEER: usize = 16;
+/// Shorter ones need a deeper pipeline, so a peer may have up to this many while they come to less than this much.
+pub(crate) const SHORT_OFFERS_TO_PEER: usize = 64;
+pub(crate) const SHORT_OFFER_BYTES_TO_PEER: usize = 1 << 20;
 /// Packet buffers that a port keeps posted, unless they are posted for each peer.
 pub(crate) const INBOX_PACKETS: usize = 32;
 /// Packet buffers for each peer under [`Strategy::PerPeer`], and the most in all.
@@ -107,12 +135,30 @@ pub(crate) const INBOX_PER_PEER: usize = 2;
 pub(crate) const INBOX_MOST: usize = 512;
 
 impl Config {
-    /// The memory that one port's pools can come to.
+    /// The memory that the pools of one port with one channel can come to.
     pub fn pool_bytes(&self) -> usize {
         self.delivery_bytes * self.delivery_buffers // large deliveries
             + self.request_bytes * self.request_buffers // large requests
-            + PACKET_BYTES * PACKETS_IN_FLIGHT // packets on their way out
-            + PACKET_BYTES * self.inbox_packets() // packets on their way in
+            + LARGEST_PACKET_BYTES * PACKETS_IN_FLIGHT // packets on their way out
+            + LARGEST_PACKET_BYTES * self.inbox_packets() // packets on their way in
+    }
+
+    pub(crate) fn message_limit(&self) -> Limit {
+        Limit { bytes: self.message_bytes, field: "message_bytes" }
+    }
+
+    pub(crate) fn delivery_limit(&self) -> Limit {
+        match self.delivery_bytes {
+            DELIVERY_BYTES => self.message_limit(),
+            bytes => Limit { bytes, field: "delivery_bytes" },
+        }
+    }
+
+    pub(crate) fn request_limit(&self) -> Limit {
+        match self.request_bytes {
+            REQUEST_BYTES => self.message_limit(),
+            bytes => Limit { bytes, field: "request_bytes" },
+        }
     }
 
     fn inbox_packets(&self) -> usize {
@@ -160,6 +206,7 @@ impl Config {
             // MPI counts in C ints.
             ("delivery_bytes", self.delivery_bytes, i32::MAX as usize),
             ("request_bytes", self.request_bytes, i32::MAX as usize),
+            ("message_bytes", self.message_bytes, i32::MAX as usize),
             ("delivery_buffers", self.delivery_buffers, tags),
             ("request_buffers", self.request_buffers, tags),
             ("max_requests", self.max_requests, tags),
@@ -177,13 +224,14 @@ impl Config {
     #[doc(hidden)]
     pub fn terms(&self) -> String {
         format!(
-            "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} unasked_bytes={} checksums={}",
+            "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} message_bytes={} unasked_bytes={} checksums={}",
             crate::wire::VERSION,
             self.ports,
             self.provider.as_deref().unwrap_or("default").replace(' ', ""),
             self.receive.map_or("default".into(), |strategy| strategy.to_string()),
             self.delivery_bytes,
             self.request_bytes,
+            self.message_bytes,
             self.unasked_bytes,
             self.checksums
         )

@@ -43,7 +43,8 @@ pub enum SendError<T> {
 impl<T> From<SendError<T>> for Error {
     fn from(error: SendError<T>) -> Self {
         match error {
-            SendError::Full(_) => Self::Usage("a window is full: poll until there is room".into()),
+            SendError::Full(_) => Self::Usage(
+"a window is full, and the message was dropped: `deliver_with` and `request_with` wait for room".into()),
             SendError::Failed(error) => error,
         }
     }
@@ -62,7 +63,7 @@ pub enum Failure {
     /// The peer dropped the responder.
     #[error("the peer dropped the request unanswered")]
     Unanswered,
-    /// The answer does not fit the asker's buffer.
+    /// The answer does not fit the asker's buffer, or is above [`Config::message_bytes`](crate::Config::message_bytes).
     #[error("the answer does not fit the request's buffer")]
     TooLarge,
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::waker::Bell;
+use crate::waker::Notifier;
 use crate::{Address, Failure, Payload, RequestId, Values};
 
 /// Something that has happened at a port.
@@ -35,7 +35,7 @@ pub enum Event {
         result: Result<Payload, Failure>,
     },
     /// A delivery has arrived. A large one holds a buffer of the delivery pool until it is dropped,
-    /// and senders wait while none is free.
+    /// and senders wait while none is free. To keep many, [`detach`](Payload::detach) them.
     #[non_exhaustive]
     Delivery {
         /// The sender.
@@ -65,6 +65,14 @@ pub enum Event {
     Finished,
     /// The result of `collect`.
     Collected(Values),
+    /// A delivery that asked to be acknowledged was dropped unseen, since its receiver was closing.
+    #[non_exhaustive]
+    Undelivered {
+        /// The receiver.
+        to: Address,
+        /// The delivery's tag.
+        tag: u64,
+    },
 }
 
 /// The right to answer one request, on the port that received it. It can travel between threads.
@@ -72,14 +80,14 @@ pub enum Event {
 #[derive(Debug)]
 pub struct Responder {
     pub(crate) ticket: u64,
-    /// The port's bell, until the request is answered.
-    pub(crate) bell: Option<Arc<Bell>>,
+    /// The port's notifier, until the request is answered.
+    pub(crate) notifier: Option<Arc<Notifier>>,
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        if let Some(bell) = &self.bell {
-            bell.abandon(self.ticket);
+        if let Some(notifier) = &self.notifier {
+            notifier.abandon(self.ticket);
         }
     }
 }

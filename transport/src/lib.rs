@@ -1,16 +1,16 @@
 //! Requests, responses and unexpected deliveries between the ranks of a job, over any fabric.
 //!
-//! Programs are written against [`Transport`]. Its protocol (windows, grants, phases, collectives,
+//! Programs are written against [`Transport`]. Its protocol (credit, rendezvous, phases, collectives,
 //! liveness) is written once, in this crate, above a thin contract that each fabric fulfils. The
 //! crate `fabric-backends` opens transports.
 //!
 //! ```
-//! use fabric_transport::{Error, Event, Request, Transport};
+//! use fabric_transport::{Blocking, Error, Event, Request, Transport, ignore};
 //!
 //! /// Asks the next rank for its number, and serves others until all are done.
 //! fn ask(port: &mut impl Transport) -> Result<u8, Error> {
 //!     let (me, ranks) = (port.info().address.rank, port.info().ranks);
-//!     port.request(((me + 1) % ranks).into(), Request::new(()))?;
+//!     port.request_with((me + 1) % ranks, Request::new(()), ignore)?;
 //!     port.finish()?;
 //!     let mut answer = 0;
 //!     loop {
@@ -28,6 +28,7 @@
 pub mod backend;
 mod blocking;
 mod buffer;
+mod channel;
 mod collective;
 mod config;
 mod counters;
@@ -36,12 +37,14 @@ mod event;
 mod link;
 mod message;
 mod port;
+mod protocol;
 mod transport;
 mod waker;
 mod wire;
 
 pub use blocking::{Blocking, ignore};
 pub use buffer::{Buffer, Payload, Pool, Shared};
+pub use channel::{Channel, OnChannel};
 pub use collective::{Collective, Values};
 pub use config::{Config, Strategy};
 pub use counters::{Counters, Traffic};

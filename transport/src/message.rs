@@ -44,7 +44,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// A request whose response holds at most [`Info::eager_bytes`](crate::Info::eager_bytes).
+    /// A request whose answer may have any length. The port finds the memory for it.
     #[inline]
     pub fn new(payload: impl Into<Payload>) -> Self {
         Self { payload: payload.into(), tag: 0, answer: None, deadline_ns: None }
@@ -96,7 +96,8 @@ impl Delivery {
         self
     }
 
-    /// Asks for [`Event::Acknowledged`](crate::Event::Acknowledged) once the receiver has it.
+    /// Asks for [`Event::Acknowledged`](crate::Event::Acknowledged) once the receiver has it, or else
+    /// for [`Event::Undelivered`](crate::Event::Undelivered).
     #[inline]
     pub fn acknowledged(mut self) -> Self {
         self.acknowledged = true;

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    Address, Collective, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId,
-    Responder, SendError, Strategy, Waker,
+    Address, Channel, Collective, Counters, Delivery, Error, Event, Payload, Pool, Request,
+    RequestId, Responder, SendError, Strategy, Waker,
 };
 
 /// Who a port is, and what it runs on.
@@ -27,7 +27,8 @@ pub struct Info {
     pub provider: String,
     /// How unexpected data is received.
     pub strategy: Strategy,
-    /// Payloads up to this size are copied, and travel unasked. Larger ones are never copied.
+    /// Payloads up to this size are copied, and travel unasked. Larger ones that lie in a pool are never copied. It
+    /// depends on the fabric, and not on the size of the job.
     pub eager_bytes: usize,
 }
 
@@ -49,8 +50,9 @@ pub trait Sealed {}
 
 /// One port of a rank: an endpoint that one thread owns.
 ///
-/// No method waits for a peer but [`poll`](Self::poll) and [`close`](Self::close), and nothing is
-/// sure to move outside them. Messages may arrive in any order. After an error that comes from a peer
+/// No method waits for a peer but [`poll`](Self::poll), [`flush`](Self::flush) and [`close`](Self::close). Nothing
+/// is sure to move outside them, unless the port has a [progress thread](crate::Config::progress_thread).
+/// Messages may arrive in any order. After an error that comes from a peer
 /// or the fabric, every call fails; dropping the port then tells the other ranks.
 ///
 /// [`Blocking`](crate::Blocking) adds calls that wait. The trait is sealed: to test a program with no
@@ -100,6 +102,18 @@ pub trait Transport: Sealed + Send {
     /// delivery of the phase has arrived.
     fn finish(&mut self) -> Result<(), Error>;
 
+    /// As [`finish`](Self::finish), but the port may go on sending in response to events. [`Event::Finished`] follows
+    /// when no message is left anywhere. From now on, a poll declares that the port has nothing more to send unless
+    /// an event gives it cause.
+    fn quiesce(&mut self) -> Result<(), Error>;
+
+    /// Waits until every message that the port has accepted has left it, so that the program can compute or block
+    /// without holding them up. Events are kept for the next poll.
+    ///
+    /// Returns `false` early if those events have come to hold a peer up, since two ports could then wait for each
+    /// other. Handle them and flush again, as [`flush_with`](crate::Blocking::flush_with) does.
+    fn flush(&mut self) -> Result<bool, Error>;
+
     /// Combines up to [`Values::MAX`](crate::Values::MAX) numbers with those of every other port,
     /// one collective at a time. [`Event::Collected`] follows.
     fn collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error>;
@@ -107,4 +121,41 @@ pub trait Transport: Sealed + Send {
     /// Waits until every port closes. What this port delivered still arrives, its open requests
     /// are cancelled, and what arrives here meanwhile is dropped.
     fn close(&mut self) -> Result<(), Error>;
+
+    /// Makes `channel` the one that calls are for, and returns the one that was. See [`Blocking::on`](crate::Blocking::on).
+    #[doc(hidden)]
+    fn select(&mut self, channel: Channel) -> Result<Channel, Error>;
+
+    /// Keeps this event of the selected channel from `poll`, for a waiting call whose handler is about to run.
+    #[doc(hidden)]
+    fn reserve(&mut self, awaited: Awaited);
+
+    /// Ends the latest reservation. If its event has come meanwhile, the next `poll` returns it.
+    #[doc(hidden)]
+    fn release(&mut self);
+
+    /// Fails the port, so that when it is dropped the other ranks learn this cause.
+    #[doc(hidden)]
+    fn give_cause(&mut self, cause: String);
+}
+
+/// The event that ends a waiting call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// The response to this request.
+    Response(RequestId),
+    /// The end of the phase.
+    Finished,
+    /// The result of the collective.
+    Collected,
+}
+
+impl Awaited {
+    pub(crate) fn is(self, event: &Event) -> bool {
+        match (self, event) {
+            (Self::Response(asked), Event::Response { id, .. }) => asked == *id,
+            (Self::Finished, Event::Finished) | (Self::Collected, Event::Collected(_)) => true,
+            _ => false,
+        }
+    }
 }

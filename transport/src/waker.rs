@@ -15,14 +15,14 @@ pub(crate) const WOKEN: u8 = 2;
 pub(crate) const NUDGED: u8 = 4;
 
 /// The part of a port that other threads touch. Ringing costs a system call only if the port sleeps.
-pub(crate) struct Bell {
+pub(crate) struct Notifier {
     state: AtomicU8,
     ring: Ring,
     /// The tickets of responders that were dropped unanswered.
     pub(crate) abandoned: SegQueue<u64>,
 }
 
-impl Bell {
+impl Notifier {
     pub(crate) fn new(ring: Ring) -> Arc<Self> {
         Arc::new(Self { state: AtomicU8::new(0), ring, abandoned: SegQueue::new() })
     }
@@ -54,15 +54,15 @@ impl Bell {
     }
 }
 
-impl fmt::Debug for Bell {
+impl fmt::Debug for Notifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Bell")
+        f.write_str("Notifier")
     }
 }
 
 /// Ends a port's current or next idle `poll`, from any thread.
 #[derive(Clone, Debug)]
-pub struct Waker(pub(crate) Arc<Bell>);
+pub struct Waker(pub(crate) Arc<Notifier>);
 
 impl Waker {
     /// Makes `poll` return `None` as soon as it has no event. Several wakes may count as one.

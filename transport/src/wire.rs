@@ -1,180 +1,316 @@
 //! The bytes of a packet: a header, then records. All numbers are little-endian.
 //!
-//! The header is the sender (`u32`), the packet's length (`u16`), the packets that it gives credit for
-//! (`u8`) and the version (`u8`). It names the sender because some fabrics do not, and the length because
-//! some cut a message silently. A record is its kind (`u8`), flags (`u8`) and payload length (`u16`), then
-//! those fields that are not zero, then the payload. An 8-byte delivery so makes a packet of 20 bytes,
-//! which providers inject. With checksums, a CRC-32 of all that ends the packet.
+//! The header is the sender (`u32`), the packet's length (`u16`), the packets that it gives credit for (`u8`) and the
+//! version (`u8`). It names the sender because some fabrics do not, and the length because some cut a message silently.
+//! With checksums, a CRC-32 ends the packet.
+//!
+//! A record is its kind (`u8`), flags (`u8`) and the length of its body (`u16`), then the fields that its kind and
+//! flags call for, then the body. The body of a [message](Envelope) is its payload, so an 8-byte delivery makes a
+//! packet of 20 bytes, which providers inject. The body of a [`Control`] record is in the `postcard` format.
 
-use crate::Payload;
+use serde::{Deserialize, Serialize};
 
-pub(crate) const VERSION: u8 = 1;
+use crate::backend::RemoteKey;
+
+pub(crate) const VERSION: u8 = 2;
 pub(crate) const HEADER_BYTES: usize = 8;
 pub(crate) const CHECKSUM_BYTES: usize = 4;
-/// The most that a record adds to its payload.
-pub(crate) const RECORD_BYTES: usize = 4 + 8 + 4 * FIELDS.len();
-/// The most bytes of records in a packet.
-pub(crate) const ROOM: usize = crate::backend::PACKET_BYTES - HEADER_BYTES - CHECKSUM_BYTES;
+/// The most that a record adds to its body.
+pub(crate) const RECORD_BYTES: usize = 24;
+/// The most that the body of a control record has.
+pub(crate) const CONTROL_BYTES: usize = 3900;
+/// The same for [`Control::ReadyToSend`].
+pub(crate) const OFFER_BYTES: usize = 72;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
-#[repr(u8)]
-pub(crate) enum Kind {
-    /// `tag`; `id` is 1 to ask for an acknowledgement. Large: `bulk` and `offer`.
+/// What a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    Delivery {
+        is_acknowledged: bool,
+    },
+    /// `capacity` is that of the buffer that the answer must fit, if there is one.
+    Request {
+        id: u32,
+        capacity: Option<u32>,
+    },
+    Response {
+        id: u32,
+    },
+}
+
+/// All of a message but its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Envelope {
+    pub(crate) purpose: Purpose,
+    pub(crate) channel: u32,
+    /// Whether the sender's phase is odd. No port is more than one phase ahead of another.
+    pub(crate) is_odd: bool,
+    pub(crate) tag: u64,
+}
+
+/// How a large payload gets from its sender to its receiver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Route {
+    /// It waits for [`Control::ClearToSend`].
+    Push,
+    /// It has been sent with this tag, and waits in the library for its receive.
+    Ahead { tag: u32 },
+    /// The receiver reads it, and then sends [`Control::Taken`].
+    Read(RemoteKey),
+}
+
+/// The announcement of a large message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub(crate) envelope: Envelope,
+    /// The sender's name for the payload.
+    pub(crate) key: u32,
+    pub(crate) len: u32,
+    /// With checksums, the payload's CRC-32.
+    pub(crate) sum: u32,
+    pub(crate) route: Route,
+}
+
+/// Why a request has no answer, as far as its server can say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Refusal {
+    Cancelled,
+    Unanswered,
+    TooLarge,
+}
+
+/// What a port's program is doing, for the report of a peer that waits for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Activity {
     #[default]
-    Delivery,
-    /// `tag`, `id`; `size` is one more than the capacity of the answer's buffer, if it has one.
-    /// Large: `bulk` and `offer`.
-    Request,
-    /// `id`; `size` is 0, or the code of a failure.
-    Response,
-    /// `id`.
-    Cancel,
-    /// `offer` may be sent with the tag `id`.
-    Grant,
-    /// `offer` is not wanted, since its receiver is closing.
-    Decline,
-    /// `size` bytes of the delivery window are free again.
-    Credit,
-    /// `tag`.
-    Acknowledge,
-    /// `id` is 1 for `connect`, and comes back in the pong.
-    Ping,
-    Pong,
-    /// The same, from a port that is counting its last records. These are not counted.
-    QuietPing,
-    QuietPong,
-    /// A subtree's values in the payload; `id` tells the tree and `size` the collective.
-    Up,
-    /// The result in the payload; `id` tells the tree.
-    Down,
+    Working,
+    Finishing,
+    Collecting,
+    WaitingInOpenPhase,
+    WaitingBetweenPhases,
+}
+
+/// The two trees of a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum TreeName {
+    Collectives,
+    Waves,
+}
+
+/// The protocol's own records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Control<'a> {
+    ReadyToSend(Offer),
+    /// A receive with this tag is posted for the payload.
+    ClearToSend {
+        key: u32,
+        tag: u32,
+        is_pooled: bool,
+    },
+    /// The payload has been read, or is not wanted.
+    Taken {
+        key: u32,
+    },
+    /// The payloads that were sent ahead with these tags, a bit each, have landed. They were charged so much.
+    Landed {
+        tags: u32,
+        charge: u32,
+    },
+
+    /// Messages of this cost have been consumed.
+    Credit {
+        channel: u32,
+        cost: u32,
+    },
+    Borrow {
+        channel: u32,
+    },
+    Lend {
+        channel: u32,
+        may_send_ahead: bool,
+    },
+    Recall {
+        channel: u32,
+    },
+    Repay {
+        channel: u32,
+    },
+
+    Acknowledge {
+        channel: u32,
+        tag: u64,
+        was_seen: bool,
+    },
+    /// The end of a request whose answer is not in a message: it was refused, or went to its posted receive.
+    Answered {
+        id: u32,
+        refusal: Option<Refusal>,
+        sum: u32,
+    },
+    Cancel {
+        id: u32,
+    },
+
+    /// A subtree's values, for the collective with this code.
+    Up {
+        channel: u32,
+        tree: TreeName,
+        code: u32,
+        values: &'a [u8],
+    },
+    Down {
+        channel: u32,
+        tree: TreeName,
+        values: &'a [u8],
+    },
+
+    /// A greeting is for `connect`. A quiet port is counting its last records, and these are not among them.
+    Ping {
+        is_greeting: bool,
+        is_quiet: bool,
+    },
+    Pong {
+        is_greeting: bool,
+        is_quiet: bool,
+        activity: Activity,
+    },
+    Abort {
+        lost: u32,
+        cause: &'a str,
+    },
+
+    /// The sender has begun to close. `calls` is what it had started on each channel.
+    Closing {
+        calls: &'a [u8],
+    },
     /// The sender's subtree has closed.
     Bye,
-    /// The peer `id` is lost, for the cause in the payload.
-    Abort,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Record {
-    pub(crate) kind: Kind,
-    /// Whether the sender's phase is odd. No rank is more than one phase ahead of another.
-    pub(crate) odd: bool,
-    pub(crate) tag: u64,
-    pub(crate) id: u32,
-    pub(crate) size: u32,
-    /// The length of a payload that waits at the sender.
-    pub(crate) bulk: u32,
-    /// The sender's name for that payload.
-    pub(crate) offer: u32,
-    /// With checksums, the CRC-32 of a payload that travels apart from its record.
-    pub(crate) sum: u32,
+impl Control<'_> {
+    /// Whether closing counts this record. Those that do the counting, or go on during it, are left out.
+    pub(crate) fn is_counted(&self) -> bool {
+        match *self {
+            Self::Up { .. } | Self::Down { .. } | Self::Bye | Self::Abort { .. } => false,
+            Self::Ping { is_quiet, .. } | Self::Pong { is_quiet, .. } => !is_quiet,
+            _ => true,
+        }
+    }
 }
 
-/// The length and the words of an inline payload.
-pub(crate) type Short<'a> = (usize, &'a [u64; Payload::INLINE_BYTES / 8]);
-pub(crate) const SHORT_BYTES: usize = 12 + Payload::INLINE_BYTES;
+/// A record, less its body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Head {
+    Message(Envelope),
+    Control,
+}
+
+const DELIVERY: u8 = 0;
+const REQUEST: u8 = 1;
+const RESPONSE: u8 = 2;
+const CONTROL: u8 = 3;
 
 const ODD: u8 = 1;
-const TAG: u8 = 2;
-const FIELDS: [u8; 5] = [4, 8, 16, 32, 64];
-
-impl Record {
-    #[inline]
-    pub(crate) fn new(kind: Kind) -> Self {
-        Self { kind, ..Self::default() }
-    }
-
-    /// Writes the record at the start of `bytes`, which must hold [`RECORD_BYTES`] and the payload.
-    /// Returns the length used.
-    #[inline(always)]
-    pub(crate) fn write(&self, payload: &[u8], bytes: &mut [u8]) -> usize {
-        let head: &mut [u8; RECORD_BYTES] = bytes.first_chunk_mut().expect("room for a record");
-        let (mut flags, mut used) = (u8::from(self.odd), 4);
-        if self.tag != 0 {
-            head[4..12].copy_from_slice(&self.tag.to_le_bytes());
-            (flags, used) = (flags | TAG, 12);
-        }
-        for (flag, field) in
-            FIELDS.into_iter().zip([self.id, self.size, self.bulk, self.offer, self.sum])
-        {
-            if field != 0 {
-                head[used..used + 4].copy_from_slice(&field.to_le_bytes());
-                (flags, used) = (flags | flag, used + 4);
-            }
-        }
-        let [low, high] = (payload.len() as u16).to_le_bytes();
-        head[..4].copy_from_slice(&[self.kind as u8, flags, low, high]);
-        let room = &mut bytes[used..][..payload.len()];
-        // A call to `memcpy` costs more than these few words do.
-        match (payload.first_chunk::<8>(), payload.last_chunk::<8>()) {
-            (Some(first), Some(last)) if payload.len() <= 16 => {
-                room[..8].copy_from_slice(first);
-                room[payload.len() - 8..].copy_from_slice(last);
-            }
-            _ => room.copy_from_slice(payload),
-        }
-        used + payload.len()
-    }
-
-    /// Writes what [`write`](Self::write) would for a delivery that has only a tag and an inline payload.
-    /// It may write garbage past the length that it returns.
-    #[inline(always)]
-    pub(crate) fn write_short(
-        odd: bool,
-        tag: u64,
-        (len, words): Short<'_>,
-        bytes: &mut [u8; SHORT_BYTES],
-    ) -> usize {
-        let (flags, start) = if tag == 0 { (u8::from(odd), 4) } else { (u8::from(odd) | TAG, 12) };
-        bytes[..4].copy_from_slice(&[Kind::Delivery as u8, flags, len as u8, 0]);
-        bytes[4..12].copy_from_slice(&tag.to_le_bytes());
-        // Word by word, as they were stored: a wider load would stall.
-        for (room, word) in
-            bytes[start..].as_chunks_mut().0.iter_mut().zip(words).take(len.div_ceil(8))
-        {
-            *room = word.to_ne_bytes();
-        }
-        start + len
-    }
-
-    /// Reverses [`write_short`](Self::write_short), if that is what `bytes` start with.
-    #[inline(always)]
-    pub(crate) fn read_short<'a>(odd: bool, bytes: &mut &'a [u8]) -> Option<(u64, &'a [u8])> {
-        let [kind, flags, len, high] = take(bytes)?;
-        let is_short = [kind, flags & !TAG, high] == [Kind::Delivery as u8, odd.into(), 0]
-            && usize::from(len) <= Payload::INLINE_BYTES;
-        let tag = if is_short.then_some(flags)? & TAG != 0 {
-            u64::from_le_bytes(take(bytes)?)
-        } else {
-            0
-        };
-        Some((tag, bytes.split_off(..len.into())?))
-    }
-
-    /// Takes a record and its payload off the front of `bytes`, unless they are malformed.
-    #[inline(always)]
-    pub(crate) fn read<'a>(bytes: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
-        let [kind, flags, low, high] = take(bytes)?;
-        let tag = if flags & TAG != 0 { u64::from_le_bytes(take(bytes)?) } else { 0 };
-        let mut fields = [0; FIELDS.len()];
-        for (flag, field) in FIELDS.into_iter().zip(&mut fields) {
-            if flags < flag {
-                break;
-            } else if flags & flag != 0 {
-                *field = u32::from_le_bytes(take(bytes)?);
-            }
-        }
-        let [id, size, bulk, offer, sum] = fields;
-        let payload = bytes.split_off(..usize::from(u16::from_le_bytes([low, high])))?;
-        let (kind, odd) = (Kind::from_repr(kind)?, flags & ODD != 0);
-        Some((Self { kind, odd, tag, id, size, bulk, offer, sum }, payload))
-    }
-}
+const HAS_TAG: u8 = 2;
+const HAS_CHANNEL: u8 = 4;
+const ACKNOWLEDGED: u8 = 8;
+const HAS_CAPACITY: u8 = 16;
 
 #[inline(always)]
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     let (first, rest) = bytes.split_first_chunk()?;
     *bytes = rest;
     Some(*first)
+}
+
+#[inline(always)]
+fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
+    take(bytes).map(u32::from_le_bytes)
+}
+
+impl Head {
+    /// Appends the record to `bytes`.
+    #[inline(always)]
+    pub(crate) fn write(&self, body: &[u8], bytes: &mut Vec<u8>) {
+        let [low, high] = (body.len() as u16).to_le_bytes();
+        match *self {
+            Self::Control => bytes.extend_from_slice(&[CONTROL, 0, low, high]),
+            Self::Message(Envelope { purpose, channel, is_odd, tag }) => {
+                let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+                let flags =
+                    flag(is_odd, ODD) | flag(tag != 0, HAS_TAG) | flag(channel != 0, HAS_CHANNEL);
+                match purpose {
+                    Purpose::Delivery { is_acknowledged } => {
+                        bytes.extend_from_slice(&[
+                            DELIVERY,
+                            flags | flag(is_acknowledged, ACKNOWLEDGED),
+                            low,
+                            high,
+                        ]);
+                    }
+                    Purpose::Request { id, capacity } => {
+                        bytes.extend_from_slice(&[
+                            REQUEST,
+                            flags | flag(capacity.is_some(), HAS_CAPACITY),
+                            low,
+                            high,
+                        ]);
+                        bytes.extend_from_slice(&id.to_le_bytes());
+                        if let Some(capacity) = capacity {
+                            bytes.extend_from_slice(&capacity.to_le_bytes());
+                        }
+                    }
+                    Purpose::Response { id } => {
+                        bytes.extend_from_slice(&[RESPONSE, flags, low, high]);
+                        bytes.extend_from_slice(&id.to_le_bytes());
+                    }
+                }
+                if tag != 0 {
+                    bytes.extend_from_slice(&tag.to_le_bytes());
+                }
+                if channel != 0 {
+                    bytes.extend_from_slice(&channel.to_le_bytes());
+                }
+            }
+        }
+        // A call to `memcpy` costs more than one word does.
+        match <&[u8; 8]>::try_from(body) {
+            Ok(word) => bytes.extend_from_slice(word),
+            Err(_) => bytes.extend_from_slice(body),
+        }
+    }
+
+    /// Takes a record off the front of `bytes`, and returns it with its body, unless it is malformed.
+    #[inline(always)]
+    pub(crate) fn read<'a>(bytes: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let [kind, flags, low, high] = take(bytes)?;
+        let len = usize::from(u16::from_le_bytes([low, high]));
+        let purpose = match kind {
+            DELIVERY => Purpose::Delivery { is_acknowledged: flags & ACKNOWLEDGED != 0 },
+            REQUEST => Purpose::Request {
+                id: take_u32(bytes)?,
+                capacity: if flags & HAS_CAPACITY != 0 { Some(take_u32(bytes)?) } else { None },
+            },
+            RESPONSE => Purpose::Response { id: take_u32(bytes)? },
+            CONTROL => return Some((Self::Control, bytes.split_off(..len)?)),
+            _ => return None,
+        };
+        let tag = if flags & HAS_TAG != 0 { u64::from_le_bytes(take(bytes)?) } else { 0 };
+        let channel = if flags & HAS_CHANNEL != 0 { take_u32(bytes)? } else { 0 };
+        let envelope = Envelope { purpose, channel, is_odd: flags & ODD != 0, tag };
+        Some((Self::Message(envelope), bytes.split_off(..len)?))
+    }
+}
+
+impl<'a> Control<'a> {
+    /// Writes the body of the record into `room`, which must be large enough.
+    pub(crate) fn encode<'b>(&self, room: &'b mut [u8]) -> &'b [u8] {
+        postcard::to_slice(self, room).expect("every control record fits a packet")
+    }
+
+    pub(crate) fn decode(body: &'a [u8]) -> Option<Self> {
+        postcard::from_bytes(body).ok()
+    }
 }
 
 /// What a packet says of itself.
@@ -185,18 +321,17 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    /// Completes a packet whose records end at `end`, and returns its length.
+    /// Completes a packet, which starts with room for the header.
     #[inline(always)]
-    pub(crate) fn seal(self, packet: &mut [u8], end: usize, checksums: bool) -> usize {
-        let len = end + if checksums { CHECKSUM_BYTES } else { 0 };
+    pub(crate) fn seal(self, packet: &mut Vec<u8>, checksums: bool) {
+        let len = packet.len() + if checksums { CHECKSUM_BYTES } else { 0 };
         let high = len as u32 | u32::from(self.credit) << 16 | u32::from(VERSION) << 24;
         let header = u64::from(self.sender) | u64::from(high) << 32;
         packet[..HEADER_BYTES].copy_from_slice(&header.to_le_bytes());
         if checksums {
-            let sum = crc32fast::hash(&packet[..end]);
-            packet[end..len].copy_from_slice(&sum.to_le_bytes());
+            let sum = crc32fast::hash(packet);
+            packet.extend_from_slice(&sum.to_le_bytes());
         }
-        len
     }
 
     /// The header and the records of a packet, if it is whole, undamaged and of this version.
@@ -217,11 +352,15 @@ impl Header {
 /// Reads any bytes as a packet, and checks that its records write back as they were read. It is the
 /// body of a fuzz target, and returns the number of records.
 pub fn reread(packet: &[u8], checksums: bool) -> usize {
-    let (mut rest, mut count) = (Header::open(packet, checksums).map_or(&[][..], |p| p.1), 0);
-    while let Some((record, payload)) = Record::read(&mut rest) {
-        let mut bytes = vec![0; RECORD_BYTES + payload.len()];
-        let used = record.write(payload, &mut bytes);
-        assert_eq!(Record::read(&mut &bytes[..used]), Some((record, payload)));
+    let mut rest = Header::open(packet, checksums).map_or(&[][..], |(_, records)| records);
+    let mut count = 0;
+    while let Some((head, body)) = Head::read(&mut rest) {
+        let mut bytes = Vec::new();
+        head.write(body, &mut bytes);
+        assert_eq!(Head::read(&mut &bytes[..]), Some((head, body)));
+        if let Some(control) = Control::decode(body).filter(|_| head == Head::Control) {
+            assert_eq!(Control::decode(control.encode(&mut bytes)), Some(control));
+        }
         count += 1;
     }
     count
@@ -235,47 +374,65 @@ mod tests {
 
     use super::*;
 
+    fn purposes() -> impl Strategy<Value = Purpose> {
+        prop_oneof![
+            any::<bool>().prop_map(|is_acknowledged| Purpose::Delivery { is_acknowledged }),
+            any::<(u32, Option<u32>)>()
+                .prop_map(|(id, capacity)| Purpose::Request { id, capacity }),
+            any::<u32>().prop_map(|id| Purpose::Response { id }),
+        ]
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
         fn a_record_reads_back_and_a_cut_one_is_refused(
-            kind in 0..=Kind::Abort as u8,
-            odd: bool,
+            purpose in purposes(),
+            is_odd: bool,
             tag in prop_oneof![Just(0), any::<u64>()],
-            fields in proptest::array::uniform5(prop_oneof![Just(0), any::<u32>()]),
-            payload in vec(any::<u8>(), 0..100),
+            channel in prop_oneof![Just(0), any::<u32>()],
+            body in vec(any::<u8>(), 0..20),
         ) {
-            let [id, size, bulk, offer, sum] = fields;
-            let record = Record { kind: Kind::from_repr(kind).unwrap(), odd, tag, id, size, bulk, offer, sum };
-            let mut bytes = vec![0; RECORD_BYTES + payload.len()];
-            let used = record.write(&payload, &mut bytes);
-            let mut rest = &bytes[..used];
-            prop_assert_eq!(Record::read(&mut rest), Some((record, &payload[..])));
+            let head = Head::Message(Envelope { purpose, channel, is_odd, tag });
+            let mut bytes = Vec::new();
+            head.write(&body, &mut bytes);
+            prop_assert!(bytes.len() <= RECORD_BYTES + body.len());
+            let mut rest = &bytes[..];
+            prop_assert_eq!(Head::read(&mut rest), Some((head, &body[..])));
             prop_assert!(rest.is_empty());
-            let inline = Payload::from(&payload[..]);
-            if let Some(short) = inline.words() {
-                let (mut quick, plain) = ([0; SHORT_BYTES], Record { odd, tag, ..Record::default() });
-                let len = Record::write_short(odd, tag, short, &mut quick);
-                prop_assert_eq!(Record::read(&mut &quick[..len]), Some((plain, &payload[..])));
-                prop_assert_eq!(Record::read_short(odd, &mut &quick[..len]), Some((tag, &payload[..])));
-                prop_assert_eq!(Record::read_short(!odd, &mut &quick[..len]), None);
-            }
-            for cut in 0..used {
-                prop_assert_eq!(Record::read(&mut &bytes[..cut]), None);
+            for cut in 0..bytes.len() {
+                prop_assert_eq!(Head::read(&mut &bytes[..cut]), None);
             }
         }
     }
 
     #[test]
+    fn the_longest_offer_fits_its_room() {
+        let purpose = Purpose::Request { id: u32::MAX, capacity: Some(u32::MAX) };
+        let envelope = Envelope { purpose, channel: u32::MAX, is_odd: true, tag: u64::MAX };
+        let route = Route::Read(RemoteKey { address: u64::MAX, key: u64::MAX });
+        let offer = Control::ReadyToSend(Offer {
+            envelope,
+            key: u32::MAX,
+            len: u32::MAX,
+            sum: u32::MAX,
+            route,
+        });
+        assert_eq!(Control::decode(offer.encode(&mut [0; OFFER_BYTES])), Some(offer));
+    }
+
+    #[test]
     fn a_packet_that_is_cut_or_has_any_bit_flipped_is_refused() {
-        let (header, mut packet) = (Header { sender: 7, credit: 3 }, [0; 24]);
-        assert_eq!(header.seal(&mut packet, 20, false), 20);
-        assert_eq!(Header::open(&packet[..20], false), Some((header, &[0; 12][..])));
+        let header = Header { sender: 7, credit: 3 };
+        let mut packet = vec![0; 20];
+        header.seal(&mut packet, false);
+        assert_eq!(Header::open(&packet, false), Some((header, &[0; 12][..])));
         assert_eq!(Header::open(&packet[..19], false), None);
-        assert_eq!((header.seal(&mut packet, 20, true), reread(&packet, true)), (24, 3));
+        header.seal(&mut packet, true);
+        assert_eq!(reread(&packet, true), 3);
         for bit in 0..8 * packet.len() {
-            let mut damaged = packet;
+            let mut damaged = packet.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert_eq!(Header::open(&damaged, true), None);
         }

@@ -15,6 +15,10 @@ pub(crate) trait Directory: Send {
     fn fence(&mut self) -> Result<(), String>;
     /// Another rank's card.
     fn lookup(&mut self, rank: u32) -> Result<String, String>;
+    /// Whether a lookup may have to ask another node.
+    fn has_slow_lookups(&self) -> bool {
+        false
+    }
     /// Tells the ranks that wait to meet this one that it has failed, if that ends no process.
     fn tell_failure(&mut self, _cause: &str) {}
     /// Makes the launcher end every rank, this one included.
@@ -79,13 +83,18 @@ pub fn disagreement(mine: (u32, &str), theirs: (u32, &str)) -> Option<String> {
 pub struct Job {
     /// Where this rank stands.
     pub place: Place,
+    pub(crate) has_slow_lookups: bool,
     directory: Arc<Mutex<Box<dyn Directory>>>,
 }
 
 impl Job {
     /// A job that uses `directory`.
     pub(crate) fn new(place: Place, directory: impl Directory + 'static) -> Self {
-        Self { place, directory: Arc::new(Mutex::new(Box::new(directory))) }
+        Self {
+            place,
+            has_slow_lookups: directory.has_slow_lookups(),
+            directory: Arc::new(Mutex::new(Box::new(directory))),
+        }
     }
 
     /// Joins the job of the launcher that [`detect`](crate::detect) found, or makes a job of one rank.

@@ -20,6 +20,7 @@ mod machine;
 mod meeting;
 mod pmi;
 mod pmix;
+mod resolver;
 mod signals;
 mod spawn;
 mod starter;
@@ -37,6 +38,7 @@ pub use machine::{
 };
 pub use meeting::{AllGather, Meeting};
 pub use pmix::has_pmix;
+pub use resolver::Resolver;
 pub use signals::keeping_signal_handlers;
 pub use spawn::{spawn, spawn_mpirun};
 pub use starter::report_to_starter;

@@ -194,6 +194,10 @@ impl Directory for Client {
         self.get(rank, KEY)
     }
 
+    fn has_slow_lookups(&self) -> bool {
+        true
+    }
+
     fn abort(&mut self) {
         // SAFETY: the message is a C string, and no processes means all of the job.
         unsafe {

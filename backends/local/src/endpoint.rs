@@ -1,6 +1,6 @@
 //! One port's endpoint.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use crossbeam::sync::{Parker, Unparker};
 use crossbeam::utils::CachePadded;
 use fabric_transport::backend::{
-    Backend, Capabilities, Channel, Completion, Fault, MAX_TAG, Post, Posted, Ring, Span, Spares,
+    Backend, Capabilities, Completion, Fault, Lane, MAX_TAG, Post, Posted, Ring, Span, Spares,
 };
 
 #[derive(Default)]
@@ -58,6 +58,8 @@ pub struct Endpoint {
     spares: Spares<()>,
     /// Exact receives, by tag.
     exact: Vec<Option<(Post, Span<()>)>>,
+    /// Receives of what is sent ahead, by sender and tag.
+    ahead: HashMap<(Option<u32>, u32), (Post, Span<()>)>,
     unmatched: VecDeque<(u32, Post, Span<()>)>,
 }
 
@@ -71,17 +73,17 @@ impl Endpoint {
         mailboxes: Arc<[Mailbox]>,
         parker: Parker,
     ) -> Self {
-        let (taken, spares, exact, unmatched) = Default::default();
         Self {
             me,
             capabilities,
             mailboxes,
             parker,
-            taken,
+            taken: Mail::default(),
             received_bytes: 0,
-            spares,
-            exact,
-            unmatched,
+            spares: Spares::default(),
+            exact: Vec::new(),
+            ahead: HashMap::new(),
+            unmatched: VecDeque::new(),
         }
     }
 }
@@ -106,7 +108,7 @@ unsafe impl Backend for Endpoint {
 
     unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         let mailbox = &self.mailboxes[post.peer.unwrap_or(self.me) as usize];
-        if post.channel != Channel::Packet {
+        if post.lane != Lane::Packet {
             mailbox.post(|mail| mail.payloads.push((self.me, post, span)));
             return Ok(Posted::Pending);
         }
@@ -120,7 +122,9 @@ unsafe impl Backend for Endpoint {
     }
 
     unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
-        if !self.spares.keep(post, span) {
+        if post.lane == Lane::Ahead {
+            self.ahead.insert((post.peer, post.tag), (post, span));
+        } else if !self.spares.keep(post, span) {
             let tag = (post.tag & MAX_TAG) as usize;
             self.exact.resize(self.exact.len().max(tag + 1), None);
             self.exact[tag] = Some((post, span));
@@ -151,8 +155,9 @@ unsafe impl Backend for Endpoint {
         }
         for _ in 0..self.unmatched.len() {
             let Some((sender, post, span)) = self.unmatched.pop_front() else { break };
-            let receive = match post.channel {
-                Channel::Exact => self.exact.get_mut(post.tag as usize).and_then(Option::take),
+            let receive = match post.lane {
+                Lane::Exact => self.exact.get_mut(post.tag as usize).and_then(Option::take),
+                Lane::Ahead => self.ahead.remove(&(Some(sender), post.tag)),
                 _ => self.spares.0[1].pop_front(),
             };
             let Some(receive) = receive else {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crossbeam::sync::Parker;
-use fabric_transport::backend::Capabilities;
+use fabric_transport::backend::{Capabilities, Pull};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::endpoint::{Endpoint, Mailbox};
@@ -24,7 +24,11 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
     let endpoint = |(me, parker)| {
         let names = ["threads".into(), "shm".into()];
         let rank = Capabilities::new([me / config.ports, ranks, ranks], "local", names, strategy);
-        let capabilities = Capabilities { port: me % config.ports, ..rank };
+        let capabilities = Capabilities {
+            port: me % config.ports,
+            pull: Pull::Rendezvous { buffered_bytes: 0 },
+            ..rank
+        };
         Endpoint::new(me, capabilities, mailboxes.clone(), parker)
     };
     Ok((0..).zip(parkers).map(endpoint).collect())

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
-    Backend, Capabilities, Channel, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares,
+    Backend, Capabilities, Completion, Doorbell, Fault, Lane, Post, Posted, Ring, Span, Spares,
     forced,
 };
 use mpi::ffi::{self, MPI_Request, MPI_Status};
@@ -76,6 +76,16 @@ impl Endpoint {
         Posted::Pending
     }
 
+    /// MPI's tag for a message from the port `sender` of its rank. MPI tells only ranks apart.
+    #[inline]
+    fn tag(&self, post: Post, sender: u32) -> c_int {
+        if post.lane == Lane::Ahead {
+            (post.tag * self.ports + sender) as c_int
+        } else {
+            post.tag as c_int
+        }
+    }
+
     #[inline]
     fn test_wildcard(&mut self, completions: &mut Vec<Completion>) -> Result<(), String> {
         let Some((request, op)) = self.wildcards.front_mut() else { return Ok(()) };
@@ -95,7 +105,7 @@ impl Endpoint {
     /// Receives what a matched probe finds, while there are spare buffers.
     fn probe(&mut self, queue: usize) -> Result<(), String> {
         while let Some(&(post, span)) = self.spares.0[queue].front() {
-            let communicator = self.communicators.get(self.capabilities.port, post.channel);
+            let communicator = self.communicators.get(self.capabilities.port, post.lane);
             // SAFETY: the outputs are local, and a spare's buffer is this endpoint's to write.
             unsafe {
                 let (mut found, mut message, mut request) =
@@ -141,7 +151,8 @@ unsafe impl Backend for Endpoint {
             if self.ports == 1 { (peer, 0) } else { (peer / self.ports, peer % self.ports) };
         let (start, len, to) = (span.start.cast(), span.len as c_int, rank as c_int);
         let start_send = if self.synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
-        let (communicator, tag) = (self.communicators.get(port, post.channel), post.tag as c_int);
+        let communicator = self.communicators.get(port, post.lane);
+        let tag = self.tag(post, self.capabilities.port);
         let lost = |cause| Fault { peer: post.peer, cause };
         // SAFETY: the caller keeps the span valid while the send is pending.
         unsafe {
@@ -149,7 +160,7 @@ unsafe impl Backend for Endpoint {
             let code =
                 start_send(start, len, ffi::RSMPI_UINT8_T, to, tag, communicator, &mut request);
             check("MPI_Isend", code).map_err(lost)?;
-            if post.channel == Channel::Packet {
+            if post.lane == Lane::Packet {
                 call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE)).map_err(lost)?;
             }
             Ok(if done != 0 { Posted::Done } else { self.track(request, post, false) })
@@ -162,15 +173,15 @@ unsafe impl Backend for Endpoint {
         if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
             return Ok(Posted::Pending);
         }
-        let communicator = self.communicators.get(self.capabilities.port, post.channel);
+        let communicator = self.communicators.get(self.capabilities.port, post.lane);
         // SAFETY: the caller keeps the span valid, and leaves it alone, while the receive is pending.
         unsafe {
             let source =
                 post.peer.map_or(ffi::RSMPI_ANY_SOURCE, |peer| (peer / self.ports) as c_int);
-            let tag = if post.channel == Channel::Pooled {
+            let tag = if post.lane == Lane::Pooled {
                 ffi::RSMPI_ANY_TAG
             } else {
-                post.tag as c_int
+                self.tag(post, post.peer.unwrap_or(0) % self.ports)
             };
             let (start, len, mut request) =
                 (span.start.cast(), span.len as c_int, ffi::RSMPI_REQUEST_NULL);
@@ -183,7 +194,7 @@ unsafe impl Backend for Endpoint {
                 communicator,
                 &mut request
             ))?;
-            if post.channel == Channel::Packet && post.peer.is_none() {
+            if post.lane == Lane::Packet && post.peer.is_none() {
                 self.wildcards.push_back((request, post.op));
                 return Ok(Posted::Pending);
             }

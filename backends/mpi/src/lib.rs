@@ -1,6 +1,6 @@
 //! The MPI back end. Open it through `fabric-backends`.
 //!
-//! Each channel of each port has a communicator of its own, so that no wildcard takes a foreign
+//! Each lane of each port has a communicator of its own, so that no wildcard takes a foreign
 //! message. Requests outlive any scope here, so the calls go through `mpi::ffi`.
 //!
 //! ```

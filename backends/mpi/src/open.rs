@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use fabric_launch::{Place, disagreement};
-use fabric_transport::backend::Capabilities;
+use fabric_transport::backend::{Capabilities, Pull};
 use fabric_transport::{Config, Error, Strategy};
 use mpi::ffi;
 
@@ -19,6 +19,11 @@ use crate::{Endpoint, provider};
 /// The strategies of this back end, the default first.
 pub const STRATEGIES: &[Strategy] =
     &[Strategy::Announce, Strategy::Wildcard, Strategy::Probe, Strategy::PerPeer];
+
+/// Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
+const PACKET_BYTES: usize = 4040;
+/// The highest eager limit that an MPI has by default, which is Open MPI's on TCP.
+const LARGEST_EAGER_BYTES: usize = 64 << 10;
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -177,6 +182,10 @@ pub fn open(
         return Err(Error::Config(
             "several ports need MPI to be started with MPI_THREAD_MULTIPLE".into(),
         ));
+    } else if config.progress_thread && !is_multiple {
+        return Err(Error::Config(
+            "`Config::progress_thread` needs MPI to be started with MPI_THREAD_MULTIPLE".into(),
+        ));
     } else if let Some(provider) = &config.provider {
         return Err(Error::Config(format!(
             "MPI is already running, so it cannot be steered to `{provider}`"
@@ -199,14 +208,16 @@ fn endpoints(
         [library(), provider.into()],
         config.strategy("MPI", STRATEGIES)?,
     );
+    let own = Capabilities {
+        wakes: false,
+        packet_bytes: PACKET_BYTES,
+        pull: Pull::Rendezvous { buffered_bytes: LARGEST_EAGER_BYTES },
+        ..own
+    };
     let communicators =
         Arc::new(Communicators::new(communicator, config.ports, lease).map_err(Error::Fabric)?);
     let endpoint = |port| {
-        Endpoint::new(
-            Capabilities { port, wakes: false, ..own.clone() },
-            config.ports,
-            communicators.clone(),
-        )
+        Endpoint::new(Capabilities { port, ..own.clone() }, config.ports, communicators.clone())
     };
     Ok((0..config.ports).map(endpoint).collect::<Result<_, _>>()?)
 }

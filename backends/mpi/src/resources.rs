@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::thread::ThreadId;
 
-use fabric_transport::backend::Channel;
+use fabric_transport::backend::Lane;
 use mpi::ffi::{self, MPI_Comm};
 use mpi::traits::Communicator;
 
 use crate::status::call;
 
-const CHANNELS: u32 = 3;
+const LANES: u32 = 4;
 
 /// On what terms MPI may be called.
 pub(crate) enum Lease {
@@ -20,7 +20,7 @@ pub(crate) enum Lease {
 }
 
 pub(crate) struct Communicators {
-    /// By the receiving port, then the channel.
+    /// By the receiving port, then the lane.
     copies: Vec<MPI_Comm>,
     lease: Lease,
 }
@@ -38,7 +38,7 @@ impl Communicators {
     ) -> Result<Self, String> {
         let mut this = Self { copies: Vec::new(), lease };
         this.check()?;
-        for _ in 0..ports * CHANNELS {
+        for _ in 0..ports * LANES {
             let mut copy = original.as_raw();
             // SAFETY: MPI is running, and every rank makes the same calls.
             unsafe {
@@ -51,8 +51,8 @@ impl Communicators {
     }
 
     #[inline]
-    pub(crate) fn get(&self, port: u32, channel: Channel) -> MPI_Comm {
-        self.copies[(port * CHANNELS + channel as u32) as usize]
+    pub(crate) fn get(&self, port: u32, lane: Lane) -> MPI_Comm {
+        self.copies[(port * LANES + lane as u32) as usize]
     }
 
     /// Fails unless this thread may call MPI now.

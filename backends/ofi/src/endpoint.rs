@@ -5,11 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use fabric_launch::Job;
+use fabric_launch::Resolver;
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
-    Backend, Capabilities, Channel, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares,
-    TagBits, forced,
+    Backend, Capabilities, Completion, Doorbell, Fault, Lane, Post, Posted, RemoteKey, Ring, Span,
+    Spares, TagBits, forced,
 };
 use ofi_sys::*;
 
@@ -39,7 +39,7 @@ enum Peek {
 pub struct Endpoint {
     resources: Resources,
     capabilities: Capabilities,
-    job: Job,
+    resolver: Resolver,
     ports: u32,
     /// By peer. `FI_ADDR_UNSPEC` until first use.
     addresses: Vec<fi_addr_t>,
@@ -66,17 +66,19 @@ impl Endpoint {
         quirks: Quirks,
         resources: Resources,
         own: Capabilities,
-        job: Job,
+        resolver: Resolver,
         ports: u32,
         watchdog: Watchdog,
     ) -> Result<Self, Fault> {
-        let per_peer = own.strategy == Strategy::PerPeer;
         Ok(Self {
             resources,
-            job,
+            resolver,
             ports,
             addresses: vec![FI_ADDR_UNSPEC; (own.ranks * ports) as usize],
-            tags: TagBits { packets_from: per_peer.then_some(own.rank * ports + own.port) },
+            tags: TagBits {
+                me: own.rank * ports + own.port,
+                is_per_peer: own.strategy == Strategy::PerPeer,
+            },
             capabilities: own,
             spares: Spares::default(),
             peeks: [Peek::Idle; 2],
@@ -90,14 +92,15 @@ impl Endpoint {
         })
     }
 
+    /// The peer's address, or `None` while it is being looked up.
     #[inline]
-    fn address(&mut self, peer: u32) -> Result<fi_addr_t, String> {
+    fn address(&mut self, peer: u32) -> Result<Option<fi_addr_t>, String> {
         if self.addresses[peer as usize] == FI_ADDR_UNSPEC {
-            let address = self.job.address(peer, self.ports)?;
+            let Some(address) = self.resolver.poll(peer)? else { return Ok(None) };
             self.addresses[peer as usize] =
                 self.watchdog.watch_send(peer, || self.resources.insert(&address))?;
         }
-        Ok(self.addresses[peer as usize])
+        Ok(Some(self.addresses[peer as usize]))
     }
 
     /// Whether a test wants this post to meet `FI_EAGAIN`: three in every seven do.
@@ -123,7 +126,7 @@ impl Endpoint {
 
     #[inline]
     fn is_untagged(&self, post: Post) -> bool {
-        post.channel == Channel::Packet && self.capabilities.strategy == Strategy::MultiRecv
+        post.lane == Lane::Packet && self.capabilities.strategy == Strategy::MultiRecv
     }
 
     /// Posts a receive, a peek (`FI_PEEK`), or the receive of what a peek has claimed (`FI_CLAIM`).
@@ -138,8 +141,7 @@ impl Endpoint {
         flags: u64,
     ) -> Result<Posted, Fault> {
         // A provider that mismatches a late exact receive never refuses one.
-        if self.refuses() && !(self.quirks.mismatches_unexpected && post.channel == Channel::Exact)
-        {
+        if self.refuses() && !(self.quirks.mismatches_unexpected && post.lane == Lane::Exact) {
             return Ok(Posted::Again);
         }
         let peeking = flags & u64::from(FI_PEEK) != 0;
@@ -214,7 +216,7 @@ impl Endpoint {
 
     /// Reads the completion queue. Returns whether it held anything.
     #[inline]
-    fn read(&mut self, completions: &mut Vec<Completion>) -> Result<bool, Fault> {
+    fn read_queue(&mut self, completions: &mut Vec<Completion>) -> Result<bool, Fault> {
         // SAFETY: the entries are room for that many, in the queue's format.
         let count = self.watchdog.watch(|| unsafe {
             fi_cq_read(self.resources.queue, self.entries.as_mut_ptr().cast(), self.entries.len())
@@ -320,7 +322,9 @@ unsafe impl Backend for Endpoint {
     #[inline]
     unsafe fn send(&mut self, post: Post, span: Span<Region>) -> Result<Posted, Fault> {
         let lost = |cause| Fault { peer: post.peer, cause };
-        let to = self.address(post.peer.unwrap_or_default()).map_err(lost)?;
+        let Some(to) = self.address(post.peer.unwrap_or_default()).map_err(lost)? else {
+            return Ok(Posted::Again);
+        };
         let (endpoint, tag, untagged) =
             (self.resources.endpoint, self.tags.of_send(post), self.is_untagged(post));
         let (start, len, descriptor) = (span.start.cast(), span.len, span.registration.descriptor);
@@ -361,16 +365,52 @@ unsafe impl Backend for Endpoint {
         unsafe { self.post_receive(post, span, 0) }
     }
 
+    fn expose(&mut self, span: Span<Region>) -> RemoteKey {
+        span.registration.remote_key(span.start)
+    }
+
+    unsafe fn read(
+        &mut self,
+        post: Post,
+        span: Span<Region>,
+        from: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        let lost = |cause| Fault { peer: post.peer, cause };
+        let peer = post.peer.unwrap_or_default();
+        let Some(source) = self.address(peer).map_err(lost)? else { return Ok(Posted::Again) };
+        if self.refuses() {
+            return Ok(Posted::Again);
+        }
+        let context = self.context(post, null_mut(), false);
+        let descriptor = span.registration.descriptor;
+        // SAFETY: the caller keeps the span valid, and leaves it alone, while the read is pending.
+        let code = self.watchdog.watch_send(peer, || unsafe {
+            fi_read(
+                self.resources.endpoint,
+                span.start.cast(),
+                span.len,
+                descriptor,
+                source,
+                from.address,
+                from.key,
+                context,
+            )
+        });
+        // SAFETY: this field lies past the provider's part, and only this endpoint touches it.
+        unsafe { (*context.cast::<Context>()).is_sending = code == 0 };
+        posted("a read", code, Posted::Pending).map_err(lost)
+    }
+
     #[inline]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         if self.capabilities.strategy != Strategy::Probe {
-            return self.read(completions).map(drop);
+            return self.read_queue(completions).map(drop);
         }
         // A message takes a round to be peeked at, and another to be claimed.
         for _ in 0..2 {
             self.probe(0)?;
             self.probe(1)?;
-            while self.read(completions)? {}
+            while self.read_queue(completions)? {}
         }
         Ok(())
     }
@@ -405,7 +445,7 @@ unsafe impl Backend for Endpoint {
     }
 
     fn close(&mut self, orderly: bool) -> bool {
-        if !orderly && self.quirks.must_leak_after_failure {
+        if !orderly && self.quirks.must_leak_after_failure(self.ports) {
             self.resources.abandon();
             return false;
         }
@@ -422,7 +462,7 @@ unsafe impl Backend for Endpoint {
         let start = Instant::now();
         while self.resources.contexts.all().iter().any(is_receiving) && start.elapsed() < CANCELLING
         {
-            _ = self.read(&mut Vec::new());
+            _ = self.read_queue(&mut Vec::new());
         }
         // After a failure, a peer on this node may still be copying directly to or from an operation's memory.
         let is_idle = !self

@@ -1,11 +1,11 @@
 //! Making a rank's endpoints.
 
-use fabric_launch::Meeting;
-use fabric_transport::backend::Capabilities;
+use fabric_launch::{Meeting, Resolver};
+use fabric_transport::backend::{Capabilities, Pull};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::provider::SHM_ADVICE;
-use crate::resources::Resources;
+use crate::resources::{READING, Resources};
 use crate::watchdog::Watchdog;
 use crate::{Endpoint, provider};
 
@@ -38,6 +38,14 @@ pub fn open(
         }
     };
     let quirks = choice.ports[0].quirks();
+    if quirks.reads_well
+        && !strategy.pools_bulk()
+        && let Ok(reading) =
+            provider::choose(config, place, provider::capabilities(Some(strategy)) | READING)
+        && reading.ports[0].provider() == provider
+    {
+        choice = reading;
+    }
     let is_shm = quirks.shared_memory_ports.is_some();
     if is_shm {
         // SAFETY: this has no preconditions.
@@ -47,14 +55,19 @@ pub fn open(
 
     let mut endpoints = Vec::new();
     let mut addresses = Vec::new();
+    let mut reads = false;
     for (port, info) in (0..).zip(&choice.ports) {
         let resources = Resources::new(info, config, place, strategy == Strategy::MultiRecv)?;
         addresses.push(resources.address()?);
+        reads = resources.is_readable;
         let capabilities = Capabilities {
             port,
             // A message that only a peek would find makes no completion.
             wakes: resources.descriptor.is_some() && strategy != Strategy::Probe,
             most_unexpected: quirks.most_unexpected,
+            packet_bytes: quirks.packet_bytes(),
+            registers_packets: resources.needs_local_regions,
+            pull: if reads { Pull::Read } else { Pull::Never },
             ..Capabilities::new(place.numbers(), "ofi", [library(), info.name()], strategy)
         };
         let watchdog = Watchdog::new(job.clone(), config, is_shm).map_err(Error::Fabric)?;
@@ -62,14 +75,14 @@ pub fn open(
             quirks,
             resources,
             capabilities,
-            job.clone(),
+            Resolver::new(job.clone(), config.ports),
             config.ports,
             watchdog,
         )?);
     }
 
     let expected_shm = config.provider.is_none() && place.is_one_node();
-    match meeting.meet(&format!("{terms} libfabric={provider}"), &addresses) {
+    match meeting.meet(&format!("{terms} libfabric={provider} reads={reads}"), &addresses) {
         Err(error) if expected_shm && error.to_string().contains("libfabric=shm") => {
             return Err(Error::Config(format!("{error}. {SHM_ADVICE}")));
         }

@@ -2,7 +2,7 @@
 
 use fabric_launch::set_default;
 use fabric_transport::Config;
-use fabric_transport::backend::forced;
+use fabric_transport::backend::{LARGEST_PACKET_BYTES, PACKET_BYTES, forced};
 
 /// Providers for RDMA networks, the most specific first. `verbs` also drives Omni-Path and EFA nodes'
 /// other adapters, badly.
@@ -15,6 +15,10 @@ pub(crate) const TCP: [&str; 2] = ["net", "tcp"];
 pub(crate) struct Quirks {
     /// It works through segments in `/dev/shm`, guarded by spin locks, and reaches only so many ports of one node.
     pub(crate) shared_memory_ports: Option<u32>,
+    /// The most that it sends with no handshake of its own, where that is known.
+    eager_bytes: Option<usize>,
+    /// It reads a peer's memory without that peer's help, or is built for a network that does.
+    pub(crate) reads_well: bool,
     /// The most packets that may arrive with no receive posted.
     pub(crate) most_unexpected: Option<usize>,
     /// The fewest entries that the completion queue may have.
@@ -28,7 +32,7 @@ pub(crate) struct Quirks {
     /// It aborts on an error that belongs to no operation, unless an event queue is bound.
     pub(crate) needs_event_queue: bool,
     /// Closing an endpoint that has lost a peer can corrupt the heap or hang.
-    pub(crate) must_leak_after_failure: bool,
+    closes_badly_after_failure: bool,
     /// The variables that size what `fi_enable` allocates.
     pub(crate) sizing_variables: &'static [&'static str],
 }
@@ -40,6 +44,13 @@ impl Quirks {
         let pretended = ["cxi", "efa"].into_iter().filter(|name| forced(&format!("as-{name}")));
         let mut quirks = Self::default();
         for layer in provider.split(';').chain(pretended) {
+            quirks.reads_well |= ["shm", "ofi_rxm"].contains(&layer) || RDMA.contains(&layer);
+            quirks.eager_bytes = match layer {
+                "shm" => Some(4096),
+                "net" | "tcp" => Some(LARGEST_PACKET_BYTES),
+                "ofi_rxm" => Some(16_320),
+                _ => None,
+            };
             match layer {
                 "shm" if major_version < 2 => {
                     // It crashes past the end of a fixed pool, which leaves each of 64 ports the least window.
@@ -52,7 +63,7 @@ impl Quirks {
                 "ofi_rxm" => {
                     // Each holds a buffer of 16 KiB, however short it is.
                     quirks.most_unexpected = Some(2048);
-                    quirks.must_leak_after_failure = true;
+                    quirks.closes_badly_after_failure = true;
                     quirks.sizing_variables =
                         &["FI_UNIVERSE_SIZE", "FI_OFI_RXM_MSG_TX_SIZE", "FI_OFI_RXM_MSG_RX_SIZE"];
                 }
@@ -72,6 +83,16 @@ impl Quirks {
             }
         }
         quirks
+    }
+
+    /// Whether an endpoint must be left open after a failure. The ports of one process write straight into each other's
+    /// shared memory, so none may be unmapped while another runs.
+    pub(crate) fn must_leak_after_failure(&self, ports: u32) -> bool {
+        self.closes_badly_after_failure || (self.shared_memory_ports.is_some() && ports > 1)
+    }
+
+    pub(crate) fn packet_bytes(&self) -> usize {
+        self.eager_bytes.unwrap_or(PACKET_BYTES)
     }
 }
 

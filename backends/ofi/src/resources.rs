@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fabric_launch::Place;
 use fabric_transport::Config;
-use fabric_transport::backend::{Contexts, Fault, PACKET_BYTES, forced};
+use fabric_transport::backend::{Contexts, Fault, RemoteKey, forced};
 use ofi_sys::*;
 
 use crate::info::Info;
@@ -21,7 +21,7 @@ pub(crate) struct Context {
     pub(crate) peer: Option<u32>,
     /// The start of a pending receive's buffer, or else 0.
     pub(crate) start: usize,
-    /// The operation is a send that has not completed.
+    /// The operation is a send or a read that has not completed.
     pub(crate) is_sending: bool,
     /// The operation is still a peek.
     pub(crate) peeking: bool,
@@ -36,6 +36,8 @@ impl Context {
     }
 }
 
+/// The capabilities that pulling a payload needs.
+pub(crate) const READING: u64 = (FI_RMA | FI_READ | FI_REMOTE_READ) as u64;
 /// bindgen cannot read this macro.
 pub(crate) const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 /// The shortest message that a multi-receive buffer can hold many of.
@@ -57,7 +59,12 @@ pub(crate) struct Resources {
     pub(crate) descriptor: Option<c_int>,
     pub(crate) inject_bytes: usize,
     pub(crate) largest_bytes: usize,
-    registers: bool,
+    /// Whether even what is only sent or received must be registered.
+    pub(crate) needs_local_regions: bool,
+    /// Whether peers read registered memory.
+    pub(crate) is_readable: bool,
+    /// Whether they name it by its address here, rather than by its offset in its region.
+    has_virtual_addresses: bool,
     binds_regions: bool,
     /// Whether regions are bound though the provider does not ask for it, so that it may refuse.
     binding_is_forced: bool,
@@ -105,7 +112,11 @@ impl Resources {
                 inject_bytes: (*(*info.0).tx_attr).inject_size,
                 largest_bytes: (*(*info.0).ep_attr).max_msg_size,
                 // cxi needs no local registration, but without one it maps every buffer anew.
-                registers: mode & FI_MR_LOCAL != 0 || binds_regions || forced("local-mr"),
+                needs_local_regions: mode & FI_MR_LOCAL != 0 || binds_regions || forced("local-mr"),
+                is_readable: quirks.reads_well
+                    && (*info.0).caps & READING == READING
+                    && !forced("grant"),
+                has_virtual_addresses: mode & FI_MR_VIRT_ADDR != 0,
                 binds_regions,
                 binding_is_forced,
             };
@@ -113,7 +124,8 @@ impl Resources {
             call!(fi_domain(this.fabric, info.0, &mut this.domain, null_mut()))?;
 
             // An overrun is fatal, so there is an entry for all that can complete at once.
-            let crowd = if multi_recv { 32 * PACKET_BYTES / SHORTEST_PACKET_BYTES } else { 0 };
+            let crowd =
+                if multi_recv { 32 * quirks.packet_bytes() / SHORTEST_PACKET_BYTES } else { 0 };
             let completions = config.max_sends() + config.max_receives(place.ranks) + crowd;
             this.open_queue(completions.max(quirks.least_completions), !quirks.never_wakes)?;
             this.open_addresses((place.ranks * config.ports) as usize)?;
@@ -124,7 +136,7 @@ impl Resources {
                 this.bind_event_queue();
             }
             if multi_recv && !quirks.sets_multi_recv_late {
-                this.set_multi_recv()?;
+                this.set_multi_recv(quirks.packet_bytes())?;
             }
             call!(fi_enable(this.endpoint)).map_err(|cause| {
                 let advice = match quirks.sizing_variables {
@@ -140,7 +152,7 @@ impl Resources {
                 )
             })?;
             if multi_recv && quirks.sets_multi_recv_late {
-                this.set_multi_recv()?;
+                this.set_multi_recv(quirks.packet_bytes())?;
             }
             Ok(this)
         }
@@ -213,16 +225,14 @@ impl Resources {
     }
 
     /// A multi-receive buffer comes back when it has no room for the largest packet.
-    fn set_multi_recv(&self) -> Result<(), String> {
-        let (level, name, least) =
-            (FI_OPT_ENDPOINT as c_int, FI_OPT_MIN_MULTI_RECV as c_int, PACKET_BYTES);
+    fn set_multi_recv(&self, packet_bytes: usize) -> Result<(), String> {
         // SAFETY: the endpoint is open, and the option is a `size_t`.
         unsafe {
             call!(fi_setopt(
                 self.endpoint.cast(),
-                level,
-                name,
-                (&raw const least).cast(),
+                FI_OPT_ENDPOINT as c_int,
+                FI_OPT_MIN_MULTI_RECV as c_int,
+                (&raw const packet_bytes).cast(),
                 size_of::<usize>()
             ))
         }
@@ -264,12 +274,15 @@ impl Resources {
     /// The memory stays mapped until it is deregistered or the endpoint is closed.
     pub(crate) unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Region, String> {
         let mut region = null_mut();
-        if !self.registers {
-            return Ok(Region { region, descriptor: null_mut() });
+        if !self.needs_local_regions && !self.is_readable {
+            return Ok(Region::default());
         }
         // Where keys are ours to choose they must differ, and cxi has only 32 bits for them.
         self.next_key += 1;
-        let (access, key) = ((FI_SEND | FI_RECV).into(), self.next_key);
+        let key = self.next_key;
+        let access =
+            (FI_SEND | FI_RECV | if self.is_readable { FI_READ | FI_REMOTE_READ } else { 0 })
+                .into();
         // SAFETY: the caller's duty, and the region is used only once it is made.
         unsafe {
             call!(fi_mr_reg(
@@ -291,7 +304,8 @@ impl Resources {
                     enabled?;
                 }
             }
-            Ok(Region { region, descriptor: fi_mr_desc(region) })
+            let origin = if self.has_virtual_addresses { 0 } else { start.addr() };
+            Ok(Region { region, descriptor: fi_mr_desc(region), key: fi_mr_key(region), origin })
         }
     }
 
@@ -364,8 +378,17 @@ impl Drop for Resources {
 }
 
 /// A registered region and its descriptor. Both are null where none is needed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Region {
     region: *mut fid_mr,
     pub(crate) descriptor: *mut c_void,
+    key: u64,
+    /// The address that peers count from.
+    origin: usize,
+}
+
+impl Region {
+    pub(crate) fn remote_key(&self, start: *mut u8) -> RemoteKey {
+        RemoteKey { address: (start.addr() - self.origin) as u64, key: self.key }
+    }
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_transport::backend::{
-    Backend, Capabilities, Channel, Completion, Fault, Post, Posted, Ring, Span, Spares,
+    Backend, Capabilities, Completion, Fault, Lane, Post, Posted, RemoteKey, Ring, Span, Spares,
 };
 
 use crate::World;
-use crate::network::Message;
+use crate::network::{Message, Pause};
 
 /// One port of a simulated rank.
 pub struct Endpoint {
@@ -17,8 +17,10 @@ pub struct Endpoint {
     capabilities: Capabilities,
     world: Arc<World>,
     spares: Spares<()>,
-    /// Exact receives, by sender and tag.
-    exact: HashMap<(Option<u32>, u32), (Post, Span<()>)>,
+    /// Exact receives, by lane, sender and tag.
+    exact: HashMap<(Lane, Option<u32>, u32), (Post, Span<()>)>,
+    /// Pending reads, by operation.
+    reads: HashMap<u32, (Span<()>, RemoteKey)>,
     unmatched: VecDeque<(u32, Post, Vec<u8>)>,
 }
 
@@ -27,8 +29,15 @@ unsafe impl Send for Endpoint {}
 
 impl Endpoint {
     pub(crate) fn new(me: u32, capabilities: Capabilities, world: Arc<World>) -> Self {
-        let (spares, exact, unmatched) = Default::default();
-        Self { me, capabilities, world, spares, exact, unmatched }
+        Self {
+            me,
+            capabilities,
+            world,
+            spares: Spares::default(),
+            exact: HashMap::new(),
+            reads: HashMap::new(),
+            unmatched: VecDeque::new(),
+        }
     }
 }
 
@@ -66,29 +75,66 @@ unsafe impl Backend for Endpoint {
             return Ok(Posted::Again);
         }
         if !self.spares.keep(post, span)
-            && self.exact.insert((post.peer, post.tag), (post, span)).is_some()
+            && self.exact.insert((post.lane, post.peer, post.tag), (post, span)).is_some()
         {
             return Err(format!("two receives were posted with tag {}", post.tag).into());
         }
         Ok(Posted::Pending)
     }
 
+    fn expose(&mut self, span: Span<()>) -> RemoteKey {
+        RemoteKey { address: span.start.expose_provenance() as u64, key: 0 }
+    }
+
+    unsafe fn read(
+        &mut self,
+        post: Post,
+        span: Span<()>,
+        from: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        let mut network = self.world.network();
+        network.check(self.me)?;
+        if network.refuses() {
+            return Ok(Posted::Again);
+        }
+        network.read(self.me, post, span.len);
+        self.reads.insert(post.op, (span, from));
+        Ok(Posted::Pending)
+    }
+
+    fn deadlock(&self) -> Option<String> {
+        self.world.network().deadlock()
+    }
+
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
-        self.world.pause(self.me, None)?;
+        self.world.pause(self.me, Pause::Poll)?;
         let mut network = self.world.network();
         while let Some(message) = network.arrival(self.me) {
             match message {
                 Message::Sent(op) => completions.push(Completion::sent(op)),
+                // A dead port's memory answers no read.
+                Message::Read { from, .. } if network.is_killed(from) => {}
+                Message::Read { op, from } => {
+                    let (span, remote) = self.reads.remove(&op).expect("a read ends once");
+                    let source = std::ptr::with_exposed_provenance(remote.address as usize);
+                    // SAFETY: the read is pending, and the peer keeps what it has exposed until it hears of the end.
+                    let bytes = unsafe {
+                        span.start.copy_from_nonoverlapping(source, span.len);
+                        std::slice::from_raw_parts_mut(span.start, span.len)
+                    };
+                    network.carry(from, self.me, bytes);
+                    completions.push(Completion::sent(op));
+                }
                 Message::Data { from, post, bytes } => {
                     self.unmatched.push_back((from, post, bytes))
                 }
             }
         }
         self.unmatched.retain(|&(from, post, ref bytes)| {
-            let receive = match post.channel {
-                Channel::Packet => self.spares.0[0].pop_front(),
-                Channel::Pooled => self.spares.0[1].pop_front(),
-                Channel::Exact => self.exact.remove(&(Some(from), post.tag)),
+            let receive = match post.lane {
+                Lane::Packet => self.spares.0[0].pop_front(),
+                Lane::Pooled => self.spares.0[1].pop_front(),
+                Lane::Exact | Lane::Ahead => self.exact.remove(&(post.lane, Some(from), post.tag)),
             };
             let Some(receive) = receive else { return true };
             // SAFETY: the receive is pending.
@@ -100,20 +146,28 @@ unsafe impl Backend for Endpoint {
     }
 
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
-        Ok(self.world.pause(self.me, Some(timeout).filter(|_| self.unmatched.is_empty()))?)
+        let has_packet = self.unmatched.iter().any(|(_, post, _)| post.lane != Lane::Ahead);
+        Ok(self
+            .world
+            .pause(self.me, if has_packet { Pause::Poll } else { Pause::Wait(timeout) })?)
     }
 
     fn now(&self) -> Instant {
         self.world.now()
     }
 
-    fn jiffy(&self) -> u64 {
+    fn coarse_clock(&self) -> u64 {
         self.world.network().now().as_millis() as u64
+    }
+
+    fn sleep(&mut self, duration: Duration) {
+        // The next call to the fabric reports the failure.
+        _ = self.world.pause(self.me, Pause::Sleep(duration));
     }
 
     fn yield_now(&mut self) {
         // The next call to the fabric reports the failure.
-        _ = self.world.pause(self.me, Some(Duration::from_millis(1)));
+        _ = self.world.pause(self.me, Pause::Wait(Duration::from_millis(1)));
     }
 
     fn close(&mut self, _: bool) -> bool {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use fabric_transport::backend::{Channel, Post};
+use fabric_transport::backend::{Lane, Post, Pull};
 use fastrand::Rng;
 
 /// A simulated run. Start from [`Simulation::new`] and change fields.
@@ -57,6 +57,8 @@ pub(crate) struct Weather {
     lingering: u8,
     pub(crate) wakes: bool,
     pub(crate) most_unexpected: Option<usize>,
+    pub(crate) pull: Pull,
+    pub(crate) registers_packets: bool,
 }
 
 pub(crate) enum Message {
@@ -67,6 +69,20 @@ pub(crate) enum Message {
     },
     /// A send of the receiving port has ended.
     Sent(u32),
+    /// A read of the receiving port has reached its peer, and takes the bytes as they are now.
+    Read {
+        op: u32,
+        from: u32,
+    },
+}
+
+/// Why a port gives up its turn.
+#[derive(Clone, Copy)]
+pub(crate) enum Pause {
+    Poll,
+    /// Until a ring, an arrival if those wake, or this timeout.
+    Wait(Duration),
+    Sleep(Duration),
 }
 
 #[derive(Default)]
@@ -116,6 +132,13 @@ impl Network {
             lingering: (up_to(256) - 1) as u8,
             wakes: up_to(2) == 1,
             most_unexpected: (up_to(2) == 2).then(|| count as usize * (4 + up_to(32) as usize)),
+            pull: match if wild { simulation.seed % 4 } else { 0 } {
+                0 => Pull::Read,
+                1 => Pull::Rendezvous { buffered_bytes: 0 },
+                2 => Pull::Rendezvous { buffered_bytes: 16 << 10 },
+                _ => Pull::Never,
+            },
+            registers_packets: up_to(2) == 2,
         };
         let slowest = up_to(2_000_000);
         let port = |_| Port {
@@ -147,16 +170,24 @@ impl Network {
 
     /// Fails if the port is dead, or the time is up.
     pub(crate) fn check(&self, me: u32) -> Result<(), String> {
-        let Simulation { seed, kill, time_limit, .. } = self.simulation;
-        if kill.is_some_and(|(rank, at)| rank == me / self.ports_a_rank && at <= self.now()) {
-            Err("the simulation has killed this rank".into())
-        } else if self.now() > time_limit {
-            Err(format!(
-                "seed {seed} is deadlocked: it still runs after {time_limit:?} of virtual time"
-            ))
-        } else {
-            Ok(())
+        if self.is_killed(me) {
+            return Err("the simulation has killed this rank".into());
         }
+        self.deadlock().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn is_killed(&self, port: u32) -> bool {
+        self.simulation
+            .kill
+            .is_some_and(|(rank, at)| rank == port / self.ports_a_rank && at <= self.now())
+    }
+
+    /// Says so if the time is up.
+    pub(crate) fn deadlock(&self) -> Option<String> {
+        let Simulation { seed, time_limit, .. } = self.simulation;
+        (self.now() > time_limit).then(|| {
+            format!("seed {seed} is deadlocked: it still runs after {time_limit:?} of virtual time")
+        })
     }
 
     pub(crate) fn refuses(&mut self) -> bool {
@@ -170,13 +201,9 @@ impl Network {
         post: Post,
         mut bytes: Vec<u8>,
     ) -> Result<bool, String> {
-        let (to, is_packet) = (post.peer.unwrap_or(from), post.channel == Channel::Packet);
-        if self.simulation.flip == Some(self.statistics.messages) && !bytes.is_empty() {
-            let bit = self.random.usize(..8 * bytes.len());
-            bytes[bit / 8] ^= 1 << (bit % 8);
-        }
-        self.statistics.messages += 1;
-        (self.now, from, to, bytes.len()).hash(&mut self.digest);
+        let (to, is_packet) = (post.peer.unwrap_or(from), post.lane == Lane::Packet);
+        self.carry(from, to, &mut bytes);
+        let is_buffered = self.is_buffered(post, bytes.len());
         if is_packet {
             let (packets, unasked_bytes) = &mut self.ports[to as usize].unasked;
             (*packets, *unasked_bytes) = (*packets + 1, *unasked_bytes + bytes.len());
@@ -190,11 +217,37 @@ impl Network {
         let start = self.now.max(*self.ports[from as usize].contacts.entry(to).or_insert(opening));
         // A byte takes a tenth of a nanosecond.
         self.mail(to, start + bytes.len() as u64 / 10, Message::Data { from, post, bytes });
-        let lingers = is_packet && self.random.u8(..) < self.weather.lingering;
+        let lingers = is_buffered && self.random.u8(..) < self.weather.lingering;
         if lingers {
             self.mail(from, start, Message::Sent(post.op));
         }
-        Ok(lingers || !is_packet)
+        Ok(lingers || !is_buffered)
+    }
+
+    /// Whether a send ends without waiting for its receive.
+    fn is_buffered(&self, post: Post, len: usize) -> bool {
+        match self.weather.pull {
+            Pull::Rendezvous { buffered_bytes } if post.lane == Lane::Ahead => {
+                len <= buffered_bytes
+            }
+            _ => post.lane == Lane::Packet,
+        }
+    }
+
+    /// Counts a message, and damages it if it is the one.
+    pub(crate) fn carry(&mut self, from: u32, to: u32, bytes: &mut [u8]) {
+        if self.simulation.flip == Some(self.statistics.messages) && !bytes.is_empty() {
+            let bit = self.random.usize(..8 * bytes.len());
+            bytes[bit / 8] ^= 1 << (bit % 8);
+        }
+        self.statistics.messages += 1;
+        (self.now, from, to, bytes.len()).hash(&mut self.digest);
+    }
+
+    /// Starts a read of `len` bytes by `me`.
+    pub(crate) fn read(&mut self, me: u32, post: Post, len: usize) {
+        let from = post.peer.unwrap_or(me);
+        self.mail(me, self.now + len as u64 / 10, Message::Read { op: post.op, from });
     }
 
     fn mail(&mut self, to: u32, start: u64, message: Message) {
@@ -217,8 +270,9 @@ impl Network {
     /// A message has met its buffer at `me`.
     pub(crate) fn landed(&mut self, me: u32, from: u32, post: Post, len: usize) {
         let (packets, bytes) = &mut self.ports[me as usize].unasked;
-        match post.channel {
-            Channel::Packet => (*packets, *bytes) = (*packets - 1, *bytes - len),
+        match post.lane {
+            Lane::Packet => (*packets, *bytes) = (*packets - 1, *bytes - len),
+            _ if self.is_buffered(post, len) => {}
             _ => self.mail(from, self.now, Message::Sent(post.op)),
         }
     }
@@ -240,17 +294,20 @@ impl Network {
         self.rouse(port, self.now);
     }
 
-    /// Gives `me` its next turn: after a poll, or after a sleep of up to `sleep`.
-    pub(crate) fn pause(&mut self, me: u32, sleep: Option<Duration>) {
+    /// Gives `me` its next turn.
+    pub(crate) fn pause(&mut self, me: u32, pause: Pause) {
         // A dead port reads no mail, so mail must not keep it awake.
         let wakes = self.weather.wakes && self.check(me).is_ok();
         let port = &mut self.ports[me as usize];
-        let sleep = sleep.filter(|_| !std::mem::take(&mut port.rung));
-        let mail = port.mail.keys().next().filter(|_| wakes).map_or(u64::MAX, |key| key.0);
-        port.asleep = sleep.is_some();
-        let turn = match sleep {
-            Some(sleep) => mail.clamp(self.now, self.now + sleep.as_nanos() as u64),
-            None => self.now + self.random.u64(1..=port.poll_cost),
+        let after = |time: Duration| self.now.saturating_add(time.as_nanos().min(1 << 62) as u64);
+        port.asleep = matches!(pause, Pause::Wait(_)) && !std::mem::take(&mut port.rung);
+        let turn = match pause {
+            Pause::Wait(timeout) if port.asleep => {
+                let mail = port.mail.keys().next().filter(|_| wakes).map_or(u64::MAX, |key| key.0);
+                mail.clamp(self.now, after(timeout))
+            }
+            Pause::Sleep(duration) => after(duration),
+            _ => self.now + self.random.u64(1..=port.poll_cost),
         };
         self.schedule(me, turn);
     }

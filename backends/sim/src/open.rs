@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fabric_transport::backend::Capabilities;
 use fabric_transport::{Config, Error, Strategy};
 
-use crate::network::Network;
+use crate::network::{Network, Weather};
 use crate::{Endpoint, Simulation, World};
 
 /// The strategies of this back end, the default first.
@@ -19,12 +19,19 @@ pub fn open(
 ) -> Result<(Vec<Endpoint>, Arc<World>), Error> {
     let strategy = config.strategy("the simulated back end", STRATEGIES)?;
     let network = Network::new(simulation, ranks, config.ports);
-    let (wakes, most_unexpected) = (network.weather.wakes, network.weather.most_unexpected);
+    let Weather { wakes, most_unexpected, pull, registers_packets, .. } = network.weather;
     let world = Arc::new(World::new(network));
     let endpoint = |me| {
         let names = ["a simulation".into(), format!("seed {}", simulation.seed)];
         let rank = Capabilities::new([me / config.ports, ranks, 1], "sim", names, strategy);
-        let capabilities = Capabilities { port: me % config.ports, wakes, most_unexpected, ..rank };
+        let capabilities = Capabilities {
+            port: me % config.ports,
+            wakes,
+            most_unexpected,
+            pull,
+            registers_packets,
+            ..rank
+        };
         Endpoint::new(me, capabilities, world.clone())
     };
     Ok(((0..ranks * config.ports).map(endpoint).collect(), world))

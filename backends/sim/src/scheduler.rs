@@ -3,14 +3,14 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, Yielder};
 use fabric_transport::Error;
 
 use crate::Statistics;
-use crate::network::Network;
+use crate::network::{Network, Pause};
 
 /// Only the pages that a port touches take memory.
 const STACK_BYTES: usize = 1 << 20;
@@ -42,8 +42,8 @@ impl World {
         self.start + self.network().now()
     }
 
-    /// Lets the others run, for as long as a poll takes or until a `sleep` ends.
-    pub(crate) fn pause(&self, me: u32, sleep: Option<Duration>) -> Result<(), String> {
+    /// Lets the others run, until the pause ends.
+    pub(crate) fn pause(&self, me: u32, pause: Pause) -> Result<(), String> {
         let running =
             RUNNING.get().filter(|&(world, port, _)| std::ptr::eq(world, self) && port == me);
         let Some((_, _, yielder)) = running else {
@@ -52,7 +52,7 @@ impl World {
             return Err("a simulated port was used outside its simulation's thread".into());
         };
         RUNNING.set(None);
-        self.network().pause(me, sleep);
+        self.network().pause(me, pause);
         // SAFETY: `RUNNING` is set only while its coroutine runs on this thread, so this is that
         // coroutine, and its yielder is alive.
         unsafe { (*yielder).suspend(()) };

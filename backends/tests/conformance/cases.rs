@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use fabric_backends::{
-    Address, AnyPort, Blocking, Collective, Delivery, Error, Event, Failure, Payload, Pool,
-    Request, SendError, Transport,
+    Address, AnyPort, Blocking, Channel, Collective, Delivery, Error, Event, Failure, Payload,
+    Pool, Request, SendError, Transport,
 };
 
 use crate::support::*;
@@ -32,6 +32,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         a_waker_ends_a_poll_from_another_thread,
         a_flood_of_tiny_deliveries_overruns_no_provider,
         receives_posted_amid_a_backlog_lose_none_of_it,
+        handlers_send_until_a_channel_is_quiet,
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_well
     );
@@ -139,9 +140,9 @@ fn a_request_that_cannot_be_answered_fails_with_the_reason(port: &mut AnyPort) -
     let both_ways = |tag| {
         [Request::new(()).tag(tag), Request::new(()).tag(tag).answer_into(pool.take().unwrap())]
     };
-    for request in both_ways(10_001) {
-        assert_eq!(ask(port, to, request)?.unwrap_err(), Failure::TooLarge);
-    }
+    let [unbounded, bounded] = both_ways(10_001);
+    check(to, 10_001, &ask(port, to, unbounded)?.unwrap());
+    assert_eq!(ask(port, to, bounded)?.unwrap_err(), Failure::TooLarge);
     finish(port, &mut echo)?;
 
     let mut failures = Vec::new();
@@ -357,6 +358,59 @@ fn receives_posted_amid_a_backlog_lose_none_of_it(port: &mut AnyPort) -> Outcome
     Ok(())
 }
 
+/// Each delivery causes two more, to a depth of six, while others wait on the main channel.
+fn handlers_send_until_a_channel_is_quiet(port: &mut AnyPort) -> Outcome {
+    let (all, me) = everyone(port);
+    let next = all[(me + 1) % all.len()];
+    let message = |depth: u64| Delivery::new(payload(next, 1usize << (3 * depth))).tag(depth);
+    port.deliver_with(next, message(5), unexpected)?;
+
+    let mut side = port.on(Channel::named("side"))?;
+    let mut arrived = 0;
+    let mut unsent = vec![5];
+    side.deliver_with(next, message(5), unexpected)?;
+    side.quiesce_with(|port, event| {
+        if let Event::Delivery { tag, payload, .. } = event {
+            check(all[me], 1 << (3 * tag), &payload);
+            arrived += 1;
+            unsent.extend(tag.checked_sub(1).into_iter().flat_map(|depth| [depth; 2]));
+        }
+        while unsent.last().is_some_and(|&depth| port.deliver(next, message(depth)).is_ok()) {
+            unsent.pop();
+        }
+        Ok::<_, Error>(())
+    })?;
+    drop(side);
+    assert_eq!(arrived, 2 * 63);
+    assert!(matches!(port.wait()?, Event::Delivery { tag: 5, .. }));
+    finish(port, &mut unexpected)
+}
+
+/// Rank 1 computes for longer than `peer_timeout`, and its deliveries must arrive meanwhile.
+pub(crate) fn a_rank_that_computes_is_not_lost_and_its_messages_move(
+    port: &mut AnyPort,
+) -> Outcome {
+    const COMPUTING: Duration = Duration::from_secs(3);
+    let start = Instant::now();
+    match port.info().address.rank {
+        0 => {
+            (0..3).try_for_each(|_| port.wait().map(drop))?;
+            assert!(
+                start.elapsed() < COMPUTING - Duration::from_millis(500),
+                "the deliveries waited for a poll"
+            );
+        }
+        1 => {
+            for len in [8000, 1 << 20, 8] {
+                port.deliver_with(0, Delivery::new(vec![0u8; len]).batched(), unexpected)?;
+            }
+            port.sleep(COMPUTING);
+        }
+        _ => {}
+    }
+    finish(port, &mut unexpected)
+}
+
 fn a_wrong_call_is_refused_and_harms_nothing(port: &mut AnyPort) -> Outcome {
     let me = port.info().address;
     let refusal = |sent: Result<(), SendError<Delivery>>| match sent {
@@ -366,7 +420,7 @@ fn a_wrong_call_is_refused_and_harms_nothing(port: &mut AnyPort) -> Outcome {
     assert!(refusal(port.deliver(99.into(), Delivery::new(()))).contains("no rank 99"));
     assert!(
         refusal(port.deliver(me, Delivery::new(payload(me, LARGEST + 1))))
-            .contains("delivery_bytes")
+            .contains(&format!("_bytes` = {LARGEST}"))
     );
     assert!(matches!(port.collect(Collective::Sum, &[0; 9]), Err(Error::Usage(_))));
     port.finish()?;

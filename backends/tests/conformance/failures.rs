@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use fabric_backends::{AnyPort, Blocking, Collective, Config, Delivery, Error, Transport};
+use fabric_backends::{AnyPort, Blocking, Collective, Config, Delivery, Error, Transport, ignore};
 
-use crate::support::{Outcome, collect};
+use crate::support::{DELIVERY_BUFFERS, Outcome, finish, unexpected};
 
 /// Each case, and what its job must print.
-pub(crate) const CASES: [(&str, &str); 5] = [
+pub(crate) const CASES: [(&str, &str); 8] = [
+    ("woken", "the waker has ended the sleep"),
+    ("stalled", "warning: rank 0 has been stalled for 500.0ms: the program holds all 4 of its"),
+    ("ignored", "warning: the handler `ignore` has dropped a message from rank 1"),
     ("slow", "every delivery was taken"),
     ("frozen", "rank 2 is lost: it has not answered"),
     ("failed", "rank 2 gave up"),
@@ -21,6 +24,9 @@ pub(crate) fn configure(case: &str, config: &mut Config) {
     let is_rank_2 = |name| std::env::var(name).is_ok_and(|rank| rank == "2");
     match case {
         "frozen" | "slow" => config.peer_timeout = Duration::from_secs(1),
+        "stalled" => config.peer_timeout = Duration::from_millis(500),
+        // No timer of the port's ends a sleep before the test's own timeout.
+        "woken" => config.peer_timeout = Duration::from_secs(86_400),
         "disagreement" if ["FABRIC_RANK", "PMIX_RANK", "PMI_RANK"].into_iter().any(is_rank_2) => {
             config.delivery_bytes = 12345;
         }
@@ -30,8 +36,8 @@ pub(crate) fn configure(case: &str, config: &mut Config) {
 
 pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
     // The slow rank's signs of life are its first contacts, which some fabrics make only when polled.
-    if case != "slow" {
-        collect(port, Collective::Barrier, &[])?;
+    if !["slow", "woken"].contains(&case) {
+        finish(port, &mut unexpected)?;
     }
     match (case, port.info().address.rank) {
         ("frozen", 2) => std::thread::sleep(Duration::from_secs(3)),
@@ -45,6 +51,34 @@ pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
         }
         ("slow", _) => (0..SLOW_DELIVERIES)
             .try_for_each(|_| port.deliver(0.into(), Delivery::new(()).batched()))?,
+        ("woken", _) => {
+            let waker = port.waker();
+            std::thread::spawn(move || {
+                std::thread::sleep(Duration::from_millis(100));
+                waker.wake();
+            });
+            assert!(port.poll(None)?.is_none());
+            return Err(Error::Usage("the waker has ended the sleep".into()));
+        }
+        ("stalled", 0) => {
+            let _kept =
+                (0..DELIVERY_BUFFERS).map(|_| port.wait()).collect::<Result<Vec<_>, _>>()?;
+            port.poll(Some(Duration::from_secs(2)))?;
+            return Err(Error::Usage("rank 0 gave up".into()));
+        }
+        ("stalled", 1) => {
+            (0..=DELIVERY_BUFFERS)
+                .try_for_each(|_| port.deliver_with(0, Delivery::new([0; 100_000]), ignore))?;
+        }
+        ("ignored", rank) => {
+            if rank == 1 {
+                port.deliver_with(0, Delivery::new(()), ignore)?;
+            }
+            port.finish_with(ignore)?;
+            if rank == 0 {
+                return Err(Error::Usage("rank 0 gave up".into()));
+            }
+        }
         ("failed", 2) => return Err(Error::Usage("rank 2 gave up".into())),
         ("mismatch", rank) => {
             port.collect(if rank == 2 { Collective::Max } else { Collective::Sum }, &[1])?

@@ -10,8 +10,9 @@ mod support;
 
 use std::io::Write;
 use std::process::{Command, Output};
+use std::time::Duration;
 
-use fabric_backends::{Backend, Config, Error, Options, Strategy, run};
+use fabric_backends::{AnyPort, Backend, Config, Error, Options, Strategy, run};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 /// What a job is started with.
@@ -76,13 +77,25 @@ fn run_job(name: &str) -> Result<(), Error> {
     options.config.provider = Some(provider.into());
     options.config.receive = strategy.parse().ok();
     options.config.ports = ports.trim_end_matches("-port").parse().unwrap();
-    options.config.delivery_bytes = support::LARGEST;
-    options.config.request_bytes = support::LARGEST;
+    if case == "threaded" {
+        // This job also has the default buffers, which its larger messages do not fit.
+        options.config.progress_thread = true;
+        options.config.peer_timeout = Duration::from_secs(2);
+        options.config.message_bytes = support::LARGEST;
+    } else {
+        options.config.delivery_bytes = support::LARGEST;
+        options.config.request_bytes = support::LARGEST;
+    }
     options.config.delivery_buffers = support::DELIVERY_BUFFERS;
     options.config.checksums = options.config.ports > 1;
     failures::configure(case, &mut options.config);
-    run(&options, |port| if case == "suite" { cases::all(port) } else { failures::run(case, port) })
-        .map(drop)
+    let rank = |port: &mut AnyPort| match case {
+        "suite" => cases::all(port),
+        "threaded" => cases::a_rank_that_computes_is_not_lost_and_its_messages_move(port)
+            .and_then(|()| cases::all(port)),
+        _ => failures::run(case, port),
+    };
+    run(&options, rank).map(drop)
 }
 
 fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
@@ -109,8 +122,10 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
             trials.push(Job { strategy, variable, ..plain }.trial(None));
         }
     }
+    trials.push(Job { case: "threaded", ..plain }.trial(None));
     if backend == Backend::Ofi {
-        trials.push(Job { variable: Some(("FABRIC_FORCE", "local-mr")), ..plain }.trial(None));
+        trials
+            .push(Job { variable: Some(("FABRIC_FORCE", "local-mr,grant")), ..plain }.trial(None));
     }
     if provider.ends_with("ofi_rxm") {
         trials.push(Job { variable: Some(("FI_OFI_RXM_USE_SRX", "0")), ..plain }.trial(None));
@@ -120,7 +135,8 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
     }
     for (case, message) in failures::CASES {
         if backend != Backend::Local || case != "disagreement" {
-            trials.push(Job { case, ..plain }.trial(Some(message)));
+            let variable = (case == "woken").then_some(("FABRIC_FORCE", "endless-sleep"));
+            trials.push(Job { case, variable, ..plain }.trial(Some(message)));
         }
     }
     trials

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use fabric_launch::Job;
+use fabric_launch::Resolver;
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
     Backend, Capabilities, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares, TagBits,
@@ -19,8 +19,7 @@ use crate::status::{check, request};
 pub struct Endpoint {
     resources: Resources,
     capabilities: Capabilities,
-    job: Job,
-    ports: u32,
+    resolver: Resolver,
     tags: TagBits,
     /// Requests that have ended. They are freed after the program has had their events.
     spent: Vec<*mut std::ffi::c_void>,
@@ -36,21 +35,21 @@ impl Endpoint {
     pub(crate) fn new(
         resources: Resources,
         own: Capabilities,
-        job: Job,
+        resolver: Resolver,
         ports: u32,
     ) -> Result<Self, Fault> {
-        let packets_from =
-            (own.strategy == Strategy::PerPeer).then_some(own.rank * ports + own.port);
-        let (tags, doorbell) = (TagBits { packets_from }, Doorbell::new()?);
+        let tags = TagBits {
+            me: own.rank * ports + own.port,
+            is_per_peer: own.strategy == Strategy::PerPeer,
+        };
         Ok(Self {
             resources,
             capabilities: own,
-            job,
-            ports,
+            resolver,
             tags,
             spent: Vec::new(),
             progressed: false,
-            doorbell,
+            doorbell: Doorbell::new()?,
         })
     }
 
@@ -68,10 +67,10 @@ impl Endpoint {
         let Post { op, peer, tag, .. } = post;
         // SAFETY: the operation is not pending, so nothing else refers to its context.
         unsafe { context.write(Context { inbox, op, peer, tag, ..Context::default() }) };
-        let op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK
-            | UCP_OP_ATTR_FIELD_USER_DATA
-            | UCP_OP_ATTR_FIELD_MEMH
-            | flags;
+        let mut op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | flags;
+        if !span.registration.is_null() {
+            op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+        }
         let (user_data, memh) = (context.cast(), span.registration);
         (context, ucp_request_param_t { op_attr_mask, cb, user_data, memh, ..Default::default() })
     }
@@ -227,17 +226,21 @@ unsafe impl Backend for Endpoint {
     #[inline]
     unsafe fn send(&mut self, post: Post, span: Span<ucp_mem_h>) -> Result<Posted, Fault> {
         let lost = |cause| Fault { peer: post.peer, cause };
-        let to = self
-            .resources
-            .endpoint(post.peer.unwrap_or_default(), &self.job, self.ports)
-            .map_err(lost)?;
+        let peer = post.peer.unwrap_or_default();
+        let mut to = self.resources.endpoints[peer as usize];
+        if to.is_null() {
+            let Some(address) = self.resolver.poll(peer).map_err(lost)? else {
+                return Ok(Posted::Again);
+            };
+            to = self.resources.connect(peer, &address).map_err(lost)?;
+        }
         let active = self.capabilities.strategy == Strategy::ActiveMessage;
         let cb = ucp_request_param_t__bindgen_ty_1 { send: Some(callbacks::sent) };
         let (context, mut param) = self.prepare(post, span, cb, 0);
         // SAFETY: the caller keeps the span valid while the send is pending, and the context, which
         // holds the header, lasts as long as the worker.
         unsafe {
-            let result = match Spares::<()>::queue(post.channel).filter(|_| active) {
+            let result = match Spares::<()>::queue(post.lane).filter(|_| active) {
                 None => ucp_tag_send_nbx(
                     to,
                     span.start.cast(),

@@ -2,8 +2,8 @@
 
 use std::ffi::CStr;
 
-use fabric_launch::Meeting;
-use fabric_transport::backend::{Capabilities, parent};
+use fabric_launch::{Meeting, Resolver};
+use fabric_transport::backend::{Capabilities, Pull, parent};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::resources::Resources;
@@ -17,6 +17,11 @@ pub const STRATEGIES: &[Strategy] = &[
     Strategy::PerPeer,
     Strategy::ActiveMessage,
 ];
+
+/// What one segment of UCX's shared memory or InfiniBand transports holds, after the tag.
+const PACKET_BYTES: usize = 8248;
+/// UCX picks the size at which it turns to rendezvous. On those transports it is below this.
+const LARGEST_EAGER_BYTES: usize = 64 << 10;
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -63,11 +68,25 @@ pub fn open(
     // Rank 0 takes its farthest, which is the likeliest to be on another node.
     let (rank, ranks) = (place.rank, place.ranks);
     let neighbour = parent(rank).unwrap_or(ranks.next_power_of_two() / 2);
-    let lanes = ports[0].lanes(neighbour * config.ports, job, config.ports).map_err(refused)?;
+    let address = job.address(neighbour * config.ports, config.ports).map_err(Error::Fabric)?;
+    let lanes = ports[0].lanes(neighbour * config.ports, &address).map_err(refused)?;
     let rdma = lanes.contains(':');
-    let own = Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy);
+    // On TCP, or at the user's word, UCX may send a payload of any size before its receive is posted.
+    let is_unbounded = provider == Some("tcp") || std::env::var_os("UCX_RNDV_THRESH").is_some();
+    let own = Capabilities {
+        packet_bytes: PACKET_BYTES,
+        pull: Pull::Rendezvous {
+            buffered_bytes: if is_unbounded { usize::MAX } else { LARGEST_EAGER_BYTES },
+        },
+        ..Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy)
+    };
     let endpoint = |(port, resources)| {
-        Endpoint::new(resources, Capabilities { port, ..own.clone() }, job.clone(), config.ports)
+        Endpoint::new(
+            resources,
+            Capabilities { port, ..own.clone() },
+            Resolver::new(job.clone(), config.ports),
+            config.ports,
+        )
     };
     Ok(((0..).zip(ports).map(endpoint).collect::<Result<_, _>>()?, rdma))
 }

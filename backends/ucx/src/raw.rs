@@ -96,8 +96,7 @@ impl Raw for RawEndpoint {
 
     fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String> {
         if self.resources.endpoints[peer as usize].is_null() {
-            self.resources.endpoints[peer as usize] =
-                self.resources.connect(&self.addresses[peer as usize])?;
+            self.resources.connect(peer, &self.addresses[peer as usize])?;
         }
         let (to, start) =
             (self.resources.endpoints[peer as usize], self.memory.start(&bytes).cast());

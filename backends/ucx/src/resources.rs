@@ -5,7 +5,6 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
-use fabric_launch::Job;
 use fabric_transport::Strategy;
 use fabric_transport::backend::Contexts;
 use ucx_sys::*;
@@ -127,21 +126,8 @@ impl Resources {
         }
     }
 
-    /// The endpoint to `peer`, which is made on first use.
-    #[inline]
-    pub(crate) fn endpoint(
-        &mut self,
-        peer: u32,
-        job: &Job,
-        ports: u32,
-    ) -> Result<ucp_ep_h, String> {
-        if self.endpoints[peer as usize].is_null() {
-            self.endpoints[peer as usize] = self.connect(&job.address(peer, ports)?)?;
-        }
-        Ok(self.endpoints[peer as usize])
-    }
-
-    pub(crate) fn connect(&self, address: &[u8]) -> Result<ucp_ep_h, String> {
+    /// Makes the endpoint to `peer`.
+    pub(crate) fn connect(&mut self, peer: u32, address: &[u8]) -> Result<ucp_ep_h, String> {
         // With no handler, UCX aborts when it finds a peer dead. Only the mode would change its choice of lanes.
         let mut fields = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER;
         if self.reports_failures {
@@ -159,12 +145,14 @@ impl Resources {
         };
         let mut endpoint = null_mut();
         // SAFETY: the address is a peer's `ucp_worker_get_address`.
-        unsafe { call!(ucp_ep_create(self.worker, &params, &mut endpoint)) }.map(|()| endpoint)
+        unsafe { call!(ucp_ep_create(self.worker, &params, &mut endpoint)) }?;
+        self.endpoints[peer as usize] = endpoint;
+        Ok(endpoint)
     }
 
-    /// The transports that UCX has picked for `peer`, such as `posix/memory, cma/memory`.
-    pub(crate) fn lanes(&mut self, peer: u32, job: &Job, ports: u32) -> Result<String, String> {
-        let endpoint = self.endpoint(peer, job, ports)?;
+    /// Connects to `peer`, and returns the transports that UCX has picked, such as `posix/memory, cma/memory`.
+    pub(crate) fn lanes(&mut self, peer: u32, address: &[u8]) -> Result<String, String> {
+        let endpoint = self.connect(peer, address)?;
         let (mut text, mut len) = (null_mut(), 0);
         // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
         let report = unsafe {

@@ -112,7 +112,7 @@ impl Driver {
                 has_letters = self.stage(flow)?;
             }
             if is_done && self.letters.is_empty() && !std::mem::replace(&mut finished, true) {
-                post.desk().port.finish()?;
+                post.port.finish()?;
             }
             let now = Instant::now();
             worker.times.messages += now - start;
@@ -144,7 +144,7 @@ impl Driver {
                     flow.read(Place::from_tag(tag)).ok_or_else(|| Error::stray("a request"))?;
                 let bytes = packed.len();
                 self.traffic.sent_bytes += bytes as u64;
-                post.desk().port.respond(responder, packed.into())?;
+                post.port.respond(responder, packed.into())?;
                 (Activity::Serve, payload.read::<u64>()? as usize, tag, from, bytes)
             }
             Event::Response { from, id, tag, result, .. } => {
@@ -259,7 +259,7 @@ impl Driver {
 
     /// Sends each queue of letters until the transport is full for it.
     fn send(&mut self, post: &mut Post<'_>) -> Result<(), Error> {
-        let port = &mut post.desk().port;
+        let port = &mut *post.port;
         for (&(rank, _), letters) in &mut self.letters {
             while let Some(letter) = letters.pop_front() {
                 let start_ns = self.recorder.now();

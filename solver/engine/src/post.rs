@@ -1,42 +1,35 @@
-//! A rank's port, as the solver uses it: kept alive through slow work, and able to stop in step.
+//! A rank's port, as the solver uses it: able to stop in step with the others.
 //!
-//! The thread that drives the port also computes and writes files, and a write can stall for minutes. So a
-//! keeper thread polls whenever that one has not. Ranks also vote, a few times a second, on whether to
-//! stop. Every other collective waits for a vote that finds all ranks ready for it, which keeps them in step.
+//! Ranks vote, a few times a second, on whether to stop. Every other collective waits for a vote that finds all ranks
+//! ready for it, which keeps them in step.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
-use crossbeam::channel::{RecvTimeoutError, bounded};
 use fabric_transport::{
     Collective, Delivery, Event, Payload, Pool, SendError, Transport, Values, Waker,
 };
 
 use crate::block::MAX_BLOCK_BYTES;
-use crate::{Error, Settings, Stop, lock};
+use crate::{Error, Settings, Stop};
 
 /// In earnest, and in a simulation, where computing takes no time.
 const VOTE_EVERY: [Duration; 2] = [Duration::from_millis(200), Duration::from_micros(500)];
-const KEEP_EVERY: Duration = Duration::from_millis(50);
+const LONGEST_NAP: Duration = Duration::from_millis(50);
 const PARCELS: usize = 8;
 /// A job stops this long before its time limit, or a twentieth of the limit if that is less.
 const TIME_TO_STOP: Duration = Duration::from_secs(30);
-
-pub(crate) struct Desk<'a> {
-    pub(crate) port: &'a mut dyn Transport,
-    /// What the keeper has polled.
-    events: VecDeque<Event>,
-    polled: bool,
-}
 
 /// Takes a delivery's tag and bytes.
 pub(crate) type Receiver<'a> = &'a mut dyn FnMut(u64, Payload) -> Result<(), Error>;
 
 pub(crate) struct Post<'a> {
-    desk: Arc<Mutex<Desk<'a>>>,
+    pub(crate) port: &'a mut dyn Transport,
+    /// Requests that came during a collective.
+    held: VecDeque<Event>,
     pub(crate) rank: u32,
     pub(crate) ranks: u32,
     /// A simulation has one thread, so nothing may run beside it.
@@ -51,25 +44,11 @@ pub(crate) struct Post<'a> {
     parcels: Pool,
 }
 
-fn keep(desk: &Mutex<Desk<'_>>) {
-    let Ok(mut desk) = desk.try_lock() else { return };
-    if !std::mem::take(&mut desk.polled) {
-        // A port that has failed tells its owner at the next call.
-        while let Ok(Some(event)) = desk.port.poll(Some(Duration::ZERO)) {
-            desk.events.push_back(event);
-        }
-    }
-}
-
 impl<'a> Post<'a> {
-    /// Runs `work` with the port, which has a keeper meanwhile.
-    pub(crate) fn around<T>(
-        port: &'a mut dyn Transport,
-        settings: &Settings,
-        work: impl FnOnce(&mut Self) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let (info, now) = (port.info(), port.now());
-        let mut post = Self {
+    pub(crate) fn new(port: &'a mut dyn Transport, settings: &Settings) -> Result<Self, Error> {
+        let info = port.info();
+        let now = port.now();
+        Ok(Self {
             rank: info.address.rank,
             ranks: info.ranks,
             is_simulated: info.backend == "sim",
@@ -81,30 +60,13 @@ impl<'a> Post<'a> {
             interrupt: settings.interrupt.clone(),
             next_vote: Some(now),
             parcels: Pool::new(MAX_BLOCK_BYTES, PARCELS)?,
-            desk: Arc::new(Mutex::new(Desk { port, events: VecDeque::new(), polled: true })),
-        };
-        std::thread::scope(|scope| {
-            let (desk, (_working, ended)) = (post.desk.clone(), bounded::<()>(0));
-            if post.ranks > 1 && !post.is_simulated {
-                let keeper = move || {
-                    while ended.recv_timeout(KEEP_EVERY) == Err(RecvTimeoutError::Timeout) {
-                        keep(&desk);
-                    }
-                };
-                std::thread::Builder::new()
-                    .spawn_scoped(scope, keeper)
-                    .map_err(Error::no_thread)?;
-            }
-            work(&mut post)
+            held: VecDeque::new(),
+            port,
         })
     }
 
-    pub(crate) fn desk(&self) -> MutexGuard<'_, Desk<'a>> {
-        lock(&self.desk)
-    }
-
     pub(crate) fn now(&self) -> Instant {
-        self.desk().port.now()
+        self.port.now()
     }
 
     /// When the time limit stops the job.
@@ -120,12 +82,10 @@ impl<'a> Post<'a> {
     }
 
     fn next_event(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
-        let mut desk = self.desk();
-        desk.polled = true;
-        Ok(desk
-            .events
-            .pop_front()
-            .map_or_else(|| desk.port.poll(Some(timeout)), |event| Ok(Some(event)))?)
+        match self.held.pop_front() {
+            Some(event) => Ok(Some(event)),
+            None => Ok(self.port.poll(Some(timeout))?),
+        }
     }
 
     /// The next event. It returns `None` after `timeout` at the latest, and fails if the ranks vote to stop.
@@ -157,7 +117,7 @@ impl<'a> Post<'a> {
         let is_late = self.deadline().is_some_and(|deadline| deadline <= self.now());
         let votes = [self.interrupt.load(Ordering::Relaxed), is_late, is_busy].map(u64::from);
         self.next_vote = None;
-        Ok(self.desk().port.collect(Collective::Max, &votes)?)
+        Ok(self.port.collect(Collective::Max, &votes)?)
     }
 
     fn count(&mut self, votes: &[u64]) -> Result<(), Error> {
@@ -168,7 +128,7 @@ impl<'a> Post<'a> {
             _ => Stop::Interrupt,
         };
         // No rank may close, and so leave work undone, while another still takes that work for done.
-        self.desk().port.collect(Collective::Barrier, &[])?;
+        self.port.collect(Collective::Barrier, &[])?;
         self.result()?;
         Err(Error::Stopped(stop))
     }
@@ -179,7 +139,7 @@ impl<'a> Post<'a> {
         loop {
             match self.next_event(Duration::MAX)? {
                 Some(Event::Collected(values)) => {
-                    self.desk().events.extend(held);
+                    self.held.extend(held);
                     return Ok(values);
                 }
                 Some(request @ Event::Request { .. }) => held.push(request),
@@ -201,7 +161,7 @@ impl<'a> Post<'a> {
             let votes = self.result()?;
             self.count(&votes)?;
             if votes[2] == 0 {
-                self.desk().port.collect(collective, values)?;
+                self.port.collect(collective, values)?;
                 return self.result();
             }
         }
@@ -228,7 +188,7 @@ impl<'a> Post<'a> {
     }
 
     pub(crate) fn begin(&mut self) -> Result<(), Error> {
-        Ok(self.desk().port.begin()?)
+        Ok(self.port.begin()?)
     }
 
     /// Hands what has arrived to `receive`. Returns whether the phase has ended.
@@ -264,19 +224,19 @@ impl<'a> Post<'a> {
                 Delivery::new(parcel).tag(tag)
             };
             if let Some(delivery) = ready.take().or_else(|| self.parcels.take().map(fill)) {
-                match self.desk().port.deliver(rank.into(), delivery) {
+                match self.port.deliver(rank.into(), delivery) {
                     Err(SendError::Full(back)) => ready = Some(back),
                     sent => return Ok(sent.map_err(fabric_transport::Error::from)?),
                 }
             }
             self.receive(nap, receive)?;
-            nap = KEEP_EVERY.min(nap + nap / 8);
+            nap = LONGEST_NAP.min(nap + nap / 8);
         }
     }
 
     /// Finishes the phase, and receives until it has ended.
     pub(crate) fn finish(&mut self, receive: Receiver<'_>) -> Result<(), Error> {
-        self.desk().port.finish()?;
+        self.port.finish()?;
         while !self.receive(Duration::MAX, receive)? {}
         Ok(())
     }

@@ -24,6 +24,8 @@ use crate::{Effort, Error, Progress, Settings, Stop, Summary, forecast, memory};
 pub fn configure(config: &mut Config) {
     config.ports = 1;
     config.delivery_bytes = MAX_BLOCK_BYTES;
+    // The thread that polls also computes and writes files, and a write can stall for minutes.
+    config.progress_thread = true;
 }
 
 /// Solves `settings.root` with all ranks of `port`, which was opened as [`configure`] asks. Every rank
@@ -34,20 +36,19 @@ pub fn solve(
     observe: &mut dyn FnMut(Progress),
 ) -> Result<Summary, Error> {
     let start = Instant::now();
-    Post::around(port, settings, |post| {
-        let (plan, folder) = preflight::check(post, settings)?;
-        let (crew, scribe) =
-            (Crew::new(settings, &plan, &folder, post)?, Scribe::new(post.is_simulated));
-        let mut solver =
-            Solver { settings, plan: &plan, folder: folder.into(), post, crew, scribe, observe };
-        let mut solved = solver.all_slices();
-        if matches!(solved, Err(Error::Stopped(_))) {
-            solved = solver.scribe.wait().and(solved);
-        }
-        // A trace is kept however the solve ends, since that is when it is wanted most.
-        let traced = solver.crew.finish_trace();
-        solved.and(traced).and_then(|()| solver.summary(start))
-    })
+    let post = &mut Post::new(port, settings)?;
+    let (plan, folder) = preflight::check(post, settings)?;
+    let (crew, scribe) =
+        (Crew::new(settings, &plan, &folder, post)?, Scribe::new(post.is_simulated));
+    let mut solver =
+        Solver { settings, plan: &plan, folder: folder.into(), post, crew, scribe, observe };
+    let mut solved = solver.all_slices();
+    if matches!(solved, Err(Error::Stopped(_))) {
+        solved = solver.scribe.wait().and(solved);
+    }
+    // A trace is kept however the solve ends, since that is when it is wanted most.
+    let traced = solver.crew.finish_trace();
+    solved.and(traced).and_then(|()| solver.summary(start))
 }
 
 struct Solver<'a, 'port> {

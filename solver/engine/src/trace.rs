@@ -59,10 +59,9 @@ impl Recorder {
             if std::mem::take(&mut is_due) {
                 asked_ns = self.now();
                 match left {
-                    0 => post.desk().port.finish()?,
+                    0 => post.port.finish()?,
                     _ => drop(
-                        post.desk()
-                            .port
+                        post.port
                             .request(0.into(), Request::new(()))
                             .map_err(fabric_transport::Error::from)?,
                     ),
@@ -70,7 +69,7 @@ impl Recorder {
             }
             match post.poll(Duration::MAX)? {
                 Some(Event::Request { responder, .. }) => {
-                    post.desk().port.respond(responder, Payload::of(&self.now()))?
+                    post.port.respond(responder, Payload::of(&self.now()))?
                 }
                 Some(Event::Response { result, .. }) => {
                     let (length_ns, block) = (

@@ -13,28 +13,57 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-pub use crate::collective::parent;
-pub use crate::port::Port;
-pub use crate::transport::Sealed;
+pub use crate::port::{Port, Threaded};
+pub use crate::protocol::parent;
+pub use crate::transport::{Awaited, Sealed};
 pub use crate::wire::reread;
 use crate::{Error, Strategy};
 pub use raw::{Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
 pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
 
-/// The largest packet. It is below the size at which providers turn to rendezvous.
+/// The usual size of packets. It is below the size at which any library turns to rendezvous.
 pub const PACKET_BYTES: usize = 4000;
+/// The most that a fabric may raise that to: 32 KiB of payload, and its headers.
+pub const LARGEST_PACKET_BYTES: usize = (32 << 10) + 64;
+/// The tags of [`Lane::Ahead`] are below this.
+pub const AHEAD_TAGS: u32 = 32;
 /// The largest tag: the least that MPI guarantees.
 pub const MAX_TAG: u32 = 32767;
 
-/// Messages on different channels never match.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Channel {
+/// Messages on different lanes never match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
     /// Packets, which arrive unasked. Their tag is 0.
     Packet,
     /// Payloads for a receive with their tag, which no other posted receive has.
     Exact,
-    /// Payloads for any receive of this channel. The completion tells the tag.
+    /// Payloads for any receive of this lane. The completion tells the tag.
     Pooled,
+    /// Payloads that are sent before their receive is posted. Each sender has its own tags.
+    Ahead,
+}
+
+/// How a receiver can get a large payload with no more help from its sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pull {
+    /// It cannot, so the payload waits for a clear-to-send.
+    Never,
+    /// The payload is sent on [`Lane::Ahead`], and the library's own rendezvous fetches it when it is received.
+    Rendezvous {
+        /// The library may copy a payload of up to this size to the receiver before that.
+        buffered_bytes: usize,
+    },
+    /// By [`Backend::read`].
+    Read,
+}
+
+/// What a peer needs to read registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct RemoteKey {
+    /// Where the bytes start, as the fabric counts.
+    pub address: u64,
+    /// The key of their region.
+    pub key: u64,
 }
 
 /// Memory that a back end may use until it completes the operation.
@@ -44,7 +73,7 @@ pub struct Span<R> {
     pub start: *mut u8,
     /// The length, at most `i32::MAX`.
     pub len: usize,
-    /// What `register` returned for the region around it.
+    /// What `register` returned for the region around it, or the default for a packet that needs none.
     pub registration: R,
 }
 
@@ -53,8 +82,8 @@ pub struct Span<R> {
 pub struct Post {
     /// Names the operation until it completes. Numbers are small, and reused.
     pub op: u32,
-    /// The channel.
-    pub channel: Channel,
+    /// The lane.
+    pub lane: Lane,
     /// The peer: always for a send or an exact receive, and for packets under `PerPeer`.
     pub peer: Option<u32>,
     /// The tag, but for a pooled receive.
@@ -151,6 +180,12 @@ pub struct Capabilities {
     pub wakes: bool,
     /// The most packets that the fabric can hold with no receive posted, if there is a limit.
     pub most_unexpected: Option<usize>,
+    /// The largest packet, which must be the same on every port.
+    pub packet_bytes: usize,
+    /// Whether even a packet must be sent from registered memory.
+    pub registers_packets: bool,
+    /// This too must be the same on every port.
+    pub pull: Pull,
 }
 
 impl Capabilities {
@@ -172,6 +207,9 @@ impl Capabilities {
             strategy,
             wakes: true,
             most_unexpected: None,
+            packet_bytes: PACKET_BYTES,
+            registers_packets: false,
+            pull: Pull::Never,
         }
     }
 }
@@ -186,7 +224,7 @@ pub type Ring = Arc<dyn Fn() + Send + Sync>;
 /// operation's last completion or when `close` returns `true`. It completes only what is pending.
 pub unsafe trait Backend: Send {
     /// A handle to registered memory.
-    type Registration: Copy;
+    type Registration: Copy + Default;
 
     /// Whether a device may come to hold registered pages. They are then kept from children of `fork`,
     /// which takes one of the mappings that Linux allows a process.
@@ -228,6 +266,29 @@ pub unsafe trait Backend: Send {
         span: Span<Self::Registration>,
     ) -> Result<Posted, Fault>;
 
+    /// Under [`Pull::Read`], what a peer needs to read these bytes.
+    fn expose(&mut self, _span: Span<Self::Registration>) -> RemoteKey {
+        RemoteKey::default()
+    }
+
+    /// Under [`Pull::Read`], starts filling `span` from what `post.peer` has exposed.
+    ///
+    /// # Safety
+    /// As for [`receive`](Self::receive).
+    unsafe fn read(
+        &mut self,
+        _post: Post,
+        _span: Span<Self::Registration>,
+        _from: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        Err("this fabric cannot read a peer's memory".to_owned().into())
+    }
+
+    /// A simulation's report that the job is deadlocked, if it is. The port adds what it waits for.
+    fn deadlock(&self) -> Option<String> {
+        None
+    }
+
     /// Drives the fabric once, without waiting, and appends what has completed.
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault>;
 
@@ -251,11 +312,16 @@ pub unsafe trait Backend: Send {
 
     /// A number that changes every few milliseconds, and costs a few nanoseconds.
     #[inline(always)]
-    fn jiffy(&self) -> u64 {
+    fn coarse_clock(&self) -> u64 {
         #[cfg(target_os = "linux")]
         return clock_gettime(ClockId::MonotonicCoarse).tv_nsec as u64;
         #[cfg(not(target_os = "linux"))]
         return clock_gettime(ClockId::Monotonic).tv_nsec as u64 >> 20;
+    }
+
+    /// Lets this much time pass, whatever arrives.
+    fn sleep(&mut self, duration: Duration) {
+        std::thread::sleep(duration);
     }
 
     /// Lets others run.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::{Channel, Fault, MAX_TAG, Post, Ring, Span};
+use super::{Fault, Lane, MAX_TAG, Post, Ring, Span};
 
 /// Whether `FABRIC_FORCE` lists `path`. Tests use it to reach code that only hardware would reach.
 pub fn forced(path: &str) -> bool {
@@ -52,36 +52,44 @@ impl Doorbell {
     }
 }
 
-/// The match bits of fabrics with one tag space and no reliable source: the channel above the tag.
-
+/// The match bits of fabrics with one tag space and no reliable source: the lane above the tag, and on
+/// [`Lane::Ahead`] the sender above both.
 #[derive(Clone, Copy, Debug)]
 pub struct TagBits {
-    /// Under `PerPeer`, this endpoint's number, which is then the tag of its packets.
-    pub packets_from: Option<u32>,
+    /// This endpoint's number.
+    pub me: u32,
+    /// Under `PerPeer`, that number is the tag of its packets.
+    pub is_per_peer: bool,
 }
 
 impl TagBits {
-    /// How many of the lowest bits are used.
+    /// How many of the lowest bits are used, but on [`Lane::Ahead`].
     pub const BITS: u32 = MAX_TAG.count_ones() + 2;
 
-    fn bits(channel: Channel, tag: u32) -> u64 {
-        (channel as u64) << MAX_TAG.count_ones() | u64::from(tag)
+    fn bits(lane: Lane, tag: u32) -> u64 {
+        (lane as u64) << MAX_TAG.count_ones() | u64::from(tag)
     }
 
     /// The bits of a send.
     #[inline]
     pub fn of_send(self, post: Post) -> u64 {
-        let from = self.packets_from.filter(|_| post.channel == Channel::Packet);
-        Self::bits(post.channel, from.unwrap_or(post.tag))
+        match post.lane {
+            Lane::Packet if self.is_per_peer => Self::bits(post.lane, self.me),
+            Lane::Ahead => u64::from(self.me) << Self::BITS | Self::bits(post.lane, post.tag),
+            _ => Self::bits(post.lane, post.tag),
+        }
     }
 
     /// The bits of a receive, and those among them to ignore.
     #[inline]
     pub fn of_receive(post: Post) -> (u64, u64) {
-        match post.channel {
-            Channel::Packet => (Self::bits(post.channel, post.peer.unwrap_or(0)), 0),
-            Channel::Exact => (Self::bits(post.channel, post.tag), 0),
-            Channel::Pooled => (Self::bits(post.channel, 0), MAX_TAG.into()),
+        match post.lane {
+            Lane::Packet => (Self::bits(post.lane, post.peer.unwrap_or(0)), 0),
+            Lane::Exact => (Self::bits(post.lane, post.tag), 0),
+            Lane::Pooled => (Self::bits(post.lane, 0), MAX_TAG.into()),
+            Lane::Ahead => {
+                (Self { me: post.peer.unwrap_or(0), is_per_peer: false }.of_send(post), 0)
+            }
         }
     }
 
@@ -102,20 +110,20 @@ impl<R> Default for Spares<R> {
 }
 
 impl<R> Spares<R> {
-    /// Which queue a channel uses. Exact receives are always posted.
+    /// Which queue a lane uses. Exact receives are always posted.
     #[inline]
-    pub fn queue(channel: Channel) -> Option<usize> {
-        match channel {
-            Channel::Packet => Some(0),
-            Channel::Pooled => Some(1),
-            Channel::Exact => None,
+    pub fn queue(lane: Lane) -> Option<usize> {
+        match lane {
+            Lane::Packet => Some(0),
+            Lane::Pooled => Some(1),
+            Lane::Exact | Lane::Ahead => None,
         }
     }
 
     /// Keeps the buffer, and says so, unless its receive is exact.
     #[inline]
     pub fn keep(&mut self, post: Post, span: Span<R>) -> bool {
-        Self::queue(post.channel).map(|queue| self.0[queue].push_back((post, span))).is_some()
+        Self::queue(post.lane).map(|queue| self.0[queue].push_back((post, span))).is_some()
     }
 }
 

@@ -6,12 +6,13 @@
 
 mod payload;
 mod pool;
+mod staging;
 mod view;
 
-pub(crate) use payload::Carver;
 pub use payload::Payload;
 pub use pool::Pool;
 pub(crate) use pool::Region;
+pub(crate) use staging::Staging;
 pub use view::{Buffer, Shared};
 
 /// An entry for each peer, whose pages stay untouched until one of their entries is used.

@@ -37,8 +37,7 @@ impl Outside {
 ///
 /// A [`Buffer`] or a [`Shared`] slice becomes a payload with no copy. A slice of plain data or a string is
 /// copied: inline up to [`INLINE_BYTES`](Self::INLINE_BYTES), and else to the heap. That suits small or
-/// rare messages, since above [`Info::eager_bytes`](crate::Info::eager_bytes) it is copied once more,
-/// into memory that has to be registered.
+/// rare messages, since the port copies it once more, into registered memory.
 pub struct Payload(Kind);
 
 impl Payload {
@@ -64,7 +63,25 @@ impl Payload {
         bytemuck::try_pod_read_unaligned(self).map_err(|cause| miscast::<T>(self.len(), cause))
     }
 
+    /// A copy that holds no buffer of a pool. Senders wait while a port's buffers are all held, so a program that
+    /// keeps many large payloads keeps these instead.
+    pub fn detach(self) -> Self {
+        match self.0 {
+            Kind::Outside(Outside::Owned(_) | Outside::Shared(_)) => self[..].into(),
+            _ => self,
+        }
+    }
+
     fn long(bytes: &[u8]) -> Self {
+        // Above this a mapping costs less than the second copy that it saves.
+        const OWN_POOL_BYTES: usize = 16 << 20;
+        if bytes.len() > OWN_POOL_BYTES
+            && let Some(mut buffer) =
+                Pool::new(bytes.len(), 1).ok().and_then(|pool| pool.take_full())
+        {
+            buffer.copy_from_slice(bytes);
+            return buffer.into();
+        }
         Self(Kind::Outside(Outside::Heap(bytes.len(), bytemuck::pod_collect_to_vec(bytes).into())))
     }
 
@@ -79,15 +96,6 @@ impl Payload {
         let rest = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)).to_le();
         let word = |i: usize| whole.get(i).map_or(rest, |&word| u64::from_ne_bytes(word));
         Self(Kind::Inline(bytes.len(), [word(0), word(1), word(2), word(3), word(4), word(5)]))
-    }
-
-    /// The length and the padded bytes of an inline payload.
-    #[inline(always)]
-    pub(crate) fn words(&self) -> Option<(usize, &[u64; Self::INLINE_BYTES / 8])> {
-        match &self.0 {
-            Kind::Inline(len, words) => Some((*len, words)),
-            Kind::Outside(_) => None,
-        }
     }
 
     /// The buffer, if the payload is one.
@@ -153,6 +161,25 @@ impl<T: NoUninit> From<&[T]> for Payload {
     }
 }
 
+impl<const N: usize> From<&[u8; N]> for Payload {
+    #[inline]
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes[..].into()
+    }
+}
+
+impl<T: NoUninit> From<Vec<T>> for Payload {
+    fn from(items: Vec<T>) -> Self {
+        items[..].into()
+    }
+}
+
+impl From<String> for Payload {
+    fn from(text: String) -> Self {
+        text.as_bytes().into()
+    }
+}
+
 impl From<&str> for Payload {
     #[inline]
     fn from(text: &str) -> Self {
@@ -177,53 +204,5 @@ impl From<Shared> for Payload {
 impl fmt::Debug for Payload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Payload({} bytes)", self.len())
-    }
-}
-
-/// Holds copies of small payloads, cut one after another from chunks.
-///
-/// A copy is made only when the program polls for it, and the carver grows only by what the program
-/// keeps. So keeping small payloads never blocks a port.
-#[derive(Default)]
-pub(crate) struct Carver {
-    pools: Vec<Pool>,
-    rest: Option<Buffer>,
-}
-
-impl Carver {
-    const CHUNK_BYTES: usize = 16 << 10;
-
-    #[inline]
-    pub(crate) fn payload(&mut self, bytes: &[u8]) -> Result<Payload, Error> {
-        match bytes.len() <= Payload::INLINE_BYTES {
-            true => Ok(Payload::short(bytes)),
-            false => self.copy(bytes).map(Payload::from),
-        }
-    }
-
-    /// A copy in a pool. One that is larger than a chunk gets a pool of its own.
-    pub(crate) fn copy(&mut self, bytes: &[u8]) -> Result<Buffer, Error> {
-        let room = bytes.len().max(1).next_multiple_of(16);
-        let mut rest = match self.rest.take().filter(|rest| rest.len() >= room) {
-            Some(rest) => rest,
-            None if room > Self::CHUNK_BYTES => {
-                Pool::new(room, 1)?.take().expect("a new pool has a buffer")
-            }
-            None => self.chunk()?,
-        };
-        let mut copy = rest.split_to(room);
-        self.rest = Some(rest).filter(|rest| !rest.is_empty());
-        copy.set_len(bytes.len());
-        copy.copy_from_slice(bytes);
-        Ok(copy)
-    }
-
-    fn chunk(&mut self) -> Result<Buffer, Error> {
-        loop {
-            if let Some(chunk) = self.pools.iter().find_map(Pool::take) {
-                return Ok(chunk);
-            }
-            self.pools.push(Pool::new(Self::CHUNK_BYTES, 16 << self.pools.len().min(12))?);
-        }
     }
 }

@@ -10,7 +10,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::Buffer;
 use crate::Error;
-use crate::waker::Bell;
+use crate::waker::Notifier;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
@@ -19,8 +19,17 @@ struct Free {
     chunks: Vec<u32>,
     /// The fewest chunks that there have been.
     least: usize,
-    /// A port that found the pool empty, and the signal that it wants.
-    waiting: Option<(Arc<Bell>, u8)>,
+    /// The ports that wait for a buffer to come back, and the signal that each wants.
+    waiting: Vec<(Arc<Notifier>, u8)>,
+}
+
+impl Free {
+    fn add_waiter(&mut self, notifier: &Arc<Notifier>, reason: u8) {
+        if !self.waiting.iter().any(|waiter| Arc::ptr_eq(&waiter.0, notifier) && waiter.1 == reason)
+        {
+            self.waiting.push((notifier.clone(), reason));
+        }
+    }
 }
 
 /// The state of a pool. It lives until the pool and its buffers are all gone.
@@ -94,10 +103,8 @@ impl Drop for Lease {
         let region = unsafe { Arc::from_raw(self.region.as_ptr()) };
         let mut free = region.free();
         free.chunks.push(self.chunk);
-        let waiting = free.waiting.take();
-        drop(free);
-        if let Some((bell, reason)) = waiting {
-            bell.signal(reason);
+        for (notifier, reason) in free.waiting.drain(..) {
+            notifier.signal(reason);
         }
     }
 }
@@ -134,7 +141,7 @@ impl Pool {
         let free = Mutex::new(Free {
             chunks: (0..count as u32).rev().collect(),
             least: count,
-            waiting: None,
+            waiting: Vec::new(),
         });
         let leases = (0..count).map(|_| CachePadded::default()).collect();
         Ok(Self(Arc::new(Region {
@@ -147,17 +154,41 @@ impl Pool {
         })))
     }
 
-    /// A free buffer, if there is one. It has its full length, and holds what its last user left.
-    pub fn take(&self) -> Option<Buffer> {
+    /// A free buffer of length 0, to append to, if there is one.
+    pub fn take_empty(&self) -> Option<Buffer> {
+        let mut buffer = self.take_full()?;
+        buffer.set_len(0);
+        Some(buffer)
+    }
+
+    /// A free buffer of its full length, to write into, if there is one. It holds what its last user left.
+    pub fn take_full(&self) -> Option<Buffer> {
         self.take_or_wait(None)
     }
 
-    /// As `take`, but if there is none, `bell` gets its signal when one comes back.
-    pub(crate) fn take_or_wait(&self, bell: Option<(&Arc<Bell>, u8)>) -> Option<Buffer> {
+    /// The same as [`take_full`](Self::take_full). [`take_with`](crate::Blocking::take_with) is instead as
+    /// [`take_empty`](Self::take_empty).
+    pub fn take(&self) -> Option<Buffer> {
+        self.take_full()
+    }
+
+    /// The buffers that are out. `notifier` gets its signal when one comes back.
+    pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> usize {
+        let mut free = self.0.free();
+        free.add_waiter(notifier, reason);
+        self.0.leases.len() - free.chunks.len()
+    }
+
+    /// Whether every buffer is free.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.available() == self.0.leases.len()
+    }
+
+    /// As `take`, but if there is none, `notifier` gets its signal when one comes back.
+    pub(crate) fn take_or_wait(&self, notifier: Option<(&Arc<Notifier>, u8)>) -> Option<Buffer> {
         let mut free = self.0.free();
         let Some(chunk) = free.chunks.pop() else {
-            free.waiting =
-                bell.map(|(bell, reason)| (bell.clone(), reason)).or(free.waiting.take());
+            notifier.inspect(|&(notifier, reason)| free.add_waiter(notifier, reason));
             return None;
         };
         free.least = free.least.min(free.chunks.len());

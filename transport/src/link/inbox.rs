@@ -4,9 +4,9 @@
 //! where the senders' windows bound them.
 
 use super::registry::{Registry, Slots};
-use crate::backend::{Backend, Channel, Completion, Fault, PACKET_BYTES, Post, Posted};
+use crate::backend::{Backend, Capabilities, Completion, Fault, Lane, Post, Posted};
 use crate::config::{INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER};
-use crate::wire::{Header, Record};
+use crate::wire::{Head, Header};
 use crate::{Error, Strategy};
 
 /// The buffers that take the inbox's memory under [`Strategy::MultiRecv`].
@@ -24,17 +24,17 @@ pub(super) struct Inbox<R> {
     /// The packet being read: its sender, and the records that are left.
     sender: u32,
     rest: *const [u8],
-    payload: *const [u8],
 }
 
 impl<R: Copy> Inbox<R> {
-    pub(super) fn new(peers: u32, strategy: Strategy, checksums: bool) -> Result<Self, Error> {
+    pub(super) fn new(peers: u32, fabric: &Capabilities, checksums: bool) -> Result<Self, Error> {
+        let Capabilities { strategy, packet_bytes, .. } = *fabric;
         let (count, slot_bytes) = match strategy {
-            Strategy::PerPeer => (INBOX_PER_PEER * peers as usize, PACKET_BYTES),
+            Strategy::PerPeer => (INBOX_PER_PEER * peers as usize, packet_bytes),
             Strategy::MultiRecv => {
-                (MULTI_RECV_BUFFERS, PACKET_BYTES * INBOX_PACKETS / MULTI_RECV_BUFFERS)
+                (MULTI_RECV_BUFFERS, packet_bytes * INBOX_PACKETS / MULTI_RECV_BUFFERS)
             }
-            _ => (INBOX_PACKETS, PACKET_BYTES),
+            _ => (INBOX_PACKETS, packet_bytes),
         };
         if count > INBOX_MOST {
             return Err(Error::Config(format!(
@@ -52,7 +52,6 @@ impl<R: Copy> Inbox<R> {
             unposted: (0..count as u32).rev().collect(),
             sender: 0,
             rest: &[],
-            payload: &[],
         })
     }
 
@@ -86,10 +85,9 @@ impl<R: Copy> Inbox<R> {
         &mut self,
         backend: &mut B,
     ) -> Result<(), Fault> {
-        self.payload = &[];
         while let Some(&op) = self.unposted.last().filter(|_| self.rest.is_empty()) {
             let peer = self.per_peer.then(|| op % self.peers);
-            let post = Post { op, channel: Channel::Packet, peer, tag: 0 };
+            let post = Post { op, lane: Lane::Packet, peer, tag: 0 };
             // SAFETY: the slot is neither posted nor being read, and the link keeps it mapped.
             if unsafe { backend.receive(post, self.slots.span(op, self.slot_bytes)) }?
                 == Posted::Again
@@ -122,42 +120,21 @@ impl<R: Copy> Inbox<R> {
         Ok(Some(header))
     }
 
-    /// The next record of the packet in hand, with its sender and the length of its payload.
+    /// The next record of the packet in hand, which must have one left, with its sender and its body.
     #[inline(always)]
-    pub(super) fn next_record(&mut self) -> Option<(u32, Record, usize)> {
-        // SAFETY: `repost` keeps the slot from the fabric while any of it is left to read.
+    pub(super) fn next_record(&mut self) -> Result<(u32, Head, &[u8]), Fault> {
+        #[cold]
+        fn malformed(sender: u32) -> Fault {
+            Fault { peer: Some(sender), cause: "it sent a malformed packet".into() }
+        }
+        // SAFETY: only `repost` gives the slot back to the fabric. It does not while any of the slot is left to read, and
+        // it cannot be called while the body is borrowed.
         let mut rest = unsafe { &*self.rest };
-        let (record, payload) = Record::read(&mut rest)?;
-        (self.rest, self.payload) = (rest, payload);
-        Some((self.sender, record, payload.len()))
-    }
-
-    /// Takes the next record if it is a short delivery of this phase, and `accept` says so of its sender
-    /// and length. Returns the sender, the tag and the payload.
-    #[inline(always)]
-    pub(super) fn next_short(
-        &mut self,
-        odd: bool,
-        accept: impl FnOnce(u32, usize) -> bool,
-    ) -> Option<(u32, u64, &[u8])> {
-        // SAFETY: as for `next_record`, and the payload borrows the inbox, so no `repost` comes before its end.
-        let mut rest = unsafe { &*self.rest };
-        let (tag, payload) = Record::read_short(odd, &mut rest)
-            .filter(|(_, payload)| accept(self.sender, payload.len()))?;
+        let Some((head, body)) = Head::read(&mut rest) else {
+            self.rest = &[];
+            return Err(malformed(self.sender));
+        };
         self.rest = rest;
-        Some((self.sender, tag, payload))
-    }
-
-    /// The payload of the last record, until the next `repost`.
-    #[inline(always)]
-    pub(super) fn payload(&self) -> &[u8] {
-        // SAFETY: `repost` forgets the payload before it gives the slot back.
-        unsafe { &*self.payload }
-    }
-
-    /// Drops the rest of a packet in which `next_record` finds none.
-    pub(super) fn malformed(&mut self) -> Fault {
-        self.rest = &[];
-        Fault { peer: Some(self.sender), cause: "it sent a malformed packet".into() }
+        Ok((self.sender, head, body))
     }
 }

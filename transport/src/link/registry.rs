@@ -31,14 +31,7 @@ impl<R: Copy> Registry<R> {
             return Ok(self.regions[index].2);
         }
         // A program that keeps making pools must not pile up those that it has dropped.
-        for (_, map, registration) in
-            self.regions.extract_if(.., |entry| entry.0.strong_count() == 0)
-        {
-            // SAFETY: no pool or buffer of the region is left, so no operation uses it.
-            if !unsafe { backend.deregister(registration) } {
-                std::mem::forget(map);
-            }
-        }
+        self.sweep(backend);
         let region = region();
         let (start, len) = region.bounds();
         // A child that shared pinned pages would cut this process off from them.
@@ -51,6 +44,18 @@ impl<R: Copy> Registry<R> {
         let index = self.regions.partition_point(|entry| entry.0.as_ptr() < id);
         self.regions.insert(index, (Arc::downgrade(&region), region.map.clone(), registration));
         Ok(registration)
+    }
+
+    /// Lets go of the regions whose pools have been dropped.
+    pub(super) fn sweep<B: Backend<Registration = R>>(&mut self, backend: &mut B) {
+        for (_, map, registration) in
+            self.regions.extract_if(.., |entry| entry.0.strong_count() == 0)
+        {
+            // SAFETY: no pool or buffer of the region is left, so no operation uses it.
+            if !unsafe { backend.deregister(registration) } {
+                std::mem::forget(map);
+            }
+        }
     }
 
     /// The first `len` bytes from the start of `view`.

@@ -1,129 +1,127 @@
-//! The protocol: a [`Transport`] over any [`Backend`]. Each mechanism has a file.
+//! A [`Transport`] over any [`Backend`]. It checks the program's calls, passes them to the protocol, and makes a failure
+//! of the fabric or of a peer final.
 
-mod asking;
-mod closing;
-mod delivering;
-mod granting;
-mod liveness;
-mod peer;
-mod phase;
-mod polling;
-mod serving;
+mod driver;
+mod ending;
+mod pace;
+mod threaded;
 
-use std::collections::VecDeque;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::backend::{Backend, Fault, Sealed};
-use crate::collective::{Step, Tree};
-use crate::link::Link;
-use crate::waker::Bell;
-use crate::wire::{Kind, RECORD_BYTES, ROOM, Record};
+pub use threaded::Threaded;
+
+use crate::backend::{Awaited, Backend, Fault, Sealed};
+use crate::protocol::{Caller, ChannelIndex, Protocol};
 use crate::{
-    Address, Collective, Config, Counters, Delivery, Error, Event, Info, Payload, Pool, Request,
-    RequestId, Responder, SendError, Transport, Values, Waker,
+    Address, Channel, Collective, Config, Counters, Delivery, Error, Event, Failure, Info, Payload,
+    Pool, Request, RequestId, Responder, SendError, Transport, Waker,
 };
+use driver::{Driver, Wait};
+
+/// Prints a warning where a program with no `tracing` subscriber shows it too.
+pub(crate) fn warn(text: &str) {
+    // One write, so that the lines of ranks do not mix.
+    _ = std::io::stderr().write_all(format!("warning: {text}\n").as_bytes());
+}
+
+/// An event that a waiting call has kept from its handler's own polls.
+struct Reservation {
+    channel: ChannelIndex,
+    awaited: Awaited,
+}
 
 /// The one implementation of [`Transport`].
 pub struct Port<B: Backend> {
-    link: Link<B>,
+    driver: Driver<B>,
     info: Info,
-    config: Config,
-    /// This port's number, and how many there are.
-    me: u32,
-    size: u32,
-    bell: Arc<Bell>,
-    peers: peer::Peers,
-    asked: asking::Asked,
-    served: serving::Served,
-    grants: granting::Grants,
-    phase: phase::Phase,
-    watch: liveness::Watch,
-    pace: polling::Pace,
-    closing: closing::Closing,
-    counters: Counters,
-    /// The program's collectives.
-    tree: Tree,
-    steps: Vec<Step>,
-    /// Events that did not come straight from an arrival.
-    events: VecDeque<Event>,
+    /// The channel that calls are for.
+    channel: ChannelIndex,
+    /// The waiting calls whose handlers are running, outermost first.
+    reservations: Vec<Reservation>,
+    /// Their events that have come, each with its position among them.
+    reserved: Vec<(usize, Event)>,
     /// Why every call fails.
     failure: Option<Error>,
 }
 
-/// The `id` of records of the program's tree, and of the tree that ends phases.
-const PROGRAM_TREE: u32 = 0;
-const PHASE_TREE: u32 = 1;
+/// Makes a fault final.
+#[cold]
+fn fail<B: Backend>(driver: &mut Driver<B>, failure: &mut Option<Error>, fault: Fault) -> Error {
+    fault.peer.inspect(|&peer| driver.link.note_lost(peer));
+    let error = if let Some(report) = driver.link.deadlock() {
+        Error::Fabric(format!("{report}, and {}", driver.protocol.explain()))
+    } else {
+        match driver.await_cause(fault) {
+            Fault { peer: Some(peer), cause } => {
+                Error::PeerLost { peer: driver.protocol.address(peer), cause }
+            }
+            Fault { peer: None, cause } => Error::Fabric(cause),
+        }
+    };
+    tracing::debug!(%error, "the port has failed");
+    failure.insert(error).clone()
+}
 
 impl<B: Backend> Port<B> {
     /// Runs the protocol over an endpoint that was opened with the same `config`.
     pub fn new(backend: B, config: &Config) -> Result<Self, Error> {
         config.check()?;
-        let own = backend.capabilities();
-        let (me, size) = (own.rank * config.ports + own.port, own.ranks * config.ports);
-        let peers = peer::Peers::new(size, config.unasked_bytes)?;
-        let (bell, now) = (Bell::new(backend.ring()), backend.now());
-        let link = Link::new(backend, &own, config)?;
+        let fabric = backend.capabilities();
+        let driver = Driver::new(backend, &fabric, config)?;
         let info = Info {
-            address: Address { rank: own.rank, port: own.port },
-            ranks: own.ranks,
+            address: Address { rank: fabric.rank, port: fabric.port },
+            ranks: fabric.ranks,
             ports: config.ports,
-            ranks_on_node: own.ranks_on_node,
-            backend: own.backend,
-            library: own.library,
-            provider: own.provider,
-            strategy: own.strategy,
-            eager_bytes: peers.largest_eager().min(ROOM - RECORD_BYTES),
+            ranks_on_node: fabric.ranks_on_node,
+            backend: fabric.backend,
+            library: fabric.library,
+            provider: fabric.provider,
+            strategy: fabric.strategy,
+            eager_bytes: driver.protocol.eager_bytes(),
         };
-        let mut port = Self {
-            bell,
-            link,
+        Ok(Self {
+            driver,
             info,
-            config: config.clone(),
-            me,
-            size,
-            peers,
-            asked: asking::Asked::default(),
-            served: serving::Served::default(),
-            grants: granting::Grants::new(config, own.strategy)?,
-            phase: phase::Phase::new(me, size),
-            watch: liveness::Watch::new(config.peer_timeout, now),
-            pace: polling::Pace::new(own.wakes, !config.spin.is_zero()),
-            closing: closing::Closing::default(),
-            counters: Counters::default(),
-            tree: Tree::new(me, size),
-            steps: Vec::new(),
-            events: VecDeque::new(),
+            channel: 0,
+            reservations: Vec::new(),
+            reserved: Vec::new(),
             failure: None,
+        })
+    }
+
+    /// Lets time pass on the back end's clock. If the port should have a progress thread, this does its work.
+    pub fn sleep(&mut self, duration: Duration) {
+        let start = self.now();
+        let nap = if self.driver.protocol.config().progress_thread {
+            threaded::BUSY_NAP
+        } else {
+            duration
         };
-        port.grant()?;
-        Ok(port)
-    }
-
-    /// Fails the port, so that when it is dropped the other ranks learn this cause.
-    pub fn give_cause(&mut self, cause: String) {
-        self.failure.get_or_insert(Error::Usage(cause));
-    }
-
-    #[inline(always)]
-    fn address(&self, peer: u32) -> Address {
-        address(peer, self.info.ports)
+        while let Some(left) =
+            duration.checked_sub(self.now() - start).filter(|left| !left.is_zero())
+        {
+            self.driver.link.sleep(left.min(nap));
+            if nap < left {
+                self.progress();
+            }
+        }
     }
 
     #[inline(always)]
     fn number(&self, address: Address) -> Result<u32, Error> {
+        #[cold]
+        fn no_such(address: Address, ranks: u32, ports: u32) -> Error {
+            Error::Usage(format!(
+                "there is no {address}: the job has {ranks} ranks of {ports} ports"
+            ))
+        }
         let Info { ranks, ports, .. } = self.info;
         if address.rank < ranks && address.port < ports {
             return Ok(address.rank * ports + address.port);
         }
         Err(no_such(address, ranks, ports))
-    }
-
-    /// Runs `call` unless the port has failed, and makes a failure of the fabric or a peer final.
-    #[inline(always)]
-    fn guarded<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Error> {
-        self.usable()?;
-        call(self).map_err(|fault| self.fail(fault))
     }
 
     #[inline(always)]
@@ -134,145 +132,72 @@ impl<B: Backend> Port<B> {
         }
     }
 
+    /// Sends what a call to the protocol has caused, and passes its result on.
+    #[inline(always)]
+    fn conclude<T>(&mut self, result: Result<T, Fault>) -> Result<T, Error> {
+        let result = result.and_then(|value| self.driver.transmit().map(|()| value));
+        result.map_err(|fault| fail(&mut self.driver, &mut self.failure, fault))
+    }
+
+    /// Makes a call that the protocol may refuse as a mistake of the program's, which harms nothing.
+    fn call(
+        &mut self,
+        call: impl FnOnce(&mut Protocol, ChannelIndex) -> Result<Result<(), Fault>, Error>,
+    ) -> Result<(), Error> {
+        self.usable()?;
+        let result = call(&mut self.driver.protocol, self.channel)?;
+        self.conclude(result)
+    }
+
+    #[inline(always)]
+    fn next_event(&mut self, wait: Wait) -> Result<Option<Event>, Error> {
+        self.usable()?;
+        let failure = &mut self.failure;
+        self.driver.next_event(self.channel, wait, |driver, fault| fail(driver, failure, fault))
+    }
+
+    /// Polls from within a handler, and sets aside the events that the calls around it wait for.
     #[cold]
-    fn fail(&mut self, fault: Fault) -> Error {
-        let Fault { peer, cause } = fault;
-        peer.inspect(|&peer| self.link.note_lost(peer));
-        let error = match peer {
-            Some(peer) => Error::PeerLost { peer: self.address(peer), cause },
-            None => Error::Fabric(cause),
-        };
-        tracing::debug!(port = %self.info.address, %error, "the port has failed");
-        self.failure.insert(error).clone()
-    }
-
-    #[inline(always)]
-    fn send(
+    fn poll_past_reservations(
         &mut self,
-        peer: u32,
-        record: Record,
-        payload: &[u8],
-        batched: bool,
-    ) -> Result<(), Fault> {
-        self.link.send(peer, &record, payload, batched)?;
-        self.closing.count_sent(record.kind);
-        self.trace("sent", peer, record);
-        Ok(())
-    }
-
-    /// The two ports, the kind, the id and the tag are the same at both ends of a message.
-    #[inline(always)]
-    fn trace(&self, what: &str, peer: u32, Record { kind, id, tag, .. }: Record) {
-        #[cold]
-        #[inline(never)]
-        fn emit(what: &str, [port, peer]: [Address; 2], kind: Kind, id: u32, tag: u64) {
-            tracing::trace!(%port, %peer, ?kind, id, tag, "{what}");
-        }
-        if tracing::level_enabled!(tracing::Level::TRACE) {
-            emit(what, [self.info.address, self.address(peer)], kind, id, tag);
-        }
-    }
-
-    /// Sends a record of the protocol's own.
-    fn tell(&mut self, peer: u32, record: Record) -> Result<(), Fault> {
-        self.send(peer, record, &[], false)
-    }
-
-    fn handle_record(
-        &mut self,
-        peer: u32,
-        record: Record,
-        payload: Payload,
-    ) -> Result<Option<Event>, Fault> {
-        match record.kind {
-            Kind::Delivery | Kind::Request if !self.phase.admits(&record) => {
-                self.phase.early.push_back((peer, record, payload));
-                Ok(None)
-            }
-            Kind::Delivery | Kind::Request if record.bulk > 0 => self.handle_offer(peer, record),
-            Kind::Delivery | Kind::Request => self.admit(peer, &record, payload).map(Some),
-            Kind::Response => self.handle_response(peer, &record, payload),
-            _ => self.handle_control(peer, record, &payload).map(|()| None),
-        }
-    }
-
-    fn handle_control(&mut self, peer: u32, record: Record, payload: &[u8]) -> Result<(), Fault> {
-        match record.kind {
-            Kind::Cancel => self.handle_cancel(peer, record.id),
-            Kind::Grant | Kind::Decline => self.handle_grant(peer, &record),
-            Kind::Credit => self.handle_credit(peer, record.size),
-            Kind::Acknowledge => self.handle_acknowledgement(peer, record.tag),
-            Kind::Ping | Kind::Pong | Kind::QuietPing | Kind::QuietPong | Kind::Abort => {
-                self.handle_watch(peer, &record, payload)
-            }
-            Kind::Up | Kind::Down => {
-                let tree =
-                    if record.id == PHASE_TREE { &mut self.phase.tree } else { &mut self.tree };
-                let values = Values::from_bytes(payload);
-                match record.kind {
-                    Kind::Up => tree.handle_up(peer, record.size, values, &mut self.steps),
-                    _ => tree.handle_down(values, &mut self.steps),
-                }
-                self.take_steps(record.id)
-            }
-            Kind::Bye => {
-                self.closing.byes += 1;
-                Ok(())
-            }
-            Kind::Delivery | Kind::Request | Kind::Response => unreachable!("not control records"),
-        }
-    }
-
-    /// Does what the tree `id` has asked for.
-    fn take_steps(&mut self, id: u32) -> Result<(), Fault> {
-        // The result comes last, and handling it may start the next collective.
-        self.steps.reverse();
-        while let Some(step) = self.steps.pop() {
-            match step {
-                Step::Up { parent, code, values } => {
-                    let record = Record { id, size: code, ..Record::new(Kind::Up) };
-                    self.send(parent, record, &values.to_bytes(), false)?;
-                }
-                Step::Down { child, values } => {
-                    let record = Record { id, ..Record::new(Kind::Down) };
-                    self.send(child, record, &values.to_bytes(), false)?;
-                }
-                Step::Done(values) if id == PHASE_TREE => self.wave_ended(&values)?,
-                Step::Done(values) => self.events.push_back(Event::Collected(values)),
-                Step::Mismatch(child) => {
-                    let (me, child) = (self.info.address, self.address(child));
-                    return Err(format!("{me} and {child} called different collectives").into());
-                }
+        timeout: Option<Duration>,
+    ) -> Result<Option<Event>, Error> {
+        loop {
+            let mut wait = Wait::of_poll(timeout);
+            // The handler may yet send.
+            wait.is_program_idle = !self
+                .reservations
+                .iter()
+                .any(|its| its.channel == self.channel && its.awaited == Awaited::Finished);
+            let Some(event) = self.next_event(wait)? else { return Ok(None) };
+            let is_for = |its: &Reservation| its.channel == self.channel && its.awaited.is(&event);
+            let is_unmet =
+                |position: usize| self.reserved.iter().all(|reserved| reserved.0 != position);
+            match (0..self.reservations.len())
+                .find(|&position| is_for(&self.reservations[position]) && is_unmet(position))
+            {
+                Some(position) => self.reserved.push((position, event)),
+                None => return Ok(Some(event)),
             }
         }
-        Ok(())
     }
-}
 
-#[inline(always)]
-fn address(peer: u32, ports: u32) -> Address {
-    match ports {
-        1 => peer.into(),
-        ports => Address { rank: peer / ports, port: peer % ports },
+    /// Moves messages on, for the progress thread. Returns whether anything has arrived or is on its way.
+    fn progress(&mut self) -> bool {
+        if self.failure.is_some() {
+            return false;
+        }
+        let driver = &mut self.driver;
+        let moved = driver
+            .absorb()
+            .and_then(|moved| Ok(driver.keep_time(driver.link.now(), Caller::Background)? | moved));
+        // The program learns of a failure at its next call.
+        self.conclude(moved).is_ok_and(|moved| moved)
     }
-}
 
-/// A record that the state of this port does not allow.
-#[cold]
-fn out_of_turn(peer: u32) -> Fault {
-    Fault { peer: Some(peer), cause: "it sent a message that the protocol does not allow".into() }
-}
-
-#[cold]
-fn no_such(address: Address, ranks: u32, ports: u32) -> Error {
-    Error::Usage(format!("there is no {address}: the job has {ranks} ranks of {ports} ports"))
-}
-
-#[cold]
-fn too_large(what: &str, len: usize, limit: usize) -> Error {
-    Error::Usage(format!(
-        "a {what} of {len} bytes is above the limit, `Config::{what}_bytes` = {limit}"
-    ))
+    fn is_moving(&self) -> bool {
+        self.failure.is_none() && self.driver.protocol.is_moving()
+    }
 }
 
 impl<B: Backend> Sealed for Port<B> {}
@@ -283,108 +208,160 @@ impl<B: Backend> Transport for Port<B> {
     }
 
     fn counters(&self) -> Counters {
-        let [peak_request_buffers, peak_delivery_buffers] = self.grants.peaks();
-        let first_contacts = self.link.contacts().len() as u64;
-        Counters { first_contacts, peak_request_buffers, peak_delivery_buffers, ..self.counters }
+        self.driver.protocol.counters()
     }
 
     fn now(&self) -> Instant {
-        self.link.now()
+        self.driver.link.now()
     }
 
     fn waker(&self) -> Waker {
-        Waker(self.bell.clone())
+        Waker(self.driver.notifier.clone())
     }
 
     fn register(&mut self, pool: &Pool) -> Result<(), Error> {
-        self.guarded(|port| port.link.register(pool))
+        self.usable()?;
+        let registered = self.driver.link.register(pool);
+        self.conclude(registered)
     }
 
     fn connect(&mut self, peers: &[Address]) -> Result<(), Error> {
         let peers = peers.iter().map(|&peer| self.number(peer)).collect::<Result<Vec<_>, _>>()?;
-        self.guarded(|port| port.greet(&peers))
+        self.usable()?;
+        self.driver.protocol.greet(self.channel, &peers);
+        self.conclude(Ok(()))
     }
 
     #[inline(never)]
     fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>> {
         self.usable()?;
-        self.phase.check_open()?;
-        let (peer, len) = (self.number(to)?, request.payload.len());
-        if len > self.config.request_bytes {
-            return Err(too_large("request", len, self.config.request_bytes).into());
-        }
-        if !self.has_room_to_ask(peer, len) {
-            self.counters.stalls += 1;
+        let peer = self.number(to)?;
+        if !self.driver.protocol.accept_request(self.channel, peer, request.payload.len())? {
             return Err(SendError::Full(request));
         }
-        self.ask(peer, request).map_err(|fault| self.fail(fault).into())
+        let deadline = request
+            .deadline_ns
+            .and_then(|ns| self.now().checked_add(Duration::from_nanos(ns.get())));
+        let id = self.driver.protocol.request(self.channel, peer, request, deadline);
+        Ok(self.conclude(id)?)
     }
 
     fn cancel(&mut self, id: RequestId) -> Result<(), Error> {
-        self.guarded(|port| port.give_up(id, crate::Failure::Cancelled))
+        self.usable()?;
+        let now = self.now();
+        self.driver.protocol.give_up(id, Failure::Cancelled, now);
+        self.conclude(Ok(()))
     }
 
     #[inline(never)]
     fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
         // The count is released only after the answer has left.
-        let bell = responder.bell.take_if(|bell| Arc::ptr_eq(bell, &self.bell));
-        if bell.is_none() {
+        let notifier =
+            responder.notifier.take_if(|notifier| Arc::ptr_eq(notifier, &self.driver.notifier));
+        if notifier.is_none() {
             return Err(Error::Usage("a request is answered on the port that received it".into()));
         }
         self.usable()?;
-        self.answer(responder.ticket, Ok(payload)).map_err(|fault| self.fail(fault))
+        let answered = self.driver.protocol.respond(responder.ticket, payload);
+        self.conclude(answered)?
     }
 
     #[inline(never)]
     fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
-        match self.deliver_quickly(to, &delivery) {
-            Some(()) => Ok(()),
-            None => self.deliver_fully(to, delivery),
+        self.usable()?;
+        let peer = self.number(to)?;
+        if !self.driver.protocol.accept_delivery(self.channel, peer, delivery.payload.len())? {
+            return Err(SendError::Full(delivery));
         }
+        let sent = self.driver.protocol.deliver(self.channel, peer, delivery);
+        Ok(self.conclude(sent)?)
     }
 
     #[inline(never)]
     fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-        self.poll_quickly(timeout)
+        if !self.reservations.is_empty() {
+            return self.poll_past_reservations(timeout);
+        }
+        self.next_event(Wait::of_poll(timeout))
     }
 
     fn begin(&mut self) -> Result<(), Error> {
-        self.usable()?;
-        self.phase.begin()
+        self.call(Protocol::begin)
     }
 
     fn finish(&mut self) -> Result<(), Error> {
+        self.call(|protocol, channel| protocol.end_phase(channel, false))
+    }
+
+    fn quiesce(&mut self) -> Result<(), Error> {
+        self.call(|protocol, channel| protocol.end_phase(channel, true))
+    }
+
+    fn flush(&mut self) -> Result<bool, Error> {
         self.usable()?;
-        self.phase.finish()?;
-        self.guarded(Self::settle)
+        let driver = &mut self.driver;
+        let flushed = driver.absorb().and_then(|_| {
+            loop {
+                if let Some(verdict) = driver.protocol.flush_verdict() {
+                    return Ok(verdict);
+                }
+                driver.step(None)?;
+            }
+        });
+        self.conclude(flushed)
     }
 
     fn collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error> {
-        self.usable()?;
-        if self.tree.is_busy() {
-            return Err(Error::Usage("the last collective has not ended".into()));
-        }
-        let values = Values::new(if collective == Collective::Barrier { &[] } else { values });
-        let too_many =
-            || Error::Usage(format!("a collective takes {} values at most", Values::MAX));
-        self.tree.start(collective, values.ok_or_else(too_many)?, &mut self.steps);
-        self.guarded(|port| port.take_steps(PROGRAM_TREE))
+        self.call(|protocol, channel| protocol.collect(channel, collective, values))
     }
 
     fn close(&mut self) -> Result<(), Error> {
-        if self.link.is_closed() {
+        if self.driver.link.is_closed() {
             return Ok(());
         }
-        self.close_with_all()?;
+        self.usable()?;
+        self.driver.close().map_err(|fault| fail(&mut self.driver, &mut self.failure, fault))?;
         self.failure = Some(Error::Usage("the port is closed".into()));
         Ok(())
+    }
+
+    fn select(&mut self, channel: Channel) -> Result<Channel, Error> {
+        let index = self.driver.protocol.channel_index(channel.0)?;
+        Ok(self.driver.protocol.channel_at(std::mem::replace(&mut self.channel, index)))
+    }
+
+    fn give_cause(&mut self, cause: String) {
+        self.failure.get_or_insert(Error::Usage(cause));
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, awaited: Awaited) {
+        self.reservations.push(Reservation { channel: self.channel, awaited });
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        let Some(Reservation { channel, .. }) = self.reservations.pop() else { return };
+        if let Some(index) =
+            self.reserved.iter().position(|reserved| reserved.0 == self.reservations.len())
+        {
+            self.driver.protocol.return_event(channel, self.reserved.swap_remove(index).1);
+        }
     }
 }
 
 impl<B: Backend> Drop for Port<B> {
     fn drop(&mut self) {
-        if !self.link.is_closed() {
-            self.abort();
+        if self.driver.link.is_closed() {
+            return;
+        }
+        let me = self.info.index() as u32;
+        match &self.failure {
+            Some(Error::PeerLost { peer, cause }) => {
+                self.driver.abort(self.number(*peer).unwrap_or(me), cause)
+            }
+            Some(error) => self.driver.abort(me, &error.to_string()),
+            None => self.driver.abort(me, "it stopped without closing"),
         }
     }
 }

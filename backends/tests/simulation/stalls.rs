@@ -1,0 +1,95 @@
+//! A job that can never end says, for each rank, what that waits for.
+
+use std::time::Duration;
+
+use fabric_backends::{
+    AnyPort, Blocking, Collective, Config, Delivery, Request, Simulation, Transport, ignore,
+    simulate,
+};
+
+use crate::{Outcome, discard};
+
+/// Checks that each rank's error has these words.
+fn explains<const N: usize>(words: [&str; N], body: impl Fn(&mut AnyPort, u32) -> Outcome) {
+    let mut simulation = Simulation::new(7);
+    simulation.time_limit = Duration::from_secs(60);
+    let job = simulate(&simulation, N as u32, &Config::default(), |port| {
+        body(port, port.info().address.rank)
+    });
+    for (result, words) in job.unwrap().results.into_iter().zip(words) {
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains("seed 7 is deadlocked") && error.contains(words), "{error}");
+    }
+}
+
+/// Keeps every event, and so every buffer.
+fn hoard(port: &mut AnyPort) -> Outcome {
+    let mut kept = Vec::new();
+    loop {
+        kept.push(port.wait()?);
+    }
+}
+
+#[test]
+fn waiting_for_nothing() {
+    explains(["it waits for a message"; 3], |port, _| hoard(port));
+}
+
+#[test]
+fn keeping_every_delivery_buffer() {
+    let words = [
+        "holds all 16 of its `Config::delivery_buffers`, and rank 1 waits",
+        "waits for a buffer at rank 0",
+    ];
+    explains(words, |port, rank| {
+        (0..17 * rank)
+            .try_for_each(|_| port.deliver_with(0, Delivery::new([0; 80_000]), ignore))?;
+        hoard(port)
+    });
+}
+
+#[test]
+fn keeping_every_request_buffer() {
+    explains(
+        ["holds all 4 of its `Config::request_buffers`", "an answer from rank 0, with 5 open"],
+        |port, rank| {
+            (0..5 * rank).try_for_each(|_| {
+                port.request_with(0, Request::new([0; 8000]), ignore).map(drop)
+            })?;
+            hoard(port)
+        },
+    );
+}
+
+#[test]
+fn forgetting_to_begin() {
+    explains(
+        [
+            "rank 1 has not joined, and is waiting for an event without having called `begin`",
+            "until it calls `begin`",
+        ],
+        |port, rank| {
+            port.finish_with(ignore)?;
+            if rank == 1 {
+                return hoard(port);
+            }
+            port.begin()?;
+            port.deliver_with(1, Delivery::new(()), ignore)?;
+            port.finish_with(discard)
+        },
+    );
+}
+
+#[test]
+fn finishing_while_another_rank_collects() {
+    explains(
+        ["which rank 1 has not joined, and is in a collective", "it waits for a collective"],
+        |port, rank| {
+            if rank == 0 {
+                port.finish_with(ignore)
+            } else {
+                port.collect_with(Collective::Barrier, &[], ignore).map(drop)
+            }
+        },
+    );
+}

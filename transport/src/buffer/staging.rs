@@ -1,0 +1,105 @@
+//! Memory for payloads that have no pool of their own.
+//!
+//! Small copies are cut one after another from chunks. Larger payloads take a buffer of the next power of two. Buffers
+//! are reused, so each is mapped and registered once. Pools are added on demand, and dropped once they are idle.
+
+use std::sync::Arc;
+
+use super::{Buffer, Payload, Pool};
+use crate::Error;
+use crate::waker::Notifier;
+
+/// Copies of up to this size share a chunk.
+const SHARING_BYTES: usize = 4 << 10;
+const CHUNK_BYTES: usize = 16 << 10;
+/// The first pool of a size is about this large, and each further one twice the last.
+const FIRST_POOL_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub(crate) struct Staging {
+    pools: Vec<Pool>,
+    /// What is left of the chunk in hand.
+    rest: Option<Buffer>,
+    /// Whether a buffer was taken since the last [`trim`](Self::trim).
+    is_in_use: bool,
+}
+
+impl Staging {
+    /// A copy of `bytes`: inline if they fit, and otherwise in a pool.
+    #[inline(always)]
+    pub(crate) fn payload(&mut self, bytes: &[u8]) -> Result<Payload, Error> {
+        if bytes.len() <= Payload::INLINE_BYTES {
+            return Ok(Payload::short(bytes));
+        }
+        self.copy(bytes).map(Payload::from)
+    }
+
+    /// A copy of `bytes` in a pool.
+    pub(crate) fn copy(&mut self, bytes: &[u8]) -> Result<Buffer, Error> {
+        let mut copy = if bytes.len() <= SHARING_BYTES {
+            self.cut(bytes.len())?
+        } else {
+            self.take(bytes.len())?
+        };
+        copy.set_len(bytes.len());
+        copy.copy_from_slice(bytes);
+        Ok(copy)
+    }
+
+    fn cut(&mut self, len: usize) -> Result<Buffer, Error> {
+        let room = len.max(1).next_multiple_of(16);
+        let mut rest = match self.rest.take() {
+            Some(rest) if rest.len() >= room => rest,
+            _ => self.take(CHUNK_BYTES)?,
+        };
+        let front = rest.split_to(room);
+        self.rest = Some(rest);
+        Ok(front)
+    }
+
+    /// A buffer of `len` bytes or more.
+    pub(crate) fn take(&mut self, len: usize) -> Result<Buffer, Error> {
+        self.is_in_use = true;
+        let size = len.next_power_of_two().min(i32::MAX as usize);
+        let of_size = self.pools.iter().filter(|pool| pool.buffer_bytes() == size);
+        if let Some(buffer) = of_size.clone().find_map(Pool::take_full) {
+            return Ok(buffer);
+        }
+        let count = ((FIRST_POOL_BYTES / size) << of_size.count().min(12)).max(1);
+        let pool = Pool::new(size, count)?;
+        let buffer = pool.take_full().expect("a new pool has a buffer");
+        self.pools.push(pool);
+        Ok(buffer)
+    }
+
+    /// The buffers that are out. `notifier` gets its signal when one comes back.
+    pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> usize {
+        self.pools.iter().map(|pool| pool.watch(notifier, reason)).sum()
+    }
+
+    /// Drops the pools that hold nothing, unless a buffer was taken since the last call.
+    pub(crate) fn trim(&mut self) {
+        if !std::mem::take(&mut self.is_in_use) {
+            self.pools.retain(|pool| !pool.is_idle());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_is_reused_and_an_idle_pool_is_dropped() {
+        let mut staging = Staging::default();
+        let first = staging.copy(&[1; 300_000]).unwrap().as_ptr();
+        let kept = staging.copy(&[2; 400_000]).unwrap();
+        assert_eq!(kept.as_ptr(), first);
+        drop(staging.copy(&[3; 20_000]).unwrap());
+        staging.trim();
+        assert_eq!(staging.pools.len(), 2);
+        staging.trim();
+        assert_eq!(staging.pools.len(), 1);
+        assert_eq!(*kept, [2; 400_000]);
+    }
+}

@@ -1,0 +1,88 @@
+//! Channels, by which several libraries share one port.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use crate::{Error, Transport};
+
+/// A conversation among the ports of a job, with events, phases, collectives, credit and buffers of its own.
+///
+/// A library that keeps to its own channel never sees the program's events, and cannot be starved by them. A channel
+/// needs no opening: it starts in an open phase on first use. While one channel is polled, the others' messages go on
+/// arriving, within their credit, and wait for their own poll.
+///
+/// ```
+/// use fabric_transport::{Blocking, Channel, Collective, Error, Transport, ignore};
+///
+/// const CENSUS: Channel = Channel::named("census");
+///
+/// /// Counts the ports. Nothing else is sent on this channel, so no handler is needed.
+/// fn count(port: &mut impl Transport) -> Result<u64, Error> {
+///     Ok(port.on(CENSUS)?.collect_with(Collective::Sum, &[1], ignore)?[0])
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Channel(pub(crate) u32);
+
+impl Channel {
+    /// The channel that a port's calls are for, unless they are made [`on`](crate::Blocking::on) another.
+    pub const MAIN: Self = Self(0);
+    /// The most channels that a job can use, [`MAIN`](Self::MAIN) included.
+    pub const MAX: usize = 128;
+
+    /// The channel of this name. Channels are told apart by a 32-bit hash of their names.
+    pub const fn named(name: &str) -> Self {
+        // FNV-1a, which can be computed in a constant.
+        let mut hash = 0x811c_9dc5_u32;
+        let mut index = 0;
+        while index < name.len() {
+            hash = (hash ^ name.as_bytes()[index] as u32).wrapping_mul(0x0100_0193);
+            index += 1;
+        }
+        Self(if hash == Self::MAIN.0 { 1 } else { hash })
+    }
+}
+
+impl fmt::Display for Channel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::MAIN {
+            f.write_str("the main channel")
+        } else {
+            write!(f, "channel {:08x}", self.0)
+        }
+    }
+}
+
+/// A port whose calls are turned to one [`Channel`]. Dropping it turns them back.
+pub struct OnChannel<'a, T: Transport> {
+    port: &'a mut T,
+    before: Channel,
+}
+
+impl<'a, T: Transport> OnChannel<'a, T> {
+    pub(crate) fn new(port: &'a mut T, channel: Channel) -> Result<Self, Error> {
+        let before = port.select(channel)?;
+        Ok(Self { port, before })
+    }
+}
+
+impl<T: Transport> Deref for OnChannel<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.port
+    }
+}
+
+impl<T: Transport> DerefMut for OnChannel<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.port
+    }
+}
+
+impl<T: Transport> Drop for OnChannel<'_, T> {
+    fn drop(&mut self) {
+        // Only a channel that is new can be refused.
+        _ = self.port.select(self.before);
+    }
+}

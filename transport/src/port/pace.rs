@@ -1,0 +1,104 @@
+//! How an idle port passes the time: it spins, then yields, then sleeps.
+
+use std::time::{Duration, Instant};
+
+use crate::backend::forced;
+
+/// Two ranks that spin on one core take a time slice a message, unless they yield.
+const BEFORE_YIELDING: Duration = Duration::from_micros(5);
+/// How long to spin while a payload is in flight, which some fabrics move only when polled.
+const TRANSFER_SPIN: Duration = Duration::from_millis(1);
+/// When no arrival ends a sleep, a port naps for an eighth of the time that it has been idle, within these bounds.
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(4);
+/// A bound on every sleep, against a fabric's lost wake-up.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// A yield that takes this long has lost a whole time slice to a thread that computes.
+const LOST_SLICE: Duration = Duration::from_micros(500);
+/// For this long afterwards the port naps instead, since a thread that wakes is let in at once.
+const CROWDED_FOR: Duration = Duration::from_millis(50);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Rest {
+    Spin,
+    Yield,
+    Sleep(Duration),
+}
+
+pub(super) struct Pace {
+    spin: Duration,
+    /// Whether an arrival ends a sleep.
+    wakes: bool,
+    /// In tests of waking, no bound ends an idle sleep.
+    sleeps_endlessly: bool,
+    /// When the clock was first read with no completion since.
+    idle_since: Option<Instant>,
+    /// Until when the core is taken to be shared with a thread that computes.
+    crowded_until: Option<Instant>,
+}
+
+impl Pace {
+    pub(super) fn new(spin: Duration, wakes: bool) -> Self {
+        Self {
+            spin,
+            wakes,
+            sleeps_endlessly: forced("endless-sleep"),
+            idle_since: None,
+            crowded_until: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn spins(&self) -> bool {
+        !self.spin.is_zero()
+    }
+
+    #[inline(always)]
+    pub(super) fn note_work(&mut self) {
+        self.idle_since = None;
+    }
+
+    pub(super) fn note_yield(&mut self, start: Instant, end: Instant) {
+        if end - start > LOST_SLICE {
+            self.crowded_until = Some(end + CROWDED_FOR);
+        }
+    }
+
+    /// `is_moving` means that something is on its way which no arrival might announce.
+    pub(super) fn rest(&mut self, now: Instant, is_moving: bool) -> Rest {
+        let idle = now - *self.idle_since.get_or_insert(now);
+        if idle < BEFORE_YIELDING.min(self.spin) {
+            return Rest::Spin;
+        }
+        let spin = if is_moving && self.spins() { self.spin.max(TRANSFER_SPIN) } else { self.spin };
+        if idle < spin && self.crowded_until.is_none_or(|until| until < now) {
+            return Rest::Yield;
+        }
+        if self.sleeps_endlessly && !is_moving {
+            return Rest::Sleep(Duration::MAX);
+        }
+        if self.wakes && !is_moving {
+            return Rest::Sleep(LONGEST_SLEEP);
+        }
+        Rest::Sleep((idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_has_lost_a_time_slice_by_yielding_naps_instead_for_a_while() {
+        let start = Instant::now();
+        let at = |us| start + Duration::from_micros(us);
+        let mut pace = Pace::new(Duration::from_micros(100), false);
+        assert_eq!([pace.rest(at(0), false), pace.rest(at(10), false)], [Rest::Spin, Rest::Yield]);
+        pace.note_yield(at(10), at(3000));
+        for (now, rest) in [(3000, Rest::Sleep(SHORTEST_NAP)), (60_000, Rest::Yield)] {
+            pace.note_work();
+            pace.rest(at(now), false);
+            assert_eq!(pace.rest(at(now + 10), false), rest);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! A port with a progress thread.
+//!
+//! The program and the thread share the port under a lock, and the thread only ever tries it. It looks in at short
+//! intervals. If the program has not polled since its last look, it absorbs what has arrived, sends what waits, and keeps
+//! the timers. Events stay for the program, so no handler ever runs on the thread.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::Port;
+use crate::backend::{Awaited, Backend, Sealed};
+use crate::{
+    Address, Channel, Collective, Counters, Delivery, Error, Event, Info, Payload, Pool, Request,
+    RequestId, Responder, SendError, Transport, Waker,
+};
+
+/// The thread's nap after it has moved something. It doubles whenever it has not.
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+/// The longest nap while messages are on their way. It bounds how long one waits for a program that has stopped polling.
+pub(super) const BUSY_NAP: Duration = Duration::from_micros(320);
+/// The longest nap otherwise. It bounds how long an arrival waits.
+const IDLE_NAP: Duration = Duration::from_millis(4);
+
+struct Shared<B: Backend> {
+    port: Port<B>,
+    was_polled: bool,
+    /// The thread is in a long nap, from which a send must wake it.
+    is_dozing: bool,
+    is_ending: bool,
+}
+
+/// A [`Port`] whose messages move while its program computes.
+pub struct Threaded<B: Backend> {
+    shared: Arc<Mutex<Shared<B>>>,
+    info: Info,
+    thread: Option<JoinHandle<()>>,
+}
+
+fn make_progress<B: Backend>(shared: &Mutex<Shared<B>>) {
+    let mut nap = BUSY_NAP;
+    loop {
+        std::thread::park_timeout(nap);
+        // The program is inside a call, and so is making progress itself.
+        let Ok(mut shared) = shared.try_lock() else {
+            nap = (2 * nap).min(2 * BUSY_NAP);
+            continue;
+        };
+        if shared.is_ending {
+            return;
+        }
+        let was_polled = std::mem::take(&mut shared.was_polled);
+        let longest = if shared.port.is_moving() { BUSY_NAP } else { IDLE_NAP };
+        nap = if !was_polled && shared.port.progress() {
+            SHORTEST_NAP
+        } else {
+            (2 * nap).min(longest)
+        };
+        shared.is_dozing = nap > BUSY_NAP;
+    }
+}
+
+impl<B: Backend + 'static> Threaded<B> {
+    /// Starts the port's thread.
+    pub fn new(port: Port<B>) -> Result<Self, Error> {
+        let info = port.info().clone();
+        let shared = Arc::new(Mutex::new(Shared {
+            port,
+            was_polled: false,
+            is_dozing: false,
+            is_ending: false,
+        }));
+        let own = shared.clone();
+        let thread = std::thread::Builder::new()
+            .name("fabric-progress".into())
+            .spawn(move || make_progress(&own));
+        let thread = thread
+            .map_err(|error| Error::Fabric(format!("cannot start a progress thread: {error}")))?;
+        Ok(Self { shared, info, thread: Some(thread) })
+    }
+}
+
+impl<B: Backend> Threaded<B> {
+    fn lock(&self) -> MutexGuard<'_, Shared<B>> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes a call that may leave work behind for the thread.
+    fn with<T>(&self, is_poll: bool, call: impl FnOnce(&mut Port<B>) -> T) -> T {
+        let mut shared = self.lock();
+        let result = call(&mut shared.port);
+        shared.was_polled = is_poll;
+        if shared.is_dozing && shared.port.is_moving() {
+            shared.is_dozing = false;
+            drop(shared);
+            self.thread.iter().for_each(|thread| thread.thread().unpark());
+        }
+        result
+    }
+}
+
+impl<B: Backend> Drop for Threaded<B> {
+    fn drop(&mut self) {
+        // The port is then dropped here, on the program's thread.
+        self.shared.clear_poison();
+        self.lock().is_ending = true;
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            _ = thread.join();
+        }
+    }
+}
+
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
+        fn $name(&mut self, $($argument: $kind),*) -> $output {
+            self.with(false, |port| port.$name($($argument),*))
+        }
+    )*};
+}
+
+impl<B: Backend> Sealed for Threaded<B> {}
+
+impl<B: Backend> Transport for Threaded<B> {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn counters(&self) -> Counters {
+        self.lock().port.counters()
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn waker(&self) -> Waker {
+        self.lock().port.waker()
+    }
+
+    fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
+        self.with(true, |port| port.poll(timeout))
+    }
+
+    forward! {
+        fn register(pool: &Pool) -> Result<(), Error>;
+        fn connect(peers: &[Address]) -> Result<(), Error>;
+        fn request(to: Address, request: Request) -> Result<RequestId, SendError<Request>>;
+        fn cancel(id: RequestId) -> Result<(), Error>;
+        fn respond(responder: Responder, payload: Payload) -> Result<(), Error>;
+        fn deliver(to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>>;
+        fn begin() -> Result<(), Error>;
+        fn finish() -> Result<(), Error>;
+        fn quiesce() -> Result<(), Error>;
+        fn flush() -> Result<bool, Error>;
+        fn collect(collective: Collective, values: &[u64]) -> Result<(), Error>;
+        fn close() -> Result<(), Error>;
+        fn select(channel: Channel) -> Result<Channel, Error>;
+        fn reserve(awaited: Awaited) -> ();
+        fn release() -> ();
+        fn give_cause(cause: String) -> ();
+    }
+}

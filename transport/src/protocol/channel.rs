@@ -1,0 +1,149 @@
+//! What a port keeps for one channel: its events, its phases, its trees, its loans and its buffers.
+//!
+//! A message that the program cannot have yet is *parked*, as the record that it came in. That is when it belongs to the
+//! next phase, or when the port reads on for another channel, for its timers or on its progress thread. A parked
+//! message has not been given credit for, so the senders' windows bound them.
+
+use std::collections::VecDeque;
+
+use super::credit::Lender;
+use super::outbound::ChannelName;
+use super::rendezvous::ReceivePool;
+use super::termination::Phase;
+use super::tree::Tree;
+use crate::wire::Head;
+use crate::{Config, Error, Event};
+
+/// An empty queue of parked records keeps this much memory at most.
+const KEPT_BYTES: usize = 1 << 20;
+
+/// Records, each after its sender's number, in order.
+#[derive(Default)]
+pub(super) struct Parked {
+    /// These are being read, from `read` on.
+    front: Vec<u8>,
+    read: usize,
+    back: Vec<u8>,
+    count: usize,
+}
+
+impl Parked {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.count
+    }
+
+    pub(super) fn push(&mut self, peer: u32, head: &Head, body: &[u8]) {
+        self.back.extend_from_slice(&peer.to_le_bytes());
+        head.write(body, &mut self.back);
+        self.count += 1;
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&mut self) -> Option<(u32, Head, &[u8])> {
+        self.count = self.count.checked_sub(1)?;
+        if self.read == self.front.len() {
+            self.front.clear();
+            self.front.shrink_to(KEPT_BYTES);
+            self.read = 0;
+            std::mem::swap(&mut self.front, &mut self.back);
+        }
+        let (peer, mut rest) = self.front[self.read..].split_first_chunk()?;
+        let (head, body) = Head::read(&mut rest)?;
+        self.read = self.front.len() - rest.len();
+        Some((u32::from_le_bytes(*peer), head, body))
+    }
+}
+
+/// An event that waits for the program.
+pub(super) struct Queued {
+    pub(super) event: Event,
+    /// The sender of a delivery that is acknowledged once the program has it.
+    pub(super) acknowledge_to: Option<u32>,
+}
+
+pub(super) struct ChannelState {
+    pub(super) name: ChannelName,
+    pub(super) events: VecDeque<Queued>,
+    /// Messages of the open phase.
+    pub(super) parked: Parked,
+    /// Messages and offers of the next phase, from ports that have begun it.
+    pub(super) early: Parked,
+    pub(super) phase: Phase,
+    pub(super) waves: Tree,
+    pub(super) collectives: Tree,
+    pub(super) lender: Lender,
+    pub(super) requests: ReceivePool,
+    pub(super) deliveries: ReceivePool,
+    /// Large deliveries that have not left yet.
+    pub(super) offers: usize,
+    /// Sends that were refused, and have had no `Event::Room` yet.
+    pub(super) refusals: usize,
+    /// The peers among those that a limit on the whole port has refused, oldest first.
+    pub(super) crowded_out: VecDeque<u32>,
+    /// Whether something has ended since then that may have made room for them.
+    pub(super) may_have_room: bool,
+}
+
+impl ChannelState {
+    /// `posts_deliveries` keeps every free delivery buffer posted as a wildcard receive.
+    pub(super) fn new(
+        name: ChannelName,
+        me: u32,
+        size: u32,
+        config: &Config,
+        posts_deliveries: bool,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            name,
+            events: VecDeque::new(),
+            parked: Parked::default(),
+            early: Parked::default(),
+            phase: Phase::new(),
+            waves: Tree::new(me, size),
+            collectives: Tree::new(me, size),
+            lender: Lender::default(),
+            requests: ReceivePool::new(config.request_bytes, config.request_buffers, false)?,
+            deliveries: ReceivePool::new(
+                config.delivery_bytes,
+                config.delivery_buffers,
+                posts_deliveries,
+            )?,
+            offers: 0,
+            refusals: 0,
+            crowded_out: VecDeque::new(),
+            may_have_room: false,
+        })
+    }
+
+    pub(super) fn queue(&mut self, event: Event) {
+        self.events.push_back(Queued { event, acknowledge_to: None });
+    }
+
+    /// Whether the program has something to poll for.
+    #[inline(always)]
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.events.is_empty() || self.parked.len() > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parked_records_come_back_in_order_while_more_are_added() {
+        let mut parked = Parked::default();
+        let mut popped = Vec::new();
+        for peer in 0..50 {
+            parked.push(peer, &Head::Control, &vec![7; peer as usize]);
+            if peer % 3 == 0 {
+                popped.extend(parked.pop().map(|(peer, _, body)| (peer, body.len() as u32)));
+            }
+        }
+        while let Some((peer, _, body)) = parked.pop() {
+            popped.push((peer, body.len() as u32));
+        }
+        assert!(popped.into_iter().eq((0..50).zip(0..50)));
+    }
+}

@@ -1,0 +1,232 @@
+//! The way out for records: through a channel's credit, into a peer's packets.
+//!
+//! A message that has credit goes straight into its peer's queue. One that has none is still accepted, up to a limit
+//! that does not depend on the size of the job, and is held until credit or a loan comes. Control records need no credit.
+
+use super::credit::{Terms, cost};
+use super::packets::Packets;
+use super::peer::{ChannelIndex, Peers};
+use crate::backend::Capabilities;
+use crate::config::{OFFERS, OFFERS_TO_PEER};
+use crate::wire::{CONTROL_BYTES, Control, Head, OFFER_BYTES, Offer};
+use crate::{Config, Error};
+
+/// What may be held for one peer on one channel.
+const HELD_BYTES: u32 = 64 << 10;
+
+/// A channel, as this port and as the wire names it.
+#[derive(Clone, Copy)]
+pub(super) struct ChannelName {
+    pub(super) index: ChannelIndex,
+    pub(super) id: u32,
+}
+
+/// Which limit refuses a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Full {
+    Peer,
+    Port,
+}
+
+pub(super) struct Outbound {
+    pub(super) peers: Peers,
+    pub(super) packets: Packets,
+    pub(super) terms: Terms,
+    /// What all peers' queues together may hold.
+    queue_bytes: usize,
+    /// What each peer may have outstanding even when they hold that: its even share.
+    assured_cost: u32,
+    overdrafts: usize,
+    /// The records that closing counts.
+    pub(super) records: u64,
+    /// The port is counting its last records, and sends no more of them.
+    pub(super) is_quiet: bool,
+    scratch: Vec<u8>,
+}
+
+impl Outbound {
+    pub(super) fn new(
+        me: u32,
+        size: u32,
+        fabric: &Capabilities,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        let packets =
+            Packets::new(me, size, fabric.packet_bytes, config.checksums, fabric.most_unexpected);
+        Ok(Self {
+            peers: Peers::new(size)?,
+            terms: Terms::new(config.unasked_bytes, size, packets.pages.eager_bytes()),
+            packets,
+            queue_bytes: config.unasked_bytes.max(2 * HELD_BYTES as usize),
+            assured_cost: (config.unasked_bytes / size as usize).clamp(512, HELD_BYTES as usize)
+                as u32,
+            overdrafts: 0,
+            records: 0,
+            is_quiet: false,
+            scratch: vec![0; CONTROL_BYTES],
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        self.packets.pages.queued_bytes < self.queue_bytes
+    }
+
+    /// Takes the room for a delivery of `len` bytes that travels in a packet.
+    #[inline(always)]
+    pub(super) fn accept(
+        &mut self,
+        peer: u32,
+        channel: ChannelIndex,
+        len: usize,
+    ) -> Result<(), Full> {
+        if self.has_room() && self.peers.get(peer).flow(channel).send.covers(cost(len), &self.terms)
+        {
+            return Ok(());
+        }
+        self.accept_to_hold(peer, channel, cost(len))
+    }
+
+    #[inline(never)]
+    fn accept_to_hold(&mut self, peer: u32, channel: ChannelIndex, cost: u32) -> Result<(), Full> {
+        let has_room = self.has_room();
+        let flow = self.peers.get(peer).flow(channel);
+        let fits_peer = flow.send.held_cost + cost <= HELD_BYTES;
+        if fits_peer && (has_room || flow.send.outstanding() + cost <= self.assured_cost) {
+            return Ok(());
+        }
+        // A burst of medium deliveries is accepted by count, as one of large deliveries is.
+        let is_medium = cost > (self.assured_cost / 2).min(super::credit::cost(3956));
+        if is_medium && flow.overdrafts < OFFERS_TO_PEER && self.overdrafts < OFFERS {
+            flow.overdrafts += 1;
+            self.overdrafts += 1;
+            return Ok(());
+        }
+        Err(if fits_peer { Full::Port } else { Full::Peer })
+    }
+
+    /// Sends a record that takes `cost` of the channel's window, or holds it until it can.
+    #[inline(always)]
+    pub(super) fn send(
+        &mut self,
+        peer: u32,
+        channel: ChannelName,
+        head: &Head,
+        body: &[u8],
+        cost: u32,
+        is_urgent: bool,
+    ) {
+        self.records += 1;
+        let record = self.peers.get(peer);
+        let window = &mut record.flow(channel.index).send;
+        if !window.covers(cost, &self.terms) {
+            return self.hold(peer, channel, head, body, cost);
+        }
+        window.spend(cost);
+        self.packets.push(peer, &mut record.packets, head, body, is_urgent);
+        self.packets.limit_batches(&mut self.peers);
+    }
+
+    #[inline(never)]
+    fn hold(&mut self, peer: u32, channel: ChannelName, head: &Head, body: &[u8], cost: u32) {
+        let window = &mut self.peers.get(peer).flow(channel.index).send;
+        let largest_cost = self.terms.largest_cost;
+        let page = self
+            .packets
+            .pages
+            .append(&mut window.held, head, body, |page| page.cost + cost <= largest_cost);
+        page.cost += cost;
+        window.held_cost += cost;
+        self.borrow(peer, channel);
+    }
+
+    /// Asks the peer for a loan, if the job has loans and there is none yet.
+    pub(super) fn borrow(&mut self, peer: u32, channel: ChannelName) {
+        if self.peers.get(peer).flow(channel.index).send.borrow(&self.terms) {
+            self.tell(peer, &Control::Borrow { channel: channel.id });
+        }
+    }
+
+    /// Sends `ReadyToSend` through the channel's window, as if it were an empty message.
+    pub(super) fn send_offer(&mut self, peer: u32, channel: ChannelName, offer: Offer) {
+        let mut room = [0; OFFER_BYTES];
+        self.send(
+            peer,
+            channel,
+            &Head::Control,
+            Control::ReadyToSend(offer).encode(&mut room),
+            cost(0),
+            true,
+        );
+    }
+
+    /// Sends a record that needs no credit.
+    #[inline(always)]
+    pub(super) fn send_free(&mut self, peer: u32, head: &Head, body: &[u8]) {
+        self.records += 1;
+        self.packets.push(peer, &mut self.peers.get(peer).packets, head, body, true);
+    }
+
+    /// Sends a control record at once.
+    pub(super) fn tell(&mut self, peer: u32, control: &Control<'_>) {
+        self.push_control(peer, control, true);
+    }
+
+    /// Sends a control record with the next packet to its peer, or when the port next polls the fabric.
+    pub(super) fn tell_later(&mut self, peer: u32, control: &Control<'_>) {
+        self.push_control(peer, control, false);
+    }
+
+    fn push_control(&mut self, peer: u32, control: &Control<'_>, is_urgent: bool) {
+        if control.is_counted() && self.is_quiet {
+            return;
+        }
+        tracing::trace!(peer, ?control, "sent");
+        self.records += u64::from(control.is_counted());
+        let queue = &mut self.peers.get(peer).packets;
+        self.packets.push(
+            peer,
+            queue,
+            &Head::Control,
+            control.encode(&mut self.scratch),
+            is_urgent,
+        );
+        if matches!(control, Control::Down { .. }) {
+            self.packets.mark_result(queue);
+        }
+    }
+
+    /// Sends what the window has come to cover.
+    pub(super) fn release(&mut self, peer: u32, channel: ChannelIndex) {
+        let record = self.peers.get(peer);
+        while let Some(page) = record.flow(channel).send.release(&self.terms) {
+            self.packets.push_page(peer, &mut record.packets, page);
+        }
+        let flow = record.flow(channel);
+        if flow.send.held_cost == 0 {
+            self.overdrafts -= std::mem::take(&mut flow.overdrafts);
+        }
+    }
+
+    /// Repays a loan that has been recalled, if it can be, and asks for the next if messages are still held.
+    pub(super) fn settle_loan(&mut self, peer: u32, channel: ChannelName) {
+        let window = &mut self.peers.get(peer).flow(channel.index).send;
+        let is_holding = window.held_cost > 0;
+        if window.repay(&self.terms) {
+            self.tell(peer, &Control::Repay { channel: channel.id });
+        }
+        if is_holding {
+            self.borrow(peer, channel);
+        }
+    }
+
+    /// Gives credit for a record that the program has had, once enough is owed.
+    #[inline(always)]
+    pub(super) fn consume(&mut self, peer: u32, channel: ChannelName, cost: u32) {
+        if let Some(cost) =
+            self.peers.get(peer).flow(channel.index).receive.consume(cost, &self.terms)
+        {
+            self.tell(peer, &Control::Credit { channel: channel.id, cost });
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! When packets leave.
+//!
+//! Each peer has its own queue, so a stuck peer blocks no other. An urgent record makes its peer *ready*, and the queue
+//! leaves at once. A batched record, or a packet that the fabric refuses, leaves its peer *waiting* until the port next
+//! polls the fabric. Meanwhile later records share the packet, so batching also happens by itself under load.
+//!
+//! A fabric that can hold only so many unexpected packets gives each peer a window of them. That credit comes back in
+//! every header, and in a bare header when half a window is owed.
+
+use std::collections::VecDeque;
+
+use super::page::{Page, Pages};
+use super::peer::Peers;
+use crate::config::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
+use crate::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header};
+
+/// Each bare header returns half a window, so no more than this many are on their way.
+const BARE_HEADERS: usize = 2;
+/// With batches open for more peers than this, the oldest leaves.
+const OPEN_BATCHES: usize = 1024;
+
+/// The packets for one peer.
+#[derive(Default)]
+pub(super) struct PacketQueue {
+    pages: VecDeque<Page>,
+    in_flight: usize,
+    /// Packets sent and received that credit has not come or gone for.
+    debt: u8,
+    owed: u8,
+    /// Whether even the last page is to leave, full or not.
+    is_urgent: bool,
+    is_ready: bool,
+    is_waiting: bool,
+    pub(super) was_sent_to: bool,
+}
+
+impl PacketQueue {
+    pub(super) fn is_busy(&self) -> bool {
+        self.in_flight > 0 || !self.pages.is_empty()
+    }
+}
+
+/// A sealed page, on its way to the fabric.
+pub(crate) struct Packet {
+    pub(crate) peer: u32,
+    pub(crate) page: Page,
+    credit: u8,
+}
+
+/// The schedule of all peers' packets.
+pub(super) struct Packets {
+    pub(super) pages: Pages,
+    me: u32,
+    checksums: bool,
+    /// The packets that may be on their way to a peer, if the fabric needs a limit.
+    window: Option<u8>,
+    ready: VecDeque<u32>,
+    waiting: VecDeque<u32>,
+    in_flight: usize,
+    /// Pages that hold the result of a collective, and have not left.
+    pub(super) unsent_results: usize,
+}
+
+impl Packets {
+    pub(super) fn new(
+        me: u32,
+        peers: u32,
+        packet_bytes: usize,
+        checksums: bool,
+        most_unexpected: Option<usize>,
+    ) -> Self {
+        let share =
+            |most: usize| (most / peers as usize).saturating_sub(BARE_HEADERS).clamp(2, 254);
+        Self {
+            pages: Pages::new(packet_bytes),
+            me,
+            checksums,
+            window: most_unexpected.map(|most| share(most) as u8 & !1),
+            ready: VecDeque::new(),
+            waiting: VecDeque::new(),
+            in_flight: 0,
+            unsent_results: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn push(
+        &mut self,
+        peer: u32,
+        queue: &mut PacketQueue,
+        head: &Head,
+        body: &[u8],
+        is_urgent: bool,
+    ) {
+        let pages_before = queue.pages.len();
+        self.pages.append(&mut queue.pages, head, body, |_| true);
+        queue.is_urgent |= is_urgent;
+        if is_urgent || (pages_before > 0 && queue.pages.len() > pages_before) {
+            self.make_ready(peer, queue);
+        } else {
+            self.make_waiting(peer, queue);
+        }
+    }
+
+    /// Queues a whole page, which has waited for credit.
+    pub(super) fn push_page(&mut self, peer: u32, queue: &mut PacketQueue, page: Page) {
+        queue.pages.push_back(page);
+        queue.is_urgent = true;
+        self.make_ready(peer, queue);
+    }
+
+    /// Notes that the record which was last pushed is the result of a collective.
+    pub(super) fn mark_result(&mut self, queue: &mut PacketQueue) {
+        if let Some(page) = queue.pages.back_mut().filter(|page| !page.holds_result) {
+            page.holds_result = true;
+            self.unsent_results += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn make_ready(&mut self, peer: u32, queue: &mut PacketQueue) {
+        if !std::mem::replace(&mut queue.is_ready, true) {
+            self.ready.push_back(peer);
+        }
+    }
+
+    #[inline(always)]
+    fn make_waiting(&mut self, peer: u32, queue: &mut PacketQueue) {
+        if !std::mem::replace(&mut queue.is_waiting, true) {
+            self.waiting.push_back(peer);
+        }
+    }
+
+    /// Makes the peers that have waited longest ready, until only so many wait.
+    fn hurry(&mut self, peers: &mut Peers, left_waiting: usize) {
+        while self.waiting.len() > left_waiting
+            && let Some(peer) = self.waiting.pop_front()
+        {
+            let queue = &mut peers.get(peer).packets;
+            queue.is_waiting = false;
+            queue.is_urgent = true;
+            self.make_ready(peer, queue);
+        }
+    }
+
+    /// Sends the oldest batch, if too many are open.
+    #[inline(always)]
+    pub(super) fn limit_batches(&mut self, peers: &mut Peers) {
+        if self.waiting.len() > OPEN_BATCHES {
+            self.hurry(peers, self.waiting.len() - 1);
+        }
+    }
+
+    /// Closes every batch, and gives refused packets another try.
+    pub(super) fn retry(&mut self, peers: &mut Peers) {
+        self.hurry(peers, 0);
+    }
+
+    #[inline(always)]
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.in_flight > 0 || self.has_ready() || self.has_waiting()
+    }
+
+    /// The next packet to hand to the fabric.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, peers: &mut Peers) -> Option<Packet> {
+        loop {
+            let peer = *self.ready.front()?;
+            let queue = &mut peers.get(peer).packets;
+            let page = self.next_page(queue);
+            let owes_credit = self.window.is_some_and(|window| queue.owed >= window / 2);
+            if page.is_none() || queue.pages.is_empty() {
+                self.ready.pop_front();
+                queue.is_ready = false;
+                queue.is_urgent &= !queue.pages.is_empty();
+            }
+            let Some(mut page) = page else {
+                if owes_credit || !queue.pages.is_empty() {
+                    self.make_waiting(peer, queue);
+                }
+                continue;
+            };
+            queue.in_flight += 1;
+            queue.was_sent_to = true;
+            self.in_flight += 1;
+            let credit = std::mem::take(&mut queue.owed);
+            Header { sender: self.me, credit }.seal(&mut page.bytes, self.checksums);
+            return Some(Packet { peer, page, credit });
+        }
+    }
+
+    #[inline(always)]
+    fn next_page(&mut self, queue: &mut PacketQueue) -> Option<Page> {
+        // The last places go one to a peer, so that a few stuck peers cannot take them all.
+        let most = if self.in_flight < PACKETS_IN_FLIGHT / 2 { PACKETS_TO_PEER } else { 1 };
+        if queue.in_flight >= most || self.in_flight == PACKETS_IN_FLIGHT {
+            return None;
+        }
+        let is_due = queue.pages.len() > usize::from(!queue.is_urgent);
+        match self.window {
+            None if is_due => queue.pages.pop_front(),
+            Some(window) if is_due && queue.debt < window => {
+                queue.debt += 1;
+                queue.pages.pop_front()
+            }
+            Some(window) if queue.owed >= window / 2 => Some(self.pages.take()),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn unseal(&mut self, queue: &mut PacketQueue, page: &mut Page) {
+        queue.in_flight -= 1;
+        self.in_flight -= 1;
+        if self.checksums {
+            page.bytes.truncate(page.bytes.len() - CHECKSUM_BYTES);
+        }
+    }
+
+    /// The fabric is done with the packet.
+    #[inline(always)]
+    pub(super) fn handle_sent(&mut self, queue: &mut PacketQueue, mut packet: Packet) {
+        self.unseal(queue, &mut packet.page);
+        self.unsent_results -= usize::from(packet.page.holds_result);
+        self.pages.recycle(packet.page);
+    }
+
+    /// The fabric cannot take the packet now.
+    pub(super) fn handle_refused(&mut self, queue: &mut PacketQueue, packet: Packet) {
+        let Packet { peer, mut page, credit } = packet;
+        self.unseal(queue, &mut page);
+        queue.owed += credit;
+        if page.bytes.len() == HEADER_BYTES {
+            self.pages.recycle(page);
+        } else {
+            queue.debt -= u8::from(self.window.is_some());
+            queue.pages.push_front(page);
+        }
+        if std::mem::take(&mut queue.is_ready) {
+            let first = self.ready.pop_front();
+            debug_assert_eq!(first, Some(peer), "a refusal follows its poll at once");
+        }
+        self.make_waiting(peer, queue);
+    }
+
+    /// Books the credit that a packet brings, and that which it earns unless it is bare.
+    #[inline(always)]
+    pub(super) fn handle_arrival(
+        &mut self,
+        queue: &mut PacketQueue,
+        header: Header,
+        is_bare: bool,
+    ) {
+        let Some(window) = self.window else { return };
+        queue.debt = queue.debt.saturating_sub(header.credit);
+        queue.owed = queue.owed.saturating_add((!is_bare).into());
+        if queue.owed >= window / 2 {
+            self.make_waiting(header.sender, queue);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn push(packets: &mut Packets, peers: &mut Peers, len: usize, is_urgent: bool) {
+        packets.push(1, &mut peers.get(1).packets, &Head::Control, &vec![0; len], is_urgent);
+    }
+
+    /// The lengths of the packets that leave now.
+    fn drain(packets: &mut Packets, peers: &mut Peers) -> Vec<usize> {
+        let mut lengths = Vec::new();
+        while let Some(packet) = packets.poll(peers) {
+            lengths.push(packet.page.bytes.len());
+            packets.handle_sent(&mut peers.get(1).packets, packet);
+        }
+        lengths
+    }
+
+    #[test]
+    fn a_batch_leaves_when_it_is_full_or_retried_and_a_refused_packet_is_shared() {
+        let mut packets = Packets::new(0, 2, 4000, false, None);
+        let mut peers = Peers::new(2).unwrap();
+        (0..3).for_each(|_| push(&mut packets, &mut peers, 1496, false));
+        assert_eq!(drain(&mut packets, &mut peers), [3008]);
+        packets.retry(&mut peers);
+        let packet = packets.poll(&mut peers).unwrap();
+        packets.handle_refused(&mut peers.get(1).packets, packet);
+        assert!(packets.poll(&mut peers).is_none());
+        push(&mut packets, &mut peers, 96, true);
+        assert_eq!(drain(&mut packets, &mut peers), [1608]);
+        assert_eq!(packets.pages.queued_bytes, 0);
+    }
+
+    #[test]
+    fn a_fabric_that_holds_few_packets_gets_no_more_and_credit_needs_no_room() {
+        let mut packets = Packets::new(0, 2, 4000, false, Some(8));
+        let mut peers = Peers::new(2).unwrap();
+        (0..4).for_each(|_| push(&mut packets, &mut peers, 2996, true));
+        assert_eq!(drain(&mut packets, &mut peers), [3008; 2]);
+        packets.handle_arrival(&mut peers.get(1).packets, Header { sender: 1, credit: 0 }, false);
+        packets.retry(&mut peers);
+        assert_eq!(drain(&mut packets, &mut peers), [HEADER_BYTES]);
+        packets.handle_arrival(&mut peers.get(1).packets, Header { sender: 1, credit: 1 }, true);
+        packets.retry(&mut peers);
+        assert_eq!(drain(&mut packets, &mut peers), [3008]);
+    }
+}

@@ -1,0 +1,88 @@
+//! Packets in the making.
+//!
+//! Records are appended to a *page*, which becomes a packet when it leaves, with no copy. A page grows only as far as
+//! its records need, so a port that has a few bytes waiting for each of many peers holds little.
+
+use std::collections::VecDeque;
+
+use crate::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, RECORD_BYTES};
+
+/// What the pages that wait for reuse may come to.
+const SPARE_BYTES: usize = 1 << 20;
+
+/// Room for a header, and then records.
+#[derive(Default)]
+pub(crate) struct Page {
+    pub(crate) bytes: Vec<u8>,
+    /// What its records take of a window, while it waits for credit.
+    pub(crate) cost: u32,
+    /// Whether it holds the result of a collective, which some event waits for.
+    pub(crate) holds_result: bool,
+}
+
+/// Makes and reuses the pages of a port.
+pub(super) struct Pages {
+    /// The most that a page may hold before its checksum.
+    room_bytes: usize,
+    spare: Vec<Page>,
+    spare_bytes: usize,
+    /// The bytes of the records in all pages that have not left.
+    pub(super) queued_bytes: usize,
+}
+
+impl Pages {
+    pub(super) fn new(packet_bytes: usize) -> Self {
+        Self {
+            room_bytes: packet_bytes - CHECKSUM_BYTES,
+            spare: Vec::new(),
+            spare_bytes: 0,
+            queued_bytes: 0,
+        }
+    }
+
+    /// The largest body that a record can have.
+    pub(super) fn eager_bytes(&self) -> usize {
+        self.room_bytes - HEADER_BYTES - RECORD_BYTES
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Page {
+        let page = self
+            .spare
+            .pop()
+            .unwrap_or_else(|| Page { bytes: vec![0; HEADER_BYTES], ..Page::default() });
+        self.spare_bytes = self.spare_bytes.saturating_sub(page.bytes.capacity());
+        page
+    }
+
+    /// Takes back a page that has left, and has no checksum any more.
+    #[inline(always)]
+    pub(super) fn recycle(&mut self, mut page: Page) {
+        self.queued_bytes -= page.bytes.len() - HEADER_BYTES;
+        if self.spare_bytes < SPARE_BYTES {
+            self.spare_bytes += page.bytes.capacity();
+            page.bytes.truncate(HEADER_BYTES);
+            self.spare.push(Page { bytes: page.bytes, ..Page::default() });
+        }
+    }
+
+    /// Appends a record to the last of `queue`, if that has room and `may_share`, or else to a new page.
+    #[inline(always)]
+    pub(super) fn append<'a>(
+        &mut self,
+        queue: &'a mut VecDeque<Page>,
+        head: &Head,
+        body: &[u8],
+        may_share: impl FnOnce(&Page) -> bool,
+    ) -> &'a mut Page {
+        let fits = |page: &Page| page.bytes.len() + RECORD_BYTES + body.len() <= self.room_bytes;
+        if !queue.back().is_some_and(|page| fits(page) && may_share(page)) {
+            queue.push_back(self.take());
+        }
+        let page = queue.back_mut().expect("the queue has a page");
+        let before = page.bytes.len();
+        head.write(body, &mut page.bytes);
+        self.queued_bytes += page.bytes.len() - before;
+        page
+    }
+}

@@ -1,0 +1,489 @@
+//! Large messages, whose payloads travel apart from their records and are never copied.
+//!
+//! The sender announces a payload with `ReadyToSend`, and keeps it. The receiver picks when it comes, and into which
+//! buffer, so a slow receiver holds only announcements. The announcement names one of three routes:
+//!
+//! | Route | The receiver, once it has a buffer | The sender lets go |
+//! |---|---|---|
+//! | Read | reads the payload, and sends `Taken` | on `Taken` |
+//! | Ahead | posts a receive, which matches the send that was posted with the announcement | when that send ends |
+//! | Push | posts a receive, and sends `ClearToSend` | when the send that follows ends |
+//!
+//! On the first two the sender need not poll. A library may copy a short payload that is sent ahead, so those have an
+//! allowance for each peer, which `Landed` gives back. A payload that finds none is pushed.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::outbound::{ChannelName, Outbound};
+use super::peer::ChannelIndex;
+use super::transfers::{Transfer, Transfers};
+use super::{Operation, Target, out_of_turn};
+use crate::backend::{AHEAD_TAGS, Fault, Lane, MAX_TAG, Pull};
+use crate::buffer::Staging;
+use crate::config::BULK_BYTES_TO_PEER;
+use crate::waker::{NUDGED, Notifier};
+use crate::wire::{Control, Envelope, Offer, Purpose, Route};
+use crate::{Buffer, Error, Pool, Shared};
+
+/// Lower tags belong to the answers of requests.
+const FIRST_TAG: u32 = MAX_TAG / 4 + 1;
+/// What a library holds of a payload that stays at its sender.
+const HEADER_CHARGE: u32 = 256;
+/// `Landed` is sent once so many tags are owed.
+const TAGS_A_RECORD: u32 = 8;
+
+/// The payloads that are sent ahead between this port and one peer.
+#[derive(Default)]
+pub(super) struct AheadTags {
+    /// The tags in use towards the peer, a bit each, and their charge.
+    used: u32,
+    charged: u32,
+    /// The tags of the peer's that have landed, and their charge, until `Landed` tells of them.
+    owed: u32,
+    owed_charge: u32,
+}
+
+impl AheadTags {
+    fn take(&mut self, charge: u32, allowance: u32) -> Option<u32> {
+        let tag = self.used.trailing_ones();
+        if tag == AHEAD_TAGS || self.charged + charge > allowance {
+            return None;
+        }
+        self.used |= 1 << tag;
+        self.charged += charge;
+        Some(tag)
+    }
+
+    pub(super) fn handle_landed(&mut self, tags: u32, charge: u32) -> Option<()> {
+        self.charged = self.charged.checked_sub(charge).filter(|_| self.used & tags == tags)?;
+        self.used &= !tags;
+        Some(())
+    }
+
+    /// The record that gives back what is owed, if anything is.
+    pub(super) fn repayment(&mut self) -> Option<Control<'static>> {
+        let tags = std::mem::take(&mut self.owed);
+        (tags != 0).then(|| Control::Landed { tags, charge: std::mem::take(&mut self.owed_charge) })
+    }
+}
+
+/// How this port's payloads are pulled.
+#[derive(Clone, Copy)]
+pub(super) struct Policy {
+    pull: Pull,
+    /// What a library may be holding of one peer's payloads, without a loan.
+    allowance: u32,
+}
+
+impl Policy {
+    pub(super) fn new(pull: Pull, budget_bytes: usize, peers: u32) -> Self {
+        Self { pull, allowance: (budget_bytes / 2 / peers as usize).clamp(512, 1 << 20) as u32 }
+    }
+
+    fn charge(self, len: u32) -> u32 {
+        match self.pull {
+            Pull::Rendezvous { buffered_bytes } if len as usize <= buffered_bytes => len,
+            _ => HEADER_CHARGE,
+        }
+    }
+}
+
+/// A payload that this port has offered.
+pub(super) struct Outgoing {
+    pub(super) peer: u32,
+    pub(super) channel: ChannelName,
+    pub(super) offer: Offer,
+    /// Until it is in a transfer.
+    payload: Option<Shared>,
+}
+
+/// The sender's side.
+pub(super) struct Offers {
+    policy: Policy,
+    open: Slab<Outgoing>,
+    pub(super) transfers: Transfers,
+}
+
+impl Offers {
+    pub(super) fn new(policy: Policy) -> Self {
+        Self { policy, open: Slab::new(), transfers: Transfers::default() }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Outgoing> {
+        self.open.iter().map(|(_, outgoing)| outgoing)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// Starts a large message. Returns what the fabric must do first, if the announcement has to wait for that.
+    pub(super) fn start(
+        &mut self,
+        out: &mut Outbound,
+        peer: u32,
+        channel: ChannelName,
+        envelope: Envelope,
+        (payload, sum): (Shared, u32),
+    ) -> Option<Operation> {
+        let key = self.open.vacant_key() as u32;
+        let len = payload.len() as u32;
+        let offer = Offer { envelope, key, len, sum, route: Route::Push };
+        out.peers.get(peer).due += 1;
+        if self.policy.pull == Pull::Read {
+            self.open.insert(Outgoing { peer, channel, offer, payload: Some(payload.clone()) });
+            return Some(Operation::Expose { key, payload });
+        }
+        self.open.insert(Outgoing { peer, channel, offer, payload: Some(payload) });
+        let Some(tag) = self.ahead_tag(out, peer, channel, len) else {
+            self.announce(out, key, Route::Push);
+            return None;
+        };
+        self.announce(out, key, Route::Ahead { tag });
+        self.push(out, key, Lane::Ahead, tag);
+        None
+    }
+
+    fn ahead_tag(
+        &mut self,
+        out: &mut Outbound,
+        peer: u32,
+        channel: ChannelName,
+        len: u32,
+    ) -> Option<u32> {
+        if self.policy.pull == Pull::Never {
+            return None;
+        }
+        let record = out.peers.get(peer);
+        let has_loan = record.flow(channel.index).send.has_loan_for_ahead();
+        let allowance = self.policy.allowance + if has_loan { out.terms.loan } else { 0 };
+        let tag = record.ahead.take(self.policy.charge(len), allowance);
+        if tag.is_none() {
+            out.borrow(peer, channel);
+        }
+        tag
+    }
+
+    pub(super) fn announce(&mut self, out: &mut Outbound, key: u32, route: Route) {
+        let outgoing = &mut self.open[key as usize];
+        outgoing.offer.route = route;
+        match outgoing.offer.envelope.purpose {
+            // The asker's limit on requests bounds these.
+            Purpose::Response { .. } => {
+                out.tell(outgoing.peer, &Control::ReadyToSend(outgoing.offer))
+            }
+            _ => out.send_offer(outgoing.peer, outgoing.channel, outgoing.offer),
+        }
+    }
+
+    fn push(&mut self, out: &mut Outbound, key: u32, lane: Lane, tag: u32) {
+        let outgoing = &mut self.open[key as usize];
+        let payload = outgoing.payload.take().expect("a payload is pushed once");
+        self.transfers.push(
+            &mut out.peers,
+            Transfer { peer: outgoing.peer, lane, tag, payload, offer: Some(key) },
+        );
+    }
+
+    /// Fails unless `peer` may still answer the offer with this key.
+    fn check(&self, peer: u32, key: u32) -> Result<(), Fault> {
+        match self.open.get(key as usize) {
+            Some(outgoing) if outgoing.peer == peer && outgoing.payload.is_some() => Ok(()),
+            _ => Err(out_of_turn(peer)),
+        }
+    }
+
+    pub(super) fn handle_clear_to_send(
+        &mut self,
+        out: &mut Outbound,
+        peer: u32,
+        key: u32,
+        lane: Lane,
+        tag: u32,
+    ) -> Result<(), Fault> {
+        self.check(peer, key)?;
+        self.push(out, key, lane, tag & MAX_TAG);
+        Ok(())
+    }
+
+    /// Returns the offer, which has ended.
+    pub(super) fn handle_taken(
+        &mut self,
+        out: &mut Outbound,
+        peer: u32,
+        key: u32,
+    ) -> Result<Outgoing, Fault> {
+        self.check(peer, key)?;
+        Ok(self.end(out, key))
+    }
+
+    /// Returns the transfer's offer, which has ended, if it had one.
+    pub(super) fn handle_sent(
+        &mut self,
+        out: &mut Outbound,
+        transfer: Transfer,
+    ) -> Option<Outgoing> {
+        self.transfers.handle_sent(&mut out.peers, &transfer);
+        Some(self.end(out, transfer.offer?))
+    }
+
+    fn end(&mut self, out: &mut Outbound, key: u32) -> Outgoing {
+        let outgoing = self.open.remove(key as usize);
+        out.peers.get(outgoing.peer).due -= 1;
+        outgoing
+    }
+}
+
+impl Drop for Offers {
+    /// A peer may still read what was exposed to it, so those bytes must never be reused.
+    fn drop(&mut self) {
+        let is_exposed = |outgoing: &Outgoing| matches!(outgoing.offer.route, Route::Read(_));
+        self.open.drain().filter(is_exposed).for_each(std::mem::forget);
+    }
+}
+
+/// An offer that has come here.
+#[derive(Clone, Copy)]
+pub(super) struct Incoming {
+    pub(super) peer: u32,
+    pub(super) channel: ChannelIndex,
+    pub(super) offer: Offer,
+    /// The program is not to see it: its request was cancelled, or the port is closing.
+    pub(super) is_unwanted: bool,
+}
+
+/// One channel's buffers for one kind of message, and the offers that wait for one.
+pub(super) struct ReceivePool {
+    pub(super) pool: Pool,
+    buffers: usize,
+    /// For payloads that are larger than the pool's buffers. As many can be held as of those.
+    pub(super) oversize: Staging,
+    pub(super) waiting: VecDeque<Incoming>,
+    /// If every free buffer is kept posted as a wildcard receive, how many of them are promised to nobody.
+    unpromised: Option<usize>,
+}
+
+impl ReceivePool {
+    pub(super) fn new(buffer_bytes: usize, buffers: usize, is_posted: bool) -> Result<Self, Error> {
+        Ok(Self {
+            pool: Pool::new(buffer_bytes, buffers)?,
+            buffers,
+            oversize: Staging::default(),
+            waiting: VecDeque::new(),
+            unpromised: is_posted.then_some(0),
+        })
+    }
+
+    /// Whether an offer waits for a buffer that only the program can give back.
+    pub(super) fn is_exhausted(&self, landings: &Landings) -> bool {
+        !self.waiting.is_empty() && landings.is_empty()
+    }
+}
+
+/// The receiver's side.
+pub(super) struct Landings {
+    policy: Policy,
+    notifier: Arc<Notifier>,
+    /// Payloads that have a buffer, and have not arrived.
+    open: Slab<Incoming>,
+    /// What libraries may be holding of payloads that wait for a buffer here.
+    pub(super) waiting_charge: usize,
+}
+
+impl Landings {
+    pub(super) fn new(policy: Policy, notifier: Arc<Notifier>) -> Self {
+        Self { policy, notifier, open: Slab::new(), waiting_charge: 0 }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Incoming> {
+        self.open.iter_mut().map(|(_, incoming)| incoming)
+    }
+
+    fn charge_of(&self, offer: &Offer) -> u32 {
+        if matches!(offer.route, Route::Ahead { .. }) { self.policy.charge(offer.len) } else { 0 }
+    }
+
+    /// Checks an offer that has just come. It must then be landed or declined.
+    pub(super) fn admit(
+        &mut self,
+        peer: u32,
+        offer: &Offer,
+        limit_bytes: usize,
+    ) -> Result<(), Fault> {
+        let is_possible = match offer.route {
+            Route::Push => true,
+            Route::Ahead { tag } => {
+                tag < AHEAD_TAGS && matches!(self.policy.pull, Pull::Rendezvous { .. })
+            }
+            Route::Read(_) => self.policy.pull == Pull::Read,
+        };
+        self.waiting_charge += self.charge_of(offer) as usize;
+        if is_possible && offer.len as usize <= limit_bytes {
+            Ok(())
+        } else {
+            Err(out_of_turn(peer))
+        }
+    }
+
+    /// Lands the offers that wait in `pool`, oldest first, while there are buffers.
+    pub(super) fn schedule(
+        &mut self,
+        out: &mut Outbound,
+        pool: &mut ReceivePool,
+        operations: &mut VecDeque<Operation>,
+    ) -> Result<(), Fault> {
+        let notifier = self.notifier.clone();
+        while let Some(unpromised) = &mut pool.unpromised
+            && let Some(buffer) = pool.pool.take_or_wait(Some((&notifier, NUDGED)))
+        {
+            *unpromised += 1;
+            operations.push_back(Operation::Receive {
+                peer: None,
+                lane: Lane::Pooled,
+                tag: 0,
+                buffer,
+                target: Target::Pooled,
+            });
+        }
+        let mut next = 0;
+        while let Some(&incoming) = pool.waiting.get(next) {
+            let flow = out.peers.get(incoming.peer).flow(incoming.channel);
+            // Half of the buffers go one to a peer, so that peers which stall leave some for the others. And more than
+            // half a megabyte on its way would only spread a peer's payloads over colder buffers.
+            let may_have_more =
+                self.open.len() < pool.buffers / 2 && flow.landing_bytes < BULK_BYTES_TO_PEER;
+            if flow.landings > 0 && !may_have_more {
+                next += 1;
+                continue;
+            }
+            let len = incoming.offer.len as usize;
+            let buffer = if len > pool.pool.buffer_bytes() {
+                if pool.oversize.watch(&notifier, NUDGED) >= pool.buffers {
+                    break;
+                }
+                Some(pool.oversize.take(len).map_err(|error| error.to_string())?)
+            } else if let Some(unpromised) = &mut pool.unpromised {
+                let Some(left) = unpromised.checked_sub(1) else { break };
+                *unpromised = left;
+                None
+            } else {
+                let Some(buffer) = pool.pool.take_or_wait(Some((&notifier, NUDGED))) else { break };
+                Some(buffer)
+            };
+            pool.waiting.remove(next);
+            operations.extend(self.land(out, incoming, buffer));
+        }
+        Ok(())
+    }
+
+    /// Starts a payload on its way into `buffer`, or else into a wildcard receive that is posted already.
+    pub(super) fn land(
+        &mut self,
+        out: &mut Outbound,
+        incoming: Incoming,
+        buffer: Option<Buffer>,
+    ) -> Option<Operation> {
+        let Incoming { peer, offer, .. } = incoming;
+        let flow = out.peers.get(peer).flow(incoming.channel);
+        flow.landings += 1;
+        flow.landing_bytes += offer.len as usize;
+        self.waiting_charge -= self.charge_of(&offer) as usize;
+        let key = self.open.insert(incoming);
+        let target = Target::Landing(key);
+        let (lane, tag) = match offer.route {
+            Route::Read(from) => {
+                return Some(Operation::Read {
+                    peer,
+                    from,
+                    len: offer.len as usize,
+                    buffer: buffer?,
+                    target,
+                });
+            }
+            Route::Ahead { tag } => (Lane::Ahead, tag),
+            Route::Push => {
+                let tag = FIRST_TAG + key as u32;
+                out.tell(
+                    peer,
+                    &Control::ClearToSend { key: offer.key, tag, is_pooled: buffer.is_none() },
+                );
+                (Lane::Exact, tag)
+            }
+        };
+        Some(Operation::Receive { peer: Some(peer), lane, tag, buffer: buffer?, target })
+    }
+
+    /// The key of the landing that a wildcard receive has matched.
+    pub(super) fn key_of(tag: u32) -> usize {
+        tag.wrapping_sub(FIRST_TAG) as usize
+    }
+
+    /// A payload of `len` bytes has arrived. Returns its offer.
+    pub(super) fn handle_landed(
+        &mut self,
+        out: &mut Outbound,
+        key: usize,
+        len: usize,
+    ) -> Result<Incoming, Fault> {
+        let incoming = self
+            .open
+            .try_remove(key)
+            .ok_or_else(|| "a payload has arrived with no offer".to_owned())?;
+        let Incoming { peer, offer, .. } = incoming;
+        if len != offer.len as usize {
+            return Err(Fault {
+                peer: Some(peer),
+                cause: format!("{len} bytes arrived of the {} that it sent", offer.len),
+            });
+        }
+        let record = out.peers.get(peer);
+        let flow = record.flow(incoming.channel);
+        flow.landings -= 1;
+        flow.landing_bytes -= len;
+        let is_last = flow.landings == 0;
+        match offer.route {
+            Route::Push => {}
+            // The answer to a request is likely to follow at once, and can share its packet.
+            Route::Read(_)
+                if is_last && !matches!(offer.envelope.purpose, Purpose::Request { .. }) =>
+            {
+                out.tell(peer, &Control::Taken { key: offer.key });
+            }
+            Route::Read(_) => out.tell_later(peer, &Control::Taken { key: offer.key }),
+            Route::Ahead { tag } => {
+                let ahead = &mut record.ahead;
+                ahead.owed |= 1 << tag;
+                ahead.owed_charge += self.policy.charge(offer.len);
+                if (ahead.owed.count_ones() >= TAGS_A_RECORD
+                    || ahead.owed_charge >= self.policy.allowance / 4)
+                    && let Some(landed) = ahead.repayment()
+                {
+                    out.tell_later(peer, &landed);
+                }
+            }
+        }
+        Ok(incoming)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_is_not_used_again_until_it_has_landed_and_the_allowance_holds() {
+        let mut tags = AheadTags::default();
+        let taken: Vec<_> = std::iter::from_fn(|| tags.take(10, 1000)).collect();
+        assert!(taken.into_iter().eq(0..AHEAD_TAGS));
+        tags.handle_landed(1 << 5, 10).unwrap();
+        assert_eq!(tags.handle_landed(1 << 5, 10), None);
+        assert_eq!([tags.take(700, 1000), tags.take(690, 1000)], [None, Some(5)]);
+    }
+}

@@ -1,0 +1,447 @@
+//! The program's messages, on their way out.
+//!
+//! A payload of up to `eager_bytes` is copied into a record. A larger one is offered. A send that a limit refuses is
+//! noted, and `Event::Room` follows: at once when a limit on its peer lifts, and in turn when a limit on the port does.
+
+use std::time::Instant;
+
+use super::credit::cost;
+use super::outbound::Full;
+use super::rendezvous::Outgoing;
+use super::rpc::{Answer, Served, slot};
+use super::transfers::Transfer;
+use super::{ChannelIndex, Operation, Protocol, Target};
+use crate::backend::{Fault, Lane};
+use crate::config::{
+    Limit, OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
+};
+use crate::wire::{Control, Envelope, Head, Purpose, Refusal};
+use crate::{Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
+
+#[inline(always)]
+fn check_size(what: &str, len: usize, limit: Limit) -> Result<(), Error> {
+    #[cold]
+    fn too_large(what: &str, len: usize, Limit { bytes, field }: Limit) -> Error {
+        Error::Usage(format!(
+            "{what} of {len} bytes is above the limit, `Config::{field}` = {bytes}"
+        ))
+    }
+    if len <= limit.bytes { Ok(()) } else { Err(too_large(what, len, limit)) }
+}
+
+impl Protocol {
+    /// Takes the room for a delivery. Returns `false` if there is none.
+    #[inline(always)]
+    pub(crate) fn accept_delivery(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        len: usize,
+    ) -> Result<bool, Error> {
+        self.channels[channel].phase.check_may_send()?;
+        check_size("a delivery", len, self.config.delivery_limit())?;
+        let room = if len <= self.eager_bytes {
+            self.out.accept(peer, channel, len)
+        } else {
+            self.accept_offer(channel, peer, len)
+        };
+        Ok(room.inspect_err(|&full| self.note_refusal(channel, peer, full)).is_ok())
+    }
+
+    fn accept_offer(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> Result<(), Full> {
+        let flow = self.out.peers.get(peer).flow(channel);
+        let are_short = flow.offers < SHORT_OFFERS_TO_PEER
+            && flow.offer_bytes + len <= SHORT_OFFER_BYTES_TO_PEER;
+        let offers = &mut self.channels[channel].offers;
+        // Only half of the places go to deep pipelines, so that every peer's usual share fits.
+        if flow.offers >= OFFERS_TO_PEER && !(are_short && *offers < OFFERS / 2) {
+            return Err(Full::Peer);
+        }
+        if *offers >= OFFERS + OFFERS / 2 {
+            return Err(Full::Port);
+        }
+        *offers += 1;
+        flow.offers += 1;
+        flow.offer_bytes += len;
+        Ok(())
+    }
+
+    /// Returns `false` if there is no room for the request.
+    #[inline(always)]
+    pub(crate) fn accept_request(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        len: usize,
+    ) -> Result<bool, Error> {
+        self.channels[channel].phase.check_may_send()?;
+        check_size("a request", len, self.config.request_limit())?;
+        // A channel with no open request always gets one, so that the others cannot starve it.
+        let is_full = self.client.len() >= self.config.max_requests
+            && self.client.iter().any(|asked| asked.channel == channel);
+        if is_full {
+            self.note_refusal(channel, peer, Full::Port);
+        }
+        Ok(!is_full)
+    }
+
+    #[cold]
+    fn note_refusal(&mut self, channel: ChannelIndex, peer: u32, full: Full) {
+        self.counters.stalls += 1;
+        let state = &mut self.channels[channel];
+        let flow = self.out.peers.get(peer).flow(channel);
+        let was_noted = match full {
+            Full::Peer => std::mem::replace(&mut flow.is_refused, true),
+            Full::Port => std::mem::replace(&mut flow.is_crowded_out, true),
+        };
+        state.refusals += usize::from(!was_noted);
+        if full == Full::Port {
+            state.may_have_room = false;
+            state.crowded_out.extend((!was_noted).then_some(peer));
+        }
+    }
+
+    /// A limit on the whole port may have lifted.
+    #[inline(always)]
+    pub(super) fn note_room(&mut self) {
+        self.channels
+            .iter_mut()
+            .for_each(|channel| channel.may_have_room = !channel.crowded_out.is_empty());
+    }
+
+    /// A limit on this peer may have lifted.
+    pub(super) fn note_room_for(&mut self, channel: ChannelIndex, peer: u32) {
+        if std::mem::take(&mut self.out.peers.get(peer).flow(channel).is_refused) {
+            self.tell_of_room(channel, peer);
+        }
+    }
+
+    /// Tells of room for the peer that a limit on the port refused first. The next follows unless that takes the room.
+    pub(super) fn give_turn(&mut self, channel: ChannelIndex) {
+        let state = &mut self.channels[channel];
+        let Some(peer) = state.crowded_out.pop_front() else { return };
+        state.may_have_room = !state.crowded_out.is_empty();
+        self.out.peers.get(peer).flow(channel).is_crowded_out = false;
+        self.tell_of_room(channel, peer);
+    }
+
+    fn tell_of_room(&mut self, channel: ChannelIndex, peer: u32) {
+        let to = self.address(peer);
+        self.channels[channel].refusals -= 1;
+        self.channels[channel].queue(Event::Room { to });
+    }
+
+    /// Counts a request or a delivery that is leaving, and returns its envelope.
+    #[inline(always)]
+    fn envelope(
+        &mut self,
+        channel: ChannelIndex,
+        purpose: Purpose,
+        tag: u64,
+        len: usize,
+    ) -> Envelope {
+        self.counters.sent.bytes += len as u64;
+        let state = &mut self.channels[channel];
+        state.phase.sent += 1;
+        Envelope { purpose, channel: state.name.id, is_odd: state.phase.is_odd, tag }
+    }
+
+    /// Sends a delivery that has been accepted.
+    #[inline(always)]
+    pub(crate) fn deliver(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        delivery: Delivery,
+    ) -> Result<(), Fault> {
+        let len = delivery.payload.len();
+        self.counters.sent.deliveries += 1;
+        if delivery.acknowledged {
+            self.channels[channel].phase.awaited += 1;
+            self.out.peers.get(peer).due += 1;
+        }
+        let envelope = self.envelope(
+            channel,
+            Purpose::Delivery { is_acknowledged: delivery.acknowledged },
+            delivery.tag,
+            len,
+        );
+        self.trace("sent", peer, &envelope);
+        if len > self.eager_bytes {
+            self.channels[channel].phase.awaited += 1;
+            return self.offer(channel, peer, envelope, delivery.payload);
+        }
+        let name = self.channels[channel].name;
+        self.out.send(
+            peer,
+            name,
+            &Head::Message(envelope),
+            &delivery.payload,
+            cost(len),
+            !delivery.batched,
+        );
+        Ok(())
+    }
+
+    /// Sends a request that has been accepted.
+    #[inline(always)]
+    pub(crate) fn request(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        request: Request,
+        deadline: Option<Instant>,
+    ) -> Result<RequestId, Fault> {
+        let len = request.payload.len();
+        let capacity = request.answer.as_ref().map(|buffer| buffer.capacity() as u32);
+        let id = match request.answer {
+            None => self.client.open(peer, channel, request.tag, Answer::Anywhere, deadline),
+            Some(buffer) if buffer.capacity() <= self.eager_bytes => {
+                self.client.open(peer, channel, request.tag, Answer::CopyInto(buffer), deadline)
+            }
+            Some(buffer) => {
+                let id = self.client.open(peer, channel, request.tag, Answer::Posted, deadline);
+                let slot = slot(id.0 as u32);
+                let target = Target::Answer(slot);
+                self.operations.push_back(Operation::Receive {
+                    peer: Some(peer),
+                    lane: Lane::Exact,
+                    tag: slot as u32,
+                    buffer,
+                    target,
+                });
+                id
+            }
+        };
+        self.counters.sent.requests += 1;
+        self.channels[channel].phase.awaited += 1;
+        self.out.peers.get(peer).due += 1;
+        let envelope = self.envelope(
+            channel,
+            Purpose::Request { id: id.0 as u32, capacity },
+            request.tag,
+            len,
+        );
+        self.trace("sent", peer, &envelope);
+        if len > self.eager_bytes {
+            return self.offer(channel, peer, envelope, request.payload).map(|()| id);
+        }
+        self.out.send(
+            peer,
+            self.channels[channel].name,
+            &Head::Message(envelope),
+            &request.payload,
+            cost(len),
+            true,
+        );
+        Ok(id)
+    }
+
+    /// The payload in memory that a fabric can use, and its checksum.
+    fn stage(&mut self, payload: Payload) -> Result<(Shared, u32), Fault> {
+        let shared = match payload.into_shared() {
+            Ok(shared) => shared,
+            Err(loose) => self.staging.copy(&loose).map_err(|error| error.to_string())?.freeze(),
+        };
+        let sum = self.checksum(&shared);
+        Ok((shared, sum))
+    }
+
+    /// The checksum of a payload that travels apart from its record, or 0 if there are none.
+    pub(super) fn checksum(&self, payload: &[u8]) -> u32 {
+        if self.config.checksums { crc32fast::hash(payload) } else { 0 }
+    }
+
+    #[inline(never)]
+    fn offer(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        envelope: Envelope,
+        payload: Payload,
+    ) -> Result<(), Fault> {
+        let staged = self.stage(payload)?;
+        self.operations.extend(self.offers.start(
+            &mut self.out,
+            peer,
+            self.channels[channel].name,
+            envelope,
+            staged,
+        ));
+        Ok(())
+    }
+
+    /// A large payload has left, or was declined.
+    pub(super) fn end_offer(&mut self, outgoing: Outgoing) -> Result<(), Fault> {
+        if !matches!(outgoing.offer.envelope.purpose, Purpose::Delivery { .. }) {
+            return Ok(());
+        }
+        let channel = outgoing.channel.index;
+        let flow = self.out.peers.get(outgoing.peer).flow(channel);
+        flow.offers -= 1;
+        flow.offer_bytes -= outgoing.offer.len as usize;
+        self.channels[channel].offers -= 1;
+        self.channels[channel].phase.awaited -= 1;
+        self.note_room_for(channel, outgoing.peer);
+        self.note_room();
+        self.join_wave(channel, false)
+    }
+
+    /// Answers a request, unless it was cancelled. An answer that no request could take is the caller's error.
+    #[inline(always)]
+    pub(crate) fn respond(
+        &mut self,
+        ticket: u64,
+        payload: Payload,
+    ) -> Result<Result<(), Error>, Fault> {
+        let Some(served) = self.server.close(ticket) else { return Ok(Ok(())) };
+        let room_bytes = served
+            .capacity
+            .map_or(self.eager_bytes.min(self.config.message_bytes), |capacity| capacity as usize);
+        if payload.len() > room_bytes || room_bytes > self.eager_bytes {
+            return self.respond_apart(served, payload);
+        }
+        let envelope = self.count_response(&served, payload.len());
+        self.out.send_free(served.peer, &Head::Message(envelope), &payload);
+        Ok(Ok(()))
+    }
+
+    #[inline(always)]
+    fn count_response(&mut self, served: &Served, len: usize) -> Envelope {
+        self.counters.sent.responses += 1;
+        self.counters.sent.bytes += len as u64;
+        let envelope = Envelope {
+            purpose: Purpose::Response { id: served.id },
+            channel: 0,
+            is_odd: false,
+            tag: 0,
+        };
+        self.trace("sent", served.peer, &envelope);
+        envelope
+    }
+
+    /// Answers with a payload that does not travel in a record.
+    #[inline(never)]
+    fn respond_apart(
+        &mut self,
+        served: Served,
+        payload: Payload,
+    ) -> Result<Result<(), Error>, Fault> {
+        let len = payload.len();
+        let Some(capacity) = served.capacity else {
+            let allowed = check_size("an answer", len, self.config.message_limit());
+            if allowed.is_err() {
+                self.refuse(&served, Refusal::TooLarge)?;
+            } else {
+                let envelope = self.count_response(&served, len);
+                self.offer(served.channel, served.peer, envelope, payload)?;
+            }
+            return Ok(allowed);
+        };
+        if len > capacity as usize {
+            return self.refuse(&served, Refusal::TooLarge).map(Ok);
+        }
+        self.count_response(&served, len);
+        self.send_to_posted_receive(&served, payload, None).map(Ok)
+    }
+
+    fn send_to_posted_receive(
+        &mut self,
+        served: &Served,
+        payload: Payload,
+        refusal: Option<Refusal>,
+    ) -> Result<(), Fault> {
+        let (payload, sum) = self.stage(payload)?;
+        if payload.is_empty() || self.config.checksums {
+            self.out.tell(served.peer, &Control::Answered { id: served.id, refusal, sum });
+        }
+        let transfer = Transfer {
+            peer: served.peer,
+            lane: Lane::Exact,
+            tag: slot(served.id) as u32,
+            payload,
+            offer: None,
+        };
+        self.offers.transfers.push(&mut self.out.peers, transfer);
+        Ok(())
+    }
+
+    fn refuse(&mut self, served: &Served, refusal: Refusal) -> Result<(), Fault> {
+        self.count_response(served, 0);
+        if served.capacity.is_some_and(|capacity| capacity as usize > self.eager_bytes) {
+            return self.send_to_posted_receive(served, ().into(), Some(refusal));
+        }
+        self.out.tell(
+            served.peer,
+            &Control::Answered { id: served.id, refusal: Some(refusal), sum: 0 },
+        );
+        Ok(())
+    }
+
+    /// Ends a request with no answer, unless it has ended.
+    pub(super) fn refuse_ticket(&mut self, ticket: u64, refusal: Refusal) -> Result<(), Fault> {
+        self.server.close(ticket).map_or(Ok(()), |served| self.refuse(&served, refusal))
+    }
+
+    /// Fails a request now, and asks its peer to let go of it.
+    pub(crate) fn give_up(&mut self, id: RequestId, failure: Failure, now: Instant) {
+        let Some(&super::rpc::Asked { peer, channel, tag, .. }) = self.client.give_up(id, now)
+        else {
+            return;
+        };
+        let from = self.address(peer);
+        self.channels[channel].queue(Event::Response { from, id, tag, result: Err(failure) });
+        self.out.tell(peer, &Control::Cancel { id: id.0 as u32 });
+    }
+
+    /// Makes first contact with these peers.
+    pub(crate) fn greet(&mut self, channel: ChannelIndex, peers: &[u32]) {
+        self.greeting_channel = channel;
+        self.greetings += peers.len();
+        if self.greetings == 0 {
+            self.channels[channel].queue(Event::Connected);
+        }
+        for &peer in peers {
+            self.out.peers.get(peer).due += 1;
+            self.out.tell(peer, &Control::Ping { is_greeting: true, is_quiet: false });
+        }
+    }
+
+    /// Whether every message that was accepted has left. `None` means that it is too early to say, and `false` that
+    /// the rest may be waiting, by way of some peer, for this port's own program.
+    pub(crate) fn flush_verdict(&self) -> Option<bool> {
+        if self.out.packets.is_busy() {
+            return None;
+        }
+        let is_holding = self.out.packets.pages.queued_bytes > 0;
+        if !is_holding && self.offers.is_empty() && !self.offers.transfers.is_busy() {
+            return Some(true);
+        }
+        let blocks_a_peer = |channel: &super::ChannelState| {
+            channel.requests.is_exhausted(&self.landings)
+                || channel.deliveries.is_exhausted(&self.landings)
+                || channel.early.len() > 0
+                || (is_holding && channel.parked.len() > 0)
+        };
+        self.channels.iter().any(blocks_a_peer).then_some(false)
+    }
+
+    /// The two ports and the envelope are the same at both ends of a message.
+    #[inline(always)]
+    pub(super) fn trace(&self, what: &str, peer: u32, envelope: &Envelope) {
+        #[cold]
+        #[inline(never)]
+        fn emit(
+            what: &str,
+            port: crate::Address,
+            peer: crate::Address,
+            purpose: Purpose,
+            tag: u64,
+        ) {
+            tracing::trace!(%port, %peer, ?purpose, tag, "{what}");
+        }
+        if tracing::level_enabled!(tracing::Level::TRACE) {
+            emit(what, self.address(self.me), self.address(peer), envelope.purpose, envelope.tag);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Phases, which end by counting.
+//!
+//! A port that has called `finish` or `quiesce`, and that awaits no response, acknowledgement or payload, joins a *wave*:
+//! a sum, over all ports, of the messages sent and received. Waves are repeated until one shows that none is in flight.
+//!
+//! - After `finish` a port sends nothing, so by the end of one wave every count of sent messages is final. Equal sums
+//!   then end the phase.
+//! - After `quiesce` a message can cause another, and one wave can count a late message as received before it counts it
+//!   as sent. So two waves in a row must have the same, equal sums. A port joins only while its program is idle.
+
+use std::time::{Duration, Instant};
+
+use crate::{Error, Values};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Open,
+    Finishing,
+    Quiescing,
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Wave {
+    Due,
+    Joined,
+    PausedUntil(Instant),
+}
+
+/// What a wave sums.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Tally {
+    pub(super) sent: u64,
+    pub(super) received: u64,
+    pub(super) quiescing: u64,
+    /// The ports that are closing, and have nothing left to do on any channel.
+    pub(super) closing: u64,
+}
+
+impl Tally {
+    pub(super) fn to_values(self) -> Values {
+        Values::new(&[self.sent, self.received, self.quiescing, self.closing]).unwrap_or_default()
+    }
+
+    pub(super) fn from_values(values: &[u64]) -> Option<Self> {
+        let &[sent, received, quiescing, closing] = values else { return None };
+        Some(Self { sent, received, quiescing, closing })
+    }
+}
+
+/// The phases of one channel.
+pub(super) struct Phase {
+    pub(super) state: State,
+    pub(super) is_odd: bool,
+    /// Requests and deliveries, since the port opened.
+    pub(super) sent: u64,
+    pub(super) received: u64,
+    /// Open requests, deliveries that are not acknowledged yet, and payloads that have not left.
+    pub(super) awaited: u64,
+    /// The phases that this port has started to end.
+    pub(super) endings: u64,
+    wave: Wave,
+    /// The waves of this phase, and the result of the last.
+    waves: u32,
+    last: Option<Tally>,
+}
+
+impl Phase {
+    pub(super) fn new() -> Self {
+        Self {
+            state: State::Open,
+            is_odd: false,
+            sent: 0,
+            received: 0,
+            awaited: 0,
+            endings: 0,
+            wave: Wave::Due,
+            waves: 0,
+            last: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn check_may_send(&self) -> Result<(), Error> {
+        if matches!(self.state, State::Open | State::Quiescing) {
+            Ok(())
+        } else {
+            Err(self.not_open())
+        }
+    }
+
+    #[cold]
+    fn not_open(&self) -> Error {
+        Error::Usage(match self.state {
+            State::Ended => "the phase has ended: call `begin` first".into(),
+            _ => "the phase is finishing: poll for `Event::Finished`. To let handlers send, end it with `quiesce`".into(),
+        })
+    }
+
+    /// Returns whether that has opened a new phase.
+    pub(super) fn begin(&mut self) -> Result<bool, Error> {
+        match self.state {
+            State::Open => Ok(false),
+            State::Ended => {
+                self.state = State::Open;
+                self.is_odd = !self.is_odd;
+                Ok(true)
+            }
+            _ => Err(self.not_open()),
+        }
+    }
+
+    /// `ending` is `Finishing` or `Quiescing`.
+    pub(super) fn end(&mut self, ending: State) -> Result<(), Error> {
+        if self.state != State::Open {
+            return Err(self.not_open());
+        }
+        self.endings += 1;
+        self.count_again(ending);
+        Ok(())
+    }
+
+    /// Starts a series of waves.
+    pub(super) fn count_again(&mut self, ending: State) {
+        debug_assert_ne!(self.wave, Wave::Joined);
+        self.state = ending;
+        self.wave = Wave::Due;
+        self.waves = 0;
+        self.last = None;
+    }
+
+    #[inline(always)]
+    pub(super) fn is_ending(&self) -> bool {
+        matches!(self.state, State::Finishing | State::Quiescing)
+    }
+
+    pub(super) fn next_wave(&self) -> Option<Instant> {
+        if let Wave::PausedUntil(at) = self.wave { Some(at) } else { None }
+    }
+
+    pub(super) fn handle_time(&mut self, now: Instant) {
+        if self.next_wave().is_some_and(|at| at <= now) {
+            self.wave = Wave::Due;
+        }
+    }
+
+    /// This port's part of the next wave, if it is to join one now.
+    #[inline(always)]
+    pub(super) fn join(&mut self, is_program_idle: bool) -> Option<Tally> {
+        let may_join =
+            self.state == State::Finishing || (self.state == State::Quiescing && is_program_idle);
+        if !may_join || self.wave != Wave::Due || self.awaited > 0 {
+            return None;
+        }
+        self.wave = Wave::Joined;
+        let quiescing = (self.state == State::Quiescing).into();
+        Some(Tally { sent: self.sent, received: self.received, quiescing, closing: 0 })
+    }
+
+    /// Takes the result of a wave, and returns whether it has ended the phase.
+    pub(super) fn handle_wave(&mut self, sums: Tally, now: Instant) -> bool {
+        debug_assert_eq!(self.wave, Wave::Joined);
+        self.wave = Wave::Due;
+        let is_even = sums.sent == sums.received;
+        let is_steady = self.last.replace(sums).is_some_and(|last| last.received == sums.sent);
+        if is_even && (sums.quiescing == 0 || is_steady) {
+            self.state = State::Ended;
+            return true;
+        }
+        // Pause for longer each time, so that a slow receiver keeps nobody busy.
+        let pause_us = if is_even { 0 } else { (1 << self.waves.min(14)) - 1 };
+        self.wave = Wave::PausedUntil(now + Duration::from_micros(pause_us));
+        self.waves += 1;
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether each of these waves, of messages sent and received, ends the phase.
+    fn verdicts<const N: usize>(ending: State, waves: [[u64; 2]; N]) -> [bool; N] {
+        let now = Instant::now();
+        let mut phase = Phase::new();
+        phase.end(ending).unwrap();
+        waves.map(|[sent, received]| {
+            phase.handle_time(now + Duration::from_secs(1));
+            let own = phase.join(true).unwrap();
+            phase.handle_wave(Tally { sent, received, ..own }, now)
+        })
+    }
+
+    #[test]
+    fn one_even_wave_ends_a_finish_and_quiescence_needs_two_alike() {
+        assert_eq!(verdicts(State::Finishing, [[5, 4], [5, 5]]), [false, true]);
+        assert_eq!(verdicts(State::Quiescing, [[5, 5], [6, 6], [6, 6]]), [false, false, true]);
+    }
+
+    #[test]
+    fn a_port_joins_only_when_it_awaits_nothing_and_a_quiescing_one_when_it_is_idle() {
+        let mut phase = Phase::new();
+        phase.end(State::Quiescing).unwrap();
+        assert!(phase.check_may_send().is_ok() && phase.join(false).is_none());
+        phase.awaited = 1;
+        assert!(phase.join(true).is_none());
+        phase.awaited = 0;
+        assert!(phase.join(true).is_some() && phase.join(true).is_none());
+    }
+}
