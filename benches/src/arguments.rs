@@ -44,8 +44,10 @@ pub(crate) enum Command {
 pub(crate) enum Scenario {
     /// Round trip of a request and its response, from 8 B to 4 MiB
     Pingpong(Job),
-    /// Bandwidth of deliveries, from 8 B to 4 MiB
+    /// Bandwidth of deliveries, one way and both ways, from 8 B to 4 MiB
     Stream(Job),
+    /// When a message arrives if its sender then computes
+    Overlap(Job),
     /// What a receive strategy costs over exactly pre-posted receives
     Wildcard(Job),
     /// Start-up, and first contact against later contact
@@ -62,7 +64,7 @@ pub(crate) enum Scenario {
     Register(Job),
     /// Ways for a worker to reach the transport's thread, and what that thread costs
     Wakeup(Job),
-    /// The solver's mix of messages at 70% of the bandwidth
+    /// The solver's mix of messages at 70% of the raw library's bandwidth
     Pentago(Job),
 }
 
@@ -86,6 +88,12 @@ pub(crate) struct Job {
     /// Measure this size of message only, such as 8 or 256KiB. K and KB are 1,000 bytes, and KiB is 1,024
     #[arg(long, value_name = "SIZE", value_parser = message_size)]
     pub(crate) bytes: Option<Size>,
+    /// Measure many more sizes in pingpong and stream, among them those just past each switch of protocol
+    #[arg(long, conflicts_with = "bytes")]
+    pub(crate) sweep: bool,
+    /// Give each port a progress thread. The raw library is then not measured
+    #[arg(long)]
+    pub(crate) progress_thread: bool,
     /// Take fewer and shorter repeats
     #[arg(long)]
     pub(crate) quick: bool,

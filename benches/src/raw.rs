@@ -12,6 +12,7 @@ use crate::bench::{Bench, LARGEST, Outcome, ensure};
 const MEMORY_BYTES: usize = 3 * LARGEST;
 pub(crate) const DATA: u32 = 1;
 const CREDIT: u32 = 2;
+const CREDIT_SLOT: Range<usize> = MEMORY_BYTES - 1..MEMORY_BYTES;
 
 /// The library's calls, with the pattern as every message.
 pub(crate) struct Direct<'a>(&'a mut dyn Raw);
@@ -68,6 +69,10 @@ impl Bench<'_> {
     /// Opens the baseline's endpoint, and tells every rank its address.
     #[allow(unsafe_code)]
     pub(crate) fn open_raw(&mut self, synchronous: bool) -> Outcome {
+        // The thread may be calling the library.
+        if self.job.progress_thread {
+            return Ok(());
+        }
         // SAFETY: the bench is dropped on the port's thread, before the port closes.
         let raw = unsafe {
             fabric_backends::raw::open(self.port, self.config, MEMORY_BYTES, synchronous)
@@ -117,13 +122,15 @@ impl Bench<'_> {
         peers: u32,
         rounds: u64,
     ) -> Outcome<(Duration, u64)> {
-        let half = ((512 << 10) / bytes).min(256 / peers as usize).clamp(1, 128);
-        let (rank, batches, start) = (self.rank, rounds.div_ceil(half as u64), Instant::now());
-        let (mut raw, credit) = (self.direct(), 3 * LARGEST - 1..3 * LARGEST);
+        let half = half_window(bytes, peers);
+        let batches = rounds.div_ceil(half as u64);
+        let rank = self.rank;
+        let start = Instant::now();
+        let mut raw = self.direct();
         for batch in 0..batches + 2 {
             let posts = if batch < batches { half as u64 } else { 0 };
             if rank == 0 {
-                (1..=peers).try_for_each(|peer| raw.receive(Some(peer), CREDIT, credit.clone()))?;
+                (1..=peers).try_for_each(|peer| raw.receive(Some(peer), CREDIT, CREDIT_SLOT))?;
                 raw.until(|pending| {
                     pending.receives == 0 && pending.sends <= half * peers as usize
                 })?;
@@ -145,4 +152,39 @@ impl Bench<'_> {
         }
         Ok((time, batches * half as u64 * u64::from(peers)))
     }
+
+    /// Ranks 0 and 1 each send `rounds` messages to the other. Each posts its receives one batch ahead, so the arrival of
+    /// a batch says that the peer is ready for the next.
+    pub(crate) fn raw_both_ways(&mut self, bytes: usize, rounds: u64) -> Outcome<(Duration, u64)> {
+        let half = half_window(bytes, 1);
+        let batches = rounds.div_ceil(half as u64);
+        let rank = self.rank;
+        let start = Instant::now();
+        let mut raw = self.direct();
+        for batch in (0..=batches).filter(|_| rank < 2) {
+            for i in (0..half as u64).filter(|_| batch < batches) {
+                raw.receive(
+                    Some(1 - rank),
+                    DATA,
+                    Direct::slot(bytes, batch * half as u64 + i, 2 * half),
+                )?;
+            }
+            if batch > 0 {
+                (0..half).try_for_each(|_| raw.send(1 - rank, DATA, 0..bytes))?;
+                let ahead = if batch < batches { half } else { 0 };
+                raw.until(|pending| pending.receives <= ahead && pending.sends <= ahead)?;
+            }
+        }
+        let time = start.elapsed();
+        self.leave_raw()?;
+        if rank < 2 {
+            self.direct().check(bytes)?;
+        }
+        Ok((time, batches * half as u64))
+    }
+}
+
+/// Half of the messages that a raw stream keeps in flight to each peer.
+fn half_window(bytes: usize, peers: u32) -> usize {
+    ((512 << 10) / bytes).min(256 / peers as usize).clamp(1, 128)
 }

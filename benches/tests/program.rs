@@ -39,7 +39,9 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
             ("exchange", "phase", "us", false),
             ("register --bytes 50000", "fresh", "us", false),
             ("wakeup", "waker", "us", false),
-            ("pentago", "request_latency", "us", false),
+            ("pentago", "request_latency", "us", true),
+            ("overlap --bytes 8000", "arrival", "us", true),
+            ("overlap --bytes 8000 --progress-thread", "arrival", "us", false),
         ] {
             let records =
                 lines(&format!("{scenario} --backend {backend} --provider shm --quick --json"));

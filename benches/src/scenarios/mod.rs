@@ -2,6 +2,7 @@
 
 mod connect;
 mod exchange;
+mod overlap;
 mod pentago;
 mod pingpong;
 mod register;
@@ -12,7 +13,7 @@ mod wildcard;
 
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Error, Options, Transport};
+use fabric_backends::{Error, Options, Payload, Strategy, Transport};
 
 use crate::arguments::Scenario;
 use crate::bench::{self, Bench, LARGEST, Outcome};
@@ -36,6 +37,7 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
     let (name, job, [usual, least, ports], body): (_, _, _, Body<'_>) = match scenario {
         Scenario::Pingpong(job) => ("pingpong", job, [2, 2, 1], &pingpong::run),
         Scenario::Stream(job) => ("stream", job, [2, 2, 1], &stream::bandwidth),
+        Scenario::Overlap(job) => ("overlap", job, [2, 2, 1], &overlap::run),
         Scenario::Rate(job) => ("rate", job, [2, 2, 1], &stream::rate),
         Scenario::Pairs(job) => ("pairs", job, [4, 2, 1], &stream::pairs),
         Scenario::Wildcard(job) => ("wildcard", job, [2, 2, 1], &wildcard::run),
@@ -52,10 +54,16 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
     (options.backend, options.ranks) =
         (job.backend, job.ranks.or((!fabric_backends::is_launched()).then_some(usual)));
     let config = &mut options.config;
-    (config.provider, config.receive, config.ports) = (job.provider.clone(), job.receive, ports);
+    config.provider = job.provider.clone();
+    config.receive = job.receive;
+    config.ports = ports;
+    config.progress_thread = job.progress_thread;
     // A port is not polled during a raw run, or while criterion thinks.
-    (config.delivery_bytes, config.request_bytes, config.peer_timeout) =
-        (LARGEST, LARGEST, Duration::from_secs(600));
+    config.peer_timeout = Duration::from_secs(600);
+    if job.receive.is_some_and(Strategy::pools_bulk) {
+        // A delivery that fits no buffer of the pool would not meet the strategy's receives.
+        config.delivery_bytes = LARGEST;
+    }
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
 
     let ran = fabric_backends::run(&options, |port| {
@@ -73,7 +81,9 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         let cores_a_rank = if is_bound { machine } else { cores } / info.ranks_on_node;
         let oversubscribed = ports > cores_a_rank;
         // These start threads, which would inherit the one core.
-        if !oversubscribed && !["wakeup", "shuffle", "pentago"].contains(&name) {
+        let has_threads =
+            ["wakeup", "shuffle"].contains(&name) || (name == "pentago" && cores_a_rank > 1);
+        if !oversubscribed && !has_threads {
             pin(info.address.rank % info.ranks_on_node);
         }
         let template = Record {
@@ -121,7 +131,18 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
     ran.map(drop)
 }
 
-const SIZES: [usize; 7] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, LARGEST];
+/// The sizes of a scenario that covers the whole range.
+fn all_sizes(bench: &Bench<'_>) -> Vec<usize> {
+    let mut sizes = vec![8, 64, 512, 4 << 10, 32 << 10, 256 << 10, LARGEST];
+    if bench.job.sweep {
+        let past_switches =
+            [Payload::INLINE_BYTES, bench.port.info().eager_bytes, 8 << 10, 64 << 10, 256 << 10];
+        sizes.extend(past_switches.map(|bytes| bytes + 1));
+        sizes.extend([200, 700, 2000, 3900, 5000, 12_000, 20_000, 100_000, 1_000_000]);
+        sizes.sort_unstable();
+    }
+    bench.sizes(&sizes)
+}
 
 /// 1, 4, 16 and so on, up to every other rank.
 fn peer_counts(ranks: u32) -> impl Iterator<Item = u32> {

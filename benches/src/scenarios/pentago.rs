@@ -8,7 +8,7 @@ use fabric_backends::{Delivery, Event, Pool, Request, SendError, Transport};
 use super::stream::Flow;
 use super::wakeup::while_busy;
 use crate::bench::{Bench, Outcome, ensure, hash};
-use crate::measure::{Unit, processor_seconds, quantile};
+use crate::measure::{Run, Unit, processor_seconds, quantile};
 
 const RESPONSE_BYTES: usize = 92_000;
 const DELIVERY_BYTES: usize = 256 << 10;
@@ -85,60 +85,69 @@ fn was_sent<T, M>(result: Result<T, SendError<M>>) -> Outcome<bool> {
     }
 }
 
-pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
-    let (flow, pool) =
-        (Flow::fan(bench, DELIVERY_BYTES, 1), Pool::new(RESPONSE_BYTES, OPEN_REQUESTS)?);
-    let stream = |bench: &mut Bench<'_>, rounds| flow.run(bench, rounds);
-    let seconds = bench.measure(
-        DELIVERY_BYTES,
-        "",
-        Unit::Gigabytes(DELIVERY_BYTES),
-        &[("bandwidth", &stream)],
-    )?[0];
+/// The time from one request and delivery to the next, at the load. It is set by the raw library, if there is one.
+fn period(bench: &mut Bench<'_>, case: &str) -> Outcome<Duration> {
+    // A run must span many time slices, or it would not meet the workers.
+    const LEAST_ROUNDS: u64 = 2000;
+    let least_rounds = if bench.job.quick { LEAST_ROUNDS / 10 } else { LEAST_ROUNDS };
+    let flow = Flow::fan(bench, DELIVERY_BYTES, 1);
+    let variants: [(&str, Run<'_>); 2] = [
+        ("bandwidth", &|bench, rounds| flow.run(bench, rounds.max(least_rounds))),
+        ("raw_bandwidth", &|bench, rounds| {
+            bench.raw_stream(DELIVERY_BYTES, 1, rounds.max(least_rounds))
+        }),
+    ];
+    let seconds =
+        bench.measure(DELIVERY_BYTES, case, Unit::Gigabytes(DELIVERY_BYTES), &variants)?;
+    let seconds_a_byte = seconds[seconds.len() - 1] / DELIVERY_BYTES as f64;
     // What a rank sends and what it receives come to the load together.
-    let period =
-        2.0 * seconds * (RESPONSE_BYTES + DELIVERY_BYTES) as f64 / DELIVERY_BYTES as f64 / LOAD;
-    let period = Duration::from_nanos(bench.max(if bench.is_first() {
-        (period * 1e9) as u64
-    } else {
-        1
-    })?);
-    let (repeats, length) = if bench.job.quick { (3, 0.04) } else { (5, 0.5) };
-    let count = (length / period.as_secs_f64()).ceil() as u32;
-    mix(bench, &pool, period, count.min(100))?;
+    let period_ns = 2e9 * seconds_a_byte * (RESPONSE_BYTES + DELIVERY_BYTES) as f64 / LOAD;
+    Ok(Duration::from_nanos(bench.max(if bench.is_first() { period_ns as u64 } else { 1 })?))
+}
 
+fn measure(bench: &mut Bench<'_>, pool: &Pool, workers: u32) -> Outcome {
+    let case = format!("workers={workers}");
+    let period = period(bench, if workers == 0 { "" } else { &case })?;
+    let repeats = if bench.job.quick { 3 } else { 5 };
+    let seconds = if bench.job.quick { 0.04 } else { 0.5 };
+    let count = (seconds / period.as_secs_f64()).ceil() as u32;
+    mix(bench, pool, period, count.min(100))?;
+
+    let processor = processor_seconds();
+    let runs =
+        (0..repeats).map(|_| mix(bench, pool, period, count)).collect::<Outcome<Vec<_>>>()?;
+    let cpu_us = (processor_seconds() - processor) * 1e6 / f64::from(3 * repeats * count);
+    let (latencies, sends): (Vec<_>, Vec<_>) =
+        runs.into_iter().map(|times| (times.latencies, times.sends)).unzip();
+    for (metric, limit_us) in [("within_1ms", 1e3), ("within_10ms", 1e4)] {
+        let within = latencies.iter().flatten().filter(|&&latency| latency <= limit_us).count();
+        bench.note(
+            RESPONSE_BYTES,
+            &case,
+            metric,
+            "%",
+            100.0 * within as f64 / f64::from(repeats * count),
+        );
+    }
+    for (metric, mut runs) in [("request_latency", latencies), ("send_returns", sends)] {
+        let mut medians: Vec<_> = runs.iter_mut().map(|run| quantile(run, 0.5)).collect();
+        let [low, median, high] =
+            [0.25, 0.5, 0.75].map(|fraction| quantile(&mut medians, fraction));
+        let mut record = bench.record(RESPONSE_BYTES, &case, metric, "us", median);
+        record.p99 = Some(quantile(&mut runs.concat(), 0.99));
+        record.spread = Some((high - low) / median);
+        record.cpu_us = Some(cpu_us);
+        bench.emit(&record);
+    }
+    Ok(())
+}
+
+pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
+    bench.open_raw(false)?;
+    let pool = Pool::new(RESPONSE_BYTES, OPEN_REQUESTS)?;
     for workers in [0, bench.job.threads] {
         bench.template.oversubscribed |= workers >= bench.cores_a_rank;
-        let processor = processor_seconds();
-        let (runs, _) = while_busy(workers, || {
-            (0..repeats).map(|_| mix(bench, &pool, period, count)).collect::<Outcome<Vec<_>>>()
-        });
-        let (runs, case) = (runs?, format!("workers={workers}"));
-        let cpu_us = (processor_seconds() - processor) * 1e6 / f64::from(3 * repeats * count);
-        let (latencies, sends): (Vec<_>, Vec<_>) =
-            runs.into_iter().map(|times| (times.latencies, times.sends)).unzip();
-        for (metric, limit_us) in [("within_1ms", 1e3), ("within_10ms", 1e4)] {
-            let within = latencies.iter().flatten().filter(|&&latency| latency <= limit_us).count();
-            bench.note(
-                RESPONSE_BYTES,
-                &case,
-                metric,
-                "%",
-                100.0 * within as f64 / f64::from(repeats * count),
-            );
-        }
-        for (metric, mut runs) in [("request_latency", latencies), ("send_returns", sends)] {
-            let mut medians: Vec<_> = runs.iter_mut().map(|run| quantile(run, 0.5)).collect();
-            let [low, median, high] =
-                [0.25, 0.5, 0.75].map(|fraction| quantile(&mut medians, fraction));
-            let mut record = bench.record(RESPONSE_BYTES, &case, metric, "us", median);
-            (record.p99, record.spread, record.cpu_us) = (
-                Some(quantile(&mut runs.concat(), 0.99)),
-                Some((high - low) / median),
-                Some(cpu_us),
-            );
-            bench.emit(&record);
-        }
+        while_busy(workers, || measure(bench, &pool, workers)).0?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::raw::{DATA, Direct};
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     bench.open_raw(false)?;
-    for bytes in bench.sizes(&super::SIZES) {
+    for bytes in super::all_sizes(bench) {
         let pool = Pool::new(bytes, 1)?;
         let ours = |bench: &mut Bench<'_>, rounds| ours(bench, &pool, rounds);
         let raw = |bench: &mut Bench<'_>, rounds| raw(bench, bytes, rounds);
@@ -37,15 +37,11 @@ fn ours(bench: &mut Bench<'_>, pool: &Pool, rounds: u64) -> Outcome<(Duration, u
     let (bytes, start) = (pool.buffer_bytes(), Instant::now());
     let (is_small, mut last) = (bytes <= bench.port.info().eager_bytes, start);
     for round in 0..if bench.rank == 0 { rounds } else { 0 } {
-        match is_small {
-            true => bench.port.request(1.into(), Request::new(bench.payload(bytes)))?,
-            false => {
-                let buffer = bench.port.take_with(pool, ignore)?;
-                bench
-                    .port
-                    .request(1.into(), Request::new(bench.payload(bytes)).answer_into(buffer))?
-            }
-        };
+        let mut request = Request::new(bench.payload(bytes));
+        if !is_small {
+            request = request.answer_into(bench.port.take_with(pool, ignore)?);
+        }
+        bench.port.request_with(1, request, ignore)?;
         match &bench.port.poll(None) {
             Ok(Some(Event::Response { result: Ok(answer), .. })) => {
                 bench.check(answer, bytes, round + 1 == rounds)?

@@ -1,12 +1,12 @@
-//! Deliveries one way: their bandwidth, their rate as peers grow, and their rate as pairs are added.
+//! Deliveries: their bandwidth, their rate as peers grow, and their rate as pairs are added.
 
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Blocking, Delivery, Event, Payload, Transport, ignore};
+use fabric_backends::{AnyPort, Blocking, Delivery, Event, Payload, Transport};
 
 use crate::bench::{Bench, Outcome, check, ensure};
-use crate::measure::Unit;
+use crate::measure::{Run, Unit};
 
 /// Ending a phase among many ranks on few cores takes milliseconds, which fewer rounds would not outweigh.
 const LEAST_ROUNDS: u64 = 2048;
@@ -30,6 +30,18 @@ impl Flow {
         Self { bytes, targets, receives, run: 1, batched: false }
     }
 
+    /// Between ranks 0 and 1, in both directions at once.
+    fn both_ways(bench: &Bench<'_>, bytes: usize) -> Self {
+        let other = 1u32.checked_sub(bench.rank);
+        Self {
+            bytes,
+            targets: other.map(|other| other..=other),
+            receives: other.is_some(),
+            run: 1,
+            batched: false,
+        }
+    }
+
     pub(super) fn run(&self, bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
         self.run_with(bench, rounds, |bench| Ok(bench.payload(self.bytes)))
     }
@@ -41,38 +53,34 @@ impl Flow {
         rounds: u64,
         payload: impl Fn(&mut Bench<'_>) -> Outcome<Payload>,
     ) -> Outcome<(Duration, u64)> {
-        let (start, turns, mut sent, mut arrived) =
-            (Instant::now(), rounds.div_ceil(self.run), 0, 0);
+        let start = Instant::now();
+        let turns = rounds.div_ceil(self.run);
+        let data = bench.data.slice(0..self.bytes);
+        let mut sent = 0;
+        let mut arrived = 0;
+        let mut receive = |_: &mut AnyPort, event| {
+            let Event::Delivery { payload, .. } = &event else { return Ok(()) };
+            arrived += 1;
+            check(payload, &data, arrived == rounds)
+        };
         for targets in self.targets.iter().flat_map(|targets| (0..turns).map(|_| targets.clone())) {
             for target in targets {
                 for _ in 0..self.run {
                     let payload = payload(bench)?;
-                    match self.batched {
-                        true => bench.port.deliver_with(
+                    if self.batched {
+                        bench.port.deliver_with(
                             target,
                             Delivery::new(payload).batched(),
-                            ignore,
-                        )?,
-                        false => bench.port.deliver_with(target, Delivery::new(payload), ignore)?,
+                            &mut receive,
+                        )?;
+                    } else {
+                        bench.port.deliver_with(target, Delivery::new(payload), &mut receive)?;
                     }
                 }
                 sent += self.run;
             }
         }
-        let data = &bench.data[..self.bytes];
-        bench.port.finish()?;
-        loop {
-            // Reading an event where it lies saves a move, which would wait for the stores that made it.
-            match &bench.port.poll(None) {
-                Ok(Some(Event::Delivery { payload, .. })) => {
-                    arrived += 1;
-                    check(payload, data, arrived == rounds)?;
-                }
-                Ok(Some(Event::Finished)) => break,
-                Ok(_) => {}
-                Err(error) => return Err(error.clone()),
-            }
-        }
+        bench.port.finish_with(receive)?;
         bench.port.begin()?;
         ensure(arrived == if self.receives { turns * self.run } else { 0 })?;
         Ok((start.elapsed(), sent))
@@ -81,14 +89,14 @@ impl Flow {
 
 pub(super) fn bandwidth(bench: &mut Bench<'_>) -> Outcome {
     bench.open_raw(false)?;
-    for bytes in bench.sizes(&super::SIZES) {
-        let flow = Flow::fan(bench, bytes, 1);
-        let variants = [
-            ("bandwidth", &(|bench: &mut Bench<'_>, rounds| flow.run(bench, rounds)) as _),
-            (
-                "raw_bandwidth",
-                &(|bench: &mut Bench<'_>, rounds| bench.raw_stream(bytes, 1, rounds)) as _,
-            ),
+    for bytes in super::all_sizes(bench) {
+        let one_way = Flow::fan(bench, bytes, 1);
+        let both_ways = Flow::both_ways(bench, bytes);
+        let variants: [(&str, Run<'_>); 4] = [
+            ("bandwidth", &|bench, rounds| one_way.run(bench, rounds)),
+            ("raw_bandwidth", &|bench, rounds| bench.raw_stream(bytes, 1, rounds)),
+            ("both_ways", &|bench, rounds| both_ways.run(bench, rounds)),
+            ("raw_both_ways", &|bench, rounds| bench.raw_both_ways(bytes, rounds)),
         ];
         bench.measure(bytes, "", Unit::Gigabytes(bytes), &variants)?;
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Delivery, Event, Transport, Waker};
+use fabric_backends::{Blocking, Delivery, Event, Transport, Waker, ignore};
 
 use crate::bench::{Bench, Outcome, hash};
 use crate::measure::Unit;
@@ -33,7 +33,7 @@ fn signals(bench: &mut Bench<'_>, way: Way, rounds: u64) -> Outcome<(Duration, u
             DONE_AT.store(EPOCH.elapsed().as_nanos() as u64 | 1, Ordering::Release);
             match way {
                 Way::Waker => WAKER.wait().wake(),
-                Way::SendToSelf => bench.port.deliver(0.into(), Delivery::new(()))?,
+                Way::SendToSelf => bench.port.deliver_with(0, Delivery::new(()), ignore)?,
                 Way::Polling => {}
             }
             while DONE_AT.load(Ordering::Acquire) != 0 {
