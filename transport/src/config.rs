@@ -114,7 +114,7 @@ impl Default for Config {
 
 /// Packets that a port can have in the fabric's hands, in all and to one peer.
 pub(crate) const PACKETS_IN_FLIGHT: usize = 128;
-pub(crate) const PACKETS_TO_PEER: usize = 16;
+pub(crate) const PACKETS_TO_PEER: usize = 64;
 /// Large payloads that a port can have in the fabric's hands, in all and to one peer. cxi can
 /// deadlock above 256 rendezvous sends.
 pub(crate) const BULK_IN_FLIGHT: usize = 96;

@@ -16,7 +16,7 @@ pub(crate) const VERSION: u8 = 2;
 pub(crate) const HEADER_BYTES: usize = 8;
 pub(crate) const CHECKSUM_BYTES: usize = 4;
 /// The most that a record adds to its body.
-pub(crate) const RECORD_BYTES: usize = 24;
+pub(crate) const RECORD_BYTES: usize = 32;
 /// The most that the body of a control record has.
 pub(crate) const CONTROL_BYTES: usize = 3900;
 /// The same for [`Control::ReadyToSend`].
@@ -46,6 +46,16 @@ pub(crate) struct Envelope {
     /// Whether the sender's phase is odd. No port is more than one phase ahead of another.
     pub(crate) is_odd: bool,
     pub(crate) tag: u64,
+}
+
+/// Which part of a message a record has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fragment {
+    /// The sender's name for the message.
+    pub(crate) key: u32,
+    pub(crate) offset: u16,
+    /// The length of the whole payload.
+    pub(crate) len: u16,
 }
 
 /// How a large payload gets from its sender to its receiver.
@@ -202,6 +212,7 @@ impl Control<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Head {
     Message(Envelope),
+    Fragment(Envelope, Fragment),
     Control,
 }
 
@@ -215,6 +226,7 @@ const HAS_TAG: u8 = 2;
 const HAS_CHANNEL: u8 = 4;
 const ACKNOWLEDGED: u8 = 8;
 const HAS_CAPACITY: u8 = 16;
+const IS_FRAGMENT: u8 = 32;
 
 #[inline(always)]
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
@@ -235,10 +247,13 @@ impl Head {
         let [low, high] = (body.len() as u16).to_le_bytes();
         match *self {
             Self::Control => bytes.extend_from_slice(&[CONTROL, 0, low, high]),
-            Self::Message(Envelope { purpose, channel, is_odd, tag }) => {
+            Self::Message(envelope) | Self::Fragment(envelope, _) => {
+                let Envelope { purpose, channel, is_odd, tag } = envelope;
                 let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
-                let flags =
-                    flag(is_odd, ODD) | flag(tag != 0, HAS_TAG) | flag(channel != 0, HAS_CHANNEL);
+                let flags = flag(is_odd, ODD)
+                    | flag(tag != 0, HAS_TAG)
+                    | flag(channel != 0, HAS_CHANNEL)
+                    | flag(matches!(self, Self::Fragment(..)), IS_FRAGMENT);
                 match purpose {
                     Purpose::Delivery { is_acknowledged } => {
                         bytes.extend_from_slice(&[
@@ -273,6 +288,11 @@ impl Head {
                 }
             }
         }
+        if let Self::Fragment(_, Fragment { key, offset, len }) = *self {
+            bytes.extend_from_slice(&key.to_le_bytes());
+            bytes.extend_from_slice(&offset.to_le_bytes());
+            bytes.extend_from_slice(&len.to_le_bytes());
+        }
         // A call to `memcpy` costs more than one word does.
         match <&[u8; 8]>::try_from(body) {
             Ok(word) => bytes.extend_from_slice(word),
@@ -298,7 +318,15 @@ impl Head {
         let tag = if flags & HAS_TAG != 0 { u64::from_le_bytes(take(bytes)?) } else { 0 };
         let channel = if flags & HAS_CHANNEL != 0 { take_u32(bytes)? } else { 0 };
         let envelope = Envelope { purpose, channel, is_odd: flags & ODD != 0, tag };
-        Some((Self::Message(envelope), bytes.split_off(..len)?))
+        if flags & IS_FRAGMENT == 0 {
+            return Some((Self::Message(envelope), bytes.split_off(..len)?));
+        }
+        let fragment = Fragment {
+            key: take_u32(bytes)?,
+            offset: u16::from_le_bytes(take(bytes)?),
+            len: u16::from_le_bytes(take(bytes)?),
+        };
+        Some((Self::Fragment(envelope, fragment), bytes.split_off(..len)?))
     }
 }
 
@@ -392,9 +420,14 @@ mod tests {
             is_odd: bool,
             tag in prop_oneof![Just(0), any::<u64>()],
             channel in prop_oneof![Just(0), any::<u32>()],
+            fragment: Option<(u32, u16, u16)>,
             body in vec(any::<u8>(), 0..20),
         ) {
-            let head = Head::Message(Envelope { purpose, channel, is_odd, tag });
+            let envelope = Envelope { purpose, channel, is_odd, tag };
+            let head = match fragment {
+                Some((key, offset, len)) => Head::Fragment(envelope, Fragment { key, offset, len }),
+                None => Head::Message(envelope),
+            };
             let mut bytes = Vec::new();
             head.write(&body, &mut bytes);
             prop_assert!(bytes.len() <= RECORD_BYTES + body.len());

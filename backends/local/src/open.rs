@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crossbeam::sync::Parker;
-use fabric_transport::backend::{Capabilities, Pull};
+use fabric_transport::backend::{Capabilities, LARGEST_PACKET_BYTES, Pull};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::endpoint::{Endpoint, Mailbox};
@@ -26,6 +26,7 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
         let rank = Capabilities::new([me / config.ports, ranks, ranks], "local", names, strategy);
         let capabilities = Capabilities {
             port: me % config.ports,
+            packet_bytes: LARGEST_PACKET_BYTES,
             pull: Pull::Rendezvous { buffered_bytes: 0 },
             ..rank
         };

@@ -16,6 +16,9 @@ use mpi::ffi::{self, MPI_Request, MPI_Status};
 use crate::resources::Communicators;
 use crate::status::{call, check};
 
+/// A longer send seldom ends at once, and testing it would drive the whole library.
+const INLINE_BYTES: usize = 256;
+
 #[derive(Clone, Copy)]
 struct Pending {
     post: Post,
@@ -30,6 +33,7 @@ pub struct Endpoint {
     /// Wildcard receives of packets, with their operations. They match in this order, so only the first
     /// is tested.
     wildcards: VecDeque<(MPI_Request, u32)>,
+    is_receiving: bool,
     /// The other active requests, with no gaps, and what each is for.
     requests: Vec<MPI_Request>,
     pending: Vec<Pending>,
@@ -59,6 +63,7 @@ impl Endpoint {
             hold: ManuallyDrop::new(Some(communicators.clone())),
             communicators,
             wildcards,
+            is_receiving: false,
             requests,
             pending,
             indices,
@@ -86,9 +91,20 @@ impl Endpoint {
         }
     }
 
+    /// Takes the packets that have arrived. A test that fails would delay a lone packet, so more than one is looked for
+    /// only after the last call has found one too.
     #[inline]
-    fn test_wildcard(&mut self, completions: &mut Vec<Completion>) -> Result<(), String> {
-        let Some((request, op)) = self.wildcards.front_mut() else { return Ok(()) };
+    fn take_packets(&mut self, completions: &mut Vec<Completion>) -> Result<(), String> {
+        let was_receiving = self.is_receiving;
+        self.is_receiving = self.test_wildcard(completions)?;
+        while was_receiving && self.is_receiving && self.test_wildcard(completions)? {}
+        Ok(())
+    }
+
+    /// Returns whether a packet has arrived.
+    #[inline]
+    fn test_wildcard(&mut self, completions: &mut Vec<Completion>) -> Result<bool, String> {
+        let Some((request, op)) = self.wildcards.front_mut() else { return Ok(false) };
         let (mut done, mut status, mut len) = (0, MaybeUninit::uninit(), 0);
         // SAFETY: the request is active, and the status is read only once it has completed.
         unsafe {
@@ -99,7 +115,7 @@ impl Endpoint {
                 self.wildcards.pop_front();
             }
         }
-        Ok(())
+        Ok(done != 0)
     }
 
     /// Receives what a matched probe finds, while there are spare buffers.
@@ -160,7 +176,7 @@ unsafe impl Backend for Endpoint {
             let code =
                 start_send(start, len, ffi::RSMPI_UINT8_T, to, tag, communicator, &mut request);
             check("MPI_Isend", code).map_err(lost)?;
-            if post.lane == Lane::Packet {
+            if post.lane == Lane::Packet && span.len <= INLINE_BYTES {
                 call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE)).map_err(lost)?;
             }
             Ok(if done != 0 { Posted::Done } else { self.track(request, post, false) })
@@ -209,9 +225,11 @@ unsafe impl Backend for Endpoint {
             self.probe(0)?;
             self.probe(1)?;
         }
-        self.test_wildcard(completions)?;
-        let (active, mut count) = (self.requests.len(), 0);
-        if active == 0 {
+        let was_receiving = self.is_receiving;
+        self.take_packets(completions)?;
+        let active = self.requests.len();
+        let mut count = 0;
+        if active == 0 || (self.is_receiving && !was_receiving) {
             return Ok(());
         }
         if self.indices.len() < active {
@@ -232,7 +250,9 @@ unsafe impl Backend for Endpoint {
             .map(|()| count)
         };
         // Open MPI makes progress when it finds nothing, and reports the result only to the next call.
-        let tested = test().and_then(|found| if found == 0 { test() } else { Ok(found) });
+        let is_idle = completions.is_empty();
+        let tested =
+            test().and_then(|found| if found == 0 && is_idle { test() } else { Ok(found) });
 
         let ended = &mut self.indices[..count.max(0) as usize];
         let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));

@@ -22,8 +22,10 @@ pub const STRATEGIES: &[Strategy] =
 
 /// Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
 const PACKET_BYTES: usize = 4040;
+/// Above this, Open MPI's one copy between processes beats so many packets.
+const EAGER_BYTES: usize = 24 << 10;
 /// The highest eager limit that an MPI has by default, which is Open MPI's on TCP.
-const LARGEST_EAGER_BYTES: usize = 64 << 10;
+const BUFFERED_BYTES: usize = 64 << 10;
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -211,7 +213,8 @@ fn endpoints(
     let own = Capabilities {
         wakes: false,
         packet_bytes: PACKET_BYTES,
-        pull: Pull::Rendezvous { buffered_bytes: LARGEST_EAGER_BYTES },
+        eager_bytes: EAGER_BYTES,
+        pull: Pull::Rendezvous { buffered_bytes: BUFFERED_BYTES },
         ..own
     };
     let communicators =

@@ -66,6 +66,7 @@ pub fn open(
             wakes: resources.descriptor.is_some() && strategy != Strategy::Probe,
             most_unexpected: quirks.most_unexpected,
             packet_bytes: quirks.packet_bytes(),
+            eager_bytes: quirks.eager_bytes(),
             registers_packets: resources.needs_local_regions,
             pull: if reads { Pull::Read } else { Pull::Never },
             ..Capabilities::new(place.numbers(), "ofi", [library(), info.name()], strategy)

@@ -2,7 +2,7 @@
 
 use fabric_launch::set_default;
 use fabric_transport::Config;
-use fabric_transport::backend::{LARGEST_PACKET_BYTES, PACKET_BYTES, forced};
+use fabric_transport::backend::{EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, forced};
 
 /// Providers for RDMA networks, the most specific first. `verbs` also drives Omni-Path and EFA nodes'
 /// other adapters, badly.
@@ -16,7 +16,7 @@ pub(crate) struct Quirks {
     /// It works through segments in `/dev/shm`, guarded by spin locks, and reaches only so many ports of one node.
     pub(crate) shared_memory_ports: Option<u32>,
     /// The most that it sends with no handshake of its own, where that is known.
-    eager_bytes: Option<usize>,
+    packet_bytes: Option<usize>,
     /// It reads a peer's memory without that peer's help, or is built for a network that does.
     pub(crate) reads_well: bool,
     /// The most packets that may arrive with no receive posted.
@@ -45,7 +45,7 @@ impl Quirks {
         let mut quirks = Self::default();
         for layer in provider.split(';').chain(pretended) {
             quirks.reads_well |= ["shm", "ofi_rxm"].contains(&layer) || RDMA.contains(&layer);
-            quirks.eager_bytes = match layer {
+            quirks.packet_bytes = match layer {
                 "shm" => Some(4096),
                 "net" | "tcp" => Some(LARGEST_PACKET_BYTES),
                 "ofi_rxm" => Some(16_320),
@@ -92,7 +92,12 @@ impl Quirks {
     }
 
     pub(crate) fn packet_bytes(&self) -> usize {
-        self.eager_bytes.unwrap_or(PACKET_BYTES)
+        self.packet_bytes.unwrap_or(PACKET_BYTES)
+    }
+
+    /// On shared memory, a read beats more than six packets.
+    pub(crate) fn eager_bytes(&self) -> usize {
+        if self.shared_memory_ports.is_some() { 24 << 10 } else { EAGER_BYTES }
     }
 }
 

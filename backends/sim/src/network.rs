@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use fabric_transport::backend::{Lane, Post, Pull};
+use fabric_transport::backend::{EAGER_BYTES, Lane, Post, Pull};
 use fastrand::Rng;
 
 /// A simulated run. Start from [`Simulation::new`] and change fields.
@@ -57,6 +57,7 @@ pub(crate) struct Weather {
     lingering: u8,
     pub(crate) wakes: bool,
     pub(crate) most_unexpected: Option<usize>,
+    pub(crate) eager_bytes: usize,
     pub(crate) pull: Pull,
     pub(crate) registers_packets: bool,
 }
@@ -135,9 +136,10 @@ impl Network {
             pull: match if wild { simulation.seed % 4 } else { 0 } {
                 0 => Pull::Read,
                 1 => Pull::Rendezvous { buffered_bytes: 0 },
-                2 => Pull::Rendezvous { buffered_bytes: 16 << 10 },
+                2 => Pull::Rendezvous { buffered_bytes: 64 << 10 },
                 _ => Pull::Never,
             },
+            eager_bytes: if up_to(2) == 1 { EAGER_BYTES } else { EAGER_BYTES / 4 },
             registers_packets: up_to(2) == 2,
         };
         let slowest = up_to(2_000_000);

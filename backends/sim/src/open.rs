@@ -19,7 +19,8 @@ pub fn open(
 ) -> Result<(Vec<Endpoint>, Arc<World>), Error> {
     let strategy = config.strategy("the simulated back end", STRATEGIES)?;
     let network = Network::new(simulation, ranks, config.ports);
-    let Weather { wakes, most_unexpected, pull, registers_packets, .. } = network.weather;
+    let Weather { wakes, most_unexpected, eager_bytes, pull, registers_packets, .. } =
+        network.weather;
     let world = Arc::new(World::new(network));
     let endpoint = |me| {
         let names = ["a simulation".into(), format!("seed {}", simulation.seed)];
@@ -28,6 +29,7 @@ pub fn open(
             port: me % config.ports,
             wakes,
             most_unexpected,
+            eager_bytes,
             pull,
             registers_packets,
             ..rank

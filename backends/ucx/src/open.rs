@@ -21,7 +21,7 @@ pub const STRATEGIES: &[Strategy] = &[
 /// What one segment of UCX's shared memory or InfiniBand transports holds, after the tag.
 const PACKET_BYTES: usize = 8248;
 /// UCX picks the size at which it turns to rendezvous. On those transports it is below this.
-const LARGEST_EAGER_BYTES: usize = 64 << 10;
+const BUFFERED_BYTES: usize = 64 << 10;
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -76,7 +76,7 @@ pub fn open(
     let own = Capabilities {
         packet_bytes: PACKET_BYTES,
         pull: Pull::Rendezvous {
-            buffered_bytes: if is_unbounded { usize::MAX } else { LARGEST_EAGER_BYTES },
+            buffered_bytes: if is_unbounded { usize::MAX } else { BUFFERED_BYTES },
         },
         ..Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy)
     };

@@ -23,8 +23,10 @@ pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
 
 /// The usual size of packets. It is below the size at which any library turns to rendezvous.
 pub const PACKET_BYTES: usize = 4000;
-/// The most that a fabric may raise that to: 32 KiB of payload, and its headers.
-pub const LARGEST_PACKET_BYTES: usize = (32 << 10) + 64;
+/// The usual, and the highest, limit on payloads that travel in packets.
+pub const EAGER_BYTES: usize = 32 << 10;
+/// The largest that packets may be: such a payload, and its headers.
+pub const LARGEST_PACKET_BYTES: usize = EAGER_BYTES + 64;
 /// The tags of [`Lane::Ahead`] are below this.
 pub const AHEAD_TAGS: u32 = 32;
 /// The largest tag: the least that MPI guarantees.
@@ -182,6 +184,8 @@ pub struct Capabilities {
     pub most_unexpected: Option<usize>,
     /// The largest packet, which must be the same on every port.
     pub packet_bytes: usize,
+    /// The largest payload that travels in packets, which must also be.
+    pub eager_bytes: usize,
     /// Whether even a packet must be sent from registered memory.
     pub registers_packets: bool,
     /// This too must be the same on every port.
@@ -208,6 +212,7 @@ impl Capabilities {
             wakes: true,
             most_unexpected: None,
             packet_bytes: PACKET_BYTES,
+            eager_bytes: EAGER_BYTES,
             registers_packets: false,
             pull: Pull::Never,
         }

@@ -87,6 +87,7 @@ impl Lease {
 }
 
 impl Clone for Lease {
+    #[inline]
     fn clone(&self) -> Self {
         self.region().leases[self.chunk as usize].fetch_add(1, Ordering::Relaxed);
         Self { region: self.region, chunk: self.chunk }

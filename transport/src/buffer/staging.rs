@@ -35,26 +35,27 @@ impl Staging {
     }
 
     /// A copy of `bytes` in a pool.
+    #[inline(always)]
     pub(crate) fn copy(&mut self, bytes: &[u8]) -> Result<Buffer, Error> {
-        let mut copy = if bytes.len() <= SHARING_BYTES {
-            self.cut(bytes.len())?
-        } else {
-            self.take(bytes.len())?
+        let room = bytes.len().max(1).next_multiple_of(64);
+        let mut copy = match &mut self.rest {
+            Some(rest) if room <= rest.len() => rest.split_to(room),
+            _ => self.take_for_copy(room)?,
         };
         copy.set_len(bytes.len());
         copy.copy_from_slice(bytes);
         Ok(copy)
     }
 
-    fn cut(&mut self, len: usize) -> Result<Buffer, Error> {
-        let room = len.max(1).next_multiple_of(16);
-        let mut rest = match self.rest.take() {
-            Some(rest) if rest.len() >= room => rest,
-            _ => self.take(CHUNK_BYTES)?,
-        };
-        let front = rest.split_to(room);
-        self.rest = Some(rest);
-        Ok(front)
+    #[inline(never)]
+    fn take_for_copy(&mut self, room: usize) -> Result<Buffer, Error> {
+        if room > SHARING_BYTES {
+            return self.take(room);
+        }
+        // The old chunk goes first, since it may be the one to come back.
+        self.rest = None;
+        let chunk = self.take(CHUNK_BYTES)?;
+        Ok(self.rest.insert(chunk).split_to(room))
     }
 
     /// A buffer of `len` bytes or more.

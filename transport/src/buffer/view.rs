@@ -26,6 +26,7 @@ impl Shared {
     ///
     /// # Panics
     /// If `range` is out of bounds.
+    #[inline]
     pub fn slice(&self, range: Range<usize>) -> Self {
         let part = &self[range];
         Self { lease: self.lease.clone(), start: self.start_of(part), len: part.len() }
@@ -111,6 +112,7 @@ impl Buffer {
     ///
     /// # Panics
     /// If `len` is above the length.
+    #[inline]
     pub fn split_to(&mut self, len: usize) -> Self {
         let front = Self { view: self.view.slice(0..len), capacity: len };
         self.view.start = self.view.start.wrapping_add(len);

@@ -8,6 +8,7 @@
 //! | Module | Mechanism |
 //! |---|---|
 //! | [`page`], [`packets`] | Records share packets, and packets leave |
+//! | [`fragments`] | Medium messages span packets |
 //! | [`credit`], [`outbound`] | Flow control |
 //! | [`rendezvous`], [`transfers`] | Large messages |
 //! | [`rpc`] | Requests, deadlines and cancelling |
@@ -21,6 +22,7 @@
 mod channel;
 mod closing;
 mod credit;
+mod fragments;
 mod liveness;
 mod outbound;
 mod packets;
@@ -136,7 +138,7 @@ impl Protocol {
             me,
             size,
             config: config.clone(),
-            eager_bytes: out.packets.pages.eager_bytes(),
+            eager_bytes: fabric.eager_bytes,
             now,
             out,
             operations: VecDeque::new(),

@@ -4,11 +4,13 @@
 //! that does not depend on the size of the job, and is held until credit or a loan comes. Control records need no credit.
 
 use super::credit::{Terms, cost};
+use super::fragments;
 use super::packets::Packets;
+use super::page::Page;
 use super::peer::{ChannelIndex, Peers};
 use crate::backend::Capabilities;
 use crate::config::{OFFERS, OFFERS_TO_PEER};
-use crate::wire::{CONTROL_BYTES, Control, Head, OFFER_BYTES, Offer};
+use crate::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer};
 use crate::{Config, Error};
 
 /// What may be held for one peer on one channel.
@@ -37,6 +39,8 @@ pub(super) struct Outbound {
     /// What each peer may have outstanding even when they hold that: its even share.
     assured_cost: u32,
     overdrafts: usize,
+    /// The key of the last message that was sent in fragments.
+    fragmented: u32,
     /// The records that closing counts.
     pub(super) records: u64,
     /// The port is counting its last records, and sends no more of them.
@@ -55,12 +59,13 @@ impl Outbound {
             Packets::new(me, size, fabric.packet_bytes, config.checksums, fabric.most_unexpected);
         Ok(Self {
             peers: Peers::new(size)?,
-            terms: Terms::new(config.unasked_bytes, size, packets.pages.eager_bytes()),
+            terms: Terms::new(config.unasked_bytes, size, fabric.eager_bytes),
             packets,
             queue_bytes: config.unasked_bytes.max(2 * HELD_BYTES as usize),
             assured_cost: (config.unasked_bytes / size as usize).clamp(512, HELD_BYTES as usize)
                 as u32,
             overdrafts: 0,
+            fragmented: 0,
             records: 0,
             is_quiet: false,
             scratch: vec![0; CONTROL_BYTES],
@@ -105,9 +110,56 @@ impl Outbound {
         Err(if fits_peer { Full::Port } else { Full::Peer })
     }
 
+    /// Sends a request or a delivery, or holds it until the channel's window covers it.
+    #[inline(always)]
+    pub(super) fn send_message(
+        &mut self,
+        peer: u32,
+        channel: ChannelName,
+        envelope: Envelope,
+        payload: &[u8],
+        is_urgent: bool,
+    ) {
+        if payload.len() > self.packets.pages.body_bytes() {
+            return self.send_fragments(peer, Some(channel), envelope, payload);
+        }
+        self.send(peer, channel, &Head::Message(envelope), payload, cost(payload.len()), is_urgent);
+    }
+
+    /// Sends a response, which needs no credit.
+    #[inline(always)]
+    pub(super) fn send_response(&mut self, peer: u32, envelope: Envelope, payload: &[u8]) {
+        if payload.len() > self.packets.pages.body_bytes() {
+            return self.send_fragments(peer, None, envelope, payload);
+        }
+        self.send_free(peer, &Head::Message(envelope), payload);
+    }
+
+    #[inline(never)]
+    fn send_fragments(
+        &mut self,
+        peer: u32,
+        window: Option<ChannelName>,
+        envelope: Envelope,
+        payload: &[u8],
+    ) {
+        self.fragmented = self.fragmented.wrapping_add(1);
+        let mut unpaid = cost(payload.len());
+        for (head, body) in
+            fragments::split(envelope, self.fragmented, payload, self.packets.pages.body_bytes())
+        {
+            match window {
+                Some(channel) => {
+                    self.send(peer, channel, &head, body, std::mem::take(&mut unpaid), true)
+                }
+                None => self.send_free(peer, &head, body),
+            }
+        }
+    }
+
     /// Sends a record that takes `cost` of the channel's window, or holds it until it can.
     #[inline(always)]
-    pub(super) fn send(
+    fn send(
         &mut self,
         peer: u32,
         channel: ChannelName,
@@ -131,10 +183,9 @@ impl Outbound {
     fn hold(&mut self, peer: u32, channel: ChannelName, head: &Head, body: &[u8], cost: u32) {
         let window = &mut self.peers.get(peer).flow(channel.index).send;
         let largest_cost = self.terms.largest_cost;
-        let page = self
-            .packets
-            .pages
-            .append(&mut window.held, head, body, |page| page.cost + cost <= largest_cost);
+        // A page of later fragments costs nothing, and so leaves with the first.
+        let may_share = |page: &Page| cost > 0 && page.cost > 0 && page.cost + cost <= largest_cost;
+        let page = self.packets.pages.append(&mut window.held, head, body, may_share);
         page.cost += cost;
         window.held_cost += cost;
         self.borrow(peer, channel);
@@ -162,7 +213,7 @@ impl Outbound {
 
     /// Sends a record that needs no credit.
     #[inline(always)]
-    pub(super) fn send_free(&mut self, peer: u32, head: &Head, body: &[u8]) {
+    fn send_free(&mut self, peer: u32, head: &Head, body: &[u8]) {
         self.records += 1;
         self.packets.push(peer, &mut self.peers.get(peer).packets, head, body, true);
     }

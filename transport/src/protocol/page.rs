@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use crate::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, RECORD_BYTES};
 
 /// What the pages that wait for reuse may come to.
-const SPARE_BYTES: usize = 1 << 20;
+const SPARE_BYTES: usize = 2 << 20;
 
 /// Room for a header, and then records.
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl Pages {
     }
 
     /// The largest body that a record can have.
-    pub(super) fn eager_bytes(&self) -> usize {
+    pub(super) fn body_bytes(&self) -> usize {
         self.room_bytes - HEADER_BYTES - RECORD_BYTES
     }
 

@@ -1,6 +1,7 @@
 //! All that a port knows of one peer. The record is made on first contact, in either direction.
 
 use super::credit::{ReceiveWindow, SendWindow};
+use super::fragments::Reassembly;
 use super::liveness::Silence;
 use super::packets::PacketQueue;
 use super::rendezvous::AheadTags;
@@ -34,6 +35,7 @@ pub(super) struct Peer {
     pub(super) packets: PacketQueue,
     pub(super) transfers: TransferQueue,
     pub(super) ahead: AheadTags,
+    pub(super) reassembly: Reassembly,
     pub(super) silence: Silence,
     /// Responses, acknowledgements, greetings and the ends of offers that are due from the peer.
     pub(super) due: u32,
@@ -73,6 +75,7 @@ impl Peer {
     pub(super) fn has_messages_under_way(&self) -> bool {
         self.due > 0
             || self.transfers.is_busy()
+            || !self.reassembly.is_empty()
             || self.flows().any(|flow| flow.send.held_cost > 0 || flow.landings > 0)
     }
 }

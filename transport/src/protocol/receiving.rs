@@ -11,7 +11,7 @@ use super::rpc::{Answer, Asked, slot};
 use super::{ChannelIndex, Protocol, Target, out_of_turn};
 use crate::backend::{Fault, Lane};
 use crate::waker::NUDGED;
-use crate::wire::{Control, Envelope, Head, Header, Offer, Purpose, Refusal, Route};
+use crate::wire::{Control, Envelope, Fragment, Head, Header, Offer, Purpose, Refusal, Route};
 use crate::{Address, Buffer, Error, Event, Failure, Payload, RequestId, Responder};
 
 /// The event of a message, but for its payload. It is small enough to stay in registers, where an event is not.
@@ -63,10 +63,63 @@ impl Protocol {
         body: &[u8],
         polling: Option<ChannelIndex>,
     ) -> Result<Option<Admitted>, Fault> {
-        let Head::Message(envelope) = head else {
-            return self.handle_control(peer, body).map(|()| None);
-        };
+        match head {
+            Head::Message(envelope) => {
+                self.closing.records_received += 1;
+                self.handle_message(peer, envelope, body, polling)
+            }
+            Head::Fragment(envelope, fragment) => {
+                self.handle_fragment(peer, envelope, fragment, body, polling).map(|()| None)
+            }
+            Head::Control => self.handle_control(peer, body).map(|()| None),
+        }
+    }
+
+    #[inline(never)]
+    fn handle_fragment(
+        &mut self,
+        peer: u32,
+        envelope: Envelope,
+        fragment: Fragment,
+        body: &[u8],
+        polling: Option<ChannelIndex>,
+    ) -> Result<(), Fault> {
         self.closing.records_received += 1;
+        let memory = || {
+            if let Purpose::Response { id } = envelope.purpose
+                && let Answer::CopyInto(buffer) =
+                    std::mem::replace(&mut self.client.find(peer, id)?.answer, Answer::Anywhere)
+            {
+                return Ok(buffer);
+            }
+            self.staging.take(fragment.len.into()).map_err(fault)
+        };
+        let Some(payload) =
+            self.out.peers.get(peer).reassembly.handle_fragment(peer, fragment, body, memory)?
+        else {
+            return Ok(());
+        };
+        if let Purpose::Response { id } = envelope.purpose {
+            self.trace("received", peer, &envelope);
+            self.client.find(peer, id)?;
+            return self.end_request(slot(id), Ok(payload.into()));
+        }
+        if let Some((admitted, channel)) =
+            self.handle_message(peer, envelope, &payload, polling)?.zip(polling)
+        {
+            self.channels[channel].queue(admitted.with(payload.into()));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn handle_message(
+        &mut self,
+        peer: u32,
+        envelope: Envelope,
+        body: &[u8],
+        polling: Option<ChannelIndex>,
+    ) -> Result<Option<Admitted>, Fault> {
         self.trace("received", peer, &envelope);
         if let Purpose::Response { id } = envelope.purpose {
             return self.handle_response(peer, id, body, polling);
@@ -74,9 +127,9 @@ impl Protocol {
         let channel = self.channel_index(envelope.channel).map_err(fault)?;
         let state = &mut self.channels[channel];
         if envelope.is_odd != state.phase.is_odd {
-            state.early.push(peer, &head, body);
+            state.early.push(peer, &Head::Message(envelope), body);
         } else if polling != Some(channel) {
-            state.parked.push(peer, &head, body);
+            state.parked.push(peer, &Head::Message(envelope), body);
         } else {
             return Ok(Some(self.admit_small(channel, peer, &envelope, body.len())));
         }

@@ -339,9 +339,8 @@ impl Landings {
         pool: &mut ReceivePool,
         operations: &mut VecDeque<Operation>,
     ) -> Result<(), Fault> {
-        let notifier = self.notifier.clone();
         while let Some(unpromised) = &mut pool.unpromised
-            && let Some(buffer) = pool.pool.take_or_wait(Some((&notifier, NUDGED)))
+            && let Some(buffer) = pool.pool.take_or_wait(Some((&self.notifier, NUDGED)))
         {
             *unpromised += 1;
             operations.push_back(Operation::Receive {
@@ -360,12 +359,16 @@ impl Landings {
             let may_have_more =
                 self.open.len() < pool.buffers / 2 && flow.landing_bytes < BULK_BYTES_TO_PEER;
             if flow.landings > 0 && !may_have_more {
-                next += 1;
+                next += pool
+                    .waiting
+                    .range(next..)
+                    .take_while(|later| later.peer == incoming.peer)
+                    .count();
                 continue;
             }
             let len = incoming.offer.len as usize;
             let buffer = if len > pool.pool.buffer_bytes() {
-                if pool.oversize.watch(&notifier, NUDGED) >= pool.buffers {
+                if pool.oversize.watch(&self.notifier, NUDGED) >= pool.buffers {
                     break;
                 }
                 Some(pool.oversize.take(len).map_err(|error| error.to_string())?)
@@ -374,7 +377,9 @@ impl Landings {
                 *unpromised = left;
                 None
             } else {
-                let Some(buffer) = pool.pool.take_or_wait(Some((&notifier, NUDGED))) else { break };
+                let Some(buffer) = pool.pool.take_or_wait(Some((&self.notifier, NUDGED))) else {
+                    break;
+                };
                 Some(buffer)
             };
             pool.waiting.remove(next);

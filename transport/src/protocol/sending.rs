@@ -1,11 +1,10 @@
 //! The program's messages, on their way out.
 //!
-//! A payload of up to `eager_bytes` is copied into a record. A larger one is offered. A send that a limit refuses is
+//! A payload of up to `eager_bytes` is copied into packets. A larger one is offered. A send that a limit refuses is
 //! noted, and `Event::Room` follows: at once when a limit on its peer lifts, and in turn when a limit on the port does.
 
 use std::time::Instant;
 
-use super::credit::cost;
 use super::outbound::Full;
 use super::rendezvous::Outgoing;
 use super::rpc::{Answer, Served, slot};
@@ -15,7 +14,7 @@ use crate::backend::{Fault, Lane};
 use crate::config::{
     Limit, OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
 };
-use crate::wire::{Control, Envelope, Head, Purpose, Refusal};
+use crate::wire::{Control, Envelope, Purpose, Refusal};
 use crate::{Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
 
 #[inline(always)]
@@ -172,14 +171,7 @@ impl Protocol {
             return self.offer(channel, peer, envelope, delivery.payload);
         }
         let name = self.channels[channel].name;
-        self.out.send(
-            peer,
-            name,
-            &Head::Message(envelope),
-            &delivery.payload,
-            cost(len),
-            !delivery.batched,
-        );
+        self.out.send_message(peer, name, envelope, &delivery.payload, !delivery.batched);
         Ok(())
     }
 
@@ -226,14 +218,7 @@ impl Protocol {
         if len > self.eager_bytes {
             return self.offer(channel, peer, envelope, request.payload).map(|()| id);
         }
-        self.out.send(
-            peer,
-            self.channels[channel].name,
-            &Head::Message(envelope),
-            &request.payload,
-            cost(len),
-            true,
-        );
+        self.out.send_message(peer, self.channels[channel].name, envelope, &request.payload, true);
         Ok(id)
     }
 
@@ -302,7 +287,7 @@ impl Protocol {
             return self.respond_apart(served, payload);
         }
         let envelope = self.count_response(&served, payload.len());
-        self.out.send_free(served.peer, &Head::Message(envelope), &payload);
+        self.out.send_response(served.peer, envelope, &payload);
         Ok(Ok(()))
     }
 
