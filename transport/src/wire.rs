@@ -301,10 +301,30 @@ impl Head {
     }
 
     /// Takes a record off the front of `bytes`, and returns it with its body, unless it is malformed.
-    #[inline(always)]
     pub(crate) fn read<'a>(bytes: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
         let [kind, flags, low, high] = take(bytes)?;
-        let len = usize::from(u16::from_le_bytes([low, high]));
+        let head = match kind {
+            CONTROL => Self::Control,
+            _ if flags & IS_FRAGMENT == 0 => Self::Message(Envelope::read(kind, flags, bytes)?),
+            _ => Self::Fragment(Envelope::read(kind, flags, bytes)?, Fragment::read(bytes)?),
+        };
+        Some((head, bytes.split_off(..usize::from(u16::from_le_bytes([low, high])))?))
+    }
+
+    /// As `read`, for a record that is a whole message. An envelope stays in registers, where a `Head` does not.
+    #[inline(always)]
+    pub(crate) fn read_message<'a>(bytes: &mut &'a [u8]) -> Option<(Envelope, &'a [u8])> {
+        let [kind, flags, low, high] = take(bytes).filter(|start| start[1] & IS_FRAGMENT == 0)?;
+        Some((
+            Envelope::read(kind, flags, bytes)?,
+            bytes.split_off(..usize::from(u16::from_le_bytes([low, high])))?,
+        ))
+    }
+}
+
+impl Envelope {
+    #[inline(always)]
+    fn read(kind: u8, flags: u8, bytes: &mut &[u8]) -> Option<Self> {
         let purpose = match kind {
             DELIVERY => Purpose::Delivery { is_acknowledged: flags & ACKNOWLEDGED != 0 },
             REQUEST => Purpose::Request {
@@ -312,21 +332,21 @@ impl Head {
                 capacity: if flags & HAS_CAPACITY != 0 { Some(take_u32(bytes)?) } else { None },
             },
             RESPONSE => Purpose::Response { id: take_u32(bytes)? },
-            CONTROL => return Some((Self::Control, bytes.split_off(..len)?)),
             _ => return None,
         };
         let tag = if flags & HAS_TAG != 0 { u64::from_le_bytes(take(bytes)?) } else { 0 };
         let channel = if flags & HAS_CHANNEL != 0 { take_u32(bytes)? } else { 0 };
-        let envelope = Envelope { purpose, channel, is_odd: flags & ODD != 0, tag };
-        if flags & IS_FRAGMENT == 0 {
-            return Some((Self::Message(envelope), bytes.split_off(..len)?));
-        }
-        let fragment = Fragment {
+        Some(Self { purpose, channel, is_odd: flags & ODD != 0, tag })
+    }
+}
+
+impl Fragment {
+    fn read(bytes: &mut &[u8]) -> Option<Self> {
+        Some(Self {
             key: take_u32(bytes)?,
             offset: u16::from_le_bytes(take(bytes)?),
             len: u16::from_le_bytes(take(bytes)?),
-        };
-        Some((Self::Fragment(envelope, fragment), bytes.split_off(..len)?))
+        })
     }
 }
 

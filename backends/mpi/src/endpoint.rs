@@ -159,7 +159,7 @@ unsafe impl Backend for Endpoint {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         self.communicators.check()?;
         let peer = post.peer.unwrap_or_default();
@@ -218,7 +218,7 @@ unsafe impl Backend for Endpoint {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         self.communicators.check()?;
         if self.capabilities.strategy == Strategy::Probe {

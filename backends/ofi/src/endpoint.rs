@@ -319,7 +319,7 @@ unsafe impl Backend for Endpoint {
         self.resources.deregister(region)
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn send(&mut self, post: Post, span: Span<Region>) -> Result<Posted, Fault> {
         let lost = |cause| Fault { peer: post.peer, cause };
         let Some(to) = self.address(post.peer.unwrap_or_default()).map_err(lost)? else {
@@ -401,7 +401,7 @@ unsafe impl Backend for Endpoint {
         posted("a read", code, Posted::Pending).map_err(lost)
     }
 
-    #[inline]
+    #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         if self.capabilities.strategy != Strategy::Probe {
             return self.read_queue(completions).map(drop);

@@ -223,7 +223,7 @@ unsafe impl Backend for Endpoint {
         self.resources.deregister(region)
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn send(&mut self, post: Post, span: Span<ucp_mem_h>) -> Result<Posted, Fault> {
         let lost = |cause| Fault { peer: post.peer, cause };
         let peer = post.peer.unwrap_or_default();
@@ -286,7 +286,7 @@ unsafe impl Backend for Endpoint {
         Ok(Posted::Pending)
     }
 
-    #[inline]
+    #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         self.free_spent();
         // SAFETY: the worker is open, and the inbox is not borrowed.

@@ -6,7 +6,7 @@
 use super::registry::{Registry, Slots};
 use crate::backend::{Backend, Capabilities, Completion, Fault, Lane, Post, Posted};
 use crate::config::{INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER};
-use crate::wire::{Head, Header};
+use crate::wire::{Envelope, Head, Header};
 use crate::{Error, Strategy};
 
 /// The buffers that take the inbox's memory under [`Strategy::MultiRecv`].
@@ -120,8 +120,17 @@ impl<R: Copy> Inbox<R> {
         Ok(Some(header))
     }
 
-    /// The next record of the packet in hand, which must have one left, with its sender and its body.
+    /// As `next_record`, if that is a whole message.
     #[inline(always)]
+    pub(super) fn next_message(&mut self) -> Option<(u32, Envelope, &[u8])> {
+        // SAFETY: as in `next_record`.
+        let mut rest = unsafe { &*self.rest };
+        let (envelope, body) = Head::read_message(&mut rest)?;
+        self.rest = rest;
+        Some((self.sender, envelope, body))
+    }
+
+    /// The next record of the packet in hand, which must have one left, with its sender and its body.
     pub(super) fn next_record(&mut self) -> Result<(u32, Head, &[u8]), Fault> {
         #[cold]
         fn malformed(sender: u32) -> Fault {

@@ -1,6 +1,6 @@
 //! The safe layer over a back end: it makes every call to the fabric, and owns every buffer that the fabric is using.
 //!
-//! An operation's buffer moves in here when it is posted, and comes out with its [`Arrival`]. One that the fabric
+//! An operation's buffer moves in here when it is posted, and comes out when it has [`Ended`]. One that the fabric
 //! refuses waits here for another try, but for a packet, which goes back to share more records.
 #![allow(unsafe_code)]
 
@@ -18,7 +18,7 @@ use crate::backend::{
 };
 use crate::config::PACKETS_IN_FLIGHT;
 use crate::protocol::{Packet, Target, Transfer};
-use crate::wire::{Head, Header};
+use crate::wire::{Envelope, Head, Header};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use inbox::Inbox;
 use registry::{Registry, Slots};
@@ -27,6 +27,12 @@ use registry::{Registry, Slots};
 pub(crate) enum Arrival {
     /// A packet is in hand, for `next_record`.
     Packet(Header),
+    /// An operation has ended, for `complete`.
+    End(Completion),
+}
+
+/// What the end of an operation gives back.
+pub(crate) enum Ended {
     PacketSent(Packet),
     TransferSent(Transfer),
     /// A payload with this tag has landed.
@@ -240,8 +246,13 @@ impl<B: Backend> Link<B> {
         self.lent.inbox.is_reading()
     }
 
-    /// The next record of the packet in hand, which must have one left, with its sender and its body.
+    /// As `next_record`, if that is a whole message.
     #[inline(always)]
+    pub(crate) fn next_message(&mut self) -> Option<(u32, Envelope, &[u8])> {
+        self.lent.inbox.next_message()
+    }
+
+    /// The next record of the packet in hand, which must have one left, with its sender and its body.
     pub(crate) fn next_record(&mut self) -> Result<(u32, Head, &[u8]), Fault> {
         self.lent.inbox.next_record()
     }
@@ -256,7 +267,7 @@ impl<B: Backend> Link<B> {
             };
             self.next_completion += 1;
             if completion.op >= self.first_packet {
-                return Ok(Some(self.complete(completion)));
+                return Ok(Some(Arrival::End(completion)));
             }
             if let Some(header) = self.lent.inbox.complete(completion)? {
                 return Ok(Some(Arrival::Packet(header)));
@@ -264,20 +275,20 @@ impl<B: Backend> Link<B> {
         }
     }
 
-    #[inline(never)]
-    fn complete(&mut self, completion: Completion) -> Arrival {
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, completion: Completion) -> Ended {
         let Some(key) = completion.op.checked_sub(self.first_bulk) else {
-            return Arrival::PacketSent(
+            return Ended::PacketSent(
                 self.lent.packets.remove((completion.op - self.first_packet) as usize),
             );
         };
         let (target, mut buffer, len) = match self.lent.bulks.remove(key as usize) {
-            Bulk::Send(transfer) => return Arrival::TransferSent(transfer),
+            Bulk::Send(transfer) => return Ended::TransferSent(transfer),
             Bulk::Receive { buffer, target, .. } => (target, buffer, completion.len),
             Bulk::Read { buffer, target, len, .. } => (target, buffer, len),
         };
         buffer.set_len(len.min(buffer.capacity()));
-        Arrival::Landed(target, completion.tag, buffer)
+        Ended::Landed(target, completion.tag, buffer)
     }
 
     #[inline(always)]

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::pace::{Pace, Rest};
-use crate::backend::{Backend, Capabilities, Fault};
-use crate::link::{Arrival, Bulk, Link, Sending};
+use crate::backend::{Backend, Capabilities, Completion, Fault};
+use crate::link::{Arrival, Bulk, Ended, Link, Sending};
 use crate::protocol::{Caller, ChannelIndex, Operation, Protocol};
 use crate::waker::{NUDGED, Notifier, WOKEN};
 use crate::{Config, Error, Event, Payload};
@@ -163,9 +163,12 @@ impl<B: Backend> Driver<B> {
                 }
                 return Ok(None);
             }
-            let (peer, head, body) = or_fail!(self.link.next_record());
+            let Some((peer, envelope, body)) = self.link.next_message() else {
+                or_fail!(self.take_other_record(channel));
+                continue;
+            };
             let Some(admitted) =
-                or_fail!(self.protocol.handle_record(peer, head, body, Some(channel)))
+                or_fail!(self.protocol.handle_message(peer, envelope, body, Some(channel)))
             else {
                 or_fail!(self.transmit());
                 continue;
@@ -179,22 +182,35 @@ impl<B: Backend> Driver<B> {
         }
     }
 
+    /// Handles a record that is no whole message.
+    #[inline(never)]
+    fn take_other_record(&mut self, polling: ChannelIndex) -> Result<(), Fault> {
+        let (peer, head, body) = self.link.next_record()?;
+        self.protocol.handle_record(peer, head, body, Some(polling))?;
+        self.transmit()
+    }
+
     /// Handles one arrival. The packet in hand must have been read to its end.
     #[inline(always)]
     fn take_arrival(&mut self) -> Result<(), Fault> {
         match self.link.next_arrival()? {
             Some(Arrival::Packet(header)) => {
-                self.protocol.handle_header(header, !self.link.has_record());
-                return Ok(());
+                self.protocol.handle_header(header, !self.link.has_record())
             }
-            Some(Arrival::PacketSent(packet)) => self.protocol.handle_packet_sent(packet),
-            Some(Arrival::TransferSent(transfer)) => {
-                self.protocol.handle_transfer_sent(transfer)?
-            }
-            Some(Arrival::Landed(target, tag, buffer)) => {
+            Some(Arrival::End(completion)) => self.take_end(completion)?,
+            None => {}
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_end(&mut self, completion: Completion) -> Result<(), Fault> {
+        match self.link.complete(completion) {
+            Ended::PacketSent(packet) => self.protocol.handle_packet_sent(packet),
+            Ended::TransferSent(transfer) => self.protocol.handle_transfer_sent(transfer)?,
+            Ended::Landed(target, tag, buffer) => {
                 self.protocol.handle_landed(target, tag, buffer)?
             }
-            None => {}
         }
         self.transmit()
     }
@@ -345,7 +361,11 @@ impl<B: Backend> Driver<B> {
                 Ok(Some(Arrival::Packet(header))) => {
                     self.protocol.handle_header(header, !self.link.has_record())
                 }
-                Ok(Some(Arrival::PacketSent(packet))) => self.protocol.handle_packet_sent(packet),
+                Ok(Some(Arrival::End(completion))) => {
+                    if let Ended::PacketSent(packet) = self.link.complete(completion) {
+                        self.protocol.handle_packet_sent(packet);
+                    }
+                }
                 _ => {}
             }
         }

@@ -11,7 +11,7 @@ use super::outbound::ChannelName;
 use super::rendezvous::ReceivePool;
 use super::termination::Phase;
 use super::tree::Tree;
-use crate::wire::Head;
+use crate::wire::{Envelope, Head};
 use crate::{Config, Error, Event};
 
 /// An empty queue of parked records keeps this much memory at most.
@@ -31,6 +31,11 @@ impl Parked {
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.count
+    }
+
+    #[inline(never)]
+    pub(super) fn push_message(&mut self, peer: u32, envelope: Envelope, body: &[u8]) {
+        self.push(peer, &Head::Message(envelope), body);
     }
 
     pub(super) fn push(&mut self, peer: u32, head: &Head, body: &[u8]) {

@@ -268,6 +268,7 @@ impl Lender {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::page::Contents;
 
     #[test]
     fn a_small_job_needs_no_loans_and_a_large_one_keeps_to_its_budget() {
@@ -281,7 +282,7 @@ mod tests {
         let terms = Terms::new(0, 2, 3956);
         let mut window = SendWindow::default();
         assert!(!window.covers(3000, &terms));
-        window.held.push_back(Page { cost: 3000, ..Page::default() });
+        window.held.push_back(Box::new(Contents { cost: 3000, ..Contents::default() }));
         window.held_cost = 3000;
         assert!(window.borrow(&terms) && !window.borrow(&terms));
 

@@ -41,7 +41,7 @@ pub(super) struct Outbound {
     overdrafts: usize,
     /// The key of the last message that was sent in fragments.
     fragmented: u32,
-    /// The records that closing counts.
+    /// The messages and control records that closing counts.
     pub(super) records: u64,
     /// The port is counting its last records, and sends no more of them.
     pub(super) is_quiet: bool,
@@ -120,6 +120,7 @@ impl Outbound {
         payload: &[u8],
         is_urgent: bool,
     ) {
+        self.records += 1;
         if payload.len() > self.packets.pages.body_bytes() {
             return self.send_fragments(peer, Some(channel), envelope, payload);
         }
@@ -129,6 +130,7 @@ impl Outbound {
     /// Sends a response, which needs no credit.
     #[inline(always)]
     pub(super) fn send_response(&mut self, peer: u32, envelope: Envelope, payload: &[u8]) {
+        self.records += 1;
         if payload.len() > self.packets.pages.body_bytes() {
             return self.send_fragments(peer, None, envelope, payload);
         }
@@ -168,11 +170,10 @@ impl Outbound {
         cost: u32,
         is_urgent: bool,
     ) {
-        self.records += 1;
         let record = self.peers.get(peer);
         let window = &mut record.flow(channel.index).send;
         if !window.covers(cost, &self.terms) {
-            return self.hold(peer, channel, head, body, cost);
+            return self.hold(peer, channel, *head, body, cost);
         }
         window.spend(cost);
         self.packets.push(peer, &mut record.packets, head, body, is_urgent);
@@ -180,12 +181,12 @@ impl Outbound {
     }
 
     #[inline(never)]
-    fn hold(&mut self, peer: u32, channel: ChannelName, head: &Head, body: &[u8], cost: u32) {
+    fn hold(&mut self, peer: u32, channel: ChannelName, head: Head, body: &[u8], cost: u32) {
         let window = &mut self.peers.get(peer).flow(channel.index).send;
         let largest_cost = self.terms.largest_cost;
         // A page of later fragments costs nothing, and so leaves with the first.
         let may_share = |page: &Page| cost > 0 && page.cost > 0 && page.cost + cost <= largest_cost;
-        let page = self.packets.pages.append(&mut window.held, head, body, may_share);
+        let page = self.packets.pages.append(&mut window.held, &head, body, may_share);
         page.cost += cost;
         window.held_cost += cost;
         self.borrow(peer, channel);
@@ -200,6 +201,7 @@ impl Outbound {
 
     /// Sends `ReadyToSend` through the channel's window, as if it were an empty message.
     pub(super) fn send_offer(&mut self, peer: u32, channel: ChannelName, offer: Offer) {
+        self.records += 1;
         let mut room = [0; OFFER_BYTES];
         self.send(
             peer,
@@ -214,7 +216,6 @@ impl Outbound {
     /// Sends a record that needs no credit.
     #[inline(always)]
     fn send_free(&mut self, peer: u32, head: &Head, body: &[u8]) {
-        self.records += 1;
         self.packets.push(peer, &mut self.peers.get(peer).packets, head, body, true);
     }
 

@@ -10,9 +10,12 @@ use crate::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, RECORD_BYTES};
 /// What the pages that wait for reuse may come to.
 const SPARE_BYTES: usize = 2 << 20;
 
+/// A page passes through several queues on its way out, which as one word it does in a register.
+pub(crate) type Page = Box<Contents>;
+
 /// Room for a header, and then records.
 #[derive(Default)]
-pub(crate) struct Page {
+pub(crate) struct Contents {
     pub(crate) bytes: Vec<u8>,
     /// What its records take of a window, while it waits for credit.
     pub(crate) cost: u32,
@@ -47,10 +50,9 @@ impl Pages {
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Page {
-        let page = self
-            .spare
-            .pop()
-            .unwrap_or_else(|| Page { bytes: vec![0; HEADER_BYTES], ..Page::default() });
+        let page = self.spare.pop().unwrap_or_else(|| {
+            Box::new(Contents { bytes: vec![0; HEADER_BYTES], ..Contents::default() })
+        });
         self.spare_bytes = self.spare_bytes.saturating_sub(page.bytes.capacity());
         page
     }
@@ -62,7 +64,9 @@ impl Pages {
         if self.spare_bytes < SPARE_BYTES {
             self.spare_bytes += page.bytes.capacity();
             page.bytes.truncate(HEADER_BYTES);
-            self.spare.push(Page { bytes: page.bytes, ..Page::default() });
+            page.cost = 0;
+            page.holds_result = false;
+            self.spare.push(page);
         }
     }
 

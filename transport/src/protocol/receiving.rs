@@ -53,25 +53,20 @@ impl Protocol {
         self.out.packets.handle_arrival(&mut peer.packets, header, is_bare);
     }
 
-    /// Handles a record. If it is a message that the program can have now, on the channel that it is `polling`, the
-    /// caller makes its event. That channel must have no backlog.
-    #[inline(always)]
+    /// Handles any record. A whole message is parked.
     pub(crate) fn handle_record(
         &mut self,
         peer: u32,
         head: Head,
         body: &[u8],
         polling: Option<ChannelIndex>,
-    ) -> Result<Option<Admitted>, Fault> {
+    ) -> Result<(), Fault> {
         match head {
-            Head::Message(envelope) => {
-                self.closing.records_received += 1;
-                self.handle_message(peer, envelope, body, polling)
-            }
+            Head::Message(envelope) => self.handle_message(peer, envelope, body, None).map(drop),
             Head::Fragment(envelope, fragment) => {
-                self.handle_fragment(peer, envelope, fragment, body, polling).map(|()| None)
+                self.handle_fragment(peer, envelope, fragment, body, polling)
             }
-            Head::Control => self.handle_control(peer, body).map(|()| None),
+            Head::Control => self.handle_control(peer, body),
         }
     }
 
@@ -84,7 +79,6 @@ impl Protocol {
         body: &[u8],
         polling: Option<ChannelIndex>,
     ) -> Result<(), Fault> {
-        self.closing.records_received += 1;
         let memory = || {
             if let Purpose::Response { id } = envelope.purpose
                 && let Answer::CopyInto(buffer) =
@@ -100,6 +94,7 @@ impl Protocol {
             return Ok(());
         };
         if let Purpose::Response { id } = envelope.purpose {
+            self.closing.records_received += 1;
             self.trace("received", peer, &envelope);
             self.client.find(peer, id)?;
             return self.end_request(slot(id), Ok(payload.into()));
@@ -112,14 +107,17 @@ impl Protocol {
         Ok(())
     }
 
+    /// If the program can have the message now, on the channel that it is `polling`, the caller makes its event. That
+    /// channel must have no backlog.
     #[inline(always)]
-    fn handle_message(
+    pub(crate) fn handle_message(
         &mut self,
         peer: u32,
         envelope: Envelope,
         body: &[u8],
         polling: Option<ChannelIndex>,
     ) -> Result<Option<Admitted>, Fault> {
+        self.closing.records_received += 1;
         self.trace("received", peer, &envelope);
         if let Purpose::Response { id } = envelope.purpose {
             return self.handle_response(peer, id, body, polling);
@@ -127,9 +125,9 @@ impl Protocol {
         let channel = self.channel_index(envelope.channel).map_err(fault)?;
         let state = &mut self.channels[channel];
         if envelope.is_odd != state.phase.is_odd {
-            state.early.push(peer, &Head::Message(envelope), body);
+            state.early.push_message(peer, envelope, body);
         } else if polling != Some(channel) {
-            state.parked.push(peer, &Head::Message(envelope), body);
+            state.parked.push_message(peer, envelope, body);
         } else {
             return Ok(Some(self.admit_small(channel, peer, &envelope, body.len())));
         }
