@@ -15,7 +15,11 @@ const CREDIT: u32 = 2;
 const CREDIT_SLOT: Range<usize> = MEMORY_BYTES - 1..MEMORY_BYTES;
 
 /// The library's calls, with the pattern as every message.
-pub(crate) struct Direct<'a>(&'a mut dyn Raw);
+pub(crate) struct Direct<'a> {
+    library: &'a mut dyn Raw,
+    /// Whether ranks share cores. Otherwise a wait spins, as in the vendors' benchmarks, even beside a worker.
+    yields: bool,
+}
 
 impl Direct<'_> {
     /// Where the receive of this number lands. Receives take turns among as many slots as `window`.
@@ -28,25 +32,25 @@ impl Direct<'_> {
 
     #[inline]
     pub(crate) fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Outcome {
-        self.0.send(peer, tag, bytes).map_err(Error::Fabric)
+        self.library.send(peer, tag, bytes).map_err(Error::Fabric)
     }
 
     #[inline]
     pub(crate) fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Outcome {
-        self.0.receive(peer, tag, bytes).map_err(Error::Fabric)
+        self.library.receive(peer, tag, bytes).map_err(Error::Fabric)
     }
 
-    /// Drives the library, once at least, until `done`. It yields as a port does.
+    /// Drives the library, once at least, until `done`.
     #[inline]
     pub(crate) fn until(&mut self, done: impl Fn(Pending) -> bool) -> Outcome<Pending> {
         let mut polls = 0u32;
         loop {
-            let pending = self.0.progress().map_err(Error::Fabric)?;
+            let pending = self.library.progress().map_err(Error::Fabric)?;
             if done(pending) {
                 return Ok(pending);
             }
-            polls += 1;
-            if polls > 300 {
+            polls = polls.saturating_add(1);
+            if self.yields && polls > 300 {
                 std::thread::yield_now();
             }
         }
@@ -58,7 +62,7 @@ impl Direct<'_> {
 
     /// Checks that the first slot holds the pattern, and clears it. Nothing may be pending.
     pub(crate) fn check(&mut self, bytes: usize) -> Outcome {
-        let (sent, received) = self.0.memory().bytes().split_at_mut(LARGEST);
+        let (sent, received) = self.library.memory().bytes().split_at_mut(LARGEST);
         ensure(sent[..bytes] == received[..bytes])?;
         received[..bytes].fill(0);
         Ok(())
@@ -101,7 +105,9 @@ impl Bench<'_> {
 
     #[inline]
     pub(crate) fn direct(&mut self) -> Direct<'_> {
-        Direct(self.raw.as_deref_mut().expect("raw variants run only where there is a library"))
+        let library =
+            self.raw.as_deref_mut().expect("raw variants run only where there is a library");
+        Direct { library, yields: self.config.ports > self.cores_a_rank }
     }
 
     /// Ends a raw run. A peer may still need this rank's library to move, so both are driven.

@@ -121,7 +121,7 @@ fn a_large_request_that_times_out_ends_its_phase_at_once_though_its_responder_is
             let start = port.now();
             let mut kept = Vec::new();
             if port.info().index() == 0 {
-                let request = Request::new(vec![0u8; 20_000])
+                let request = Request::new(vec![0u8; 40_000])
                     .deadline(Duration::from_nanos(300 * deadline_us));
                 port.request_with(1, request, ignore)?;
             }
@@ -184,10 +184,10 @@ fn detached_payloads_can_all_be_kept() {
             Ok(())
         };
         for _ in 0..40 {
-            port.deliver_with(1 - rank, Delivery::new([3; 8000]), &mut keep)?;
+            port.deliver_with(1 - rank, Delivery::new([3; 40_000]), &mut keep)?;
         }
         port.finish_with(keep)?;
-        assert!(kept.len() == 40 && kept.iter().all(|payload| **payload == [3; 8000]));
+        assert!(kept.len() == 40 && kept.iter().all(|payload| **payload == [3; 40_000]));
         Ok(())
     });
 }
@@ -224,7 +224,7 @@ fn a_port_that_spins_for_ever_closes() {
 fn counters_tell_what_was_sent_and_what_arrived() {
     let job = simulate(&Simulation::new(1), 2, &Config::default(), |port| {
         if port.info().index() == 0 {
-            (0..100).try_for_each(|_| port.deliver_with(1, Delivery::new([1; 10_000]), echo))?;
+            (0..100).try_for_each(|_| port.deliver_with(1, Delivery::new([1; 40_000]), echo))?;
             (0..50)
                 .try_for_each(|_| port.deliver_with(1, Delivery::new([1; 8]).batched(), echo))?;
             port.call_with(1, Request::new("five."), echo)??;
@@ -236,7 +236,7 @@ fn counters_tell_what_was_sent_and_what_arrived() {
     assert_eq!((sender.sent, sender.received), (receiver.received, receiver.sent));
     assert_eq!(
         [sender.sent.deliveries, sender.sent.requests, sender.sent.bytes, sender.received.bytes],
-        [150, 1, 1_000_405, 5]
+        [150, 1, 4_000_405, 5]
     );
     assert!(
         sender.stalls > 0 && sender.first_contacts == 1 && receiver.peak_delivery_buffers > 0,

@@ -87,12 +87,12 @@ fn a_sender_that_stalls_does_not_hold_every_buffer() {
             1 => {
                 port.sleep(Duration::from_millis(200));
                 (0..16)
-                    .try_for_each(|_| port.deliver_with(0, Delivery::new([0; 32_000]), ignore))?;
+                    .try_for_each(|_| port.deliver_with(0, Delivery::new([0; 33_000]), ignore))?;
                 port.sleep(COMPUTING);
             }
             _ => {
                 port.sleep(Duration::from_secs(1));
-                port.deliver_with(0, Delivery::new([0; 32_000]).tag(2), ignore)?;
+                port.deliver_with(0, Delivery::new([0; 33_000]).tag(2), ignore)?;
             }
         }
         port.finish_with(discard)

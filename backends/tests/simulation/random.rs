@@ -11,7 +11,7 @@ use fastrand::Rng;
 
 use crate::seeds;
 
-const LARGEST: usize = 20_000;
+const LARGEST: usize = 60_000;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const CHANNELS: [Channel; 2] = [Channel::MAIN, Channel::named("other")];
 /// These bits of a tag say how many more times its delivery is passed on.
@@ -222,8 +222,8 @@ fn every_message_arrives_once_in_its_phase_within_bounded_memory() {
         );
         // The budget, which is one loan at least, the answers to this port's requests, and for each peer its least
         // window and the protocol's own records.
-        let bound = config.unasked_bytes.max(8192)
-            + config.max_requests * 4000
+        let bound = config.unasked_bytes.max(66_000)
+            + config.max_requests * 33_000
             + results.len() * (512 + 4096);
         assert!(statistics.most_unasked_bytes <= bound, "seed {seed}: {statistics:?}");
     }

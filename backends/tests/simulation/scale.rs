@@ -27,7 +27,7 @@ fn sixteen_thousand_ranks_have_the_eager_limit_and_the_batching_of_two() {
             })
             .unwrap()
         });
-        assert!(busy.results.iter().all(|eager_bytes| *eager_bytes == Ok(3964)));
+        assert!(busy.results.iter().all(|eager_bytes| *eager_bytes == Ok(32 << 10)));
         busy.statistics.messages - idle.statistics.messages
     };
     for packets in [observe(2), observe(16_384)] {

@@ -54,7 +54,7 @@ fn keeping_every_request_buffer() {
         ["holds all 4 of its `Config::request_buffers`", "an answer from rank 0, with 5 open"],
         |port, rank| {
             (0..5 * rank).try_for_each(|_| {
-                port.request_with(0, Request::new([0; 8000]), ignore).map(drop)
+                port.request_with(0, Request::new([0; 40_000]), ignore).map(drop)
             })?;
             hoard(port)
         },

@@ -82,6 +82,8 @@ pub(crate) struct Protocol {
     me: u32,
     size: u32,
     config: Config,
+    /// The longest payloads that travel in one packet, and in packets at all.
+    body_bytes: usize,
     eager_bytes: usize,
     /// The time that was last given.
     now: Instant,
@@ -138,6 +140,7 @@ impl Protocol {
             me,
             size,
             config: config.clone(),
+            body_bytes: out.packets.pages.body_bytes().min(fabric.eager_bytes),
             eager_bytes: fabric.eager_bytes,
             now,
             out,

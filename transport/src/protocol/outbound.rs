@@ -110,7 +110,7 @@ impl Outbound {
         Err(if fits_peer { Full::Port } else { Full::Peer })
     }
 
-    /// Sends a request or a delivery, or holds it until the channel's window covers it.
+    /// Sends a request or a delivery that fits a packet, or holds it until the channel's window covers it.
     #[inline(always)]
     pub(super) fn send_message(
         &mut self,
@@ -121,30 +121,25 @@ impl Outbound {
         is_urgent: bool,
     ) {
         self.records += 1;
-        if payload.len() > self.packets.pages.body_bytes() {
-            return self.send_fragments(peer, Some(channel), envelope, payload);
-        }
         self.send(peer, channel, &Head::Message(envelope), payload, cost(payload.len()), is_urgent);
     }
 
-    /// Sends a response, which needs no credit.
+    /// Sends a response that fits a packet. It needs no credit.
     #[inline(always)]
     pub(super) fn send_response(&mut self, peer: u32, envelope: Envelope, payload: &[u8]) {
         self.records += 1;
-        if payload.len() > self.packets.pages.body_bytes() {
-            return self.send_fragments(peer, None, envelope, payload);
-        }
         self.send_free(peer, &Head::Message(envelope), payload);
     }
 
-    #[inline(never)]
-    fn send_fragments(
+    /// Sends a message that needs several packets, through a channel's window unless it is a response.
+    pub(super) fn send_fragments(
         &mut self,
         peer: u32,
         window: Option<ChannelName>,
         envelope: Envelope,
         payload: &[u8],
     ) {
+        self.records += 1;
         self.fragmented = self.fragmented.wrapping_add(1);
         let mut unpaid = cost(payload.len());
         for (head, body) in
@@ -173,28 +168,30 @@ impl Outbound {
         let record = self.peers.get(peer);
         let window = &mut record.flow(channel.index).send;
         if !window.covers(cost, &self.terms) {
-            return self.hold(peer, channel, *head, body, cost);
+            return self.hold(peer, channel, head, body, cost);
         }
         window.spend(cost);
         self.packets.push(peer, &mut record.packets, head, body, is_urgent);
         self.packets.limit_batches(&mut self.peers);
     }
 
-    #[inline(never)]
-    fn hold(&mut self, peer: u32, channel: ChannelName, head: Head, body: &[u8], cost: u32) {
+    #[inline(always)]
+    fn hold(&mut self, peer: u32, channel: ChannelName, head: &Head, body: &[u8], cost: u32) {
         let window = &mut self.peers.get(peer).flow(channel.index).send;
         let largest_cost = self.terms.largest_cost;
         // A page of later fragments costs nothing, and so leaves with the first.
         let may_share = |page: &Page| cost > 0 && page.cost > 0 && page.cost + cost <= largest_cost;
-        let page = self.packets.pages.append(&mut window.held, &head, body, may_share);
+        let page = self.packets.pages.append(&mut window.held, head, body, may_share);
         page.cost += cost;
         window.held_cost += cost;
         self.borrow(peer, channel);
     }
 
     /// Asks the peer for a loan, if the job has loans and there is none yet.
+    #[inline(always)]
     pub(super) fn borrow(&mut self, peer: u32, channel: ChannelName) {
-        if self.peers.get(peer).flow(channel.index).send.borrow(&self.terms) {
+        if self.terms.loan > 0 && self.peers.get(peer).flow(channel.index).send.borrow(&self.terms)
+        {
             self.tell(peer, &Control::Borrow { channel: channel.id });
         }
     }

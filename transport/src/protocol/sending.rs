@@ -135,6 +135,7 @@ impl Protocol {
     fn envelope(
         &mut self,
         channel: ChannelIndex,
+        peer: u32,
         purpose: Purpose,
         tag: u64,
         len: usize,
@@ -142,7 +143,10 @@ impl Protocol {
         self.counters.sent.bytes += len as u64;
         let state = &mut self.channels[channel];
         state.phase.sent += 1;
-        Envelope { purpose, channel: state.name.id, is_odd: state.phase.is_odd, tag }
+        let envelope =
+            Envelope { purpose, channel: state.name.id, is_odd: state.phase.is_odd, tag };
+        self.trace("sent", peer, &envelope);
+        envelope
     }
 
     /// Sends a delivery that has been accepted.
@@ -159,19 +163,20 @@ impl Protocol {
             self.channels[channel].phase.awaited += 1;
             self.out.peers.get(peer).due += 1;
         }
-        let envelope = self.envelope(
-            channel,
-            Purpose::Delivery { is_acknowledged: delivery.acknowledged },
-            delivery.tag,
-            len,
-        );
-        self.trace("sent", peer, &envelope);
-        if len > self.eager_bytes {
-            self.channels[channel].phase.awaited += 1;
-            return self.offer(channel, peer, envelope, delivery.payload);
+        let purpose = Purpose::Delivery { is_acknowledged: delivery.acknowledged };
+        if len > self.body_bytes {
+            self.channels[channel].phase.awaited += u64::from(len > self.eager_bytes);
+            let envelope = self.envelope(channel, peer, purpose, delivery.tag, len);
+            return self.send_long(channel, peer, envelope, delivery.payload);
         }
-        let name = self.channels[channel].name;
-        self.out.send_message(peer, name, envelope, &delivery.payload, !delivery.batched);
+        let envelope = self.envelope(channel, peer, purpose, delivery.tag, len);
+        self.out.send_message(
+            peer,
+            self.channels[channel].name,
+            envelope,
+            &delivery.payload,
+            !delivery.batched,
+        );
         Ok(())
     }
 
@@ -208,16 +213,12 @@ impl Protocol {
         self.counters.sent.requests += 1;
         self.channels[channel].phase.awaited += 1;
         self.out.peers.get(peer).due += 1;
-        let envelope = self.envelope(
-            channel,
-            Purpose::Request { id: id.0 as u32, capacity },
-            request.tag,
-            len,
-        );
-        self.trace("sent", peer, &envelope);
-        if len > self.eager_bytes {
-            return self.offer(channel, peer, envelope, request.payload).map(|()| id);
+        let purpose = Purpose::Request { id: id.0 as u32, capacity };
+        if len > self.body_bytes {
+            let envelope = self.envelope(channel, peer, purpose, request.tag, len);
+            return self.send_long(channel, peer, envelope, request.payload).map(|()| id);
         }
+        let envelope = self.envelope(channel, peer, purpose, request.tag, len);
         self.out.send_message(peer, self.channels[channel].name, envelope, &request.payload, true);
         Ok(id)
     }
@@ -237,14 +238,25 @@ impl Protocol {
         if self.config.checksums { crc32fast::hash(payload) } else { 0 }
     }
 
+    /// Sends a message that does not fit one packet: in fragments, or else by rendezvous.
     #[inline(never)]
-    fn offer(
+    fn send_long(
         &mut self,
         channel: ChannelIndex,
         peer: u32,
         envelope: Envelope,
         payload: Payload,
     ) -> Result<(), Fault> {
+        if payload.len() <= self.eager_bytes {
+            let needs_credit = !matches!(envelope.purpose, Purpose::Response { .. });
+            self.out.send_fragments(
+                peer,
+                needs_credit.then_some(self.channels[channel].name),
+                envelope,
+                &payload,
+            );
+            return Ok(());
+        }
         let staged = self.stage(payload)?;
         self.operations.extend(self.offers.start(
             &mut self.out,
@@ -283,7 +295,7 @@ impl Protocol {
         let room_bytes = served
             .capacity
             .map_or(self.eager_bytes.min(self.config.message_bytes), |capacity| capacity as usize);
-        if payload.len() > room_bytes || room_bytes > self.eager_bytes {
+        if payload.len() > room_bytes.min(self.body_bytes) || room_bytes > self.eager_bytes {
             return self.respond_apart(served, payload);
         }
         let envelope = self.count_response(&served, payload.len());
@@ -305,7 +317,7 @@ impl Protocol {
         envelope
     }
 
-    /// Answers with a payload that does not travel in a record.
+    /// Answers with a payload that does not travel in one record.
     #[inline(never)]
     fn respond_apart(
         &mut self,
@@ -319,14 +331,17 @@ impl Protocol {
                 self.refuse(&served, Refusal::TooLarge)?;
             } else {
                 let envelope = self.count_response(&served, len);
-                self.offer(served.channel, served.peer, envelope, payload)?;
+                self.send_long(served.channel, served.peer, envelope, payload)?;
             }
             return Ok(allowed);
         };
         if len > capacity as usize {
             return self.refuse(&served, Refusal::TooLarge).map(Ok);
         }
-        self.count_response(&served, len);
+        let envelope = self.count_response(&served, len);
+        if capacity as usize <= self.eager_bytes {
+            return self.send_long(served.channel, served.peer, envelope, payload).map(Ok);
+        }
         self.send_to_posted_receive(&served, payload, None).map(Ok)
     }
 
