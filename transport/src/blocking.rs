@@ -186,12 +186,19 @@ fn await_end_of_phase<T: Transport, E: From<Error>>(
     mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
 ) -> Result<(), E> {
     loop {
-        match port.poll(None) {
-            Ok(Some(Event::Finished)) => return Ok(()),
-            Ok(Some(event)) => reserving(port, Awaited::Finished, |port| handle(port, event))?,
-            Ok(None) => {}
-            Err(error) => return Err(error.into()),
+        let polled = port.poll(None);
+        if matches!(polled, Ok(Some(Event::Finished))) {
+            return Ok(());
         }
+        // Through `reserving`, the event would be moved twice, which takes longer than receiving it.
+        port.reserve(Awaited::Finished);
+        let handled = match polled {
+            Ok(Some(event)) => handle(port, event),
+            Ok(None) => Ok(()),
+            Err(error) => Err(error.into()),
+        };
+        port.release();
+        handled?;
     }
 }
 
