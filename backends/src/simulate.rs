@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use fabric_sim::{Simulation, Statistics};
+use fabric_transport::backend::with_small_pages;
 use fabric_transport::{Config, Error};
 
 use crate::AnyPort;
@@ -56,8 +57,10 @@ pub fn simulate<T, E: Display + From<Error>>(
     let mut config = config.clone();
     config.spin = Duration::ZERO;
     let (endpoints, world) = fabric_sim::open(ranks, &config, simulation)?;
-    let (ports, body) = (AnyPort::over(endpoints, &config, Inner::Sim)?, &body);
-    let (results, statistics) =
-        world.run(ports.into_iter().map(|mut port| move || port.serve(body)))?;
+    let body = &body;
+    let (results, statistics) = with_small_pages(|| {
+        let ports = AnyPort::over(endpoints, &config, Inner::Sim)?;
+        world.run(ports.into_iter().map(|mut port| move || port.serve(body)))
+    })?;
     Ok(Simulated { results, statistics })
 }

@@ -40,6 +40,24 @@ impl Direct<'_> {
         self.library.receive(peer, tag, bytes).map_err(Error::Fabric)
     }
 
+    /// Sends in the library's quickest way, where the caller has nothing else to do.
+    #[inline]
+    pub(crate) fn send_alone(&mut self, peer: u32, bytes: Range<usize>) -> Outcome {
+        match self.library.send_blocking(peer, DATA, bytes.clone()) {
+            Some(sent) => sent.map_err(Error::Fabric),
+            None => self.send(peer, DATA, bytes),
+        }
+    }
+
+    /// Receives, and waits for that and for all else that is pending.
+    #[inline]
+    pub(crate) fn receive_alone(&mut self, peer: u32, bytes: Range<usize>) -> Outcome {
+        match self.library.receive_blocking(peer, DATA, bytes.clone()) {
+            Some(received) => received.map_err(Error::Fabric),
+            None => self.receive(Some(peer), DATA, bytes).and_then(|()| self.drain()),
+        }
+    }
+
     /// Drives the library, once at least, until `done`.
     #[inline]
     pub(crate) fn until(&mut self, done: impl Fn(Pending) -> bool) -> Outcome<Pending> {

@@ -23,7 +23,7 @@ pub const STRATEGIES: &[Strategy] =
 /// Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
 const PACKET_BYTES: usize = 4040;
 /// Above this, Open MPI's one copy between processes beats so many packets.
-const EAGER_BYTES: usize = 24 << 10;
+const EAGER_BYTES: usize = 16 << 10;
 /// The highest eager limit that an MPI has by default, which is Open MPI's on TCP.
 const BUFFERED_BYTES: usize = 64 << 10;
 

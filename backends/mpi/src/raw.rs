@@ -72,6 +72,47 @@ impl Raw for RawEndpoint {
         Ok(())
     }
 
+    fn send_blocking(
+        &mut self,
+        peer: u32,
+        tag: u32,
+        bytes: Range<usize>,
+    ) -> Option<Result<(), String>> {
+        let start = self.memory.start(&bytes).cast();
+        // SAFETY: the bytes are within the memory, which is borrowed until the call returns.
+        Some(unsafe {
+            call!(MPI_Send(
+                start,
+                bytes.len() as c_int,
+                ffi::RSMPI_UINT8_T,
+                peer as c_int,
+                tag as c_int,
+                ffi::RSMPI_COMM_WORLD
+            ))
+        })
+    }
+
+    fn receive_blocking(
+        &mut self,
+        peer: u32,
+        tag: u32,
+        bytes: Range<usize>,
+    ) -> Option<Result<(), String>> {
+        let start = self.memory.start(&bytes).cast();
+        // SAFETY: as for a send.
+        Some(unsafe {
+            call!(MPI_Recv(
+                start,
+                bytes.len() as c_int,
+                ffi::RSMPI_UINT8_T,
+                peer as c_int,
+                tag as c_int,
+                ffi::RSMPI_COMM_WORLD,
+                ffi::RSMPI_STATUS_IGNORE
+            ))
+        })
+    }
+
     /// Requests are tested in order, as `MPI_Wait` on each would. The oldest receives may be ones that
     /// a benchmark leaves idle, so a long list that does not move is tested whole.
     fn progress(&mut self) -> Result<Pending, String> {

@@ -95,9 +95,9 @@ impl Quirks {
         self.packet_bytes.unwrap_or(PACKET_BYTES)
     }
 
-    /// On shared memory, a read beats more than six packets.
+    /// On shared memory, a read beats more than four packets.
     pub(crate) fn eager_bytes(&self) -> usize {
-        if self.shared_memory_ports.is_some() { 24 << 10 } else { EAGER_BYTES }
+        if self.shared_memory_ports.is_some() { 12 << 10 } else { EAGER_BYTES }
     }
 }
 

@@ -6,7 +6,7 @@ use fabric_backends::{Blocking, Event, Pool, Request, Transport, ignore};
 
 use crate::bench::{Bench, Outcome, ensure};
 use crate::measure::Unit;
-use crate::raw::{DATA, Direct};
+use crate::raw::Direct;
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     bench.open_raw(false)?;
@@ -33,15 +33,37 @@ pub(super) fn echo(bench: &mut Bench<'_>, event: Event) -> Outcome {
     }
 }
 
-fn ours(bench: &mut Bench<'_>, pool: &Pool, rounds: u64) -> Outcome<(Duration, u64)> {
-    let (bytes, start) = (pool.buffer_bytes(), Instant::now());
-    let (is_small, mut last) = (bytes <= bench.port.info().eager_bytes, start);
-    for round in 0..if bench.rank == 0 { rounds } else { 0 } {
-        let mut request = Request::new(bench.payload(bytes));
-        if !is_small {
-            request = request.answer_into(bench.port.take_with(pool, ignore)?);
+/// Times each round trip from one send to the next, so that the clock is read while a message is in flight.
+#[derive(Default)]
+struct Laps(Option<Instant>);
+
+impl Laps {
+    #[inline(always)]
+    fn mark(&mut self, bench: &mut Bench<'_>) {
+        let now = Instant::now();
+        if let Some(last) = self.0.replace(now) {
+            bench.sample(now - last);
         }
-        bench.port.request_with(1, request, ignore)?;
+    }
+}
+
+fn ours(bench: &mut Bench<'_>, pool: &Pool, rounds: u64) -> Outcome<(Duration, u64)> {
+    let bytes = pool.buffer_bytes();
+    let is_small = bytes <= bench.port.info().eager_bytes;
+    let mut laps = Laps::default();
+    let start = Instant::now();
+    for round in 0..if bench.rank == 0 { rounds } else { 0 } {
+        if is_small {
+            bench.port.request_with(1, Request::new(bench.payload(bytes)), ignore)?;
+        } else {
+            let buffer = bench.port.take_with(pool, ignore)?;
+            bench.port.request_with(
+                1,
+                Request::new(bench.payload(bytes)).answer_into(buffer),
+                ignore,
+            )?;
+        }
+        laps.mark(bench);
         match &bench.port.poll(None) {
             Ok(Some(Event::Response { result: Ok(answer), .. })) => {
                 bench.check(answer, bytes, round + 1 == rounds)?
@@ -49,33 +71,31 @@ fn ours(bench: &mut Bench<'_>, pool: &Pool, rounds: u64) -> Outcome<(Duration, u
             Err(error) => return Err(error.clone()),
             _ => ensure(false)?,
         }
-        let now = Instant::now();
-        bench.sample(now - std::mem::replace(&mut last, now));
     }
+    let time = start.elapsed();
     bench.finish(&mut echo)?;
-    Ok((last - start, rounds))
+    Ok((time, rounds))
 }
 
 fn raw(bench: &mut Bench<'_>, bytes: usize, rounds: u64) -> Outcome<(Duration, u64)> {
-    let (rank, start) = (bench.rank, Instant::now());
-    let (slot, mut last) = (Direct::slot(bytes, 0, 1), start);
+    let rank = bench.rank;
+    let slot = Direct::slot(bytes, 0, 1);
+    let mut laps = Laps::default();
+    let start = Instant::now();
     for _ in 0..if rank < 2 { rounds } else { 0 } {
-        let mut raw = bench.direct();
         if rank == 0 {
-            raw.send(1, DATA, 0..bytes)?;
-        }
-        raw.receive(Some(1 - rank), DATA, slot.clone())?;
-        raw.drain()?;
-        if rank == 0 {
-            let now = Instant::now();
-            bench.sample(now - std::mem::replace(&mut last, now));
+            bench.direct().send_alone(1, 0..bytes)?;
+            laps.mark(bench);
+            bench.direct().receive_alone(1, slot.clone())?;
         } else {
-            raw.send(0, DATA, slot.clone())?;
+            bench.direct().receive_alone(0, slot.clone())?;
+            bench.direct().send_alone(0, slot.clone())?;
         }
     }
+    let time = start.elapsed();
     bench.leave_raw()?;
     if rank < 2 {
         bench.direct().check(bytes)?;
     }
-    Ok((last - start, rounds))
+    Ok((time, rounds))
 }

@@ -26,6 +26,24 @@ pub trait Raw {
     fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String>;
     /// Posts a receive, from one peer or from any.
     fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String>;
+    /// Sends by the library's blocking call. Returns `None` if it has none.
+    fn send_blocking(
+        &mut self,
+        _peer: u32,
+        _tag: u32,
+        _bytes: Range<usize>,
+    ) -> Option<Result<(), String>> {
+        None
+    }
+    /// The same for a receive.
+    fn receive_blocking(
+        &mut self,
+        _peer: u32,
+        _tag: u32,
+        _bytes: Range<usize>,
+    ) -> Option<Result<(), String>> {
+        None
+    }
     /// Whether a receive from any peer finds a message that arrived before it.
     fn matches_backlog(&self) -> bool {
         true

@@ -10,8 +10,8 @@ mod staging;
 mod view;
 
 pub use payload::Payload;
-pub use pool::Pool;
 pub(crate) use pool::Region;
+pub use pool::{Pool, with_small_pages};
 pub(crate) use staging::Staging;
 pub use view::{Buffer, Shared};
 

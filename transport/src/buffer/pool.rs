@@ -1,5 +1,6 @@
 //! Pools: one mapping, cut into equal chunks that are counted and reused.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
@@ -10,9 +11,22 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::Buffer;
 use crate::Error;
+use crate::backend::EAGER_BYTES;
 use crate::waker::Notifier;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+thread_local! {
+    static IS_SIMULATING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `simulation`, whose pools get no huge pages, since thousands of ranks then share the memory of one.
+pub fn with_small_pages<T>(simulation: impl FnOnce() -> T) -> T {
+    let before = IS_SIMULATING.replace(true);
+    let result = simulation();
+    IS_SIMULATING.set(before);
+    result
+}
 
 struct Free {
     /// A stack, so that warm chunks are reused and the rest is never faulted in.
@@ -113,13 +127,23 @@ impl Drop for Lease {
 /// A fixed number of equal buffers, registered with a fabric as a whole and once.
 ///
 /// Clones share the buffers, and any thread or port may use them. Memory is taken from the system
-/// when it is first touched, in huge pages if the pool is large.
+/// when it is first touched, in huge pages if the pool has 2 MiB or more.
 #[derive(Clone)]
 pub struct Pool(pub(crate) Arc<Region>);
 
 impl Pool {
     /// A pool of `count` buffers of `buffer_bytes` each, aligned to 64 bytes.
     pub fn new(buffer_bytes: usize, count: usize) -> Result<Self, Error> {
+        Self::map(buffer_bytes, count, buffer_bytes.saturating_mul(count) >= HUGE_PAGE_BYTES)
+    }
+
+    /// One of a port's few pools for large payloads, which gets huge pages however small it is. A peer on the node
+    /// copies out of those three times as fast, since the kernel pins each page that it reads.
+    pub(crate) fn for_port(buffer_bytes: usize, count: usize) -> Result<Self, Error> {
+        Self::map(buffer_bytes, count, buffer_bytes > EAGER_BYTES)
+    }
+
+    fn map(buffer_bytes: usize, count: usize, wants_huge_pages: bool) -> Result<Self, Error> {
         let describe = |cause: &dyn fmt::Display| {
             format!("cannot make a pool of {count} buffers of {buffer_bytes} bytes: {cause}")
         };
@@ -129,8 +153,12 @@ impl Pool {
             )));
         }
         let stride = buffer_bytes.max(1).next_multiple_of(64);
-        let huge = stride * count >= 8 * HUGE_PAGE_BYTES;
-        let room = stride * count + if huge { HUGE_PAGE_BYTES } else { 0 };
+        let huge = wants_huge_pages && !IS_SIMULATING.get();
+        let room = if huge {
+            (stride * count).next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES
+        } else {
+            stride * count
+        };
         let map =
             MmapOptions::new().len(room).map_anon().map_err(|e| Error::Fabric(describe(&e)))?;
         let skip = if huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };

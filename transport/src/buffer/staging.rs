@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::{Buffer, Payload, Pool};
 use crate::Error;
+use crate::backend::EAGER_BYTES;
 use crate::waker::Notifier;
 
 /// Copies of up to this size share a chunk.
@@ -14,6 +15,8 @@ const SHARING_BYTES: usize = 4 << 10;
 const CHUNK_BYTES: usize = 16 << 10;
 /// The first pool of a size is about this large, and each further one twice the last.
 const FIRST_POOL_BYTES: usize = 256 << 10;
+/// For large payloads it fills a huge page.
+const FIRST_LARGE_POOL_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
 pub(crate) struct Staging {
@@ -66,8 +69,10 @@ impl Staging {
         if let Some(buffer) = of_size.clone().find_map(Pool::take_full) {
             return Ok(buffer);
         }
-        let count = ((FIRST_POOL_BYTES / size) << of_size.count().min(12)).max(1);
-        let pool = Pool::new(size, count)?;
+        let first_bytes =
+            if size > EAGER_BYTES { FIRST_LARGE_POOL_BYTES } else { FIRST_POOL_BYTES };
+        let count = ((first_bytes / size) << of_size.count().min(12)).max(1);
+        let pool = Pool::for_port(size, count)?;
         let buffer = pool.take_full().expect("a new pool has a buffer");
         self.pools.push(pool);
         Ok(buffer)

@@ -269,7 +269,7 @@ pub(super) struct ReceivePool {
 impl ReceivePool {
     pub(super) fn new(buffer_bytes: usize, buffers: usize, is_posted: bool) -> Result<Self, Error> {
         Ok(Self {
-            pool: Pool::new(buffer_bytes, buffers)?,
+            pool: Pool::for_port(buffer_bytes, buffers)?,
             buffers,
             oversize: Staging::default(),
             waiting: VecDeque::new(),
