@@ -3,10 +3,10 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use fabric_transport::backend::{Awaited, Backend, Port, Sealed, Threaded};
+use fabric_transport::backend::{Awaited, Backend, Patterns, Port, Sealed, Threaded};
 use fabric_transport::{
-    Address, Channel, Collective, Config, Counters, Delivery, Error, Event, Info, Payload, Pool,
-    Request, RequestId, Responder, SendError, Transport, Waker,
+    Address, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event, Info, Payload,
+    Pool, Request, RequestId, Responder, SendError, Transport, Waker,
 };
 
 pub(crate) enum Inner {
@@ -70,7 +70,7 @@ impl AnyPort {
         let open = |endpoint| {
             let port = Port::new(endpoint, config)?;
             // A port that is alone keeps no peer waiting, and a simulated one makes its progress in `sleep`.
-            let is_alone = port.info().everyone().nth(1).is_none();
+            let is_alone = port.info().members() == 1;
             if config.progress_thread && !is_alone && port.info().backend != "sim" {
                 return Ok(Self(Inner::Threaded(Box::new(Threaded::new(port)?))));
             }
@@ -93,6 +93,7 @@ impl AnyPort {
 impl Sealed for AnyPort {}
 
 impl Transport for AnyPort {
+    #[inline]
     fn info(&self) -> &Info {
         dispatch!(&self.0, port => port.info())
     }
@@ -126,6 +127,9 @@ impl Transport for AnyPort {
         fn select(channel: Channel) -> Result<Channel, Error>;
         fn reserve(awaited: Awaited) -> ();
         fn release() -> ();
+        fn patterns() -> &mut Patterns;
+        fn take_buffer(len: usize) -> Result<Buffer, Error>;
+        fn step_towards_departure(peer: u32) -> Result<bool, Error>;
         fn give_cause(cause: String) -> ();
     }
 }

@@ -41,10 +41,16 @@ pub use choice::Backend;
 #[doc(hidden)]
 pub use fabric_launch::exit_now;
 pub use fabric_sim::{Simulation, Statistics};
+#[cfg(feature = "serde")]
+pub use fabric_transport::Serialized;
 pub use fabric_transport::{
     Address, Blocking, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event,
     Failure, Info, OnChannel, Payload, Pool, Request, RequestId, Responder, SendError, Shared,
     Strategy, Traffic, Transport, Values, Waker, ignore,
+};
+pub use fabric_transport::{
+    Among, Collectives, Encoding, Group, Lookup, Mailbox, Max, Min, Ordered, Outbox, Parts, Plain,
+    Receiving, Reduction, Sending, Sum,
 };
 pub use join::join;
 #[cfg(feature = "mpi")]

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 #[cfg(feature = "mpi")]
-pub use fabric_mpi::Window;
+pub use fabric_mpi::{RawCollectives, Window};
 use fabric_transport::backend::RawMemory;
 pub use fabric_transport::backend::{Pending, Raw, parent};
 use fabric_transport::{Config, Error};

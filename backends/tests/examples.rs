@@ -33,6 +33,11 @@ fn says(prefix: &str, example: &str, arguments: &[&str], ends_well: bool, expect
 }
 
 fn examples_pass_on(backend: Backend) {
+    let job = format!("FABRIC_BACKEND={backend} FABRIC_RANKS=3");
+    says(&job, "histogram", &[], true, "member 2: all 10000 counts are right");
+    says(&job, "shortest_paths", &[], true, "member 2: the distances are right");
+    says(&job, "sample_sort", &[], true, "300000 keys are in the right order");
+    says(&job, "conjugate_gradient", &[], true, "the solution is right at all 960 points");
     first_examples_pass_on(backend, "");
     first_examples_pass_on(backend, "released_");
 }
@@ -89,6 +94,20 @@ fn the_examples_pass_on_libfabric() {
 #[cfg_attr(not(feature = "ucx"), ignore = "skipped without --features ucx")]
 fn the_examples_pass_on_ucx() {
     examples_pass_on(Backend::Ucx);
+}
+
+#[test]
+#[cfg_attr(not(feature = "serde"), ignore = "skipped without --features serde")]
+fn words_are_counted_on_every_back_end() {
+    for backend in Backend::compiled().chain([Backend::Sim]) {
+        says(
+            &format!("FABRIC_BACKEND={backend} FABRIC_RANKS=3"),
+            "word_count",
+            &[],
+            true,
+            "member 2: the counts of",
+        );
+    }
 }
 
 #[test]

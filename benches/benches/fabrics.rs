@@ -116,6 +116,24 @@ fn main() {
             );
         }
         group.finish();
+
+        let mut group = criterion.benchmark_group(format!("{backend} patterns"));
+        for op in ["barrier", "allreduce", "broadcast", "allgather", "alltoall"] {
+            for bytes in if op == "barrier" { &["8"][..] } else { &["8", "1MiB"] } {
+                driven(
+                    &mut group,
+                    backend,
+                    &format!("{op}/{bytes}"),
+                    &format!("collective --op {op} --bytes {bytes}"),
+                    "time",
+                );
+            }
+        }
+        group.throughput(Throughput::Elements(1));
+        for kernel in ["histogram", "gather"] {
+            driven(&mut group, backend, kernel, kernel, "rate");
+        }
+        group.finish();
     }
     criterion.final_summary();
 }

@@ -7,8 +7,6 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use fabric_backends::{Backend, Strategy};
 use fabric_cli::typed::{Size, duration, named, word};
 
-use crate::bench::LARGEST;
-
 /// Measures what wildcard receives, connections, threads and registration cost on each fabric.
 ///
 /// A scenario joins the job of mpirun, mpiexec or srun, or starts its own ranks on this machine.
@@ -66,6 +64,12 @@ pub(crate) enum Scenario {
     Wakeup(Job),
     /// The solver's mix of messages at 70% of the raw library's bandwidth
     Pentago(Job),
+    /// Increments of random bins through a mailbox, against MPI batched by hand
+    Histogram(Job),
+    /// Reads of random bins through a lookup, against MPI batched by hand
+    Gather(Job),
+    /// The time of a collective, against MPI's own
+    Collective(Collective),
 }
 
 #[derive(Args)]
@@ -137,6 +141,36 @@ pub(crate) enum Pattern {
 }
 
 #[derive(Args)]
+pub(crate) struct Collective {
+    #[command(flatten)]
+    pub(crate) job: Job,
+    /// The collective. --bytes is the size of a rank's whole buffer
+    #[arg(long, default_value = "allreduce", value_parser = named::<Operation>())]
+    pub(crate) op: Operation,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Operation {
+    Barrier,
+    #[strum(to_string = "allreduce", serialize = "all-reduce")]
+    AllReduce,
+    #[strum(to_string = "broadcast", serialize = "bcast")]
+    Broadcast,
+    #[strum(to_string = "allgather", serialize = "all-gather")]
+    AllGather,
+    #[strum(to_string = "alltoall", serialize = "all-to-all")]
+    AllToAll,
+}
+
+impl Operation {
+    /// Whether a rank's buffer has a part for each rank.
+    pub(crate) fn divides(self) -> bool {
+        matches!(self, Self::AllGather | Self::AllToAll)
+    }
+}
+
+#[derive(Args)]
 pub(crate) struct Compare {
     /// The folder for results.json and report.html. Results that are there already are merged in
     #[arg(long, value_name = "DIR")]
@@ -166,6 +200,6 @@ fn scenario(text: &str) -> Result<String, &'static str> {
 
 fn message_size(text: &str) -> Result<Size, &'static str> {
     Size::read(text)
-        .filter(|size| (1..=LARGEST as u64).contains(&size.decimal_bytes()))
-        .ok_or("a message has from 1 B to 4 MiB, written as 8, 92KB or 256KiB")
+        .filter(|size| (1..=1 << 30).contains(&size.decimal_bytes()))
+        .ok_or("a size is from 1 B to 1 GiB, written as 8, 92KB or 256KiB")
 }

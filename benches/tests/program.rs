@@ -38,6 +38,15 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
             ("shuffle --threads 2", "shared_port", "GB/s", backend == Backend::Mpi),
             ("exchange", "phase", "us", false),
             ("register --bytes 50000", "fresh", "us", false),
+            ("histogram", "rate", "M/s", backend == Backend::Mpi),
+            ("gather --bytes 16 --ranks 3", "rate", "M/s", backend == Backend::Mpi),
+            (
+                "collective --op AllToAll --bytes 5MB --ranks 3",
+                "time",
+                "us",
+                backend == Backend::Mpi,
+            ),
+            ("collective --bytes 8", "time", "us", backend == Backend::Mpi),
             ("wakeup", "waker", "us", false),
             ("pentago", "request_latency", "us", true),
             ("overlap --bytes 8000", "arrival", "us", true),
@@ -70,6 +79,8 @@ fn a_wrong_call_exits_2_with_its_cause() {
     for (arguments, cause) in [
         ("pingpong --ranks 1", "needs 2 ranks"),
         ("stream --bytes 0", "--bytes"),
+        ("stream --bytes 5MiB", "above 4 MiB"),
+        ("histogram --bytes 9", "an item has 8, 16"),
         ("connect --raw", "needs a fabric"),
         ("compare --out . --only pingpong,pigeon", "'pigeon'"),
     ] {

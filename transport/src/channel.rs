@@ -27,28 +27,50 @@ pub struct Channel(pub(crate) u32);
 impl Channel {
     /// The channel that a port's calls are for, unless they are made [`on`](crate::Blocking::on) another.
     pub const MAIN: Self = Self(0);
-    /// The most channels that a job can use, [`MAIN`](Self::MAIN) included.
+    /// The most channels that a job can use, among them [`MAIN`](Self::MAIN), one for collectives, and one for each
+    /// mailbox that is live at once.
     pub const MAX: usize = 128;
 
     /// The channel of this name. Channels are told apart by a 32-bit hash of their names.
     pub const fn named(name: &str) -> Self {
-        // FNV-1a, which can be computed in a constant.
-        let mut hash = 0x811c_9dc5_u32;
-        let mut index = 0;
-        while index < name.len() {
-            hash = (hash ^ name.as_bytes()[index] as u32).wrapping_mul(0x0100_0193);
-            index += 1;
-        }
-        Self(if hash == Self::MAIN.0 { 1 } else { hash })
+        Self(1 + hash(name.as_bytes()) % (FIRST_OF_PATTERNS - 1))
     }
+
+    /// That of collectives and ordered messages.
+    pub(crate) const ORDERED: Self = Self(u32::MAX);
+    pub(crate) const MAILBOXES: usize = 32;
+
+    pub(crate) const fn of_mailbox(slot: usize) -> Self {
+        Self(FIRST_OF_PATTERNS + slot as u32)
+    }
+
+    /// Whether it is the library's own, to which the program's limits on sizes and buffers do not apply.
+    pub(crate) const fn is_of_pattern(self) -> bool {
+        self.0 >= FIRST_OF_PATTERNS
+    }
+}
+
+const FIRST_OF_PATTERNS: u32 = u32::MAX - Channel::MAILBOXES as u32;
+
+/// FNV-1a, which can be computed in a constant.
+#[inline(always)]
+pub(crate) const fn hash(bytes: &[u8]) -> u32 {
+    let mut hash = 0x811c_9dc5_u32;
+    let mut index = 0;
+    while index < bytes.len() {
+        hash = (hash ^ bytes[index] as u32).wrapping_mul(0x0100_0193);
+        index += 1;
+    }
+    hash
 }
 
 impl fmt::Display for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if *self == Self::MAIN {
-            f.write_str("the main channel")
-        } else {
-            write!(f, "channel {:08x}", self.0)
+        match *self {
+            Self::MAIN => f.write_str("the main channel"),
+            Self::ORDERED => f.write_str("the channel of collectives and ordered messages"),
+            Self(id @ FIRST_OF_PATTERNS..) => write!(f, "mailbox {}", id - FIRST_OF_PATTERNS),
+            Self(id) => write!(f, "channel {id:08x}"),
         }
     }
 }

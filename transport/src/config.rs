@@ -78,6 +78,9 @@ pub struct Config {
     pub progress_thread: bool,
     /// Whether a port that has waited for `peer_timeout` among live peers says why, on standard error. Default: yes.
     pub report_stalls: bool,
+    /// What may queue in one [`Mailbox`](crate::Mailbox), whose handler cannot wait for room. Past it the job fails.
+    /// Default: 256 MiB.
+    pub mailbox_bytes: usize,
 }
 
 const DELIVERY_BYTES: usize = 256 << 10;
@@ -108,6 +111,7 @@ impl Default for Config {
             message_bytes: 1 << 30,
             progress_thread: false,
             report_stalls: true,
+            mailbox_bytes: 256 << 20,
         }
     }
 }
@@ -141,6 +145,11 @@ impl Config {
             + self.request_bytes * self.request_buffers // large requests
             + LARGEST_PACKET_BYTES * PACKETS_IN_FLIGHT // packets on their way out
             + LARGEST_PACKET_BYTES * self.inbox_packets() // packets on their way in
+    }
+
+    /// The limits of the channels that the library's own patterns use.
+    pub(crate) fn for_patterns(&self) -> Self {
+        Self { message_bytes: self.message_bytes.max(DELIVERY_BYTES), ..Self::default() }
     }
 
     pub(crate) fn message_limit(&self) -> Limit {
@@ -207,6 +216,7 @@ impl Config {
             ("delivery_bytes", self.delivery_bytes, i32::MAX as usize),
             ("request_bytes", self.request_bytes, i32::MAX as usize),
             ("message_bytes", self.message_bytes, i32::MAX as usize),
+            ("mailbox_bytes", self.mailbox_bytes, usize::MAX),
             ("delivery_buffers", self.delivery_buffers, tags),
             ("request_buffers", self.request_buffers, tags),
             ("max_requests", self.max_requests, tags),

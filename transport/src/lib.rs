@@ -36,6 +36,7 @@ mod error;
 mod event;
 mod link;
 mod message;
+mod patterns;
 mod port;
 mod protocol;
 mod transport;
@@ -51,6 +52,11 @@ pub use counters::{Counters, Traffic};
 pub use error::{Error, Failure, SendError};
 pub use event::{Event, Responder};
 pub use message::{Address, Delivery, Request, RequestId};
-
+#[cfg(feature = "serde")]
+pub use patterns::Serialized;
+pub use patterns::{
+    Among, Collectives, Encoding, Group, Lookup, Mailbox, Max, Min, Ordered, Outbox, Parts, Plain,
+    Receiving, Reduction, Sending, Sum,
+};
 pub use transport::{Info, Transport};
 pub use waker::Waker;

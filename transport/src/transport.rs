@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use crate::patterns::Patterns;
 use crate::{
-    Address, Channel, Collective, Counters, Delivery, Error, Event, Payload, Pool, Request,
+    Address, Buffer, Channel, Collective, Counters, Delivery, Error, Event, Payload, Pool, Request,
     RequestId, Responder, SendError, Strategy, Waker,
 };
 
@@ -39,7 +40,14 @@ impl Info {
         (0..self.ranks).flat_map(move |rank| (0..ports).map(move |port| Address { rank, port }))
     }
 
+    /// The number of ports in the job.
+    #[inline]
+    pub fn members(&self) -> usize {
+        (self.ranks * self.ports) as usize
+    }
+
     /// This port's position in [`everyone`](Self::everyone).
+    #[inline]
     pub fn index(&self) -> usize {
         (self.address.rank * self.ports + self.address.port) as usize
     }
@@ -137,6 +145,18 @@ pub trait Transport: Sealed + Send {
     /// Fails the port, so that when it is dropped the other ranks learn this cause.
     #[doc(hidden)]
     fn give_cause(&mut self, cause: String);
+
+    /// What the patterns keep here.
+    #[doc(hidden)]
+    fn patterns(&mut self) -> &mut Patterns;
+
+    /// An empty buffer of the port's own memory, with room for `len` bytes.
+    #[doc(hidden)]
+    fn take_buffer(&mut self, len: usize) -> Result<Buffer, Error>;
+
+    /// Whether all that the selected channel has for this peer has left. If not, this waits briefly for something to happen.
+    #[doc(hidden)]
+    fn step_towards_departure(&mut self, peer: u32) -> Result<bool, Error>;
 }
 
 /// The event that ends a waiting call.

@@ -8,6 +8,7 @@
 //! ```
 #![allow(unsafe_code)]
 
+mod collectives;
 mod endpoint;
 mod open;
 mod provider;
@@ -15,7 +16,7 @@ mod raw;
 mod resources;
 mod status;
 
+pub use collectives::RawCollectives;
 pub use endpoint::Endpoint;
-
 pub use open::{STRATEGIES, World, all_gather, library, open};
 pub use raw::{RawEndpoint, Window};

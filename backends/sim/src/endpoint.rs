@@ -11,14 +11,16 @@ use fabric_transport::backend::{
 use crate::World;
 use crate::network::{Message, Pause};
 
+/// The lane, the sender and the tag of an exact receive.
+type Match = (Lane, Option<u32>, u32);
+
 /// One port of a simulated rank.
 pub struct Endpoint {
     me: u32,
     capabilities: Capabilities,
     world: Arc<World>,
     spares: Spares<()>,
-    /// Exact receives, by lane, sender and tag.
-    exact: HashMap<(Lane, Option<u32>, u32), (Post, Span<()>)>,
+    exact: HashMap<Match, (Post, Span<()>)>,
     /// Pending reads, by operation.
     reads: HashMap<u32, (Span<()>, RemoteKey)>,
     unmatched: VecDeque<(u32, Post, Vec<u8>)>,

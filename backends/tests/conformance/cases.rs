@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use fabric_backends::{
-    Address, AnyPort, Blocking, Channel, Collective, Delivery, Error, Event, Failure, Payload,
-    Pool, Request, SendError, Transport,
+    Address, AnyPort, Blocking, Channel, Collective, Collectives, Delivery, Error, Event, Failure,
+    Mailbox, Payload, Pool, Request, SendError, Sum, Transport,
 };
 
 use crate::support::*;
@@ -33,6 +33,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         a_flood_of_tiny_deliveries_overruns_no_provider,
         receives_posted_amid_a_backlog_lose_none_of_it,
         handlers_send_until_a_channel_is_quiet,
+        patterns_work_between_ports,
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_well
     );
@@ -383,6 +384,28 @@ fn handlers_send_until_a_channel_is_quiet(port: &mut AnyPort) -> Outcome {
     drop(side);
     assert_eq!(arrived, 2 * 63);
     assert!(matches!(port.wait()?, Event::Delivery { tag: 5, .. }));
+    finish(port, &mut unexpected)
+}
+
+/// The simulation checks the patterns in depth. This is for what only a real fabric does to their large transfers.
+fn patterns_work_between_ports(port: &mut AnyPort) -> Outcome {
+    let me = port.info().index();
+    let members = port.info().members();
+    let mut sums = vec![0.1 * me as f64; 400_000];
+    port.all_reduce_each(&mut sums, Sum)?;
+    let expected = if members == 3 { 0.1 + 0.2 } else { (0.1 + (0.2 + 0.1 * 3.0)) + (0.4 + 0.5) };
+    assert!(sums.iter().all(|&sum| sum == expected), "{}", sums[0]);
+
+    let mut arrived = 0;
+    let mut mailbox = Mailbox::new(port, |out, hops: u64| {
+        arrived += 1;
+        if hops > 0 {
+            out.send((me + 1) % members, hops - 1);
+        }
+    })?;
+    (0..10_000 * members).try_for_each(|item| mailbox.send(port, item % members, 2))?;
+    mailbox.quiesce(port)?;
+    assert_eq!(arrived, 30_000 * members);
     finish(port, &mut unexpected)
 }
 

@@ -1,6 +1,9 @@
 //! The protocol on the simulated back end. `SEEDS=100..200` picks the seeds, and a failure names its own.
 
 mod calls;
+mod collectives;
+mod mailbox;
+mod ordered;
 mod progress;
 mod random;
 mod scale;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collective, Config, Delivery, Request, Simulation, Transport, ignore,
-    simulate,
+    AnyPort, Blocking, Collective, Collectives, Config, Delivery, Request, Simulation, Transport,
+    ignore, simulate,
 };
 
 use crate::{Outcome, discard};
@@ -90,6 +90,22 @@ fn finishing_while_another_rank_collects() {
             } else {
                 port.collect_with(Collective::Barrier, &[], ignore).map(drop)
             }
+        },
+    );
+}
+
+#[test]
+fn blocking_on_an_event_of_a_rank_that_is_in_a_collective() {
+    explains(
+        [
+            "1 events wait for a poll; it waits for rank 1 in a collective",
+            "it waits for an answer from rank 0",
+        ],
+        |port, rank| {
+            if rank == 1 {
+                port.call_with(0, Request::new(()), ignore)??;
+            }
+            port.barrier()
         },
     );
 }

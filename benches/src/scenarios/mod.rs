@@ -1,7 +1,11 @@
 //! The scenarios, and the job that each runs in.
 
+#[cfg(feature = "mpi")]
+mod by_hand;
+mod collective;
 mod connect;
 mod exchange;
+mod irregular;
 mod overlap;
 mod pentago;
 mod pingpong;
@@ -18,6 +22,7 @@ use fabric_backends::{Error, Options, Payload, Strategy, Transport};
 use crate::arguments::Scenario;
 use crate::bench::{self, Bench, LARGEST, Outcome};
 use crate::record::{self, Record};
+use irregular::Kernel;
 
 type Body<'a> = &'a (dyn Fn(&mut Bench<'_>) -> Outcome + Sync);
 
@@ -49,7 +54,21 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         Scenario::Register(job) => ("register", job, [2, 2, 1], &register::run),
         Scenario::Wakeup(job) => ("wakeup", job, [1, 1, 2], &wakeup::run),
         Scenario::Pentago(job) => ("pentago", job, [2, 2, 1], &pentago::run),
+        Scenario::Histogram(job) => {
+            ("histogram", job, [2, 1, 1], &|bench| irregular::run(bench, Kernel::Histogram))
+        }
+        Scenario::Gather(job) => {
+            ("gather", job, [2, 1, 1], &|bench| irregular::run(bench, Kernel::Gather))
+        }
+        Scenario::Collective(how) => {
+            ("collective", &how.job, [2, 1, 1], &|bench| collective::run(bench, how.op))
+        }
     };
+    if name != "collective" && job.bytes.is_some_and(|size| size.decimal_bytes() > LARGEST as u64) {
+        return Err(Error::Config(format!(
+            "--bytes is above 4 MiB, the largest message of {name}"
+        )));
+    }
     let mut options = Options::default();
     (options.backend, options.ranks) =
         (job.backend, job.ranks.or((!fabric_backends::is_launched()).then_some(usual)));

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 pub use crate::buffer::with_small_pages;
+pub use crate::patterns::Patterns;
 pub use crate::port::{Port, Threaded};
 pub use crate::protocol::parent;
 pub use crate::transport::{Awaited, Sealed};

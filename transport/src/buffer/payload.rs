@@ -72,6 +72,17 @@ impl Payload {
         }
     }
 
+    /// As [`detach`](Self::detach), if this holds one of the last buffers for large messages.
+    #[inline]
+    pub(crate) fn detach_if_scarce(self) -> Self {
+        match &self.0 {
+            Kind::Outside(Outside::Owned(buffer)) if buffer.view().region().is_mostly_taken() => {
+                self.detach()
+            }
+            _ => self,
+        }
+    }
+
     fn long(bytes: &[u8]) -> Self {
         // Above this a mapping costs less than the second copy that it saves.
         const OWN_POOL_BYTES: usize = 16 << 20;

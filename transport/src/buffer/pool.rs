@@ -65,6 +65,10 @@ impl Region {
         (self.map.as_mut_ptr().wrapping_add(self.skip), self.stride * self.leases.len())
     }
 
+    pub(crate) fn is_mostly_taken(&self) -> bool {
+        2 * self.free().chunks.len() < self.leases.len()
+    }
+
     fn free(&self) -> MutexGuard<'_, Free> {
         self.free.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -40,14 +40,21 @@ impl Staging {
     /// A copy of `bytes` in a pool.
     #[inline(always)]
     pub(crate) fn copy(&mut self, bytes: &[u8]) -> Result<Buffer, Error> {
-        let room = bytes.len().max(1).next_multiple_of(64);
-        let mut copy = match &mut self.rest {
+        let mut copy = self.room(bytes.len())?;
+        copy.extend_from_slice(bytes);
+        Ok(copy)
+    }
+
+    /// An empty buffer with room for `len` bytes.
+    #[inline(always)]
+    pub(crate) fn room(&mut self, len: usize) -> Result<Buffer, Error> {
+        let room = len.max(1).next_multiple_of(64);
+        let mut buffer = match &mut self.rest {
             Some(rest) if room <= rest.len() => rest.split_to(room),
             _ => self.take_for_copy(room)?,
         };
-        copy.set_len(bytes.len());
-        copy.copy_from_slice(bytes);
-        Ok(copy)
+        buffer.set_len(0);
+        Ok(buffer)
     }
 
     #[inline(never)]
@@ -81,6 +88,12 @@ impl Staging {
     /// The buffers that are out. `notifier` gets its signal when one comes back.
     pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> usize {
         self.pools.iter().map(|pool| pool.watch(notifier, reason)).sum()
+    }
+
+    /// Drops the pools that hold nothing, but for the first two.
+    pub(crate) fn shrink(&mut self) {
+        let later = self.pools.split_off(self.pools.len().min(2));
+        self.pools.extend(later.into_iter().filter(|pool| !pool.is_idle()));
     }
 
     /// Drops the pools that hold nothing, unless a buffer was taken since the last call.

@@ -13,12 +13,16 @@ use std::time::{Duration, Instant};
 pub use threaded::Threaded;
 
 use crate::backend::{Awaited, Backend, Fault, Sealed};
+use crate::patterns::Patterns;
 use crate::protocol::{Caller, ChannelIndex, Protocol};
 use crate::{
-    Address, Channel, Collective, Config, Counters, Delivery, Error, Event, Failure, Info, Payload,
-    Pool, Request, RequestId, Responder, SendError, Transport, Waker,
+    Address, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event, Failure, Info,
+    Payload, Pool, Request, RequestId, Responder, SendError, Transport, Waker,
 };
 use driver::{Driver, Wait};
+
+/// No arrival tells that the fabric has taken a packet which it had refused.
+const DEPARTURE_STEP: Duration = Duration::from_micros(200);
 
 /// Prints a warning where a program with no `tracing` subscriber shows it too.
 pub(crate) fn warn(text: &str) {
@@ -44,6 +48,7 @@ pub struct Port<B: Backend> {
     reserved: Vec<(usize, Event)>,
     /// Why every call fails.
     failure: Option<Error>,
+    patterns: Patterns,
 }
 
 /// Makes a fault final.
@@ -88,6 +93,7 @@ impl<B: Backend> Port<B> {
             reservations: Vec::new(),
             reserved: Vec::new(),
             failure: None,
+            patterns: Patterns::new(config),
         })
     }
 
@@ -325,6 +331,7 @@ impl<B: Backend> Transport for Port<B> {
         Ok(())
     }
 
+    #[inline]
     fn select(&mut self, channel: Channel) -> Result<Channel, Error> {
         let index = self.driver.protocol.channel_index(channel.0)?;
         Ok(self.driver.protocol.channel_at(std::mem::replace(&mut self.channel, index)))
@@ -332,6 +339,25 @@ impl<B: Backend> Transport for Port<B> {
 
     fn give_cause(&mut self, cause: String) {
         self.failure.get_or_insert(Error::Usage(cause));
+    }
+
+    #[inline(always)]
+    fn patterns(&mut self) -> &mut Patterns {
+        &mut self.patterns
+    }
+
+    fn take_buffer(&mut self, len: usize) -> Result<Buffer, Error> {
+        self.driver.protocol.take_buffer(len)
+    }
+
+    #[inline]
+    fn step_towards_departure(&mut self, peer: u32) -> Result<bool, Error> {
+        self.usable()?;
+        if self.driver.protocol.has_left(self.channel, peer) {
+            return Ok(true);
+        }
+        let stepped = self.driver.step(Some(DEPARTURE_STEP));
+        self.conclude(stepped).map(|()| self.driver.protocol.has_left(self.channel, peer))
     }
 
     #[inline(always)]

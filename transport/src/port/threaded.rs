@@ -9,10 +9,10 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::Port;
-use crate::backend::{Awaited, Backend, Sealed};
+use crate::backend::{Awaited, Backend, Patterns, Sealed};
 use crate::{
-    Address, Channel, Collective, Counters, Delivery, Error, Event, Info, Payload, Pool, Request,
-    RequestId, Responder, SendError, Transport, Waker,
+    Address, Buffer, Channel, Collective, Counters, Delivery, Error, Event, Info, Payload, Pool,
+    Request, RequestId, Responder, SendError, Transport, Waker,
 };
 
 /// The thread's nap after it has moved something. It doubles whenever it has not.
@@ -34,6 +34,7 @@ struct Shared<B: Backend> {
 pub struct Threaded<B: Backend> {
     shared: Arc<Mutex<Shared<B>>>,
     info: Info,
+    patterns: Patterns,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -64,6 +65,7 @@ impl<B: Backend + 'static> Threaded<B> {
     /// Starts the port's thread.
     pub fn new(port: Port<B>) -> Result<Self, Error> {
         let info = port.info().clone();
+        let patterns = Patterns::new(port.driver.protocol.config());
         let shared = Arc::new(Mutex::new(Shared {
             port,
             was_polled: false,
@@ -76,7 +78,7 @@ impl<B: Backend + 'static> Threaded<B> {
             .spawn(move || make_progress(&own));
         let thread = thread
             .map_err(|error| Error::Fabric(format!("cannot start a progress thread: {error}")))?;
-        Ok(Self { shared, info, thread: Some(thread) })
+        Ok(Self { shared, info, patterns, thread: Some(thread) })
     }
 }
 
@@ -142,6 +144,10 @@ impl<B: Backend> Transport for Threaded<B> {
         self.with(true, |port| port.poll(timeout))
     }
 
+    fn patterns(&mut self) -> &mut Patterns {
+        &mut self.patterns
+    }
+
     forward! {
         fn register(pool: &Pool) -> Result<(), Error>;
         fn connect(peers: &[Address]) -> Result<(), Error>;
@@ -158,6 +164,8 @@ impl<B: Backend> Transport for Threaded<B> {
         fn select(channel: Channel) -> Result<Channel, Error>;
         fn reserve(awaited: Awaited) -> ();
         fn release() -> ();
+        fn take_buffer(len: usize) -> Result<Buffer, Error>;
+        fn step_towards_departure(peer: u32) -> Result<bool, Error>;
         fn give_cause(cause: String) -> ();
     }
 }

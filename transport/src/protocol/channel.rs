@@ -11,6 +11,7 @@ use super::outbound::ChannelName;
 use super::rendezvous::ReceivePool;
 use super::termination::Phase;
 use super::tree::Tree;
+use crate::config::Limit;
 use crate::wire::{Envelope, Head};
 use crate::{Config, Error, Event};
 
@@ -78,6 +79,8 @@ pub(super) struct ChannelState {
     pub(super) waves: Tree,
     pub(super) collectives: Tree,
     pub(super) lender: Lender,
+    pub(super) request_limit: Limit,
+    pub(super) delivery_limit: Limit,
     pub(super) requests: ReceivePool,
     pub(super) deliveries: ReceivePool,
     /// Large deliveries that have not left yet.
@@ -108,6 +111,8 @@ impl ChannelState {
             waves: Tree::new(me, size),
             collectives: Tree::new(me, size),
             lender: Lender::default(),
+            request_limit: config.request_limit(),
+            delivery_limit: config.delivery_limit(),
             requests: ReceivePool::new(config.request_bytes, config.request_buffers, false)?,
             deliveries: ReceivePool::new(
                 config.delivery_bytes,

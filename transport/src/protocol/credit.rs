@@ -20,7 +20,7 @@ use super::page::Page;
 const OVERHEAD_BYTES: usize = 32;
 const LEAST_WINDOW: usize = 512;
 const LARGEST_WINDOW: usize = 256 << 10;
-const LARGEST_LOAN: usize = 128 << 10;
+const LARGEST_LOAN: usize = 64 << 10;
 
 /// What a message with this much payload takes of a window.
 #[inline(always)]
@@ -274,7 +274,7 @@ mod tests {
     fn a_small_job_needs_no_loans_and_a_large_one_keeps_to_its_budget() {
         assert_eq!(Terms::new(8 << 20, 2, 3956).loan, 0);
         let large = Terms::new(8 << 20, 16_384, 3956);
-        assert_eq!([large.base, large.loan, large.loans as u32], [512, 128 << 10, 32]);
+        assert_eq!([large.base, large.loan, large.loans as u32], [512, 64 << 10, 64]);
     }
 
     #[test]
@@ -298,7 +298,7 @@ mod tests {
 
     #[test]
     fn the_oldest_loan_is_recalled_for_a_peer_that_waits() {
-        let terms = Terms::new(512 << 10, 10_000, 3956);
+        let terms = Terms::new(256 << 10, 10_000, 3956);
         let mut lender = Lender::default();
         (1..=3).for_each(|peer| lender.enqueue(peer));
         let steps: Vec<_> = std::iter::from_fn(|| lender.poll(&terms)).collect();

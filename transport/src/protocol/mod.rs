@@ -203,14 +203,17 @@ impl Protocol {
     /// The position of a channel, which is set up on first use.
     #[inline(always)]
     pub(crate) fn channel_index(&mut self, id: u32) -> Result<ChannelIndex, Error> {
-        if id == Channel::MAIN.0 { Ok(0) } else { self.other_channel(id) }
+        if id == Channel::MAIN.0 {
+            return Ok(0);
+        }
+        match self.channels.iter().position(|channel| channel.name.id == id) {
+            Some(index) => Ok(index),
+            None => self.open_channel(id),
+        }
     }
 
-    #[inline(never)]
-    fn other_channel(&mut self, id: u32) -> Result<ChannelIndex, Error> {
-        if let Some(index) = self.channels.iter().position(|channel| channel.name.id == id) {
-            return Ok(index);
-        }
+    #[cold]
+    fn open_channel(&mut self, id: u32) -> Result<ChannelIndex, Error> {
         let index = self.channels.len();
         if index == Channel::MAX {
             return Err(Error::Usage(format!("a job can use {} channels at most", Channel::MAX)));
@@ -219,12 +222,17 @@ impl Protocol {
             ChannelName { index, id },
             self.me,
             self.size,
-            &self.config,
+            &if Channel(id).is_of_pattern() {
+                self.config.for_patterns()
+            } else {
+                self.config.clone()
+            },
             false,
         )?);
         Ok(index)
     }
 
+    #[inline]
     pub(crate) fn channel_at(&self, index: ChannelIndex) -> Channel {
         Channel(self.channels[index].name.id)
     }

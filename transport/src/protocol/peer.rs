@@ -49,14 +49,19 @@ impl Peer {
         if channel == 0 { &mut self.main } else { self.other_flow(channel) }
     }
 
-    #[inline(never)]
+    #[inline]
     fn other_flow(&mut self, channel: ChannelIndex) -> &mut Flow {
-        let position =
-            self.others.iter().position(|other| other.0 == channel).unwrap_or_else(|| {
-                self.others.reserve_exact(1);
-                self.others.push((channel, Flow::default()));
-                self.others.len() - 1
-            });
+        #[cold]
+        fn add(others: &mut Vec<(ChannelIndex, Flow)>, channel: ChannelIndex) -> usize {
+            others.reserve_exact(1);
+            others.push((channel, Flow::default()));
+            others.len() - 1
+        }
+        let position = self
+            .others
+            .iter()
+            .position(|other| other.0 == channel)
+            .unwrap_or_else(|| add(&mut self.others, channel));
         &mut self.others[position].1
     }
 

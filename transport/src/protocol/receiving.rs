@@ -388,17 +388,19 @@ impl Protocol {
 
     fn handle_offer(&mut self, peer: u32, offer: Offer, body: &[u8]) -> Result<(), Fault> {
         self.trace("received", peer, &offer.envelope);
-        let limit = match offer.envelope.purpose {
-            Purpose::Delivery { .. } => self.config.delivery_limit(),
-            Purpose::Request { .. } => self.config.request_limit(),
-            Purpose::Response { .. } => self.config.message_limit(),
-        };
-        self.landings.admit(peer, &offer, limit.bytes)?;
         if let Purpose::Response { id } = offer.envelope.purpose {
+            self.landings.admit(peer, &offer, self.config.message_bytes)?;
             let channel = self.client.find(peer, id)?.channel;
             return self.land_anywhere(Incoming { peer, channel, offer, is_unwanted: false });
         }
         let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
+        let state = &self.channels[channel];
+        let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
+        self.landings.admit(
+            peer,
+            &offer,
+            if is_request { state.request_limit } else { state.delivery_limit }.bytes,
+        )?;
         if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
             self.channels[channel].early.push(peer, &Head::Control, body);
             return Ok(());

@@ -258,7 +258,7 @@ pub(super) struct Incoming {
 /// One channel's buffers for one kind of message, and the offers that wait for one.
 pub(super) struct ReceivePool {
     pub(super) pool: Pool,
-    buffers: usize,
+    pub(super) buffers: usize,
     /// For payloads that are larger than the pool's buffers. As many can be held as of those.
     pub(super) oversize: Staging,
     pub(super) waiting: VecDeque<Incoming>,

@@ -15,7 +15,7 @@ use crate::config::{
     Limit, OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
 };
 use crate::wire::{Control, Envelope, Purpose, Refusal};
-use crate::{Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
+use crate::{Buffer, Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
 
 #[inline(always)]
 fn check_size(what: &str, len: usize, limit: Limit) -> Result<(), Error> {
@@ -38,7 +38,7 @@ impl Protocol {
         len: usize,
     ) -> Result<bool, Error> {
         self.channels[channel].phase.check_may_send()?;
-        check_size("a delivery", len, self.config.delivery_limit())?;
+        check_size("a delivery", len, self.channels[channel].delivery_limit)?;
         let room = if len <= self.eager_bytes {
             self.out.accept(peer, channel, len)
         } else {
@@ -74,7 +74,7 @@ impl Protocol {
         len: usize,
     ) -> Result<bool, Error> {
         self.channels[channel].phase.check_may_send()?;
-        check_size("a request", len, self.config.request_limit())?;
+        check_size("a request", len, self.channels[channel].request_limit)?;
         // A channel with no open request always gets one, so that the others cannot starve it.
         let is_full = self.client.len() >= self.config.max_requests
             && self.client.iter().any(|asked| asked.channel == channel);
@@ -231,6 +231,19 @@ impl Protocol {
         };
         let sum = self.checksum(&shared);
         Ok((shared, sum))
+    }
+
+    pub(crate) fn take_buffer(&mut self, len: usize) -> Result<Buffer, Error> {
+        check_size("a message", len, self.config.for_patterns().message_limit())?;
+        self.staging.room(len)
+    }
+
+    /// Whether all that a channel has for a peer has left, so that it needs no more polling.
+    #[inline]
+    pub(crate) fn has_left(&mut self, channel: ChannelIndex, peer: u32) -> bool {
+        let peer = self.out.peers.get(peer);
+        let flow = peer.flow(channel);
+        flow.send.held_cost == 0 && flow.offers == 0 && !peer.packets.is_busy()
     }
 
     /// The checksum of a payload that travels apart from its record, or 0 if there are none.

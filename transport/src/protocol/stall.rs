@@ -9,6 +9,7 @@ use super::Protocol;
 use super::channel::ChannelState;
 use super::liveness::TICKS;
 use super::rendezvous::ReceivePool;
+use super::rpc::Asked;
 use super::termination::State;
 use super::tree::Tree;
 use crate::wire::{Activity, Purpose};
@@ -104,11 +105,12 @@ impl Reasons<'_> {
         self.list.push(Reason { text: format!("{}{text}", self.prefix), is_notable });
     }
 
-    fn add_pool(&mut self, pool: &ReceivePool, field: &str, buffers: usize) {
+    fn add_pool(&mut self, pool: &ReceivePool, field: &str) {
         if let Some(first) =
             pool.waiting.front().filter(|_| pool.is_exhausted(&self.protocol.landings))
         {
             let peer = self.protocol.address(first.peer);
+            let buffers = pool.buffers;
             self.add(true, format!(
                 "the program holds all {buffers} of its `Config::{field}`, and {peer} waits for one: drop a payload, keep \
                  `Payload::detach` of it instead, or raise the limit"
@@ -164,14 +166,16 @@ impl Reasons<'_> {
     }
 
     fn add_channel(&mut self, channel: &ChannelState) {
-        let config = &self.protocol.config;
         self.prefix = if channel.name.index == 0 {
             String::new()
         } else {
             format!("on {}, ", Channel(channel.name.id))
         };
-        self.add_pool(&channel.deliveries, "delivery_buffers", config.delivery_buffers);
-        self.add_pool(&channel.requests, "request_buffers", config.request_buffers);
+        // A pool that events fill is explained by the events.
+        if !channel.has_backlog() {
+            self.add_pool(&channel.deliveries, "delivery_buffers");
+            self.add_pool(&channel.requests, "request_buffers");
+        }
         let is_blocked = self.protocol.stall.is_blocked();
         if channel.phase.state == State::Ended && !channel.collectives.is_busy() {
             let is_awaited = channel.early.len() > 0 || channel.waves.early_child().is_some();
@@ -204,7 +208,19 @@ pub(super) fn reasons(protocol: &Protocol) -> Vec<Reason> {
     let mut reasons = Reasons { protocol, list: Vec::new(), prefix: String::new() };
     protocol.channels.iter().for_each(|channel| reasons.add_channel(channel));
     reasons.prefix.clear();
-    if let Some(first) = protocol.client.iter().next() {
+    let is_ordered = |asked: &&Asked| protocol.channel_at(asked.channel) == Channel::ORDERED;
+    if let Some(probe) =
+        protocol.client.iter().filter(is_ordered).find(|asked| !asked.is_given_up())
+    {
+        reasons.add(
+            true,
+            format!(
+                "it waits for {} in a collective, or for its part in an ordered message",
+                protocol.address(probe.peer)
+            ),
+        );
+    }
+    if let Some(first) = protocol.client.iter().find(|asked| !is_ordered(asked)) {
         let open = protocol.client.len();
         let limit = if open >= protocol.config.max_requests {
             ", which is all of `Config::max_requests`"

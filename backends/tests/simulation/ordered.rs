@@ -1,0 +1,94 @@
+//! Ordered messages.
+
+use std::time::Duration;
+
+use fabric_backends::{Collectives, Config, Error, Ordered, Transport, simulate};
+
+use crate::{calm, passes};
+
+#[test]
+fn messages_of_one_tag_keep_their_order_whatever_their_sizes() {
+    let len = |number: u32| [1, 20_000, 0, 3000][number as usize % 4];
+    passes(3, &Config::default(), |port, rank| {
+        if rank > 0 {
+            return (0..150).try_for_each(|number| {
+                port.send(0, number % 3, &vec![number + rank; len(number)])
+            });
+        }
+        let mut room = vec![0u32; 20_000];
+        for (from, tag) in [(2, 2), (1, 0), (2, 0), (1, 2), (1, 1), (2, 1)] {
+            for number in (tag..150).step_by(3) {
+                let count = port.receive(from, tag, &mut room)?;
+                assert!(room[..count] == vec![number + from as u32; len(number)]);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn receives_match_in_the_order_that_they_were_started_and_move_during_a_collective() {
+    passes(2, &Config::default(), |port, rank| {
+        let other = 1 - rank as usize;
+        let sends = (0..40u8)
+            .map(|number| port.start_send(other, 0, vec![number; 100_000]))
+            .collect::<Result<Vec<_>, _>>()?;
+        let receives = (0..40)
+            .map(|_| port.start_receive(other, 0, Vec::<u8>::new()))
+            .collect::<Result<Vec<_>, _>>()?;
+        if rank == 0 {
+            port.barrier()?;
+        }
+        for (number, receiving) in receives.into_iter().enumerate().rev() {
+            assert!(receiving.wait(port)? == vec![number as u8; 100_000]);
+        }
+        if rank == 1 {
+            port.barrier()?;
+        }
+        sends.into_iter().try_for_each(|sending| sending.wait(port))
+    });
+}
+
+#[test]
+fn a_message_that_does_not_fit_is_refused_and_kept() {
+    passes(1, &Config::default(), |port, _| {
+        port.send(0, 7, &[1u8, 2, 3])?;
+        assert!(
+            port.receive(0, 7, &mut [0u8; 2])
+                .unwrap_err()
+                .to_string()
+                .contains("3 bytes from rank 0 does not fit the 2")
+        );
+        assert!(
+            port.receive(0, 7, &mut [0u16; 2])
+                .unwrap_err()
+                .to_string()
+                .contains("no whole number of `u16`")
+        );
+        let mut room = [0u8; 4];
+        assert_eq!(port.send_receive(7, (0, &[9]), (0, &mut room))?, 3);
+        assert_eq!(room, [1, 2, 3, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sender_waits_for_a_receiver_that_is_megabytes_behind() {
+    let job = simulate(&calm(), 3, &Config::default(), |port| {
+        match port.info().index() {
+            0 => {
+                port.receive::<u8>(2, 0, &mut [])?;
+                let backlog_bytes = port.counters().received.bytes;
+                assert!(backlog_bytes < 4 << 20, "{backlog_bytes}");
+                (0..20_000).try_for_each(|_| port.receive(1, 0, &mut [0u8; 1000]).map(drop))?;
+            }
+            1 => (0..20_000).try_for_each(|_| port.send(0, 0, &[0u8; 1000]))?,
+            _ => {
+                port.sleep(Duration::from_secs(5));
+                port.send::<u8>(0, 0, &[])?;
+            }
+        }
+        Ok::<_, Error>(())
+    });
+    assert_eq!(job.unwrap().results, [Ok(()), Ok(()), Ok(())]);
+}

@@ -1,0 +1,87 @@
+//! Some of a job's members.
+
+use super::Members;
+use crate::patterns::check_member;
+use crate::{Error, Transport};
+
+/// Members that make collectives among themselves, such as a row of a grid.
+///
+/// ```
+/// use fabric_transport::{Collectives, Error, Group, Sum, Transport};
+///
+/// /// Sums over this member's row, in a grid of this width.
+/// fn row_sum(port: &mut impl Transport, width: usize, value: f64) -> Result<f64, Error> {
+///     let first = port.info().index() / width * width;
+///     let row = Group::new(port, first..first + width)?;
+///     row.over(port).all_reduce(value, Sum)
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub(super) members: Vec<u32>,
+    position: usize,
+    pub(super) hash: u32,
+}
+
+impl Group {
+    /// The group of these members, of which this port is one. Each lists the same ones in the same order, and a root is
+    /// a position in that list. No message is sent.
+    pub fn new(
+        port: &impl Transport,
+        members: impl IntoIterator<Item = usize>,
+    ) -> Result<Self, Error> {
+        let info = port.info();
+        let checked = |member| check_member(member, info.members()).map(|()| member as u32);
+        let members = members
+            .into_iter()
+            .take(info.members() + 1)
+            .map(checked)
+            .collect::<Result<Vec<_>, _>>()?;
+        let mut sorted = members.clone();
+        sorted.sort_unstable();
+        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(Error::Usage(format!("a group lists member {} twice", pair[0])));
+        }
+        let Some(position) = members.iter().position(|&member| member as usize == info.index())
+        else {
+            return Err(Error::Usage(format!(
+                "member {} makes a group that it is not in",
+                info.index()
+            )));
+        };
+        Ok(Self {
+            hash: crate::channel::hash(bytemuck::cast_slice(&members)) | 1,
+            members,
+            position,
+        })
+    }
+
+    /// The number of members.
+    pub fn members(&self) -> usize {
+        self.members.len()
+    }
+
+    /// This port's position among them.
+    pub fn index(&self) -> usize {
+        self.position
+    }
+
+    /// The [`Collectives`](super::Collectives) of this group, over the port that it was made for.
+    pub fn over<'a, T: Transport>(&'a self, port: &'a mut T) -> Among<'a, T> {
+        Among { port, group: self }
+    }
+}
+
+/// A port whose [`Collectives`](super::Collectives) are those of a [`Group`].
+pub struct Among<'a, T> {
+    port: &'a mut T,
+    group: &'a Group,
+}
+
+impl<T: Transport> Members for Among<'_, T> {
+    type Port = T;
+
+    fn port_and_group(&mut self) -> (&mut T, Option<&Group>) {
+        (self.port, Some(self.group))
+    }
+}
