@@ -378,33 +378,43 @@ impl<'a, T: Transport> Session<'a, T> {
     }
 
     /// The next message with this tag that no other receive has claimed.
-    #[inline(always)]
     pub(super) fn receive(&mut self, link: Link, tag: u32) -> Result<Payload, Error> {
-        if let Some(payload) = self.matcher().stream(link).take(tag) {
-            return self.answer_marker(link).map(|()| payload);
+        self.receive_with(link, tag, |payload| std::mem::replace(payload, ().into()))
+    }
+
+    /// Has `read` look at that message where it lies, since moving a short one takes longer than receiving it.
+    #[inline(always)]
+    pub(super) fn receive_with<R>(
+        &mut self,
+        link: Link,
+        tag: u32,
+        read: impl FnOnce(&mut Payload) -> R,
+    ) -> Result<R, Error> {
+        if let Some(mut payload) = self.matcher().stream(link).take(tag) {
+            self.answer_marker(link)?;
+            return Ok(read(&mut payload));
         }
         self.begin_waiting(link)?;
-        let payload = loop {
-            let Some(event) = self.next_while_waiting(link)? else { continue };
-            let from = self.address(link);
+        let result = loop {
+            let timeout = self.timeout_of_wait();
+            let mut polled = self.port.poll(timeout);
+            let sender = self.address(link);
             let stream = self.matcher().stream(link);
-            let is_next = stream.overtaking.is_empty() && stream.posted.is_empty();
-            match event {
-                Event::Delivery { from: sender, tag: packed, payload }
-                    if is_next
-                        && sender == from
-                        && packed == pack(link.class, stream.arrived, tag) =>
-                {
-                    stream.arrived += 1;
-                    break payload;
-                }
-                event => self.handle(event)?,
+            if let Ok(Some(Event::Delivery { from, tag: packed, payload })) = &mut polled
+                && *from == sender
+                && *packed == pack(link.class, stream.arrived, tag)
+                && stream.overtaking.is_empty()
+                && stream.posted.is_empty()
+            {
+                stream.arrived += 1;
+                break read(payload);
             }
-            if let Some(payload) = self.matcher().stream(link).take(tag) {
-                break payload;
+            self.handle_while_waiting(link, polled?)?;
+            if let Some(mut payload) = self.matcher().stream(link).take(tag) {
+                break read(&mut payload);
             }
         };
-        self.end_waiting().map(|()| payload)
+        self.end_waiting().map(|()| result)
     }
 
     /// Makes a message that was just received the oldest with its tag again.
@@ -418,9 +428,9 @@ impl<'a, T: Transport> Session<'a, T> {
     pub(super) fn await_inbox(&mut self, link: Link, inbox: &Inbox) -> Result<(), Error> {
         self.begin_waiting(link)?;
         while inbox.get().is_none() {
-            if let Some(event) = self.next_while_waiting(link)? {
-                self.handle(event)?;
-            }
+            let timeout = self.timeout_of_wait();
+            let event = self.port.poll(timeout)?;
+            self.handle_while_waiting(link, event)?;
         }
         self.end_waiting()
     }
@@ -441,18 +451,21 @@ impl<'a, T: Transport> Session<'a, T> {
     }
 
     #[inline(always)]
-    fn next_while_waiting(&mut self, link: Link) -> Result<Option<Event>, Error> {
-        let timeout = match self.matcher().probe {
+    fn timeout_of_wait(&mut self) -> Option<Duration> {
+        match self.matcher().probe {
             Probe::Unsent => Some(PROBE_AFTER),
             Probe::Open(_) => None,
             // What the peer sent before it closed may still be on its way.
             Probe::Failed => Some(self.port.patterns().peer_timeout / 4),
-        };
-        let event = self.port.poll(timeout);
-        if matches!(event, Ok(None)) {
-            self.handle_silence(link)?;
         }
-        event
+    }
+
+    #[inline(never)]
+    fn handle_while_waiting(&mut self, link: Link, event: Option<Event>) -> Result<(), Error> {
+        match event {
+            Some(event) => self.handle(event),
+            None => self.handle_silence(link),
+        }
     }
 
     #[cold]

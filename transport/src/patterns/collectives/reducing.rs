@@ -120,7 +120,12 @@ impl<P: Transport> Team<'_, P> {
 
     #[inline]
     fn send_with_call<T: Pod>(&mut self, to: usize, items: &[T], call: &Call) -> Result<(), Error> {
-        let payload = self.session.copy(bytemuck::cast_slice(items), bytemuck::bytes_of(call))?;
+        let call = bytemuck::bytes_of(call);
+        // One word is the usual reduction, and with its length known the message is built in registers.
+        let payload = match <&[u8; 8]>::try_from(bytemuck::cast_slice(items)) {
+            Ok(word) => self.session.copy(word, call)?,
+            Err(_) => self.session.copy(bytemuck::cast_slice(items), call)?,
+        };
         self.send_payload(to, payload)
     }
 
@@ -132,19 +137,23 @@ impl<P: Transport> Team<'_, P> {
         call: &Call,
         merge: impl Fn(&mut [T], &[u8]),
     ) -> Result<(), Error> {
-        let payload = self.receive_payload(from)?;
-        let (bytes, theirs) = payload.split_at(payload.len().saturating_sub(size_of::<Call>()));
-        if theirs != bytemuck::bytes_of(call) || bytes.len() != size_of_val(items) {
-            return Err(self.fail_for_mismatch(call, from, theirs));
-        }
-        merge(items, bytes);
-        Ok(())
+        let link = self.link(from);
+        let mismatch = self.session.receive_with(link, 0, |payload| {
+            let (bytes, theirs) = payload
+                .split_last_chunk::<{ size_of::<Call>() }>()
+                .unwrap_or((&[], &[0; size_of::<Call>()]));
+            let theirs: Call = bytemuck::pod_read_unaligned(theirs);
+            if theirs != *call || bytes.len() != size_of_val(items) {
+                return Some(theirs);
+            }
+            merge(items, bytes);
+            None
+        })?;
+        mismatch.map_or(Ok(()), |theirs| Err(self.fail_for_mismatch(call, from, theirs)))
     }
 
     #[cold]
-    fn fail_for_mismatch(&mut self, own: &Call, peer: usize, theirs: &[u8]) -> Error {
-        let theirs: Call =
-            bytemuck::try_pod_read_unaligned(theirs).unwrap_or(bytemuck::Zeroable::zeroed());
+    fn fail_for_mismatch(&mut self, own: &Call, peer: usize, theirs: Call) -> Error {
         let me = self.session.port.info().address;
         let cause = format!(
             "the collectives differ: {me} called {own}, and {} called {theirs}{}",

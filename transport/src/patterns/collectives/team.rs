@@ -53,7 +53,7 @@ impl<P: Transport> Team<'_, P> {
     }
 
     #[inline(always)]
-    fn link(&mut self, position: usize) -> Link {
+    pub(super) fn link(&mut self, position: usize) -> Link {
         let peer = self.group.map_or(position, |group| group.members[position] as usize);
         let partners = &mut self.session.matcher().partners;
         if !partners.iter().rev().take(4).any(|&partner| partner == peer) {
@@ -82,15 +82,10 @@ impl<P: Transport> Team<'_, P> {
         self.session.send(link, 0, payload)
     }
 
-    #[inline(always)]
-    pub(super) fn receive_payload(&mut self, from: usize) -> Result<Payload, Error> {
-        let link = self.link(from);
-        self.session.receive(link, 0)
-    }
-
     /// The next chunk, whose length the members have agreed on.
     pub(super) fn receive_chunk(&mut self, from: usize, len: usize) -> Result<Payload, Error> {
-        let payload = self.receive_payload(from)?;
+        let link = self.link(from);
+        let payload = self.session.receive(link, 0)?;
         if payload.len() == len {
             return Ok(payload);
         }

@@ -61,19 +61,48 @@ struct Handlers<F, G> {
     take: G,
 }
 
-impl<L, K, V, E, F: FnMut(K) -> V, G: FnMut(L, V)> Handler<Message<L, K, V>, E> for Handlers<F, G>
+impl<L, K, V, E, F: FnMut(K) -> V, G: FnMut(L, V)> Handler<Message<L, K, V>, Framed<E>>
+    for Handlers<F, G>
 where
-    E: Encoding<Message<L, K, V>>,
+    E: Encoding<L> + Encoding<K> + Encoding<V>,
 {
-    #[inline(always)]
-    fn handle(&mut self, outbox: &mut Outbox<Message<L, K, V>, E>, message: Message<L, K, V>) {
-        match message {
-            Message::Question { asker, label, key } => {
-                outbox.send(asker as usize, Message::Answer { label, value: (self.find)(key) })
+    /// Messages come in long runs with the same asker, and each run has a tight loop.
+    #[inline(never)]
+    fn handle(
+        &mut self,
+        outbox: &mut Outbox<Message<L, K, V>, Framed<E>>,
+        mut items: &[u8],
+    ) -> Option<()> {
+        while !items.is_empty() {
+            let left = items.len();
+            let asker: u32 = Plain::read(&mut &*items)?;
+            if asker == ANSWER {
+                while let Some((label, value)) = next_of::<_, _, E>(ANSWER, &mut items) {
+                    (self.take)(label, value);
+                }
+            } else {
+                let questions = std::iter::from_fn(|| next_of::<_, _, E>(asker, &mut items));
+                outbox.send_all(
+                    asker as usize,
+                    questions
+                        .map(|(label, key)| Message::Answer { label, value: (self.find)(key) }),
+                );
             }
-            Message::Answer { label, value } => (self.take)(label, value),
+            if items.len() == left {
+                return None;
+            }
         }
+        Some(())
     }
+}
+
+/// Takes the label and the key or value of the next message, if that has this asker.
+#[inline(always)]
+fn next_of<L, X, E: Encoding<L> + Encoding<X>>(asker: u32, items: &mut &[u8]) -> Option<(L, X)> {
+    let mut rest = items.strip_prefix(&asker.to_ne_bytes())?;
+    let contents = (E::read(&mut rest)?, E::read(&mut rest)?);
+    *items = rest;
+    Some(contents)
 }
 
 /// A [`Mailbox`] with replies: it asks members for the values of many keys.

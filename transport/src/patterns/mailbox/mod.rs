@@ -31,15 +31,19 @@ const LINGER: Duration = Duration::from_micros(100);
 const SHORTEST_NAP: Duration = Duration::from_micros(10);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
-/// What is done with each item that arrives.
+/// What is done with the items that arrive.
 pub trait Handler<T, E> {
-    fn handle(&mut self, outbox: &mut Outbox<T, E>, item: T);
+    /// Returns `None` if an item cannot be read.
+    fn handle(&mut self, outbox: &mut Outbox<T, E>, items: &[u8]) -> Option<()>;
 }
 
-impl<T, E, F: FnMut(&mut Outbox<T, E>, T)> Handler<T, E> for F {
-    #[inline(always)]
-    fn handle(&mut self, outbox: &mut Outbox<T, E>, item: T) {
-        self(outbox, item);
+impl<T, E: Encoding<T>, F: FnMut(&mut Outbox<T, E>, T)> Handler<T, E> for F {
+    #[inline(never)]
+    fn handle(&mut self, outbox: &mut Outbox<T, E>, mut items: &[u8]) -> Option<()> {
+        while !items.is_empty() {
+            self(outbox, E::read(&mut items)?);
+        }
+        Some(())
     }
 }
 
@@ -257,11 +261,9 @@ impl<T, H: Handler<T, E>, E: Encoding<T>> Mailbox<T, H, E> {
             .map_or(Ok(step), |fault| Err(fail_job(port, fault.to_string())))
     }
 
-    #[inline(never)]
-    fn handle(&mut self, mut items: &[u8]) {
-        while !items.is_empty() {
-            let Some(item) = E::read(&mut items) else { return self.note_unreadable() };
-            self.handler.handle(&mut self.outbox, item);
+    fn handle(&mut self, items: &[u8]) {
+        if self.handler.handle(&mut self.outbox, items).is_none() {
+            self.note_unreadable();
         }
     }
 

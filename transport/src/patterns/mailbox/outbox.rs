@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::encoding::{Encoding, Plain};
 use super::grid::Grid;
+use crate::backend::EAGER_BYTES;
 use crate::buffer::Staging;
 use crate::patterns::check_member;
 use crate::{Buffer, Error, Payload};
 
 /// What all open batches may come to, unless each would then be less than a packet.
 const OPEN_BYTES: usize = 1 << 20;
-const LARGEST_BATCH_BYTES: usize = 64 << 10;
+const LARGEST_BATCH_BYTES: usize = 128 << 10;
 /// This much fits a packet of any fabric.
 pub(super) const PACKET_BYTES: usize = 3900;
 
@@ -44,6 +45,30 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
         match self.batches.direct.get_mut(to) {
             Some(Some(batch)) => batch.append_with(|room| E::write(item, room)),
             _ => false,
+        }
+    }
+
+    /// Sends a run of items to one member. The place in its batch stays in a register meanwhile.
+    #[inline(always)]
+    pub(super) fn send_all(&mut self, to: usize, mut items: impl Iterator<Item = T>) {
+        let mut next = items.next();
+        while next.is_some() {
+            if let Some(Some(batch)) = self.batches.direct.get_mut(to) {
+                batch.append_with(|room| {
+                    let mut len = 0;
+                    while let Some(written) =
+                        next.as_ref().and_then(|item| E::write(item, &mut room[len..]))
+                    {
+                        len += written;
+                        next = items.next();
+                    }
+                    Some(len)
+                });
+            }
+            if let Some(item) = next {
+                self.send(to, item);
+                next = items.next();
+            }
         }
     }
 
@@ -110,7 +135,7 @@ impl Batches {
         let share = 1 << (OPEN_BYTES / grid.lanes()).max(PACKET_BYTES).ilog2();
         let whole_packets = (share / PACKET_BYTES).max(1) * PACKET_BYTES;
         let batch_bytes =
-            if share < LARGEST_BATCH_BYTES { whole_packets } else { LARGEST_BATCH_BYTES };
+            if share <= EAGER_BYTES { whole_packets } else { share.min(LARGEST_BATCH_BYTES) };
         Self {
             grid,
             direct: no_batches(grid.is_direct()),
