@@ -65,7 +65,7 @@ fn uniform_traffic_in_a_large_job_needs_few_peers_and_fills_its_batches() {
     let job = simulate(&calm(), 400, &Config::default(), |port| {
         let mut random = Rng::with_seed(port.info().index() as u64);
         let mut mailbox = Mailbox::new(port, |_, _: u64| {})?;
-        (0..20_000).try_for_each(|_| mailbox.send(port, random.usize(..400), 0))?;
+        (0..40_000).try_for_each(|_| mailbox.send(port, random.usize(..400), 0))?;
         mailbox.quiesce(port).map(|()| port.counters())
     });
     let job = job.unwrap();

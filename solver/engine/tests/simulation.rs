@@ -165,3 +165,36 @@ fn a_thousand_ranks_give_the_results_of_one() {
     let efforts = &job.results[0].as_ref().unwrap().efforts;
     assert!(efforts.iter().filter(|effort| effort.sent_bytes > 0).count() > 512);
 }
+
+/// A rank that has stopped closes, and then refuses requests and drops deliveries. No other may still be at work.
+#[test]
+fn a_stop_at_any_moment_is_a_stop_on_every_rank() {
+    let mut config = Config::default();
+    configure(&mut config);
+    // One request at a time makes the phases long, so that most stops fall within one.
+    config.max_requests = 1;
+    let mut stops = 0;
+    for seed in seeds().step_by(7) {
+        let folder = tempfile::tempdir().unwrap();
+        let mut settings = settings("62267117", folder.path());
+        settings.schedule = Schedule::Lines;
+        settings.time_limit =
+            Some(Duration::from_micros(Rng::with_seed(seed).u64(..200_000) >> (seed % 6)));
+        let job = simulate(&Simulation::new(seed), 8, &config, |port| {
+            match solve(port, &settings, &mut drop) {
+                Err(Error::Stopped(_)) => Ok(true),
+                solved => solved.map(|_| false),
+            }
+        });
+        let results = job.unwrap().results;
+        let is_stopped = results[0].as_ref().is_ok_and(|&stopped| stopped);
+        assert!(
+            results
+                .iter()
+                .all(|result| result.as_ref().is_ok_and(|&stopped| stopped == is_stopped)),
+            "seed {seed}: {results:?}"
+        );
+        stops += usize::from(is_stopped);
+    }
+    assert!(stops > 0);
+}

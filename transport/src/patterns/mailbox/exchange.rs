@@ -23,6 +23,8 @@ use crate::{
 
 /// The batches that may be on their way to one relay.
 const BATCHES_TO_RELAY: usize = 2;
+/// A sender could keep a stash growing, so the mailbox looks at its own channel again after this many arrivals.
+const STASHED_AT_ONCE: usize = 4;
 
 /// A place for one live mailbox at a port. Every member takes the first that is free.
 #[derive(Default)]
@@ -223,14 +225,14 @@ impl Exchange {
         port.patterns().mailboxes.iter().filter(|slot| slot.is_taken()).count() > 1
     }
 
-    /// Stashes what has arrived for the port's other mailboxes. Returns whether anything had.
+    /// Stashes some of what has arrived for the port's other mailboxes. Returns whether anything had.
     pub(super) fn stash_for_others(&self, port: &mut impl Transport) -> Result<bool, Error> {
         let mut has_stashed = false;
         for other in (0..port.patterns().mailboxes.len()).filter(|&other| other != self.slot) {
             let port = &mut *port.on(Channel::of_mailbox(other))?;
-            while let Some((mut arrival, responder)) =
-                poll_while_busy(port, Some(Duration::ZERO))?.map(interpret)
-            {
+            for _ in 0..STASHED_AT_ONCE {
+                let Some(event) = poll_while_busy(port, Some(Duration::ZERO))? else { break };
+                let (mut arrival, responder) = interpret(event);
                 responder.map_or(Ok(()), |responder| port.respond(responder, ().into()))?;
                 let limit_bytes = port.patterns().mailbox_bytes;
                 let slot = &mut port.patterns().mailboxes[other];
