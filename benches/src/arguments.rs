@@ -26,7 +26,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Run every scenario on every back end, and write report.html and results.json
+    /// Run the scenarios of the transport on every back end, and write report.html and results.json
     Compare(Compare),
     #[command(flatten)]
     Scenario(Scenario),

@@ -243,3 +243,11 @@ fn counters_tell_what_was_sent_and_what_arrived() {
         "{sender:?} {receiver:?}"
     );
 }
+
+#[test]
+fn a_port_that_is_alone_closes_with_its_own_messages_under_way() {
+    passes(1, &Config::default(), |port, _| {
+        port.request_with(0, Request::new(vec![0u8; 100_000]), ignore)?;
+        port.call_with(0, Request::new(vec![0u8; 100_000]), echo)?.map(drop).map_err(Error::from)
+    });
+}

@@ -29,7 +29,8 @@ impl<B: Backend> Driver<B> {
             let was_quiet = self.protocol.is_quiet();
             let stepped = match self.protocol.continue_closing() {
                 Ok(true) => break,
-                Ok(false) if self.protocol.can_close_further() => self.transmit(),
+                // A port that is alone ends each wave at once, and must still poll for its own messages.
+                Ok(false) if self.protocol.can_close_further() => self.absorb().map(drop),
                 Ok(false) => self.step(first_fault.as_ref().map(|_| STEP)),
                 Err(fault) => Err(fault),
             };
