@@ -44,6 +44,16 @@ impl Channel {
         Self(FIRST_OF_PATTERNS + slot as u32)
     }
 
+    /// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column.
+    pub(crate) fn most_senders(self, members: u32) -> u32 {
+        let width = mailbox_width(members as usize) as u32;
+        if self.is_of_pattern() && self != Self::ORDERED {
+            members.min(width + members.div_ceil(width))
+        } else {
+            members
+        }
+    }
+
     /// Whether it is the library's own, to which the program's limits on sizes and buffers do not apply.
     pub(crate) const fn is_of_pattern(self) -> bool {
         self.0 >= FIRST_OF_PATTERNS
@@ -51,6 +61,11 @@ impl Channel {
 }
 
 const FIRST_OF_PATTERNS: u32 = u32::MAX - Channel::MAILBOXES as u32;
+
+/// The width of the grid that a mailbox's members form. A small job is one column.
+pub(crate) fn mailbox_width(members: usize) -> usize {
+    if members <= 256 { 1 } else { (members - 1).isqrt() + 1 }
+}
 
 /// FNV-1a, which can be computed in a constant.
 #[inline(always)]

@@ -218,7 +218,8 @@ impl Protocol {
         if index == Channel::MAX {
             return Err(Error::Usage(format!("a job can use {} channels at most", Channel::MAX)));
         }
-        self.channels.push(ChannelState::new(
+        let senders = Channel(id).most_senders(self.size);
+        let state = ChannelState::new(
             ChannelName { index, id },
             self.me,
             self.size,
@@ -228,7 +229,13 @@ impl Protocol {
                 self.config.clone()
             },
             false,
-        )?);
+        )?;
+        self.channels.push(state);
+        self.out.terms.push(credit::Terms::new(
+            self.config.unasked_bytes,
+            senders,
+            self.eager_bytes,
+        ));
         Ok(index)
     }
 

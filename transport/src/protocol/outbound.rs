@@ -33,7 +33,8 @@ pub(super) enum Full {
 pub(super) struct Outbound {
     pub(super) peers: Peers,
     pub(super) packets: Packets,
-    pub(super) terms: Terms,
+    /// By channel.
+    pub(super) terms: Vec<Terms>,
     /// What all peers' queues together may hold.
     queue_bytes: usize,
     /// What each peer may have outstanding even when they hold that: its even share.
@@ -59,7 +60,7 @@ impl Outbound {
             Packets::new(me, size, fabric.packet_bytes, config.checksums, fabric.most_unexpected);
         Ok(Self {
             peers: Peers::new(size)?,
-            terms: Terms::new(config.unasked_bytes, size, fabric.eager_bytes),
+            terms: vec![Terms::new(config.unasked_bytes, size, fabric.eager_bytes)],
             packets,
             queue_bytes: config.unasked_bytes.max(2 * HELD_BYTES as usize),
             assured_cost: (config.unasked_bytes / size as usize).clamp(512, HELD_BYTES as usize)
@@ -85,7 +86,8 @@ impl Outbound {
         channel: ChannelIndex,
         len: usize,
     ) -> Result<(), Full> {
-        if self.has_room() && self.peers.get(peer).flow(channel).send.covers(cost(len), &self.terms)
+        if self.has_room()
+            && self.peers.get(peer).flow(channel).send.covers(cost(len), &self.terms[channel])
         {
             return Ok(());
         }
@@ -167,7 +169,7 @@ impl Outbound {
     ) {
         let record = self.peers.get(peer);
         let window = &mut record.flow(channel.index).send;
-        if !window.covers(cost, &self.terms) {
+        if !window.covers(cost, &self.terms[channel.index]) {
             return self.hold(peer, channel, head, body, cost);
         }
         window.spend(cost);
@@ -178,7 +180,7 @@ impl Outbound {
     #[inline(always)]
     fn hold(&mut self, peer: u32, channel: ChannelName, head: &Head, body: &[u8], cost: u32) {
         let window = &mut self.peers.get(peer).flow(channel.index).send;
-        let largest_cost = self.terms.largest_cost;
+        let largest_cost = self.terms[channel.index].largest_cost;
         // A page of later fragments costs nothing, and so leaves with the first.
         let may_share = |page: &Page| cost > 0 && page.cost > 0 && page.cost + cost <= largest_cost;
         let page = self.packets.pages.append(&mut window.held, head, body, may_share);
@@ -190,7 +192,8 @@ impl Outbound {
     /// Asks the peer for a loan, if the job has loans and there is none yet.
     #[inline(always)]
     pub(super) fn borrow(&mut self, peer: u32, channel: ChannelName) {
-        if self.terms.loan > 0 && self.peers.get(peer).flow(channel.index).send.borrow(&self.terms)
+        if self.terms[channel.index].loan > 0
+            && self.peers.get(peer).flow(channel.index).send.borrow(&self.terms[channel.index])
         {
             self.tell(peer, &Control::Borrow { channel: channel.id });
         }
@@ -248,7 +251,7 @@ impl Outbound {
     /// Sends what the window has come to cover.
     pub(super) fn release(&mut self, peer: u32, channel: ChannelIndex) {
         let record = self.peers.get(peer);
-        while let Some(page) = record.flow(channel).send.release(&self.terms) {
+        while let Some(page) = record.flow(channel).send.release(&self.terms[channel]) {
             self.packets.push_page(peer, &mut record.packets, page);
         }
         let flow = record.flow(channel);
@@ -261,7 +264,7 @@ impl Outbound {
     pub(super) fn settle_loan(&mut self, peer: u32, channel: ChannelName) {
         let window = &mut self.peers.get(peer).flow(channel.index).send;
         let is_holding = window.held_cost > 0;
-        if window.repay(&self.terms) {
+        if window.repay(&self.terms[channel.index]) {
             self.tell(peer, &Control::Repay { channel: channel.id });
         }
         if is_holding {
@@ -269,13 +272,23 @@ impl Outbound {
         }
     }
 
-    /// Gives credit for a record that the program has had, once enough is owed.
+    /// Gives credit for a record that the program has had, once enough is owed. An answer can take it along.
     #[inline(always)]
-    pub(super) fn consume(&mut self, peer: u32, channel: ChannelName, cost: u32) {
-        if let Some(cost) =
-            self.peers.get(peer).flow(channel.index).receive.consume(cost, &self.terms)
+    pub(super) fn consume(
+        &mut self,
+        peer: u32,
+        channel: ChannelName,
+        cost: u32,
+        is_answered: bool,
+    ) {
+        if let Some(cost) = self
+            .peers
+            .get(peer)
+            .flow(channel.index)
+            .receive
+            .consume(cost, &self.terms[channel.index])
         {
-            self.tell(peer, &Control::Credit { channel: channel.id, cost });
+            self.push_control(peer, &Control::Credit { channel: channel.id, cost }, !is_answered);
         }
     }
 }

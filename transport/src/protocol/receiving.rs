@@ -148,7 +148,12 @@ impl Protocol {
         envelope: &Envelope,
         len: usize,
     ) -> Admitted {
-        self.out.consume(peer, self.channels[channel].name, cost(len));
+        self.out.consume(
+            peer,
+            self.channels[channel].name,
+            cost(len),
+            matches!(envelope.purpose, Purpose::Request { .. }),
+        );
         if envelope.purpose == (Purpose::Delivery { is_acknowledged: true }) {
             self.acknowledge(channel, peer, envelope.tag);
         }
@@ -411,7 +416,7 @@ impl Protocol {
     /// Queues an offer of the open phase for a buffer.
     fn take_offer(&mut self, channel: ChannelIndex, peer: u32, offer: Offer) -> Result<(), Fault> {
         let state = &mut self.channels[channel];
-        self.out.consume(peer, state.name, cost(0));
+        self.out.consume(peer, state.name, cost(0), false);
         let incoming = Incoming { peer, channel, offer, is_unwanted: false };
         if self.closing.has_begun {
             return self.decline(incoming);
@@ -526,7 +531,7 @@ impl Protocol {
             state.lender.enqueue(peer);
         }
         let id = state.name.id;
-        while let Some(step) = state.lender.poll(&self.out.terms) {
+        while let Some(step) = state.lender.poll(&self.out.terms[channel]) {
             match step {
                 Lending::Lend(peer) => {
                     self.out.peers.get(peer).flow(channel).receive.lend();

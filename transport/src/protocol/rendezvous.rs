@@ -159,7 +159,8 @@ impl Offers {
         }
         let record = out.peers.get(peer);
         let has_loan = record.flow(channel.index).send.has_loan_for_ahead();
-        let allowance = self.policy.allowance + if has_loan { out.terms.loan } else { 0 };
+        let allowance =
+            self.policy.allowance + if has_loan { out.terms[channel.index].loan } else { 0 };
         let tag = record.ahead.take(self.policy.charge(len), allowance);
         if tag.is_none() {
             out.borrow(peer, channel);

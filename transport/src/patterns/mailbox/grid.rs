@@ -6,8 +6,7 @@
 //!
 //! A *lane* is a way out of one member. The first lanes lead to each row of its column, and the others to each column's relay.
 
-/// A job with more members than this has relays.
-const MOST_DIRECT: usize = 256;
+use crate::channel::mailbox_width;
 
 #[derive(Clone, Copy)]
 pub(super) struct Grid {
@@ -19,7 +18,7 @@ pub(super) struct Grid {
 
 impl Grid {
     pub(super) fn new(me: usize, members: usize) -> Self {
-        let width = if members <= MOST_DIRECT { 1 } else { (members - 1).isqrt() + 1 };
+        let width = mailbox_width(members);
         Self { members, me, width, rows: members.div_ceil(width) }
     }
 
@@ -71,7 +70,7 @@ mod tests {
         for members in [1, 2, 256, 257, 272, 273, 289, 290, 500] {
             for (from, to) in (0..members).flat_map(|from| (0..members).map(move |to| (from, to))) {
                 let mut grid = Grid::new(from, members);
-                assert!(grid.lanes() <= MOST_DIRECT);
+                assert!(grid.lanes() <= 256);
                 if grid.leads_to_relay(grid.lane_to(to)) {
                     grid = Grid::new(grid.end_of(grid.lane_to(to)), members);
                 }
