@@ -3,11 +3,15 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, Once};
+use std::time::Duration;
 
 use crate::{Ending, Job, lock};
 
 /// The exit status of a job that is ended because a rank cannot start.
 pub(crate) const CANNOT_START: i32 = 2;
+
+/// Hydra drops what a rank has printed, and it has not forwarded yet, when it is told to end the job.
+const FORWARDING: Duration = Duration::from_millis(300);
 
 /// The job that this process has joined and not left.
 static JOB: Mutex<Option<Job>> = Mutex::new(None);
@@ -30,6 +34,7 @@ pub(crate) fn abort_job_at_exit() {
             && let Some(job) = forget()
             && let Some(mut directory) = job.idle_directory()
         {
+            std::thread::sleep(FORWARDING);
             directory.abort();
         }
     }

@@ -3,6 +3,8 @@
 //! Each test starts this program again as a job of three ranks, under `timeout`. `FABRIC_WRAPPER`
 //! names a command to run the job under, such as Valgrind. `OFI_PROVIDERS` names libfabric's providers to test in
 //! place of those that every machine has. `--job NAME` runs one test's job, under any launcher.
+//!
+//! Two ports and the forced paths meet every strategy on one provider of each back end, or with `EVERY_VARIANT` set on all.
 
 mod cases;
 mod failures;
@@ -115,11 +117,19 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
         Backend::Ucx => &[("UCX_RNDV_THRESH", "0"), ("UCX_RNDV_THRESH", "inf")],
         _ => &[],
     };
+    // libfabric's shm lacks a strategy.
+    let is_chief_provider = provider == if backend == Backend::Ofi { "tcp" } else { "shm" };
+    let has_every_variant = is_chief_provider || std::env::var_os("EVERY_VARIANT").is_some();
     let mut trials = Vec::new();
     for strategy in strategies.into_iter().map(Some) {
-        trials.push(Job { strategy, ports: 2, ..plain }.trial(None));
-        for variable in [None].into_iter().chain(variables.iter().copied().map(Some)) {
-            trials.push(Job { strategy, variable, ..plain }.trial(None));
+        trials.push(Job { strategy, ..plain }.trial(None));
+        if has_every_variant || strategy == Some(Strategy::Announce) {
+            trials.push(Job { strategy, ports: 2, ..plain }.trial(None));
+            trials.extend(
+                variables.iter().map(|&variable| {
+                    Job { strategy, variable: Some(variable), ..plain }.trial(None)
+                }),
+            );
         }
     }
     trials.push(Job { case: "threaded", ..plain }.trial(None));

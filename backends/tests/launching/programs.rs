@@ -6,7 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collective, Delivery, Error, Options, Pool, Request, Transport, ignore, run,
+    AnyPort, Blocking, Collective, Delivery, Error, Event, Options, Pool, Request, Transport,
+    ignore, run,
 };
 use nix::sys::signal::{Signal, raise};
 
@@ -69,11 +70,15 @@ fn overflow(depth: u64) -> u64 {
 }
 
 /// Delivers large payloads to every other rank, for so many rounds.
+fn discard(_: &mut AnyPort, _: Event) -> Outcome {
+    Ok(())
+}
+
 fn stream(port: &mut AnyPort, rank: u32, rounds: u32) -> Outcome {
     let data = Pool::new(200_000, 1)?.take().unwrap().freeze();
     for _ in 0..rounds {
         for peer in (0..port.info().ranks).filter(|&peer| peer != rank) {
-            port.deliver_with(peer, Delivery::new(data.clone()), ignore)?;
+            port.deliver_with(peer, Delivery::new(data.clone()), discard)?;
         }
         while port.poll(Some(Duration::ZERO))?.is_some() {}
     }
@@ -135,7 +140,7 @@ pub(crate) fn run_named(name: &str) -> Outcome {
         }),
         "overflows" => job(|_, _| Err(Error::Usage(overflow(0).to_string()))),
         "streams" => {
-            job(|port, rank| stream(port, rank, 20).and_then(|()| port.finish_with(ignore)))
+            job(|port, rank| stream(port, rank, 20).and_then(|()| port.finish_with(discard)))
         }
         "dies-streaming" => job(|port, rank| {
             stream(port, rank, if rank == 2 { 50 } else { u32::MAX })?;

@@ -185,9 +185,7 @@ fn mailboxes_that_differ_or_a_member_that_does_not_exist_are_named() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "serde"), ignore = "skipped without --features serde")]
 fn serialized_items_may_be_empty_or_larger_than_a_batch() {
-    #[cfg(feature = "serde")]
     passes(2, &Config::default(), |port, rank| {
         let mut lengths = Vec::new();
         let mut table = Lookup::serialized(

@@ -2,22 +2,22 @@
 
 use std::time::Instant;
 
-use fabric_backends::{Pool, Transport};
+use fabric_backends::{Blocking, Pool, Transport, ignore};
 
 use super::stream::Flow;
 use crate::bench::{Bench, Outcome};
 use crate::measure::Unit;
 
-/// More than can be in flight to one peer.
+/// Enough to keep the pipe full.
 const BUFFERS: usize = 20;
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
-    for bytes in bench.sizes(&[32 << 10, 256 << 10]) {
+    for bytes in bench.sizes(&[64 << 10, 256 << 10]) {
         let (flow, kept) = (Flow::fan(bench, bytes, 1), Pool::new(bytes, BUFFERS)?);
         bench.port.register(&kept)?;
         let fill = |bench: &mut Bench<'_>, pool: &Pool| {
-            let mut buffer = pool.take().expect("the pool is larger than the window");
-            buffer.copy_from_slice(&bench.data[..bytes]);
+            let mut buffer = bench.port.take_with(pool, ignore)?;
+            buffer.extend_from_slice(&bench.data[..bytes]);
             Ok(buffer.into())
         };
         let pooled = |bench: &mut Bench<'_>, rounds| {
