@@ -16,13 +16,16 @@
 //! | [`liveness`], [`closing`], [`stall`] | Lost peers, closing, and saying what a port waits for |
 //! | [`peer`], [`channel`] | The records of one peer, and of one channel |
 //!
-//! [`Protocol`] only joins them: [`sending`] for the program's messages, [`receiving`] for what arrives, and
-//! [`phases`] for the trees.
+//! [`Protocol`] only joins them: [`sending`] for the program's messages, [`phases`] for the trees, and
+//! [`receiving`], [`answers`], [`landing`] and [`control`] for what arrives.
 
+mod answers;
 mod channel;
 mod closing;
+mod control;
 mod credit;
 mod fragments;
+mod landing;
 mod liveness;
 mod outbound;
 mod packets;
@@ -114,6 +117,11 @@ pub(crate) struct Protocol {
 #[cold]
 fn out_of_turn(peer: u32) -> Fault {
     Fault { peer: Some(peer), cause: "it sent a message that the protocol does not allow".into() }
+}
+
+#[cold]
+fn fault(error: Error) -> Fault {
+    error.to_string().into()
 }
 
 impl Protocol {

@@ -1,0 +1,134 @@
+//! How this port's requests end, and how a peer cancels its own. [`super::rpc`] has the states.
+
+use super::receiving::{Admitted, Role};
+use super::rendezvous::Incoming;
+use super::rpc::{Answer, Asked, slot};
+use super::{ChannelIndex, Protocol, out_of_turn};
+use crate::backend::Fault;
+use crate::wire::{Purpose, Refusal};
+use crate::{Buffer, Event, Failure, Payload};
+
+impl Protocol {
+    #[inline(always)]
+    pub(super) fn handle_response(
+        &mut self,
+        peer: u32,
+        id: u32,
+        body: &[u8],
+        polling: Option<ChannelIndex>,
+    ) -> Result<Option<Admitted>, Fault> {
+        let asked = self.client.find(peer, id)?;
+        if polling != Some(asked.channel)
+            || asked.is_given_up()
+            || !matches!(asked.answer, Answer::Anywhere)
+        {
+            return self.queue_response(peer, id, body).map(|()| None);
+        }
+        let Asked { id: request, channel, tag, .. } = *asked;
+        self.client.close(slot(id));
+        self.retire(channel, peer, body.len())?;
+        Ok(Some(Admitted { from: self.address(peer), tag, role: Role::Response(request) }))
+    }
+
+    #[inline(never)]
+    fn queue_response(&mut self, peer: u32, id: u32, body: &[u8]) -> Result<(), Fault> {
+        let payload =
+            match std::mem::replace(&mut self.client.in_slot(slot(id)).answer, Answer::Anywhere) {
+                Answer::Anywhere => self.copy_body(body)?,
+                Answer::CopyInto(mut buffer) if body.len() <= buffer.capacity() => {
+                    buffer.set_len(body.len());
+                    buffer.copy_from_slice(body);
+                    buffer.into()
+                }
+                _ => return Err(out_of_turn(peer)),
+            };
+        self.end_request(slot(id), Ok(payload))
+    }
+
+    pub(super) fn end_request(
+        &mut self,
+        slot: usize,
+        result: Result<Payload, Failure>,
+    ) -> Result<(), Fault> {
+        let asked = self.client.close(slot);
+        let len = result.as_ref().map_or(0, |payload| payload.len());
+        if !asked.is_given_up() {
+            let from = self.address(asked.peer);
+            self.channels[asked.channel].queue(Event::Response {
+                from,
+                id: asked.id,
+                tag: asked.tag,
+                result,
+            });
+        }
+        self.retire(asked.channel, asked.peer, len)
+    }
+
+    /// Books the end of a request.
+    #[inline(always)]
+    fn retire(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> Result<(), Fault> {
+        self.counters.received.responses += 1;
+        self.counters.received.bytes += len as u64;
+        self.out.peers.get(peer).due -= 1;
+        self.channels[channel].phase.awaited -= 1;
+        self.note_room();
+        self.join_wave(channel, false)
+    }
+
+    /// Ends a request whose posted receive has completed, and whose `Answered` has come.
+    pub(super) fn end_posted(
+        &mut self,
+        slot: usize,
+        buffer: Buffer,
+        refusal: Option<Refusal>,
+        sum: u32,
+    ) -> Result<(), Fault> {
+        let peer = self.client.in_slot(slot).peer;
+        self.check_sum(peer, &buffer, sum)?;
+        self.end_request(
+            slot,
+            refusal.map_or_else(|| Ok(buffer.into()), |refusal| Err(refusal.into())),
+        )
+    }
+
+    pub(super) fn handle_answered(
+        &mut self,
+        peer: u32,
+        id: u32,
+        refusal: Option<Refusal>,
+        sum: u32,
+    ) -> Result<(), Fault> {
+        match (
+            std::mem::replace(
+                &mut self.client.find(peer, id)?.answer,
+                Answer::Told { refusal, sum },
+            ),
+            refusal,
+        ) {
+            (Answer::Posted, _) => Ok(()),
+            (Answer::Landed(buffer), _) => self.end_posted(slot(id), buffer, refusal, sum),
+            (Answer::Anywhere | Answer::CopyInto(_), Some(refusal)) => {
+                self.end_request(slot(id), Err(refusal.into()))
+            }
+            _ => Err(out_of_turn(peer)),
+        }
+    }
+
+    pub(super) fn handle_cancel(&mut self, peer: u32, id: u32) -> Result<(), Fault> {
+        if let Some(ticket) = self.server.ticket_of(peer, id) {
+            return self.refuse_ticket(ticket, Refusal::Cancelled);
+        }
+        let is_it = |incoming: &Incoming| {
+            incoming.peer == peer
+                && matches!(incoming.offer.envelope.purpose, Purpose::Request { id: its, .. } if its == id)
+        };
+        if let Some(landing) = self.landings.iter_mut().find(|incoming| is_it(incoming)) {
+            landing.is_unwanted = true;
+        }
+        let waiting = self.channels.iter_mut().find_map(|channel| {
+            let position = channel.requests.waiting.iter().position(is_it)?;
+            channel.requests.waiting.remove(position)
+        });
+        waiting.map_or(Ok(()), |incoming| self.decline(incoming))
+    }
+}

@@ -1,0 +1,163 @@
+//! Large messages, from their announcement to their event. [`super::rendezvous`] picks their buffers.
+
+use super::channel::Queued;
+use super::credit::cost;
+use super::receiving::Role;
+use super::rendezvous::{Incoming, Landings};
+use super::rpc::{Answer, slot};
+use super::{ChannelIndex, Protocol, Target, fault};
+use crate::Buffer;
+use crate::backend::Fault;
+use crate::waker::NUDGED;
+use crate::wire::{Control, Head, Offer, Purpose, Refusal, Route};
+
+impl Protocol {
+    pub(super) fn check_sum(&self, peer: u32, payload: &[u8], sum: u32) -> Result<(), Fault> {
+        if self.checksum(payload) == sum {
+            return Ok(());
+        }
+        Err(format!("{} bytes from {} have arrived damaged", payload.len(), self.address(peer))
+            .into())
+    }
+
+    /// A receive or a read has filled `buffer`. `tag` is that of the message.
+    pub(crate) fn handle_landed(
+        &mut self,
+        target: Target,
+        tag: u32,
+        buffer: Buffer,
+    ) -> Result<(), Fault> {
+        let slot = match target {
+            Target::Landing(key) => return self.handle_payload(key, buffer),
+            Target::Pooled => return self.handle_payload(Landings::key_of(tag), buffer),
+            Target::Answer(slot) => slot,
+        };
+        let asked = self.client.in_slot(slot);
+        self.out.peers.get(asked.peer).silence.was_heard = true;
+        match asked.answer {
+            Answer::Told { refusal, sum } => self.end_posted(slot, buffer, refusal, sum),
+            _ if buffer.is_empty() || self.config.checksums => {
+                asked.answer = Answer::Landed(buffer);
+                Ok(())
+            }
+            _ => self.end_request(slot, Ok(buffer.into())),
+        }
+    }
+
+    fn handle_payload(&mut self, key: usize, buffer: Buffer) -> Result<(), Fault> {
+        let incoming = self.landings.handle_landed(&mut self.out, key, buffer.len())?;
+        let Incoming { peer, channel, offer, .. } = incoming;
+        self.out.peers.get(peer).silence.was_heard = true;
+        self.check_sum(peer, &buffer, offer.sum)?;
+        // The next landing waits until the program has had the chance to give this buffer back.
+        self.notifier.signal(NUDGED);
+        if let Purpose::Response { id } = offer.envelope.purpose {
+            self.client.find(peer, id)?;
+            return self.end_request(slot(id), Ok(buffer.into()));
+        }
+        if incoming.is_unwanted {
+            return self.drop_unseen(incoming);
+        }
+        let event = self.admit(channel, peer, &offer.envelope, buffer.len()).with(buffer.into());
+        let is_acknowledged = offer.envelope.purpose == Purpose::Delivery { is_acknowledged: true };
+        self.channels[channel]
+            .events
+            .push_back(Queued { event, acknowledge_to: is_acknowledged.then_some(peer) });
+        Ok(())
+    }
+
+    pub(super) fn handle_offer(
+        &mut self,
+        peer: u32,
+        offer: Offer,
+        body: &[u8],
+    ) -> Result<(), Fault> {
+        self.trace("received", peer, &offer.envelope);
+        if let Purpose::Response { id } = offer.envelope.purpose {
+            self.landings.admit(peer, &offer, self.config.message_bytes)?;
+            let channel = self.client.find(peer, id)?.channel;
+            return self.land_anywhere(Incoming { peer, channel, offer, is_unwanted: false });
+        }
+        let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
+        let state = &self.channels[channel];
+        let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
+        self.landings.admit(
+            peer,
+            &offer,
+            if is_request { state.request_limit } else { state.delivery_limit }.bytes,
+        )?;
+        if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
+            self.channels[channel].early.push(peer, &Head::Control, body);
+            return Ok(());
+        }
+        self.take_offer(channel, peer, offer)
+    }
+
+    /// Queues an offer of the open phase for a buffer.
+    pub(super) fn take_offer(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        offer: Offer,
+    ) -> Result<(), Fault> {
+        let state = &mut self.channels[channel];
+        self.out.consume(peer, state.name, cost(0), false);
+        let incoming = Incoming { peer, channel, offer, is_unwanted: false };
+        if self.closing.has_begun {
+            return self.decline(incoming);
+        }
+        let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
+        let pool = if is_request { &mut state.requests } else { &mut state.deliveries };
+        pool.waiting.push_back(incoming);
+        self.landings.schedule(&mut self.out, pool, &mut self.operations)
+    }
+
+    /// Lands a payload at once, in the port's own memory.
+    fn land_anywhere(&mut self, incoming: Incoming) -> Result<(), Fault> {
+        let buffer = self.staging.take(incoming.offer.len as usize).map_err(fault)?;
+        self.operations.extend(self.landings.land(&mut self.out, incoming, Some(buffer)));
+        Ok(())
+    }
+
+    /// Turns down an offer that has no buffer yet.
+    pub(super) fn decline(&mut self, incoming: Incoming) -> Result<(), Fault> {
+        // A send that has been posted cannot be taken back, so it has to be received.
+        if matches!(incoming.offer.route, Route::Ahead { .. }) {
+            return self.land_anywhere(Incoming { is_unwanted: true, ..incoming });
+        }
+        self.out.tell(incoming.peer, &Control::Taken { key: incoming.offer.key });
+        self.drop_unseen(incoming)
+    }
+
+    /// Counts a large message that the program will not see, and tells its sender if that waits for word.
+    fn drop_unseen(
+        &mut self,
+        Incoming { peer, channel, offer, .. }: Incoming,
+    ) -> Result<(), Fault> {
+        match self.admit(channel, peer, &offer.envelope, 0).role {
+            Role::Request(mut responder) => {
+                responder.notifier = None;
+                let refusal =
+                    if self.closing.has_begun { Refusal::Unanswered } else { Refusal::Cancelled };
+                return self.refuse_ticket(responder.ticket, refusal);
+            }
+            _ if offer.envelope.purpose == (Purpose::Delivery { is_acknowledged: true }) => {
+                self.acknowledge(channel, peer, offer.envelope.tag);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A buffer has come back, or a responder has been dropped.
+    pub(crate) fn handle_nudge(&mut self) -> Result<(), Fault> {
+        while let Some(ticket) = self.notifier.abandoned.pop() {
+            self.refuse_ticket(ticket, Refusal::Unanswered)?;
+        }
+        for channel in self.channels.iter_mut().filter(|_| !self.closing.has_begun) {
+            self.landings.schedule(&mut self.out, &mut channel.requests, &mut self.operations)?;
+            self.landings.schedule(&mut self.out, &mut channel.deliveries, &mut self.operations)?;
+        }
+        Ok(())
+    }
+}
