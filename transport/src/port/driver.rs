@@ -306,6 +306,10 @@ impl<B: Backend> Driver<B> {
                     self.pace.note_yield(now, self.link.now());
                     return Ok(false);
                 }
+                Rest::Nap(nap) => {
+                    self.link.sleep(nap.min(left.unwrap_or(nap)));
+                    return Ok(false);
+                }
                 Rest::Sleep(longest) => longest,
             };
         let timer =

@@ -22,6 +22,8 @@ const CROWDED_FOR: Duration = Duration::from_millis(50);
 pub(super) enum Rest {
     Spin,
     Yield,
+    /// A sleep that no arrival ends.
+    Nap(Duration),
     Sleep(Duration),
 }
 
@@ -71,8 +73,13 @@ impl Pace {
             return Rest::Spin;
         }
         let spin = if is_moving && self.spins() { self.spin.max(TRANSFER_SPIN) } else { self.spin };
-        if idle < spin && self.crowded_until.is_none_or(|until| until < now) {
+        let is_crowded = self.crowded_until.is_some_and(|until| now <= until);
+        if idle < spin && !is_crowded {
             return Rest::Yield;
+        }
+        // Being woken for each message would use up the thread's share of the core, and the sender's too.
+        if is_crowded && idle < TRANSFER_SPIN {
+            return Rest::Nap((idle / 8).max(SHORTEST_NAP));
         }
         if self.sleeps_endlessly && !is_moving {
             return Rest::Sleep(Duration::MAX);
@@ -95,7 +102,7 @@ mod tests {
         let mut pace = Pace::new(Duration::from_micros(100), false);
         assert_eq!([pace.rest(at(0), false), pace.rest(at(10), false)], [Rest::Spin, Rest::Yield]);
         pace.note_yield(at(10), at(3000));
-        for (now, rest) in [(3000, Rest::Sleep(SHORTEST_NAP)), (60_000, Rest::Yield)] {
+        for (now, rest) in [(3000, Rest::Nap(SHORTEST_NAP)), (60_000, Rest::Yield)] {
             pace.note_work();
             pace.rest(at(now), false);
             assert_eq!(pace.rest(at(now + 10), false), rest);
