@@ -17,10 +17,12 @@ use crate::{
 
 /// The thread's nap after it has moved something. It doubles whenever it has not.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
-/// The longest nap while messages are on their way. It bounds how long one waits for a program that has stopped polling.
+/// The longest nap while messages are on their way.
 pub(super) const BUSY_NAP: Duration = Duration::from_micros(320);
 /// The longest nap otherwise. It bounds how long an arrival waits.
 const IDLE_NAP: Duration = Duration::from_millis(4);
+/// The nap while the program polls by itself. Each waking takes a core from a thread that computes.
+const POLLED_NAP: Duration = Duration::from_millis(4);
 
 struct Shared<B: Backend> {
     port: Port<B>,
@@ -44,19 +46,19 @@ fn make_progress<B: Backend>(shared: &Mutex<Shared<B>>) {
         std::thread::park_timeout(nap);
         // The program is inside a call, and so is making progress itself.
         let Ok(mut shared) = shared.try_lock() else {
-            nap = (2 * nap).min(2 * BUSY_NAP);
+            nap = POLLED_NAP;
             continue;
         };
         if shared.is_ending {
             return;
         }
-        let was_polled = std::mem::take(&mut shared.was_polled);
+        if std::mem::take(&mut shared.was_polled) {
+            nap = POLLED_NAP;
+            shared.is_dozing = false;
+            continue;
+        }
         let longest = if shared.port.is_moving() { BUSY_NAP } else { IDLE_NAP };
-        nap = if !was_polled && shared.port.progress() {
-            SHORTEST_NAP
-        } else {
-            (2 * nap).min(longest)
-        };
+        nap = if shared.port.progress() { SHORTEST_NAP } else { (2 * nap).min(longest) };
         shared.is_dozing = nap > BUSY_NAP;
     }
 }
@@ -91,8 +93,8 @@ impl<B: Backend> Threaded<B> {
     fn with<T>(&self, is_poll: bool, call: impl FnOnce(&mut Port<B>) -> T) -> T {
         let mut shared = self.lock();
         let result = call(&mut shared.port);
-        shared.was_polled = is_poll;
-        if shared.is_dozing && shared.port.is_moving() {
+        shared.was_polled |= is_poll;
+        if !is_poll && shared.is_dozing && shared.port.is_moving() {
             shared.is_dozing = false;
             drop(shared);
             self.thread.iter().for_each(|thread| thread.thread().unpark());
