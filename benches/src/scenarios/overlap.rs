@@ -59,7 +59,7 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
                 let arrival = send(bench, bytes, computing)?;
                 times_us.push(bench.max(arrival.as_nanos() as u64)? as f64 / 1e3);
             }
-            let case = format!("computing={}ms", computing.as_millis());
+            let case = format!("busy={}ms", computing.as_millis());
             let mut record = bench.record(bytes, &case, metric, "us", quantile(&mut times_us, 0.5));
             record.p99 = Some(quantile(&mut times_us, 0.99));
             bench.emit(&record);
