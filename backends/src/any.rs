@@ -3,11 +3,8 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use fabric_transport::backend::{Awaited, Backend, Patterns, Port, Sealed, Threaded};
-use fabric_transport::{
-    Address, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event, Info, Payload,
-    Pool, Request, RequestId, Responder, SendError, Transport, Waker,
-};
+use fabric_transport::backend::{Backend, Patterns, Port, Sealed, Threaded};
+use fabric_transport::{Config, Counters, Error, Event, Info, Transport, Waker, forward_transport};
 
 pub(crate) enum Inner {
     Local(Box<Port<fabric_local::Endpoint>>),
@@ -42,13 +39,10 @@ macro_rules! dispatch {
     };
 }
 
-macro_rules! forward {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
-        #[inline(always)]
-        fn $name(&mut self, $($argument: $kind),*) -> $output {
-            dispatch!(&mut self.0, port => port.$name($($argument),*))
-        }
-    )*};
+macro_rules! on_inner {
+    ($this:ident, $port:ident => $call:expr) => {
+        dispatch!(&mut $this.0, $port => $call)
+    };
 }
 
 impl AnyPort {
@@ -59,6 +53,11 @@ impl AnyPort {
             Inner::Sim(port) => port.sleep(duration),
             _ => std::thread::sleep(duration),
         }
+    }
+
+    #[cfg(feature = "futures")]
+    pub(crate) fn is_simulated(&self) -> bool {
+        matches!(self.0, Inner::Sim(_))
     }
 
     /// Runs the protocol over each endpoint.
@@ -110,26 +109,9 @@ impl Transport for AnyPort {
         dispatch!(&self.0, port => port.waker())
     }
 
-    forward! {
-        fn register(pool: &Pool) -> Result<(), Error>;
-        fn connect(peers: &[Address]) -> Result<(), Error>;
-        fn request(to: Address, request: Request) -> Result<RequestId, SendError<Request>>;
-        fn cancel(id: RequestId) -> Result<(), Error>;
-        fn respond(responder: Responder, payload: Payload) -> Result<(), Error>;
-        fn deliver(to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>>;
+    forward_transport!(on_inner);
+    forward_transport! { on_inner:
         fn poll(timeout: Option<Duration>) -> Result<Option<Event>, Error>;
-        fn begin() -> Result<(), Error>;
-        fn finish() -> Result<(), Error>;
-        fn collect(collective: Collective, values: &[u64]) -> Result<(), Error>;
-        fn quiesce() -> Result<(), Error>;
-        fn flush() -> Result<bool, Error>;
-        fn close() -> Result<(), Error>;
-        fn select(channel: Channel) -> Result<Channel, Error>;
-        fn reserve(awaited: Awaited) -> ();
-        fn release() -> ();
         fn patterns() -> &mut Patterns;
-        fn take_buffer(len: usize) -> Result<Buffer, Error>;
-        fn step_towards_departure(peer: u32) -> Result<bool, Error>;
-        fn give_cause(cause: String) -> ();
     }
 }

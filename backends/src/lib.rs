@@ -3,7 +3,8 @@
 //! The cargo features `mpi`, `ofi` and `ucx` compile fabrics in, and [`Options`] picks one at run
 //! time. [`run`] joins the launcher's job or starts one, and hands each port to the program as a
 //! [`Transport`], with the waiting calls of [`Blocking`]. [`join`] is for processes that are already running,
-//! and [`simulate`] for tests. This crate re-exports the interface of `fabric-transport`.
+//! and [`simulate`] for tests. The feature `futures` adds `AnyPort::drive`, for calls that are
+//! awaited. This crate re-exports the interface of `fabric-transport`.
 //!
 //! ```
 //! use fabric_backends::{AnyPort, Blocking, Error, Event, Options, Request, Transport, run};
@@ -27,6 +28,8 @@
 
 mod any;
 mod choice;
+#[cfg(feature = "futures")]
+mod futures;
 mod join;
 mod options;
 #[doc(hidden)]
@@ -49,9 +52,11 @@ pub use fabric_transport::{
     Strategy, Traffic, Transport, Values, Waker, ignore,
 };
 pub use fabric_transport::{
-    Among, Collectives, Encoding, Group, Lookup, Mailbox, Max, Min, Ordered, Outbox, Parts, Plain,
-    Receiving, Reduction, Sending, Sum,
+    Among, Collectives, Encoding, Group, Handle, Lease, Lookup, Mailbox, Max, Min, Ordered, Outbox,
+    Parts, Pending, Plain, Published, Receiving, Reduction, Sending, Sum, Window,
 };
+#[cfg(feature = "futures")]
+pub use futures::{Client, Incoming};
 pub use join::join;
 #[cfg(feature = "mpi")]
 pub use join::join_mpi;

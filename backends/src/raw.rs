@@ -4,7 +4,7 @@
 #[cfg(feature = "mpi")]
 pub use fabric_mpi::{RawCollectives, Window};
 use fabric_transport::backend::RawMemory;
-pub use fabric_transport::backend::{Pending, Raw, parent};
+pub use fabric_transport::backend::{Access, Operands, Pending, Raw, parent};
 use fabric_transport::{Config, Error};
 
 use crate::AnyPort;
@@ -32,8 +32,11 @@ pub unsafe fn open(
     Ok(match info.backend {
         #[cfg(feature = "mpi")]
         "mpi" => {
+            let shares_memory = place.is_one_node() && info.provider != "tcp";
             // SAFETY: the caller's duty.
-            Some(Box::new(unsafe { fabric_mpi::RawEndpoint::new(memory, synchronous) }))
+            Some(Box::new(unsafe {
+                fabric_mpi::RawEndpoint::new(memory, synchronous, shares_memory)
+            }))
         }
         #[cfg(feature = "ofi")]
         "ofi" => Some(Box::new(fabric_ofi::RawEndpoint::new(memory, config, place)?)),

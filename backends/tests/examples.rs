@@ -111,6 +111,17 @@ fn words_are_counted_on_every_back_end() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "futures"), ignore = "skipped without --features futures")]
+fn the_service_on_tokio_runs_on_every_back_end_but_the_simulation() {
+    for backend in Backend::compiled() {
+        let job = format!("FABRIC_BACKEND={backend} FABRIC_RANKS=3");
+        says(&job, "kv_tokio", &[], true, "rank 2: 500 tasks got their values back");
+    }
+    says("FABRIC_BACKEND=sim", "kv_tokio", &[], false, "cannot run futures");
+    assert!(include_str!("../examples/kv_tokio.rs").lines().count() < 60);
+}
+
+#[test]
 fn a_mistyped_variable_is_refused_by_name() {
     for (variable, cause) in [
         ("FABRIC_BACKEND=ucz", "FABRIC_BACKEND is `ucz`, but must be one of auto, local"),

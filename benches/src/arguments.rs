@@ -63,13 +63,17 @@ pub(crate) enum Scenario {
     /// Ways for a worker to reach the transport's thread, and what that thread costs
     Wakeup(Job),
     /// The solver's mix of messages at 70% of the raw library's bandwidth
-    Pentago(Job),
+    Pentago(Pentago),
     /// Increments of random bins through a mailbox, against MPI batched by hand
     Histogram(Job),
     /// Reads of random bins through a lookup, against MPI batched by hand
     Gather(Job),
     /// The time of a collective, against MPI's own
     Collective(Collective),
+    /// Latency and bandwidth of puts, gets and atomic accesses to a peer's memory
+    Rma(Job),
+    /// Awaited calls, against the same calls by polling
+    Futures(Job),
 }
 
 #[derive(Args)]
@@ -138,6 +142,22 @@ pub(crate) enum Pattern {
     AllToAll,
     #[strum(to_string = "fan-out", serialize = "fanout")]
     FanOut,
+}
+
+#[derive(Args)]
+pub(crate) struct Pentago {
+    #[command(flatten)]
+    pub(crate) job: Job,
+    /// How a block is read: by a request that its owner answers, or by a get from the owner's memory
+    #[arg(long, default_value = "request", value_parser = named::<Input>())]
+    pub(crate) input: Input,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Input {
+    Request,
+    Get,
 }
 
 #[derive(Args)]

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use fabric_backends::raw::{Pending, Raw};
-use fabric_backends::{Delivery, Error, Event, Transport};
+use fabric_backends::raw::{Access, Pending, Raw};
+use fabric_backends::{Collectives, Delivery, Error, Event, Transport};
 
 use crate::bench::{Bench, LARGEST, Outcome, ensure};
 
@@ -56,6 +56,21 @@ impl Direct<'_> {
             Some(received) => received.map_err(Error::Fabric),
             None => self.receive(Some(peer), DATA, bytes).and_then(|()| self.drain()),
         }
+    }
+
+    #[inline]
+    pub(crate) fn access(&mut self, access: Access, bytes: Range<usize>) -> Outcome {
+        self.library.access(access, bytes).map_err(Error::Fabric)
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self) -> Outcome {
+        self.library.flush().map_err(Error::Fabric)
+    }
+
+    /// The bytes in this range. Nothing may be pending.
+    pub(crate) fn bytes(&mut self, range: Range<usize>) -> &mut [u8] {
+        &mut self.library.memory().bytes()[range]
     }
 
     /// Drives the library, once at least, until `done`.
@@ -118,6 +133,23 @@ impl Bench<'_> {
         self.finish(&mut keep)?;
         raw.set_addresses(addresses);
         self.raw = Some(raw);
+        Ok(())
+    }
+
+    /// Makes a window of rank 1 the target of rank 0's raw accesses. If the library has none, there is no baseline.
+    #[allow(unsafe_code)]
+    pub(crate) fn open_raw_window(&mut self) -> Outcome {
+        self.open_raw(false)?;
+        let Some(raw) = &mut self.raw else { return Ok(()) };
+        let Some(own) = raw.open_window(LARGEST).map_err(Error::Fabric)? else {
+            self.raw = None;
+            return Ok(());
+        };
+        let key = self.port.all_gather(if self.rank == 1 { &own } else { &[] })?;
+        if self.rank == 0 {
+            // SAFETY: it is rank 1's key, and that rank keeps its endpoint until the last run has ended.
+            unsafe { raw.attach(1, &key) }.map_err(Error::Fabric)?;
+        }
         Ok(())
     }
 

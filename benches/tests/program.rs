@@ -36,7 +36,7 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
             ("connect --pattern fan-out --ahead --ranks 4", "first_contact", "us", false),
             ("pairs --bytes 8", "message", "us", false),
             ("shuffle --threads 2", "shared_port", "GB/s", backend == Backend::Mpi),
-            ("exchange", "phase", "us", false),
+            ("exchange", "notified_put", "us", false),
             ("register --bytes 50000", "fresh", "us", false),
             ("histogram", "rate", "M/s", backend == Backend::Mpi),
             ("gather --bytes 16 --ranks 3", "rate", "M/s", backend == Backend::Mpi),
@@ -49,6 +49,9 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
             ("collective --bytes 8", "time", "us", backend == Backend::Mpi),
             ("wakeup", "waker", "us", false),
             ("pentago", "request_latency", "us", true),
+            ("pentago --input get", "request_latency", "us", true),
+            ("rma --bytes 8", "fetch_add_latency", "us", true),
+            ("futures", "awaited", "us", false),
             ("overlap --bytes 8000", "arrival", "us", true),
             ("overlap --bytes 8000 --progress-thread", "arrival", "us", false),
         ] {

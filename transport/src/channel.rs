@@ -27,8 +27,8 @@ pub struct Channel(pub(crate) u32);
 impl Channel {
     /// The channel that a port's calls are for, unless they are made [`on`](crate::Blocking::on) another.
     pub const MAIN: Self = Self(0);
-    /// The most channels that a job can use, among them [`MAIN`](Self::MAIN), one for collectives, and one for each
-    /// mailbox that is live at once.
+    /// The most channels that a job can use, among them [`MAIN`](Self::MAIN), one for collectives, one for remote
+    /// memory, and one for each mailbox that is live at once.
     pub const MAX: usize = 128;
 
     /// The channel of this name. Channels are told apart by a 32-bit hash of their names.
@@ -38,6 +38,8 @@ impl Channel {
 
     /// That of collectives and ordered messages.
     pub(crate) const ORDERED: Self = Self(u32::MAX);
+    /// That of the requests for remote memory. The port serves it by itself, even while it closes.
+    pub(crate) const REMOTE: Self = Self(u32::MAX - 1);
     pub(crate) const MAILBOXES: usize = 32;
 
     pub(crate) const fn of_mailbox(slot: usize) -> Self {
@@ -47,7 +49,7 @@ impl Channel {
     /// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column.
     pub(crate) fn most_senders(self, members: u32) -> u32 {
         let width = mailbox_width(members as usize) as u32;
-        if self.is_of_pattern() && self != Self::ORDERED {
+        if (FIRST_OF_PATTERNS..Self::REMOTE.0).contains(&self.0) {
             members.min(width + members.div_ceil(width))
         } else {
             members
@@ -60,7 +62,7 @@ impl Channel {
     }
 }
 
-const FIRST_OF_PATTERNS: u32 = u32::MAX - Channel::MAILBOXES as u32;
+const FIRST_OF_PATTERNS: u32 = Channel::REMOTE.0 - Channel::MAILBOXES as u32;
 
 /// The width of the grid that a mailbox's members form. A small job is one column.
 pub(crate) fn mailbox_width(members: usize) -> usize {
@@ -84,6 +86,7 @@ impl fmt::Display for Channel {
         match *self {
             Self::MAIN => f.write_str("the main channel"),
             Self::ORDERED => f.write_str("the channel of collectives and ordered messages"),
+            Self::REMOTE => f.write_str("the channel of remote memory"),
             Self(id @ FIRST_OF_PATTERNS..) => write!(f, "mailbox {}", id - FIRST_OF_PATTERNS),
             Self(id) => write!(f, "channel {id:08x}"),
         }

@@ -55,8 +55,8 @@ pub use message::{Address, Delivery, Request, RequestId};
 #[cfg(feature = "serde")]
 pub use patterns::Serialized;
 pub use patterns::{
-    Among, Collectives, Encoding, Group, Lookup, Mailbox, Max, Min, Ordered, Outbox, Parts, Plain,
-    Receiving, Reduction, Sending, Sum,
+    Among, Collectives, Encoding, Group, Handle, Lease, Lookup, Mailbox, Max, Min, Ordered, Outbox,
+    Parts, Pending, Plain, Published, Receiving, Reduction, Sending, Sum, Window,
 };
 pub use transport::{Info, Transport};
 pub use waker::Waker;

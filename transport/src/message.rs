@@ -73,6 +73,12 @@ impl Request {
     }
 }
 
+impl<T: Into<Payload>> From<T> for Request {
+    fn from(payload: T) -> Self {
+        Self::new(payload)
+    }
+}
+
 /// A message that its receiver does not expect.
 #[derive(Debug)]
 pub struct Delivery {
@@ -115,5 +121,11 @@ impl Delivery {
     /// Takes the payload back.
     pub fn into_payload(self) -> Payload {
         self.payload
+    }
+}
+
+impl<T: Into<Payload>> From<T> for Delivery {
+    fn from(payload: T) -> Self {
+        Self::new(payload)
     }
 }

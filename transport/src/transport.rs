@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::patterns::Patterns;
+use crate::port::RemoteCall;
 use crate::{
     Address, Buffer, Channel, Collective, Counters, Delivery, Error, Event, Payload, Pool, Request,
     RequestId, Responder, SendError, Strategy, Waker,
@@ -31,6 +32,8 @@ pub struct Info {
     /// Payloads up to this size are copied, and travel unasked. Larger ones that lie in a pool are never copied. It
     /// depends on the fabric, and not on the size of the job.
     pub eager_bytes: usize,
+    /// Which accesses to remote memory the fabric makes by itself, and which the port emulates, in words.
+    pub remote_memory: String,
 }
 
 impl Info {
@@ -157,6 +160,57 @@ pub trait Transport: Sealed + Send {
     /// Whether all that the selected channel has for this peer has left. If not, this waits briefly for something to happen.
     #[doc(hidden)]
     fn step_towards_departure(&mut self, peer: u32) -> Result<bool, Error>;
+
+    /// As [`poll`](Self::poll), but requests, deliveries and the end of the phase are left for later.
+    #[doc(hidden)]
+    fn poll_past_messages(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error>;
+
+    /// Makes `event` the next that `poll` returns.
+    #[doc(hidden)]
+    fn put_back(&mut self, event: Event);
+
+    /// Makes a call on remote memory.
+    #[doc(hidden)]
+    fn reach(&mut self, call: RemoteCall<'_>) -> Result<(), Error>;
+}
+
+/// Writes the methods of [`Transport`] that a wrapper only passes on. `$via!(self, port => call)` reaches its port.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! forward_transport {
+    ($via:ident) => {
+        $crate::forward_transport! { $via:
+            fn register(pool: &$crate::Pool) -> Result<(), $crate::Error>;
+            fn connect(peers: &[$crate::Address]) -> Result<(), $crate::Error>;
+            fn request(to: $crate::Address, request: $crate::Request)
+                -> Result<$crate::RequestId, $crate::SendError<$crate::Request>>;
+            fn cancel(id: $crate::RequestId) -> Result<(), $crate::Error>;
+            fn respond(responder: $crate::Responder, payload: $crate::Payload) -> Result<(), $crate::Error>;
+            fn deliver(to: $crate::Address, delivery: $crate::Delivery)
+                -> Result<(), $crate::SendError<$crate::Delivery>>;
+            fn begin() -> Result<(), $crate::Error>;
+            fn finish() -> Result<(), $crate::Error>;
+            fn quiesce() -> Result<(), $crate::Error>;
+            fn flush() -> Result<bool, $crate::Error>;
+            fn collect(collective: $crate::Collective, values: &[u64]) -> Result<(), $crate::Error>;
+            fn close() -> Result<(), $crate::Error>;
+            fn select(channel: $crate::Channel) -> Result<$crate::Channel, $crate::Error>;
+            fn reserve(awaited: $crate::backend::Awaited) -> ();
+            fn release() -> ();
+            fn give_cause(cause: String) -> ();
+            fn take_buffer(len: usize) -> Result<$crate::Buffer, $crate::Error>;
+            fn step_towards_departure(peer: u32) -> Result<bool, $crate::Error>;
+            fn poll_past_messages(timeout: Option<std::time::Duration>) -> Result<Option<$crate::Event>, $crate::Error>;
+            fn put_back(event: $crate::Event) -> ();
+            fn reach(call: $crate::backend::RemoteCall<'_>) -> Result<(), $crate::Error>;
+        }
+    };
+    ($via:ident: $(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
+        #[inline(always)]
+        fn $name(&mut self, $($argument: $kind),*) -> $output {
+            $via!(self, port => port.$name($($argument),*))
+        }
+    )*};
 }
 
 /// The event that ends a waiting call.

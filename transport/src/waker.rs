@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use crossbeam::queue::SegQueue;
 
 use crate::backend::Ring;
+use crate::port::Claimed;
 
 const ASLEEP: u8 = 1;
 /// The program wants `poll` to return.
@@ -20,11 +21,18 @@ pub(crate) struct Notifier {
     ring: Ring,
     /// The tickets of responders that were dropped unanswered.
     pub(crate) abandoned: SegQueue<u64>,
+    /// What the program has dropped of remote memory.
+    pub(crate) dropped: SegQueue<Claimed>,
 }
 
 impl Notifier {
     pub(crate) fn new(ring: Ring) -> Arc<Self> {
-        Arc::new(Self { state: AtomicU8::new(0), ring, abandoned: SegQueue::new() })
+        Arc::new(Self {
+            state: AtomicU8::new(0),
+            ring,
+            abandoned: SegQueue::new(),
+            dropped: SegQueue::new(),
+        })
     }
 
     pub(crate) fn signal(&self, reason: u8) {

@@ -33,8 +33,8 @@ pub use identity::{claim_rank, is_inherited as is_child_of_a_rank};
 use job::Directory;
 pub use job::{Ending, Job, disagreement};
 pub use machine::{
-    Adapter, adapters, has_slingshot, is_near, locked_memory_advice, registration_failure,
-    remove_shared_memory_at_exit,
+    Adapter, adapters, free_shared_memory, has_slingshot, is_near, locked_memory_advice,
+    registration_failure, remove_shared_memory_at_exit,
 };
 pub use meeting::{AllGather, Meeting};
 pub use pmix::has_pmix;

@@ -118,6 +118,11 @@ pub fn registration_failure(bytes: usize, cause: &str) -> String {
     format!("cannot register {bytes} bytes: {cause}{advice}")
 }
 
+/// The bytes that are free in `/dev/shm`, if the system tells.
+pub fn free_shared_memory() -> Option<u64> {
+    rustix::fs::statvfs("/dev/shm").ok().map(|volume| volume.f_bavail * volume.f_frsize)
+}
+
 /// A process that is killed cannot remove its segments in `/dev/shm`. This starts a shell that does, as
 /// soon as the pipe from this process closes. `pattern` is a glob that matches this process's alone.
 pub fn remove_shared_memory_at_exit(pattern: &str) {

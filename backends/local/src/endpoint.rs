@@ -1,14 +1,16 @@
 //! One port's endpoint.
 
 use std::collections::{HashMap, VecDeque};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::Duration;
 
 use crossbeam::sync::{Parker, Unparker};
 use crossbeam::utils::CachePadded;
 use fabric_transport::backend::{
-    Backend, Capabilities, Completion, Fault, Lane, MAX_TAG, Post, Posted, Ring, Span, Spares,
+    Access, Attachment, Backend, Capabilities, Completion, Exposure, Fault, Lane, MAX_TAG, Post,
+    Posted, RemoteKey, Ring, Span, Spares,
 };
 
 #[derive(Default)]
@@ -27,11 +29,17 @@ unsafe impl Send for Mail {}
 pub(crate) struct Mailbox {
     mail: CachePadded<(AtomicBool, Mutex<Mail>)>,
     unparker: Unparker,
+    /// Held during each access to the memory that this port has opened.
+    memory: CachePadded<RwLock<()>>,
 }
 
 impl Mailbox {
     pub(crate) fn new(parker: &Parker) -> Self {
-        Self { mail: CachePadded::default(), unparker: parker.unparker().clone() }
+        Self {
+            mail: CachePadded::default(),
+            unparker: parker.unparker().clone(),
+            memory: CachePadded::default(),
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Mail> {
@@ -130,6 +138,45 @@ unsafe impl Backend for Endpoint {
             self.exact[tag] = Some((post, span));
         }
         Ok(Posted::Pending)
+    }
+
+    fn expose(&mut self, span: Span<()>) -> RemoteKey {
+        RemoteKey::of_address(span.start)
+    }
+
+    unsafe fn access(
+        &mut self,
+        access: Access,
+        post: Post,
+        span: Span<()>,
+        target: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        let own = std::ptr::slice_from_raw_parts_mut(span.start, span.len);
+        // SAFETY: the caller's duty.
+        unsafe { self.access_mapped(access, post.peer.unwrap_or(self.me), own, target.pointer()) };
+        Ok(Posted::Done)
+    }
+
+    unsafe fn access_mapped(&self, access: Access, peer: u32, own: *mut [u8], target: *mut u8) {
+        let memory = &self.mailboxes[peer as usize].memory;
+        // A guard is held even if it comes back as poisoned.
+        let _reading = (access == Access::Get).then(|| memory.read());
+        let _writing = (access != Access::Get).then(|| memory.write());
+        // SAFETY: the caller's duty, and the lock keeps other threads from the target.
+        unsafe { access.apply(own.cast(), own.len(), target) }
+    }
+
+    unsafe fn open_window(
+        &mut self,
+        _: u32,
+        offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault> {
+        Ok(Some(Exposure::by_address(offered)))
+    }
+
+    unsafe fn attach(&mut self, _: u32, key: &[u8]) -> Result<Option<Attachment>, Fault> {
+        let (key, _) = RemoteKey::unpack(key)?;
+        Ok(Some(Attachment { key, mapping: NonNull::new(key.pointer()) }))
     }
 
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {

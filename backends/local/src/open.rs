@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crossbeam::sync::Parker;
-use fabric_transport::backend::{Capabilities, LARGEST_PACKET_BYTES, Pull};
+use fabric_transport::backend::{Capabilities, LARGEST_PACKET_BYTES, Pull, RemoteSupport, Support};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::endpoint::{Endpoint, Mailbox};
@@ -28,6 +28,7 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
             port: me % config.ports,
             packet_bytes: LARGEST_PACKET_BYTES,
             pull: Pull::Rendezvous { buffered_bytes: 0 },
+            remote: RemoteSupport::all(Support::Direct),
             ..rank
         };
         Endpoint::new(me, capabilities, mailboxes.clone(), parker)

@@ -8,16 +8,19 @@ use std::time::Duration;
 
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
-    Backend, Capabilities, Completion, Doorbell, Fault, Lane, Post, Posted, Ring, Span, Spares,
-    forced,
+    Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post,
+    Posted, RemoteKey, Ring, Span, Spares, forced,
 };
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
+use crate::remote::{Kind, Windows};
 use crate::resources::Communicators;
 use crate::status::{call, check};
 
 /// A longer send seldom ends at once, and testing it would drive the whole library.
 const INLINE_BYTES: usize = 256;
+/// A progress that has completed accesses returns them at once, but for one in so many.
+const FLUSHES_A_POLL: u32 = 16;
 
 #[derive(Clone, Copy)]
 struct Pending {
@@ -40,6 +43,10 @@ pub struct Endpoint {
     indices: Vec<c_int>,
     statuses: Vec<MPI_Status>,
     spares: Spares<()>,
+    windows: Windows,
+    /// The operations of the accesses that wait for a flush.
+    accesses: Vec<u32>,
+    flushes: u32,
     synchronous: bool,
     doorbell: Doorbell,
     /// Keeps the communicators, and so MPI, from ending. It is released only by an orderly close.
@@ -54,12 +61,16 @@ impl Endpoint {
         capabilities: Capabilities,
         ports: u32,
         communicators: Arc<Communicators>,
+        windows: Kind,
     ) -> Result<Self, Fault> {
         let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
         let (synchronous, doorbell) = (forced("synchronous"), Doorbell::new()?);
         Ok(Self {
             capabilities,
             ports,
+            windows: Windows::new(windows, communicators.get(0, Lane::Exact)),
+            accesses: Vec::new(),
+            flushes: 0,
             hold: ManuallyDrop::new(Some(communicators.clone())),
             communicators,
             wildcards,
@@ -218,9 +229,56 @@ unsafe impl Backend for Endpoint {
         }
     }
 
+    unsafe fn access(
+        &mut self,
+        access: Access,
+        post: Post,
+        span: Span<()>,
+        target: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        self.communicators.check()?;
+        let span = std::ptr::slice_from_raw_parts_mut(span.start, span.len);
+        // SAFETY: MPI may be called, and the caller keeps the span until the flush has completed the access.
+        let posted =
+            unsafe { self.windows.post(access, span, post.peer.unwrap_or_default(), target) };
+        self.accesses.push(post.op);
+        posted.map(|()| Posted::Pending).map_err(|cause| Fault { peer: post.peer, cause })
+    }
+
+    unsafe fn open_window(
+        &mut self,
+        id: u32,
+        offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault> {
+        self.communicators.check()?;
+        // SAFETY: MPI may be called.
+        Ok(unsafe { self.windows.open(id, offered.len()) }?)
+    }
+
+    fn close_window(&mut self, id: u32) -> bool {
+        // SAFETY: MPI may be called.
+        self.communicators.check().is_ok() && unsafe { self.windows.close(id) }
+    }
+
+    unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<Option<Attachment>, Fault> {
+        self.communicators.check()?;
+        // SAFETY: MPI may be called.
+        Ok(Some(unsafe { self.windows.attach(peer, RemoteKey::unpack(key)?.0) }?))
+    }
+
     #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         self.communicators.check()?;
+        if !self.accesses.is_empty() {
+            // SAFETY: MPI may be called.
+            unsafe { self.windows.flush() }?;
+            completions.extend(self.accesses.drain(..).map(Completion::sent));
+            // A program that does nothing but access memory must still get its packets.
+            self.flushes = self.flushes.wrapping_add(1);
+            if !self.flushes.is_multiple_of(FLUSHES_A_POLL) {
+                return Ok(());
+            }
+        }
         if self.capabilities.strategy == Strategy::Probe {
             self.probe(0)?;
             self.probe(1)?;
@@ -299,6 +357,8 @@ unsafe impl Backend for Endpoint {
                         && ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE) == 0
                 },
             );
+        // SAFETY: MPI may be called, and every rank is closing.
+        let released = unsafe { self.windows.close_all() } && released;
         self.hold.take_if(|_| released).is_some()
     }
 }

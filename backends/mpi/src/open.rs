@@ -5,13 +5,14 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use fabric_launch::{Place, disagreement};
-use fabric_transport::backend::{Capabilities, Pull};
+use fabric_transport::backend::{Capabilities, Lane, Pull};
 use fabric_transport::{Config, Error, Strategy};
 use mpi::ffi;
 
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
+use crate::remote::Kind;
 use crate::resources::{Communicators, Lease};
 use crate::status::call;
 use crate::{Endpoint, provider};
@@ -219,8 +220,13 @@ fn endpoints(
     };
     let communicators =
         Arc::new(Communicators::new(communicator, config.ports, lease).map_err(Error::Fabric)?);
+    let copy = communicators.get(0, Lane::Exact);
+    // SAFETY: the communicators have just been made, on this thread.
+    let windows = unsafe { Kind::choose(copy, config.ports, provider, place.is_one_node()) }
+        .map_err(Error::Fabric)?;
     let endpoint = |port| {
-        Endpoint::new(Capabilities { port, ..own.clone() }, config.ports, communicators.clone())
+        let capabilities = Capabilities { port, remote: windows.support(), ..own.clone() };
+        Endpoint::new(capabilities, config.ports, communicators.clone(), windows)
     };
     Ok((0..config.ports).map(endpoint).collect::<Result<_, _>>()?)
 }

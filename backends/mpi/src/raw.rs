@@ -4,9 +4,10 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use fabric_transport::backend::{Pending, Raw, RawMemory};
+use fabric_transport::backend::{Access, Pending, Raw, RawMemory, RemoteKey};
 use mpi::ffi::{self, MPI_Request, MPI_Win};
 
+use crate::remote::{Kind, Windows};
 use crate::status::{call, check};
 
 /// Sends and receives on `MPI_COMM_WORLD`.
@@ -15,6 +16,9 @@ pub struct RawEndpoint {
     synchronous: bool,
     /// Sends, then receives, each oldest first from its `next`.
     requests: [(Vec<MPI_Request>, usize); 2],
+    windows: Windows,
+    window_bytes: usize,
+    target: u32,
 }
 
 impl RawEndpoint {
@@ -22,8 +26,25 @@ impl RawEndpoint {
     ///
     /// # Safety
     /// MPI runs, and this thread may call it, for as long as the endpoint is used.
-    pub unsafe fn new(memory: RawMemory, synchronous: bool) -> Self {
-        Self { memory, synchronous, requests: Default::default() }
+    pub unsafe fn new(memory: RawMemory, synchronous: bool, shares_memory: bool) -> Self {
+        let kind = if shares_memory { Kind::Shared } else { Kind::Distributed };
+        // SAFETY: this is a constant of the library.
+        let windows = Windows::new(kind, unsafe { ffi::RSMPI_COMM_WORLD });
+        Self {
+            memory,
+            synchronous,
+            requests: Default::default(),
+            windows,
+            window_bytes: 0,
+            target: 0,
+        }
+    }
+}
+
+impl Drop for RawEndpoint {
+    fn drop(&mut self) {
+        // SAFETY: MPI may be called, and all ranks drop their endpoints together.
+        unsafe { self.windows.close_all() };
     }
 }
 
@@ -111,6 +132,36 @@ impl Raw for RawEndpoint {
                 ffi::RSMPI_STATUS_IGNORE
             ))
         })
+    }
+
+    fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String> {
+        self.window_bytes = len;
+        // SAFETY: MPI may be called.
+        Ok(unsafe { self.windows.open(0, len) }?.map(|exposure| exposure.key))
+    }
+
+    unsafe fn attach(&mut self, peer: u32, _: &[u8]) -> Result<(), String> {
+        self.target = peer;
+        Ok(())
+    }
+
+    fn access(&mut self, access: Access, bytes: Range<usize>) -> Result<(), String> {
+        let start = self.memory.start_of_access(access, &bytes, self.window_bytes);
+        let span = std::ptr::slice_from_raw_parts_mut(start, bytes.len());
+        // SAFETY: as for a send, and the target is in bounds.
+        unsafe {
+            self.memory.pending().sends += 1;
+            self.windows.post(access, span, self.target, RemoteKey::default())
+        }
+    }
+
+    fn flush(&mut self) -> Result<(), String> {
+        // SAFETY: MPI may be called, and only the sends in the list are then pending.
+        unsafe {
+            self.windows.flush()?;
+            self.memory.pending().sends = self.requests[0].0.len() - self.requests[0].1;
+        }
+        Ok(())
     }
 
     /// Requests are tested in order, as `MPI_Wait` on each would. The oldest receives may be ones that

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use fabric_launch::Resolver;
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
-    Backend, Capabilities, Completion, Doorbell, Fault, Lane, Post, Posted, RemoteKey, Ring, Span,
-    Spares, TagBits, forced,
+    Access, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post, Posted,
+    RemoteKey, Ring, Span, Spares, TagBits, forced,
 };
 use ofi_sys::*;
 
 use crate::quirks::Quirks;
+use crate::remote;
 use crate::resources::{Context, FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::{check, describe, text};
 use crate::watchdog::Watchdog;
@@ -369,36 +370,42 @@ unsafe impl Backend for Endpoint {
         span.registration.remote_key(span.start)
     }
 
-    unsafe fn read(
+    unsafe fn access(
         &mut self,
+        access: Access,
         post: Post,
         span: Span<Region>,
-        from: RemoteKey,
+        target: RemoteKey,
     ) -> Result<Posted, Fault> {
         let lost = |cause| Fault { peer: post.peer, cause };
         let peer = post.peer.unwrap_or_default();
-        let Some(source) = self.address(peer).map_err(lost)? else { return Ok(Posted::Again) };
+        let Some(address) = self.address(peer).map_err(lost)? else { return Ok(Posted::Again) };
         if self.refuses() {
             return Ok(Posted::Again);
         }
         let context = self.context(post, null_mut(), false);
-        let descriptor = span.registration.descriptor;
-        // SAFETY: the caller keeps the span valid, and leaves it alone, while the read is pending.
+        // SAFETY: the caller's duty.
         let code = self.watchdog.watch_send(peer, || unsafe {
-            fi_read(
-                self.resources.endpoint,
-                span.start.cast(),
-                span.len,
-                descriptor,
-                source,
-                from.address,
-                from.key,
-                context,
-            )
+            remote::post(self.resources.endpoint, access, span, address, target, context)
         });
         // SAFETY: this field lies past the provider's part, and only this endpoint touches it.
         unsafe { (*context.cast::<Context>()).is_sending = code == 0 };
-        posted("a read", code, Posted::Pending).map_err(lost)
+        posted("an access to its memory", code, Posted::Pending).map_err(lost)
+    }
+
+    unsafe fn open_window(
+        &mut self,
+        id: u32,
+        offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault> {
+        // SAFETY: the caller's duty.
+        let region = unsafe { self.resources.register_window(id, offered) }
+            .map_err(|cause| fabric_launch::registration_failure(offered.len(), &cause))?;
+        Ok(Some(Exposure { start: offered.cast(), key: region.remote_key(offered.cast()).pack() }))
+    }
+
+    fn close_window(&mut self, id: u32) -> bool {
+        self.resources.deregister_window(id)
     }
 
     #[inline(always)]

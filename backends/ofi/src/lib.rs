@@ -15,6 +15,7 @@ mod open;
 mod provider;
 mod quirks;
 mod raw;
+mod remote;
 mod resources;
 mod status;
 mod watchdog;

@@ -1,13 +1,13 @@
 //! Making a rank's endpoints.
 
 use fabric_launch::{Meeting, Resolver};
-use fabric_transport::backend::{Capabilities, Pull};
+use fabric_transport::backend::{Capabilities, Pull, RemoteSupport};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::provider::SHM_ADVICE;
-use crate::resources::{READING, Resources};
+use crate::resources::Resources;
 use crate::watchdog::Watchdog;
-use crate::{Endpoint, provider};
+use crate::{Endpoint, provider, remote};
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -38,14 +38,8 @@ pub fn open(
         }
     };
     let quirks = choice.ports[0].quirks();
-    if quirks.reads_well
-        && !strategy.pools_bulk()
-        && let Ok(reading) =
-            provider::choose(config, place, provider::capabilities(Some(strategy)) | READING)
-        && reading.ports[0].provider() == provider
-    {
-        choice = reading;
-    }
+    let needed = provider::capabilities(Some(strategy));
+    let asked = provider::add_remote(&mut choice, config, place, needed);
     let is_shm = quirks.shared_memory_ports.is_some();
     if is_shm {
         // SAFETY: this has no preconditions.
@@ -56,10 +50,12 @@ pub fn open(
     let mut endpoints = Vec::new();
     let mut addresses = Vec::new();
     let mut reads = false;
+    let mut remote = RemoteSupport::default();
     for (port, info) in (0..).zip(&choice.ports) {
         let resources = Resources::new(info, config, place, strategy == Strategy::MultiRecv)?;
         addresses.push(resources.address()?);
         reads = resources.is_readable;
+        remote = remote::support(&resources, quirks, asked);
         let capabilities = Capabilities {
             port,
             // A message that only a peek would find makes no completion.
@@ -69,6 +65,7 @@ pub fn open(
             eager_bytes: quirks.eager_bytes(),
             registers_packets: resources.needs_local_regions,
             pull: if reads { Pull::Read } else { Pull::Never },
+            remote,
             ..Capabilities::new(place.numbers(), "ofi", [library(), info.name()], strategy)
         };
         let watchdog = Watchdog::new(job.clone(), config, is_shm).map_err(Error::Fabric)?;
@@ -83,7 +80,11 @@ pub fn open(
     }
 
     let expected_shm = config.provider.is_none() && place.is_one_node();
-    match meeting.meet(&format!("{terms} libfabric={provider} reads={reads}"), &addresses) {
+    let terms = format!(
+        "{terms} libfabric={provider} reads={reads} puts={:?} atomics={:?}",
+        remote.put, remote.atomics
+    );
+    match meeting.meet(&terms, &addresses) {
         Err(error) if expected_shm && error.to_string().contains("libfabric=shm") => {
             return Err(Error::Config(format!("{error}. {SHM_ADVICE}")));
         }

@@ -7,6 +7,7 @@ use ofi_sys::*;
 
 use crate::info::Info;
 use crate::quirks::{RDMA, TCP};
+use crate::remote::{ATOMICS, READING, WRITING};
 use crate::resources::Resources;
 
 /// Why shm may be missing, or missing on some ranks of a node only.
@@ -101,6 +102,23 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice,
         ports.push(info);
     }
     Ok(Choice { ports, is_rdma: rdma })
+}
+
+/// Chooses again, for as much of remote memory as the same provider has beside `needed`. Returns those capabilities.
+pub(crate) fn add_remote(choice: &mut Choice, config: &Config, place: Place, needed: u64) -> u64 {
+    let quirks = choice.ports[0].quirks();
+    if !quirks.reads_well && !quirks.is_tcp {
+        return 0;
+    }
+    for remote in [ATOMICS, WRITING, READING] {
+        if let Ok(richer) = choose(config, place, needed | remote)
+            && richer.ports[0].provider() == choice.ports[0].provider()
+        {
+            *choice = richer;
+            return remote;
+        }
+    }
+    0
 }
 
 fn check_queues(info: &Info, config: &Config, place: Place) -> Result<(), Error> {

@@ -7,6 +7,8 @@ use fabric_transport::backend::{EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES,
 /// Providers for RDMA networks, the most specific first. `verbs` also drives Omni-Path and EFA nodes'
 /// other adapters, badly.
 pub(crate) const RDMA: [&str; 6] = ["cxi", "efa", "opx", "psm2", "verbs", "psm3"];
+/// Those among them whose adapters carry out puts and gets.
+const OFFLOADING: [&str; 2] = ["cxi", "verbs"];
 /// In 1.17 and 1.18 the fast TCP provider is `net`. Later it is `tcp` again.
 pub(crate) const TCP: [&str; 2] = ["net", "tcp"];
 
@@ -19,6 +21,11 @@ pub(crate) struct Quirks {
     packet_bytes: Option<usize>,
     /// It reads a peer's memory without that peer's help, or is built for a network that does.
     pub(crate) reads_well: bool,
+    /// A get, or a put, ends while its target does not poll.
+    pub(crate) reads_alone: bool,
+    pub(crate) writes_alone: bool,
+    /// It carries accesses to remote memory over sockets, which is no faster than messages but saves their copies.
+    pub(crate) is_tcp: bool,
     /// The most packets that may arrive with no receive posted.
     pub(crate) most_unexpected: Option<usize>,
     /// The fewest entries that the completion queue may have.
@@ -45,6 +52,9 @@ impl Quirks {
         let mut quirks = Self::default();
         for layer in provider.split(';').chain(pretended) {
             quirks.reads_well |= ["shm", "ofi_rxm"].contains(&layer) || RDMA.contains(&layer);
+            quirks.reads_alone |= layer == "shm" || OFFLOADING.contains(&layer);
+            quirks.writes_alone |= OFFLOADING.contains(&layer);
+            quirks.is_tcp |= TCP.contains(&layer);
             quirks.packet_bytes = match layer {
                 "shm" => Some(4096),
                 "net" | "tcp" => Some(LARGEST_PACKET_BYTES),

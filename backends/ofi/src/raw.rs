@@ -4,19 +4,26 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use fabric_launch::Place;
-use fabric_transport::backend::{Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
+use fabric_transport::backend::{
+    Access, Pending, RAW_PENDING, Raw, RawMemory, RemoteKey, Span, raw_bits,
+};
 use fabric_transport::{Config, Error};
 use ofi_sys::*;
 
-use crate::provider;
-use crate::resources::{FI_ADDR_UNSPEC, Resources};
+use crate::resources::{FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::check;
+use crate::{provider, remote};
 
 /// Tagged messages on an endpoint of the provider that a port would use.
 pub struct RawEndpoint {
     resources: Resources,
     memory: RawMemory,
-    descriptor: *mut c_void,
+    region: Region,
+    has_atomics: bool,
+    /// Peers write it, so it is never read here.
+    window: Option<RawMemory>,
+    window_bytes: usize,
+    target: Option<(fi_addr_t, RemoteKey)>,
     rank: u32,
     matches_backlog: bool,
     addresses: Vec<(Vec<u8>, fi_addr_t)>,
@@ -27,27 +34,41 @@ pub struct RawEndpoint {
 impl RawEndpoint {
     /// Opens an endpoint beside the rank's ports.
     pub fn new(mut memory: RawMemory, config: &Config, place: Place) -> Result<Self, Error> {
-        let info = provider::choose(config, place, 0)?.ports.swap_remove(0);
+        let mut choice = provider::choose(config, place, 0)?;
+        let asked = provider::add_remote(&mut choice, config, place, 0);
+        let info = choice.ports.swap_remove(0);
         let mut roomy = config.clone();
         roomy.max_requests = 2 * RAW_PENDING;
         let mut resources = Resources::new(&info, &roomy, place, false)?;
         let (start, len) = (memory.start(&(0..0)), memory.bytes().len());
         // SAFETY: `resources` is dropped before `memory`.
-        let descriptor =
-            unsafe { resources.register(start, len) }.map_err(Error::Fabric)?.descriptor;
+        let region = unsafe { resources.register(start, len) }.map_err(Error::Fabric)?;
         let free_contexts =
             (0..2 * RAW_PENDING as u32).map(|op| resources.contexts.of(op).cast()).collect();
         let (rank, entries) = (place.rank, [Default::default(); 64]);
         Ok(Self {
             resources,
             memory,
-            descriptor,
+            region,
+            has_atomics: asked == remote::ATOMICS,
+            window: None,
+            window_bytes: 0,
+            target: None,
             rank,
             matches_backlog: !info.quirks().mismatches_unexpected,
             addresses: Vec::new(),
             free_contexts,
             entries,
         })
+    }
+
+    #[inline]
+    fn resolve(&mut self, peer: u32) -> Result<fi_addr_t, String> {
+        let (address, resolved) = &mut self.addresses[peer as usize];
+        if *resolved == FI_ADDR_UNSPEC {
+            *resolved = self.resources.insert(address)?;
+        }
+        Ok(*resolved)
     }
 
     /// Calls `post` until the provider has room.
@@ -76,11 +97,9 @@ impl Raw for RawEndpoint {
     }
 
     fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String> {
-        let (address, to) = &mut self.addresses[peer as usize];
-        if *to == FI_ADDR_UNSPEC {
-            *to = self.resources.insert(address)?;
-        }
-        let (to, endpoint, descriptor) = (*to, self.resources.endpoint, self.descriptor);
+        let to = self.resolve(peer)?;
+        let endpoint = self.resources.endpoint;
+        let descriptor = self.region.descriptor;
         let (start, len, bits) =
             (self.memory.start(&bytes).cast(), bytes.len(), raw_bits(Some(self.rank), tag).0);
         // SAFETY: the memory is out of reach while the send is counted as pending, and its context is free.
@@ -96,7 +115,7 @@ impl Raw for RawEndpoint {
 
     fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String> {
         let (endpoint, descriptor, (bits, ignore)) =
-            (self.resources.endpoint, self.descriptor, raw_bits(peer, tag));
+            (self.resources.endpoint, self.region.descriptor, raw_bits(peer, tag));
         let (start, context) = (
             self.memory.start(&bytes).cast(),
             self.free_contexts.pop().ok_or("too much is pending")?,
@@ -121,6 +140,46 @@ impl Raw for RawEndpoint {
 
     fn matches_backlog(&self) -> bool {
         self.matches_backlog
+    }
+
+    fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String> {
+        if !self.has_atomics || self.window.is_some() {
+            return Ok(None);
+        }
+        let start = self
+            .window
+            .insert(RawMemory::new(len).map_err(|error| error.to_string())?)
+            .start(&(0..len));
+        self.window_bytes = len;
+        // SAFETY: `resources` is dropped before `window`.
+        let region = unsafe {
+            self.resources.register_window(0, std::ptr::slice_from_raw_parts_mut(start, len))
+        }?;
+        Ok(Some(region.remote_key(start).pack()))
+    }
+
+    unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<(), String> {
+        self.target =
+            Some((self.resolve(peer)?, RemoteKey::unpack(key).map_err(|fault| fault.cause)?.0));
+        Ok(())
+    }
+
+    fn access(&mut self, access: Access, bytes: Range<usize>) -> Result<(), String> {
+        let (peer, target) = self.target.ok_or("no window is attached")?;
+        let start = self.memory.start_of_access(access, &bytes, self.window_bytes);
+        let span = Span { start, len: bytes.len(), registration: self.region };
+        let endpoint = self.resources.endpoint;
+        let context = self.free_contexts.pop().ok_or("too much is pending")?;
+        // SAFETY: as for a send, and the target is in bounds.
+        unsafe {
+            self.memory.pending().sends += 1;
+            self.insist(|| remote::post(endpoint, access, span, peer, target, context))
+        }
+    }
+
+    fn flush(&mut self) -> Result<(), String> {
+        while self.progress()?.sends > 0 {}
+        Ok(())
     }
 
     fn progress(&mut self) -> Result<Pending, String> {

@@ -1,15 +1,17 @@
 //! The libfabric objects of one port, opened and closed in the order that providers need.
 
+use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
 use fabric_launch::Place;
 use fabric_transport::Config;
-use fabric_transport::backend::{Contexts, Fault, RemoteKey, forced};
+use fabric_transport::backend::{Contexts, Fault, MOST_ACCESSES, RemoteKey, forced};
 use ofi_sys::*;
 
 use crate::info::Info;
+use crate::remote::{READING, WRITING};
 use crate::status::{call, check, describe};
 
 /// What a completion points back at. A provider may use the first field until then.
@@ -21,7 +23,7 @@ pub(crate) struct Context {
     pub(crate) peer: Option<u32>,
     /// The start of a pending receive's buffer, or else 0.
     pub(crate) start: usize,
-    /// The operation is a send or a read that has not completed.
+    /// The operation is a send or an access that has not completed.
     pub(crate) is_sending: bool,
     /// The operation is still a peek.
     pub(crate) peeking: bool,
@@ -36,8 +38,6 @@ impl Context {
     }
 }
 
-/// The capabilities that pulling a payload needs.
-pub(crate) const READING: u64 = (FI_RMA | FI_READ | FI_REMOTE_READ) as u64;
 /// bindgen cannot read this macro.
 pub(crate) const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 /// The shortest message that a multi-receive buffer can hold many of.
@@ -52,6 +52,7 @@ pub(crate) struct Resources {
     addresses: *mut fid_av,
     pub(crate) endpoint: *mut fid_ep,
     regions: Vec<*mut fid_mr>,
+    windows: HashMap<u32, Region>,
     next_key: u64,
     /// These outlive the endpoint, which points at them.
     pub(crate) contexts: Contexts<Context>,
@@ -63,6 +64,7 @@ pub(crate) struct Resources {
     pub(crate) needs_local_regions: bool,
     /// Whether peers read registered memory.
     pub(crate) is_readable: bool,
+    has_windows: bool,
     /// Whether they name it by its address here, rather than by its offset in its region.
     has_virtual_addresses: bool,
     binds_regions: bool,
@@ -106,6 +108,7 @@ impl Resources {
                 addresses: null_mut(),
                 endpoint: null_mut(),
                 regions: Vec::new(),
+                windows: HashMap::new(),
                 next_key: 1,
                 contexts: Contexts::default(),
                 descriptor: None,
@@ -116,6 +119,7 @@ impl Resources {
                 is_readable: quirks.reads_well
                     && (*info.0).caps & READING == READING
                     && !forced("grant"),
+                has_windows: (*info.0).caps & WRITING == WRITING,
                 has_virtual_addresses: mode & FI_MR_VIRT_ADDR != 0,
                 binds_regions,
                 binding_is_forced,
@@ -126,7 +130,8 @@ impl Resources {
             // An overrun is fatal, so there is an entry for all that can complete at once.
             let crowd =
                 if multi_recv { 32 * quirks.packet_bytes() / SHORTEST_PACKET_BYTES } else { 0 };
-            let completions = config.max_sends() + config.max_receives(place.ranks) + crowd;
+            let completions =
+                config.max_sends() + MOST_ACCESSES + config.max_receives(place.ranks) + crowd;
             this.open_queue(completions.max(quirks.least_completions), !quirks.never_wakes)?;
             this.open_addresses((place.ranks * config.ports) as usize)?;
             call!(fi_endpoint(this.domain, info.0, &mut this.endpoint, null_mut()))?;
@@ -273,16 +278,52 @@ impl Resources {
     /// # Safety
     /// The memory stays mapped until it is deregistered or the endpoint is closed.
     pub(crate) unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Region, String> {
-        let mut region = null_mut();
         if !self.needs_local_regions && !self.is_readable {
             return Ok(Region::default());
         }
+        let mut access = FI_SEND | FI_RECV;
+        if self.is_readable {
+            access |= FI_READ | FI_REMOTE_READ;
+        }
+        if self.has_windows {
+            access |= FI_READ | FI_WRITE;
+        }
+        // SAFETY: the caller's duty.
+        unsafe { self.register_for(access.into(), start, len) }
+    }
+
+    /// Registers the only kind of region that peers may write.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub(crate) unsafe fn register_window(
+        &mut self,
+        id: u32,
+        memory: *mut [u8],
+    ) -> Result<Region, String> {
+        let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        // SAFETY: the caller's duty.
+        let region = unsafe { self.register_for(access.into(), memory.cast(), memory.len()) }?;
+        self.windows.insert(id, region);
+        Ok(region)
+    }
+
+    pub(crate) fn deregister_window(&mut self, id: u32) -> bool {
+        self.windows.remove(&id).is_none_or(|region| self.deregister(region))
+    }
+
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn register_for(
+        &mut self,
+        access: u64,
+        start: *mut u8,
+        len: usize,
+    ) -> Result<Region, String> {
+        let mut region = null_mut();
         // Where keys are ours to choose they must differ, and cxi has only 32 bits for them.
         self.next_key += 1;
         let key = self.next_key;
-        let access =
-            (FI_SEND | FI_RECV | if self.is_readable { FI_READ | FI_REMOTE_READ } else { 0 })
-                .into();
         // SAFETY: the caller's duty, and the region is used only once it is made.
         unsafe {
             call!(fi_mr_reg(

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_transport::backend::{
-    Backend, Capabilities, Completion, Fault, Lane, Post, Posted, RemoteKey, Ring, Span, Spares,
+    Access, Backend, Capabilities, Completion, Exposure, Fault, Lane, Post, Posted, RemoteKey,
+    Ring, Span, Spares,
 };
 
 use crate::World;
@@ -21,8 +22,8 @@ pub struct Endpoint {
     world: Arc<World>,
     spares: Spares<()>,
     exact: HashMap<Match, (Post, Span<()>)>,
-    /// Pending reads, by operation.
-    reads: HashMap<u32, (Span<()>, RemoteKey)>,
+    /// Pending accesses, by operation.
+    accesses: HashMap<u32, (Access, Span<()>, RemoteKey)>,
     unmatched: VecDeque<(u32, Post, Vec<u8>)>,
 }
 
@@ -37,7 +38,7 @@ impl Endpoint {
             world,
             spares: Spares::default(),
             exact: HashMap::new(),
-            reads: HashMap::new(),
+            accesses: HashMap::new(),
             unmatched: VecDeque::new(),
         }
     }
@@ -85,23 +86,32 @@ unsafe impl Backend for Endpoint {
     }
 
     fn expose(&mut self, span: Span<()>) -> RemoteKey {
-        RemoteKey { address: span.start.expose_provenance() as u64, key: 0 }
+        RemoteKey::of_address(span.start)
     }
 
-    unsafe fn read(
+    unsafe fn access(
         &mut self,
+        access: Access,
         post: Post,
         span: Span<()>,
-        from: RemoteKey,
+        target: RemoteKey,
     ) -> Result<Posted, Fault> {
         let mut network = self.world.network();
         network.check(self.me)?;
         if network.refuses() {
             return Ok(Posted::Again);
         }
-        network.read(self.me, post, span.len);
-        self.reads.insert(post.op, (span, from));
+        network.access(self.me, post, span.len);
+        self.accesses.insert(post.op, (access, span, target));
         Ok(Posted::Pending)
+    }
+
+    unsafe fn open_window(
+        &mut self,
+        _: u32,
+        offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault> {
+        Ok(Some(Exposure::by_address(offered)))
     }
 
     fn deadlock(&self) -> Option<String> {
@@ -114,17 +124,20 @@ unsafe impl Backend for Endpoint {
         while let Some(message) = network.arrival(self.me) {
             match message {
                 Message::Sent(op) => completions.push(Completion::sent(op)),
-                // A dead port's memory answers no read.
-                Message::Read { from, .. } if network.is_killed(from) => {}
-                Message::Read { op, from } => {
-                    let (span, remote) = self.reads.remove(&op).expect("a read ends once");
-                    let source = std::ptr::with_exposed_provenance(remote.address as usize);
-                    // SAFETY: the read is pending, and the peer keeps what it has exposed until it hears of the end.
-                    let bytes = unsafe {
-                        span.start.copy_from_nonoverlapping(source, span.len);
-                        std::slice::from_raw_parts_mut(span.start, span.len)
+                // A dead port's memory answers no access.
+                Message::Access { peer, .. } if network.is_killed(peer) => {}
+                Message::Access { op, peer } => {
+                    let (access, span, target) =
+                        self.accesses.remove(&op).expect("an access ends once");
+                    // SAFETY: the access is pending, and the peer keeps what it has exposed until it hears of the end.
+                    let got = unsafe {
+                        access.apply(span.start, span.len, target.pointer());
+                        std::slice::from_raw_parts_mut(
+                            span.start,
+                            if access == Access::Get { span.len } else { 0 },
+                        )
                     };
-                    network.carry(from, self.me, bytes);
+                    network.carry(peer, self.me, got);
                     completions.push(Completion::sent(op));
                 }
                 Message::Data { from, post, bytes } => {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use fabric_transport::backend::{EAGER_BYTES, Lane, Post, Pull};
+use fabric_transport::backend::{EAGER_BYTES, Lane, Post, Pull, RemoteSupport, Support};
 use fastrand::Rng;
 
 /// A simulated run. Start from [`Simulation::new`] and change fields.
@@ -59,6 +59,7 @@ pub(crate) struct Weather {
     pub(crate) most_unexpected: Option<usize>,
     pub(crate) eager_bytes: usize,
     pub(crate) pull: Pull,
+    pub(crate) remote: RemoteSupport,
     pub(crate) registers_packets: bool,
 }
 
@@ -70,10 +71,10 @@ pub(crate) enum Message {
     },
     /// A send of the receiving port has ended.
     Sent(u32),
-    /// A read of the receiving port has reached its peer, and takes the bytes as they are now.
-    Read {
+    /// An access of the receiving port takes effect now.
+    Access {
         op: u32,
-        from: u32,
+        peer: u32,
     },
 }
 
@@ -138,6 +139,14 @@ impl Network {
                 1 => Pull::Rendezvous { buffered_bytes: 0 },
                 2 => Pull::Rendezvous { buffered_bytes: 64 << 10 },
                 _ => Pull::Never,
+            },
+            remote: match if wild { simulation.seed % 3 } else { 0 } {
+                0 => RemoteSupport::all(Support::Direct),
+                1 => RemoteSupport::all(Support::Emulated),
+                _ => RemoteSupport {
+                    atomics: Support::Emulated,
+                    ..RemoteSupport::all(Support::Assisted)
+                },
             },
             eager_bytes: if up_to(2) == 1 { EAGER_BYTES } else { EAGER_BYTES / 4 },
             registers_packets: up_to(2) == 2,
@@ -246,10 +255,10 @@ impl Network {
         (self.now, from, to, bytes.len()).hash(&mut self.digest);
     }
 
-    /// Starts a read of `len` bytes by `me`.
-    pub(crate) fn read(&mut self, me: u32, post: Post, len: usize) {
-        let from = post.peer.unwrap_or(me);
-        self.mail(me, self.now + len as u64 / 10, Message::Read { op: post.op, from });
+    /// Starts an access of `len` bytes by `me`.
+    pub(crate) fn access(&mut self, me: u32, post: Post, len: usize) {
+        let peer = post.peer.unwrap_or(me);
+        self.mail(me, self.now + len as u64 / 10, Message::Access { op: post.op, peer });
     }
 
     fn mail(&mut self, to: u32, start: u64, message: Message) {

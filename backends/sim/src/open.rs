@@ -19,7 +19,7 @@ pub fn open(
 ) -> Result<(Vec<Endpoint>, Arc<World>), Error> {
     let strategy = config.strategy("the simulated back end", STRATEGIES)?;
     let network = Network::new(simulation, ranks, config.ports);
-    let Weather { wakes, most_unexpected, eager_bytes, pull, registers_packets, .. } =
+    let Weather { wakes, most_unexpected, eager_bytes, pull, remote, registers_packets, .. } =
         network.weather;
     let world = Arc::new(World::new(network));
     let endpoint = |me| {
@@ -31,6 +31,7 @@ pub fn open(
             most_unexpected,
             eager_bytes,
             pull,
+            remote,
             registers_packets,
             ..rank
         };

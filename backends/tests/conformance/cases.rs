@@ -34,6 +34,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         receives_posted_amid_a_backlog_lose_none_of_it,
         handlers_send_until_a_channel_is_quiet,
         patterns_work_between_ports,
+        remote_memory_works_between_ports,
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_well
     );
@@ -48,6 +49,11 @@ fn sizes(port: &AnyPort) -> Vec<usize> {
     let theirs = [4 << 10, 8 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10];
     let edges = ours.into_iter().chain(packets).chain(theirs);
     edges.flat_map(|edge| [edge - 1, edge, edge + 1]).chain([LARGEST - 1, LARGEST]).collect()
+}
+
+fn remote_memory_works_between_ports(port: &mut AnyPort) -> Outcome {
+    crate::remote::CASES.iter().try_for_each(|case| case(port))?;
+    finish(port, &mut unexpected)
 }
 
 fn connecting_is_answered_by_every_peer(port: &mut AnyPort) -> Outcome {

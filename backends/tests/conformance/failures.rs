@@ -2,17 +2,20 @@
 
 use std::time::Duration;
 
-use fabric_backends::{AnyPort, Blocking, Collective, Config, Delivery, Error, Transport, ignore};
+use fabric_backends::{
+    AnyPort, Blocking, Collective, Config, Delivery, Error, Transport, Window, ignore,
+};
 
 use crate::support::{DELIVERY_BUFFERS, Outcome, finish, unexpected};
 
 /// Each case, and what its job must print.
-pub(crate) const CASES: [(&str, &str); 8] = [
+pub(crate) const CASES: [(&str, &str); 9] = [
     ("woken", "the waker has ended the sleep"),
     ("stalled", "warning: rank 0 has been stalled for 500.0ms: the program holds all 4 of its"),
     ("ignored", "warning: the handler `ignore` has dropped a message from rank 1"),
     ("slow", "every delivery was taken"),
     ("frozen", "rank 2 is lost: it has not answered"),
+    ("locked", "rank 2 gave up its lock"),
     ("failed", "rank 2 gave up"),
     ("disagreement", "delivery_bytes=12345"),
     ("mismatch", "called different collectives"),
@@ -38,6 +41,9 @@ pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
     // The slow rank's signs of life are its first contacts, which some fabrics make only when polled.
     if !["slow", "woken"].contains(&case) {
         finish(port, &mut unexpected)?;
+    }
+    if case == "locked" {
+        return spin_on_the_memory_of_a_rank_that_fails(port);
     }
     match (case, port.info().address.rank) {
         ("frozen", 2) => std::thread::sleep(Duration::from_secs(3)),
@@ -86,4 +92,16 @@ pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
         _ => {}
     }
     port.wait().map(|event| panic!("unexpected: {event:?}"))
+}
+
+fn spin_on_the_memory_of_a_rank_that_fails(port: &mut AnyPort) -> Outcome {
+    let window = Window::<u64>::new(port, 1)?;
+    if port.info().address.rank == 2 {
+        while window.fetch_add(port, 2, 0, 0)? < 2 {}
+        return Err(Error::Usage("rank 2 gave up its lock".into()));
+    }
+    window.fetch_add(port, 2, 0, 1)?;
+    loop {
+        window.get(port, 2, 0, &mut [0])?;
+    }
 }

@@ -8,6 +8,8 @@
 
 mod cases;
 mod failures;
+#[path = "../shared/remote.rs"]
+mod remote;
 mod support;
 
 use std::io::Write;
@@ -133,6 +135,9 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
         }
     }
     trials.push(Job { case: "threaded", ..plain }.trial(None));
+    if is_chief_provider {
+        trials.push(Job { variable: Some(("FABRIC_FORCE", "emulate")), ..plain }.trial(None));
+    }
     if backend == Backend::Ofi {
         trials
             .push(Job { variable: Some(("FABRIC_FORCE", "local-mr,grant")), ..plain }.trial(None));

@@ -6,6 +6,9 @@ mod mailbox;
 mod ordered;
 mod progress;
 mod random;
+mod remote;
+#[path = "../shared/remote.rs"]
+mod remote_cases;
 mod scale;
 mod stalls;
 

@@ -7,11 +7,13 @@ use std::time::Duration;
 use fabric_launch::Resolver;
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
-    Backend, Capabilities, Completion, Doorbell, Fault, Post, Posted, Ring, Span, Spares, TagBits,
+    Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Post, Posted,
+    RemoteKey, Ring, Span, Spares, TagBits,
 };
 use ucx_sys::*;
 
 use crate::callbacks::{self, Context, Parked};
+use crate::remote;
 use crate::resources::Resources;
 use crate::status::{check, request};
 
@@ -51,6 +53,16 @@ impl Endpoint {
             progressed: false,
             doorbell: Doorbell::new()?,
         })
+    }
+
+    /// The endpoint to a peer, or `None` while its address is being looked up.
+    #[inline(always)]
+    fn endpoint(&mut self, peer: u32) -> Result<Option<ucp_ep_h>, String> {
+        let known = self.resources.endpoints[peer as usize];
+        if !known.is_null() {
+            return Ok(Some(known));
+        }
+        self.resolver.poll(peer)?.map(|address| self.resources.connect(peer, &address)).transpose()
     }
 
     /// The context and the parameters of an operation that is about to be posted.
@@ -226,14 +238,9 @@ unsafe impl Backend for Endpoint {
     #[inline(always)]
     unsafe fn send(&mut self, post: Post, span: Span<ucp_mem_h>) -> Result<Posted, Fault> {
         let lost = |cause| Fault { peer: post.peer, cause };
-        let peer = post.peer.unwrap_or_default();
-        let mut to = self.resources.endpoints[peer as usize];
-        if to.is_null() {
-            let Some(address) = self.resolver.poll(peer).map_err(lost)? else {
-                return Ok(Posted::Again);
-            };
-            to = self.resources.connect(peer, &address).map_err(lost)?;
-        }
+        let Some(to) = self.endpoint(post.peer.unwrap_or_default()).map_err(lost)? else {
+            return Ok(Posted::Again);
+        };
         let active = self.capabilities.strategy == Strategy::ActiveMessage;
         let cb = ucp_request_param_t__bindgen_ty_1 { send: Some(callbacks::sent) };
         let (context, mut param) = self.prepare(post, span, cb, 0);
@@ -284,6 +291,71 @@ unsafe impl Backend for Endpoint {
             unsafe { self.post_receive(post, span, null_mut()) }?;
         }
         Ok(Posted::Pending)
+    }
+
+    unsafe fn access(
+        &mut self,
+        access: Access,
+        post: Post,
+        span: Span<ucp_mem_h>,
+        target: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        let lost = |cause| Fault { peer: post.peer, cause };
+        let endpoint = self.resources.endpoints[post.peer.unwrap_or_default() as usize];
+        let cb = ucp_request_param_t__bindgen_ty_1 { send: Some(callbacks::sent) };
+        let (context, param) = self.prepare(post, span, cb, 0);
+        // SAFETY: the caller's duty. Attaching has made the endpoint, and the context lasts as long as the worker.
+        unsafe {
+            let started = if access == Access::Put {
+                // Only the flush calls back. UCX lets go of a request that is freed early once it has ended.
+                let silent = ucp_request_param_t {
+                    op_attr_mask: param.op_attr_mask & UCP_OP_ATTR_FIELD_MEMH,
+                    ..param
+                };
+                if let Some(put) =
+                    remote::post(endpoint, access, span, target, silent).map_err(lost)?
+                {
+                    ucp_request_free(put);
+                }
+                remote::flush(endpoint, &param)
+            } else {
+                remote::post(endpoint, access, span, target, param)
+            };
+            let Some(request) = started.map_err(lost)? else { return Ok(Posted::Done) };
+            (*context).request = request;
+        }
+        Ok(Posted::Pending)
+    }
+
+    unsafe fn open_window(
+        &mut self,
+        id: u32,
+        offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault> {
+        let opened = self.resources.open_window(id, offered.len());
+        opened
+            .map(Some)
+            .map_err(|cause| fabric_launch::registration_failure(offered.len(), &cause).into())
+    }
+
+    fn close_window(&mut self, id: u32) -> bool {
+        self.resources.close_window(id)
+    }
+
+    fn export(&mut self, span: Span<ucp_mem_h>) -> Result<Vec<u8>, Fault> {
+        // SAFETY: a span's region is registered.
+        Ok(unsafe { remote::pack(self.resources.context, span.registration, span.start) }?)
+    }
+
+    unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<Option<Attachment>, Fault> {
+        let lost = |cause| Fault { peer: Some(peer), cause };
+        let Some(endpoint) = self.endpoint(peer).map_err(lost)? else { return Ok(None) };
+        // SAFETY: the caller's duty.
+        unsafe { self.resources.keys.attach(endpoint, key) }.map(Some).map_err(lost)
+    }
+
+    unsafe fn detach(&mut self, attachment: Attachment) {
+        self.resources.keys.detach(attachment);
     }
 
     #[inline(always)]

@@ -13,6 +13,7 @@ mod endpoint;
 mod open;
 mod provider;
 mod raw;
+mod remote;
 mod resources;
 mod status;
 

@@ -2,8 +2,8 @@
 
 use std::ffi::CStr;
 
-use fabric_launch::{Meeting, Resolver};
-use fabric_transport::backend::{Capabilities, Pull, parent};
+use fabric_launch::{Meeting, Place, Resolver};
+use fabric_transport::backend::{Capabilities, Pull, RemoteSupport, Support, parent};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::resources::Resources;
@@ -28,6 +28,25 @@ pub fn library() -> String {
     // SAFETY: this gives a static string.
     let version = unsafe { CStr::from_ptr(ucx_sys::ucp_get_version_string()) };
     format!("UCX {}", version.to_string_lossy())
+}
+
+/// UCX picks the way of each access, and falls back on messages of its own. So this only has to be a good guess, but the
+/// same one on every port.
+fn remote_support(settings: &[(&CStr, String)], place: Place) -> RemoteSupport {
+    let transports =
+        settings.iter().find(|setting| setting.0 == c"TLS").map(|setting| &setting.1[..]);
+    match transports {
+        // Only memory that UCX has allocated can be mapped, and a published buffer is not.
+        Some("sm,self") if place.is_one_node() => {
+            RemoteSupport { published: Support::Emulated, ..RemoteSupport::all(Support::Direct) }
+        }
+        _ if transports.is_some_and(|names| names.starts_with("tcp"))
+            || provider::rdma_provider().is_none() =>
+        {
+            RemoteSupport { published: Support::Emulated, ..RemoteSupport::all(Support::Assisted) }
+        }
+        _ => RemoteSupport { atomics: Support::Assisted, ..RemoteSupport::all(Support::Direct) },
+    }
 }
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
@@ -78,6 +97,7 @@ pub fn open(
         pull: Pull::Rendezvous {
             buffered_bytes: if is_unbounded { usize::MAX } else { BUFFERED_BYTES },
         },
+        remote: remote_support(&settings, place),
         ..Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy)
     };
     let endpoint = |(port, resources)| {

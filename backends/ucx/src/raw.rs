@@ -5,13 +5,13 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use fabric_launch::Place;
-use fabric_transport::backend::{Pending, Raw, RawMemory, raw_bits};
+use fabric_transport::backend::{Access, Pending, Raw, RawMemory, RemoteKey, Span, raw_bits};
 use fabric_transport::{Config, Error, Strategy};
 use ucx_sys::*;
 
-use crate::provider;
 use crate::resources::Resources;
 use crate::status::{check, request};
+use crate::{provider, remote};
 
 const SMALL_BYTES: usize = 128;
 /// The polls that a small send waits for.
@@ -28,6 +28,8 @@ pub struct RawEndpoint {
     rank: u32,
     addresses: Vec<Vec<u8>>,
     ended: &'static Ended,
+    window_bytes: usize,
+    target: Option<(ucp_ep_h, RemoteKey)>,
 }
 
 unsafe extern "C" fn end<const RECEIVE: bool>(
@@ -73,7 +75,19 @@ impl RawEndpoint {
             rank: place.rank,
             addresses: Vec::new(),
             ended: Box::leak(Box::default()),
+            window_bytes: 0,
+            target: None,
         })
+    }
+
+    #[inline]
+    fn endpoint(&mut self, peer: u32) -> Result<ucp_ep_h, String> {
+        let known = self.resources.endpoints[peer as usize];
+        if known.is_null() {
+            self.resources.connect(peer, &self.addresses[peer as usize])
+        } else {
+            Ok(known)
+        }
     }
 
     #[inline]
@@ -95,11 +109,8 @@ impl Raw for RawEndpoint {
     }
 
     fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String> {
-        if self.resources.endpoints[peer as usize].is_null() {
-            self.resources.connect(peer, &self.addresses[peer as usize])?;
-        }
-        let (to, start) =
-            (self.resources.endpoints[peer as usize], self.memory.start(&bytes).cast());
+        let to = self.endpoint(peer)?;
+        let start = self.memory.start(&bytes).cast();
         let param = self.param(ucp_request_param_t__bindgen_ty_1 { send: Some(end::<false>) });
         // SAFETY: the memory is out of reach while the send is counted as pending.
         unsafe {
@@ -126,6 +137,44 @@ impl Raw for RawEndpoint {
             let result =
                 ucp_tag_recv_nbx(self.resources.worker, start, bytes.len(), bits, !ignore, &param);
             self.memory.pending().receives += usize::from(request("a receive", result)?.is_some());
+        }
+        Ok(())
+    }
+
+    fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String> {
+        self.window_bytes = len;
+        self.resources.open_window(0, len).map(|exposure| Some(exposure.key))
+    }
+
+    unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<(), String> {
+        let endpoint = self.endpoint(peer)?;
+        // SAFETY: the caller's duty.
+        self.target = Some((endpoint, unsafe { self.resources.keys.attach(endpoint, key) }?.key));
+        Ok(())
+    }
+
+    fn access(&mut self, access: Access, bytes: Range<usize>) -> Result<(), String> {
+        let (endpoint, target) = self.target.ok_or("no window is attached")?;
+        let start = self.memory.start_of_access(access, &bytes, self.window_bytes);
+        let span = Span { start, len: bytes.len(), registration: self.region };
+        let param = self.param(ucp_request_param_t__bindgen_ty_1 { send: Some(end::<false>) });
+        // SAFETY: as for a send, and the target is in bounds.
+        unsafe {
+            let request = remote::post(endpoint, access, span, target, param)?;
+            self.memory.pending().sends += usize::from(request.is_some());
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), String> {
+        let (endpoint, _) = self.target.ok_or("no window is attached")?;
+        let param = self.param(ucp_request_param_t__bindgen_ty_1 { send: Some(end::<false>) });
+        // SAFETY: the endpoint is open, and the callback counts the end of the flush.
+        unsafe {
+            self.memory.pending().sends += usize::from(remote::flush(endpoint, &param)?.is_some());
+            while self.memory.pending().sends > 0 {
+                self.progress()?;
+            }
         }
         Ok(())
     }

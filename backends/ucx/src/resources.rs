@@ -1,15 +1,17 @@
 //! The UCX objects of one port, opened and closed in order.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
 use fabric_transport::Strategy;
-use fabric_transport::backend::Contexts;
+use fabric_transport::backend::{Contexts, Exposure};
 use ucx_sys::*;
 
 use crate::callbacks::{self, Context, Inbox};
+use crate::remote::{self, Keys};
 use crate::status::{call, request};
 
 /// How long closing waits for peers, which may have gone already.
@@ -21,12 +23,14 @@ const CANCELLING: Duration = Duration::from_millis(50);
 /// Nothing is freed unless [`close`](Self::close) is called, since UCX may hang or abort if it is made to clean up
 /// operations that are still pending.
 pub(crate) struct Resources {
-    context: ucp_context_h,
+    pub(crate) context: ucp_context_h,
     pub(crate) worker: ucp_worker_h,
     pub(crate) descriptor: c_int,
     /// By peer. Null until first use.
     pub(crate) endpoints: Vec<ucp_ep_h>,
     regions: Vec<ucp_mem_h>,
+    windows: HashMap<u32, ucp_mem_h>,
+    pub(crate) keys: Keys,
     reports_failures: bool,
     /// Callbacks point at these.
     pub(crate) inbox: Box<RefCell<Inbox>>,
@@ -41,8 +45,11 @@ impl Resources {
         reports_failures: bool,
     ) -> Result<Self, String> {
         let active = strategy == Strategy::ActiveMessage;
-        let features =
-            UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP | if active { UCP_FEATURE_AM } else { 0 };
+        let features = UCP_FEATURE_TAG
+            | UCP_FEATURE_WAKEUP
+            | UCP_FEATURE_RMA
+            | UCP_FEATURE_AMO64
+            | if active { UCP_FEATURE_AM } else { 0 };
         let params = ucp_params_t {
             field_mask: (UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS).into(),
             features: features.into(),
@@ -65,6 +72,8 @@ impl Resources {
             descriptor: -1,
             endpoints: vec![null_mut(); peers as usize],
             regions: Vec::new(),
+            windows: HashMap::new(),
+            keys: Keys::default(),
             reports_failures,
             inbox: Box::default(),
             contexts: Contexts::default(),
@@ -199,6 +208,33 @@ impl Resources {
         Ok(region)
     }
 
+    /// Has UCX allocate a window's part, which lasts until it is closed or the port is.
+    pub(crate) fn open_window(&mut self, id: u32, length: usize) -> Result<Exposure, String> {
+        let params = ucp_mem_map_params_t {
+            field_mask: (UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS).into(),
+            length,
+            flags: UCP_MEM_MAP_ALLOCATE,
+            ..Default::default()
+        };
+        let mut found =
+            ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS.into(), ..Default::default() };
+        let mut region = null_mut();
+        // SAFETY: the context is open, and the region is used only once it is made.
+        unsafe {
+            call!(ucp_mem_map(self.context, &params, &mut region))?;
+            self.regions.push(region);
+            self.windows.insert(id, region);
+            call!(ucp_mem_query(region, &mut found))?;
+            let start = found.address.cast::<u8>();
+            start.write_bytes(0, length);
+            Ok(Exposure { start, key: remote::pack(self.context, region, start)? })
+        }
+    }
+
+    pub(crate) fn close_window(&mut self, id: u32) -> bool {
+        self.windows.remove(&id).is_none_or(|region| self.deregister(region))
+    }
+
     pub(crate) fn deregister(&mut self, region: ucp_mem_h) -> bool {
         let mut mapped = self.regions.extract_if(.., |mapped| *mapped == region);
         // SAFETY: the list holds mapped regions.
@@ -243,6 +279,7 @@ impl Resources {
                 requests.push((*context).request);
             }
             if orderly {
+                self.keys.clear();
                 // Closing flushes, which takes the peer's help. Otherwise the endpoints go with the worker.
                 for endpoint in self.endpoints.drain(..).filter(|endpoint| !endpoint.is_null()) {
                     let closing = ucp_ep_close_nbx(endpoint, &ucp_request_param_t::default());
@@ -255,6 +292,7 @@ impl Resources {
                 return false;
             }
             requests.into_iter().for_each(|request| ucp_request_free(request));
+            self.keys.clear();
             ucp_worker_destroy(self.worker);
             self.regions.drain(..).for_each(|region| _ = ucp_mem_unmap(self.context, region));
             ucp_cleanup(self.context);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Delivery, Event};
+use fabric_backends::{AnyPort, Blocking, Delivery, Event, Transport, Window};
 
 use crate::bench::{Bench, Outcome, ensure, hash};
 use crate::measure::{Run, Unit};
@@ -22,7 +22,9 @@ fn sources(rank: u32, ranks: u32, step: u64) -> impl Iterator<Item = u32> {
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     let bytes = bench.sizes(&[1024])[0];
     let phases = |bench: &mut Bench<'_>, steps| phases(bench, bytes, steps);
-    let variants: Vec<(&str, Run<'_>)> = vec![("phase", &phases)];
+    let window = Window::new(bench.port, bytes * bench.ranks as usize)?;
+    let notified = |bench: &mut Bench<'_>, steps| notified(bench, &window, bytes, steps);
+    let variants: Vec<(&str, Run<'_>)> = vec![("phase", &phases), ("notified_put", &notified)];
     #[cfg(feature = "mpi")]
     let windows = [false, true]
         .map(|kept| move |bench: &mut Bench<'_>, steps| windows(bench, bytes, kept, steps));
@@ -58,7 +60,44 @@ fn phases(bench: &mut Bench<'_>, bytes: usize, steps: u64) -> Outcome<(Duration,
     Ok((time, steps))
 }
 
-/// Each rank has a slot in every window, since none knows who will write.
+/// Each rank has a slot in every part of the window, since none knows who will write. A slot is read within its phase,
+/// and so before it is written again.
+fn notified(
+    bench: &mut Bench<'_>,
+    window: &Window<u8>,
+    bytes: usize,
+    steps: u64,
+) -> Outcome<(Duration, u64)> {
+    let me = bench.rank as usize;
+    let data = bench.data.slice(0..bytes);
+    let mut slot = vec![0; bytes];
+    let mut time = Duration::ZERO;
+    for step in 0..steps {
+        let start = Instant::now();
+        let mut arrived = 0;
+        let mut take = |port: &mut AnyPort, event| {
+            let Event::Delivery { from, tag, .. } = event else { return Ok(()) };
+            arrived += 1;
+            window.get(port, me, bytes * from.rank as usize, &mut slot)?;
+            ensure(tag == step && slot == *data)
+        };
+        for to in targets(bench.rank, bench.ranks, step) {
+            window.start_put_shared(bench.port, to as usize, bytes * me, &data)?;
+        }
+        for to in targets(bench.rank, bench.ranks, step) {
+            window.notify(bench.port, to as usize, Delivery::new(()).tag(step), &mut take)?;
+        }
+        bench.port.finish_with(&mut take)?;
+        bench.port.begin()?;
+        let took = start.elapsed();
+        bench.sample(took);
+        time += took;
+        ensure(arrived == sources(bench.rank, bench.ranks, step).count())?;
+    }
+    Ok((time, steps))
+}
+
+/// The same with MPI's own windows and fences.
 #[cfg(feature = "mpi")]
 #[allow(unsafe_code)]
 fn windows(

@@ -5,11 +5,13 @@ mod by_hand;
 mod collective;
 mod connect;
 mod exchange;
+mod futures;
 mod irregular;
 mod overlap;
 mod pentago;
 mod pingpong;
 mod register;
+mod rma;
 mod shuffle;
 mod stream;
 mod wakeup;
@@ -53,7 +55,11 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         Scenario::Exchange(job) => ("exchange", job, [2, 2, 1], &exchange::run),
         Scenario::Register(job) => ("register", job, [2, 2, 1], &register::run),
         Scenario::Wakeup(job) => ("wakeup", job, [1, 1, 2], &wakeup::run),
-        Scenario::Pentago(job) => ("pentago", job, [2, 2, 1], &pentago::run),
+        Scenario::Pentago(how) => {
+            ("pentago", &how.job, [2, 2, 1], &|bench| pentago::run(bench, how.input))
+        }
+        Scenario::Rma(job) => ("rma", job, [2, 2, 1], &rma::run),
+        Scenario::Futures(job) => ("futures", job, [2, 2, 1], &futures::run),
         Scenario::Histogram(job) => {
             ("histogram", job, [2, 1, 1], &|bench| irregular::run(bench, Kernel::Histogram))
         }

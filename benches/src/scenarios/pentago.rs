@@ -1,12 +1,16 @@
-//! The solver's mix. Every rank sends a request and a delivery at fixed times, whether or not the last
-//! were answered, and a request's latency counts from when it was due.
+//! The solver's mix. Every rank reads a block and sends a delivery at fixed times, whether or not the last
+//! have ended, and a read's latency counts from when it was due.
 
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Delivery, Event, Pool, Request, SendError, Transport};
+use fabric_backends::{
+    Buffer, Collectives, Delivery, Event, Lease, Pending, Pool, Published, Request, SendError,
+    Transport,
+};
 
 use super::stream::Flow;
 use super::wakeup::while_busy;
+use crate::arguments::Input;
 use crate::bench::{Bench, Outcome, ensure, hash};
 use crate::measure::{Run, Unit, processor_seconds, quantile};
 
@@ -22,60 +26,102 @@ struct Times {
     sends: Vec<f64>,
 }
 
-fn mix(bench: &mut Bench<'_>, pool: &Pool, period: Duration, count: u32) -> Outcome<Times> {
-    let (rank, ranks, mut times) = (bench.rank, bench.ranks, Times::default());
-    let peer = |number: u32| {
-        ((rank + 1 + hash(rank.into(), number.into()) as u32 % (ranks - 1)) % ranks).into()
-    };
-    bench.barrier()?;
-    let start = Instant::now();
-    let mut handle = |bench: &mut Bench<'_>, event| match event {
-        Event::Request { responder, .. } => {
-            bench.port.respond(responder, bench.payload(RESPONSE_BYTES))
-        }
-        Event::Delivery { payload, .. } => bench.check(&payload, DELIVERY_BYTES, false),
-        Event::Response { tag, result, .. } => {
-            times
-                .latencies
-                .push(start.elapsed().saturating_sub(period * tag as u32).as_secs_f64() * 1e6);
-            bench.check(&result.unwrap_or_else(|_| ().into()), RESPONSE_BYTES, tag == 0)
-        }
-        _ => Ok(()),
-    };
-    // The next request and the next delivery. Either may fall behind while its window is full.
-    let mut next = [0, 0];
-    while next != [count; 2] {
-        let mut wait = Duration::from_millis(1);
-        for (kind, number) in next.iter_mut().enumerate().filter(|(_, number)| **number < count) {
-            let (now, due) = (Instant::now(), start + period * *number);
-            let sent = match (now >= due)
-                .then(|| if kind == 0 { pool.take().map(Some) } else { Some(None) })
-            {
-                None => {
-                    wait = wait.min(due - now);
-                    continue;
-                }
-                Some(None) => continue,
-                Some(Some(Some(buffer))) => {
-                    let request =
-                        Request::new(bench.payload(8)).tag((*number).into()).answer_into(buffer);
-                    was_sent(bench.port.request(peer(*number), request))
-                }
-                Some(Some(None)) => was_sent(
-                    bench.port.deliver(peer(*number), Delivery::new(bench.payload(DELIVERY_BYTES))),
-                ),
-            };
-            if sent? {
-                times.sends.push(now.elapsed().as_secs_f64() * 1e6);
-                (*number, wait) = (*number + 1, Duration::ZERO);
+/// Where blocks come from, and the buffers that they land in.
+struct Blocks {
+    pool: Pool,
+    /// On each rank's block, if they are read by get.
+    leases: Vec<Lease>,
+}
+
+/// One run of the mix at one rank.
+struct Mix<'a> {
+    blocks: &'a Blocks,
+    start: Instant,
+    period: Duration,
+    gets: Vec<(u32, Pending<Buffer>)>,
+    times: Times,
+}
+
+impl Mix<'_> {
+    fn peer(bench: &Bench<'_>, number: u32) -> u32 {
+        (bench.rank + 1 + hash(bench.rank.into(), number.into()) as u32 % (bench.ranks - 1))
+            % bench.ranks
+    }
+
+    /// Starts to read a block. Returns whether there was room.
+    fn read(&mut self, bench: &mut Bench<'_>, number: u32) -> Outcome<bool> {
+        let Some(buffer) = self.blocks.pool.take_full() else { return Ok(false) };
+        let peer = Self::peer(bench, number);
+        let Some(lease) = self.blocks.leases.get(peer as usize) else {
+            let request = Request::new(bench.payload(8)).tag(number.into()).answer_into(buffer);
+            return was_sent(bench.port.request(peer.into(), request));
+        };
+        self.gets.push((number, lease.start_get(bench.port, 0, buffer)?));
+        Ok(true)
+    }
+
+    fn deliver(&mut self, bench: &mut Bench<'_>, number: u32) -> Outcome<bool> {
+        let delivery = Delivery::new(bench.payload(DELIVERY_BYTES));
+        was_sent(bench.port.deliver(Self::peer(bench, number).into(), delivery))
+    }
+
+    fn take_block(&mut self, bench: &Bench<'_>, number: u32, block: &[u8]) -> Outcome {
+        let latency = self.start.elapsed().saturating_sub(self.period * number);
+        self.times.latencies.push(latency.as_secs_f64() * 1e6);
+        bench.check(block, RESPONSE_BYTES, number == 0)
+    }
+
+    fn take_gets(&mut self, bench: &mut Bench<'_>) -> Outcome {
+        for index in (0..self.gets.len()).rev() {
+            if self.gets[index].1.is_ready(bench.port)? {
+                let (number, get) = self.gets.swap_remove(index);
+                let block = get.wait(bench.port)?;
+                self.take_block(bench, number, &block)?;
             }
         }
-        if let Some(event) = bench.port.poll(Some(wait))? {
-            handle(bench, event)?;
+        Ok(())
+    }
+
+    fn handle(&mut self, bench: &mut Bench<'_>, event: Event) -> Outcome {
+        match event {
+            Event::Request { responder, .. } => {
+                bench.port.respond(responder, bench.payload(RESPONSE_BYTES))
+            }
+            Event::Delivery { payload, .. } => bench.check(&payload, DELIVERY_BYTES, false),
+            Event::Response { tag, result, .. } => self.take_block(bench, tag as u32, &result?),
+            _ => Ok(()),
         }
     }
-    bench.finish(&mut handle)?;
-    ensure(times.latencies.len() == count as usize).map(|()| times)
+}
+
+fn mix(bench: &mut Bench<'_>, blocks: &Blocks, period: Duration, count: u32) -> Outcome<Times> {
+    bench.barrier()?;
+    let mut mix =
+        Mix { blocks, start: Instant::now(), period, gets: Vec::new(), times: Times::default() };
+    // The next read and the next delivery. Either may fall behind while its window is full.
+    let mut next = [0, 0];
+    while next != [count; 2] || !mix.gets.is_empty() {
+        let mut wait = Duration::from_millis(1);
+        for (number, send) in
+            next.iter_mut().zip([Mix::read, Mix::deliver]).filter(|its| *its.0 < count)
+        {
+            let now = Instant::now();
+            let due = mix.start + period * *number;
+            if now < due {
+                wait = wait.min(due - now);
+            } else if send(&mut mix, bench, *number)? {
+                mix.times.sends.push(now.elapsed().as_secs_f64() * 1e6);
+                *number += 1;
+                wait = Duration::ZERO;
+            }
+        }
+        mix.take_gets(bench)?;
+        if let Some(event) = bench.port.poll(Some(wait))? {
+            mix.handle(bench, event)?;
+        }
+    }
+    bench.finish(&mut |bench, event| mix.handle(bench, event))?;
+    ensure(mix.times.latencies.len() == count as usize).map(|()| mix.times)
 }
 
 fn was_sent<T, M>(result: Result<T, SendError<M>>) -> Outcome<bool> {
@@ -105,17 +151,17 @@ fn period(bench: &mut Bench<'_>, case: &str) -> Outcome<Duration> {
     Ok(Duration::from_nanos(bench.max(if bench.is_first() { period_ns as u64 } else { 1 })?))
 }
 
-fn measure(bench: &mut Bench<'_>, pool: &Pool, workers: u32) -> Outcome {
+fn measure(bench: &mut Bench<'_>, blocks: &Blocks, workers: u32) -> Outcome {
     let case = format!("workers={workers}");
     let period = period(bench, if workers == 0 { "" } else { &case })?;
     let repeats = if bench.job.quick { 3 } else { 5 };
     let seconds = if bench.job.quick { 0.04 } else { 0.5 };
     let count = (seconds / period.as_secs_f64()).ceil() as u32;
-    mix(bench, pool, period, count.min(100))?;
+    mix(bench, blocks, period, count.min(100))?;
 
     let processor = processor_seconds();
     let runs =
-        (0..repeats).map(|_| mix(bench, pool, period, count)).collect::<Outcome<Vec<_>>>()?;
+        (0..repeats).map(|_| mix(bench, blocks, period, count)).collect::<Outcome<Vec<_>>>()?;
     let cpu_us = (processor_seconds() - processor) * 1e6 / f64::from(3 * repeats * count);
     let (latencies, sends): (Vec<_>, Vec<_>) =
         runs.into_iter().map(|times| (times.latencies, times.sends)).unzip();
@@ -142,12 +188,18 @@ fn measure(bench: &mut Bench<'_>, pool: &Pool, workers: u32) -> Outcome {
     Ok(())
 }
 
-pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
+pub(super) fn run(bench: &mut Bench<'_>, input: Input) -> Outcome {
     bench.open_raw(false)?;
-    let pool = Pool::new(RESPONSE_BYTES, OPEN_REQUESTS)?;
+    let mut blocks = Blocks { pool: Pool::new(RESPONSE_BYTES, OPEN_REQUESTS)?, leases: Vec::new() };
+    let published = Published::new(bench.port, bench.data.slice(0..RESPONSE_BYTES))?;
+    if input == Input::Get {
+        for handle in bench.port.all_gather(&[published.handle()])? {
+            blocks.leases.push(Lease::new(bench.port, handle)?);
+        }
+    }
     for workers in [0, bench.job.threads] {
         bench.template.oversubscribed |= workers >= bench.cores_a_rank;
-        while_busy(workers, || measure(bench, &pool, workers)).0?;
+        while_busy(workers, || measure(bench, &blocks, workers)).0?;
     }
     Ok(())
 }

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod raw;
+mod remote;
 mod support;
 
 use std::sync::Arc;
@@ -15,12 +16,15 @@ use rustix::time::{ClockId, clock_gettime};
 
 pub use crate::buffer::with_small_pages;
 pub use crate::patterns::Patterns;
-pub use crate::port::{Port, Threaded};
+pub use crate::port::{Port, RemoteCall, Threaded};
 pub use crate::protocol::parent;
 pub use crate::transport::{Awaited, Sealed};
 pub use crate::wire::reread;
 use crate::{Error, Strategy};
 pub use raw::{Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
+pub use remote::{
+    Access, Attachment, Exposure, MOST_ACCESSES, Operands, RemoteKey, RemoteSupport, Support,
+};
 pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
 
 /// The usual size of packets. It is below the size at which any library turns to rendezvous.
@@ -57,17 +61,8 @@ pub enum Pull {
         /// The library may copy a payload of up to this size to the receiver before that.
         buffered_bytes: usize,
     },
-    /// By [`Backend::read`].
+    /// By [`Access::Get`].
     Read,
-}
-
-/// What a peer needs to read registered memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct RemoteKey {
-    /// Where the bytes start, as the fabric counts.
-    pub address: u64,
-    /// The key of their region.
-    pub key: u64,
 }
 
 /// Memory that a back end may use until it completes the operation.
@@ -192,6 +187,8 @@ pub struct Capabilities {
     pub registers_packets: bool,
     /// This too must be the same on every port.
     pub pull: Pull,
+    /// Who carries out accesses to remote memory.
+    pub remote: RemoteSupport,
 }
 
 impl Capabilities {
@@ -217,6 +214,7 @@ impl Capabilities {
             eager_bytes: EAGER_BYTES,
             registers_packets: false,
             pull: Pull::Never,
+            remote: RemoteSupport::default(),
         }
     }
 }
@@ -278,18 +276,64 @@ pub unsafe trait Backend: Send {
         RemoteKey::default()
     }
 
-    /// Under [`Pull::Read`], starts filling `span` from what `post.peer` has exposed.
+    /// Starts an access to the memory of `post.peer`, which was exposed or attached. Only what
+    /// [`Capabilities::remote`] or [`Pull::Read`] promises is asked for.
     ///
     /// # Safety
-    /// As for [`receive`](Self::receive).
-    unsafe fn read(
+    /// As for [`send`](Self::send) if this is a put, and else as for [`receive`](Self::receive). The target is in
+    /// bounds, and its owner keeps it meanwhile.
+    unsafe fn access(
         &mut self,
-        _post: Post,
-        _span: Span<Self::Registration>,
-        _from: RemoteKey,
-    ) -> Result<Posted, Fault> {
-        Err("this fabric cannot read a peer's memory".to_owned().into())
+        access: Access,
+        post: Post,
+        span: Span<Self::Registration>,
+        target: RemoteKey,
+    ) -> Result<Posted, Fault>;
+
+    /// Carries out a put or a get within an [`Attachment::mapping`] of `peer`.
+    ///
+    /// # Safety
+    /// As for [`Access::apply`].
+    #[inline(always)]
+    unsafe fn access_mapped(&self, access: Access, _peer: u32, own: *mut [u8], target: *mut u8) {
+        // SAFETY: the caller's duty.
+        unsafe { access.apply(own.cast(), own.len(), target) }
     }
+
+    /// Opens this port's part of a window to its peers, unless the window must be emulated. Every port calls this at
+    /// about the same time, with the same `id`.
+    ///
+    /// # Safety
+    /// The offered pages are zeroed. They stay mapped until `close_window` or an orderly `close` returns `true`.
+    unsafe fn open_window(
+        &mut self,
+        id: u32,
+        offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault>;
+
+    /// Ends a window that no port uses any more, again on every port. Returns whether the fabric has let go.
+    fn close_window(&mut self, _id: u32) -> bool {
+        true
+    }
+
+    /// What peers attach with, to get these bytes.
+    fn export(&mut self, span: Span<Self::Registration>) -> Result<Vec<u8>, Fault> {
+        Ok(self.expose(span).pack())
+    }
+
+    /// Prepares for accesses to what `peer` has exported, or to its part of a window. `None` means to try again.
+    ///
+    /// # Safety
+    /// The key is one of that peer's, and the memory is still open.
+    unsafe fn attach(&mut self, _peer: u32, key: &[u8]) -> Result<Option<Attachment>, Fault> {
+        Ok(Some(Attachment { key: RemoteKey::unpack(key)?.0, mapping: None }))
+    }
+
+    /// Ends an attachment.
+    ///
+    /// # Safety
+    /// It came from this endpoint's `attach`, no pending access uses it, and it is not used again.
+    unsafe fn detach(&mut self, _attachment: Attachment) {}
 
     /// A simulation's report that the job is deadlocked, if it is. The port adds what it waits for.
     fn deadlock(&self) -> Option<String> {

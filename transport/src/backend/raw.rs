@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Access;
 use crate::{Buffer, Error, Pool};
 
 /// The most sends, and the most receives, that may be pending at once.
@@ -48,6 +49,17 @@ pub trait Raw {
     fn matches_backlog(&self) -> bool {
         true
     }
+    /// Opens a window of `len` bytes, on all ranks together. Returns what peers attach with, unless the library cannot.
+    fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String>;
+    /// Makes the window of `peer` the target of accesses.
+    ///
+    /// # Safety
+    /// The key is what that peer's `open_window` returned, for the same length, and the window stays open.
+    unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<(), String>;
+    /// Starts an access to the start of the target. It counts as a pending send until `flush`.
+    fn access(&mut self, access: Access, bytes: Range<usize>) -> Result<(), String>;
+    /// Waits until the accesses have taken effect.
+    fn flush(&mut self) -> Result<(), String>;
     /// Drives the library once.
     fn progress(&mut self) -> Result<Pending, String>;
     /// The buffer.
@@ -80,6 +92,23 @@ impl RawMemory {
         assert!(bytes.start <= bytes.end && bytes.end <= buffer.capacity());
         assert!(self.pending.sends < RAW_PENDING && self.pending.receives < RAW_PENDING);
         buffer.view().start().wrapping_add(bytes.start)
+    }
+
+    /// The start of the span of an access to a window of `window_bytes`.
+    #[inline]
+    pub fn start_of_access(
+        &self,
+        access: Access,
+        bytes: &Range<usize>,
+        window_bytes: usize,
+    ) -> *mut u8 {
+        let is_atomic = matches!(access, Access::FetchAdd | Access::CompareSwap);
+        assert!(
+            !is_atomic
+                || bytes.len() == size_of::<super::Operands>() && bytes.start.is_multiple_of(8)
+        );
+        assert!(bytes.len() <= window_bytes);
+        self.start(bytes)
     }
 
     /// The count of operations.

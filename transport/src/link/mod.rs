@@ -4,6 +4,8 @@
 //! refuses waits here for another try, but for a packet, which goes back to share more records.
 #![allow(unsafe_code)]
 
+mod attached;
+mod exposed;
 mod inbox;
 mod registry;
 
@@ -14,12 +16,16 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use crate::backend::{
-    Backend, Capabilities, Completion, Fault, Lane, Post, Posted, RemoteKey, Span,
+    Access, Backend, Capabilities, Completion, Fault, Lane, Post, Posted, RemoteKey, Span,
 };
 use crate::config::PACKETS_IN_FLIGHT;
 use crate::protocol::{Packet, Target, Transfer};
 use crate::wire::{Envelope, Head, Header};
 use crate::{Buffer, Config, Error, Pool, Shared};
+use attached::Attached;
+pub(crate) use attached::{AreaId, Local};
+use exposed::Exposed;
+pub(crate) use exposed::{Loan, Publication};
 use inbox::Inbox;
 use registry::{Registry, Slots};
 
@@ -37,6 +43,8 @@ pub(crate) enum Ended {
     TransferSent(Transfer),
     /// A payload with this tag has landed.
     Landed(Target, u32, Buffer),
+    /// The access to remote memory with this ticket has taken effect.
+    Accessed(usize, Local),
 }
 
 /// What became of a packet.
@@ -51,6 +59,7 @@ pub(crate) enum Bulk {
     Send(Transfer),
     Receive { peer: Option<u32>, lane: Lane, tag: u32, buffer: Buffer, target: Target },
     Read { peer: u32, from: RemoteKey, len: usize, buffer: Buffer, target: Target },
+    Access { peer: u32, target: RemoteKey, local: Local, ticket: usize },
 }
 
 /// All memory that the fabric may be touching. It is leaked unless the back end lets go of it.
@@ -61,6 +70,8 @@ struct Lent<B: Backend> {
     /// Registered copies of those packets, if the fabric needs them.
     copies: Option<Slots<B::Registration>>,
     bulks: Slab<Bulk>,
+    exposed: Exposed,
+    attached: Attached,
 }
 
 pub(crate) struct Link<B: Backend> {
@@ -97,6 +108,8 @@ impl<B: Backend> Link<B> {
             packets: Slab::new(),
             copies,
             bulks: Slab::new(),
+            exposed: Exposed::default(),
+            attached: Attached::default(),
         };
         let mut link = Self {
             backend,
@@ -191,14 +204,15 @@ impl<B: Backend> Link<B> {
             }
             Bulk::Read { peer, from, len, ref buffer, .. } => {
                 let span = registry.span(backend, buffer.view(), len.min(buffer.capacity()))?;
-                // SAFETY: as for a receive.
-                unsafe {
-                    backend.read(
-                        Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 },
-                        span,
-                        from,
-                    )
-                }?
+                let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
+                // SAFETY: as for a receive, and the sender keeps its payload until it hears of the end.
+                unsafe { backend.access(Access::Get, post, span, from) }?
+            }
+            Bulk::Access { peer, target, ref local, .. } => {
+                let span = registry.span(backend, local.view(), local.view().len())?;
+                let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
+                // SAFETY: `bulks` keeps the span until the operation completes, and `start_access` has checked the target.
+                unsafe { backend.access(local.access(), post, span, target) }?
             }
         };
         match posted {
@@ -284,6 +298,7 @@ impl<B: Backend> Link<B> {
         };
         let (target, mut buffer, len) = match self.lent.bulks.remove(key as usize) {
             Bulk::Send(transfer) => return Ended::TransferSent(transfer),
+            Bulk::Access { ticket, local, .. } => return Ended::Accessed(ticket, local),
             Bulk::Receive { buffer, target, .. } => (target, buffer, completion.len),
             Bulk::Read { buffer, target, len, .. } => (target, buffer, len),
         };
@@ -348,6 +363,9 @@ impl<B: Backend> Link<B> {
     pub(crate) fn close(&mut self, orderly: bool) {
         if self.released.is_none() {
             self.released = Some(self.backend.close(orderly));
+            if !orderly {
+                std::mem::forget(std::mem::take(&mut self.lent.exposed));
+            }
         }
     }
 

@@ -1,4 +1,5 @@
-//! Ways to communicate that are built on the port's channels: collectives, ordered messages and mailboxes.
+//! Ways to communicate that are built on the port's channels: collectives, ordered messages, mailboxes and
+//! remote memory.
 //!
 //! Their *members* are the ports of the job, numbered as [`Info::index`](crate::Info::index) does. A program that uses
 //! none of them pays nothing, since their channels and buffers are set up on first use.
@@ -7,6 +8,7 @@ mod collectives;
 mod mailbox;
 mod matching;
 mod ordered;
+mod remote;
 
 use std::time::Duration;
 
@@ -15,6 +17,7 @@ pub use collectives::{Among, Collectives, Group, Max, Min, Parts, Reduction, Sum
 pub use mailbox::Serialized;
 pub use mailbox::{Encoding, Lookup, Mailbox, Outbox, Plain};
 pub use ordered::{Ordered, Receiving, Sending};
+pub use remote::{Handle, Lease, Pending, Published, Window};
 
 use crate::{Address, Config, Error, Info, Transport};
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::pace::{Pace, Rest};
+use super::remote::Remote;
 use crate::backend::{Backend, Capabilities, Completion, Fault};
 use crate::link::{Arrival, Bulk, Ended, Link, Sending};
 use crate::protocol::{Caller, ChannelIndex, Operation, Protocol};
@@ -52,9 +53,10 @@ pub(super) struct Driver<B: Backend> {
     pub(super) protocol: Protocol,
     pub(super) link: Link<B>,
     pub(super) notifier: Arc<Notifier>,
-    pace: Pace,
-    polls: u32,
-    coarse_clock: u64,
+    pub(super) remote: Remote,
+    pub(super) pace: Pace,
+    pub(super) polls: u32,
+    pub(super) coarse_clock: u64,
     /// The start of a warning, if stalls are to be reported.
     stall_warning: Option<String>,
 }
@@ -68,6 +70,7 @@ impl<B: Backend> Driver<B> {
             protocol,
             link: Link::new(backend, fabric, config)?,
             notifier,
+            remote: Remote::new(fabric.remote.unless_forced()),
             pace: Pace::new(config.spin, fabric.wakes),
             polls: 0,
             coarse_clock: 0,
@@ -182,6 +185,21 @@ impl<B: Backend> Driver<B> {
         }
     }
 
+    /// As `next_event`, while messages are parked.
+    pub(super) fn next_event_past_messages(
+        &mut self,
+        channel: ChannelIndex,
+        mut wait: Wait,
+    ) -> Result<Option<Event>, Fault> {
+        loop {
+            self.park_arrivals()?;
+            let event = self.protocol.poll_event_past_messages(channel);
+            if event.is_some() || !self.advance(None, &mut wait)? {
+                return Ok(event);
+            }
+        }
+    }
+
     /// Handles a record that is no whole message.
     #[inline(never)]
     fn take_other_record(&mut self, polling: ChannelIndex) -> Result<(), Fault> {
@@ -211,6 +229,7 @@ impl<B: Backend> Driver<B> {
             Ended::Landed(target, tag, buffer) => {
                 self.protocol.handle_landed(target, tag, buffer)?
             }
+            Ended::Accessed(ticket, local) => self.handle_accessed(ticket, local)?,
         }
         self.transmit()
     }
@@ -220,7 +239,9 @@ impl<B: Backend> Driver<B> {
     fn poll_fabric(&mut self, mut tries: u32) -> Result<bool, Fault> {
         if self.notifier.take(NUDGED) {
             self.protocol.handle_nudge()?;
+            self.handle_drops()?;
         }
+        self.serve_remote()?;
         if self.protocol.has_waiting_packets() {
             self.protocol.retry_packets();
             tries = 1;
@@ -333,6 +354,7 @@ impl<B: Backend> Driver<B> {
             } else if self.link.has_arrivals() {
                 self.take_arrival()?;
             } else {
+                self.serve_remote()?;
                 return self.transmit();
             }
         }
@@ -377,7 +399,7 @@ impl<B: Backend> Driver<B> {
 
     /// Does what cannot wait for a slow program to read all that has arrived.
     #[inline(never)]
-    fn keep_up(&mut self, caller: Caller) -> Result<(), Fault> {
+    pub(super) fn keep_up(&mut self, caller: Caller) -> Result<(), Fault> {
         self.coarse_clock = self.link.coarse_clock();
         if self.protocol.is_moving() && self.is_behind() {
             self.absorb()?;

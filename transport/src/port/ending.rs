@@ -22,6 +22,7 @@ impl<B: Backend> Driver<B> {
 
     /// Closes the endpoint once every port closes, and every record has arrived.
     pub(super) fn close(&mut self) -> Result<(), Fault> {
+        self.end_remote()?;
         self.protocol.begin_closing()?;
         // Once all are quiet, a peer that has the last result may hang up. That is no failure if the result comes here too.
         let mut first_fault = None;

@@ -4,12 +4,15 @@
 mod driver;
 mod ending;
 mod pace;
+mod remote;
 mod threaded;
 
 use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use remote::RemoteCall;
+pub(crate) use remote::{Claim, Claimed, Memory, Outcome, Place, Reach};
 pub use threaded::Threaded;
 
 use crate::backend::{Awaited, Backend, Fault, Sealed};
@@ -85,6 +88,7 @@ impl<B: Backend> Port<B> {
             provider: fabric.provider,
             strategy: fabric.strategy,
             eager_bytes: driver.protocol.eager_bytes(),
+            remote_memory: driver.remote.support.to_string(),
         };
         Ok(Self {
             driver,
@@ -197,8 +201,9 @@ impl<B: Backend> Port<B> {
         let moved = driver
             .absorb()
             .and_then(|moved| Ok(driver.keep_time(driver.link.now(), Caller::Background)? | moved));
+        let is_roused = driver.pace.is_roused(driver.link.now());
         // The program learns of a failure at its next call.
-        self.conclude(moved).is_ok_and(|moved| moved)
+        self.conclude(moved).is_ok_and(|moved| moved || is_roused)
     }
 
     fn is_moving(&self) -> bool {
@@ -358,6 +363,22 @@ impl<B: Backend> Transport for Port<B> {
         }
         let stepped = self.driver.step(Some(DEPARTURE_STEP));
         self.conclude(stepped).map(|()| self.driver.protocol.has_left(self.channel, peer))
+    }
+
+    fn poll_past_messages(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
+        self.usable()?;
+        let event = self.driver.next_event_past_messages(self.channel, Wait::of_poll(timeout));
+        self.conclude(event)
+    }
+
+    fn put_back(&mut self, event: Event) {
+        self.driver.protocol.return_event(self.channel, event);
+    }
+
+    #[inline(always)]
+    fn reach(&mut self, call: RemoteCall<'_>) -> Result<(), Error> {
+        self.usable()?;
+        (call.0)(&mut self.driver).map_err(|fault| fail(&mut self.driver, &mut self.failure, fault))
     }
 
     #[inline(always)]

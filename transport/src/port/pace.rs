@@ -17,6 +17,8 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const LOST_SLICE: Duration = Duration::from_micros(500);
 /// For this long afterwards the port naps instead, since a thread that wakes is let in at once.
 const CROWDED_FOR: Duration = Duration::from_millis(50);
+/// A peer whose accesses need this port's polling says so at each tick of its coarse clock. This outlasts such a tick.
+const ROUSED_FOR: Duration = Duration::from_millis(20);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Rest {
@@ -37,6 +39,8 @@ pub(super) struct Pace {
     idle_since: Option<Instant>,
     /// Until when the core is taken to be shared with a thread that computes.
     crowded_until: Option<Instant>,
+    /// Until when the fabric is taken to be serving peers, which no completion shows.
+    roused_until: Option<Instant>,
 }
 
 impl Pace {
@@ -47,6 +51,7 @@ impl Pace {
             sleeps_endlessly: forced("endless-sleep"),
             idle_since: None,
             crowded_until: None,
+            roused_until: None,
         }
     }
 
@@ -66,11 +71,22 @@ impl Pace {
         }
     }
 
+    pub(super) fn rouse(&mut self, now: Instant) {
+        self.roused_until = Some(now + ROUSED_FOR);
+    }
+
+    pub(super) fn is_roused(&self, now: Instant) -> bool {
+        self.roused_until.is_some_and(|until| now <= until)
+    }
+
     /// `is_moving` means that something is on its way which no arrival might announce.
     pub(super) fn rest(&mut self, now: Instant, is_moving: bool) -> Rest {
         let idle = now - *self.idle_since.get_or_insert(now);
         if idle < BEFORE_YIELDING.min(self.spin) {
             return Rest::Spin;
+        }
+        if self.is_roused(now) {
+            self.note_work();
         }
         let spin = if is_moving && self.spins() { self.spin.max(TRANSFER_SPIN) } else { self.spin };
         let is_crowded = self.crowded_until.is_some_and(|until| now <= until);

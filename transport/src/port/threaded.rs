@@ -9,11 +9,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::Port;
-use crate::backend::{Awaited, Backend, Patterns, Sealed};
-use crate::{
-    Address, Buffer, Channel, Collective, Counters, Delivery, Error, Event, Info, Payload, Pool,
-    Request, RequestId, Responder, SendError, Transport, Waker,
-};
+use crate::backend::{Backend, Patterns, Sealed};
+use crate::{Counters, Error, Event, Info, Transport, Waker};
 
 /// The thread's nap after it has moved something. It doubles whenever it has not.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -115,12 +112,10 @@ impl<B: Backend> Drop for Threaded<B> {
     }
 }
 
-macro_rules! forward {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty;)*) => {$(
-        fn $name(&mut self, $($argument: $kind),*) -> $output {
-            self.with(false, |port| port.$name($($argument),*))
-        }
-    )*};
+macro_rules! under_lock {
+    ($this:ident, $port:ident => $call:expr) => {
+        $this.with(false, |$port| $call)
+    };
 }
 
 impl<B: Backend> Sealed for Threaded<B> {}
@@ -150,24 +145,5 @@ impl<B: Backend> Transport for Threaded<B> {
         &mut self.patterns
     }
 
-    forward! {
-        fn register(pool: &Pool) -> Result<(), Error>;
-        fn connect(peers: &[Address]) -> Result<(), Error>;
-        fn request(to: Address, request: Request) -> Result<RequestId, SendError<Request>>;
-        fn cancel(id: RequestId) -> Result<(), Error>;
-        fn respond(responder: Responder, payload: Payload) -> Result<(), Error>;
-        fn deliver(to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>>;
-        fn begin() -> Result<(), Error>;
-        fn finish() -> Result<(), Error>;
-        fn quiesce() -> Result<(), Error>;
-        fn flush() -> Result<bool, Error>;
-        fn collect(collective: Collective, values: &[u64]) -> Result<(), Error>;
-        fn close() -> Result<(), Error>;
-        fn select(channel: Channel) -> Result<Channel, Error>;
-        fn reserve(awaited: Awaited) -> ();
-        fn release() -> ();
-        fn take_buffer(len: usize) -> Result<Buffer, Error>;
-        fn step_towards_departure(peer: u32) -> Result<bool, Error>;
-        fn give_cause(cause: String) -> ();
-    }
+    crate::forward_transport!(under_lock);
 }

@@ -12,7 +12,7 @@ use crate::waker::NUDGED;
 use crate::wire::{Control, Head, Offer, Purpose, Refusal, Route};
 
 impl Protocol {
-    pub(super) fn check_sum(&self, peer: u32, payload: &[u8], sum: u32) -> Result<(), Fault> {
+    pub(crate) fn check_sum(&self, peer: u32, payload: &[u8], sum: u32) -> Result<(), Fault> {
         if self.checksum(payload) == sum {
             return Ok(());
         }
@@ -100,12 +100,12 @@ impl Protocol {
         peer: u32,
         offer: Offer,
     ) -> Result<(), Fault> {
-        let state = &mut self.channels[channel];
-        self.out.consume(peer, state.name, cost(0), false);
+        self.out.consume(peer, self.channels[channel].name, cost(0), false);
         let incoming = Incoming { peer, channel, offer, is_unwanted: false };
-        if self.closing.has_begun {
+        if self.is_turning_down(channel) {
             return self.decline(incoming);
         }
+        let state = &mut self.channels[channel];
         let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
         let pool = if is_request { &mut state.requests } else { &mut state.deliveries };
         pool.waiting.push_back(incoming);
@@ -154,7 +154,11 @@ impl Protocol {
         while let Some(ticket) = self.notifier.abandoned.pop() {
             self.refuse_ticket(ticket, Refusal::Unanswered)?;
         }
-        for channel in self.channels.iter_mut().filter(|_| !self.closing.has_begun) {
+        for index in 0..self.channels.len() {
+            if self.is_turning_down(index) {
+                continue;
+            }
+            let channel = &mut self.channels[index];
             self.landings.schedule(&mut self.out, &mut channel.requests, &mut self.operations)?;
             self.landings.schedule(&mut self.out, &mut channel.deliveries, &mut self.operations)?;
         }

@@ -110,6 +110,10 @@ pub(crate) struct Protocol {
     /// The pongs that `connect` waits for, and the channel that it was called on.
     greetings: usize,
     greeting_channel: ChannelIndex,
+    /// The position of [`Channel::REMOTE`], once it is in use.
+    remote_channel: Option<ChannelIndex>,
+    /// The accesses to remote memory that the fabric is carrying out.
+    accesses: usize,
     counters: Counters,
 }
 
@@ -120,7 +124,7 @@ fn out_of_turn(peer: u32) -> Fault {
 }
 
 #[cold]
-fn fault(error: Error) -> Fault {
+pub(crate) fn fault(error: Error) -> Fault {
     error.to_string().into()
 }
 
@@ -172,6 +176,8 @@ impl Protocol {
             steps: Vec::new(),
             greetings: 0,
             greeting_channel: 0,
+            remote_channel: None,
+            accesses: 0,
             counters: Counters::default(),
         };
         protocol.handle_nudge()?;
@@ -239,6 +245,9 @@ impl Protocol {
             false,
         )?;
         self.channels.push(state);
+        if id == Channel::REMOTE.0 {
+            self.remote_channel = Some(index);
+        }
         self.out.terms.push(credit::Terms::new(
             self.config.unasked_bytes,
             senders,
@@ -323,7 +332,32 @@ impl Protocol {
 
     /// Whether the fabric may need polling to move what is on its way, in either direction.
     pub(crate) fn is_moving(&self) -> bool {
-        self.is_sending() || !self.offers.is_empty() || !self.landings.is_empty()
+        self.is_sending()
+            || !self.offers.is_empty()
+            || !self.landings.is_empty()
+            || self.accesses > 0
+    }
+
+    /// The fabric has started an access to the memory of `peer`, whose life is watched until that ends.
+    pub(crate) fn handle_access_started(&mut self, peer: u32) {
+        self.accesses += 1;
+        self.out.peers.get(peer).due += 1;
+    }
+
+    pub(crate) fn handle_access_ended(&mut self, peer: u32) {
+        self.accesses -= 1;
+        self.out.peers.get(peer).due -= 1;
+    }
+
+    /// The channel of remote memory, if it has an event for the driver.
+    #[inline(always)]
+    pub(crate) fn remote_channel_with_event(&self) -> Option<ChannelIndex> {
+        self.remote_channel.filter(|&channel| self.has_event(channel))
+    }
+
+    /// Whether what arrives on this channel is turned down, since the program has closed the port.
+    fn is_turning_down(&self, channel: ChannelIndex) -> bool {
+        self.closing.has_begun && self.remote_channel != Some(channel)
     }
 
     /// When `handle_time` next has something to do, beside the tick.

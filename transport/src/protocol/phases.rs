@@ -184,6 +184,12 @@ impl Protocol {
         Err(Fault { peer: Some(peer), cause })
     }
 
+    /// Every channel but the one that the port serves by itself.
+    fn channels_of_program(&self) -> impl Iterator<Item = ChannelIndex> + use<> {
+        let remote = self.remote_channel;
+        (0..self.channels.len()).filter(move |&channel| remote != Some(channel))
+    }
+
     /// Ends this port's part in every request and offer, and tells its neighbours which calls it has made.
     pub(crate) fn begin_closing(&mut self) -> Result<(), Fault> {
         self.closing.has_begun = true;
@@ -191,7 +197,7 @@ impl Protocol {
         for &neighbour in self.detector.neighbours() {
             self.out.tell(neighbour, &Control::Closing { calls: bytemuck::cast_slice(&calls) });
         }
-        for index in 0..self.channels.len() {
+        for index in self.channels_of_program() {
             let channel = &mut self.channels[index];
             let waiting: Vec<_> = channel
                 .requests
@@ -212,7 +218,7 @@ impl Protocol {
 
     /// Drops every event, and takes closing as far as it can go. Returns whether every record of the job has arrived.
     pub(crate) fn continue_closing(&mut self) -> Result<bool, Fault> {
-        for channel in 0..self.channels.len() {
+        for channel in self.channels_of_program() {
             if self.channels[channel].phase.state == State::Ended && !self.out.is_quiet {
                 self.begin(channel).unwrap_or(Ok(()))?;
             }

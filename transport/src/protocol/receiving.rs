@@ -211,6 +211,21 @@ impl Protocol {
         Ok(Some(self.admit_small(channel, peer, &envelope, payload.len()).with(payload)))
     }
 
+    /// The same, but for requests, deliveries, and the end of their phase.
+    pub(crate) fn poll_event_past_messages(&mut self, channel: ChannelIndex) -> Option<Event> {
+        if self.channels[channel].may_have_room {
+            self.give_turn(channel);
+        }
+        let events = &mut self.channels[channel].events;
+        let position = events.iter().position(|queued| {
+            !matches!(
+                queued.event,
+                Event::Request { .. } | Event::Delivery { .. } | Event::Finished
+            )
+        });
+        events.remove(position?).map(|queued| queued.event)
+    }
+
     /// Puts an event back, as the next of its channel.
     pub(crate) fn return_event(&mut self, channel: ChannelIndex, event: Event) {
         self.channels[channel].events.push_front(Queued { event, acknowledge_to: None });

@@ -238,6 +238,13 @@ impl Protocol {
         self.staging.room(len)
     }
 
+    /// A buffer of the port's own memory, of this length. No limit on messages applies.
+    pub(crate) fn scratch(&mut self, len: usize) -> Result<Buffer, Fault> {
+        let mut buffer = self.staging.room(len).map_err(super::fault)?;
+        buffer.set_len(len);
+        Ok(buffer)
+    }
+
     /// Whether all that a channel has for a peer has left, so that it needs no more polling.
     #[inline]
     pub(crate) fn has_left(&mut self, channel: ChannelIndex, peer: u32) -> bool {
@@ -247,7 +254,7 @@ impl Protocol {
     }
 
     /// The checksum of a payload that travels apart from its record, or 0 if there are none.
-    pub(super) fn checksum(&self, payload: &[u8]) -> u32 {
+    pub(crate) fn checksum(&self, payload: &[u8]) -> u32 {
         if self.config.checksums { crc32fast::hash(payload) } else { 0 }
     }
 

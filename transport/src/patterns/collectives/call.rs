@@ -9,7 +9,7 @@ use crate::patterns::type_hash;
 #[derive(Clone, Copy, strum::Display, strum::FromRepr)]
 #[strum(serialize_all = "snake_case")]
 #[repr(u8)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Barrier,
     Broadcast,
     AllReduce,
@@ -19,6 +19,14 @@ pub(super) enum Kind {
     AllGather,
     Scatter,
     AllToAll,
+    #[strum(to_string = "Window::new")]
+    NewWindow,
+    #[strum(to_string = "Window::with_own_part")]
+    LendWindow,
+    #[strum(to_string = "Window::with_own_part, at its end")]
+    ReopenWindow,
+    #[strum(to_string = "Window::free")]
+    FreeWindow,
 }
 
 #[derive(Clone, Copy, strum::Display, strum::FromRepr)]
@@ -43,6 +51,7 @@ const ANY_LEN: u64 = u64::MAX;
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Call {
+    /// The number of items, or the id of a window.
     len: u64,
     root: u32,
     item_type: u32,
@@ -75,6 +84,10 @@ impl Call {
     #[inline(always)]
     pub(super) fn with_len(self, len: usize) -> Self {
         Self { len: len as u64, ..self }
+    }
+
+    pub(super) fn on_window(self, id: u32) -> Self {
+        self.with_len(id as usize)
     }
 
     #[inline(always)]
@@ -110,7 +123,9 @@ impl fmt::Display for Call {
             return f.write_str("an unknown collective");
         };
         write!(f, "`{kind}`{}", Operation::from_repr(self.operation).unwrap_or(Operation::None))?;
-        if self.len != ANY_LEN {
+        if self.kind >= Kind::NewWindow as u8 {
+            write!(f, " for window {}", self.len)?;
+        } else if self.len != ANY_LEN {
             write!(f, " of {} × {} bytes", self.len, self.item_bytes)?;
         }
         self.root().map_or(Ok(()), |root| write!(f, " with root {root}"))

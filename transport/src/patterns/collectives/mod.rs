@@ -15,7 +15,8 @@ use std::ops::Deref;
 
 use bytemuck::Pod;
 
-use call::{Call, Kind};
+use call::Call;
+pub(super) use call::Kind;
 pub use group::{Among, Group};
 pub use reduction::{Max, Min, Reduction, Sum};
 use team::Team;
@@ -163,6 +164,15 @@ pub trait Collectives: Members {
 }
 
 impl<T: Members> Collectives for T {}
+
+/// Waits until every member has made the same call on the window `id`.
+pub(super) fn agree_on_window<T>(
+    port: &mut impl Transport,
+    kind: Kind,
+    id: u32,
+) -> Result<(), Error> {
+    Team::run(port, |team| team.agree(Call::of::<T>(kind).on_window(id)))
+}
 
 /// A port, and the group that its collectives are over, unless that is the whole job.
 pub trait Members: Sized {

@@ -1,0 +1,119 @@
+//! Accesses to a peer's memory.
+
+use std::ffi::c_void;
+
+use fabric_transport::backend::{Access, Operands, RemoteKey, RemoteSupport, Span, Support};
+use ofi_sys::*;
+
+use crate::quirks::Quirks;
+use crate::resources::{Region, Resources};
+
+/// The capabilities that pulling a payload needs.
+pub(crate) const READING: u64 = (FI_RMA | FI_READ | FI_REMOTE_READ) as u64;
+/// Those that a window needs.
+pub(crate) const WRITING: u64 = READING | (FI_WRITE | FI_REMOTE_WRITE) as u64;
+/// Those that a window with native atomic accesses needs.
+pub(crate) const ATOMICS: u64 = WRITING | FI_ATOMIC as u64;
+
+/// What the provider does by itself, given the capabilities that were asked of it.
+pub(crate) fn support(resources: &Resources, quirks: Quirks, asked: u64) -> RemoteSupport {
+    let has = |needed: u64| asked & needed == needed;
+    let way = |is_native, is_direct| match (is_native, is_direct) {
+        (false, _) => Support::Emulated,
+        (true, false) => Support::Assisted,
+        (true, true) => Support::Direct,
+    };
+    RemoteSupport {
+        put: way(has(WRITING), quirks.writes_alone),
+        get: way(has(WRITING), quirks.reads_alone),
+        // Most providers carry these out in software.
+        atomics: way(has(ATOMICS) && has_atomics(resources), false),
+        published: way(resources.is_readable, quirks.reads_alone),
+    }
+}
+
+fn has_atomics(resources: &Resources) -> bool {
+    let mut count = 0;
+    // SAFETY: the endpoint is open.
+    unsafe {
+        fi_fetch_atomicvalid(resources.endpoint, FI_UINT64, FI_SUM, &mut count) == 0
+            && fi_compare_atomicvalid(resources.endpoint, FI_UINT64, FI_CSWAP, &mut count) == 0
+    }
+}
+
+/// Posts an access, whose completion means that it has taken effect. Returns libfabric's code.
+///
+/// # Safety
+/// As for [`Backend::access`](fabric_transport::backend::Backend::access). The endpoint is open, and the context is free.
+#[inline]
+pub(crate) unsafe fn post(
+    endpoint: *mut fid_ep,
+    access: Access,
+    span: Span<Region>,
+    peer: fi_addr_t,
+    RemoteKey { address, key }: RemoteKey,
+    context: *mut c_void,
+) -> isize {
+    let mut descriptor = span.registration.descriptor;
+    let operands = span.start.cast::<Operands>();
+    // SAFETY: the caller's duty. Arrays of one element are read during the call.
+    unsafe {
+        match access {
+            Access::Get => fi_read(
+                endpoint,
+                span.start.cast(),
+                span.len,
+                descriptor,
+                peer,
+                address,
+                key,
+                context,
+            ),
+            Access::Put => {
+                let source = iovec { iov_base: span.start.cast(), iov_len: span.len };
+                let target = fi_rma_iov { addr: address, len: span.len, key };
+                let message = fi_msg_rma {
+                    msg_iov: &source,
+                    desc: &mut descriptor,
+                    iov_count: 1,
+                    addr: peer,
+                    rma_iov: &target,
+                    rma_iov_count: 1,
+                    context,
+                    data: 0,
+                };
+                fi_writemsg(endpoint, &message, (FI_COMPLETION | FI_DELIVERY_COMPLETE).into())
+            }
+            Access::FetchAdd => fi_fetch_atomic(
+                endpoint,
+                (&raw const (*operands).operand).cast(),
+                1,
+                descriptor,
+                (&raw mut (*operands).found).cast(),
+                descriptor,
+                peer,
+                address,
+                key,
+                FI_UINT64,
+                FI_SUM,
+                context,
+            ),
+            Access::CompareSwap => fi_compare_atomic(
+                endpoint,
+                (&raw const (*operands).operand).cast(),
+                1,
+                descriptor,
+                (&raw const (*operands).expected).cast(),
+                descriptor,
+                (&raw mut (*operands).found).cast(),
+                descriptor,
+                peer,
+                address,
+                key,
+                FI_UINT64,
+                FI_CSWAP,
+                context,
+            ),
+        }
+    }
+}

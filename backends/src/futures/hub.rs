@@ -1,0 +1,232 @@
+//! What the tasks of a port share, and the lock around it.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+
+use fabric_transport::{Address, Error, Event, Failure, Info, Payload, RequestId, Transport};
+
+use crate::AnyPort;
+
+/// While so many events wait for a task, messages stay in the port, where their senders' windows bound them.
+const MOST_INCOMING: usize = 256;
+/// One pump takes so many events at most, so that their tasks get to run.
+const EVENTS_A_PUMP: usize = 32;
+
+pub(super) enum Call {
+    Open(Waker),
+    Ended(Result<Payload, Failure>),
+}
+
+/// Requests and deliveries have different limits, so each kind waits for room in a line of its own.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    Request,
+    Delivery,
+}
+
+/// A place in a line. Only the first of a line is woken, and it wakes the next when it leaves.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ticket {
+    pub(super) to: Address,
+    pub(super) kind: Kind,
+    pub(super) number: u64,
+}
+
+pub(super) struct State {
+    port: Option<AnyPort>,
+    /// It is set once the port has failed, or is no longer driven.
+    failure: Option<Error>,
+    pub(super) calls: HashMap<RequestId, Call>,
+    pub(super) lines: BTreeMap<Ticket, Waker>,
+    pub(super) tickets: u64,
+    /// Events for the program, each with the number of its phase.
+    pub(super) incoming: VecDeque<(u64, Event)>,
+    /// The number of the latest phase, and whether it has ended.
+    pub(super) phase: u64,
+    pub(super) has_phase_ended: bool,
+    /// The tasks that wait for an event, and those that wait for the end of the phase.
+    pub(super) listeners: Vec<Waker>,
+    pub(super) finishers: Vec<Waker>,
+    /// These are woken once the lock is free, since a waker may run its task at once.
+    due: Vec<Waker>,
+}
+
+impl State {
+    pub(super) fn port(&mut self) -> Result<&mut AnyPort, Error> {
+        match (&self.failure, &mut self.port) {
+            (None, Some(port)) => Ok(port),
+            (failure, _) => Err(failure.clone().expect("the port is taken only after `fail`")),
+        }
+    }
+
+    /// Whether the phase with this number has ended.
+    pub(super) fn has_ended(&self, phase: u64) -> bool {
+        phase < self.phase || self.has_phase_ended
+    }
+
+    /// Takes the events that have come, waiting for the first. Returns whether there were any.
+    pub(super) fn pump(&mut self, mut timeout: Option<Duration>) -> Result<bool, Error> {
+        for taken in 0..EVENTS_A_PUMP {
+            let is_full = self.incoming.len() >= MOST_INCOMING;
+            let port = self.port()?;
+            let polled =
+                if is_full { port.poll_past_messages(timeout) } else { port.poll(timeout) };
+            match polled.inspect_err(|error| self.fail(error.clone()))? {
+                Some(event) => self.route(event),
+                None => return Ok(taken > 0),
+            }
+            // Looking for more would only delay a lone call, or a lone request.
+            if self.calls.len() + self.incoming.len() <= 1 {
+                break;
+            }
+            timeout = Some(Duration::ZERO);
+        }
+        Ok(true)
+    }
+
+    fn route(&mut self, event: Event) {
+        match event {
+            Event::Response { id, result, .. } => {
+                // A call that was dropped has no entry.
+                if let Some(call) = self.calls.get_mut(&id)
+                    && let Call::Open(waker) = std::mem::replace(call, Call::Ended(result))
+                {
+                    self.due.push(waker);
+                }
+            }
+            Event::Room { to, .. } => {
+                self.wake_first(to, Kind::Request);
+                self.wake_first(to, Kind::Delivery);
+            }
+            Event::Finished => {
+                self.has_phase_ended = true;
+                self.due.append(&mut self.listeners);
+                self.due.append(&mut self.finishers);
+            }
+            event => {
+                self.incoming.push_back((self.phase, event));
+                self.due.append(&mut self.listeners);
+            }
+        }
+    }
+
+    pub(super) fn wake_first(&mut self, to: Address, kind: Kind) {
+        let line = Ticket { to, kind, number: 0 }..Ticket { to, kind, number: u64::MAX };
+        self.due.extend(self.lines.range(line).next().map(|(_, waker)| waker.clone()));
+    }
+
+    /// Forgets to wake this task. Returns whether it was due.
+    pub(super) fn take_due(&mut self, task: &Waker) -> bool {
+        self.due.extract_if(.., |waker| waker.will_wake(task)).count() > 0
+    }
+
+    pub(super) fn is_any_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Makes every future end with `error`.
+    fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+        for call in self.calls.values() {
+            if let Call::Open(waker) = call {
+                self.due.push(waker.clone());
+            }
+        }
+        self.due.extend(std::mem::take(&mut self.lines).into_values());
+        self.due.append(&mut self.listeners);
+        self.due.append(&mut self.finishers);
+    }
+
+    /// Gives the port back, with the events that no task has taken. Calls that are still open are cancelled.
+    pub(super) fn take_port(&mut self) -> Option<AnyPort> {
+        self.fail(Error::Usage(
+            "the future of `drive` has ended, so its clients have no port".into(),
+        ));
+        let mut port = self.port.take()?;
+        // A port that has failed says so again at its next call.
+        self.calls.keys().for_each(|&id| _ = port.cancel(id));
+        self.incoming.drain(..).rev().for_each(|(_, event)| port.put_back(event));
+        Some(port)
+    }
+}
+
+pub(super) struct Hub {
+    state: Mutex<State>,
+    pub(super) info: Info,
+    /// The threads that wait for the lock. Whoever polls the port gives way to them.
+    contenders: AtomicUsize,
+    port_waker: fabric_transport::Waker,
+}
+
+impl Hub {
+    pub(super) fn new(port: AnyPort) -> Self {
+        Self {
+            info: port.info().clone(),
+            contenders: AtomicUsize::new(0),
+            port_waker: port.waker(),
+            state: Mutex::new(State {
+                port: Some(port),
+                failure: None,
+                calls: HashMap::new(),
+                lines: BTreeMap::new(),
+                tickets: 0,
+                incoming: VecDeque::new(),
+                phase: 0,
+                has_phase_ended: false,
+                listeners: Vec::new(),
+                finishers: Vec::new(),
+                due: Vec::new(),
+            }),
+        }
+    }
+
+    /// Takes the lock, and ends any poll that holds it.
+    pub(super) fn lock(&self) -> Locked<'_> {
+        Locked(Some(self.state.try_lock().unwrap_or_else(|_| {
+            self.contenders.fetch_add(1, Ordering::SeqCst);
+            self.port_waker.wake();
+            let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            self.contenders.fetch_sub(1, Ordering::SeqCst);
+            state
+        })))
+    }
+
+    /// Takes the lock in order to poll, unless another thread has it or wants it.
+    pub(super) fn lock_if_unwanted(&self) -> Option<Locked<'_>> {
+        self.state.clear_poison();
+        let state = self.state.try_lock().ok()?;
+        // One that comes after this check wakes the port, and so ends the poll.
+        (self.contenders.load(Ordering::SeqCst) == 0).then(|| Locked(Some(state)))
+    }
+}
+
+/// It wakes the tasks that are due when it is dropped.
+pub(super) struct Locked<'a>(Option<MutexGuard<'a, State>>);
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        self.0.as_ref().expect("the guard stays until the drop")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        self.0.as_mut().expect("the guard stays until the drop")
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if self.is_any_due() {
+            let due = std::mem::take(&mut self.due);
+            self.0 = None;
+            due.into_iter().for_each(Waker::wake);
+        }
+    }
+}

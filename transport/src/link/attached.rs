@@ -1,0 +1,131 @@
+//! Peers' memory that this port may reach. Every access is checked against its bounds here.
+
+use slab::Slab;
+
+use super::{Bulk, Link};
+use crate::backend::{Access, Attachment, Backend, Fault, Operands, RemoteKey};
+use crate::{Buffer, Shared};
+
+/// A peer's part of a window, or a buffer that it has published.
+struct Area {
+    peer: u32,
+    len: usize,
+    /// It is empty if the fabric cannot reach the area.
+    key: Box<[u8]>,
+    attachment: Option<Attachment>,
+}
+
+/// Names an area. Its owner must keep the memory open until the area is removed.
+pub(crate) type AreaId = usize;
+
+#[derive(Default)]
+pub(super) struct Attached(Slab<Area>);
+
+/// The port's own memory in an access.
+pub(crate) enum Local {
+    /// It is put.
+    Source(Shared),
+    /// It is filled by a get, or holds the operands of an atomic access.
+    Buffer(Access, Buffer),
+}
+
+impl Local {
+    pub(crate) fn access(&self) -> Access {
+        match self {
+            Self::Source(_) => Access::Put,
+            Self::Buffer(access, _) => *access,
+        }
+    }
+
+    pub(super) fn view(&self) -> &Shared {
+        match self {
+            Self::Source(bytes) => bytes,
+            Self::Buffer(_, buffer) => buffer.view(),
+        }
+    }
+}
+
+/// Whether an atomic access has its operands, and is aligned at both ends. Any put or get is well formed.
+pub(super) fn is_well_formed(access: Access, offset: usize, span: &[u8]) -> bool {
+    matches!(access, Access::Put | Access::Get)
+        || offset.is_multiple_of(size_of::<u64>())
+            && bytemuck::try_from_bytes::<Operands>(span).is_ok()
+}
+
+impl<B: Backend> Link<B> {
+    pub(crate) fn add_area(&mut self, peer: u32, len: usize, key: &[u8]) -> AreaId {
+        self.lent.attached.0.insert(Area { peer, len, key: key.into(), attachment: None })
+    }
+
+    /// No access to the area may be under way.
+    pub(crate) fn remove_area(&mut self, area: AreaId) {
+        if let Some(attachment) = self.lent.attached.0.remove(area).attachment {
+            // SAFETY: the attachment is this back end's, and is forgotten here.
+            unsafe { self.backend.detach(attachment) };
+        }
+    }
+
+    /// Whether the fabric can reach the area.
+    pub(crate) fn is_native(&self, area: AreaId) -> bool {
+        !self.lent.attached.0[area].key.is_empty()
+    }
+
+    /// Prepares a native area on first use. Returns whether it is ready.
+    pub(crate) fn attach(&mut self, area: AreaId) -> Result<bool, Fault> {
+        let Area { peer, key, attachment, .. } = &mut self.lent.attached.0[area];
+        if attachment.is_none() {
+            // SAFETY: the key came from the peer, which keeps the memory open while the area is here.
+            *attachment = unsafe { self.backend.attach(*peer, key) }?;
+        }
+        Ok(attachment.is_some())
+    }
+
+    /// Puts at once, and says so, if the area is attached and mapped.
+    #[inline(always)]
+    pub(crate) fn put_mapped(&mut self, area: AreaId, offset: usize, bytes: &[u8]) -> bool {
+        // SAFETY: a put only reads its span.
+        unsafe { self.copy_mapped(Access::Put, area, offset, std::ptr::from_ref(bytes).cast_mut()) }
+    }
+
+    /// The same for a get.
+    #[inline(always)]
+    pub(crate) fn get_mapped(&mut self, area: AreaId, offset: usize, bytes: &mut [u8]) -> bool {
+        // SAFETY: the bytes are borrowed.
+        unsafe { self.copy_mapped(Access::Get, area, offset, bytes) }
+    }
+
+    /// # Safety
+    /// `own` is valid for the access.
+    #[inline(always)]
+    unsafe fn copy_mapped(
+        &self,
+        access: Access,
+        area: AreaId,
+        offset: usize,
+        own: *mut [u8],
+    ) -> bool {
+        let area = &self.lent.attached.0[area];
+        let Some(Attachment { mapping: Some(start), .. }) = area.attachment else { return false };
+        assert!(offset <= area.len && own.len() <= area.len - offset);
+        // SAFETY: the target lies in the mapping, which lasts while the area is here.
+        unsafe { self.backend.access_mapped(access, area.peer, own, start.as_ptr().add(offset)) };
+        true
+    }
+
+    /// Starts an access to an attached area. [`Ended::Accessed`](super::Ended::Accessed) follows, with `ticket`.
+    pub(crate) fn start_access(
+        &mut self,
+        area: AreaId,
+        offset: usize,
+        local: Local,
+        ticket: usize,
+    ) -> Result<(), Fault> {
+        let area = &self.lent.attached.0[area];
+        let len = local.access().target_bytes(local.view().len());
+        assert!(offset <= area.len && len <= area.len - offset);
+        assert!(is_well_formed(local.access(), offset, local.view()));
+        let start = area.attachment.expect("an area is attached before it is accessed").key;
+        let target = RemoteKey { address: start.address + offset as u64, ..start };
+        self.start(Bulk::Access { peer: area.peer, target, local, ticket })
+    }
+}

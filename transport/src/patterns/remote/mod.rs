@@ -1,0 +1,78 @@
+//! Reading and writing a peer's memory with no part for the peer's program: windows, and published buffers.
+//!
+//! # Why safe code cannot make a data race
+//!
+//! A race needs a reference to memory that something else writes meanwhile, or a read that the compiler can see of
+//! such memory. There are three kinds of memory here.
+//!
+//! - **The port's own side of an access.** A call that borrows a slice copies it, and the fabric never sees the slice.
+//!   A call that takes a [`Buffer`] or a [`Shared`](crate::Shared) leaves it with the link until the fabric is done.
+//!   Forgetting a [`Pending`] only leaks it.
+//! - **A published buffer** is frozen, so nobody can write it. Its owner keeps it until every lease is released, and a
+//!   lease is released only after its last get. A handle is only a claim to a lease, which the owner checks.
+//! - **A window** is never behind a reference while it is open. It is touched only by the adapter, by the fabric
+//!   library, or by the C library's copy, of which the compiler assumes nothing. On the local back end, whose ranks are
+//!   threads, each access holds a lock. Accesses that overlap can mix their bytes, but items are plain data, of which
+//!   any bytes are a value. [`Window::with_own_part`] makes the one reference, between two collective calls that name
+//!   the window. Each member has ended its accesses before the first, and can start none until it has passed the second.
+//!
+//! Memory that peers may reach is freed only after all have said that they are done with it. A port that fails leaks it.
+
+mod pending;
+mod published;
+mod window;
+
+use std::sync::Arc;
+
+pub use pending::Pending;
+pub use published::{Handle, Lease, Published};
+pub use window::Window;
+
+use crate::backend::{Fault, RemoteCall};
+use crate::port::{Place, Reach};
+use crate::waker::Notifier;
+use crate::{Buffer, Error, Transport};
+
+/// Makes a call on a port's remote memory.
+#[inline(always)]
+fn reach<R>(
+    port: &mut (impl Transport + ?Sized),
+    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
+) -> Result<R, Error> {
+    let mut call = Some(call);
+    let mut result = None;
+    port.reach(RemoteCall(&mut |reach| {
+        result = call.take().map(|call| call(reach)).transpose()?;
+        Ok(())
+    }))?;
+    Ok(result.expect("a port makes the call, or fails"))
+}
+
+/// The same, for something that belongs to the port `home`.
+#[inline(always)]
+fn reach_home<R>(
+    port: &mut (impl Transport + ?Sized),
+    home: &Arc<Notifier>,
+    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
+) -> Result<R, Error> {
+    #[cold]
+    fn foreign() -> Error {
+        Error::Usage("a window, a lease or an operation is used on the port that made it".into())
+    }
+    let result =
+        reach(port, |reach| Arc::ptr_eq(reach.notifier(), home).then(|| call(reach)).transpose());
+    result?.ok_or_else(foreign)
+}
+
+#[inline(always)]
+fn start_get(
+    port: &mut (impl Transport + ?Sized),
+    home: &Arc<Notifier>,
+    place: Place,
+    mut buffer: Buffer,
+) -> Result<Pending<Buffer>, Error> {
+    if reach_home(port, home, |reach| reach.try_get(place, &mut buffer))? {
+        return Ok(Pending::ready(buffer));
+    }
+    reach_home(port, home, |reach| reach.start_get(place, buffer)).map(Pending::of_get)
+}

@@ -1,0 +1,141 @@
+//! Frozen buffers that peers get, with no collective call.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Pending, reach, reach_home};
+use crate::link::AreaId;
+use crate::port::{Claim, Claimed, Memory, Outcome, Place};
+use crate::{Buffer, Error, Shared, Transport};
+
+/// Names a [`Published`] buffer to other ports. It is plain data, so it can travel in any message.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable, serde::Serialize, serde::Deserialize,
+)]
+#[repr(C)]
+pub struct Handle {
+    pub(crate) nonce: u64,
+    pub(crate) owner: u32,
+    pub(crate) publication: u32,
+}
+
+/// A frozen buffer that any port with its [`Handle`] can take a [`Lease`] on, and then read.
+///
+/// Dropping this makes the handle stale. The buffer goes back to its pool once the last lease is released too.
+///
+/// ```
+/// use fabric_transport::{Collectives, Error, Lease, Published, Shared, Transport};
+///
+/// /// Every member reads the start of member 0's table.
+/// fn peek(port: &mut impl Transport, table: Shared) -> Result<[u8; 8], Error> {
+///     let published = Published::new(port, table)?;
+///     let handles = port.all_gather(&[published.handle()])?;
+///     let lease = Lease::new(port, handles[0])?;
+///     port.barrier()?; // No handle goes stale before it is used.
+///     let mut start = [0; 8];
+///     lease.get(port, 0, &mut start)?;
+///     Ok(start)
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Published {
+    _claim: Claim,
+    handle: Handle,
+}
+
+impl Published {
+    /// Opens `bytes` to gets. No message is sent.
+    pub fn new(port: &mut (impl Transport + ?Sized), bytes: Shared) -> Result<Self, Error> {
+        let me = port.info().index() as u32;
+        let (_claim, handle) = reach(port, |reach| reach.publish(me, bytes))?;
+        Ok(Self { _claim, handle })
+    }
+
+    /// What a reader needs.
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+}
+
+/// The right to read a buffer that a peer has [`Published`]. The owner keeps the buffer until this is dropped.
+///
+/// Taking a lease is a round trip to the owner's port. A get then needs no more of the owner than a
+/// [`Window`](crate::Window)'s does. With [`Config::checksums`](crate::Config::checksums), a get of the whole buffer is checked.
+#[derive(Debug)]
+pub struct Lease {
+    claim: Claim,
+    peer: u32,
+    area: AreaId,
+    len: usize,
+}
+
+impl Lease {
+    /// Takes a lease. A handle that is stale, or was never given out, is an [`Error::Usage`].
+    pub fn new(port: &mut (impl Transport + ?Sized), handle: Handle) -> Result<Self, Error> {
+        Self::start(port, handle)?.wait(port)
+    }
+
+    /// As [`new`](Self::new), without waiting for the owner.
+    pub fn start(
+        port: &mut (impl Transport + ?Sized),
+        handle: Handle,
+    ) -> Result<Pending<Self>, Error> {
+        if handle.owner as usize >= port.info().members() {
+            return Err(Error::Usage("the handle was not given out in this job".into()));
+        }
+        reach(port, |reach| reach.start_lease(handle)).map(Pending::of_lease)
+    }
+
+    pub(super) fn from_outcome(outcome: Outcome) -> Result<Self, Error> {
+        match outcome {
+            Outcome::Leased { claim, peer, area, len } => Ok(Self { claim, peer, area, len }),
+            Outcome::Stale { peer } => Err(Error::Usage(format!(
+                "member {peer} has no buffer with this handle: it has dropped the `Published`, or never made it"
+            ))),
+            _ => unreachable!("a lease is granted or refused"),
+        }
+    }
+
+    /// The length of the buffer.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether that is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    fn place(&self, offset: usize, len: usize) -> Result<Place, Error> {
+        let Some(Claimed::Lease(key)) = self.claim.claimed else {
+            unreachable!("a lease is claimed")
+        };
+        if offset > self.len || len > self.len - offset {
+            return Err(Error::Usage(format!(
+                "{len} bytes at {offset} lie outside a published buffer of {}",
+                self.len
+            )));
+        }
+        Ok(Place { memory: Memory::Lease(key), peer: self.peer, area: self.area, offset })
+    }
+
+    /// Fills `bytes` from the buffer, from `offset` on.
+    pub fn get(
+        &self,
+        port: &mut (impl Transport + ?Sized),
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<(), Error> {
+        let place = self.place(offset, bytes.len())?;
+        reach_home(port, &self.claim.port, |reach| reach.get(place, bytes))
+    }
+
+    /// Starts to fill `buffer`, as long as it is, with no further copy. The lease may be dropped meanwhile.
+    pub fn start_get(
+        &self,
+        port: &mut (impl Transport + ?Sized),
+        offset: usize,
+        buffer: Buffer,
+    ) -> Result<Pending<Buffer>, Error> {
+        super::start_get(port, &self.claim.port, self.place(offset, buffer.len())?, buffer)
+    }
+}

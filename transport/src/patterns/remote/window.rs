@@ -1,0 +1,367 @@
+//! Memory that every member can write and read.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::pending::word_of;
+use super::{Pending, reach, reach_home};
+use crate::backend::{Access, Operands};
+use crate::link::AreaId;
+use crate::patterns::collectives::{Kind, agree_on_window};
+use crate::patterns::{address_of, check_member};
+use crate::port::{Claim, Claimed, Memory, Place};
+use crate::waker::Notifier;
+use crate::{Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Shared, Transport};
+
+/// One member's part.
+struct Part {
+    len: usize,
+    area: AreaId,
+}
+
+/// An array of plain data with a part at each member, which any member can write and read.
+///
+/// The target's program has no part in an access. Whether its port must poll depends on the fabric, and
+/// [`Info::remote_memory`](crate::Info::remote_memory) says. A port serves accesses in every call that polls or waits.
+///
+/// A call that waits returns once the access has taken effect. A call that starts one may wait for room, since a port
+/// has 64 under way at most. Neither needs a handler: the program's events wait for it. Accesses that are under way
+/// together take effect in any order. If they overlap, and one is a put, each byte has the value of one of them.
+///
+/// A window that is dropped keeps its memory until the port closes. [`free`](Self::free) gives it back sooner.
+///
+/// ```
+/// use fabric_transport::{Error, Transport, Window};
+///
+/// /// Deals out tasks from a counter at member 0, and returns those that this member has got.
+/// fn deal(port: &mut impl Transport, tasks: u64) -> Result<Vec<u64>, Error> {
+///     let counter = Window::<u64>::new(port, 1)?;
+///     let mut own = Vec::new();
+///     loop {
+///         match counter.fetch_add(port, 0, 0, 1)? {
+///             task if task < tasks => own.push(task),
+///             _ => return counter.free(port).map(|()| own),
+///         }
+///     }
+/// }
+/// ```
+pub struct Window<T> {
+    id: u32,
+    home: Arc<Notifier>,
+    parts: Vec<Part>,
+    /// Other members may hold references to their parts. It stays set if this member's closure panics.
+    is_lent: bool,
+    items: PhantomData<T>,
+}
+
+impl<T: Pod> Window<T> {
+    /// Makes a window with `len` zeroed items at this member. All members call this together, each with its own `len`.
+    pub fn new(port: &mut impl Transport, len: usize) -> Result<Self, Error> {
+        const { assert!(align_of::<T>() <= 8, "windows are aligned to 8 bytes") };
+        let (id, home) = reach(port, |reach| Ok((reach.next_window(), reach.notifier().clone())))?;
+        agree_on_window::<T>(port, Kind::NewWindow, id)?;
+        Self::map(port, id, len)?;
+
+        let key = reach(port, |reach| reach.expose_window(id))?;
+        let mut terms = Parts::default();
+        port.all_gather_into(&[&(len as u64).to_le_bytes()[..], &key].concat(), &mut terms)?;
+        let terms: Vec<_> = terms.by_member().filter_map(<[u8]>::split_first_chunk).collect();
+        // An adapter's atomic accesses are not atomic with emulated ones.
+        let is_native = terms.iter().all(|(_, key)| !key.is_empty());
+        let parts = reach(port, |reach| {
+            let part = |(member, (len, key))| {
+                let len = u64::from_le_bytes(len) as usize;
+                let area =
+                    reach.add_area(member, len * size_of::<T>(), if is_native { key } else { &[] });
+                Part { len, area }
+            };
+            Ok((0..).zip(terms.iter().map(|&(&len, key)| (len, key))).map(part).collect())
+        })?;
+        Ok(Self { id, home, parts, is_lent: false, items: PhantomData })
+    }
+
+    /// Reserves this member's memory. If any member has none, all fail alike and no port is harmed.
+    fn map(port: &mut impl Transport, id: u32, len: usize) -> Result<(), Error> {
+        let mapped = reach(port, |reach| Ok(reach.map_window(len.saturating_mul(size_of::<T>()))))?;
+        let me = port.info().address;
+        let complaint = mapped.as_ref().map_or_else(
+            |cause| {
+                format!("{me} cannot make a window of {len} × {} bytes: {cause}", size_of::<T>())
+            },
+            |()| String::new(),
+        );
+        let mut complaints = Parts::default();
+        port.all_gather_into(complaint.as_bytes(), &mut complaints)?;
+        let Some(first) = complaints.by_member().find(|its| !its.is_empty()) else { return Ok(()) };
+        if mapped.is_ok() {
+            reach(port, |reach| {
+                reach.close_window(id);
+                Ok(())
+            })?;
+        }
+        Err(Error::Usage(String::from_utf8_lossy(first).into()))
+    }
+
+    /// The number of items in each member's part.
+    pub fn lens(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.parts.iter().map(|part| part.len)
+    }
+
+    /// Where an access of `bytes` starts, if it may be made.
+    #[inline(always)]
+    fn place(&self, member: usize, offset: usize, bytes: usize) -> Result<Place, Error> {
+        match self.parts.get(member) {
+            Some(part)
+                if !self.is_lent
+                    && bytes.is_multiple_of(size_of::<T>())
+                    && offset <= part.len
+                    && bytes / size_of::<T>() <= part.len - offset =>
+            {
+                let memory = Memory::Window(self.id);
+                Ok(Place {
+                    memory,
+                    peer: member as u32,
+                    area: part.area,
+                    offset: offset * size_of::<T>(),
+                })
+            }
+            _ => Err(self.refusal(member, offset, bytes)),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, member: usize, offset: usize, bytes: usize) -> Error {
+        let size = size_of::<T>();
+        if let Err(error) = check_member(member, self.parts.len()).and(self.check_not_lent()) {
+            error
+        } else if bytes.is_multiple_of(size) {
+            let len = self.parts[member].len;
+            Error::Usage(format!(
+                "{} items at {offset} lie outside the {len} that member {member} has of the window",
+                bytes / size
+            ))
+        } else {
+            Error::Usage(format!(
+                "{bytes} bytes are no whole number of a window's items, which have {size}"
+            ))
+        }
+    }
+
+    fn check_not_lent(&self) -> Result<(), Error> {
+        if self.is_lent {
+            return Err(Error::Usage(
+                "the window cannot be used, since `with_own_part` did not end".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Writes `items` into a member's part, from the item `offset` on. It also waits for all accesses started before.
+    #[inline]
+    pub fn put(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        items: &[T],
+    ) -> Result<(), Error> {
+        self.start_put(port, member, offset, items)?;
+        self.flush(port)
+    }
+
+    /// Starts a put of a copy of `items`. It has taken effect by the end of the next [`flush`](Self::flush).
+    #[inline]
+    pub fn start_put(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        items: &[T],
+    ) -> Result<(), Error> {
+        let place = self.place(member, offset, size_of_val(items))?;
+        reach_home(port, &self.home, |reach| {
+            reach.start_put(place, bytemuck::cast_slice(items), None)
+        })
+    }
+
+    /// As [`start_put`](Self::start_put), with no copy.
+    #[inline]
+    pub fn start_put_shared(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        bytes: &Shared,
+    ) -> Result<(), Error> {
+        let place = self.place(member, offset, bytes.len())?;
+        reach_home(port, &self.home, |reach| reach.start_put(place, bytes, Some(bytes)))
+    }
+
+    /// Waits until every access that this port has started, to any memory, has taken effect.
+    #[inline]
+    pub fn flush(&self, port: &mut impl Transport) -> Result<(), Error> {
+        reach_home(port, &self.home, |reach| reach.flush())
+    }
+
+    /// Notifies a member of the puts that this port has started. It gets `notice` as an [`Event::Delivery`], and by
+    /// then their data is there. The notice counts in the phase, and waits for room, as any delivery does.
+    pub fn notify<P: Transport, E: From<Error>>(
+        &self,
+        port: &mut P,
+        member: usize,
+        notice: Delivery,
+        handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+    ) -> Result<(), E> {
+        check_member(member, self.parts.len())?;
+        self.flush(port)?;
+        port.deliver_with(address_of(port.info(), member), notice, handle)
+    }
+
+    /// Fills `items` from a member's part, from the item `offset` on.
+    #[inline]
+    pub fn get(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        items: &mut [T],
+    ) -> Result<(), Error> {
+        let place = self.place(member, offset, size_of_val(items))?;
+        reach_home(port, &self.home, |reach| reach.get(place, bytemuck::cast_slice_mut(items)))
+    }
+
+    /// Starts to fill `buffer`, as long as it is, with no further copy.
+    #[inline]
+    pub fn start_get(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        buffer: Buffer,
+    ) -> Result<Pending<Buffer>, Error> {
+        super::start_get(port, &self.home, self.place(member, offset, buffer.len())?, buffer)
+    }
+
+    /// Closes the window to accesses, and lends this member its part. All members call this together, and it opens again
+    /// when all have returned. Accesses that were started before have taken effect.
+    pub fn with_own_part<R>(
+        &mut self,
+        port: &mut impl Transport,
+        work: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R, Error> {
+        self.check_not_lent()?;
+        self.flush(port)?;
+        self.is_lent = true;
+        agree_on_window::<T>(port, Kind::LendWindow, self.id)?;
+        let mut loan = reach(port, |reach| Ok(reach.lend_window(self.id)))?;
+        let result = work(bytemuck::cast_slice_mut(loan.bytes()));
+        agree_on_window::<T>(port, Kind::ReopenWindow, self.id)?;
+        self.is_lent = false;
+        Ok(result)
+    }
+
+    /// Gives the memory back. All members call this together.
+    pub fn free(self, port: &mut impl Transport) -> Result<(), Error> {
+        self.check_not_lent()?;
+        self.flush(port)?;
+        reach(port, |reach| {
+            self.parts.iter().for_each(|part| reach.remove_area(part.area));
+            Ok(())
+        })?;
+        agree_on_window::<T>(port, Kind::FreeWindow, self.id)?;
+        reach(port, |reach| {
+            reach.close_window(self.id);
+            Ok(())
+        })
+    }
+}
+
+/// These are atomic with each other, from whichever member. They need not be with a put or a get of the same item.
+impl Window<u64> {
+    /// Adds to an item, with wrapping, and returns it as it was. Adding 0 reads it.
+    pub fn fetch_add(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        amount: u64,
+    ) -> Result<u64, Error> {
+        let operands = Operands { operand: amount, ..Operands::default() };
+        self.atomic(port, Access::FetchAdd, self.place(member, offset, 8)?, operands)
+    }
+
+    /// Stores `new` in an item if that is `expected`. Returns the item as it was.
+    pub fn compare_swap(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64, Error> {
+        let operands = Operands { operand: new, expected, found: 0 };
+        self.atomic(port, Access::CompareSwap, self.place(member, offset, 8)?, operands)
+    }
+
+    /// Starts a [`fetch_add`](Self::fetch_add).
+    pub fn start_fetch_add(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        amount: u64,
+    ) -> Result<Pending<u64>, Error> {
+        let operands = Operands { operand: amount, ..Operands::default() };
+        self.start_atomic(port, Access::FetchAdd, self.place(member, offset, 8)?, operands)
+    }
+
+    /// Starts a [`compare_swap`](Self::compare_swap).
+    pub fn start_compare_swap(
+        &self,
+        port: &mut impl Transport,
+        member: usize,
+        offset: usize,
+        expected: u64,
+        new: u64,
+    ) -> Result<Pending<u64>, Error> {
+        let operands = Operands { operand: new, expected, found: 0 };
+        self.start_atomic(port, Access::CompareSwap, self.place(member, offset, 8)?, operands)
+    }
+
+    fn atomic(
+        &self,
+        port: &mut impl Transport,
+        access: Access,
+        place: Place,
+        operands: Operands,
+    ) -> Result<u64, Error> {
+        reach_home(port, &self.home, |reach| {
+            let key = reach.start_atomic(access, place, operands)?;
+            reach.await_outcome(key).map(word_of)
+        })
+    }
+
+    fn start_atomic(
+        &self,
+        port: &mut impl Transport,
+        access: Access,
+        place: Place,
+        operands: Operands,
+    ) -> Result<Pending<u64>, Error> {
+        let key =
+            reach_home(port, &self.home, |reach| reach.start_atomic(access, place, operands))?;
+        Ok(Pending::of_atomic(Claim {
+            port: self.home.clone(),
+            claimed: Some(Claimed::Operation(key)),
+        }))
+    }
+}
+
+impl<T> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Window({} of `{}`)", self.id, std::any::type_name::<T>())
+    }
+}

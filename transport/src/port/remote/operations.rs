@@ -1,0 +1,276 @@
+//! Accesses and leases, from their start to their outcome.
+
+use std::time::Duration;
+
+use super::{Ask, Claim, Claimed, Grant, Held, Memory, OFFSET_BITS, Outcome, Place};
+use crate::backend::{Access, Backend, Fault, MOST_ACCESSES, Operands, Support};
+use crate::link::Local;
+use crate::port::driver::{Driver, Wait};
+use crate::protocol::{ChannelIndex, fault};
+use crate::waker::WOKEN;
+use crate::{Channel, Delivery, Failure, Payload, Request, RequestId};
+
+/// No arrival tells that a peer's address has been looked up.
+const ATTACHING_STEP: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Access(Access, Place),
+    Lease { publication: u32 },
+    Release,
+}
+
+pub(super) struct Operation {
+    peer: u32,
+    purpose: Purpose,
+    pub(super) outcome: Option<Outcome>,
+    /// Whether the program may ask for the outcome.
+    is_claimed: bool,
+    /// The count of polls when the program last found it under way. Its end then wakes the program's poll.
+    pub(super) watched_at: Option<u32>,
+}
+
+impl<B: Backend> Driver<B> {
+    /// Serves peers and parks the program's messages until `is_done`.
+    #[inline]
+    pub(super) fn await_remote(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
+        while !is_done(self) {
+            self.park_arrivals()?;
+            if !is_done(self) {
+                self.advance(None, &mut Wait::internal(None))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the area ready, if the fabric can reach it.
+    pub(super) fn attach(&mut self, place: Place) -> Result<(), Fault> {
+        while self.link.is_native(place.area) && !self.link.attach(place.area)? {
+            self.step(Some(ATTACHING_STEP))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn claim(&self, claimed: Claimed) -> Claim {
+        Claim { port: self.notifier.clone(), claimed: Some(claimed) }
+    }
+
+    /// Notes a new operation, as soon as there is room for one. Returns its key.
+    pub(super) fn begin_operation(&mut self, peer: u32, purpose: Purpose) -> Result<usize, Fault> {
+        if !matches!(purpose, Purpose::Release) {
+            self.await_remote(|driver| driver.remote.under_way < MOST_ACCESSES)?;
+            self.remote.under_way += 1;
+        }
+        let is_claimed = !matches!(purpose, Purpose::Release | Purpose::Access(Access::Put, _));
+        let operation = Operation { peer, purpose, outcome: None, is_claimed, watched_at: None };
+        Ok(self.remote.operations.insert(operation))
+    }
+
+    pub(super) fn support(&self, access: Access, place: Place) -> Support {
+        match place.memory {
+            _ if !self.link.is_native(place.area) => Support::Emulated,
+            Memory::Window(_) => self.remote.support.of_window(access),
+            Memory::Lease(_) => self.remote.support.published,
+        }
+    }
+
+    /// Starts an access to an attached area, natively or not. Returns the key of its operation.
+    pub(super) fn start_access(&mut self, place: Place, local: Local) -> Result<usize, Fault> {
+        let access = local.access();
+        let key = self.begin_operation(place.peer, Purpose::Access(access, place))?;
+        if let Memory::Lease(lease) = place.memory {
+            self.remote.leases[lease].users += 1;
+        }
+        match self.support(access, place) {
+            Support::Emulated => return self.ask(key, self.emulate(place, local)).map(|()| key),
+            Support::Assisted => self.rouse(place.peer)?,
+            Support::Direct => {}
+        }
+        self.protocol.handle_access_started(place.peer);
+        self.link.start_access(place.area, place.offset, local, key).map(|()| key)
+    }
+
+    /// The request that stands for an access.
+    fn emulate(&self, Place { memory, offset, .. }: Place, local: Local) -> Request {
+        match (memory, local) {
+            (Memory::Window(window), Local::Source(bytes)) => {
+                Request::new(bytes).tag(u64::from(window + 1) << OFFSET_BITS | offset as u64)
+            }
+            (Memory::Window(window), Local::Buffer(Access::Get, buffer)) => {
+                Ask::Get { window, offset, len: buffer.len() }.into_request().answer_into(buffer)
+            }
+            (Memory::Window(window), Local::Buffer(access, buffer)) => {
+                let Operands { operand, expected, .. } = *bytemuck::from_bytes(&buffer);
+                Ask::Atomic { access, window, offset, operand, expected }.into_request()
+            }
+            (Memory::Lease(lease), Local::Buffer(Access::Get, buffer)) => {
+                let publication = self.remote.leases[lease].publication;
+                let ask = Ask::GetPublished { publication, offset, len: buffer.len() };
+                ask.into_request().answer_into(buffer)
+            }
+            (Memory::Lease(_), _) => unreachable!("a lease allows only gets"),
+        }
+    }
+
+    fn remote_channel(&mut self) -> Result<ChannelIndex, Fault> {
+        self.protocol.channel_index(Channel::REMOTE.0).map_err(fault)
+    }
+
+    /// The target sees no sign of the accesses that its library serves, and would go to sleep among them.
+    fn rouse(&mut self, peer: u32) -> Result<(), Fault> {
+        let tick = self.link.coarse_clock();
+        if std::mem::replace(&mut self.remote.roused_at, tick) != tick {
+            self.remote.roused.clear();
+        }
+        if !self.remote.roused.insert(peer) {
+            return Ok(());
+        }
+        let channel = self.remote_channel()?;
+        // A peer that has no room for this has enough to wake it.
+        if self.protocol.accept_delivery(channel, peer, 0).map_err(fault)? {
+            self.protocol.deliver(channel, peer, Delivery::new(()))?;
+        }
+        self.transmit()
+    }
+
+    /// Sends an operation's request, now or when there is room.
+    pub(super) fn ask(&mut self, key: usize, request: Request) -> Result<(), Fault> {
+        self.remote.unsent.push_back((key, request));
+        self.send_asks()?;
+        self.transmit()
+    }
+
+    pub(super) fn send_asks(&mut self) -> Result<(), Fault> {
+        let channel = self.remote_channel()?;
+        while let Some((key, request)) = self.remote.unsent.pop_front() {
+            let peer = self.remote.operations[key].peer;
+            if !self.protocol.accept_request(channel, peer, request.payload.len()).map_err(fault)? {
+                self.remote.unsent.push_front((key, request));
+                break;
+            }
+            let id = self.protocol.request(channel, peer, request, None)?;
+            self.remote.asked.insert(id, key);
+        }
+        Ok(())
+    }
+
+    /// The fabric has carried out an access.
+    pub(in crate::port) fn handle_accessed(
+        &mut self,
+        key: usize,
+        local: Local,
+    ) -> Result<(), Fault> {
+        self.protocol.handle_access_ended(self.remote.operations[key].peer);
+        let outcome = match local {
+            Local::Source(_) => Outcome::Nothing,
+            Local::Buffer(Access::Get, buffer) => Outcome::Buffer(buffer),
+            Local::Buffer(_, buffer) => {
+                Outcome::Word(bytemuck::from_bytes::<Operands>(&buffer).found)
+            }
+        };
+        self.end_operation(key, outcome)
+    }
+
+    pub(super) fn handle_answer(
+        &mut self,
+        id: RequestId,
+        answer: Result<Payload, Failure>,
+    ) -> Result<(), Fault> {
+        // A port that closes forgets its releases.
+        let Some(key) = self.remote.asked.remove(&id) else { return Ok(()) };
+        let Operation { peer, purpose, .. } = self.remote.operations[key];
+        let outcome = answer.ok().and_then(|answer| match purpose {
+            Purpose::Access(Access::Put, _) | Purpose::Release => Some(Outcome::Nothing),
+            Purpose::Access(Access::Get, _) => answer.into_buffer().ok().map(Outcome::Buffer),
+            Purpose::Access(..) => answer.read().ok().map(Outcome::Word),
+            Purpose::Lease { publication } => Some(self.hold(peer, publication, &answer)),
+        });
+        let refusal =
+            || Fault { peer: Some(peer), cause: "it refused an access to its memory".into() };
+        self.end_operation(key, outcome.ok_or_else(refusal)?)
+    }
+
+    /// Takes up the lease that `answer` grants, if it does.
+    fn hold(&mut self, peer: u32, publication: u32, answer: &[u8]) -> Outcome {
+        let Some((grant, key)) = answer.split_at_checked(size_of::<Grant>()) else {
+            return Outcome::Stale { peer };
+        };
+        let grant: Grant = bytemuck::pod_read_unaligned(grant);
+        let len = grant.len as usize;
+        let area = self.link.add_area(peer, len, key);
+        let lease = self.remote.leases.insert(Held { peer, publication, area, grant, users: 1 });
+        Outcome::Leased { claim: self.claim(Claimed::Lease(lease)), peer, area, len }
+    }
+
+    fn end_operation(&mut self, key: usize, outcome: Outcome) -> Result<(), Fault> {
+        let Operation { purpose, is_claimed, watched_at, .. } = self.remote.operations[key];
+        self.remote.under_way -= usize::from(!matches!(purpose, Purpose::Release));
+        if let Purpose::Access(_, place @ Place { memory: Memory::Lease(lease), .. }) = purpose {
+            if let Outcome::Buffer(bytes) = &outcome {
+                self.check_published(place, bytes)?;
+            }
+            self.leave_lease(lease)?;
+        }
+        if !is_claimed {
+            self.remote.operations.remove(key);
+            return Ok(());
+        }
+        self.remote.operations[key].outcome = Some(outcome);
+        if watched_at.is_some() {
+            self.notifier.signal(WOKEN);
+        }
+        Ok(())
+    }
+
+    /// Checks what a get has brought, if that is a whole published buffer.
+    #[inline(always)]
+    pub(super) fn check_published(&self, place: Place, bytes: &[u8]) -> Result<(), Fault> {
+        let Memory::Lease(lease) = place.memory else { return Ok(()) };
+        let Grant { len, sum } = self.remote.leases[lease].grant;
+        if bytes.len() == len as usize {
+            self.protocol.check_sum(place.peer, bytes, sum)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// One user of a lease is done with it.
+    fn leave_lease(&mut self, lease: usize) -> Result<(), Fault> {
+        self.remote.leases[lease].users -= 1;
+        if self.remote.leases[lease].users > 0 {
+            return Ok(());
+        }
+        let Held { peer, publication, area, .. } = self.remote.leases.remove(lease);
+        self.link.remove_area(area);
+        let key = self.begin_operation(peer, Purpose::Release)?;
+        self.ask(key, Ask::Release { publication }.into_request())
+    }
+
+    /// Lets go of what the program has dropped.
+    #[inline(never)]
+    pub(in crate::port) fn handle_drops(&mut self) -> Result<(), Fault> {
+        while let Some(claimed) = self.notifier.dropped.pop() {
+            match claimed {
+                _ if self.remote.is_ended => {}
+                Claimed::Operation(key) if self.remote.operations[key].outcome.is_some() => {
+                    self.remote.operations.remove(key);
+                }
+                Claimed::Operation(key) => self.remote.operations[key].is_claimed = false,
+                Claimed::Lease(lease) => self.leave_lease(lease)?,
+                Claimed::Publication(id) => self.withdraw(id),
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends this port's own accesses, before it closes. It goes on serving its peers'.
+    pub(in crate::port) fn end_remote(&mut self) -> Result<(), Fault> {
+        self.handle_drops()?;
+        self.await_remote(|driver| {
+            driver.remote.under_way == 0 && driver.remote.unsent.is_empty()
+        })?;
+        self.remote.asked.clear();
+        self.remote.is_ended = true;
+        Ok(())
+    }
+}
