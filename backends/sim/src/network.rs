@@ -19,6 +19,8 @@ pub struct Simulation {
     pub calm: bool,
     /// A rank that dies without a word, and when. Default: none.
     pub kill: Option<(u32, Duration)>,
+    /// A rank that is slow, and how long each of its polls takes at most. Default: none.
+    pub slow: Option<(u32, Duration)>,
     /// The number, counting from 0 over the whole job, of a message that has one bit flipped. Default: none.
     pub flip: Option<u64>,
     /// Ports that are still running after this much virtual time fail as deadlocked. Default: 10 minutes.
@@ -28,7 +30,14 @@ pub struct Simulation {
 impl Simulation {
     /// A run in which no rank dies, and no message is damaged.
     pub fn new(seed: u64) -> Self {
-        Self { seed, calm: false, kill: None, flip: None, time_limit: Duration::from_secs(600) }
+        Self {
+            seed,
+            calm: false,
+            kill: None,
+            slow: None,
+            flip: None,
+            time_limit: Duration::from_secs(600),
+        }
     }
 }
 
@@ -152,8 +161,12 @@ impl Network {
             registers_packets: up_to(2) == 2,
         };
         let slowest = up_to(2_000_000);
-        let port = |_| Port {
-            poll_cost: 200 + if random.u8(..4) == 0 { slowest } else { 0 },
+        let slowness = |port: u32| match simulation.slow {
+            Some((rank, time)) if rank == port / ports_a_rank => time.as_nanos() as u64,
+            _ => 0,
+        };
+        let port = |port| Port {
+            poll_cost: 200 + slowness(port) + if random.u8(..4) == 0 { slowest } else { 0 },
             turn: Some(0),
             ..Port::default()
         };

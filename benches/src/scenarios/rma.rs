@@ -109,7 +109,7 @@ fn latencies(bench: &mut Bench<'_>, window: &Window<u64>, bytes: usize) -> Outco
 fn bandwidths(bench: &mut Bench<'_>, window: &Window<u64>, bytes: usize) -> Outcome {
     let depth = depth(bytes);
     let data = bench.data.slice(0..bytes);
-    let pool = Pool::new(bytes, (2 * LARGEST / bytes).clamp(1, 2048))?;
+    let pool = Pool::new(LARGEST, 1)?;
     let put = |bench: &mut Bench<'_>, rounds| {
         let time = timed(bench, |bench| {
             for _ in 0..rounds {
@@ -122,7 +122,8 @@ fn bandwidths(bench: &mut Bench<'_>, window: &Window<u64>, bytes: usize) -> Outc
         Ok((time?, rounds * depth))
     };
     let get = |bench: &mut Bench<'_>, rounds| {
-        let mut buffers: Vec<_> = (0..depth).filter_map(|_| pool.take_full()).collect();
+        let mut room = pool.take_full().expect("the last run has given it back");
+        let mut buffers: Vec<_> = (0..depth).map(|_| room.split_to(bytes)).collect();
         let mut gets: Vec<Pending<_>> = Vec::with_capacity(buffers.len());
         buffers[0][bytes - 1] = 0;
         let time = timed(bench, |bench| {

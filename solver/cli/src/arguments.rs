@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use clap::builder::{BoolishValueParser, TypedValueParser};
 use clap::{ArgAction, Args, Parser, Subcommand};
 use fabric_backends::{Backend, Strategy, Tuning};
 use fabric_cli::typed::{Size, duration, named, word};
-use pentago_engine::{Codec, Deliveries, Schedule, Settings};
+use pentago_engine::{Codec, Deliveries, Input, Schedule, Settings};
 use pentago_files::Level;
 use pentago_game::{Isa, Kernel, Section};
 
@@ -42,22 +43,17 @@ pub(crate) enum Command {
     #[command(after_help = "Example:
   pentago plan 00000000 --ranks 16384 --threads 8 --memory 8G --save 18")]
     Plan(Plan),
-    /// Draw a board, and give its value and that of every move
+    /// Draw a board, and give its value and that of every move, the best first
     ///
     /// A value is 1 for a win, 0 for a tie and -1 for a loss, with perfect play, for the player who is
-    /// to place or to turn. That of a move is for the player who makes it.
-    Query {
-        /// A decimal number: quadrant q, in base 3, in bits 16q to 16q+15. An m after it means that
-        /// the stone is placed and the turn is still to come
-        #[arg(required = true, num_args = 1..)]
-        board: Vec<String>,
-        /// The folder of a solve, this program's or the original's
-        #[arg(short, long)]
-        dir: PathBuf,
-        /// Print {"value", "moves": [{"board", "value"}, ...]}
-        #[arg(long)]
-        json: bool,
-    },
+    /// to place or to turn. That of a move is for the player who makes it. From 18 stones on, a board
+    /// is solved on the spot unless --dir has it.
+    #[command(after_help = "Examples:
+  pentago query 2770840505247926250
+  pentago query XO.XO. .XO..O OX..X. ..XO.O X..OX. O...X. --line
+  pentago query game.txt
+  pentago query 'place on c3, turn lower left clockwise, place on d4' --dir out")]
+    Query(Query),
     /// Check a solve's slice files, counts and samples against each other and against a forward search
     Verify {
         /// The folder of a solve
@@ -77,6 +73,26 @@ pub(crate) enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
+}
+
+#[derive(Args)]
+pub(crate) struct Query {
+    /// A board's number, a 6 × 6 diagram of X, O and dots, a list of moves, a file with one of those, or - for the standard
+    /// input. An m after a number or a diagram means that the stone is placed and the turn is still to come
+    #[arg(required = true, num_args = 1..)]
+    pub(crate) board: Vec<String>,
+    /// The folder of a solve, this program's or the original's
+    #[arg(short, long)]
+    pub(crate) dir: Option<PathBuf>,
+    /// Also print a line of best play, to the end of the game
+    #[arg(long)]
+    pub(crate) line: bool,
+    /// Threads that solve a board [default: all cores]
+    #[arg(short, long, value_name = "N")]
+    pub(crate) threads: Option<NonZeroUsize>,
+    /// Print {"value", "moves": [{"board", "value"}, ...]}, and with --line also "line": [{"move", "board"}, ...]
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 /// What `solve` and `plan` have in common.
@@ -125,6 +141,9 @@ pub(crate) struct Work {
     /// How a rank's output travels to another
     #[arg(long, default_value_t, value_parser = named::<Deliveries>(), help_heading = "Method")]
     deliveries: Deliveries,
+    /// How a rank reads another's blocks: by a request that the owner answers, or by a get from its memory
+    #[arg(long, default_value_t, value_parser = named::<Input>(), help_heading = "Method")]
+    input: Input,
 }
 
 impl Work {
@@ -141,6 +160,7 @@ impl Work {
             (self.level, self.samples, self.stop_after);
         (settings.schedule, settings.key) = (self.schedule, self.randomize as u64);
         (settings.codec, settings.deliveries) = (self.codec, self.deliveries);
+        settings.input = self.input;
         Ok(settings)
     }
 }

@@ -7,6 +7,7 @@ mod display;
 mod exit;
 mod log;
 mod memory;
+mod notation;
 mod plan;
 mod query;
 mod report;
@@ -27,7 +28,7 @@ fn run(command: Command) -> exit::Outcome {
     match command {
         Command::Solve(arguments) => solve::run(&arguments),
         Command::Plan(arguments) => plan::run(&arguments),
-        Command::Query { board, dir, json } => query::run(&board.join(" "), &dir, json),
+        Command::Query(arguments) => query::run(&arguments),
         Command::Verify { dir, against } => verify::run(&dir, against.as_deref()),
         Command::Report { dir } => report::run(&dir),
         Command::Completions { shell } => {

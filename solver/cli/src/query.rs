@@ -1,85 +1,203 @@
 //! `pentago query`.
 
+use std::io::Read;
 use std::path::Path;
 
 use fabric_cli::output;
 use pentago_files::{FileError, Lookup, LookupError};
-use pentago_game::{Board, Move};
+use pentago_game::{Board, Midsolve, Move};
 use serde_json::json;
 
+use crate::arguments::Query;
+use crate::display::counted;
 use crate::exit::{Exit, Outcome};
+use crate::notation::{self, SIDES};
 
-const SIDES: [&str; 2] = ["black", "white"];
-const QUADRANTS: [&str; 4] = ["lower left", "upper left", "lower right", "upper right"];
+/// Far more than any position or game takes.
+const MOST_TEXT_BYTES: u64 = 64 << 10;
 
-fn draw(board: Board) -> String {
-    let row = |y: usize| {
-        let half = |x: usize| {
-            [x, x + 1, x + 2]
-                .map(|x| board.stone(x, y).map_or(".", |side| ["X", "O"][side]))
-                .join(" ")
-        };
-        format!(
-            "{} {} | {}\n{}",
-            y + 1,
-            half(0),
-            half(3),
-            if y == 3 { "  ------+------\n" } else { "" }
-        )
-    };
-    (0..6).rev().map(row).collect::<String>() + "  a b c   d e f    X is black, O is white\n\n"
+struct Choice {
+    half_move: Move,
+    next: Board,
+    value: i8,
 }
 
-fn name(half_move: Move) -> String {
-    match half_move {
-        Move::Place(x, y) => format!("place on {}{}", char::from(b'a' + x as u8), y + 1),
-        Move::Left(q) => format!("turn {} anticlockwise", QUADRANTS[q]),
-        Move::Right(q) => format!("turn {} clockwise", QUADRANTS[q]),
+/// Values from a folder where it has them, and else from solving the board.
+struct Judge {
+    lookup: Option<Lookup>,
+    threads: usize,
+}
+
+impl Judge {
+    /// What the folder tells, or else what it lacks.
+    fn look_up<T>(
+        &mut self,
+        ask: impl FnOnce(&mut Lookup) -> Result<T, LookupError>,
+    ) -> Outcome<Result<T, String>> {
+        match self.lookup.as_mut().map(ask) {
+            Some(Err(LookupError::File(error))) => Err(error.into()),
+            Some(found) => Ok(found.map_err(|lack| lack.to_string())),
+            None => Ok(Err("no --dir is given".into())),
+        }
     }
+
+    /// Every move of a board, or else what is lacking to judge them.
+    fn choices(&mut self, board: Board) -> Outcome<Result<Vec<Choice>, String>> {
+        let moves = board.moves();
+        let mut values = self.look_up(|lookup| {
+            moves.iter().map(|&(_, next)| lookup.move_value(board, next)).collect()
+        })?;
+        if moves.is_empty() {
+            values = Ok(Vec::new());
+        } else if values.is_err()
+            && let Some(solved) = Midsolve::new(board, self.threads)
+        {
+            let value = |&(_, next): &_| {
+                solved.move_value(board, next).expect("a midsolve covers its board's moves")
+            };
+            values = Ok(moves.iter().map(value).collect());
+        }
+        let choice = |(&(half_move, next), value)| Choice { half_move, next, value };
+        Ok(values.map(|values| moves.iter().zip(values).map(choice).collect()))
+    }
+
+    /// Best play from a board with these choices, as far as it can be judged.
+    fn best_line(&mut self, choices: &[Choice]) -> Outcome<Vec<(Move, Board)>> {
+        // A winner ends the game at once if it can, and a loser does not.
+        let best = |choices: &[Choice]| {
+            let rank = |choice: &&Choice| {
+                (choice.value, choice.next.outcome().is_some() == (choice.value > 0))
+            };
+            choices.iter().rev().max_by_key(rank).map(|choice| (choice.half_move, choice.next))
+        };
+        let mut line = Vec::from_iter(best(choices));
+        while let Some(&(_, board)) = line.last().filter(|(_, board)| board.outcome().is_none()) {
+            match self.choices(board)? {
+                Ok(choices) => line.extend(best(&choices)),
+                Err(lack) => {
+                    output::message(&format!("the line ends early, since {lack}"));
+                    break;
+                }
+            }
+        }
+        Ok(line)
+    }
+}
+
+fn read_text(source: impl Read, name: &Path) -> Outcome<String> {
+    let text = std::io::read_to_string(source.take(MOST_TEXT_BYTES + 1))
+        .map_err(|error| FileError::new(name, error))?;
+    if text.len() as u64 > MOST_TEXT_BYTES {
+        return Err(FileError::new(name, "it has more than 64 KiB, so it is no position").into());
+    }
+    Ok(text)
+}
+
+fn read_board(words: &[String]) -> Outcome<Board> {
+    let typed = words.join(" ");
+    let path = Path::new(&typed);
+    let as_typed = notation::read(&typed);
+    let (source, board) = if typed == "-" {
+        (
+            "the standard input".into(),
+            notation::read(&read_text(std::io::stdin(), "the standard input".as_ref())?),
+        )
+    } else if as_typed.is_err() && path.exists() {
+        let file = std::fs::File::open(path).map_err(|error| FileError::new(path, error))?;
+        (format!("the text of {}", path.display()), notation::read(&read_text(file, path)?))
+    } else {
+        (format!("`{}`", typed.escape_debug()), as_typed)
+    };
+    board.map_err(|cause| Exit::wrong(format!("{source} is no board: {cause}")))
 }
 
 fn word(value: i8) -> &'static str {
     ["loses", "ties", "wins"][(value + 1) as usize]
 }
 
-pub(crate) fn run(typed: &str, folder: &Path, as_json: bool) -> Outcome {
-    let board = typed.parse::<Board>();
-    let board = board
-        .map_err(|cause| Exit::wrong(format!("`{}` is no board: {cause}", typed.escape_debug())))?;
-    std::fs::read_dir(folder).map_err(|error| FileError::new(folder, error))?;
-    let mut lookup = Lookup::new(folder);
-    let value = lookup.value(board).map_err(Exit::wrong)?;
-    let valued = board
-        .moves()
-        .into_iter()
-        .map(|(half_move, next)| Ok((half_move, next, lookup.move_value(board, next)?)));
-    let (mut moves, lack): (Vec<_>, _) = match valued.collect() {
-        Ok(moves) => (moves, None),
-        Err(LookupError::File(error)) => return Err(error.into()),
-        Err(lack) => (Vec::new(), Some(format!("the moves are not ranked, since {lack}"))),
-    };
-    if as_json {
-        let moves: Vec<_> = moves
-            .iter()
-            .map(|(_, next, value)| json!({ "board": next.to_string(), "value": value }))
-            .collect();
-        output::result(&format!("{}\n", json!({ "value": value, "moves": moves })));
-    } else {
-        let (side, verb) = (SIDES[board.mover()], if board.is_middle() { "turn" } else { "place" });
-        let verdict = match board.outcome() {
-            Some(0) => "the game is over, and tied".into(),
-            Some(value) => format!(
-                "the game is over, and {} has won",
-                SIDES[board.mover() ^ usize::from(value < 0)]
-            ),
-            None => format!("{side} is to {verb}, and {} with perfect play", word(value)),
-        };
-        moves.sort_by_key(|&(.., value)| -value);
-        let rows = moves.iter().map(|&(half_move, next, value)| {
-            format!("  {:<5}  {next:>21}  {}\n", word(value), name(half_move))
-        });
-        output::result(&format!("{}{board}: {verdict}\n{}", draw(board), rows.collect::<String>()));
+fn verdict(board: Board, value: i8) -> String {
+    let verb = if board.is_middle() { "turn" } else { "place" };
+    match board.outcome() {
+        Some(0) => "the game is over, and tied".into(),
+        Some(value) => format!(
+            "the game is over, and {} has won",
+            SIDES[board.mover() ^ usize::from(value < 0)]
+        ),
+        None => {
+            format!("{} is to {verb}, and {} with perfect play", SIDES[board.mover()], word(value))
+        }
     }
-    lack.inspect(|lack| output::message(lack));
+}
+
+/// What it would take to know the value of a board that has too few stones.
+fn advice(board: Board, lack: &str) -> String {
+    let section = board.locate().section;
+    let nodes: u64 = section.descendants().iter().flatten().map(|section| section.nodes()).sum();
+    format!(
+        "a board of {} stones needs a solved slice, and {lack}. From {} stones on, none is needed. To get it, solve section \
+         {section}, which takes {}: `pentago plan {section}` gives the memory and the time",
+        board.stones(),
+        Midsolve::LEAST_STONES,
+        counted(nodes, "node")
+    )
+}
+
+fn describe(board: Board, value: i8, mut choices: Vec<Choice>, line: &[(Move, Board)]) -> String {
+    let mut text = format!("{}{board}: {}\n", notation::draw(board), verdict(board, value));
+    choices.sort_by_key(|choice| -choice.value);
+    for Choice { half_move, next, value } in choices {
+        text += &format!("  {:<5}  {next:>21}  {}\n", word(value), notation::name(half_move));
+    }
+    let Some(&(_, last)) = line.last() else { return text };
+    text += "\nbest line:\n";
+    for whole in line.chunk_by(|before, _| before.1.is_middle()) {
+        let stones = whole[0].1.stones();
+        let names: Vec<_> = whole.iter().map(|&(half_move, _)| notation::name(half_move)).collect();
+        text += &format!("  {stones:>2}. {}: {}\n", SIDES[1 - stones % 2], names.join(", "));
+    }
+    if let Some(outcome) = last.outcome() {
+        text += &format!("{last}: {}\n", verdict(last, outcome));
+    }
+    text
+}
+
+pub(crate) fn run(arguments: &Query) -> Outcome {
+    let board = read_board(&arguments.board)?;
+    if let Some(folder) = &arguments.dir {
+        std::fs::read_dir(folder).map_err(|error| FileError::new(folder, error))?;
+    }
+    let threads =
+        arguments.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let mut judge = Judge { lookup: arguments.dir.as_deref().map(Lookup::new), threads };
+    let judged = judge.choices(board)?;
+    let best = judged.iter().flatten().map(|choice| choice.value).max();
+    let value = match board.outcome().or(best) {
+        Some(value) => value,
+        None => judge.look_up(|lookup| lookup.value(board))?.map_err(|lack| {
+            if !arguments.json {
+                output::result(&notation::draw(board));
+            }
+            Exit::wrong(advice(board, &lack))
+        })?,
+    };
+    let choices = judged.unwrap_or_else(|lack| {
+        output::message(&format!("the moves are not ranked, since {lack}"));
+        Vec::new()
+    });
+    let line = if arguments.line { judge.best_line(&choices)? } else { Vec::new() };
+    if !arguments.json {
+        output::result(&describe(board, value, choices, &line));
+        return Ok(());
+    }
+    let moves: Vec<_> = choices
+        .iter()
+        .map(|choice| json!({ "board": choice.next.to_string(), "value": choice.value }))
+        .collect();
+    let mut answer = json!({ "value": value, "moves": moves });
+    if arguments.line {
+        let step = |&(half_move, next): &(Move, Board)| json!({ "move": notation::name(half_move), "board": next.to_string() });
+        answer["line"] = line.iter().map(step).collect();
+    }
+    output::result(&format!("{answer}\n"));
     Ok(())
 }

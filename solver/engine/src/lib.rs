@@ -2,9 +2,12 @@
 //!
 //! Slices are solved from the full board down, with two in memory, compressed. The unit of work is a
 //! *line*: a row of blocks along one open quadrant's axis. A section's lines come in *stages*, one for
-//! each open quadrant. A line reads a row of the next slice's blocks, by request if another rank has
-//! them, ORs its moves into what the stage before has carried over, and hands that to the next stage,
+//! each open quadrant. A line reads a row of the next slice's blocks, from other ranks if need
+//! be, ORs its moves into the *partial result* of the stage before, and hands that to the next stage,
 //! by delivery if need be. The last stage finishes its blocks, and keeps them.
+//!
+//! Each module uses only those before it in this list: `settings`, `error` and `report`; `data`; `plan`; `comm`; `store`;
+//! `compute`; `preflight`; `solve`.
 //!
 //! It serves the program `pentago`, and is no stable interface.
 //!
@@ -20,34 +23,22 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod arena;
-mod block;
-mod checkpoint;
-mod crew;
-mod driver;
+mod comm;
+mod compute;
+mod data;
 mod error;
-mod flow;
-mod forecast;
-mod memory;
-mod partition;
-mod post;
+mod plan;
 mod preflight;
 mod report;
-mod results;
-mod resume;
-mod saving;
-mod scribe;
 mod settings;
-mod share;
 mod solve;
-mod trace;
-mod worker;
+mod store;
 
 pub use error::{Error, Stop};
-pub use forecast::{Forecast, SliceForecast};
-pub use memory::memory_flag;
+pub use plan::forecast::{Forecast, SliceForecast};
+pub use plan::memory::memory_flag;
 pub use report::{Effort, Progress, Summary};
-pub use settings::{Codec, Deliveries, Schedule, Settings};
+pub use settings::{Codec, Deliveries, Input, Schedule, Settings};
 pub use solve::{configure, solve};
 
 /// SplitMix64's output function. Results must not change with the version of a random-number crate.

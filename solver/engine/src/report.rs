@@ -79,48 +79,49 @@ pub struct Effort {
     pub sent_bytes: u64,
     /// The most memory that one process has had resident, or 0 if the system does not tell.
     pub peak_memory_bytes: u64,
+    /// The most bytes of partial results that waited at one rank when another came from a peer.
+    pub peak_partial_bytes: u64,
 }
 
 impl Effort {
-    pub(crate) fn encode(self) -> [u64; 9] {
-        let [a, b, c, d] = [self.input, self.compute, self.files, self.messages]
-            .map(|time| time.as_micros() as u64);
+    pub(crate) fn encode(self) -> [u64; 10] {
+        let micros = |time: Duration| time.as_micros() as u64;
         [
             self.threads,
-            a,
-            b,
-            c,
-            d,
+            micros(self.input),
+            micros(self.compute),
+            micros(self.files),
+            micros(self.messages),
             self.requests,
             self.deliveries,
             self.sent_bytes,
             self.peak_memory_bytes,
+            self.peak_partial_bytes,
         ]
     }
 
-    pub(crate) fn decode(
-        [threads, a, b, c, d, requests, deliveries, sent_bytes, peak_memory_bytes]: [u64; 9],
-    ) -> Self {
-        let [input, compute, files, messages] = [a, b, c, d].map(Duration::from_micros);
+    pub(crate) fn decode(words: [u64; 10]) -> Self {
         Self {
-            threads,
-            input,
-            compute,
-            files,
-            messages,
-            requests,
-            deliveries,
-            sent_bytes,
-            peak_memory_bytes,
+            threads: words[0],
+            input: Duration::from_micros(words[1]),
+            compute: Duration::from_micros(words[2]),
+            files: Duration::from_micros(words[3]),
+            messages: Duration::from_micros(words[4]),
+            requests: words[5],
+            deliveries: words[6],
+            sent_bytes: words[7],
+            peak_memory_bytes: words[8],
+            peak_partial_bytes: words[9],
         }
     }
 }
 
 impl std::iter::Sum for Effort {
     fn sum<I: Iterator<Item = Self>>(efforts: I) -> Self {
-        efforts.fold(Self::default(), |sum, next| {
-            let added = Self::decode(std::array::from_fn(|i| sum.encode()[i] + next.encode()[i]));
-            Self { peak_memory_bytes: sum.peak_memory_bytes.max(next.peak_memory_bytes), ..added }
+        efforts.fold(Self::default(), |sum, next| Self {
+            peak_memory_bytes: sum.peak_memory_bytes.max(next.peak_memory_bytes),
+            peak_partial_bytes: sum.peak_partial_bytes.max(next.peak_partial_bytes),
+            ..Self::decode(std::array::from_fn(|i| sum.encode()[i] + next.encode()[i]))
         })
     }
 }

@@ -11,6 +11,8 @@ use strum::{Display, EnumString, VariantNames};
 
 /// The stones of a full board.
 pub(crate) const FULL: usize = 36;
+const MOST_THREADS: usize = 4096;
+const MOST_SAMPLES: usize = 1 << 20;
 
 /// How lines are dealt to ranks. Results do not depend on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, VariantNames)]
@@ -49,6 +51,18 @@ pub enum Deliveries {
     Plain,
 }
 
+/// How a rank reads the blocks of the slice above that other ranks hold. Results do not depend on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Input {
+    /// The owner answers a request for each.
+    #[default]
+    Request,
+    /// The reader gets each from the owner's memory, under a lease that it took at the start of the slice.
+    Get,
+}
+
 /// A solve. Start from [`Settings::new`] and change fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -63,12 +77,14 @@ pub struct Settings {
     pub memory_bytes: u64,
     /// How lines are dealt.
     pub schedule: Schedule,
-    /// The key of the ranks' order in the deal.
+    /// The key of the ranks' order in the partition.
     pub key: u64,
     /// How blocks are compressed in memory.
     pub codec: Codec,
     /// How outputs travel.
     pub deliveries: Deliveries,
+    /// How inputs travel.
+    pub input: Input,
     /// Slices with this many stones or fewer are saved.
     pub save: Option<usize>,
     /// How saved slices are compressed.
@@ -97,6 +113,8 @@ pub struct Settings {
     pub gather_limit: usize,
     /// The most lines of a rank that may be holding such input.
     pub line_limit: usize,
+    /// Past so many bytes of waiting partial results, a rank holds their senders back. It does so sooner if its memory is short.
+    pub partial_limit_bytes: usize,
 }
 
 impl Settings {
@@ -112,6 +130,7 @@ impl Settings {
             key: 0,
             codec: Codec::default(),
             deliveries: Deliveries::default(),
+            input: Input::default(),
             save: Some(root.stones() + 1),
             level: Level::default(),
             samples: 256,
@@ -126,7 +145,30 @@ impl Settings {
             trace: false,
             gather_limit: usize::MAX,
             line_limit: usize::MAX,
+            partial_limit_bytes: usize::MAX,
         }
+    }
+
+    /// Refuses what no number of ranks could solve.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let Settings { root, threads, samples, gather_limit, line_limit, .. } = *self;
+        Err(if root.stones() == FULL {
+            format!("section {} has full boards, so there is nothing to solve", root.standard())
+        } else if !(1..=MOST_THREADS).contains(&threads) {
+            format!("a rank can have 1 to {MOST_THREADS} threads, not {threads}")
+        } else if samples > MOST_SAMPLES {
+            format!("a section can have {MOST_SAMPLES} samples at most, not {samples}")
+        } else if gather_limit.min(line_limit) == 0 {
+            "a limit on lines must be 1 at least".into()
+        } else if self.last_slice() >= FULL {
+            format!(
+                "the solve cannot stop after slice {}, since it starts with slice {}",
+                self.last_slice(),
+                FULL - 1
+            )
+        } else {
+            return Ok(());
+        })
     }
 
     pub(crate) fn last_slice(&self) -> usize {

@@ -6,19 +6,20 @@ use std::time::Instant;
 use fabric_transport::{Collective, Config, Transport};
 use pentago_files::{Activity, Entry, Folder, Span};
 
-use crate::block::MAX_BLOCK_BYTES;
-use crate::checkpoint::{self, Timer, Verdict};
-use crate::crew::Crew;
-use crate::flow::Source;
-use crate::partition::Partition;
-use crate::post::Post;
+use crate::comm::communicator::Communicator;
+use crate::compute::pool::WorkerPool;
+use crate::compute::scheduler::Source;
+use crate::data::block::MAX_BLOCK_BYTES;
+use crate::data::local_slice::LocalSlice;
+use crate::data::partition::Partition;
+use crate::plan::{forecast, memory};
 use crate::preflight::{self, Plan};
-use crate::results::Results;
-use crate::resume::Start;
-use crate::saving::{Spool, Written};
-use crate::scribe::Scribe;
-use crate::share::Share;
-use crate::{Effort, Error, Progress, Settings, Stop, Summary, forecast, memory};
+use crate::store::background::BackgroundWriter;
+use crate::store::checkpoint::{self, Timer, Verdict};
+use crate::store::results::Results;
+use crate::store::resume::Start;
+use crate::store::saving::{Spool, Written};
+use crate::{Effort, Error, Progress, Settings, Stop, Summary};
 
 /// Sets the limits that [`solve`] needs of its transport.
 pub fn configure(config: &mut Config) {
@@ -36,18 +37,26 @@ pub fn solve(
     observe: &mut dyn FnMut(Progress),
 ) -> Result<Summary, Error> {
     let start = Instant::now();
-    let post = &mut Post::new(port, settings)?;
-    let (plan, folder) = preflight::check(post, settings)?;
-    let (crew, scribe) =
-        (Crew::new(settings, &plan, &folder, post)?, Scribe::new(post.is_simulated));
+    let comm = &mut Communicator::new(port, settings)?;
+    let (plan, folder) = preflight::check(comm, settings)?;
+    let (pool, writer) = (
+        WorkerPool::new(
+            settings,
+            &plan.budget,
+            settings.trace && plan.start != Start::Done,
+            &folder,
+            comm,
+        )?,
+        BackgroundWriter::new(comm.is_simulated),
+    );
     let mut solver =
-        Solver { settings, plan: &plan, folder: folder.into(), post, crew, scribe, observe };
+        Solver { settings, plan: &plan, folder: folder.into(), comm, pool, writer, observe };
     let mut solved = solver.all_slices();
     if matches!(solved, Err(Error::Stopped(_))) {
-        solved = solver.scribe.wait().and(solved);
+        solved = solver.writer.wait().and(solved);
     }
     // A trace is kept however the solve ends, since that is when it is wanted most.
-    let traced = solver.crew.finish_trace();
+    let traced = solver.pool.finish_trace();
     solved.and(traced).and_then(|()| solver.summary(start))
 }
 
@@ -55,9 +64,9 @@ struct Solver<'a, 'port> {
     settings: &'a Settings,
     plan: &'a Plan,
     folder: Arc<Folder>,
-    post: &'a mut Post<'port>,
-    crew: Crew<'a>,
-    scribe: Scribe,
+    comm: &'a mut Communicator<'port>,
+    pool: WorkerPool<'a>,
+    writer: BackgroundWriter,
     observe: &'a mut dyn FnMut(Progress),
 }
 
@@ -69,7 +78,7 @@ impl Solver<'_, '_> {
     fn partition(&self, slice: usize) -> Partition {
         Partition::new(
             &self.plan.sections[slice],
-            self.post.ranks,
+            self.comm.ranks,
             self.settings.schedule,
             self.settings.key,
         )
@@ -93,15 +102,15 @@ impl Solver<'_, '_> {
     }
 
     /// The slice above the first one to compute.
-    fn load(&mut self) -> Result<Share, Error> {
+    fn load(&mut self) -> Result<LocalSlice, Error> {
         let slice = self.plan.slices.end() + 1;
-        let (share, start_ns) =
-            (Share::new(self.partition(slice), self.post.rank), self.crew.recorder().now());
+        let (local, start_ns) =
+            (LocalSlice::new(self.partition(slice), self.comm.rank), self.pool.recorder().now());
         if let Start::Checkpoint(_, parts) = self.plan.start {
-            self.crew.enter(self.post, slice)?;
-            checkpoint::read(self.post, &self.folder, &self.crew.arena, &share, parts)?;
-            self.crew.recorder().record(Activity::Checkpoint, start_ns, Span::default());
-            return Ok(share);
+            self.pool.enter(self.comm, slice)?;
+            checkpoint::read(self.comm, &self.folder, &self.pool.arena, &local, parts)?;
+            self.pool.recorder().record(Activity::Checkpoint, start_ns, Span::default());
+            return Ok(local);
         }
         let source = self.plan.restart.as_ref().map_or(Source::Nothing, Source::File);
         let mut report = |_| {
@@ -109,13 +118,13 @@ impl Solver<'_, '_> {
             Ok(())
         };
         let loaded = Error::file_apart(
-            self.crew.run(self.post, &share, source, None, &mut report).map(drop),
+            self.pool.run(self.comm, &local, source, None, &mut report).map(drop),
         )?;
         // A rank that finds damage in the file still ends the phase, so that all can refuse in step.
         if loaded.is_err() {
-            self.post.finish(&mut |_, _| Ok(()))?;
+            self.comm.finish(&mut |_, _| Ok(()))?;
         }
-        self.post.agree(loaded).map(|()| share)
+        self.comm.agree(loaded).map(|()| local)
     }
 
     fn all_slices(&mut self) -> Result<(), Error> {
@@ -124,14 +133,14 @@ impl Solver<'_, '_> {
             return Ok(());
         }
         let (settings, plan, mut timer) =
-            (self.settings, self.plan, Timer::new(self.settings, self.post.now()));
+            (self.settings, self.plan, Timer::new(self.settings, self.comm.now()));
         let costs: Vec<_> = (0..=*plan.slices.end())
             .map(|slice| forecast::core_seconds(settings, &self.partition(slice)))
             .collect();
         let (total, mut done) = (costs[plan.slices.clone()].iter().sum::<f64>(), 0.0);
         let mut above = self.load()?;
         for slice in plan.slices.clone().rev() {
-            let start = self.post.now();
+            let start = self.comm.now();
             above = self.one_slice(slice, above, &|part| (done + part * costs[slice]) / total)?;
             done += costs[slice];
             if slice == *plan.slices.start() {
@@ -140,16 +149,16 @@ impl Solver<'_, '_> {
                 }
                 break;
             }
-            timer.solved(self.post.now() - start, costs[slice]);
+            timer.solved(self.comm.now() - start, costs[slice]);
             let next_bytes =
                 memory::offer_bytes(settings.codec, plan.sections[slice - 1].iter().copied())
-                    / u64::from(self.post.ranks);
+                    / u64::from(self.comm.ranks);
             let own = timer.verdict(
-                self.post.now(),
-                self.post.deadline(),
+                self.comm.now(),
+                self.comm.deadline(),
                 (costs[slice - 1], next_bytes),
             );
-            let verdict = self.post.collect(Collective::Max, &[own as u64])?[0];
+            let verdict = self.comm.collect(Collective::Max, &[own as u64])?[0];
             if verdict >= Verdict::Checkpoint as u64 {
                 self.checkpoint(&above, &mut timer)?;
             }
@@ -157,75 +166,77 @@ impl Solver<'_, '_> {
                 return Err(Error::Stopped(Stop::TimeLimit));
             }
         }
-        self.crew.recorder().align(self.post)
+        self.pool.recorder().align(self.comm)
     }
 
     /// Computes a slice, and starts writing its files. `fraction` turns a part of it into a part of the solve.
     fn one_slice(
         &mut self,
         slice: usize,
-        above: Share,
+        above: LocalSlice,
         fraction: &dyn Fn(f64) -> f64,
-    ) -> Result<Share, Error> {
+    ) -> Result<LocalSlice, Error> {
         let (start, settings, sections) =
             (Instant::now(), self.settings, &self.plan.sections[slice]);
-        let share = Share::new(self.partition(slice), self.post.rank);
+        let local = LocalSlice::new(self.partition(slice), self.comm.rank);
         // A checkpoint whose slice is computed again has lost its results, and would be in the way of the new one.
-        if self.post.rank == 0 {
+        if self.comm.rank == 0 {
             self.folder.remove_checkpoint(slice)?;
         }
         let spool = settings
             .saves(slice)
-            .then(|| Spool::new(&self.folder, self.post.rank, sections))
+            .then(|| Spool::new(&self.folder, self.comm.rank, sections))
             .transpose()?;
         let mut report = |part| {
             (self.observe)(Progress::Working { slice, fraction: fraction(part) });
-            self.scribe.check()
+            self.writer.check()
         };
         let findings =
-            self.crew.run(self.post, &share, Source::Slice(&above), spool.as_ref(), &mut report)?;
+            self.pool.run(self.comm, &local, Source::Slice(&above), spool.as_ref(), &mut report)?;
 
-        let start_ns = self.crew.recorder().now();
+        let start_ns = self.pool.recorder().now();
         let saved = spool.map(|spool| {
-            spool.complete(self.post, &self.folder, sections, settings.level, &findings.blobs)
+            spool.complete(self.comm, &self.folder, sections, settings.level, &findings.blobs)
         });
         let (saved_bytes, written) = saved.transpose()?.unzip();
-        if let Some(results) = Results::gather(self.post, sections, settings.samples, &findings)? {
+        if let Some(results) =
+            Results::gather(self.comm, &self.folder, sections, settings.samples, &findings)?
+        {
             let folder = self.folder.clone();
-            self.scribe.write(move || {
+            self.writer.write(move || {
                 folder.check_lock()?;
                 written.flatten().map_or(Ok(()), Written::publish)?;
                 results.write(&folder)
             })?;
         }
-        self.crew.recorder().record(Activity::Results, start_ns, Span::default());
+        self.pool.recorder().record(Activity::Results, start_ns, Span::default());
         let (sections, nodes, elapsed) = (sections.len(), self.nodes(slice), start.elapsed());
         (self.observe)(Progress::Solved { slice, sections, nodes, elapsed, saved_bytes });
-        Ok(share)
+        Ok(local)
     }
 
     /// A checkpoint gets its name only after the results before it, and the last one goes only after that.
-    fn checkpoint(&mut self, share: &Share, timer: &mut Timer) -> Result<(), Error> {
-        let (slice, start, start_ns) = (share.slice(), self.post.now(), self.crew.recorder().now());
-        let bytes = checkpoint::write(self.post, &self.folder, self.settings.root, share)?;
-        if self.post.rank == 0 {
-            self.scribe.wait()?;
+    fn checkpoint(&mut self, local: &LocalSlice, timer: &mut Timer) -> Result<(), Error> {
+        let (slice, start, start_ns) = (local.slice(), self.comm.now(), self.pool.recorder().now());
+        let bytes = checkpoint::write(self.comm, &self.folder, self.settings.root, local)?;
+        if self.comm.rank == 0 {
+            self.writer.wait()?;
             self.folder.commit_checkpoint(slice)?;
             let folder = self.folder.clone();
-            self.scribe.write(move || folder.remove_checkpoints_above(slice))?;
+            self.writer.write(move || folder.remove_checkpoints_above(slice))?;
         }
-        let now = self.post.now();
-        timer.written([start, now], bytes / u64::from(self.post.ranks));
-        self.crew.waited_for_files(now - start);
-        self.crew.recorder().record(Activity::Checkpoint, start_ns, Span::default());
+        let now = self.comm.now();
+        timer.written([start, now], bytes / u64::from(self.comm.ranks));
+        self.pool.waited_for_files(now - start);
+        self.pool.recorder().record(Activity::Checkpoint, start_ns, Span::default());
         (self.observe)(Progress::Checkpointed { slice, bytes, elapsed: now - start });
         Ok(())
     }
 
     fn summary(&mut self, start: Instant) -> Result<Summary, Error> {
         let (last, mut root) = (self.settings.last_slice(), None);
-        if self.post.rank == 0 {
-            self.scribe.wait()?;
+        if self.comm.rank == 0 {
+            self.writer.wait()?;
             // A solve that stops early, at a slice that is not saved, can only be taken further from a checkpoint.
             if last == self.settings.root.stones() || self.settings.saves(last) {
                 self.folder.remove_checkpoints_above(last)?;
@@ -234,16 +245,13 @@ impl Solver<'_, '_> {
             root = counts.first().copied().filter(|_| last == self.settings.root.stones());
         }
         let own =
-            Effort { peak_memory_bytes: memory::peak_bytes().unwrap_or(0), ..self.crew.effort() };
-        let record = |rank: u32| -> [u64; 10] {
-            std::array::from_fn(|i| if i == 0 { rank.into() } else { own.encode()[i - 1] })
+            Effort { peak_memory_bytes: memory::peak_bytes().unwrap_or(0), ..self.pool.effort() };
+        // This also leaves no vote open.
+        let all = self.comm.in_step()?.gather_at_first(&own.encode())?;
+        let efforts = match self.comm.rank {
+            0 => all.as_chunks().0.iter().copied().map(Effort::decode).collect(),
+            _ => vec![own],
         };
-        let mut records = self.post.exchange([(0, record(self.post.rank))])?;
-        // No rank may leave while a vote is open.
-        self.post.collect(Collective::Barrier, &[])?;
-        records.sort_unstable();
-        let efforts = records.into_iter().map(|[_, effort @ ..]| Effort::decode(effort));
-        let efforts = efforts.chain((self.post.rank > 0).then_some(own)).collect();
         let nodes = self.plan.slices.clone().map(|slice| self.nodes(slice)).sum();
         Ok(Summary { root, nodes, elapsed: start.elapsed(), efforts })
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use fabric_backends::{AnyPort, Config, Simulated, Simulation, Strategy, Transport, simulate};
 use fastrand::Rng;
 use pentago_engine::{
-    Codec, Deliveries, Error, Forecast, Progress, Schedule, Settings, Summary, configure, solve,
+    Codec, Deliveries, Error, Forecast, Input, Progress, Schedule, Settings, Summary, configure,
+    solve,
 };
 use pentago_files::{Entry, Folder};
 
@@ -60,6 +61,8 @@ fn job(
     settings.codec = if random.u8(..8) == 0 { Codec::Snap } else { Codec::Vector };
     (settings.key, settings.gather_limit, settings.line_limit) =
         (random.u64(..), 1 << random.u32(..6), 1 << random.u32(..6));
+    settings.input = if random.bool() { Input::Get } else { Input::Request };
+    settings.partial_limit_bytes = 1 << random.u32(..24);
     settings.memory_bytes = Forecast::new(&settings, ranks).unwrap().needed_bytes;
     configure(&mut config);
     (config.delivery_buffers, config.max_requests, config.unasked_bytes) =
@@ -197,4 +200,33 @@ fn a_stop_at_any_moment_is_a_stop_on_every_rank() {
         stops += usize::from(is_stopped);
     }
     assert!(stops > 0);
+}
+
+/// `SLOW_RANK=61166116,256` picks another section and number of ranks.
+#[test]
+fn a_slow_rank_holds_back_the_ranks_that_would_fill_its_memory() {
+    let choice = std::env::var("SLOW_RANK").unwrap_or("62267117,8".into());
+    let (root, ranks) =
+        choice.split_once(',').expect("SLOW_RANK is a section, a comma and a number");
+    let ranks = ranks.parse().unwrap();
+    let mut config = Config::default();
+    configure(&mut config);
+    let mut simulation = Simulation::new(1);
+    simulation.calm = true;
+    simulation.slow = Some((1, Duration::from_micros(200)));
+    let [unlimited, limited] = [usize::MAX, 0].map(|partial_limit_bytes| {
+        let folder = tempfile::tempdir().unwrap();
+        let mut settings = settings(root, folder.path());
+        settings.schedule = Schedule::Lines;
+        settings.partial_limit_bytes = partial_limit_bytes;
+        settings.memory_bytes = Forecast::new(&settings, ranks).unwrap().needed_bytes;
+        let job = simulate(&simulation, ranks, &config, |port| solve(port, &settings, &mut drop))
+            .unwrap();
+        assert_ended_well(1, &job);
+        job.results[0].as_ref().unwrap().efforts[1].peak_partial_bytes
+    });
+    println!(
+        "at the slow rank, {unlimited} bytes have waited by default, and {limited} with its senders held back"
+    );
+    assert!(limited <= unlimited);
 }

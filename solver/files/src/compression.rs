@@ -7,9 +7,11 @@ use flate2::{Compress, Compression, FlushCompress};
 use lzma_rust2::{CheckType, XzOptions, XzReader, XzWriter};
 use pentago_game::Node;
 
+use crate::deflate::Encoder;
 use crate::{Blob, filter};
 
-/// How hard slice files are compressed: 0 to 9 are zlib's levels, and 20 to 29 are xz's.
+/// How hard slice files are compressed: 0 to 9 make zlib streams, and 20 to 29 are xz's levels. From 1 to 3, blocks go
+/// through this crate's own encoder, which is both faster and tighter than zlib is at those levels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Level(u32);
 
@@ -19,8 +21,8 @@ impl Level {
     /// About how long one core takes to save a node at this level, in nanoseconds.
     pub fn nanoseconds_a_node(self) -> u64 {
         match self.0 {
-            0..=1 => 300,
-            2..=4 => 400,
+            0..=3 => 100,
+            4 => 400,
             5..=9 => 800,
             20..=23 => 2000,
             _ => 20_000,
@@ -55,6 +57,7 @@ impl std::fmt::Display for Level {
 pub struct Compressor {
     level: Level,
     zlib: Option<Compress>,
+    encoder: Encoder,
     filtered: Vec<Node>,
     stream: Vec<u8>,
 }
@@ -62,7 +65,13 @@ pub struct Compressor {
 impl Compressor {
     /// A compressor at `level`.
     pub fn new(level: Level) -> Self {
-        Self { level, zlib: None, filtered: Vec::new(), stream: Vec::new() }
+        Self {
+            level,
+            zlib: None,
+            encoder: Encoder::default(),
+            filtered: Vec::new(),
+            stream: Vec::new(),
+        }
     }
 
     /// The stream of a block's values, given in row-major order.
@@ -70,7 +79,12 @@ impl Compressor {
         let mut filtered = std::mem::take(&mut self.filtered);
         filtered.clear();
         filtered.extend(values.iter().copied().map(filter::interleave));
-        self.compress(bytemuck::cast_slice(&filtered));
+        let plain = bytemuck::cast_slice(&filtered);
+        if (1..=3).contains(&self.level.0) && plain.len() >= Encoder::LEAST_BYTES {
+            self.encoder.compress(plain, &mut self.stream);
+        } else {
+            self.compress(plain);
+        }
         self.filtered = filtered;
         &self.stream
     }

@@ -20,6 +20,7 @@ compile_error!("nodes are read and written as little-endian words");
 
 mod checkpoint;
 mod compression;
+mod deflate;
 mod draft;
 mod error;
 mod filter;
@@ -45,7 +46,7 @@ pub use layout::{
     slice_head,
 };
 pub use lookup::{Lookup, LookupError};
-pub use npy::{Sample, read_counts, read_samples, write_counts, write_samples};
+pub use npy::{Sample, read_counts, read_samples, samples_head, write_counts, write_samples};
 pub use reader::SliceFile;
 pub use shared::SharedDraft;
 pub use survey::Survey;

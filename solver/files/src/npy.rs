@@ -10,13 +10,20 @@ use crate::{Draft, FileError};
 /// A node's board, then black's 256 bits, then white's.
 pub type Sample = [u64; 9];
 
+/// Version 1.0: a magic, the header's length, and a header that pads the whole to 128 bytes.
+fn head(rows: usize, columns: usize) -> Vec<u8> {
+    let shape =
+        format!("{{'descr': '<u8', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
+    [b"\x93NUMPY\x01\x00\x76\x00", format!("{shape:<117}\n").as_bytes()].concat()
+}
+
+/// What stands before so many samples in their file.
+pub fn samples_head(rows: usize) -> Vec<u8> {
+    head(rows, size_of::<Sample>() / size_of::<u64>())
+}
+
 fn write<const COLUMNS: usize>(path: PathBuf, rows: &[[u64; COLUMNS]]) -> Result<(), FileError> {
-    // Version 1.0: a magic, the header's length, and a header that pads the whole to 128 bytes.
-    let shape = format!(
-        "{{'descr': '<u8', 'fortran_order': False, 'shape': ({}, {COLUMNS}), }}",
-        rows.len()
-    );
-    let head = [b"\x93NUMPY\x01\x00\x76\x00", format!("{shape:<117}\n").as_bytes()].concat();
+    let head = head(rows.len(), COLUMNS);
     let draft = Draft::create(path)?;
     draft.write(0, &head)?;
     draft.write(head.len() as u64, bytemuck::cast_slice(rows))?;

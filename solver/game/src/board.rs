@@ -67,7 +67,7 @@ const fn cell(x: usize, y: usize) -> u64 {
     1 << (16 * (2 * (x / 3) + y / 3) + 3 * (x % 3) + y % 3)
 }
 
-static FIVES: LazyLock<Vec<u64>> = LazyLock::new(|| {
+pub(crate) static FIVES: LazyLock<Vec<u64>> = LazyLock::new(|| {
     let five = |(x, y, (dx, dy)): (usize, usize, (isize, isize))| {
         let along = |start: usize, step| start.checked_add_signed(step).filter(|&at| at < 6);
         (0..5).map(|i| Some(cell(along(x, i * dx)?, along(y, i * dy)?))).sum::<Option<u64>>()
@@ -143,12 +143,47 @@ impl Board {
 
     /// The board with each quadrant q turned left `bit >> 2q & 3` times: that of a node's `bit`.
     pub fn turned(self, bit: usize) -> Self {
-        let turn = |side: u64, q: usize| {
+        Self { sides: self.sides.map(|side| Self::turn_side(side, bit)), ..self }
+    }
+
+    pub(crate) fn turn_side(side: u64, bit: usize) -> u64 {
+        let turn = |q: usize| {
             let stones = (0..bit >> (2 * q) & 3)
                 .fold((side >> (16 * q)) as u16, |s, _| LEFT[usize::from(s)]);
             u64::from(stones) << (16 * q)
         };
-        Self { sides: self.sides.map(|side| (0..4).map(|q| turn(side, q)).sum()), ..self }
+        (0..4).map(turn).sum()
+    }
+
+    pub(crate) fn sides(self) -> [u64; 2] {
+        self.sides
+    }
+
+    /// Each as its bit among a side's stones.
+    pub(crate) fn empty_cells(self) -> Vec<u64> {
+        let cells = iproduct!(0..6, 0..6).map(|(x, y)| cell(x, y));
+        cells.filter(|cell| (self.sides[0] | self.sides[1]) & cell == 0).collect()
+    }
+
+    /// The board before a move that has these stones too.
+    pub(crate) fn with_stones(self, added: [u64; 2]) -> Self {
+        Self { sides: [0, 1].map(|side| self.sides[side] | added[side]), middle: false }
+    }
+
+    /// The board on which `stone(x, y)` tells who has a stone: 0 for black, and 1 for white.
+    pub fn from_stones(
+        stone: impl Fn(usize, usize) -> Option<usize>,
+        middle: bool,
+    ) -> Result<Self, BoardError> {
+        let side = |side| {
+            iproduct!(0..6, 0..6)
+                .filter(|&(x, y)| stone(x, y) == Some(side))
+                .map(|(x, y)| cell(x, y))
+                .sum()
+        };
+        let board = Self { sides: [side(0), side(1)], middle };
+        Section::from_signature(board.signature())?;
+        if middle && board.stones() == 0 { Err(BoardError::Unplaced) } else { Ok(board) }
     }
 
     /// Each placement or each turn, and the board after it. A finished game has none.
@@ -198,12 +233,7 @@ impl FromStr for Board {
         let number = text.trim().strip_suffix(['m', 'M']);
         let board =
             Self::new(number.unwrap_or(text).trim().parse().map_err(|_| BoardError::NotANumber)?)?;
-        let middle = number.is_some();
-        if middle && board.stones() == 0 {
-            Err(BoardError::Unplaced)
-        } else {
-            Ok(Self { middle, ..board })
-        }
+        Self::from_stones(|x, y| board.stone(x, y), number.is_some())
     }
 }
 

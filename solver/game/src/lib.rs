@@ -4,7 +4,7 @@
 //! four-dimensional array of [`Node`]s, and a node holds one position under all 256 ways to turn its
 //! quadrants, so that a turn of a quadrant is a shift of bits. The [`Kernel`] works on whole nodes.
 //!
-//! This crate does no I/O and starts no thread.
+//! This crate does no I/O, and only [`Midsolve`] starts threads.
 //!
 //! It serves the program `pentago`, and is no stable interface.
 //!
@@ -22,6 +22,7 @@ mod board;
 mod cell;
 mod extent;
 mod kernel;
+mod midsolve;
 mod node;
 mod quadrant;
 mod search;
@@ -32,6 +33,7 @@ pub use board::{Board, BoardError, Location, Move};
 pub use cell::Cell;
 pub use extent::{BLOCK_SIDE, CELL_NODES, CELL_SIDE, Extent, Grid};
 pub use kernel::{Finisher, Isa, Kernel, PACK_SLACK_BYTES, Pass, Tile, max_packed_bytes};
+pub use midsolve::Midsolve;
 pub use node::{Node, Wins};
 pub use search::Search;
 pub use section::{Section, SectionError};

@@ -4,7 +4,7 @@ mod support;
 
 use std::collections::HashMap;
 
-use pentago_game::{Finisher, Kernel, Section, Wins};
+use pentago_game::{Finisher, Kernel, Midsolve, Search, Section, Wins};
 
 /// Indexed by x and y: 0 empty, 1 black, 2 white.
 type Board = [[u8; 6]; 6];
@@ -127,4 +127,42 @@ fn values_give_back_the_offers_and_counts_that_came_with_them() {
         }
         assert_eq!(wins, solved.wins);
     }
+}
+
+/// A board of so many stones that random play has reached, with the game not over.
+fn played(random: &mut fastrand::Rng, stones: usize) -> pentago_game::Board {
+    let start = pentago_game::Board::new(0).unwrap();
+    let mut board = start;
+    while board.stones() < stones || board.is_middle() {
+        let moves = board.moves();
+        let next = moves[random.usize(..moves.len())].1;
+        board = if next.outcome().is_some() { start } else { next };
+    }
+    board
+}
+
+#[test]
+fn a_midsolve_agrees_with_the_forward_search_on_a_board_and_all_its_moves() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut outcomes = [0; 3];
+    for stones in (28..36).cycle().take(40) {
+        let board = played(&mut random, stones);
+        let mut search = Search::default();
+        let solved = Midsolve::new(board, 1 + stones % 2).unwrap();
+        assert_eq!(solved.value(board), Some(search.value(board)), "{board}");
+        for (_, placed) in board.moves() {
+            let from_placed = Midsolve::new(placed, 1).unwrap();
+            for (_, turned) in placed.moves() {
+                let expected = search.value(turned);
+                assert_eq!(
+                    [solved.value(turned), from_placed.value(turned)],
+                    [Some(expected); 2],
+                    "{turned}"
+                );
+                outcomes[(expected + 1) as usize] += 1;
+            }
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 50), "losses, ties and wins: {outcomes:?}");
+    assert!(Midsolve::new(played(&mut random, 17), 1).is_none());
 }

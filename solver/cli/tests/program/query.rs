@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use pentago_files::Lookup;
-use pentago_game::{Board, Search, Section};
+use pentago_game::{Board, Midsolve, Search, Section};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -64,13 +64,54 @@ fn every_board_and_move_has_the_value_that_a_search_finds() {
 
     std::fs::remove_file(run.path("slice-30.pentago.index")).unwrap();
     std::fs::remove_file(run.path("slice-31.pentago")).unwrap();
-    let (answer, note) = query(&run, &whole.to_string());
-    assert_eq!(answer, json!({ "value": search.value(whole), "moves": [] }));
-    has(&note, "lacks slice 31");
-    has(&run.then(2, &format!("query {middle} --dir out")), "lacks slice 31");
+    let searched = |board: Board| search.value(board).into();
+    let answers = [whole, middle].map(|board| query(&run, &board.to_string()).0["value"].clone());
+    assert_eq!(answers, [whole, middle].map::<_, Value>(searched));
     has(&run.then(2, "query 0 --dir out"), "lacks slice 0");
     has(&run.then(2, "query 2 --dir out"), "is no board");
-    let elsewhere =
-        Board::new("44444433".parse::<Section>().unwrap().board([99, 100, 110, 50])).unwrap();
-    has(&run.then(2, &format!("query {elsewhere} --dir out")), "lacks section");
+}
+
+#[test]
+fn a_midsolve_agrees_with_a_solved_slice_of_25_stones() {
+    let run = solve("90090043 --level 1");
+    let mut lookup = Lookup::new(&run.path(""));
+    let section: Section = "90090043".parse().unwrap();
+    let mut seen = [0; 3];
+    for number in 0..40 {
+        let board =
+            Board::new(section.board([0, 0, 0, 7 * number])).unwrap().turned(number * 37 % 256);
+        let solved = Midsolve::new(board, 2).unwrap();
+        assert_eq!(solved.value(board), lookup.value(board).ok(), "{board}");
+        for (_, next) in board.moves() {
+            let value = lookup.move_value(board, next).unwrap();
+            assert_eq!(solved.move_value(board, next), Some(value), "{board} to {next}");
+            seen[(value + 1) as usize] += 1;
+        }
+    }
+    assert!(seen[0] > 0 && seen[2] > 0, "{seen:?}");
+}
+
+#[test]
+fn a_typed_position_needs_no_folder_and_its_best_line_can_be_played_back() {
+    let home = tempfile::tempdir().unwrap();
+    let ask = |arguments: &[&str]| pentago(home.path(), "", &[&["query"], arguments].concat());
+    let (code, answer, errors) =
+        ask(&["XO.XOX", "OXO..O", "OX..XO", "X.XO.O", "X.XOX.", "OO..X.", "--line"]);
+    assert_eq!(code, Some(0), "{errors}");
+    std::fs::write(home.path().join("saved.txt"), answer.replace('\n', "\r\n")).unwrap();
+    assert_eq!(ask(&["saved.txt", "--line"]).1, answer);
+
+    let verdicts: Vec<_> = answer
+        .lines()
+        .filter(|line| line.starts_with(char::is_numeric) && line.contains(':'))
+        .collect();
+    let (start, _) = verdicts[0].split_once(':').unwrap();
+    let (_, line) = answer.split_once("best line:").unwrap();
+    has(verdicts[1], "the game is over");
+    has(&ask(&[start, &line.replace(verdicts[1], "")]).1, verdicts[1]);
+
+    let (code, drawing, errors) = ask(&["place on c3, turn lower left clockwise"]);
+    assert_eq!(code, Some(2));
+    has(&drawing, "1 . . X | . . .");
+    has(&errors, "solve section 10000000, which takes");
 }

@@ -53,7 +53,6 @@ impl Simd for Avx2 {
     /// The bytes that stay in their 128-bit lane, and those that cross to the other.
     type Shuffle = V;
     type Rotation = __m256i;
-    const MASKS_ARE_SLOW: bool = true;
 
     operations! {
         fn join(first: &[u64; 4], second: &[u64; 4]) -> V {
@@ -98,14 +97,9 @@ impl Simd for Avx2 {
             _mm256_loadu_si256(ROTATIONS[2 * words..][..8].as_ptr().cast())
         }
         fn rotate(v: V, by: __m256i) -> V { each!(i in [0, 1] => _mm256_permutevar8x32_epi32(v[i], by)) }
-        fn differing(a: V, b: V) -> u32 {
+        fn equal_units(a: V, b: V) -> u32 {
             let [first, second] = each!(i in [0, 1] => _mm256_cmpeq_epi16(a[i], b[i]));
-            let equal = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi16(first, second));
-            !_mm256_movemask_epi8(equal) as u32
-        }
-        fn count_equal(a: V, b: V) -> u32 {
-            let [first, second] = each!(i in [0, 1] => _mm256_cmpeq_epi16(a[i], b[i]));
-            _mm256_movemask_epi8(_mm256_packs_epi16(first, second)).count_ones()
+            _mm256_movemask_epi8(_mm256_packs_epi16(first, second)) as u32
         }
         // Both turns of a coordinate together exchange its even and odd values, and OR its two halves.
         fn neighbours(v: V) -> V {
@@ -146,6 +140,12 @@ impl Simd for Avx2 {
                 _mm256_shuffle_epi8(_mm256_loadu2_m128i(high, low), sources)
             })
         }
+    }
+
+    /// Packing works within each 128-bit lane, which exchanges the middle bytes.
+    #[inline(always)]
+    fn in_order(mask: u32) -> u32 {
+        mask & 0xff00_00ff | mask >> 8 & 0xff00 | mask << 8 & 0x00ff_0000
     }
 
     #[inline(always)]

@@ -22,9 +22,6 @@ pub const fn max_packed_bytes(nodes: usize) -> usize {
     head_bytes(nodes) + nodes * size_of::<Node>() + PACK_SLACK_BYTES
 }
 
-/// The choice of the node just before.
-const PREVIOUS: usize = 3;
-
 /// How far back the four candidates lie: one step on each axis, and always the node just before. An
 /// axis that has no step of its own takes a second step on the next. None is above [`Cell::LEAD`].
 #[inline(always)]
@@ -45,53 +42,72 @@ impl Work for Pack<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> usize {
         let Self { cell, bytes } = self;
-        let (count, distances) = (cell.len(), distances(cell.lengths()));
+        let count = cell.len().min(CELL_NODES);
         let (head, units) = bytes[..max_packed_bytes(count)].split_at_mut(head_bytes(count));
         let (choices, masks) = head.split_at_mut(count.div_ceil(4));
+        let distances = distances(cell.lengths());
         let candidates = distances.map(|distance| &cell.padded[Cell::LEAD - distance..][..count]);
-        let (mut chosen, mut used) = ([0u8; CELL_NODES], 0);
 
-        // Choosing has a long latency and packing a chain through `used`, so they run apart.
-        // Meanwhile the bytes that a typical cell fills are fetched.
+        // Comparing, choosing and packing are three loops, so that none waits for the latency of another.
+        let mut equal = [[0; CELL_NODES]; 4];
         let [a, b, c, d] = candidates;
-        for (index, (node, chosen, a, b, c, d)) in
-            izip!(&cell[..], &mut chosen, a, b, c, d).enumerate()
-        {
+        for (index, (node, a, b, c, d)) in izip!(&cell[..count], a, b, c, d).enumerate() {
+            // Meanwhile the bytes that a typical cell fills are fetched.
             s.prefetch(masks.as_ptr().wrapping_add(index * 24));
-            let (v, mut best) = (s.load(node), 0);
-            // The first of the best wins.
-            for (rank, base) in [(3, a), (2, b), (1, c), (0, d)] {
-                best = best.max(s.count_equal(v, s.load(base)) << 2 | rank);
+            let v = s.load(node);
+            for (equal, base) in equal.iter_mut().zip([a, b, c, d]) {
+                equal[index] = s.equal_units(v, s.load(base));
             }
-            *chosen = !best as u8 & 3;
         }
+
+        let chosen = choose::<S>(&mut equal, count);
+        let differing = &equal[0][..count];
+        masks.copy_from_slice(bytemuck::cast_slice(differing));
         for (byte, &four) in choices.iter_mut().zip(chosen.as_chunks().0) {
             *byte = (u32::from_le_bytes(four).wrapping_mul(0x0104_1040) >> 24) as u8;
         }
-        let (masks, units) = (masks.as_chunks_mut().0, units.as_mut_ptr());
-        // SAFETY: each candidate has `count` nodes.
-        let base = |index: usize, choice: u8| unsafe {
-            candidates[usize::from(choice & 3)].get_unchecked(index)
-        };
-        if S::MASKS_ARE_SLOW {
-            for (index, (node, &choice, mask)) in izip!(&cell[..], &chosen, &mut *masks).enumerate()
-            {
-                *mask = s.differing(s.load(node), s.load(base(index, choice))).to_le_bytes();
-            }
-        }
-        for (index, (node, &choice, mask)) in izip!(&cell[..], &chosen, masks).enumerate() {
-            let (v, base) = (s.load(node), s.load(base(index, choice)));
-            if !S::MASKS_ARE_SLOW {
-                *mask = s.differing(v, base).to_le_bytes();
-            }
-            // SAFETY: each node before this one has used at most 64 bytes, and `units` has that many
-            // for every node.
-            let (mask, room) = (u32::from_le_bytes(*mask), unsafe { &mut *units.add(used).cast() });
-            s.compress(s.xor(v, base), mask, room);
+
+        let starts = candidates.map(<[Node]>::as_ptr);
+        let units = units.as_mut_ptr();
+        let mut used = 0;
+        for (index, (node, &choice, &mask)) in izip!(&cell[..count], &chosen, differing).enumerate()
+        {
+            // SAFETY: each candidate has `count` nodes. Each node before this one has used at most 64 bytes, and `units`
+            // has that many for every node.
+            let (base, room) = unsafe {
+                (&*starts[usize::from(choice & 3)].add(index), &mut *units.add(used).cast())
+            };
+            s.compress(s.xor(s.load(node), s.load(base)), mask, room);
             used += 2 * mask.count_ones() as usize;
         }
         head_bytes(count) + used
     }
+}
+
+/// For each node, the first candidate with the most equal units. The masks of the units that differ from it replace
+/// `equal[0]`. The compiler turns this loop into vector code.
+#[inline(always)]
+fn choose<S: Simd>(equal: &mut [[u32; CELL_NODES]; 4], count: usize) -> [u8; CELL_NODES] {
+    const AT_ONCE: usize = 16;
+    let mut chosen = [0; CELL_NODES];
+    for first in (0..count.min(CELL_NODES)).step_by(AT_ONCE) {
+        let first = first.min(CELL_NODES - AT_ONCE);
+        for index in first..first + AT_ONCE {
+            let mut choice = 0u32;
+            let mut best = equal[0][index];
+            let mut most = best.count_ones();
+            for candidate in 1..4 {
+                let mask = equal[candidate][index];
+                let is_better = mask.count_ones() > most;
+                choice = if is_better { candidate as u32 } else { choice };
+                best = if is_better { mask } else { best };
+                most = most.max(mask.count_ones());
+            }
+            equal[0][index] = !S::in_order(best);
+            chosen[index] = choice as u8;
+        }
+    }
+    chosen
 }
 
 pub(super) struct Unpack<'a> {
@@ -110,10 +126,9 @@ impl Work for Unpack<'_> {
         let (choices, rest) = bytes.split_at_checked(count.div_ceil(4))?;
         let (masks, units) = rest.split_at_checked(4 * count)?;
         let last_start = units.len().checked_sub(size_of::<Node>())?;
-        // The node just before is taken from a register: reading back what was just stored would put
-        // the store's latency into a chain through the whole cell. Its load is masked out.
-        let mut starts = distances(cell.lengths()).map(|distance| Cell::LEAD - distance);
-        starts[PREVIOUS] = 0;
+        // The node just before is taken from a register: reading back what was just stored would put the store's latency
+        // into a chain through the whole cell. Its load goes to the zeros of the lead instead.
+        let starts = distances(cell.lengths()).map(|distance| Cell::LEAD - distance);
         static KEEP_PREVIOUS: [u64; 4] = [0, 0, 0, u64::MAX];
 
         // A byte a node, with its choice in the low bits.
@@ -123,30 +138,29 @@ impl Work for Unpack<'_> {
             *chosen = (halves | halves << 6).to_le_bytes();
         }
         let upcoming_step = upcoming.len().div_ceil(count);
-        let (mut v, mut used, mut upcoming) = (s.splat(0), 0, upcoming.as_ptr());
+        let mut upcoming = upcoming.as_ptr();
+        let mut v = s.splat(0);
+        let mut used = 0;
         let nodes = cell.padded.as_mut_ptr();
         for (index, (&mask, &choice)) in
             masks.as_chunks().0.iter().zip(chosen.as_flattened()).enumerate()
         {
             s.prefetch(upcoming);
             upcoming = upcoming.wrapping_add(upcoming_step);
-            let (choice, mask) = (usize::from(choice & 3), u32::from_le_bytes(mask));
             if used > last_start {
                 return None;
             }
-            // SAFETY: there are `count` masks, so this is a node of the cell, and a start is below
-            // the lead. 64 bytes of `units` follow `used`.
-            let (far, node, units) = unsafe {
-                let at = nodes.add(index);
-                (
-                    &*at.add(starts[choice]),
-                    &mut *at.add(Cell::LEAD),
-                    &*units.as_ptr().add(used).cast(),
-                )
-            };
-            let keep = s.splat(KEEP_PREVIOUS[choice]);
-            v = s.xor(s.xor(s.expand(mask, units), s.and_not(s.load(far), keep)), s.and(v, keep));
-            s.store(node, v);
+            let choice = usize::from(choice & 3);
+            let mask = u32::from_le_bytes(mask);
+            let keep = KEEP_PREVIOUS[choice];
+            // SAFETY: there are `count` masks, so this is a node of the cell, and a start is below the lead. 64 bytes of
+            // `units` follow `used`.
+            unsafe {
+                let far = s.load(&*nodes.add((index + starts[choice]) & !keep as usize));
+                let changed = s.xor(s.expand(mask, &*units.as_ptr().add(used).cast()), far);
+                v = s.xor_and(changed, v, s.splat(keep));
+                s.store(&mut *nodes.add(index + Cell::LEAD), v);
+            }
             used += 2 * mask.count_ones() as usize;
         }
         Some(())

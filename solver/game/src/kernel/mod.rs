@@ -45,6 +45,8 @@ use simd::Work;
 pub enum Isa {
     /// AVX-512 with VBMI2, VPOPCNTDQ and GFNI: Ice Lake, Zen 4 and later.
     Avx512,
+    /// AVX-512 F, BW and VL alone: Skylake and Cascade Lake.
+    Avx512bw,
     /// AVX2.
     Avx2,
     /// Arm's Advanced SIMD.
@@ -56,7 +58,9 @@ pub enum Isa {
 #[derive(Clone, Copy, Debug)]
 enum Version {
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512bw(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "aarch64")]
@@ -77,6 +81,8 @@ impl Kernel {
         let version = match isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => Version::Avx512(avx512::Avx512::detect()?),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512bw => Version::Avx512bw(avx512::Avx512::detect()?),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => Version::Avx2(avx2::Avx2::detect()?),
             #[cfg(target_arch = "aarch64")]
@@ -106,6 +112,8 @@ impl Kernel {
         match self.version {
             #[cfg(target_arch = "x86_64")]
             Version::Avx512(simd) => simd.run(work),
+            #[cfg(target_arch = "x86_64")]
+            Version::Avx512bw(simd) => simd.run(work),
             #[cfg(target_arch = "x86_64")]
             Version::Avx2(simd) => simd.run(work),
             #[cfg(target_arch = "aarch64")]

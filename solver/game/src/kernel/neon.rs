@@ -77,11 +77,11 @@ impl Simd for Neon {
         fn rotate_by(words: usize) -> Indices {
             each!(i in [0, 1] => vld1q_u8(ROTATIONS[8 * words + 16 * i..][..16].as_ptr()))
         }
-        fn differing(a: V, b: V) -> u32 {
+        fn equal_units(a: V, b: V) -> u32 {
             let bits = vld1q_u16([1, 2, 4, 8, 16, 32, 64, 128].as_ptr());
             u32::from_le_bytes(each!(i in [0, 1, 2, 3] => {
                 let equal = vceqq_u16(vreinterpretq_u16_u64(a[i]), vreinterpretq_u16_u64(b[i]));
-                vaddvq_u16(vbicq_u16(bits, equal)) as u8
+                vaddvq_u16(vandq_u16(bits, equal)) as u8
             }))
         }
         fn compress(v: V, mask: u32, units: &mut [u8; 64]) -> () {

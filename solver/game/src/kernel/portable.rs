@@ -93,9 +93,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn differing(self, a: Words, b: Words) -> u32 {
+    fn equal_units(self, a: Words, b: Words) -> u32 {
         let (a, b): (Units, Units) = (cast(a), cast(b));
-        (0..32).fold(0, |mask, i| mask | u32::from(a[i] != b[i]) << i)
+        (0..32).fold(0, |mask, i| mask | u32::from(a[i] == b[i]) << i)
     }
 
     #[inline(always)]

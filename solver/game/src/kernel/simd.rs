@@ -68,8 +68,6 @@ pub(super) trait Simd: Copy {
     type Shuffle: Copy;
     /// The operand of [`rotate`](Self::rotate).
     type Rotation: Copy;
-    /// Whether [`differing`](Self::differing) has so long a latency that it needs a loop of its own.
-    const MASKS_ARE_SLOW: bool = false;
 
     fn join(self, first: &[u64; 4], second: &[u64; 4]) -> Self::V;
     fn store(self, node: &mut Node, v: Self::V);
@@ -95,8 +93,8 @@ pub(super) trait Simd: Copy {
     /// Word i of each half will come from its word `(i + words) % 4`, for `words` below 4.
     fn rotate_by(self, words: usize) -> Self::Rotation;
     fn rotate(self, v: Self::V, by: Self::Rotation) -> Self::V;
-    /// A bit for each 16-bit unit in which `a` and `b` differ.
-    fn differing(self, a: Self::V, b: Self::V) -> u32;
+    /// A bit for each 16-bit unit in which `a` and `b` agree, in whichever order is quickest.
+    fn equal_units(self, a: Self::V, b: Self::V) -> u32;
     /// Writes the units under `mask` to the start of `units`, and anything to the rest.
     fn compress(self, v: Self::V, mask: u32, units: &mut [u8; 64]);
     /// The units under `mask`, taken in turn from the start of `units`, and zeros elsewhere.
@@ -111,10 +109,16 @@ pub(super) trait Simd: Copy {
         self.join(&node.0[0], &node.0[1])
     }
 
-    /// How many 16-bit units of `a` and `b` are equal.
+    /// `a ^ (b & c)`, with the shortest latency from `b`.
     #[inline(always)]
-    fn count_equal(self, a: Self::V, b: Self::V) -> u32 {
-        self.differing(a, b).count_zeros()
+    fn xor_and(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V {
+        self.xor(a, self.and(b, c))
+    }
+
+    /// A mask of [`equal_units`](Self::equal_units), with the bit of unit i at position i.
+    #[inline(always)]
+    fn in_order(mask: u32) -> u32 {
+        mask
     }
 
     /// The boards that one quarter turn of any quadrant takes into `v`.

@@ -6,10 +6,10 @@ use fabric_transport::Collective;
 use pentago_files::{Entry, FileError, Folder, PartHead, PartReader, PartWriter};
 use pentago_game::Section;
 
-use crate::arena::{Arena, Cursor};
-use crate::block::MAX_BLOCK_BYTES;
-use crate::post::Post;
-use crate::share::{Place, Share};
+use crate::comm::communicator::Communicator;
+use crate::data::arena::{Arena, Cursor};
+use crate::data::block::MAX_BLOCK_BYTES;
+use crate::data::local_slice::{BlockId, LocalSlice};
 use crate::{Error, Settings};
 
 /// What a rank is taken to write in a second, until it has written a checkpoint.
@@ -19,74 +19,72 @@ const CAUTION: f64 = 2.0;
 
 /// Writes this rank's part, and waits until all are on disk. Returns the bytes of their blocks.
 pub(crate) fn write(
-    post: &mut Post<'_>,
+    comm: &mut Communicator<'_>,
     folder: &Folder,
     root: Section,
-    share: &Share,
+    local: &LocalSlice,
 ) -> Result<u64, Error> {
-    let slice = share.slice();
+    let slice = local.slice();
     let head = PartHead {
         root: root.standard().signature(),
-        blocks: share.kept().count() as u64,
+        blocks: local.kept().count() as u64,
         slice: slice as u32,
-        parts: post.ranks,
+        parts: comm.ranks,
     };
     let (mut part, mut bytes) =
-        (PartWriter::create(folder.draft_part(slice, post.rank)?, head)?, 0);
-    for (place, packed) in share.kept() {
-        let (layout, packed) = (
-            share.layout(place),
-            packed.ok_or_else(|| Error::Broken("a block is missing".into()))?,
-        );
-        part.block(layout.section, layout.blocks.index(place.block), &packed)?;
+        (PartWriter::create(folder.draft_part(slice, comm.rank)?, head)?, 0);
+    for (id, packed) in local.kept() {
+        let (layout, packed) =
+            (local.layout(id), packed.ok_or_else(|| Error::Broken("a block is missing".into()))?);
+        part.block(layout.section, layout.blocks.index(id.block), &packed)?;
         bytes += packed.len() as u64;
-        post.tend()?;
+        comm.tend()?;
     }
     part.finish()?;
-    Ok(post.collect(Collective::Sum, &[bytes])?[0])
+    Ok(comm.collect(Collective::Sum, &[bytes])?[0])
 }
 
-/// Fills `share` from its slice's checkpoint. Each part is read by one rank, which delivers its blocks to
+/// Fills `local` from its slice's checkpoint. Each part is read by one rank, which delivers its blocks to
 /// their owners. Damage refuses the solve.
 pub(crate) fn read(
-    post: &mut Post<'_>,
+    comm: &mut Communicator<'_>,
     folder: &Folder,
     arena: &Arena,
-    share: &Share,
+    local: &LocalSlice,
     parts: u32,
 ) -> Result<(), Error> {
-    let (slice, mut cursor, mut packed) = (share.slice(), Cursor::default(), Vec::new());
-    let mut keep = |place, packed: &[u8]| {
-        share.keep(place, cursor.copy(arena, packed)?).ok_or_else(|| Error::stray("a block"))
+    let (slice, mut cursor, mut packed) = (local.slice(), Cursor::default(), Vec::new());
+    let mut keep = |id, packed: &[u8]| {
+        local.keep(id, cursor.copy(arena, packed)?).ok_or_else(|| Error::stray("a block"))
     };
-    post.begin()?;
-    let read = (post.rank..parts).step_by(post.ranks as usize).try_for_each(|part| {
+    comm.begin()?;
+    let read = (comm.rank..parts).step_by(comm.ranks as usize).try_for_each(|part| {
         let mut part = PartReader::open(&folder.part(slice, part))?;
         while let Some((section, block)) = part.next(&mut packed)? {
-            let known = share.partition.find(section).filter(|_| packed.len() <= MAX_BLOCK_BYTES);
+            let known = local.partition.find(section).filter(|_| packed.len() <= MAX_BLOCK_BYTES);
             let section = known
                 .ok_or_else(|| part.error(format!("section {section} is no part of this solve")))?;
-            let layout = &share.partition.layouts[section];
-            let place =
-                Place { section, stage: layout.last_stage(), block: layout.blocks.piece(block) };
-            match share.rank(place) {
-                owner if owner == post.rank => keep(place, &packed)?,
-                owner => post.send(owner, place.tag(), &packed, &mut |tag, packed| {
-                    keep(Place::from_tag(tag), &packed)
+            let layout = &local.partition.layouts[section];
+            let id =
+                BlockId { section, stage: layout.last_stage(), block: layout.blocks.piece(block) };
+            match local.rank(id) {
+                owner if owner == comm.rank => keep(id, &packed)?,
+                owner => comm.send(owner, id.tag(), &packed, &mut |tag, packed| {
+                    keep(BlockId::from_tag(tag), &packed)
                 })?,
             }
-            post.receive(Duration::ZERO, &mut |tag, packed| keep(Place::from_tag(tag), &packed))?;
+            comm.receive(Duration::ZERO, &mut |tag, packed| keep(BlockId::from_tag(tag), &packed))?;
         }
         Ok(())
     });
     let read = Error::file_apart(read)?;
-    post.finish(&mut |tag, packed| keep(Place::from_tag(tag), &packed))?;
+    comm.finish(&mut |tag, packed| keep(BlockId::from_tag(tag), &packed))?;
     let checkpoint = folder.file(Entry::Checkpoint, slice);
     let advice = format!("Remove {} to go on without it", checkpoint.display());
-    post.agree(read.map_err(|damage| damage.with_advice(&advice)))?;
-    let is_whole = share.kept().all(|(_, packed)| packed.is_some());
+    comm.agree(read.map_err(|damage| damage.with_advice(&advice)))?;
+    let is_whole = local.kept().all(|(_, packed)| packed.is_some());
     let gap = FileError::new(&checkpoint, "it lacks blocks");
-    post.agree(if is_whole { Ok(()) } else { Err(gap.with_advice(advice)) })
+    comm.agree(if is_whole { Ok(()) } else { Err(gap.with_advice(advice)) })
 }
 
 /// What to do at the end of a slice.

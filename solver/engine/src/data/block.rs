@@ -14,6 +14,8 @@ use pentago_game::{
 use crate::{Codec, Error};
 
 pub(crate) const BLOCK_NODES: usize = BLOCK_SIDE.pow(4);
+/// The most blocks in a line.
+pub(crate) const LINE_BLOCKS: usize = 420usize.div_ceil(BLOCK_SIDE);
 const FORM_BYTES: usize = 4;
 const BOUNDS_BYTES: usize = 8;
 

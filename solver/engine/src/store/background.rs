@@ -6,14 +6,14 @@ use pentago_files::FileError;
 
 use crate::Error;
 
-pub(crate) struct Scribe {
+pub(crate) struct BackgroundWriter {
     /// Whether jobs are done at once, on the caller's thread.
     inline: bool,
     /// The last job. Each waits for the one before, and passes its failure on.
     last: Option<JoinHandle<Result<(), Error>>>,
 }
 
-impl Scribe {
+impl BackgroundWriter {
     pub(crate) fn new(inline: bool) -> Self {
         Self { inline, last: None }
     }
@@ -45,7 +45,7 @@ impl Scribe {
 }
 
 /// A solve that fails still keeps what it has computed.
-impl Drop for Scribe {
+impl Drop for BackgroundWriter {
     fn drop(&mut self) {
         _ = self.wait();
     }

@@ -6,18 +6,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use fabric_transport::Shared;
 
+use crate::data::partition::{Layout, Partition};
 use crate::lock;
-use crate::partition::{Layout, Partition};
 
 /// A block at one stage of its section. It names the block in a message's tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct BlockId {
     pub(crate) section: usize,
     pub(crate) stage: usize,
     pub(crate) block: [usize; 4],
 }
 
-impl Place {
+impl BlockId {
     /// Bits 56 and up stay zero.
     pub(crate) fn tag(self) -> u64 {
         let block = u32::from_le_bytes(self.block.map(|coordinate| coordinate as u8));
@@ -32,23 +32,23 @@ impl Place {
 
 pub(crate) struct Line {
     /// Its first block.
-    pub(crate) head: Place,
+    pub(crate) head: BlockId,
     first_slot: usize,
-    /// Blocks that the stage before has yet to carry over.
+    /// Blocks that the stage before has yet to hand over.
     missing: AtomicU32,
 }
 
-/// A block's carry until its line starts. After a last stage, its offers until their last reader.
+/// A block's partial result until its line starts. After a last stage, its offers until their last reader.
 #[derive(Default)]
 struct Slot {
     packed: Option<Shared>,
     reads: u32,
 }
 
-/// Consecutive line numbers of a stage, and where they start in [`Share::lines`].
+/// Consecutive line numbers of a stage, and where they start in [`LocalSlice::lines`].
 type Run = (Range<usize>, usize);
 
-pub(crate) struct Share {
+pub(crate) struct LocalSlice {
     pub(crate) partition: Partition,
     /// By section, stage and number.
     pub(crate) lines: Vec<Line>,
@@ -57,7 +57,7 @@ pub(crate) struct Share {
     slots: Vec<Mutex<Slot>>,
 }
 
-impl Share {
+impl LocalSlice {
     pub(crate) fn new(partition: Partition, rank: u32) -> Self {
         let (mut lines, mut slots) = (Vec::new(), 0);
         let mut runs = vec![<[Vec<_>; 4]>::default(); partition.layouts.len()];
@@ -69,7 +69,7 @@ impl Share {
                     for block in run.map(|line| layout.first_block(stage, line)) {
                         let missing = AtomicU32::new(if stage == 0 { 0 } else { blocks as u32 });
                         lines.push(Line {
-                            head: Place { section, stage, block },
+                            head: BlockId { section, stage, block },
                             first_slot: slots,
                             missing,
                         });
@@ -85,73 +85,72 @@ impl Share {
         self.partition.slice().unwrap_or_default()
     }
 
-    pub(crate) fn layout(&self, place: Place) -> &Layout {
-        &self.partition.layouts[place.section]
+    pub(crate) fn layout(&self, id: BlockId) -> &Layout {
+        &self.partition.layouts[id.section]
     }
 
     /// The places of a line's blocks.
-    pub(crate) fn places(&self, line: usize) -> impl Iterator<Item = Place> + use<> {
+    pub(crate) fn ids(&self, line: usize) -> impl Iterator<Item = BlockId> + use<> {
         let head = self.lines[line].head;
         let (axis, blocks) = (
             self.layout(head).stages[head.stage].axis,
             self.layout(head).blocks_a_line(head.stage),
         );
         (0..blocks).map(move |step| {
-            let mut place = head;
-            place.block[axis] = step;
-            place
+            let mut id = head;
+            id.block[axis] = step;
+            id
         })
     }
 
-    pub(crate) fn rank(&self, place: Place) -> u32 {
-        self.partition.rank(place.section, place.stage, place.block)
+    pub(crate) fn rank(&self, id: BlockId) -> u32 {
+        self.partition.rank(id.section, id.stage, id.block)
     }
 
-    /// The line through `place` and the block's slot, if the place exists and is this rank's.
-    fn locate(&self, place: Place) -> Option<(usize, &Mutex<Slot>)> {
-        let layout = self.partition.layouts.get(place.section)?;
-        let axis = layout.stages.get(place.stage)?.axis;
-        if place.block.iter().zip(layout.blocks.shape()).any(|(&at, len)| at >= len) {
+    /// The line through `id` and the block's slot, if the place exists and is this rank's.
+    fn locate(&self, id: BlockId) -> Option<(usize, &Mutex<Slot>)> {
+        let layout = self.partition.layouts.get(id.section)?;
+        let axis = layout.stages.get(id.stage)?.axis;
+        if id.block.iter().zip(layout.blocks.shape()).any(|(&at, len)| at >= len) {
             return None;
         }
-        let (number, runs) =
-            (layout.line_of(place.stage, place.block), &self.runs[place.section][place.stage]);
+        let (number, runs) = (layout.line_of(id.stage, id.block), &self.runs[id.section][id.stage]);
         let (run, first) = runs.get(runs.partition_point(|(run, _)| run.end <= number))?;
         let line = first + number.checked_sub(run.start)?;
-        Some((line, &self.slots[self.lines[line].first_slot + place.block[axis]]))
+        Some((line, &self.slots[self.lines[line].first_slot + id.block[axis]]))
     }
 
-    /// The line through `place`, if that is this rank's.
-    pub(crate) fn line(&self, place: Place) -> Option<usize> {
-        Some(self.locate(place)?.0)
+    /// The line through `id`, if that is this rank's.
+    pub(crate) fn line(&self, id: BlockId) -> Option<usize> {
+        Some(self.locate(id)?.0)
     }
 
     /// Keeps a block's offers, if it is this rank's.
-    pub(crate) fn keep(&self, place: Place, packed: Shared) -> Option<()> {
-        lock(self.locate(place)?.1).packed = Some(packed);
+    pub(crate) fn keep(&self, id: BlockId, packed: Shared) -> Option<()> {
+        lock(self.locate(id)?.1).packed = Some(packed);
         Some(())
     }
 
     /// The blocks that this rank keeps, with their offers if it has them.
-    pub(crate) fn kept(&self) -> impl Iterator<Item = (Place, Option<Shared>)> {
+    pub(crate) fn kept(&self) -> impl Iterator<Item = (BlockId, Option<Shared>)> {
         let is_last =
             |(_, line): &(usize, &Line)| line.head.stage == self.layout(line.head).last_stage();
         self.lines.iter().enumerate().filter(is_last).flat_map(|(number, line)| {
-            self.places(number)
+            self.ids(number)
                 .zip(&self.slots[line.first_slot..])
-                .map(|(place, slot)| (place, lock(slot).packed.clone()))
+                .map(|(id, slot)| (id, lock(slot).packed.clone()))
         })
     }
 
-    /// Keeps a block's carry. Returns its line, and whether that now has all its carries.
-    pub(crate) fn carry(&self, place: Place, packed: Shared) -> Option<(usize, bool)> {
-        let (line, slot) = self.locate(place)?;
+    /// Keeps a block's partial result. Returns its line, and whether that now has all its partial results.
+    pub(crate) fn partial(&self, id: BlockId, packed: Shared) -> Option<(usize, bool)> {
+        let (line, slot) = self.locate(id)?;
         lock(slot).packed = Some(packed);
         Some((line, self.lines[line].missing.fetch_sub(1, Ordering::AcqRel) == 1))
     }
 
-    /// The carry of a line's block.
-    pub(crate) fn take_carry(&self, line: usize, step: usize) -> Option<Shared> {
+    /// The partial result of a line's block.
+    pub(crate) fn take_partial(&self, line: usize, step: usize) -> Option<Shared> {
         lock(&self.slots[self.lines[line].first_slot + step]).packed.take()
     }
 
@@ -161,8 +160,8 @@ impl Share {
     }
 
     /// A block's offers, for one of its `readers`. The last takes them away.
-    pub(crate) fn read(&self, place: Place, readers: u32) -> Option<Shared> {
-        let mut slot = lock(self.locate(place)?.1);
+    pub(crate) fn read(&self, id: BlockId, readers: u32) -> Option<Shared> {
+        let mut slot = lock(self.locate(id)?.1);
         slot.reads += 1;
         if slot.reads == readers { slot.packed.take() } else { slot.packed.clone() }
     }

@@ -1,4 +1,4 @@
-//! The deal of a slice's lines to ranks, as arithmetic that any rank can do with no table of blocks.
+//! The partition of a slice's lines to ranks, as arithmetic that any rank can do with no table of blocks.
 //!
 //! Sections lie end to end on a scale of cost, and each stage's lines are spread evenly over their
 //! section's stretch. The scale is cut into pieces, which go to the ranks in rounds. Long pieces hold
@@ -28,7 +28,7 @@ pub(crate) struct Stage {
     paired: bool,
 }
 
-/// One section's place in the deal.
+/// One section's place in the partition.
 pub(crate) struct Layout {
     pub(crate) section: Section,
     pub(crate) blocks: Grid,
@@ -133,8 +133,8 @@ impl Layout {
         self.span(stage, self.first_block(stage, line), false).0
     }
 
-    /// The nodes whose carries all wait for the last stage at once, on a rank that is alone.
-    pub(crate) fn carried_nodes(&self) -> u64 {
+    /// The nodes whose partial results all wait for the last stage at once, on a rank that is alone.
+    pub(crate) fn waiting_nodes(&self) -> u64 {
         let is_open = |q| self.stages.len() > 1 && self.stages.iter().any(|stage| stage.axis == q);
         (0..4)
             .map(|q| if is_open(q) { self.shape[q] } else { self.shape[q].min(BLOCK_SIDE) } as u64)
@@ -148,7 +148,48 @@ impl Layout {
     }
 }
 
-/// The deal of one slice.
+/// What a rank gets of a slice.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Load {
+    /// Its work, and the nodes that it keeps, against an even share.
+    pub(crate) work: f64,
+    pub(crate) nodes: f64,
+    /// The parts of sections that it keeps, added up.
+    pub(crate) sections: f64,
+}
+
+/// Which rank writes the samples of each section of a slice.
+///
+/// In a small job rank 0 writes all, behind the solve. Otherwise each other rank writes a run of sections.
+pub(crate) struct SampleWriters {
+    sections: usize,
+    /// The ranks after rank 0 that write.
+    others: usize,
+}
+
+impl SampleWriters {
+    const FEW_RANKS: u32 = 8;
+    const FEW_SAMPLES: usize = 1 << 18;
+
+    pub(crate) fn new(sections: usize, samples_each: usize, ranks: u32) -> Self {
+        let is_small = ranks <= Self::FEW_RANKS && sections * samples_each <= Self::FEW_SAMPLES;
+        Self { sections, others: if is_small { 0 } else { ranks as usize - 1 } }
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.others > 0
+    }
+
+    pub(crate) fn rank_of(&self, section: usize) -> u32 {
+        if self.is_shared() { 1 + (section * self.others / self.sections) as u32 } else { 0 }
+    }
+
+    pub(crate) fn most_sections(&self) -> usize {
+        self.sections.div_ceil(self.others.max(1))
+    }
+}
+
+/// The partition of one slice.
 pub(crate) struct Partition {
     pub(crate) layouts: Vec<Layout>,
     ranks: u64,
@@ -249,14 +290,20 @@ impl Partition {
         }
     }
 
-    /// The greatest share of the work that a rank gets, and of the nodes that it keeps, against an even one.
-    pub(crate) fn imbalance(&self) -> [f64; 2] {
+    /// The most that any rank gets.
+    pub(crate) fn load(&self) -> Load {
+        let sections = self.layouts.len() as f64;
         let pieces = self.layouts.last().map_or(1, Layout::end) / self.piece;
-        if pieces > MOST_PIECES_TO_WEIGH {
-            // Each piece is about a line, so a rank's share errs as a sum of so many draws does.
-            return [1.0 + 2.0 / ((pieces / self.ranks).max(1) as f64).sqrt(); 2];
+        if self.ranks == 1 {
+            return Load { work: 1.0, nodes: 1.0, sections };
+        } else if pieces > MOST_PIECES_TO_WEIGH {
+            // Each piece is about a line, so a rank's share errs as a sum of so many draws does. A piece may also hold
+            // a run of tiny sections.
+            let share = 1.0 + 2.0 / ((pieces / self.ranks).max(1) as f64).sqrt();
+            let sections = sections.min(2.0 * sections / self.ranks as f64 + 64.0);
+            return Load { work: share, nodes: share, sections };
         }
-        let mut shares = vec![[0.0; 2]; self.ranks as usize];
+        let mut loads = vec![Load::default(); self.ranks as usize];
         for layout in &self.layouts {
             for stage in 0..layout.stages.len() {
                 let mut before = 0;
@@ -265,17 +312,23 @@ impl Partition {
                         stage,
                         self.lines_before(layout, stage, (piece + 1) * self.piece),
                     );
-                    let (share, nodes) = (
-                        &mut shares[self.owner(piece, stage) as usize],
-                        (end - std::mem::replace(&mut before, end)) as f64,
-                    );
-                    share[0] += nodes * layout.nanoseconds_a_node() / layout.stages.len() as f64;
-                    share[1] += if stage == layout.last_stage() { nodes } else { 0.0 };
+                    let nodes = (end - std::mem::replace(&mut before, end)) as f64;
+                    let load = &mut loads[self.owner(piece, stage) as usize];
+                    load.work += nodes * layout.nanoseconds_a_node() / layout.stages.len() as f64;
+                    if stage == layout.last_stage() {
+                        load.nodes += nodes;
+                        load.sections += nodes / layout.section.nodes() as f64;
+                    }
                 }
             }
         }
-        let of = |i: usize| shares.iter().map(move |share| share[i]);
-        [0, 1].map(|i| of(i).fold(0.0, f64::max) * self.ranks as f64 / of(i).sum::<f64>())
+        let most = |of: fn(&Load) -> f64| loads.iter().map(of).fold(0.0, f64::max);
+        let against_even = |of| most(of) * self.ranks as f64 / loads.iter().map(of).sum::<f64>();
+        Load {
+            work: against_even(|load| load.work),
+            nodes: against_even(|load| load.nodes),
+            sections: most(|load| load.sections),
+        }
     }
 
     /// The lines of a stage that `rank` computes, in rising runs.

@@ -2,25 +2,24 @@
 
 use pentago_game::{Node, Section, Tile};
 
-use crate::arena::SEGMENT_BYTES;
-use crate::block::{BLOCK_NODES, Builder, MAX_BLOCK_BYTES};
-use crate::partition::Partition;
-use crate::worker::LINE_BLOCKS;
-use crate::{Codec, Schedule, Settings};
+use crate::data::arena::SEGMENT_BYTES;
+use crate::data::block::{BLOCK_NODES, Builder, LINE_BLOCKS, MAX_BLOCK_BYTES};
+use crate::data::partition::{Partition, SampleWriters};
+use crate::{Codec, Input, Schedule, Settings};
 
 /// The program, its tables, the transport's pools and a fabric library: as a rule, and at most.
 const PROGRAM_BYTES: [u64; 2] = [18 << 20, 48 << 20];
 /// The bookkeeping for each block at each stage, and the block's own header and padding.
 const BLOCK_BYTES: u64 = 256;
-/// A sample, as it is drawn, gathered and written.
-const SAMPLE_BYTES: u64 = 400;
+/// A sample at the rank that takes it, and again at the rank that writes it.
+const SAMPLE_BYTES: u64 = 200;
 /// The moments of a slice at which its memory is added up.
 const MOMENTS: usize = 96;
 
 /// What a node may take beyond [`node_bytes`], over a whole slice.
 const MARGIN_BYTES: f64 = 3.0;
 
-/// The bytes that a node of offers, and one of carries, packs to as a rule. These are straight lines through
+/// The bytes that a node of offers, and one of partial results, packs to as a rule. These are straight lines through
 /// the sections of twelve solves: lopsided quadrants settle a game early, and settled nodes pack well.
 pub(crate) fn node_bytes(codec: Codec, section: Section) -> [f64; 2] {
     let scale = match codec {
@@ -28,7 +27,7 @@ pub(crate) fn node_bytes(codec: Codec, section: Section) -> [f64; 2] {
         Codec::Snap => 0.85,
     };
     let open = (0..4).filter(|&q| section.empty_cells(q) > 0).count();
-    // A carry packs better with each stage, and the last one counts.
+    // A partial result packs better with each stage, and the last one counts.
     [0.45, 0.48 - 0.033 * open as f64].map(|even| {
         (even - 0.011 * section.lopsidedness() as f64).max(0.22) * scale * size_of::<Node>() as f64
     })
@@ -41,7 +40,7 @@ pub(crate) fn offer_bytes(codec: Codec, sections: impl Iterator<Item = Section>)
 
 /// The bytes of blocks that all ranks hold at each moment of a slice: as a rule, and at most.
 ///
-/// A section's carries pile up until its last stage, which turns them into offers. A section of the slice
+/// A section's partial results pile up until its last stage, which turns them into offers. A section of the slice
 /// above goes while its last reader reads it.
 fn held_bytes(
     codec: Codec,
@@ -62,17 +61,17 @@ fn held_bytes(
     };
     let mut last_reading = vec![[0.0; 2]; above.map_or(0, |above| above.layouts.len())];
     for layout in &slice.layouts {
-        let ([start, end], nodes, carried) =
-            (slice.window(layout), layout.section.nodes() as f64, layout.carried_nodes() as f64);
-        // The last stage starts when its first lines have their carries.
+        let ([start, end], nodes, waiting) =
+            (slice.window(layout), layout.section.nodes() as f64, layout.waiting_nodes() as f64);
+        // The last stage starts when its first lines have their partial results.
         let turn = start
-            + (end - start) * carried / nodes * layout.last_stage() as f64
+            + (end - start) * waiting / nodes * layout.last_stage() as f64
                 / layout.stages.len() as f64;
-        let drain = end - (end - start) * carried / nodes / layout.stages.len() as f64;
-        let [offer, carry] = node_bytes(codec, layout.section);
+        let drain = end - (end - start) * waiting / nodes / layout.stages.len() as f64;
+        let [offer, partial] = node_bytes(codec, layout.section);
         if layout.stages.len() > 1 {
-            ramp([start, turn], carry, carried);
-            ramp([drain, end], carry, -carried);
+            ramp([start, turn], partial, waiting);
+            ramp([drain, end], partial, -waiting);
         }
         ramp([turn, end], offer, if keeps { nodes } else { 0.0 });
         for (number, stage) in layout.stages.iter().enumerate() {
@@ -104,7 +103,7 @@ pub(crate) struct Budget {
     pub(crate) fixed_bytes: u64,
     /// The most that the arena is reckoned to need.
     arena_bytes: u64,
-    /// The part of that for fetched input and departing carries.
+    /// The part of that for fetched input and departing partial results.
     pub(crate) staging_bytes: usize,
     /// What the rank is expected to hold at the peak of each slice.
     pub(crate) expected_bytes: Vec<u64>,
@@ -124,11 +123,13 @@ impl Budget {
             let layouts = || slice.layouts.iter();
             let keeps = slice.slice().is_none_or(|slice| settings.keeps(slice));
             let held = held_bytes(settings.codec, above.as_ref(), &slice, keeps);
-            // Among several ranks the deal is not quite even, some blocks pack worse, and some ranks run ahead.
-            let (share, luck) = match (ranks, settings.schedule) {
-                (1, _) => (1.0, [1.0; 2]),
-                (_, Schedule::Planes) => (slice.imbalance()[1], [1.1, 1.4]),
-                (_, Schedule::Lines) => (slice.imbalance()[1], [1.3, 1.7]),
+            // Among several ranks the partition is not quite even, some blocks pack worse, and some ranks run ahead.
+            let load = slice.load();
+            let share = load.nodes;
+            let luck = match (ranks, settings.schedule) {
+                (1, _) => [1.0; 2],
+                (_, Schedule::Planes) => [1.1, 1.4],
+                (_, Schedule::Lines) => [1.3, 1.7],
             };
             let [usual, most] = [0, 1].map(|case| {
                 let peak = held.iter().map(|held| held[case]).fold(0.0, f64::max);
@@ -141,15 +142,18 @@ impl Budget {
                 .map(|layout| (layout.blocks.count() * layout.stages.len()) as u64)
                 .sum::<u64>()
                 .div_ceil(ranks.into());
-            let books = (blocks + above_blocks) * BLOCK_BYTES
-                + (slice.layouts.len() * settings.samples) as u64 * SAMPLE_BYTES;
+            let leases = if ranks > 1 && settings.input == Input::Get { blocks } else { 0 };
+            let written =
+                SampleWriters::new(slice.layouts.len(), settings.samples, ranks).most_sections();
+            let samples = ((load.sections + written as f64) * settings.samples as f64) as u64;
+            let books = (blocks + above_blocks + leases) * BLOCK_BYTES + samples * SAMPLE_BYTES;
             let staging = if ranks > 1 { (threads + 2) * line_bytes.max(4 << 20) } else { 0 };
             let thread = (2 * line_bytes).min((2 * LINE_BLOCKS * Builder::BYTES) as u64) // a line's output, and its values
                 + Tile::MAX_BYTES as u64 // its input
                 + 16 * (BLOCK_NODES * size_of::<Node>()) as u64; // a block to save, and its compressor
             // Each cursor holds a segment, and pins another that it has left.
             let cursors = (3 * threads + 2) * SEGMENT_BYTES as u64;
-            // The last line may overshoot the budget, its carries follow, and segments end in a gap.
+            // The last line may overshoot the budget, its partial results follow, and segments end in a gap.
             let moving = (2 * staging + (threads + 2) * line_bytes)
                 * (SEGMENT_BYTES + MAX_BLOCK_BYTES) as u64
                 / SEGMENT_BYTES as u64;

@@ -6,7 +6,7 @@ use fabric_transport::{Event, Payload, Request};
 use pentago_files::{Activity, Span};
 
 use crate::Error;
-use crate::post::Post;
+use crate::comm::communicator::Communicator;
 
 /// The round trips of one reading of rank 0's clock. The shortest counts.
 const ROUND_TRIPS: usize = 6;
@@ -47,29 +47,29 @@ impl Recorder {
     }
 
     /// Reads rank 0's clock, in a phase of its own.
-    pub(crate) fn align(&mut self, post: &mut Post<'_>) -> Result<(), Error> {
+    pub(crate) fn align(&mut self, comm: &mut Communicator<'_>) -> Result<(), Error> {
         if self.epoch.is_none() {
             return Ok(());
         }
         let (mut left, mut asked_ns, mut best) =
-            (if post.rank > 0 { ROUND_TRIPS } else { 0 }, 0, None::<Span>);
+            (if comm.rank > 0 { ROUND_TRIPS } else { 0 }, 0, None::<Span>);
         let mut is_due = true;
-        post.begin()?;
+        comm.begin()?;
         loop {
             if std::mem::take(&mut is_due) {
                 asked_ns = self.now();
                 match left {
-                    0 => post.port.finish()?,
+                    0 => comm.port.finish()?,
                     _ => drop(
-                        post.port
+                        comm.port
                             .request(0.into(), Request::new(()))
                             .map_err(fabric_transport::Error::from)?,
                     ),
                 }
             }
-            match post.poll(Duration::MAX)? {
+            match comm.poll(Duration::MAX)? {
                 Some(Event::Request { responder, .. }) => {
-                    post.port.respond(responder, Payload::of(&self.now()))?
+                    comm.port.respond(responder, Payload::of(&self.now()))?
                 }
                 Some(Event::Response { result, .. }) => {
                     let (length_ns, block) = (

@@ -8,7 +8,7 @@
 //!    their indexes and their entries of the index file are one write each.
 //! 3. Every rank reads back what it has written, and only then does rank 0 give the files their names.
 //!
-//! [`SharedDraft`] explains why this is safe on NFS.
+//! [`LocalSlicedDraft`] explains why this is safe on NFS.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -23,7 +23,7 @@ use pentago_files::{
 use pentago_game::Section;
 
 use crate::Error;
-use crate::post::Post;
+use crate::comm::communicator::Communicator;
 
 /// A slice file and its index file, on rank 0.
 struct Drafts {
@@ -175,7 +175,7 @@ impl Spool {
     /// Completes the files. Returns the slice file's size and, on rank 0, the files to publish.
     pub(crate) fn complete(
         self,
-        post: &mut Post<'_>,
+        comm: &mut Communicator<'_>,
         folder: &Folder,
         sections: &[Section],
         level: Level,
@@ -184,14 +184,14 @@ impl Spool {
         let slice = sections[0].stones();
         let spool_bytes = self.bytes.into_inner();
         if let Target::Drafts(drafts) = &self.target
-            && post.ranks > 1
+            && comm.ranks > 1
         {
             drafts.slice.sync()?;
         }
         // No rank learns where to write before rank 0 has synced.
-        let (spool_start, blocks_end) = post.offsets(spool_bytes)?;
-        let mut slice_file = SharedDraft::open(folder.file(Entry::Slice, slice), post.ranks)?;
-        let mut index_file = SharedDraft::open(folder.file(Entry::Index, slice), post.ranks)?;
+        let (spool_start, blocks_end) = comm.offsets(spool_bytes)?;
+        let mut slice_file = SharedDraft::open(folder.file(Entry::Slice, slice), comm.ranks)?;
+        let mut index_file = SharedDraft::open(folder.file(Entry::Index, slice), comm.ranks)?;
         match &self.target {
             Target::Scratch(spool, _) => slice_file.copy(spool_start, spool, spool_bytes)?,
             Target::Drafts(drafts) => {
@@ -202,18 +202,18 @@ impl Spool {
             }
         }
 
-        let indexers = Indexers::new(sections, post.ranks);
+        let indexers = Indexers::new(sections, comm.ranks);
         let placements = blobs.iter().map(|&(section, block, blob)| {
             let blob = Blob { offset: spool_start + blob.offset, ..blob };
             let placement = Placement { section: section as u64, block: block as u64, blob };
             (indexers.rank_of(section), placement)
         });
-        let placements = post.exchange(placements)?;
-        let rank = post.rank;
+        let placements = comm.exchange(placements)?;
+        let rank = comm.rank;
         let all = sections.iter().copied().enumerate();
         let mut own = all.filter(|&(position, _)| indexers.rank_of(position) == rank);
         let indexes = Indexes::new(own.clone(), placements, level)?;
-        let (index_start, index_bytes) = post.offsets(indexes.streams.len() as u64)?;
+        let (index_start, index_bytes) = comm.offsets(indexes.streams.len() as u64)?;
         if let Some((first, _)) = own.next() {
             let start = blocks_end + index_start;
             slice_file.write(files::section_header_offset(first), indexes.headers(start))?;
@@ -221,7 +221,7 @@ impl Spool {
             index_file
                 .write(files::index_entry_offset(indexers.blocks_before[first]), indexes.entries)?;
         }
-        post.collect(Collective::Barrier, &[])?;
+        comm.collect(Collective::Barrier, &[])?;
 
         let own_writes = [slice_file, index_file];
         let written = match self.target {
@@ -231,7 +231,7 @@ impl Spool {
                 None
             }
         };
-        post.collect(Collective::Barrier, &[])?;
+        comm.collect(Collective::Barrier, &[])?;
         Ok((blocks_end + index_bytes, written))
     }
 }

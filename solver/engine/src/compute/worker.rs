@@ -4,25 +4,22 @@ use std::time::Instant;
 
 use fabric_transport::Shared;
 use pentago_files::{Activity, Compressor, Span};
-use pentago_game::{BLOCK_SIDE, CELL_SIDE, Cell, Extent, Finisher, Grid, Kernel, Node, Pass, Tile};
+use pentago_game::{CELL_SIDE, Cell, Extent, Finisher, Grid, Kernel, Node, Pass, Tile};
 
-use crate::arena::Cursor;
-use crate::block::{BLOCK_NODES, Builder, Packer, Row, packed_cell};
-use crate::flow::{Flow, Source, Task};
-use crate::preflight::Restart;
-use crate::results::Findings;
-use crate::share::Place;
-use crate::trace::Recorder;
+use crate::comm::trace::Recorder;
+use crate::compute::scheduler::{Departure, Scheduler, Source, Task};
+use crate::data::arena::Cursor;
+use crate::data::block::{BLOCK_NODES, Builder, Packer, Row, packed_cell};
+use crate::data::local_slice::BlockId;
+use crate::store::restart::Restart;
+use crate::store::results::Findings;
 use crate::{Deliveries, Effort, Error, Settings};
-
-/// The most blocks in a line.
-pub(crate) const LINE_BLOCKS: usize = 420usize.div_ceil(BLOCK_SIDE);
 
 /// One block of the line in hand.
 struct Output {
-    place: Place,
+    id: BlockId,
     cells: Grid,
-    carry: Option<Shared>,
+    partial: Option<Shared>,
 }
 
 /// The line in hand.
@@ -52,10 +49,12 @@ pub(crate) struct Worker {
     cell: Cell,
     values: Cell,
     block: Vec<Node>,
-    /// For each output: its offers or carry, and its values if they are to be saved.
+    /// For each output: its offers or partial result, and its values if they are to be saved.
     builders: Vec<[Builder; 2]>,
-    /// For carries, for offers, and for carries that leave, whose segments are soon free and still warm.
-    cursors: [Cursor; 3],
+    partial_cursor: Cursor,
+    finished_cursor: Cursor,
+    /// For partial results that leave, whose segments are soon free and still warm.
+    departing_cursor: Cursor,
     compressor: Compressor,
     pub(crate) findings: Findings,
     pub(crate) times: Effort,
@@ -78,7 +77,9 @@ impl Worker {
             values: Cell::default(),
             block: Vec::new(),
             builders: Vec::new(),
-            cursors: Default::default(),
+            partial_cursor: Cursor::default(),
+            finished_cursor: Cursor::default(),
+            departing_cursor: Cursor::default(),
             compressor: Compressor::new(settings.level),
             findings: Findings::default(),
             times: Effort { threads: 1, ..Effort::default() },
@@ -88,8 +89,10 @@ impl Worker {
     }
 
     /// Works until the slice is over.
-    pub(crate) fn run(&mut self, flow: &Flow<'_>) -> Result<(), Error> {
-        while self.step(flow, false)? || !flow.is_stopped() && self.step(flow, true)? {}
+    pub(crate) fn run(&mut self, scheduler: &Scheduler<'_>) -> Result<(), Error> {
+        while self.step(scheduler, false)?
+            || !scheduler.is_stopped() && self.step(scheduler, true)?
+        {}
         self.end_idleness();
         Ok(())
     }
@@ -101,12 +104,14 @@ impl Worker {
     }
 
     /// Does one step of the line in hand, or of the next. Returns whether there was one.
-    pub(crate) fn step(&mut self, flow: &Flow<'_>, wait: bool) -> Result<bool, Error> {
-        let job =
-            self.job.take().or_else(|| flow.next_task(wait).map(|task| self.begin(flow, task)));
+    pub(crate) fn step(&mut self, scheduler: &Scheduler<'_>, wait: bool) -> Result<bool, Error> {
+        let job = self
+            .job
+            .take()
+            .or_else(|| scheduler.next_task(wait).map(|task| self.begin(scheduler, task)));
         let Some(mut job) = job else {
             // A wait that has come to have another cause is a new one.
-            let cause = flow.idleness();
+            let cause = scheduler.idleness();
             if self.idle.is_none_or(|(_, before)| before != cause) {
                 self.end_idleness();
                 self.idle = Some((self.recorder.now(), cause));
@@ -114,79 +119,80 @@ impl Worker {
             return Ok(false);
         };
         let (start, [computing, saving]) = (Instant::now(), job.steps);
-        match (job.step.checked_sub(computing), flow.source) {
+        match (job.step.checked_sub(computing), scheduler.source) {
             (None, Source::File(restart)) => {
-                self.load(flow, restart, job.step)?;
+                self.load(scheduler, restart, job.step)?;
                 self.times.files += start.elapsed();
             }
             (None, _) => {
                 let tile = job.tiles.piece(job.step);
                 self.fill_tile(&job, tile)?;
                 let filled = Instant::now();
-                self.compute_tile(flow, &job, tile)?;
+                self.compute_tile(scheduler, &job, tile)?;
                 self.times.input += filled - start;
                 self.times.compute += filled.elapsed();
             }
             (Some(output), _) => {
-                self.save(flow, output)?;
+                self.save(scheduler, output)?;
                 self.times.files += start.elapsed();
             }
         }
         job.step += 1;
         if job.step == computing {
             let start = Instant::now();
-            self.hand_over(flow, &job)?;
+            self.hand_over(scheduler, &job)?;
             self.times.compute += start.elapsed();
         }
         if job.step == computing + saving {
             self.recorder.record(
                 Activity::Line,
                 job.start_ns,
-                Span {
-                    line: job.line as u32,
-                    block: self.outputs[0].place.tag(),
-                    ..Span::default()
-                },
+                Span { line: job.line as u32, block: self.outputs[0].id.tag(), ..Span::default() },
             );
-            flow.line_done(job.staged_bytes);
+            scheduler.line_done(job.staged_bytes);
         } else {
             self.job = Some(job);
         }
         Ok(true)
     }
 
-    fn begin(&mut self, flow: &Flow<'_>, Task { line, inputs, staged_bytes }: Task) -> Job {
+    fn begin(
+        &mut self,
+        scheduler: &Scheduler<'_>,
+        Task { line, inputs, staged_bytes }: Task,
+    ) -> Job {
         self.end_idleness();
-        let (share, head) = (flow.share, flow.share.lines[line].head);
-        let layout = share.layout(head);
+        let (local, head) = (scheduler.local, scheduler.local.lines[line].head);
+        let layout = local.layout(head);
         let (axis, is_last_stage) =
             (layout.stages[head.stage].axis, head.stage == layout.last_stage());
         match inputs {
             Some(inputs) => self.inputs = inputs,
             None => self.inputs.extend(
-                flow.inputs(line).into_iter().flat_map(|i| i.1).map(|place| flow.read(place)),
+                scheduler.inputs(line).into_iter().flat_map(|i| i.1).map(|id| scheduler.read(id)),
             ),
         }
 
         self.outputs.clear();
-        for (step, place) in share.places(line).enumerate() {
+        for (step, id) in local.ids(line).enumerate() {
             if self.builders.len() == step {
                 self.builders.push([Builder::new(), Builder::new()]);
             }
-            let (block, [offers, values]) =
-                (layout.blocks.extent(place.block), &mut self.builders[step]);
+            let (block, [finished, values]) =
+                (layout.blocks.extent(id.block), &mut self.builders[step]);
             let is_sent = || {
-                !is_last_stage && share.rank(Place { stage: place.stage + 1, ..place }) != flow.rank
+                !is_last_stage
+                    && local.rank(BlockId { stage: id.stage + 1, ..id }) != scheduler.rank
             };
-            let is_plain = flow.settings.deliveries == Deliveries::Plain && is_sent();
-            offers.start(block, (!is_plain).then_some(flow.settings.codec));
-            if flow.spool.is_some() {
+            let is_plain = scheduler.settings.deliveries == Deliveries::Plain && is_sent();
+            finished.start(block, (!is_plain).then_some(scheduler.settings.codec));
+            if scheduler.spool.is_some() {
                 values.start(block, Some(crate::Codec::Vector));
             }
             self.outputs.push(Output {
-                place,
+                id,
                 cells: block.grid(CELL_SIDE),
-                carry: share.take_carry(line, step),
+                partial: scheduler.take_partial(line, step),
             });
         }
         if is_last_stage {
@@ -196,14 +202,15 @@ impl Worker {
         let (mut face, blocks) = (layout.blocks.extent(head.block), self.outputs.len());
         face.len[axis] = 1;
         let tiles = face.grid(CELL_SIDE);
-        let computing = if matches!(flow.source, Source::File(_)) { blocks } else { tiles.count() };
-        let saving = if is_last_stage && flow.spool.is_some() { blocks } else { 0 };
+        let computing =
+            if matches!(scheduler.source, Source::File(_)) { blocks } else { tiles.count() };
+        let saving = if is_last_stage && scheduler.spool.is_some() { blocks } else { 0 };
         Job {
             line,
             start_ns: self.recorder.now(),
             staged_bytes,
             axis,
-            pass: flow.pass(line),
+            pass: scheduler.pass(line),
             is_last_stage,
             tiles,
             steps: [computing, saving],
@@ -234,17 +241,22 @@ impl Worker {
         Ok(())
     }
 
-    fn compute_tile(&mut self, flow: &Flow<'_>, job: &Job, tile: [usize; 4]) -> Result<(), Error> {
-        let shape = flow.share.layout(self.outputs[0].place).shape;
+    fn compute_tile(
+        &mut self,
+        scheduler: &Scheduler<'_>,
+        job: &Job,
+        tile: [usize; 4],
+    ) -> Result<(), Error> {
+        let shape = scheduler.local.layout(self.outputs[0].id).shape;
         let mut cells =
             Row::new(shape, job.axis, self.outputs[0].cells.extent(tile)).cells().peekable();
         while let Some((output, index, extent)) = cells.next() {
-            let carry = |output: usize| self.outputs[output].carry.as_deref();
+            let partial = |output: usize| self.outputs[output].partial.as_deref();
             let cell = self.cell.shape(extent.len);
-            if let Some(packed) = carry(output) {
+            if let Some(packed) = partial(output) {
                 let upcoming = cells
                     .peek()
-                    .and_then(|&(output, index, _)| Some(packed_cell(carry(output)?, index)));
+                    .and_then(|&(output, index, _)| Some(packed_cell(partial(output)?, index)));
                 self.packer.unpack(packed, index, upcoming.unwrap_or_default(), cell)?;
             }
             match job.pass {
@@ -252,12 +264,12 @@ impl Worker {
                     &self.tile,
                     extent.start[job.axis],
                     cell,
-                    carry(output).is_some(),
+                    partial(output).is_some(),
                 ),
                 None => cell.fill(Finisher::NO_MOVES),
             }
             if job.is_last_stage {
-                self.finish_cell(flow, output, index, extent);
+                self.finish_cell(scheduler, output, index, extent);
             } else {
                 self.packer.pack(&mut self.builders[output][0], index, cell);
             }
@@ -266,57 +278,69 @@ impl Worker {
     }
 
     /// Takes the cell in hand from the OR of its moves to its offers, counts, samples and values.
-    fn finish_cell(&mut self, flow: &Flow<'_>, output: usize, index: usize, extent: Extent) {
-        let (section, [offers, saved]) =
-            (self.outputs[output].place.section, &mut self.builders[output]);
+    fn finish_cell(
+        &mut self,
+        scheduler: &Scheduler<'_>,
+        output: usize,
+        index: usize,
+        extent: Extent,
+    ) {
+        let (section, [finished, saved]) =
+            (self.outputs[output].id.section, &mut self.builders[output]);
         let (cell, values) = (self.cell.shape(extent.len), self.values.shape(extent.len));
-        let samples = flow.sampler.within(section, extent);
-        let wanted = flow.spool.is_some() || !samples.is_empty();
+        let samples = scheduler.sampler.within(scheduler.local, section, extent);
+        let wanted = scheduler.spool.is_some() || !samples.is_empty();
         let wins =
             self.kernel.finish(&mut self.finisher, extent, cell, wanted.then_some(&mut values[..]));
         self.findings.count(section, wins);
         samples.iter().for_each(|sample| self.findings.sample(section, sample, extent, values));
-        if flow.keeps {
-            self.packer.pack(offers, index, cell);
+        if scheduler.keeps {
+            self.packer.pack(finished, index, cell);
         }
-        if flow.spool.is_some() {
+        if scheduler.spool.is_some() {
             self.packer.pack(saved, index, values);
         }
     }
 
-    /// Moves the line's blocks into the arena: to stay, or to be carried to their next stage.
-    fn hand_over(&mut self, flow: &Flow<'_>, job: &Job) -> Result<(), Error> {
+    /// Moves the line's blocks into the arena: to stay, or to go on to their next stage.
+    fn hand_over(&mut self, scheduler: &Scheduler<'_>, job: &Job) -> Result<(), Error> {
         self.inputs.clear();
         for (step, (output, [built, _])) in self.outputs.iter_mut().zip(&self.builders).enumerate()
         {
-            output.carry = None;
-            if job.is_last_stage && !flow.keeps {
+            output.partial = None;
+            if job.is_last_stage && !scheduler.keeps {
                 continue;
             }
-            let next = Place { stage: output.place.stage + 1, ..output.place };
-            let mut copy = |cursor: usize| self.cursors[cursor].copy(flow.arena, built.finish());
+            let next = BlockId { stage: output.id.stage + 1, ..output.id };
+            let copy = |cursor: &mut Cursor| cursor.copy(scheduler.arena, built.finish());
             if job.is_last_stage {
-                flow.share.store(job.line, step, copy(1)?);
-            } else if flow.share.rank(next) == flow.rank {
-                flow.carry(next, copy(0)?)?;
+                scheduler.local.store(job.line, step, copy(&mut self.finished_cursor)?);
+            } else if scheduler.local.rank(next) == scheduler.rank {
+                scheduler.partial(next, copy(&mut self.partial_cursor)?)?;
             } else {
-                flow.outgoing.push((job.line, next, copy(2)?));
+                let packed = copy(&mut self.departing_cursor)?;
+                scheduler.outgoing.push(Departure { line: job.line, id: next, packed });
             }
         }
         Ok(())
     }
 
     /// The extent of an output, with `block` sized to hold it in row-major order.
-    fn whole_block(&mut self, flow: &Flow<'_>, output: usize) -> Extent {
-        let place = self.outputs[output].place;
-        let block = flow.share.layout(place).blocks.extent(place.block);
+    fn whole_block(&mut self, scheduler: &Scheduler<'_>, output: usize) -> Extent {
+        let id = self.outputs[output].id;
+        let block = scheduler.local.layout(id).blocks.extent(id.block);
         self.block.resize(BLOCK_NODES, Node::default());
         block
     }
 
-    fn load(&mut self, flow: &Flow<'_>, restart: &Restart, output: usize) -> Result<(), Error> {
-        let block = self.whole_block(flow, output);
-        restart.read(flow.share, self.outputs[output].place, &mut self.block[..block.nodes()])?;
+    fn load(
+        &mut self,
+        scheduler: &Scheduler<'_>,
+        restart: &Restart,
+        output: usize,
+    ) -> Result<(), Error> {
+        let block = self.whole_block(scheduler, output);
+        restart.read(scheduler.local, self.outputs[output].id, &mut self.block[..block.nodes()])?;
         for (index, extent) in self.outputs[output].cells.extents().enumerate() {
             for (row, at) in
                 self.cell.shape(extent.len).chunks_mut(extent.len[3]).zip(extent.rows())
@@ -325,14 +349,14 @@ impl Worker {
                     *node = self.finisher.moves_for(values);
                 }
             }
-            self.finish_cell(flow, output, index, extent);
+            self.finish_cell(scheduler, output, index, extent);
         }
         Ok(())
     }
 
-    fn save(&mut self, flow: &Flow<'_>, output: usize) -> Result<(), Error> {
-        let (block, Output { place, cells, .. }) =
-            (self.whole_block(flow, output), &self.outputs[output]);
+    fn save(&mut self, scheduler: &Scheduler<'_>, output: usize) -> Result<(), Error> {
+        let (block, Output { id, cells, .. }) =
+            (self.whole_block(scheduler, output), &self.outputs[output]);
         for (index, extent) in cells.extents().enumerate() {
             let cell = self.cell.shape(extent.len);
             self.packer.unpack(self.builders[output][1].finish(), index, &[], cell)?;
@@ -341,11 +365,11 @@ impl Worker {
             }
         }
         let values = &self.block[..block.nodes()];
-        if let Some(spool) = flow.spool {
+        if let Some(spool) = scheduler.spool {
             let blob = spool.append(size_of_val(values), self.compressor.block(values))?;
             self.findings.saved(
-                place.section,
-                flow.share.layout(*place).blocks.index(place.block),
+                id.section,
+                scheduler.local.layout(*id).blocks.index(id.block),
                 blob,
             );
         }

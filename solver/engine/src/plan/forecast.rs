@@ -1,15 +1,15 @@
-//! What a solve would take, worked out from the deal alone.
+//! What a solve would take, worked out from the partition alone.
 
 use pentago_game::{Node, Pass, Section};
 
-use crate::block::BLOCK_NODES;
-use crate::memory::{self, Budget};
-use crate::partition::Partition;
-use crate::{Deliveries, Error, Settings, mix, preflight};
+use crate::data::block::BLOCK_NODES;
+use crate::data::partition::Partition;
+use crate::plan::memory::{self, Budget};
+use crate::{Deliveries, Error, Settings, mix};
 
 /// The most ranks that are planned for.
 const MOST_RANKS: u32 = 1 << 20;
-/// The blocks of a slice that are followed through the deal, to see how many change ranks.
+/// The blocks of a slice that are followed through the partition, to see how many change ranks.
 const DRAWS: u64 = 4096;
 /// The least and the most of their size that slices have been seen to keep when saved.
 const SAVED_SHARES: [f64; 2] = [0.03, 0.20];
@@ -61,11 +61,8 @@ impl Forecast {
         );
         let (mut above, mut slices) = (partitions.next(), Vec::new());
         for (partition, &memory_bytes) in partitions.zip(&budget.expected_bytes[1..]) {
-            let (slice, nodes, balance) = (
-                partition.slice().unwrap_or_default(),
-                partition.nodes(),
-                partition.imbalance()[0],
-            );
+            let (slice, nodes, balance) =
+                (partition.slice().unwrap_or_default(), partition.nodes(), partition.load().work);
             let sent_bytes =
                 above.as_ref().map_or(0, |above| sent_bytes(settings, above, &partition));
             let a_rank = core_seconds(settings, &partition) / settings.threads as f64
@@ -159,13 +156,13 @@ impl Trial {
 fn checked_sections(settings: &Settings, ranks: u32) -> Result<Vec<Vec<Section>>, Error> {
     let wrong = (!(1..=MOST_RANKS).contains(&ranks))
         .then(|| format!("a plan is for 1 to {MOST_RANKS} ranks, not {ranks}"));
-    match wrong.or(preflight::check_settings(settings).err()) {
+    match wrong.or(settings.check().err()) {
         None => Ok(settings.root.descendants()),
         cause => Err(Error::Refused(cause)),
     }
 }
 
-/// Each slice's deal, from the full boards down.
+/// Each slice's partition, from the full boards down.
 fn deal(
     settings: &Settings,
     sections: &[Vec<Section>],
@@ -197,11 +194,11 @@ fn file_bytes(settings: &Settings, partition: &Partition) -> [u64; 2] {
         .map(|values| arrays + if saves { values + index } else { 0 })
 }
 
-/// Follows nodes that are spread evenly over the slice, and adds up their inputs and carries that travel.
+/// Follows nodes that are spread evenly over the slice, and adds up their inputs and partial results that travel.
 fn sent_bytes(settings: &Settings, above: &Partition, slice: &Partition) -> u64 {
     let (stride, mut before, mut bytes) = (slice.nodes().div_ceil(DRAWS), 0u64, 0.0);
     for (section, layout) in slice.layouts.iter().enumerate() {
-        let carry = match settings.deliveries {
+        let partial = match settings.deliveries {
             Deliveries::Plain => size_of::<Node>() as f64,
             Deliveries::Compressed => memory::node_bytes(settings.codec, layout.section)[1],
         };
@@ -214,7 +211,7 @@ fn sent_bytes(settings: &Settings, above: &Partition, slice: &Partition) -> u64 
             let block = layout.blocks.piece_of(std::array::from_fn(|q| entry(q, layout.shape[q])));
             let rank = slice.rank(section, number, block);
             if number > 0 && slice.rank(section, number - 1, block) != rank {
-                bytes += carry;
+                bytes += partial;
             }
             let Some(pass) = Pass::new(layout.section, stage.axis) else { continue };
             let (Some(child), axis, mut input) =

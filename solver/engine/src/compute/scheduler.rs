@@ -1,7 +1,7 @@
 //! What the threads of a rank share while they solve one slice.
 //!
-//! A line is ready when all its carries are in. Whichever thread brings the last one queues it, and
-//! ready lines go before fresh ones, which keeps carries few. A rank that is alone needs nothing more,
+//! A line is ready when all its partial results are in. Whichever thread brings the last one queues it, and
+//! ready lines go before fresh ones, which keeps partial results few. A rank that is alone needs nothing more,
 //! and its workers fetch their own input. Among several ranks, the driver fetches it ahead of them.
 
 use std::ops::Deref;
@@ -15,11 +15,11 @@ use fabric_transport::{Shared, Waker};
 use pentago_files::Activity;
 use pentago_game::Pass;
 
-use crate::arena::Arena;
-use crate::preflight::Restart;
-use crate::results::Sampler;
-use crate::saving::Spool;
-use crate::share::{Place, Share};
+use crate::data::arena::Arena;
+use crate::data::local_slice::{BlockId, LocalSlice};
+use crate::store::restart::Restart;
+use crate::store::results::Sampler;
+use crate::store::saving::Spool;
 use crate::{Error, Settings, lock};
 
 /// A line for a worker.
@@ -31,32 +31,60 @@ pub(crate) struct Task {
     pub(crate) staged_bytes: usize,
 }
 
+/// A partial result for another rank, and the line that made it.
+pub(crate) struct Departure {
+    pub(crate) line: usize,
+    pub(crate) id: BlockId,
+    pub(crate) packed: Shared,
+}
+
+/// Lines in the order of their sections, and how many of them have been taken.
+struct FreshLines {
+    lines: Vec<usize>,
+    taken: CachePadded<AtomicUsize>,
+}
+
+impl FreshLines {
+    fn new(lines: Vec<usize>) -> Self {
+        Self { lines, taken: CachePadded::default() }
+    }
+
+    fn take_if(&self, is_allowed: impl Fn(usize) -> bool) -> Option<usize> {
+        let advance = |taken: usize| is_allowed(*self.lines.get(taken)?).then_some(taken + 1);
+        let taken = self.taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, advance).ok()?;
+        Some(self.lines[taken])
+    }
+}
+
 /// Where a slice's blocks come from.
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
     /// Full boards.
     Nothing,
     /// The slice above.
-    Slice(&'a Share),
+    Slice(&'a LocalSlice),
     File(&'a Restart),
 }
 
-pub(crate) struct Flow<'a> {
+pub(crate) struct Scheduler<'a> {
     setting: Setting<'a>,
     pub(crate) sampler: Sampler,
     pub(crate) rank: u32,
     alone: bool,
     /// For each section of the slice above, how many stages of this slice read it.
     readers: Vec<u32>,
-    /// The lines that wait for no carry, and how many of them have been taken.
-    fresh: Vec<usize>,
-    next_fresh: CachePadded<AtomicUsize>,
-    /// Lines that have their carries, for the driver to fetch their input.
+    /// The lines that wait for no partial result. Those of sections that are shared with other ranks go first, so that nobody waits
+    /// for them at the end.
+    fresh_shared: FreshLines,
+    fresh_own: FreshLines,
+    /// Among several ranks, the bytes of the partial results that wait here: for each section, and in all.
+    partial_bytes: Vec<AtomicUsize>,
+    all_partial_bytes: CachePadded<AtomicUsize>,
+    /// Lines that have their partial results, for the driver to fetch their input.
     ready: SegQueue<usize>,
     /// `None` sends a worker home.
     tasks: (Sender<Option<Task>>, Receiver<Option<Task>>),
-    /// Carries for other ranks, with the lines that made them.
-    pub(crate) outgoing: SegQueue<(usize, Place, Shared)>,
+    pub(crate) outgoing: SegQueue<Departure>,
     /// What the driver last saw holding lines up, as an `Activity`.
     pub(crate) hold_up: AtomicU8,
     pub(crate) staged_bytes: CachePadded<AtomicUsize>,
@@ -67,18 +95,18 @@ pub(crate) struct Flow<'a> {
     waker: Waker,
 }
 
-/// What a [`Flow`] is made from.
+/// What a [`Scheduler`] is made from.
 pub(crate) struct Setting<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) arena: &'a Arena,
-    pub(crate) share: &'a Share,
+    pub(crate) local: &'a LocalSlice,
     pub(crate) source: Source<'a>,
     /// Whether a later slice will read this one.
     pub(crate) keeps: bool,
     pub(crate) spool: Option<&'a Spool>,
 }
 
-impl<'a> Deref for Flow<'a> {
+impl<'a> Deref for Scheduler<'a> {
     type Target = Setting<'a>;
 
     fn deref(&self) -> &Setting<'a> {
@@ -86,13 +114,13 @@ impl<'a> Deref for Flow<'a> {
     }
 }
 
-impl<'a> Flow<'a> {
+impl<'a> Scheduler<'a> {
     pub(crate) fn new(setting: Setting<'a>, rank: u32, ranks: u32, waker: Waker) -> Self {
-        let Setting { settings, share, source, .. } = setting;
+        let Setting { settings, local, source, .. } = setting;
         let mut readers = Vec::new();
         if let Source::Slice(above) = source {
             readers.resize(above.partition.layouts.len(), 0);
-            let children = share
+            let children = local
                 .partition
                 .layouts
                 .iter()
@@ -104,26 +132,29 @@ impl<'a> Flow<'a> {
 
         // A file holds finished blocks, so only the lines that keep them have work.
         let loading = matches!(source, Source::File(_));
-        let head = |line: usize| share.lines[line].head;
+        let head = |line: usize| local.lines[line].head;
         let is_fresh = |&line: &usize| {
-            head(line).stage == if loading { share.layout(head(line)).last_stage() } else { 0 }
+            head(line).stage == if loading { local.layout(head(line)).last_stage() } else { 0 }
         };
-        let mut fresh: Vec<_> = (0..share.lines.len()).filter(is_fresh).collect();
-        // Sections that are shared with other ranks go first, so that nobody waits for them at the end.
-        let mut own = vec![0; share.partition.layouts.len()];
+        let fresh: Vec<_> = (0..local.lines.len()).filter(is_fresh).collect();
+        let lines = if loading { fresh.len() } else { local.lines.len() };
+        let mut own = vec![0; local.partition.layouts.len()];
         fresh.iter().for_each(|&line| own[head(line).section] += 1);
-        fresh.sort_by_key(|&line| own[head(line).section] == share.layout(head(line)).lines(0));
+        let (fresh_own, fresh_shared) = fresh
+            .iter()
+            .partition(|&&line| own[head(line).section] == local.layout(head(line)).lines(0));
 
-        let lines = if loading { fresh.len() } else { share.lines.len() };
         let samples = if matches!(source, Source::Slice(_)) { settings.samples } else { 0 };
         Self {
             setting,
-            sampler: Sampler::new(share, samples),
+            sampler: Sampler::new(local, samples),
             rank,
             alone: ranks == 1 || !matches!(source, Source::Slice(_)),
             readers,
-            fresh,
-            next_fresh: CachePadded::default(),
+            fresh_shared: FreshLines::new(fresh_shared),
+            fresh_own: FreshLines::new(fresh_own),
+            partial_bytes: own.iter().map(|_| AtomicUsize::new(0)).collect(),
+            all_partial_bytes: CachePadded::default(),
             ready: SegQueue::new(),
             tasks: unbounded(),
             outgoing: SegQueue::new(),
@@ -139,8 +170,8 @@ impl<'a> Flow<'a> {
 
     /// The moves of a line, unless it is loaded or its boards are full.
     pub(crate) fn pass(&self, line: usize) -> Option<Pass> {
-        let head = self.share.lines[line].head;
-        let layout = self.share.layout(head);
+        let head = self.local.lines[line].head;
+        let layout = self.local.layout(head);
         Pass::new(layout.section, layout.stages[head.stage].axis)
             .filter(|_| matches!(self.source, Source::Slice(_)))
     }
@@ -149,37 +180,38 @@ impl<'a> Flow<'a> {
     pub(crate) fn inputs(
         &self,
         line: usize,
-    ) -> Option<(&'a Share, impl Iterator<Item = Place> + Clone + use<>)> {
+    ) -> Option<(&'a LocalSlice, impl Iterator<Item = BlockId> + Clone + use<>)> {
         let (Source::Slice(above), pass) = (self.source, self.pass(line)?) else { return None };
-        let (head, section) = (self.share.lines[line].head, above.partition.find(pass.child())?);
+        let (head, section) = (self.local.lines[line].head, above.partition.find(pass.child())?);
         let (child, axis) =
-            (&above.partition.layouts[section], self.share.layout(head).stages[head.stage].axis);
+            (&above.partition.layouts[section], self.local.layout(head).stages[head.stage].axis);
         let (first, axis) = (
-            Place { section, stage: child.last_stage(), block: pass.to_child(head.block) },
+            BlockId { section, stage: child.last_stage(), block: pass.to_child(head.block) },
             pass.child_axis(axis),
         );
-        let places = (0..child.blocks.shape()[axis]).map(move |step| {
-            let mut place = first;
-            place.block[axis] = step;
-            place
+        let ids = (0..child.blocks.shape()[axis]).map(move |step| {
+            let mut id = first;
+            id.block[axis] = step;
+            id
         });
-        Some((above, places))
+        Some((above, ids))
     }
 
     /// One reading of a block of the slice above, if this rank has it.
-    pub(crate) fn read(&self, place: Place) -> Option<Shared> {
+    pub(crate) fn read(&self, id: BlockId) -> Option<Shared> {
         let Source::Slice(above) = self.source else { return None };
-        above.read(place, *self.readers.get(place.section)?)
+        above.read(id, *self.readers.get(id.section)?)
     }
 
-    fn take_fresh(&self) -> Option<usize> {
-        let left = self.next_fresh.load(Ordering::Relaxed) < self.fresh.len();
-        left.then(|| self.fresh.get(self.next_fresh.fetch_add(1, Ordering::Relaxed)).copied())?
+    /// The next line that waits for no partial result, of a section up to `last_section`.
+    fn take_fresh(&self, last_section: usize) -> Option<usize> {
+        let is_allowed = |line: usize| self.local.lines[line].head.section <= last_section;
+        self.fresh_shared.take_if(is_allowed).or_else(|| self.fresh_own.take_if(is_allowed))
     }
 
-    /// The next line whose input the driver should fetch.
-    pub(crate) fn next_to_stage(&self) -> Option<usize> {
-        if self.alone { None } else { self.ready.pop().or_else(|| self.take_fresh()) }
+    /// The next line whose input the driver should fetch. No section after `last_section` is started.
+    pub(crate) fn next_to_stage(&self, last_section: usize) -> Option<usize> {
+        if self.alone { None } else { self.ready.pop().or_else(|| self.take_fresh(last_section)) }
     }
 
     pub(crate) fn queue(&self, task: Task) {
@@ -193,7 +225,7 @@ impl<'a> Flow<'a> {
             return None;
         }
         let fresh = || {
-            self.alone.then(|| self.take_fresh())?.map(|line| Task {
+            self.alone.then(|| self.take_fresh(usize::MAX))?.map(|line| Task {
                 line,
                 inputs: None,
                 staged_bytes: 0,
@@ -205,14 +237,42 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Keeps a carry for one of this rank's lines.
-    pub(crate) fn carry(&self, place: Place, packed: Shared) -> Result<(), Error> {
-        match self.share.carry(place, packed).ok_or_else(|| Error::stray("a carry"))? {
+    /// Keeps a partial result for one of this rank's lines.
+    pub(crate) fn partial(&self, id: BlockId, packed: Shared) -> Result<(), Error> {
+        if !self.alone {
+            let of_section = self
+                .partial_bytes
+                .get(id.section)
+                .ok_or_else(|| Error::stray("a partial result"))?;
+            of_section.fetch_add(packed.len(), Ordering::Relaxed);
+            self.all_partial_bytes.fetch_add(packed.len(), Ordering::Relaxed);
+        }
+        match self.local.partial(id, packed).ok_or_else(|| Error::stray("a partial result"))? {
             (line, true) if self.alone => self.queue(Task { line, inputs: None, staged_bytes: 0 }),
             (line, true) => self.ready.push(line),
             (_, false) => {}
         }
         Ok(())
+    }
+
+    /// The partial result of a line's block, as the line starts.
+    pub(crate) fn take_partial(&self, line: usize, step: usize) -> Option<Shared> {
+        let packed = self.local.take_partial(line, step)?;
+        if !self.alone {
+            self.partial_bytes[self.local.lines[line].head.section]
+                .fetch_sub(packed.len(), Ordering::Relaxed);
+            self.all_partial_bytes.fetch_sub(packed.len(), Ordering::Relaxed);
+        }
+        Some(packed)
+    }
+
+    pub(crate) fn waiting_partial_bytes(&self) -> usize {
+        self.all_partial_bytes.load(Ordering::Relaxed)
+    }
+
+    /// The first section of which a partial result waits here.
+    pub(crate) fn oldest_waiting_section(&self) -> Option<usize> {
+        self.partial_bytes.iter().position(|bytes| bytes.load(Ordering::Relaxed) > 0)
     }
 
     pub(crate) fn line_done(&self, staged_bytes: usize) {
@@ -261,10 +321,11 @@ impl<'a> Flow<'a> {
 
     /// The error of a worker, if one has failed.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.stopped
-            .load(Ordering::Acquire)
-            .then(|| lock(&self.error).take())
-            .flatten()
-            .map_or(Ok(()), Err)
+        if self.stopped.load(Ordering::Acquire)
+            && let Some(error) = lock(&self.error).take()
+        {
+            return Err(error);
+        }
+        Ok(())
     }
 }

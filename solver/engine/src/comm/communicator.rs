@@ -10,24 +10,41 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use fabric_transport::{
-    Collective, Delivery, Event, Payload, Pool, SendError, Transport, Values, Waker,
+    Collective, Collectives, Delivery, Event, Payload, Pool, SendError, Sum, Transport, Values,
+    Waker,
 };
 
-use crate::block::MAX_BLOCK_BYTES;
+use crate::data::block::MAX_BLOCK_BYTES;
 use crate::{Error, Settings, Stop};
 
 /// In earnest, and in a simulation, where computing takes no time.
 const VOTE_EVERY: [Duration; 2] = [Duration::from_millis(200), Duration::from_micros(500)];
 const LONGEST_NAP: Duration = Duration::from_millis(50);
-const PARCELS: usize = 8;
+const SEND_BUFFERS: usize = 8;
 /// A job stops this long before its time limit, or a twentieth of the limit if that is less.
 const TIME_TO_STOP: Duration = Duration::from_secs(30);
 
 /// Takes a delivery's tag and bytes.
 pub(crate) type Receiver<'a> = &'a mut dyn FnMut(u64, Payload) -> Result<(), Error>;
 
-pub(crate) struct Post<'a> {
-    pub(crate) port: &'a mut dyn Transport,
+/// A transport, with the collectives that the solver needs of it. They run over trees.
+pub(crate) trait Port: Transport {
+    fn sum_at_first(&mut self, words: &mut [u64]) -> Result<(), fabric_transport::Error>;
+    fn gather_at_first(&mut self, words: &[u64]) -> Result<Vec<u64>, fabric_transport::Error>;
+}
+
+impl<T: Transport> Port for T {
+    fn sum_at_first(&mut self, words: &mut [u64]) -> Result<(), fabric_transport::Error> {
+        self.reduce_each(0, words, Sum)
+    }
+
+    fn gather_at_first(&mut self, words: &[u64]) -> Result<Vec<u64>, fabric_transport::Error> {
+        self.gather(0, words)
+    }
+}
+
+pub(crate) struct Communicator<'a> {
+    pub(crate) port: &'a mut dyn Port,
     /// Requests that came during a collective.
     held: VecDeque<Event>,
     pub(crate) rank: u32,
@@ -41,11 +58,11 @@ pub(crate) struct Post<'a> {
     interrupt: Arc<AtomicBool>,
     /// When to vote next, unless a vote is open.
     next_vote: Option<Instant>,
-    parcels: Pool,
+    send_buffers: Pool,
 }
 
-impl<'a> Post<'a> {
-    pub(crate) fn new(port: &'a mut dyn Transport, settings: &Settings) -> Result<Self, Error> {
+impl<'a> Communicator<'a> {
+    pub(crate) fn new(port: &'a mut dyn Port, settings: &Settings) -> Result<Self, Error> {
         let info = port.info();
         let now = port.now();
         Ok(Self {
@@ -59,7 +76,7 @@ impl<'a> Post<'a> {
                 .and_then(|limit| now.checked_add(limit - TIME_TO_STOP.min(limit / 20))),
             interrupt: settings.interrupt.clone(),
             next_vote: Some(now),
-            parcels: Pool::new(MAX_BLOCK_BYTES, PARCELS)?,
+            send_buffers: Pool::new(MAX_BLOCK_BYTES, SEND_BUFFERS)?,
             held: VecDeque::new(),
             port,
         })
@@ -148,12 +165,8 @@ impl<'a> Post<'a> {
         }
     }
 
-    /// A collective, between phases.
-    pub(crate) fn collect(
-        &mut self,
-        collective: Collective,
-        values: &[u64],
-    ) -> Result<Values, Error> {
+    /// Votes until all ranks are here. No vote is then open, so they can make a collective call on the port.
+    pub(crate) fn in_step(&mut self) -> Result<&mut dyn Port, Error> {
         loop {
             if self.next_vote.is_some() {
                 self.vote(false)?;
@@ -161,10 +174,19 @@ impl<'a> Post<'a> {
             let votes = self.result()?;
             self.count(&votes)?;
             if votes[2] == 0 {
-                self.port.collect(collective, values)?;
-                return self.result();
+                return Ok(self.port);
             }
         }
+    }
+
+    /// A collective, between phases.
+    pub(crate) fn collect(
+        &mut self,
+        collective: Collective,
+        values: &[u64],
+    ) -> Result<Values, Error> {
+        self.in_step()?.collect(collective, values)?;
+        self.result()
     }
 
     /// The sum of `value` over the ranks before this one, and over all.
@@ -215,15 +237,15 @@ impl<'a> Post<'a> {
         bytes: &[u8],
         receive: Receiver<'_>,
     ) -> Result<(), Error> {
-        // No event tells that a parcel is free again, so the waits start short.
+        // No event tells that a send buffer is free again, so the waits start short.
         let (mut nap, mut ready) = (Duration::from_micros(20), None);
         loop {
-            let fill = |mut parcel: fabric_transport::Buffer| {
-                parcel.set_len(0);
-                parcel.extend_from_slice(bytes);
-                Delivery::new(parcel).tag(tag)
+            let fill = |mut buffer: fabric_transport::Buffer| {
+                buffer.set_len(0);
+                buffer.extend_from_slice(bytes);
+                Delivery::new(buffer).tag(tag)
             };
-            if let Some(delivery) = ready.take().or_else(|| self.parcels.take().map(fill)) {
+            if let Some(delivery) = ready.take().or_else(|| self.send_buffers.take().map(fill)) {
                 match self.port.deliver(rank.into(), delivery) {
                     Err(SendError::Full(back)) => ready = Some(back),
                     sent => return Ok(sent.map_err(fabric_transport::Error::from)?),
@@ -257,8 +279,8 @@ impl<'a> Post<'a> {
         };
         self.begin()?;
         for (&rank, records) in &by_rank {
-            for parcel in records.chunks(MAX_BLOCK_BYTES / size_of::<R>()) {
-                self.send(rank, 0, bytemuck::cast_slice(parcel), &mut receive)?;
+            for buffer in records.chunks(MAX_BLOCK_BYTES / size_of::<R>()) {
+                self.send(rank, 0, bytemuck::cast_slice(buffer), &mut receive)?;
             }
         }
         self.finish(&mut receive).map(|()| received)

@@ -4,20 +4,19 @@ use std::time::{Duration, Instant};
 
 use pentago_files::{Activity, Entry, Folder, Span, TraceWriter};
 
-use crate::arena::Arena;
-use crate::driver::Driver;
-use crate::flow::{Flow, Setting, Source};
-use crate::post::Post;
-use crate::preflight::Plan;
-use crate::results::Findings;
-use crate::resume::Start;
-use crate::saving::Spool;
-use crate::share::Share;
-use crate::trace::Recorder;
-use crate::worker::Worker;
+use crate::comm::communicator::Communicator;
+use crate::comm::trace::Recorder;
+use crate::compute::driver::Driver;
+use crate::compute::scheduler::{Scheduler, Setting, Source};
+use crate::compute::worker::Worker;
+use crate::data::arena::Arena;
+use crate::data::local_slice::LocalSlice;
+use crate::plan::memory::Budget;
+use crate::store::results::Findings;
+use crate::store::saving::Spool;
 use crate::{Effort, Error, Settings};
 
-pub(crate) struct Crew<'a> {
+pub(crate) struct WorkerPool<'a> {
     settings: &'a Settings,
     pub(crate) arena: Arena,
     workers: Vec<Worker>,
@@ -25,31 +24,30 @@ pub(crate) struct Crew<'a> {
     trace: Option<TraceWriter>,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> WorkerPool<'a> {
     pub(crate) fn new(
         settings: &'a Settings,
-        plan: &Plan,
+        budget: &Budget,
+        traces: bool,
         folder: &Folder,
-        post: &Post<'_>,
+        comm: &Communicator<'_>,
     ) -> Result<Self, Error> {
-        let (epoch, path) = (
-            (settings.trace && plan.start != Start::Done).then(Instant::now),
-            folder.file(Entry::Trace, post.rank as usize),
-        );
+        let (epoch, path) =
+            (traces.then(Instant::now), folder.file(Entry::Trace, comm.rank as usize));
         // An earlier run's trace must not be taken for this one's.
         epoch.inspect(|_| _ = std::fs::remove_file(&path));
         Ok(Self {
             settings,
             arena: Arena::new(
-                settings.memory_bytes.saturating_sub(plan.budget.fixed_bytes),
+                settings.memory_bytes.saturating_sub(budget.fixed_bytes),
                 settings.memory_bytes,
             ),
             workers: (0..settings.threads)
                 .map(|thread| Worker::new(settings, Recorder::new(epoch, thread)))
                 .collect(),
-            driver: Driver::new(settings, plan.budget.staging_bytes, Recorder::new(epoch, 0)),
+            driver: Driver::new(settings, budget.staging_bytes, Recorder::new(epoch, 0)),
             trace: epoch
-                .map(|_| TraceWriter::create(path, post.ranks, settings.threads as u32))
+                .map(|_| TraceWriter::create(path, comm.ranks, settings.threads as u32))
                 .transpose()?,
         })
     }
@@ -71,8 +69,8 @@ impl<'a> Crew<'a> {
     }
 
     /// Starts on a slice, with all ranks.
-    pub(crate) fn enter(&mut self, post: &mut Post<'_>, slice: usize) -> Result<(), Error> {
-        self.flush(slice).and_then(|()| self.recorder().align(post))
+    pub(crate) fn enter(&mut self, comm: &mut Communicator<'_>, slice: usize) -> Result<(), Error> {
+        self.flush(slice).and_then(|()| self.recorder().align(comm))
     }
 
     pub(crate) fn finish_trace(&mut self) -> Result<(), Error> {
@@ -80,34 +78,34 @@ impl<'a> Crew<'a> {
         Ok(self.trace.take().map_or(Ok(()), TraceWriter::finish)?)
     }
 
-    /// Runs all threads through the slice of `share`.
+    /// Runs all threads through the slice of `local`.
     pub(crate) fn run(
         &mut self,
-        post: &mut Post<'_>,
-        share: &Share,
+        comm: &mut Communicator<'_>,
+        local: &LocalSlice,
         source: Source<'_>,
         spool: Option<&Spool>,
         report: &mut dyn FnMut(f64) -> Result<(), Error>,
     ) -> Result<Findings, Error> {
-        self.enter(post, share.slice())?;
-        let keeps = self.settings.keeps(share.slice());
+        self.enter(comm, local.slice())?;
+        let keeps = self.settings.keeps(local.slice());
         let start_ns = self.recorder().now();
         let setting =
-            Setting { settings: self.settings, arena: &self.arena, share, source, keeps, spool };
-        let flow = &Flow::new(setting, post.rank, post.ranks, post.waker.clone());
+            Setting { settings: self.settings, arena: &self.arena, local, source, keeps, spool };
+        let scheduler = &Scheduler::new(setting, comm.rank, comm.ranks, comm.waker.clone());
         let [own, others @ ..] = &mut self.workers[..] else { unreachable!("a rank has a thread") };
         let outcome = std::thread::scope(|scope| {
-            let _sends_workers_home = OnDrop(|| flow.stop());
+            let _sends_workers_home = OnDrop(|| scheduler.stop());
             for worker in others {
                 let work = move || {
-                    let panicked = || flow.fail(Error::Broken("a worker has panicked".into()));
+                    let panicked = || scheduler.fail(Error::Broken("a worker has panicked".into()));
                     let _wakes_the_driver =
                         OnDrop(|| std::thread::panicking().then(panicked).unwrap_or_default());
-                    worker.run(flow).unwrap_or_else(|error| flow.fail(error));
+                    worker.run(scheduler).unwrap_or_else(|error| scheduler.fail(error));
                 };
                 std::thread::Builder::new().spawn_scoped(scope, work).map_err(Error::no_thread)?;
             }
-            self.driver.run(post, flow, own, report)
+            self.driver.run(comm, scheduler, own, report)
         });
         self.driver.recorder.record(Activity::Slice, start_ns, Span::default());
         let findings = self.workers.iter_mut().map(|worker| std::mem::take(&mut worker.findings));

@@ -29,6 +29,13 @@ impl Arena {
         Self { pools: RwLock::default(), most_segments, memory_bytes }
     }
 
+    /// The bytes of the segments that hold nothing, or are not yet made.
+    pub(crate) fn free_bytes(&self) -> usize {
+        let (pools, segments) = &*self.pools.read().unwrap_or_else(PoisonError::into_inner);
+        let idle: usize = pools.iter().map(Pool::available).sum();
+        (self.most_segments - segments + idle).saturating_mul(SEGMENT_BYTES)
+    }
+
     fn segment(&self) -> Result<Buffer, Error> {
         let take = |pools: &[Pool]| pools.iter().find_map(Pool::take);
         if let Some(segment) = take(&self.pools.read().unwrap_or_else(PoisonError::into_inner).0) {

@@ -1,0 +1,4 @@
+//! A rank's port, as the solver uses it.
+
+pub(crate) mod communicator;
+pub(crate) mod trace;

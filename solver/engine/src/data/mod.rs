@@ -1,0 +1,6 @@
+//! Blocks: how they are packed, where they live, and which rank has which.
+
+pub(crate) mod arena;
+pub(crate) mod block;
+pub(crate) mod local_slice;
+pub(crate) mod partition;
