@@ -12,10 +12,12 @@ use fabric_backends::{
 const DIMENSIONS: u32 = 14;
 
 fn rank(port: &mut AnyPort) -> Result<(), Error> {
-    let (me, ranks) = (port.info().address.rank, port.info().ranks);
+    let me = port.info().address.rank;
+    let ranks = port.info().ranks;
     let mut distances: HashMap<u32, u32> = (me == 0).then_some((0, 0)).into_iter().collect();
     let mut frontier: Vec<u32> = distances.keys().copied().collect();
-    let (mut level, mut reached) = (0, 1);
+    let mut level = 0;
+    let mut reached = 1;
     loop {
         level += 1;
         let mut next = Vec::new();

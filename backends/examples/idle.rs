@@ -11,14 +11,17 @@ fn processor_seconds() -> f64 {
 }
 
 fn main() -> Result<(), Error> {
-    let (mut options, mut words) = (Options::default(), std::env::args().skip(1));
+    let mut options = Options::default();
+    let mut words = std::env::args().skip(1);
     options.backend = words.next().as_deref().unwrap_or("auto").parse()?;
-    (options.config.provider, options.ranks) = (words.next(), Some(2));
+    options.config.provider = words.next();
+    options.ranks = Some(2);
     run(&options, |port| {
-        let (start, before) = (Instant::now(), processor_seconds());
+        let start = Instant::now();
+        let before = processor_seconds();
         port.poll(Some(Duration::from_secs(4)))?;
-        let (percent, info) =
-            (100.0 * (processor_seconds() - before) / start.elapsed().as_secs_f64(), port.info());
+        let percent = 100.0 * (processor_seconds() - before) / start.elapsed().as_secs_f64();
+        let info = port.info();
         println!(
             "{} on {} over {}: {percent:.2}% of a core",
             info.address, info.library, info.provider

@@ -32,10 +32,12 @@ impl Server {
 }
 
 fn rank(port: &mut AnyPort) -> Result<(), Error> {
-    let (me, ranks) = (u64::from(port.info().address.rank), u64::from(port.info().ranks));
+    let me = u64::from(port.info().address.rank);
+    let ranks = u64::from(port.info().ranks);
     let mut server = Server::default();
     let mut serve = |port: &mut AnyPort, event| server.serve(port, event);
-    let (owner, value) = (|key| (key % ranks) as u32, |key| format!("the value of key {key}"));
+    let owner = |key| (key % ranks) as u32;
+    let value = |key| format!("the value of key {key}");
 
     for key in me * KEYS..(me + 1) * KEYS {
         port.call_with(owner(key), Request::new(value(key).as_str()).tag(key), &mut serve)??;

@@ -10,8 +10,8 @@ use fabric_backends::{Blocking, Collective, Error, Options, Transport, ignore, j
 const RANKS: u32 = 3;
 
 fn main() -> Result<(), Error> {
-    let (table, barrier) =
-        (Mutex::new(vec![Vec::new(); RANKS as usize]), Barrier::new(RANKS as usize));
+    let table = Mutex::new(vec![Vec::new(); RANKS as usize]);
+    let barrier = Barrier::new(RANKS as usize);
     let rank = |rank: u32| {
         let all_gather = |own: &[u8]| {
             table.lock().unwrap()[rank as usize] = own.to_vec();

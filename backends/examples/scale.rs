@@ -23,10 +23,12 @@ fn discard(_: &mut AnyPort, _: Event) -> Result<(), Error> {
 fn main() -> Result<(), Error> {
     let ranks = std::env::args().nth(1).unwrap_or_default().parse::<u32>();
     let ranks = ranks.map_err(|_| Error::Config("give the number of ranks".into()))?;
-    let (mut simulation, before) = (Simulation::new(1), resident_kib());
+    let mut simulation = Simulation::new(1);
+    let before = resident_kib();
     simulation.calm = true;
     let job = simulate(&simulation, ranks, &Config::default(), |port| {
-        let (me, start) = (port.info().address.rank, port.now());
+        let me = port.info().address.rank;
+        let start = port.now();
         for _ in 0..PHASES {
             port.begin()?;
             for step in 1..=PEERS {

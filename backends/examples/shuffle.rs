@@ -20,7 +20,8 @@ struct Row {
 }
 
 fn thread(port: &mut AnyPort) -> Result<(), Error> {
-    let (everyone, me) = (port.info().everyone().collect::<Vec<_>>(), port.info().index());
+    let everyone = port.info().everyone().collect::<Vec<_>>();
+    let me = port.info().index();
     let owner =
         |key: u64| (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % everyone.len();
     let mut sum = 0;

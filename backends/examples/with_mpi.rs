@@ -14,7 +14,8 @@ fn main() -> Result<(), Error> {
         world.split_by_color(Color::with_value(world.rank() % 2)).expect("every rank has a colour");
     let mut port = join_mpi(&Options::default(), &half)?.remove(0);
 
-    let (own, mut by_mpi) = (world.rank() as u64, 0);
+    let own = world.rank() as u64;
+    let mut by_mpi = 0;
     let by_transport = port.collect_with(Collective::Sum, &[own], ignore)?[0];
     half.all_reduce_into(&own, &mut by_mpi, SystemOperation::sum());
     assert_eq!(by_transport, by_mpi);

@@ -62,7 +62,9 @@ fn gathered(
     let place = meeting.job.place;
     let mut open = || {
         let choice = options.settle(Some(place))?;
-        let (backend, config, terms) = (choice.backend, &choice.config, choice.terms());
+        let backend = choice.backend;
+        let config = &choice.config;
+        let terms = choice.terms();
         let (ports, rdma) = match backend {
             Backend::Local => {
                 (AnyPort::over(fabric_local::open(1, config)?, config, Inner::Local)?, false)

@@ -17,7 +17,8 @@
 //!
 //! fn main() -> Result<(), Error> {
 //!     run(&Options::default(), |port| {
-//!         let (me, ranks) = (port.info().address.rank, port.info().ranks);
+//!         let me = port.info().address.rank;
+//!         let ranks = port.info().ranks;
 //!         let answer = port.call_with((me + 1) % ranks, Request::new("hello"), serve)??;
 //!         println!("rank {me} got: {}", answer.escape_ascii());
 //!         port.finish_with(serve) // Serves until every rank has its answer.

@@ -67,8 +67,8 @@ impl Options {
                 )));
             }
         }
-        let (mut this, strategies) =
-            (self.clone(), format!("one of {}", Strategy::VARIANTS.join(", ")));
+        let mut this = self.clone();
+        let strategies = format!("one of {}", Strategy::VARIANTS.join(", "));
         let backend = variable("BACKEND", "one of auto, local, mpi, ofi, ucx, sim", |word| {
             word.parse().ok()
         })?;

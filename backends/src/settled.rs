@@ -40,7 +40,8 @@ impl Settled {
         &self,
         meeting: &mut Meeting<'_>,
     ) -> Result<(Vec<AnyPort>, bool), Error> {
-        let (config, terms) = (&self.config, &self.terms());
+        let config = &self.config;
+        let terms = &self.terms();
         match self.backend {
             #[cfg(feature = "ofi")]
             Backend::Ofi => {

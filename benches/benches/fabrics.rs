@@ -25,7 +25,8 @@ fn driven(
     arguments: &str,
     metric: &str,
 ) {
-    let (folder, mut running) = (tempfile::tempdir().unwrap(), None);
+    let folder = tempfile::tempdir().unwrap();
+    let mut running = None;
     group.bench_function(name, |bencher| {
         let (_, socket) = running.get_or_insert_with(|| {
             let path = folder.path().join("socket");

@@ -65,8 +65,8 @@ impl Results {
 }
 
 fn machine() -> String {
-    let (system, cores) =
-        (rustix::system::uname(), std::thread::available_parallelism().map_or(1, usize::from));
+    let system = rustix::system::uname();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let table = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model =
         table.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
@@ -139,10 +139,12 @@ fn cases(Compare { quick, only, .. }: &Compare, launched: bool) -> Vec<String> {
 /// Runs one job. Its output goes to files, so that a straggler that keeps them open holds nothing up.
 fn run_case(mut command: Command, limit: Duration, budget: Duration) -> std::io::Result<Case> {
     let timeout = limit.min(budget);
-    let (out, errors) = (tempfile::NamedTempFile::new()?, tempfile::NamedTempFile::new()?);
+    let out = tempfile::NamedTempFile::new()?;
+    let errors = tempfile::NamedTempFile::new()?;
     let mut child =
         command.stdin(Stdio::null()).stdout(out.reopen()?).stderr(errors.reopen()?).spawn()?;
-    let (start, mut hung) = (Instant::now(), false);
+    let start = Instant::now();
+    let mut hung = false;
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
@@ -185,7 +187,8 @@ pub(crate) fn run(arguments: &Compare) -> Outcome {
         |cause: &dyn std::fmt::Display| Error::Config(format!("{}: {cause}", path.display()));
     let mut words = shlex::split(launcher.as_deref().unwrap_or_default())
         .ok_or_else(|| Error::Config("--launcher has an open quote".into()))?;
-    let (cases, start) = (cases(arguments, !words.is_empty()), Instant::now());
+    let cases = cases(arguments, !words.is_empty());
+    let start = Instant::now();
     if cases.is_empty() {
         return Err(Error::Config(
             "a launcher needs a fabric: build with `--features mpi`, `ofi` or `ucx`".into(),
@@ -193,7 +196,8 @@ pub(crate) fn run(arguments: &Compare) -> Outcome {
     }
     words.push(std::env::current_exe().map_err(|error| refused(&error))?.to_string_lossy().into());
     let mut results = Results::open(&path).map_err(|cause| refused(&cause))?;
-    (results.version, results.machine) = (Tuning::VERSION, machine());
+    results.version = Tuning::VERSION;
+    results.machine = machine();
     results.date = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     fs::create_dir_all(out).and_then(|()| results.save(out)).map_err(|error| refused(&error))?;
 

@@ -74,7 +74,8 @@ fn wildcards(results: &Results) -> Vec<String> {
             let costs: Vec<_> = costs
                 .sorted_by(|a, b| (a.0.value / a.1.value).total_cmp(&(b.0.value / b.1.value)))
                 .collect();
-            let (best, worst) = (costs[0], costs[costs.len() - 1]);
+            let best = costs[0];
+            let worst = costs[costs.len() - 1];
             let [best, worst] = [best, worst]
                 .map(|(ours, exact)| format!("{} takes {}", ours.strategy, against(ours, exact)));
             sentences.push(format!("{fabric}, {size}: at best {best}, and at worst {worst}."));

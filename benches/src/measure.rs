@@ -110,11 +110,12 @@ impl Bench<'_> {
             for ((_, run), tally) in variants.iter().zip(&mut tallies) {
                 self.barrier()?;
                 self.samples.clear();
-                let (processor, heap) =
-                    (processor_seconds(), stats_alloc::Region::new(crate::ALLOCATOR));
+                let processor = processor_seconds();
+                let heap = stats_alloc::Region::new(crate::ALLOCATOR);
                 let (time, messages) = run(self, tally.rounds)?;
-                let (processor, heap, messages) =
-                    (processor_seconds() - processor, heap.change(), messages.max(1) as f64);
+                let processor = processor_seconds() - processor;
+                let heap = heap.change();
+                let messages = messages.max(1) as f64;
                 let mean = time.as_secs_f64() / messages;
                 tally.repeats.push(if self.samples.is_empty() {
                     mean
@@ -134,7 +135,8 @@ impl Bench<'_> {
                 0.99,
             );
             let mut record = self.record(bytes, case, metric, unit.of(median).1, unit.of(median).0);
-            (record.p99, record.spread) = (Some(unit.of(slow).0), Some((high - low) / median));
+            record.p99 = Some(unit.of(slow).0);
+            record.spread = Some((high - low) / median);
             record.cpu_us = Some(quantile(&mut tally.processor, 0.5) * 1e6);
             record.allocations = Some(quantile(&mut tally.allocations, 0.5));
             self.emit(&record);

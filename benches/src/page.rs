@@ -39,8 +39,8 @@ fn plot(results: &Results, scenario: &str, metric: &str, axis: &str) -> Option<M
     {
         let area = SVGBackend::with_string(&mut svg, (900, 420)).into_drawing_area();
         area.fill(&WHITE).ok()?;
-        let (sizes, values) =
-            ((8.0..4_194_304.0).log_scale().base(2.0), (low / 1.5..high * 1.5).log_scale());
+        let sizes = (8.0..4_194_304.0).log_scale().base(2.0);
+        let values = (low / 1.5..high * 1.5).log_scale();
         let mut chart = ChartBuilder::on(&area)
             .margin(24)
             .x_label_area_size(44)

@@ -116,7 +116,8 @@ impl Bench<'_> {
         }?;
         let Some(mut raw) = raw else { return Ok(()) };
         raw.memory().bytes()[..LARGEST].copy_from_slice(&self.data);
-        let (own, mut addresses) = (raw.address(), vec![Vec::new(); self.ranks as usize]);
+        let own = raw.address();
+        let mut addresses = vec![Vec::new(); self.ranks as usize];
         let mut keep = |_: &mut Self, event| {
             if let Event::Delivery { from, payload, .. } = event {
                 addresses[from.rank as usize] = payload.to_vec();

@@ -9,7 +9,8 @@
 //!
 //! /// Asks the next rank for its number, and serves others until all are done.
 //! fn ask(port: &mut impl Transport) -> Result<u8, Error> {
-//!     let (me, ranks) = (port.info().address.rank, port.info().ranks);
+//!     let me = port.info().address.rank;
+//!     let ranks = port.info().ranks;
 //!     port.request_with((me + 1) % ranks, Request::new(()), ignore)?;
 //!     port.finish()?;
 //!     let mut answer = 0;

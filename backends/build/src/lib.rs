@@ -1,7 +1,10 @@
 //! Finds a site's own fabric library and binds it, for the build scripts of the `-sys` crates.
 //!
 //! ```
-//! let (package, version, variable, install) = ("ucx", "1.13", "UCX_DIR", "libucx-dev");
+//! let package = "ucx";
+//! let version = "1.13";
+//! let variable = "UCX_DIR";
+//! let install = "libucx-dev";
 //! let ucx = fabric_build::Library { package, version, variable, libraries: &["ucp"], install };
 //! assert!(!ucx.libraries.is_empty()); // A build script would go on with `ucx.find()`.
 //! ```

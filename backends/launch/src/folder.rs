@@ -31,8 +31,8 @@ pub(crate) fn join(path: PathBuf, place: Place) -> Result<Job, String> {
 
 impl Folder {
     fn write(&mut self, name: &str, text: &str) -> Result<(), String> {
-        let (draft, path) =
-            (self.path.join(format!("draft-{}", self.place.rank)), self.path.join(name));
+        let draft = self.path.join(format!("draft-{}", self.place.rank));
+        let path = self.path.join(name);
         let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, &path));
         written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
         self.written.push(path);

@@ -42,7 +42,8 @@ impl<'a> Meeting<'a> {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let hosts = gather(all_gather, rank, &host)?;
         let here = |hosts: &[String]| hosts.iter().filter(|&other| *other == host).count() as u32;
-        let (rank_on_node, ranks_on_node) = (here(&hosts[..rank as usize]), here(&hosts));
+        let rank_on_node = here(&hosts[..rank as usize]);
+        let ranks_on_node = here(&hosts);
         let place = Place { rank, ranks: hosts.len() as u32, rank_on_node, ranks_on_node };
         Ok(Self { job: Job::new(place, Table(Vec::new())), all_gather: Some(all_gather) })
     }
@@ -51,7 +52,8 @@ impl<'a> Meeting<'a> {
     pub fn meet(&mut self, terms: &str, addresses: &[Vec<u8>]) -> Result<(), Error> {
         let fields = [terms.as_bytes()].into_iter().chain(addresses.iter().map(Vec::as_slice));
         let card = fields.map(hex::encode).collect::<Vec<_>>().join("-");
-        let (job, Place { rank: me, ranks, .. }) = (&self.job, self.job.place);
+        let job = &self.job;
+        let Place { rank: me, ranks, .. } = self.job.place;
         let unmet = |cause| Error::Config(format!("{cause}. Do all ranks run the same back end?"));
         let others = if let Some(all_gather) = self.all_gather.take() {
             let cards = gather(all_gather, me, &card)?;

@@ -98,7 +98,9 @@ impl Directory for Client {
     /// A card is cut into pieces, and a full stop ends the last.
     fn publish(&mut self, card: &str) -> Result<(), String> {
         for (index, piece) in format!("{card}.").as_bytes().chunks(PIECE_BYTES).enumerate() {
-            let (space, rank, piece) = (&self.space, self.rank, String::from_utf8_lossy(piece));
+            let space = &self.space;
+            let rank = self.rank;
+            let piece = String::from_utf8_lossy(piece);
             self.call(&format!("cmd=put kvsname={space} key=fabric-{rank}-{index} value={piece}"))?;
         }
         Ok(())

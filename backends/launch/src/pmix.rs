@@ -145,7 +145,8 @@ impl Client {
     /// A string or a number, as text.
     fn get(&self, rank: u32, key: &CStr) -> Result<String, String> {
         let timeout = Info::timeout(LOOKUP);
-        let (process, mut value) = (Process { rank, ..self.me }, null_mut());
+        let process = Process { rank, ..self.me };
+        let mut value = null_mut();
         // SAFETY: the arguments outlive the call. On success the value, and its string, are ours to
         // free, and `kind` tells which member is set.
         unsafe {

@@ -64,7 +64,8 @@ impl Endpoint {
         windows: Kind,
     ) -> Result<Self, Fault> {
         let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
-        let (synchronous, doorbell) = (forced("synchronous"), Doorbell::new()?);
+        let synchronous = forced("synchronous");
+        let doorbell = Doorbell::new()?;
         Ok(Self {
             capabilities,
             ports,
@@ -116,7 +117,9 @@ impl Endpoint {
     #[inline]
     fn test_wildcard(&mut self, completions: &mut Vec<Completion>) -> Result<bool, String> {
         let Some((request, op)) = self.wildcards.front_mut() else { return Ok(false) };
-        let (mut done, mut status, mut len) = (0, MaybeUninit::uninit(), 0);
+        let mut done = 0;
+        let mut status = MaybeUninit::uninit();
+        let mut len = 0;
         // SAFETY: the request is active, and the status is read only once it has completed.
         unsafe {
             call!(MPI_Test(request, &mut done, status.as_mut_ptr()))?;
@@ -135,15 +138,18 @@ impl Endpoint {
             let communicator = self.communicators.get(self.capabilities.port, post.lane);
             // SAFETY: the outputs are local, and a spare's buffer is this endpoint's to write.
             unsafe {
-                let (mut found, mut message, mut request) =
-                    (0, ffi::RSMPI_MESSAGE_NULL, ffi::RSMPI_REQUEST_NULL);
-                let (source, tag, status) =
-                    (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG, ffi::RSMPI_STATUS_IGNORE);
+                let mut found = 0;
+                let mut message = ffi::RSMPI_MESSAGE_NULL;
+                let mut request = ffi::RSMPI_REQUEST_NULL;
+                let source = ffi::RSMPI_ANY_SOURCE;
+                let tag = ffi::RSMPI_ANY_TAG;
+                let status = ffi::RSMPI_STATUS_IGNORE;
                 call!(MPI_Improbe(source, tag, communicator, &mut found, &mut message, status))?;
                 if found == 0 {
                     break;
                 }
-                let (start, len) = (span.start.cast(), span.len as c_int);
+                let start = span.start.cast();
+                let len = span.len as c_int;
                 call!(MPI_Imrecv(start, len, ffi::RSMPI_UINT8_T, &mut message, &mut request))?;
                 self.track(request, post, true);
             }
@@ -176,14 +182,17 @@ unsafe impl Backend for Endpoint {
         let peer = post.peer.unwrap_or_default();
         let (rank, port) =
             if self.ports == 1 { (peer, 0) } else { (peer / self.ports, peer % self.ports) };
-        let (start, len, to) = (span.start.cast(), span.len as c_int, rank as c_int);
+        let start = span.start.cast();
+        let len = span.len as c_int;
+        let to = rank as c_int;
         let start_send = if self.synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
         let communicator = self.communicators.get(port, post.lane);
         let tag = self.tag(post, self.capabilities.port);
         let lost = |cause| Fault { peer: post.peer, cause };
         // SAFETY: the caller keeps the span valid while the send is pending.
         unsafe {
-            let (mut request, mut done) = (ffi::RSMPI_REQUEST_NULL, 0);
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let mut done = 0;
             let code =
                 start_send(start, len, ffi::RSMPI_UINT8_T, to, tag, communicator, &mut request);
             check("MPI_Isend", code).map_err(lost)?;
@@ -210,8 +219,9 @@ unsafe impl Backend for Endpoint {
             } else {
                 self.tag(post, post.peer.unwrap_or(0) % self.ports)
             };
-            let (start, len, mut request) =
-                (span.start.cast(), span.len as c_int, ffi::RSMPI_REQUEST_NULL);
+            let start = span.start.cast();
+            let len = span.len as c_int;
+            let mut request = ffi::RSMPI_REQUEST_NULL;
             call!(MPI_Irecv(
                 start,
                 len,
@@ -295,7 +305,8 @@ unsafe impl Backend for Endpoint {
             // SAFETY: a status is plain integers.
             self.statuses.resize(active, unsafe { MaybeUninit::zeroed().assume_init() });
         }
-        let (indices, statuses) = (self.indices.as_mut_ptr(), self.statuses.as_mut_ptr());
+        let indices = self.indices.as_mut_ptr();
+        let statuses = self.statuses.as_mut_ptr();
         // SAFETY: each array has room for all the active requests.
         let mut test = || unsafe {
             call!(MPI_Testsome(
@@ -315,7 +326,8 @@ unsafe impl Backend for Endpoint {
         let ended = &mut self.indices[..count.max(0) as usize];
         let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));
         for (&index, status) in ended.iter().zip(&self.statuses) {
-            let (Pending { post, receive }, mut len) = (self.pending[index as usize], 0);
+            let Pending { post, receive } = self.pending[index as usize];
+            let mut len = 0;
             // A status holds an error only when the call itself has failed.
             if let Err(cause) =
                 check("a transfer", if tested.is_ok() { 0 } else { status.MPI_ERROR })

@@ -64,7 +64,8 @@ impl World {
         provider: Option<&str>,
         ports: u32,
     ) -> Result<Self, Error> {
-        let (mut started, mut provided) = (0, 0);
+        let mut started = 0;
+        let mut provided = 0;
         // SAFETY: this may be asked at any time.
         unsafe { ffi::MPI_Initialized(&mut started) };
         if started != 0 {
@@ -121,7 +122,8 @@ impl World {
 
     /// This rank's ports, once all ranks agree on `terms`.
     pub fn open(&self, config: &Config, terms: &str) -> Result<Vec<Endpoint>, Error> {
-        let (world, Place { rank, .. }) = (SimpleCommunicator::world(), self.place);
+        let world = SimpleCommunicator::world();
+        let Place { rank, .. } = self.place;
         if Arc::strong_count(&self.open_endpoints) > 1 || config.ports > self.ports {
             return Err(Error::Usage("MPI was started for fewer ports".into()));
         }
@@ -168,7 +170,8 @@ pub fn all_gather(communicator: &impl Communicator, own: &[u8]) -> Vec<Vec<u8>> 
     let mut lengths = vec![0u64; communicator.size() as usize];
     communicator.all_gather_into(&(own.len() as u64), &mut lengths[..]);
     let longest = lengths.iter().copied().fold(1, u64::max) as usize;
-    let (mut padded, mut all) = (own.to_vec(), vec![0u8; longest * lengths.len()]);
+    let mut padded = own.to_vec();
+    let mut all = vec![0u8; longest * lengths.len()];
     padded.resize(longest, 0);
     communicator.all_gather_into(&padded[..], &mut all[..]);
     all.chunks(longest).zip(lengths).map(|(bytes, len)| bytes[..len as usize].to_vec()).collect()

@@ -56,12 +56,14 @@ impl Raw for RawEndpoint {
     fn set_addresses(&mut self, _: Vec<Vec<u8>>) {}
 
     fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String> {
-        let (start, len) = (self.memory.start(&bytes).cast(), bytes.len() as c_int);
+        let start = self.memory.start(&bytes).cast();
+        let len = bytes.len() as c_int;
         let send = if self.synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
         // SAFETY: the memory is out of reach while the send is counted as pending.
         unsafe {
-            let (mut request, kind, world) =
-                (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD);
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let kind = ffi::RSMPI_UINT8_T;
+            let world = ffi::RSMPI_COMM_WORLD;
             check(
                 "MPI_Isend",
                 send(start, len, kind, peer as c_int, tag as c_int, world, &mut request),
@@ -73,11 +75,12 @@ impl Raw for RawEndpoint {
     }
 
     fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String> {
-        let (start, len) = (self.memory.start(&bytes).cast(), bytes.len() as c_int);
+        let start = self.memory.start(&bytes).cast();
+        let len = bytes.len() as c_int;
         // SAFETY: the memory is out of reach while the receive is counted as pending.
         unsafe {
-            let (mut request, source) =
-                (ffi::RSMPI_REQUEST_NULL, peer.map_or(ffi::RSMPI_ANY_SOURCE, |p| p as c_int));
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let source = peer.map_or(ffi::RSMPI_ANY_SOURCE, |p| p as c_int);
             call!(MPI_Irecv(
                 start,
                 len,
@@ -169,7 +172,8 @@ impl Raw for RawEndpoint {
     fn progress(&mut self) -> Result<Pending, String> {
         let mut left = [0; 2];
         for ((requests, next), left) in self.requests.iter_mut().zip(&mut left) {
-            let (before, mut done) = (*next, 1);
+            let before = *next;
+            let mut done = 1;
             // SAFETY: these are active requests, or null ones, and `indices` has room for all.
             unsafe {
                 while done != 0 && *next < requests.len() {
@@ -179,7 +183,8 @@ impl Raw for RawEndpoint {
                 if *next == before && requests.len() - *next > 1 {
                     let mut indices =
                         MaybeUninit::<[c_int; fabric_transport::backend::RAW_PENDING]>::uninit();
-                    let (rest, statuses) = (&mut requests[*next..], ffi::RSMPI_STATUSES_IGNORE);
+                    let rest = &mut requests[*next..];
+                    let statuses = ffi::RSMPI_STATUSES_IGNORE;
                     call!(MPI_Testsome(
                         rest.len() as c_int,
                         rest.as_mut_ptr(),
@@ -217,11 +222,13 @@ impl Window {
     /// # Safety
     /// MPI runs, and this thread may call it, until the window is dropped.
     pub unsafe fn new(words: usize) -> Result<Self, String> {
-        let (mut window, mut start) = (MaybeUninit::uninit(), std::ptr::null_mut::<u64>());
+        let mut window = MaybeUninit::uninit();
+        let mut start = std::ptr::null_mut::<u64>();
         // SAFETY: the caller's duty. MPI fills in both outputs.
         unsafe {
-            let (info, world, base) =
-                (ffi::RSMPI_INFO_NULL, ffi::RSMPI_COMM_WORLD, (&raw mut start).cast());
+            let info = ffi::RSMPI_INFO_NULL;
+            let world = ffi::RSMPI_COMM_WORLD;
+            let base = (&raw mut start).cast();
             call!(MPI_Win_allocate((8 * words) as _, 8, info, world, base, window.as_mut_ptr()))?;
             start.write_bytes(0, words);
             Ok(Self { window: window.assume_init(), start, words })
@@ -238,7 +245,8 @@ impl Window {
         assert!(at + data.len() <= self.words);
         // SAFETY: `data` outlives the second fence, after which no rank writes until the next step.
         unsafe {
-            let (len, kind) = (data.len() as c_int, ffi::RSMPI_UINT64_T);
+            let len = data.len() as c_int;
+            let kind = ffi::RSMPI_UINT64_T;
             call!(MPI_Win_fence(0, self.window))?;
             for target in targets {
                 call!(MPI_Put(

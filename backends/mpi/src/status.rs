@@ -12,7 +12,8 @@ pub(crate) fn check(call: &str, code: c_int) -> Result<(), String> {
 
 #[cold]
 fn describe(code: c_int) -> String {
-    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
+    let mut text = [0u8; ffi::MPI_MAX_ERROR_STRING as usize];
+    let mut len = 0;
     // SAFETY: the buffer has the size that the standard asks for.
     unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
     String::from_utf8_lossy(&text[..len as usize]).into_owned()

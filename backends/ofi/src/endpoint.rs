@@ -119,8 +119,10 @@ impl Endpoint {
         let context = self.resources.contexts.of(post.op);
         // SAFETY: these fields lie past the provider's part, and only this endpoint touches them.
         unsafe {
-            ((*context).op, (*context).peer) = (post.op, post.peer);
-            ((*context).start, (*context).peeking) = (start.addr(), peeking);
+            (*context).op = post.op;
+            (*context).peer = post.peer;
+            (*context).start = start.addr();
+            (*context).peeking = peeking;
         }
         context.cast()
     }
@@ -146,13 +148,15 @@ impl Endpoint {
             return Ok(Posted::Again);
         }
         let peeking = flags & u64::from(FI_PEEK) != 0;
-        let (endpoint, context) =
-            (self.resources.endpoint, self.context(post, span.start, peeking));
-        let ((tag, ignore), addr) = (TagBits::of_receive(post), FI_ADDR_UNSPEC);
+        let endpoint = self.resources.endpoint;
+        let context = self.context(post, span.start, peeking);
+        let (tag, ignore) = TagBits::of_receive(post);
+        let addr = FI_ADDR_UNSPEC;
         let buffer = iovec { iov_base: span.start.cast(), iov_len: span.len };
         let mut descriptor = span.registration.descriptor;
-        let (msg_iov, desc, iov_count) =
-            (&raw const buffer, &raw mut descriptor, usize::from(!peeking));
+        let msg_iov = &raw const buffer;
+        let desc = &raw mut descriptor;
+        let iov_count = usize::from(!peeking);
         // SAFETY: the caller's duty. An array of one element is read during the call.
         let code = self.watchdog.watch(|| unsafe {
             if self.is_untagged(post) {
@@ -326,9 +330,12 @@ unsafe impl Backend for Endpoint {
         let Some(to) = self.address(post.peer.unwrap_or_default()).map_err(lost)? else {
             return Ok(Posted::Again);
         };
-        let (endpoint, tag, untagged) =
-            (self.resources.endpoint, self.tags.of_send(post), self.is_untagged(post));
-        let (start, len, descriptor) = (span.start.cast(), span.len, span.registration.descriptor);
+        let endpoint = self.resources.endpoint;
+        let tag = self.tags.of_send(post);
+        let untagged = self.is_untagged(post);
+        let start = span.start.cast();
+        let len = span.len;
+        let descriptor = span.registration.descriptor;
         if len > self.resources.largest_bytes {
             return Err(format!("the provider cannot send {len} bytes in one message").into());
         } else if self.refuses() {
@@ -429,7 +436,8 @@ unsafe impl Backend for Endpoint {
             self.doorbell.wait(None, timeout.min(NO_SLEEP * (1 << (naps / 8))));
             return Ok(());
         }
-        let (mut queue, start) = (self.resources.queue.cast(), Instant::now());
+        let mut queue = self.resources.queue.cast();
+        let start = Instant::now();
         let descriptor = self.resources.descriptor.filter(|_| self.capabilities.wakes);
         // SAFETY: the queue is open, and owns the descriptor.
         unsafe {

@@ -40,12 +40,14 @@ impl RawEndpoint {
         let mut roomy = config.clone();
         roomy.max_requests = 2 * RAW_PENDING;
         let mut resources = Resources::new(&info, &roomy, place, false)?;
-        let (start, len) = (memory.start(&(0..0)), memory.bytes().len());
+        let start = memory.start(&(0..0));
+        let len = memory.bytes().len();
         // SAFETY: `resources` is dropped before `memory`.
         let region = unsafe { resources.register(start, len) }.map_err(Error::Fabric)?;
         let free_contexts =
             (0..2 * RAW_PENDING as u32).map(|op| resources.contexts.of(op).cast()).collect();
-        let (rank, entries) = (place.rank, [Default::default(); 64]);
+        let rank = place.rank;
+        let entries = [Default::default(); 64];
         Ok(Self {
             resources,
             memory,
@@ -100,8 +102,9 @@ impl Raw for RawEndpoint {
         let to = self.resolve(peer)?;
         let endpoint = self.resources.endpoint;
         let descriptor = self.region.descriptor;
-        let (start, len, bits) =
-            (self.memory.start(&bytes).cast(), bytes.len(), raw_bits(Some(self.rank), tag).0);
+        let start = self.memory.start(&bytes).cast();
+        let len = bytes.len();
+        let bits = raw_bits(Some(self.rank), tag).0;
         // SAFETY: the memory is out of reach while the send is counted as pending, and its context is free.
         unsafe {
             if len <= self.resources.inject_bytes {
@@ -114,12 +117,11 @@ impl Raw for RawEndpoint {
     }
 
     fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String> {
-        let (endpoint, descriptor, (bits, ignore)) =
-            (self.resources.endpoint, self.region.descriptor, raw_bits(peer, tag));
-        let (start, context) = (
-            self.memory.start(&bytes).cast(),
-            self.free_contexts.pop().ok_or("too much is pending")?,
-        );
+        let endpoint = self.resources.endpoint;
+        let descriptor = self.region.descriptor;
+        let (bits, ignore) = raw_bits(peer, tag);
+        let start = self.memory.start(&bytes).cast();
+        let context = self.free_contexts.pop().ok_or("too much is pending")?;
         // SAFETY: as for a send.
         unsafe {
             self.memory.pending().receives += 1;

@@ -263,7 +263,8 @@ impl Resources {
     pub(crate) fn insert(&mut self, address: &[u8]) -> Result<fi_addr_t, String> {
         // The manual wants a text address by a pointer to its pointer, but shm, which has the only
         // such addresses, takes the characters. Providers may read their longest address.
-        let (mut padded, mut inserted) = (address.to_vec(), FI_ADDR_UNSPEC);
+        let mut padded = address.to_vec();
+        let mut inserted = FI_ADDR_UNSPEC;
         padded.resize(address.len().max(256) + 1, 0);
         // SAFETY: the address is a peer's `fi_getname`, and there is room for one result.
         let count = unsafe {

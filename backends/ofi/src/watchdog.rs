@@ -136,7 +136,8 @@ mod tests {
 
     #[test]
     fn a_call_that_lasts_is_caught_and_a_pause_between_calls_is_not() {
-        let ((bite, bitten), tick) = (channel(), Duration::from_millis(10));
+        let (bite, bitten) = channel();
+        let tick = Duration::from_millis(10);
         let watchdog = Watchdog::start(tick, move |suspect| bite.send(suspect).unwrap()).unwrap();
         watchdog.watch(|| ());
         assert!(bitten.recv_timeout(30 * tick).is_err());

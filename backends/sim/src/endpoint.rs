@@ -54,7 +54,8 @@ unsafe impl Backend for Endpoint {
     }
 
     fn ring(&self) -> Ring {
-        let (world, me) = (self.world.clone(), self.me);
+        let world = self.world.clone();
+        let me = self.me;
         Arc::new(move || world.network().ring(me))
     }
 

@@ -132,8 +132,9 @@ fn any_scale(random: &mut Rng, most: u64) -> u64 {
 
 impl Network {
     pub(crate) fn new(simulation: &Simulation, ranks: u32, ports_a_rank: u32) -> Self {
-        let (mut random, count, wild) =
-            (Rng::with_seed(simulation.seed), ranks * ports_a_rank, !simulation.calm);
+        let mut random = Rng::with_seed(simulation.seed);
+        let count = ranks * ports_a_rank;
+        let wild = !simulation.calm;
         let mut up_to = |most| if wild { any_scale(&mut random, most) } else { 1 };
         let weather = Weather {
             latency: 500 + up_to(100_000),
@@ -225,12 +226,14 @@ impl Network {
         post: Post,
         mut bytes: Vec<u8>,
     ) -> Result<bool, String> {
-        let (to, is_packet) = (post.peer.unwrap_or(from), post.lane == Lane::Packet);
+        let to = post.peer.unwrap_or(from);
+        let is_packet = post.lane == Lane::Packet;
         self.carry(from, to, &mut bytes);
         let is_buffered = self.is_buffered(post, bytes.len());
         if is_packet {
             let (packets, unasked_bytes) = &mut self.ports[to as usize].unasked;
-            (*packets, *unasked_bytes) = (*packets + 1, *unasked_bytes + bytes.len());
+            *packets = *packets + 1;
+            *unasked_bytes = *unasked_bytes + bytes.len();
             self.statistics.most_unasked_bytes =
                 self.statistics.most_unasked_bytes.max(*unasked_bytes);
             if self.weather.most_unexpected.is_some_and(|most| *packets > most) {

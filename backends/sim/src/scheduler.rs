@@ -65,7 +65,8 @@ impl World {
         &self,
         tasks: impl IntoIterator<Item = impl FnOnce() -> T>,
     ) -> Result<(Vec<T>, Statistics), Error> {
-        let (outer, mut coroutines) = (RUNNING.take(), Vec::new());
+        let outer = RUNNING.take();
+        let mut coroutines = Vec::new();
         for (port, task) in (0..).zip(tasks) {
             let stack = DefaultStack::new(STACK_BYTES).map_err(|error| {
                 Error::Config(format!("cannot simulate more than {port} ports: {error}"))

@@ -66,7 +66,8 @@ fn connecting_is_answered_by_every_peer(port: &mut AnyPort) -> Outcome {
 
 fn collectives_combine_every_port(port: &mut AnyPort) -> Outcome {
     let (all, me) = everyone(port);
-    let (n, me) = (all.len() as u64, me as u64);
+    let n = all.len() as u64;
+    let me = me as u64;
     assert_eq!(*collect(port, Collective::Sum, &[me, 1])?, [n * (n - 1) / 2, n]);
     assert_eq!(*collect(port, Collective::Max, &[me, n - me])?, [n - 1, n]);
     assert_eq!(*collect(port, Collective::ExclusiveScan, &[1, me + 1])?, [me, me * (me + 1) / 2]);
@@ -75,8 +76,11 @@ fn collectives_combine_every_port(port: &mut AnyPort) -> Outcome {
 }
 
 fn deliveries_of_every_size_arrive_whole_and_are_acknowledged(port: &mut AnyPort) -> Outcome {
-    let (me, all, sizes) = (port.info().address, everyone(port).0, sizes(port));
-    let (mut arrived, mut acknowledged) = (Vec::new(), Vec::new());
+    let me = port.info().address;
+    let all = everyone(port).0;
+    let sizes = sizes(port);
+    let mut arrived = Vec::new();
+    let mut acknowledged = Vec::new();
     let mut handle = |port: &mut AnyPort, event| match event {
         Event::Delivery { from, tag, payload, .. } => {
             check(from, tag as usize, &payload);
@@ -124,11 +128,14 @@ fn ask(
 }
 
 fn requests_and_answers_of_every_size_arrive_whole(port: &mut AnyPort) -> Outcome {
-    let (me, (all, index), largest) = (port.info().address, everyone(port), Pool::new(LARGEST, 1)?);
+    let me = port.info().address;
+    let (all, index) = everyone(port);
+    let largest = Pool::new(LARGEST, 1)?;
     port.register(&largest)?;
     for (turn, len) in sizes(port).into_iter().enumerate() {
         for pool in [Pool::new(len, 1)?, largest.clone()] {
-            let (to, buffer) = (all[(index + turn) % all.len()], pool.take().unwrap());
+            let to = all[(index + turn) % all.len()];
+            let buffer = pool.take().unwrap();
             let start = buffer.as_ptr();
             let request = Request::new(payload(me, len)).tag(len as u64).answer_into(buffer);
             let answer = ask(port, to, request)?.unwrap();
@@ -143,7 +150,8 @@ fn requests_and_answers_of_every_size_arrive_whole(port: &mut AnyPort) -> Outcom
 
 fn a_request_that_cannot_be_answered_fails_with_the_reason(port: &mut AnyPort) -> Outcome {
     let (all, me) = everyone(port);
-    let (to, pool) = (all[(me + 1) % all.len()], Pool::new(10_000, 2)?);
+    let to = all[(me + 1) % all.len()];
+    let pool = Pool::new(10_000, 2)?;
     let both_ways = |tag| {
         [Request::new(()).tag(tag), Request::new(()).tag(tag).answer_into(pool.take().unwrap())]
     };
@@ -168,14 +176,16 @@ fn a_request_that_cannot_be_answered_fails_with_the_reason(port: &mut AnyPort) -
 
 fn a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns(port: &mut AnyPort) -> Outcome {
     let (all, me) = everyone(port);
-    let (to, pool) = (all[(me + 1) % all.len()], Pool::new(100_000, 2)?);
+    let to = all[(me + 1) % all.len()];
+    let pool = Pool::new(100_000, 2)?;
     let request = || Request::new(()).answer_into(pool.take().unwrap());
     let start = Instant::now();
     let late = port.request(to, request().deadline(A_WHILE))?;
     let cancelled = port.request(to, request())?;
     port.cancel(cancelled)?;
     port.cancel(cancelled)?;
-    let (mut kept, mut failures) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut failures = Vec::new();
     finish(port, &mut |_, event| {
         match event {
             Event::Request { responder, .. } => kept.push(responder),
@@ -192,7 +202,8 @@ fn a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns(port: &mut A
     finish(port, &mut unexpected)?;
 
     // More large requests than the peer has buffers for, and it keeps those that it gets.
-    let (mut kept, mut late) = (Vec::new(), 0);
+    let mut kept = Vec::new();
+    let mut late = 0;
     for _ in 0..8 {
         port.request(to, Request::new(payload(to, 10_000)).deadline(A_WHILE))?;
     }
@@ -209,11 +220,13 @@ fn a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns(port: &mut A
 fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPort) -> Outcome {
     const LARGE: (usize, usize) = (64, 1 << 20);
     const SMALL: (usize, usize) = (5000, 200);
-    let (me, (all, index)) = (port.info().address, everyone(port));
+    let me = port.info().address;
+    let (all, index) = everyone(port);
     if index > 0 {
         for (count, len) in [LARGE, SMALL] {
             let data = payload(me, len).into_shared().unwrap();
-            let (mut sent, delivery) = (0, || Delivery::new(data.clone()).tag(len as u64));
+            let mut sent = 0;
+            let delivery = || Delivery::new(data.clone()).tag(len as u64);
             while sent < count && port.deliver(all[0], delivery()).is_ok() {
                 sent += 1;
             }
@@ -233,8 +246,11 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
     }
 
     // Keep every delivery buffer, and answer one request of each sender meanwhile.
-    let (before, senders) = (resident_bytes(), all.len() - 1);
-    let (mut kept, mut asked, mut arrived) = (Vec::new(), Vec::new(), 0);
+    let before = resident_bytes();
+    let senders = all.len() - 1;
+    let mut kept = Vec::new();
+    let mut asked = Vec::new();
+    let mut arrived = 0;
     while kept.len() < DELIVERY_BUFFERS || asked.len() < senders {
         match port.wait()? {
             Event::Delivery { payload, .. } => kept.push(payload),
@@ -269,7 +285,8 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
 }
 
 fn phases_back_to_back_keep_their_deliveries_apart(port: &mut AnyPort) -> Outcome {
-    let (me, (all, index)) = (port.info().address, everyone(port));
+    let me = port.info().address;
+    let (all, index) = everyone(port);
     let large = payload(me, 20_002).into_shared().unwrap();
     for phase in 0..24 {
         let mut arrived = 0;
@@ -317,7 +334,8 @@ fn a_waker_ends_a_poll_from_another_thread(port: &mut AnyPort) -> Outcome {
 
 fn a_flood_of_tiny_deliveries_overruns_no_provider(port: &mut AnyPort) -> Outcome {
     const EACH: usize = 4000;
-    let ((all, me), mut arrived) = (everyone(port), 0);
+    let (all, me) = everyone(port);
+    let mut arrived = 0;
     for _ in 0..if me > 0 { EACH } else { 0 } {
         deliver(port, all[0], Delivery::new(()), &mut unexpected)?;
     }
@@ -336,12 +354,15 @@ fn a_flood_of_tiny_deliveries_overruns_no_provider(port: &mut AnyPort) -> Outcom
 fn receives_posted_amid_a_backlog_lose_none_of_it(port: &mut AnyPort) -> Outcome {
     const BURST: u64 = 24;
     let (all, me) = everyone(port);
-    let (to, pool) = (all[(me + 1) % all.len()], Pool::new(20_000, BURST as usize)?);
+    let to = all[(me + 1) % all.len()];
+    let pool = Pool::new(20_000, BURST as usize)?;
     for gap in [1, 4, 6, 8].repeat(4) {
         for tag in 1..=BURST {
             port.deliver(to, Delivery::new(()).tag(tag))?;
         }
-        let (mut tags, mut asked, mut answered) = (Vec::new(), 0, 0);
+        let mut tags = Vec::new();
+        let mut asked = 0;
+        let mut answered = 0;
         while asked.min(answered) < BURST / gap {
             match port.poll(Some(Duration::from_secs(30)))?.expect("a message is lost") {
                 Event::Delivery { from, tag, .. } => {
@@ -460,7 +481,8 @@ fn a_wrong_call_is_refused_and_harms_nothing(port: &mut AnyPort) -> Outcome {
 }
 
 fn closing_with_work_in_flight_ends_well(port: &mut AnyPort) -> Outcome {
-    let (me, (all, index)) = (port.info().address, everyone(port));
+    let me = port.info().address;
+    let (all, index) = everyone(port);
     let pool = Pool::new(300_000, all.len())?;
     for &to in &all {
         port.request(to, Request::new(payload(me, 70_000)).answer_into(pool.take().unwrap()))?;

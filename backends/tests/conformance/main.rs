@@ -77,7 +77,8 @@ fn run_job(name: &str) -> Result<(), Error> {
         panic!("`{name}` names no job");
     };
     let mut options = Options::default();
-    (options.backend, options.ranks) = (backend.parse()?, Some(3));
+    options.backend = backend.parse()?;
+    options.ranks = Some(3);
     options.config.provider = Some(provider.into());
     options.config.receive = strategy.parse().ok();
     options.config.ports = ports.trim_end_matches("-port").parse().unwrap();

@@ -241,9 +241,10 @@ fn a_seed_replays() {
 fn a_rank_that_dies_is_named_by_every_other_in_time() {
     let mut named = 0;
     for seed in seeds() {
-        let (mut simulation, mut random) = (Simulation::new(seed), Rng::with_seed(seed));
-        let (victim, at) =
-            (random.u32(..2), job(&simulation, false).0.statistics.elapsed.mul_f64(random.f64()));
+        let mut simulation = Simulation::new(seed);
+        let mut random = Rng::with_seed(seed);
+        let victim = random.u32(..2);
+        let at = job(&simulation, false).0.statistics.elapsed.mul_f64(random.f64());
         simulation.kill = Some((victim, at));
         let (Simulated { results, statistics, .. }, config) = job(&simulation, false);
         for (port, result) in (0..).zip(&results).filter(|(port, _)| port / config.ports != victim)

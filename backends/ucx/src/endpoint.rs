@@ -74,8 +74,8 @@ impl Endpoint {
         cb: ucp_request_param_t__bindgen_ty_1,
         flags: u32,
     ) -> (*mut Context, ucp_request_param_t) {
-        let (context, inbox) =
-            (self.resources.contexts.of(post.op), &raw const *self.resources.inbox);
+        let context = self.resources.contexts.of(post.op);
+        let inbox = &raw const *self.resources.inbox;
         let Post { op, peer, tag, .. } = post;
         // SAFETY: the operation is not pending, so nothing else refers to its context.
         unsafe { context.write(Context { inbox, op, peer, tag, ..Context::default() }) };
@@ -83,7 +83,8 @@ impl Endpoint {
         if !span.registration.is_null() {
             op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
         }
-        let (user_data, memh) = (context.cast(), span.registration);
+        let user_data = context.cast();
+        let memh = span.registration;
         (context, ucp_request_param_t { op_attr_mask, cb, user_data, memh, ..Default::default() })
     }
 
@@ -101,8 +102,9 @@ impl Endpoint {
         // With this flag a receive always ends in its callback.
         let cb = ucp_request_param_t__bindgen_ty_1 { recv: Some(callbacks::received) };
         let (context, param) = self.prepare(post, span, cb, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        let (worker, start, (bits, ignore)) =
-            (self.resources.worker, span.start.cast(), TagBits::of_receive(post));
+        let worker = self.resources.worker;
+        let start = span.start.cast();
+        let (bits, ignore) = TagBits::of_receive(post);
         // SAFETY: the caller's duty, and the context lasts as long as the worker.
         unsafe {
             let result = match message.is_null() {
@@ -121,8 +123,8 @@ impl Endpoint {
             let Some(&(post, span)) = self.resources.inbox.borrow().spares.0[queue].front() else {
                 return Ok(());
             };
-            let ((bits, ignore), mut info) =
-                (TagBits::of_receive(post), ucp_tag_recv_info_t::default());
+            let (bits, ignore) = TagBits::of_receive(post);
+            let mut info = ucp_tag_recv_info_t::default();
             // SAFETY: the worker is open.
             let message =
                 unsafe { ucp_tag_probe_nb(self.resources.worker, bits, !ignore, 1, &mut info) };
@@ -165,7 +167,8 @@ impl Endpoint {
                         ucp_request_param_t__bindgen_ty_1 { recv_am: Some(callbacks::fetched) };
                     let (context, param) =
                         self.prepare(Post { tag, ..post }, span, cb, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-                    let (worker, len) = (self.resources.worker, len.min(span.len));
+                    let worker = self.resources.worker;
+                    let len = len.min(span.len);
                     // SAFETY: a spare is a pending receive, and the description is fetched only here.
                     unsafe {
                         let result =
@@ -189,7 +192,8 @@ impl Endpoint {
     /// Reports what has ended.
     #[inline(always)]
     fn collect(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
-        let (mut inbox, mut outcome) = (self.resources.inbox.borrow_mut(), Ok(()));
+        let mut inbox = self.resources.inbox.borrow_mut();
+        let mut outcome = Ok(());
         for &(completion, status) in &inbox.ended {
             // SAFETY: the operation has ended, so nothing else refers to its context.
             let context = unsafe { &mut *self.resources.contexts.of(completion.op) };

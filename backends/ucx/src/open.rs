@@ -56,7 +56,8 @@ pub fn open(
     terms: &str,
 ) -> Result<(Vec<Endpoint>, bool), Error> {
     let job = &meeting.job.clone();
-    let (place, provider) = (job.place, config.provider.as_deref());
+    let place = job.place;
+    let provider = config.provider.as_deref();
     let strategy = config.strategy("UCX", STRATEGIES)?;
     if provider == Some("shm") && !place.is_one_node() {
         return Err(Error::Config("shared memory does not reach from one node to another".into()));
@@ -85,7 +86,8 @@ pub fn open(
 
     // The lanes are those to a neighbour in the tree, so asking makes no contact that is not due anyway.
     // Rank 0 takes its farthest, which is the likeliest to be on another node.
-    let (rank, ranks) = (place.rank, place.ranks);
+    let rank = place.rank;
+    let ranks = place.ranks;
     let neighbour = parent(rank).unwrap_or(ranks.next_power_of_two() / 2);
     let address = job.address(neighbour * config.ports, config.ports).map_err(Error::Fabric)?;
     let lanes = ports[0].lanes(neighbour * config.ports, &address).map_err(refused)?;

@@ -65,7 +65,8 @@ impl RawEndpoint {
         let settings = provider::settings(config.provider.as_deref(), place);
         let mut resources = Resources::new(&settings, place.ranks, Strategy::Announce, false)
             .map_err(Error::Fabric)?;
-        let (start, len) = (memory.start(&(0..0)), memory.bytes().len());
+        let start = memory.start(&(0..0));
+        let len = memory.bytes().len();
         // SAFETY: the worker is closed before `memory` is dropped, or never progressed again.
         let region = unsafe { resources.register(start, len) }.map_err(Error::Fabric)?;
         Ok(Self {
@@ -130,7 +131,8 @@ impl Raw for RawEndpoint {
     }
 
     fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String> {
-        let ((bits, ignore), start) = (raw_bits(peer, tag), self.memory.start(&bytes).cast());
+        let (bits, ignore) = raw_bits(peer, tag);
+        let start = self.memory.start(&bytes).cast();
         let param = self.param(ucp_request_param_t__bindgen_ty_1 { recv: Some(received) });
         // SAFETY: as for a send.
         unsafe {
@@ -183,9 +185,10 @@ impl Raw for RawEndpoint {
         // SAFETY: the worker is open, and the callbacks have counted what has ended.
         unsafe {
             ucp_worker_progress(self.resources.worker);
-            let ((ended, status), pending) = (self.ended.take(), self.memory.pending());
-            (pending.sends, pending.receives) =
-                (pending.sends - ended.sends, pending.receives - ended.receives);
+            let (ended, status) = self.ended.take();
+            let pending = self.memory.pending();
+            pending.sends = pending.sends - ended.sends;
+            pending.receives = pending.receives - ended.receives;
             check("a transfer", status).map(|()| *pending)
         }
     }

@@ -109,8 +109,9 @@ impl Resources {
                     | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
                     | UCP_AM_HANDLER_PARAM_FIELD_CB
                     | UCP_AM_HANDLER_PARAM_FIELD_ARG;
-                let (field_mask, flags, arg) =
-                    (fields.into(), UCP_AM_FLAG_WHOLE_MSG, this.inbox_pointer());
+                let field_mask = fields.into();
+                let flags = UCP_AM_FLAG_WHOLE_MSG;
+                let arg = this.inbox_pointer();
                 let handler =
                     ucp_am_handler_param_t { field_mask, id, flags, cb: Some(handler), arg };
                 call!(ucp_worker_set_am_recv_handler(this.worker, &handler))?;
@@ -125,7 +126,8 @@ impl Resources {
 
     /// This worker's address, as opaque bytes.
     pub(crate) fn address(&self) -> Result<Vec<u8>, String> {
-        let (mut address, mut len) = (null_mut(), 0);
+        let mut address = null_mut();
+        let mut len = 0;
         // SAFETY: the worker is open, and the address is copied before it is released.
         unsafe {
             call!(ucp_worker_get_address(self.worker, &mut address, &mut len))?;
@@ -162,7 +164,8 @@ impl Resources {
     /// Connects to `peer`, and returns the transports that UCX has picked, such as `posix/memory, cma/memory`.
     pub(crate) fn lanes(&mut self, peer: u32, address: &[u8]) -> Result<String, String> {
         let endpoint = self.connect(peer, address)?;
-        let (mut text, mut len) = (null_mut(), 0);
+        let mut text = null_mut();
+        let mut len = 0;
         // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
         let report = unsafe {
             let stream = libc::open_memstream(&mut text, &mut len);

@@ -14,7 +14,8 @@ const LATER_ROUNDS: usize = 9;
 
 /// Whether `from` sends to `to` in `step`. Each step is a first contact for its pairs.
 fn sends(pattern: Pattern, ranks: u32, step: u32, from: u32, to: u32) -> bool {
-    let (low, high) = (from.min(to), from.max(to));
+    let low = from.min(to);
+    let high = from.max(to);
     let is_fresh = low != high && fabric_backends::raw::parent(high) != Some(low);
     is_fresh
         && match pattern {
@@ -25,9 +26,12 @@ fn sends(pattern: Pattern, ranks: u32, step: u32, from: u32, to: u32) -> bool {
 }
 
 pub(super) fn run(bench: &mut Bench<'_>, how: &Connect, started: Instant) -> Outcome {
-    let (rank, ranks, start_up) = (bench.rank, bench.ranks, started.elapsed());
+    let rank = bench.rank;
+    let ranks = bench.ranks;
+    let start_up = started.elapsed();
     let (steps, usual) = if how.pattern == Pattern::FanOut { (2, 32 << 10) } else { (1, 8) };
-    let (bytes, prefix) = (bench.sizes(&[usual])[0], if how.raw { "raw_" } else { "" });
+    let bytes = bench.sizes(&[usual])[0];
+    let prefix = if how.raw { "raw_" } else { "" };
     let name = how.pattern.to_string();
     let case = name + if how.ahead { ",ahead" } else { "" };
     let start_up_us = bench.max(start_up.as_micros() as u64)?;
@@ -49,7 +53,8 @@ pub(super) fn run(bench: &mut Bench<'_>, how: &Connect, started: Instant) -> Out
     };
     let targets: Vec<_> = (0..steps).flat_map(|step| peers(step, true)).map(Into::into).collect();
     let most_peers = bench.max(targets.len() as u64)?.max(1) as f64;
-    let (memory_before, processor_before) = (resident_kib(), processor_seconds());
+    let memory_before = resident_kib();
+    let processor_before = processor_seconds();
     let mut unplanted = bench.job.plant.map(|cost| cost * targets.len() as u32);
 
     if how.ahead {
@@ -61,11 +66,14 @@ pub(super) fn run(bench: &mut Bench<'_>, how: &Connect, started: Instant) -> Out
         bench.note(bytes, &case, "connect_ahead", "us", took_ns as f64 / 1e3);
     }
     // A round's time is that of its slowest rank.
-    let (mut rounds_us, mut first_round) = (Vec::new(), (0.0, 0.0));
+    let mut rounds_us = Vec::new();
+    let mut first_round = (0.0, 0.0);
     for round in 0..=LATER_ROUNDS {
         let mut total_ns = 0;
         for step in 0..steps {
-            let (to, from, start) = (peers(step, true), peers(step, false), Instant::now());
+            let to = peers(step, true);
+            let from = peers(step, false);
+            let start = Instant::now();
             unplanted.take_if(|_| !to.is_empty()).into_iter().for_each(spin);
             if how.raw { raw(bench, bytes, &to, &from) } else { ours(bench, bytes, &to, &from) }?;
             let took_ns = start.elapsed().as_nanos() as u64;
@@ -78,17 +86,20 @@ pub(super) fn run(bench: &mut Bench<'_>, how: &Connect, started: Instant) -> Out
             first_round = (resident_kib() - memory_before, processor_seconds() - processor_before);
         }
     }
-    let (first, [low, later, high, worst]) =
-        (rounds_us[0], [0.25, 0.5, 0.75, 0.99].map(|part| quantile(&mut rounds_us[1..], part)));
+    let first = rounds_us[0];
+    let [low, later, high, worst] =
+        [0.25, 0.5, 0.75, 0.99].map(|part| quantile(&mut rounds_us[1..], part));
     let [memory_kib, processor_ns] = [first_round.0, first_round.1 * 1e9].map(|value| value as u64);
-    let (memory_kib, processor_ns) = (bench.max(memory_kib)?, bench.max(processor_ns)?);
+    let memory_kib = bench.max(memory_kib)?;
+    let processor_ns = bench.max(processor_ns)?;
     let record = |metric: &str, unit, value| {
         bench.record(bytes, &case, &format!("{prefix}{metric}"), unit, value)
     };
-    let (mut first_contact, mut later_contact) =
-        (record("first_contact", "us", first), record("later_contact", "us", later));
+    let mut first_contact = record("first_contact", "us", first);
+    let mut later_contact = record("later_contact", "us", later);
     first_contact.cpu_us = Some(processor_ns as f64 / 1e3 / most_peers);
-    (later_contact.p99, later_contact.spread) = (Some(worst), Some((high - low) / later));
+    later_contact.p99 = Some(worst);
+    later_contact.spread = Some((high - low) / later);
     let others = [
         record("cost_a_peer", "us", (first - later) / most_peers),
         record("memory_a_peer", "KiB", memory_kib as f64 / most_peers),

@@ -40,9 +40,12 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
 }
 
 fn phases(bench: &mut Bench<'_>, bytes: usize, steps: u64) -> Outcome<(Duration, u64)> {
-    let (rank, ranks, mut time) = (bench.rank, bench.ranks, Duration::ZERO);
+    let rank = bench.rank;
+    let ranks = bench.ranks;
+    let mut time = Duration::ZERO;
     for step in 0..steps {
-        let (start, mut arrived) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut arrived = 0;
         let mut take = |bench: &mut Bench<'_>, event| {
             let Event::Delivery { tag, payload, .. } = event else { return Ok(()) };
             arrived += 1;
@@ -107,13 +110,16 @@ fn windows(
     steps: u64,
 ) -> Outcome<(Duration, u64)> {
     use fabric_backends::Error;
-    let (rank, ranks, words) = (bench.rank, bench.ranks, bytes.div_ceil(8));
+    let rank = bench.rank;
+    let ranks = bench.ranks;
+    let words = bytes.div_ceil(8);
     let open = || {
         // SAFETY: this is the port's thread, and every window is dropped before this returns.
         unsafe { fabric_backends::raw::Window::new(words * ranks as usize) }.map_err(Error::Fabric)
     };
-    let (mut window, mut data, mut time) =
-        (kept.then(open).transpose()?, vec![0; words], Duration::ZERO);
+    let mut window = kept.then(open).transpose()?;
+    let mut data = vec![0; words];
+    let mut time = Duration::ZERO;
     for step in 0..steps {
         let start = Instant::now();
         let mut own = window.take().map_or_else(open, Ok)?;

@@ -76,8 +76,8 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         )));
     }
     let mut options = Options::default();
-    (options.backend, options.ranks) =
-        (job.backend, job.ranks.or((!fabric_backends::is_launched()).then_some(usual)));
+    options.backend = job.backend;
+    options.ranks = job.ranks.or((!fabric_backends::is_launched()).then_some(usual));
     let config = &mut options.config;
     config.provider = job.provider.clone();
     config.receive = job.receive;
@@ -139,7 +139,9 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
                 size.binary_bytes()
             ));
         }
-        let (config, rank, ranks) = (&options.config, info.address.rank, info.ranks);
+        let config = &options.config;
+        let rank = info.address.rank;
+        let ranks = info.ranks;
         body(&mut Bench {
             port,
             job,

@@ -13,7 +13,8 @@ const BUFFERS: usize = 20;
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     for bytes in bench.sizes(&[64 << 10, 256 << 10]) {
-        let (flow, kept) = (Flow::fan(bench, bytes, 1), Pool::new(bytes, BUFFERS)?);
+        let flow = Flow::fan(bench, bytes, 1);
+        let kept = Pool::new(bytes, BUFFERS)?;
         bench.port.register(&kept)?;
         let fill = |bench: &mut Bench<'_>, pool: &Pool| {
             let mut buffer = bench.port.take_with(pool, ignore)?;

@@ -38,7 +38,9 @@ impl Shuffle {
         expected: u64,
         next: impl Iterator<Item = (Address, Delivery)>,
     ) -> Outcome {
-        let (mut sent, mut arrived, mut acknowledged) = (0, 0, 0);
+        let mut sent = 0;
+        let mut arrived = 0;
+        let mut acknowledged = 0;
         let mut take = |bench: &mut Bench<'_>, event| {
             acknowledged += u64::from(matches!(event, Event::Acknowledged { .. }));
             let Event::Delivery { payload, .. } = event else { return Ok(()) };
@@ -54,8 +56,10 @@ impl Shuffle {
     }
 
     fn port_a_thread(self, bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
-        let (me, data) = (bench.port.info().address, bench.data.slice(0..self.bytes));
-        let (expected, start) = (self.count(rounds, |to| to == me), Instant::now());
+        let me = bench.port.info().address;
+        let data = bench.data.slice(0..self.bytes);
+        let expected = self.count(rounds, |to| to == me);
+        let start = Instant::now();
         let next = (0..rounds).map(|round| {
             (self.target(me.rank * self.threads + me.port, round), Delivery::new(data.clone()))
         });
@@ -65,8 +69,10 @@ impl Shuffle {
 
     /// The threads hand their buffers to port 0 of their rank.
     fn shared_port(self, bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
-        let (me, data) = (bench.port.info().address, &bench.data.slice(0..self.bytes));
-        let (expected, start) = (self.count(rounds, |to| me == to.rank.into()), Instant::now());
+        let me = bench.port.info().address;
+        let data = &bench.data.slice(0..self.bytes);
+        let expected = self.count(rounds, |to| me == to.rank.into());
+        let start = Instant::now();
         std::thread::scope(|scope| {
             let (sender, receiver) = crossbeam::channel::bounded(WINDOW * self.threads as usize);
             for (thread, sender) in
@@ -88,8 +94,11 @@ impl Shuffle {
     /// All threads call MPI on one communicator, with `MPI_Issend` and wildcard receives.
     fn mpi_multiple(self, bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
         let me = bench.port.info().address;
-        let (expected, start) = (self.count(rounds, |to| to == me), Instant::now());
-        let (mut raw, mut sent, mut posted) = (bench.direct(), 0, 0);
+        let expected = self.count(rounds, |to| to == me);
+        let start = Instant::now();
+        let mut raw = bench.direct();
+        let mut sent = 0;
+        let mut posted = 0;
         while sent < rounds || posted < expected {
             let pending = raw.until(|p| {
                 sent < rounds && p.sends < WINDOW || posted < expected && p.receives < WINDOW
@@ -115,7 +124,8 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     if bench.port.info().backend == "mpi" {
         bench.open_raw(true)?;
     }
-    let (bytes, threads) = (bench.sizes(&[128 << 10])[0], bench.job.threads);
+    let bytes = bench.sizes(&[128 << 10])[0];
+    let threads = bench.job.threads;
     let shuffle = Shuffle { bytes, threads, all: bench.ranks * threads };
     let variants = [
         (

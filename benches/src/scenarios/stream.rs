@@ -25,8 +25,8 @@ pub(super) struct Flow {
 impl Flow {
     /// From rank 0 to ranks 1 to `peers`, round robin.
     pub(super) fn fan(bench: &Bench<'_>, bytes: usize, peers: u32) -> Self {
-        let (targets, receives) =
-            ((bench.rank == 0).then_some(1..=peers), (1..=peers).contains(&bench.rank));
+        let targets = (bench.rank == 0).then_some(1..=peers);
+        let receives = (1..=peers).contains(&bench.rank);
         Self { bytes, targets, receives, run: 1, batched: false }
     }
 
@@ -136,15 +136,14 @@ pub(super) fn rate(bench: &mut Bench<'_>) -> Outcome {
 /// Each rank of the first half sends to its match in the second, which under a launcher is on another
 /// node. The figure is for one pair, and waits for the slowest.
 pub(super) fn pairs(bench: &mut Bench<'_>) -> Outcome {
-    let (rank, half) = (bench.rank, bench.ranks / 2);
+    let rank = bench.rank;
+    let half = bench.ranks / 2;
     for (bytes, pairs) in itertools::iproduct!(
         bench.sizes(&[8, 256 << 10]),
         super::peer_counts(half + 1).collect::<Vec<_>>()
     ) {
-        let (targets, receives) = (
-            (rank < pairs).then_some(rank + half..=rank + half),
-            (half..half + pairs).contains(&rank),
-        );
+        let targets = (rank < pairs).then_some(rank + half..=rank + half);
+        let receives = (half..half + pairs).contains(&rank);
         let flow = Flow { bytes, targets, receives, run: 1, batched: false };
         bench.measure(
             bytes,

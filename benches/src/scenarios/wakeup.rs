@@ -26,7 +26,8 @@ enum Way {
 }
 
 fn signals(bench: &mut Bench<'_>, way: Way, rounds: u64) -> Outcome<(Duration, u64)> {
-    let (me, start) = (bench.port.info().address, Instant::now());
+    let me = bench.port.info().address;
+    let start = Instant::now();
     for _ in 0..if me.rank == 0 { rounds } else { 0 } {
         if me.port == 1 {
             std::thread::sleep(WORK);
@@ -58,7 +59,8 @@ fn signals(bench: &mut Bench<'_>, way: Way, rounds: u64) -> Outcome<(Duration, u
 
 /// Runs `body` while `threads` threads compute. Returns its result, and the steps that they made.
 pub(super) fn while_busy<T>(threads: u32, body: impl FnOnce() -> T) -> (T, u64) {
-    let (stop, steps) = (AtomicBool::new(false), AtomicU64::new(0));
+    let stop = AtomicBool::new(false);
+    let steps = AtomicU64::new(0);
     let work = || {
         let mut own = 0;
         while !stop.load(Ordering::Relaxed) {
@@ -83,7 +85,8 @@ fn beside_workers(
     workers: u32,
     rounds: u64,
 ) -> Outcome<(Duration, u64)> {
-    let (start, length) = (Instant::now(), Duration::from_millis(5 * rounds));
+    let start = Instant::now();
+    let length = Duration::from_millis(5 * rounds);
     let (polled, steps) = while_busy(if bench.is_first() { workers } else { 0 }, || {
         while let Some(left) = length.checked_sub(start.elapsed()) {
             match timeout.filter(|_| bench.is_first()) {

@@ -48,7 +48,8 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     let room =
         (0..asks).take_while(|_| bench.port.request(1.into(), Request::new(())).is_ok()).count();
     bench.barrier()?;
-    let (most_posted, before) = (bench.max(room as u64)?, resident_kib());
+    let most_posted = bench.max(room as u64)?;
+    let before = resident_kib();
     for bytes in bench.sizes(&[8, 256 << 10]) {
         let burst = if bytes > 1024 { 8 } else { 64 };
         let plain = Point { bytes, peers: 1, burst, posted: 0, is_backlog: false };
@@ -104,7 +105,8 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
 }
 
 fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcome<(Duration, u64)> {
-    let (mut time, mut kept) = (Duration::ZERO, Vec::new());
+    let mut time = Duration::ZERO;
+    let mut kept = Vec::new();
     if bench.rank == 0 {
         // Requests that wait for their answers are what keeps receives posted.
         for buffer in (0..point.posted).filter_map(|_| idle.take()) {
@@ -113,7 +115,8 @@ fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcom
         for round in 0..rounds {
             (1..=point.peers)
                 .try_for_each(|peer| bench.deliver(peer.into(), Delivery::new(()), &mut ignore))?;
-            let (start, mut left) = (point.wait(), point.messages());
+            let start = point.wait();
+            let mut left = point.messages();
             let mut last = None;
             while left > 0 {
                 if let Event::Delivery { payload, .. } = bench.port.wait()? {
@@ -158,8 +161,11 @@ fn raw(
     posting: bool,
     rounds: u64,
 ) -> Outcome<(Duration, u64)> {
-    let (rank, mut time, Point { bytes, peers, posted, .. }) = (bench.rank, Duration::ZERO, point);
-    let (mut raw, spare) = (bench.direct(), Direct::slot(1, 1 << 16, 1 << 17));
+    let rank = bench.rank;
+    let mut time = Duration::ZERO;
+    let Point { bytes, peers, posted, .. } = point;
+    let mut raw = bench.direct();
+    let spare = Direct::slot(1, 1 << 16, 1 << 17);
     let post = |raw: &mut Direct<'_>| {
         let source = |i| exact.then_some(1 + (i % u64::from(peers)) as u32);
         (0..point.messages()).try_for_each(|i| {

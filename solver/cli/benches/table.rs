@@ -13,7 +13,8 @@ const ROUNDS: usize = 3;
 
 /// The wall time of the whole process, and its peak memory.
 fn solve(arguments: &str) -> (f64, String) {
-    let (folder, mut command) = (tempfile::tempdir().unwrap(), Command::new("timeout"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new("timeout");
     command.args(["900", env!("CARGO_BIN_EXE_pentago"), "solve", "--dir"]).arg(folder.path());
     command
         .args(arguments.split(' '))
@@ -110,8 +111,9 @@ fn main() {
         }
         for (case, mut runs) in cases.iter().zip(runs) {
             runs.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let ((median, memory), least, most) =
-                (&runs[runs.len() / 2], runs[0].0, runs[runs.len() - 1].0);
+            let (median, memory) = &runs[runs.len() / 2];
+            let least = runs[0].0;
+            let most = runs[runs.len() - 1].0;
             println!("{median:6.2} {least:6.2} {most:6.2} {memory:>11}  {case}");
         }
     }

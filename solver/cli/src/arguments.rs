@@ -156,10 +156,13 @@ impl Work {
         })?;
         let mut settings = Settings::new(root, format!("pentago-{root}").into());
         settings.save = self.save.map_or(settings.save, |save| save.try_into().ok());
-        (settings.level, settings.samples, settings.stop_after) =
-            (self.level, self.samples, self.stop_after);
-        (settings.schedule, settings.key) = (self.schedule, self.randomize as u64);
-        (settings.codec, settings.deliveries) = (self.codec, self.deliveries);
+        settings.level = self.level;
+        settings.samples = self.samples;
+        settings.stop_after = self.stop_after;
+        settings.schedule = self.schedule;
+        settings.key = self.randomize as u64;
+        settings.codec = self.codec;
+        settings.deliveries = self.deliveries;
         settings.input = self.input;
         Ok(settings)
     }

@@ -69,7 +69,8 @@ impl<'a> Log<'a> {
         match *progress {
             Progress::Planned { ref slices, nodes, saved_nodes, memory_bytes, resumed, .. } => {
                 self.open();
-                (self.kept, self.resumed) = (resumed, resumed);
+                self.kept = resumed;
+                self.resumed = resumed;
                 if slices.is_empty() {
                     return self.say("the solve in this folder is complete");
                 }
@@ -99,8 +100,8 @@ impl<'a> Log<'a> {
                 let saved = saved_bytes
                     .map(|bytes| format!(", saved in {}", ByteSize(bytes)))
                     .unwrap_or_default();
-                let (sections, nodes) =
-                    (counted(sections as u64, "section"), counted(nodes, "node"));
+                let sections = counted(sections as u64, "section");
+                let nodes = counted(nodes, "node");
                 self.say(&format!(
                     "slice {slice}: {sections}, {nodes}, {:.2} s{saved}",
                     elapsed.as_secs_f64()
@@ -144,14 +145,15 @@ impl<'a> Log<'a> {
         saved_nodes: u64,
         memory_bytes: u64,
     ) {
-        let (Info { backend, library, provider, strategy, ranks, .. }, settings) =
-            (self.info, self.settings);
-        let (typed, root) = (settings.root, settings.root.standard());
+        let Info { backend, library, provider, strategy, ranks, .. } = self.info;
+        let settings = self.settings;
+        let typed = settings.root;
+        let root = settings.root.standard();
         if typed != root {
             self.say(&format!("section {typed} is solved in its standard form, {root}"));
         }
-        let (ranks, threads) =
-            (counted((*ranks).into(), "rank"), counted(settings.threads as u64, "thread"));
+        let ranks = counted((*ranks).into(), "rank");
+        let threads = counted(settings.threads as u64, "thread");
         self.say(&format!("{ranks} of {threads} on {backend} ({library}), over {provider}, receiving by {strategy}"));
         if let Some(slice) = self.resumed {
             self.say(&format!("resuming from slice {slice}"));
@@ -198,7 +200,8 @@ impl<'a> Log<'a> {
 
     pub(crate) fn finish(mut self, summary: &Summary) {
         self.bar.finish_and_clear();
-        let (mut rows, seconds) = (Vec::new(), summary.elapsed.as_secs_f64());
+        let mut rows = Vec::new();
+        let seconds = summary.elapsed.as_secs_f64();
         let mut row = |name: &str, value: String| rows.push(format!("{name:<8} {value}\n"));
         if let Some((root, wins)) = summary.root {
             let [black, white, ties] =
@@ -208,10 +211,8 @@ impl<'a> Log<'a> {
             row("result", format!("black wins {black}, white wins {white}, {ties} are tied"));
         }
         if summary.nodes > 0 {
-            let (all, rate) = (
-                summary.efforts.iter().copied().sum::<Effort>(),
-                summary.nodes as f64 / seconds / 1e6,
-            );
+            let all = summary.efforts.iter().copied().sum::<Effort>();
+            let rate = summary.nodes as f64 / seconds / 1e6;
             row(
                 "speed",
                 format!(
@@ -260,8 +261,8 @@ impl<'a> Log<'a> {
 fn shares(effort: &Effort, seconds: f64) -> String {
     let shares = [effort.input, effort.compute, effort.files, effort.messages]
         .map(|time| 100.0 * time.as_secs_f64() / seconds / effort.threads as f64);
-    let ([input, compute, files, messages], waiting) =
-        (shares, (100.0 - shares.iter().sum::<f64>()).max(0.0));
+    let [input, compute, files, messages] = shares;
+    let waiting = (100.0 - shares.iter().sum::<f64>()).max(0.0);
     format!(
         "{input:.0}% input, {compute:.0}% computing, {files:.0}% files, {messages:.0}% messages, {waiting:.0}% waiting"
     )

@@ -95,7 +95,8 @@ fn assumptions(settings: &Settings) -> [String; 4] {
 }
 
 pub(crate) fn run(arguments: &Plan) -> Outcome {
-    let (mut settings, memory) = (arguments.work.settings()?, arguments.work.memory);
+    let mut settings = arguments.work.settings()?;
+    let memory = arguments.work.memory;
     let ranks_here = arguments.ranks.unwrap_or(1).max(1);
     settings.threads =
         arguments.work.threads.unwrap_or_else(|| crate::cores::even_share(ranks_here));
@@ -114,7 +115,8 @@ pub(crate) fn run(arguments: &Plan) -> Outcome {
     let ranks = arguments.ranks.or(fewest.flatten()).unwrap_or(1);
     let forecast = Forecast::new(&settings, ranks)?;
     let slices = forecast.slices.chunks(1).map(|one| Row::of(Some(one[0].slice), one));
-    let (all, root) = (Row::of(None, &forecast.slices), settings.root.standard());
+    let all = Row::of(None, &forecast.slices);
+    let root = settings.root.standard();
     if arguments.json {
         let plan = json!({
             "section": root.to_string(), "ranks": ranks, "threads": settings.threads,

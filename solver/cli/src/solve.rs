@@ -11,21 +11,26 @@ use crate::log::Log;
 use crate::{batch, cores, memory, signals};
 
 pub(crate) fn run(arguments: &Solve) -> Outcome {
-    let (start, mut settings) = (Instant::now(), arguments.work.settings()?);
+    let start = Instant::now();
+    let mut settings = arguments.work.settings()?;
     settings.folder = arguments.dir.clone().unwrap_or(settings.folder);
     settings.kernel = arguments.kernel.unwrap_or(settings.kernel);
-    (settings.resume, settings.restart, settings.trace) =
-        (arguments.resume, arguments.restart.clone(), arguments.trace);
+    settings.resume = arguments.resume;
+    settings.restart = arguments.restart.clone();
+    settings.trace = arguments.trace;
     settings.checkpoint_every = arguments.checkpoint_every;
     settings.gather_limit = arguments.gather_limit.unwrap_or(settings.gather_limit);
     settings.line_limit = arguments.line_limit.unwrap_or(settings.line_limit);
 
     let mut options = Options::default();
-    (options.backend, options.ranks, options.tuning) =
-        (arguments.backend, arguments.ranks, arguments.tuning.clone());
+    options.backend = arguments.backend;
+    options.ranks = arguments.ranks;
+    options.tuning = arguments.tuning.clone();
     let config = &mut options.config;
-    (config.provider, config.receive) = (arguments.provider.clone(), arguments.receive);
-    (config.peer_timeout, config.checksums) = (arguments.peer_timeout, arguments.checksums);
+    config.provider = arguments.provider.clone();
+    config.receive = arguments.receive;
+    config.peer_timeout = arguments.peer_timeout;
+    config.checksums = arguments.checksums;
     pentago_engine::configure(config);
 
     memory::fit_allocator_to_limit();

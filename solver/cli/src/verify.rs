@@ -125,7 +125,8 @@ impl<'a> Slice<'a> {
         }
         let mut compared = 0;
         for (position, &section) in file.sections().iter().enumerate() {
-            let (blobs, blocks) = (file.index(position)?, section.blocks());
+            let blobs = file.index(position)?;
+            let blocks = section.blocks();
             let twin = other.and_then(|other| other.file.as_ref());
             let twin = twin.and_then(|twin| {
                 Some((twin, twin.sections().iter().position(|&held| held == section)?))
@@ -134,7 +135,8 @@ impl<'a> Slice<'a> {
                 .map(|(twin, position)| twin.index(position).map(|blobs| (twin, position, blobs)))
                 .transpose()?;
             let check = |(block, &blob)| {
-                let (piece, extent) = (blocks.piece(block), blocks.extent(blocks.piece(block)));
+                let piece = blocks.piece(block);
+                let extent = blocks.extent(blocks.piece(block));
                 let values = read_block(file, position, blob, extent)?;
                 for (source, board, at, node) in
                     samples.get(&(section, piece)).into_iter().flatten()
@@ -185,8 +187,8 @@ impl<'a> Slice<'a> {
         };
         let boards = FIRST_SEARCHES << doublings;
         let check = |turn: usize| {
-            let ((board, node), bit) =
-                (&self.samples[turn * self.samples.len() / boards], turn * 157 % 256);
+            let (board, node) = &self.samples[turn * self.samples.len() / boards];
+            let bit = turn * 157 % 256;
             let agrees =
                 Search::default().value(board.turned(bit)) == node.value(bit, board.mover());
             self.require(
@@ -207,7 +209,8 @@ impl<'a> Slice<'a> {
             other.counts.iter().flatten().copied().collect(),
             other.samples.iter().copied().collect(),
         );
-        let (mut common, place) = ([0; 2], other.folder.path().display());
+        let mut common = [0; 2];
+        let place = other.folder.path().display();
         for (section, ours, theirs) in self
             .counts
             .iter()
@@ -222,8 +225,8 @@ impl<'a> Slice<'a> {
             common[0] += 1;
         }
         // With a slice file of its own, this folder's whole blocks are compared instead.
-        let (mut lookup, saved) =
-            (Lookup::new(other.folder.path()), other.file.as_ref().filter(|_| self.file.is_none()));
+        let mut lookup = Lookup::new(other.folder.path());
+        let saved = other.file.as_ref().filter(|_| self.file.is_none());
         let saved: BTreeSet<_> = saved.iter().flat_map(|file| file.sections()).collect();
         for (board, ours) in &self.samples {
             let theirs = saved
@@ -247,8 +250,8 @@ impl<'a> Slice<'a> {
     fn check(&self, before: &[Section], other: Option<&Self>) -> Checked<(String, u64)> {
         self.check_sections(before)?;
         let files = self.file.as_ref().map(|file| self.check_file(file, other)).transpose()?;
-        let ([counts, samples], searched) =
-            (other.map_or(Ok([0; 2]), |other| self.compare(other))?, self.search()?);
+        let [counts, samples] = other.map_or(Ok([0; 2]), |other| self.compare(other))?;
+        let searched = self.search()?;
         let told = [
             (self.sections().len() as u64, "section", ""),
             (self.samples.len() as u64, "sample", ""),
@@ -316,7 +319,9 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
     other.as_ref().map(survey).transpose()?;
     let (survey, numbers) = survey(&folder)?;
     let highest = *numbers.end();
-    let (mut before, mut faults, mut compared) = (Vec::new(), 0, 0);
+    let mut before = Vec::new();
+    let mut faults = 0;
+    let mut compared = 0;
     let mut tell = |checked: Checked<String>| match checked {
         Ok(text) => output::result(&format!("{text}\n")),
         Err(fault) => faults += u64::from(Exit::failure(fault).tell()),
@@ -330,7 +335,8 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
         tell(Slice::read(&folder, number).and_then(|slice| {
             let other = other.as_ref().map(|other| Slice::read(other, number)).transpose()?;
             let (text, common) = slice.check(&before_this, other.as_ref())?;
-            (before, compared) = (slice.sections(), compared + common);
+            before = slice.sections();
+            compared = compared + common;
             Ok(format!("slice {number}: {text}"))
         }));
     }

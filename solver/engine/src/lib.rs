@@ -16,7 +16,8 @@
 //! use pentago_engine::{Settings, configure, solve};
 //!
 //! let folder = tempfile::tempdir()?;
-//! let (settings, mut options) = (Settings::new("90094444".parse()?, folder.path().into()), Options::default());
+//! let settings = Settings::new("90094444".parse()?, folder.path().into());
+//! let mut options = Options::default();
 //! configure(&mut options.config);
 //! let summaries = run(&options, |port| solve(port, &settings, &mut |_progress| {}))?;
 //! assert!(summaries[0].root.is_some_and(|(_, wins)| wins.black > 0));

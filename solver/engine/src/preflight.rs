@@ -29,7 +29,8 @@ pub(crate) struct Plan {
 
 impl Plan {
     fn new(settings: &Settings, start: Start, comm: &Communicator<'_>) -> Result<Self, String> {
-        let (root, last) = (settings.root.standard(), settings.last_slice());
+        let root = settings.root.standard();
+        let last = settings.last_slice();
         let sections = root.descendants();
         let (file, top) = match start {
             Start::Afresh => (settings.restart.clone(), FULL),
@@ -105,7 +106,8 @@ pub(crate) fn check(
     })?;
 
     // A folder that is not there yet is made last, so that a refusal leaves nothing behind.
-    let (path, is_first) = (&settings.folder, comm.rank == 0);
+    let path = &settings.folder;
+    let is_first = comm.rank == 0;
     let found = (is_first && *resume && path.is_dir()).then(|| {
         let folder = Folder::claim(path, true)?;
         let start = Start::find(&folder, settings)?;

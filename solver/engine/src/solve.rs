@@ -39,16 +39,14 @@ pub fn solve(
     let start = Instant::now();
     let comm = &mut Communicator::new(port, settings)?;
     let (plan, folder) = preflight::check(comm, settings)?;
-    let (pool, writer) = (
-        WorkerPool::new(
-            settings,
-            &plan.budget,
-            settings.trace && plan.start != Start::Done,
-            &folder,
-            comm,
-        )?,
-        BackgroundWriter::new(comm.is_simulated),
-    );
+    let pool = WorkerPool::new(
+        settings,
+        &plan.budget,
+        settings.trace && plan.start != Start::Done,
+        &folder,
+        comm,
+    )?;
+    let writer = BackgroundWriter::new(comm.is_simulated);
     let mut solver =
         Solver { settings, plan: &plan, folder: folder.into(), comm, pool, writer, observe };
     let mut solved = solver.all_slices();
@@ -85,7 +83,8 @@ impl Solver<'_, '_> {
     }
 
     fn announce(&mut self) {
-        let (slices, Plan { start, budget, .. }) = (self.plan.slices.clone(), self.plan);
+        let slices = self.plan.slices.clone();
+        let Plan { start, budget, .. } = self.plan;
         let planned = Progress::Planned {
             nodes: slices.clone().map(|slice| self.nodes(slice)).sum(),
             saved_nodes: slices
@@ -104,8 +103,8 @@ impl Solver<'_, '_> {
     /// The slice above the first one to compute.
     fn load(&mut self) -> Result<LocalSlice, Error> {
         let slice = self.plan.slices.end() + 1;
-        let (local, start_ns) =
-            (LocalSlice::new(self.partition(slice), self.comm.rank), self.pool.recorder().now());
+        let local = LocalSlice::new(self.partition(slice), self.comm.rank);
+        let start_ns = self.pool.recorder().now();
         if let Start::Checkpoint(_, parts) = self.plan.start {
             self.pool.enter(self.comm, slice)?;
             checkpoint::read(self.comm, &self.folder, &self.pool.arena, &local, parts)?;
@@ -132,12 +131,14 @@ impl Solver<'_, '_> {
         if self.plan.start == Start::Done {
             return Ok(());
         }
-        let (settings, plan, mut timer) =
-            (self.settings, self.plan, Timer::new(self.settings, self.comm.now()));
+        let settings = self.settings;
+        let plan = self.plan;
+        let mut timer = Timer::new(self.settings, self.comm.now());
         let costs: Vec<_> = (0..=*plan.slices.end())
             .map(|slice| forecast::core_seconds(settings, &self.partition(slice)))
             .collect();
-        let (total, mut done) = (costs[plan.slices.clone()].iter().sum::<f64>(), 0.0);
+        let total = costs[plan.slices.clone()].iter().sum::<f64>();
+        let mut done = 0.0;
         let mut above = self.load()?;
         for slice in plan.slices.clone().rev() {
             let start = self.comm.now();
@@ -176,8 +177,9 @@ impl Solver<'_, '_> {
         above: LocalSlice,
         fraction: &dyn Fn(f64) -> f64,
     ) -> Result<LocalSlice, Error> {
-        let (start, settings, sections) =
-            (Instant::now(), self.settings, &self.plan.sections[slice]);
+        let start = Instant::now();
+        let settings = self.settings;
+        let sections = &self.plan.sections[slice];
         let local = LocalSlice::new(self.partition(slice), self.comm.rank);
         // A checkpoint whose slice is computed again has lost its results, and would be in the way of the new one.
         if self.comm.rank == 0 {
@@ -210,14 +212,18 @@ impl Solver<'_, '_> {
             })?;
         }
         self.pool.recorder().record(Activity::Results, start_ns, Span::default());
-        let (sections, nodes, elapsed) = (sections.len(), self.nodes(slice), start.elapsed());
+        let sections = sections.len();
+        let nodes = self.nodes(slice);
+        let elapsed = start.elapsed();
         (self.observe)(Progress::Solved { slice, sections, nodes, elapsed, saved_bytes });
         Ok(local)
     }
 
     /// A checkpoint gets its name only after the results before it, and the last one goes only after that.
     fn checkpoint(&mut self, local: &LocalSlice, timer: &mut Timer) -> Result<(), Error> {
-        let (slice, start, start_ns) = (local.slice(), self.comm.now(), self.pool.recorder().now());
+        let slice = local.slice();
+        let start = self.comm.now();
+        let start_ns = self.pool.recorder().now();
         let bytes = checkpoint::write(self.comm, &self.folder, self.settings.root, local)?;
         if self.comm.rank == 0 {
             self.writer.wait()?;
@@ -234,7 +240,8 @@ impl Solver<'_, '_> {
     }
 
     fn summary(&mut self, start: Instant) -> Result<Summary, Error> {
-        let (last, mut root) = (self.settings.last_slice(), None);
+        let last = self.settings.last_slice();
+        let mut root = None;
         if self.comm.rank == 0 {
             self.writer.wait()?;
             // A solve that stops early, at a slice that is not saved, can only be taken further from a checkpoint.

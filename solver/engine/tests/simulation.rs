@@ -22,7 +22,8 @@ fn seeds() -> impl Iterator<Item = u64> {
 
 fn settings(root: &str, folder: &Path) -> Settings {
     let mut settings = Settings::new(root.parse().unwrap(), folder.into());
-    (settings.save, settings.samples) = (None, 8);
+    settings.save = None;
+    settings.samples = 8;
     settings
 }
 
@@ -55,20 +56,23 @@ fn job(
     mut settings: Settings,
     observe: &dyn Fn(Progress),
 ) -> Simulated<Summary, Error> {
-    let (ranks, mut config) = (random.u32(2..7), Config::default());
+    let ranks = random.u32(2..7);
+    let mut config = Config::default();
     settings.schedule = if random.bool() { Schedule::Lines } else { Schedule::Planes };
     settings.deliveries = if random.bool() { Deliveries::Plain } else { Deliveries::Compressed };
     settings.codec = if random.u8(..8) == 0 { Codec::Snap } else { Codec::Vector };
-    (settings.key, settings.gather_limit, settings.line_limit) =
-        (random.u64(..), 1 << random.u32(..6), 1 << random.u32(..6));
+    settings.key = random.u64(..);
+    settings.gather_limit = 1 << random.u32(..6);
+    settings.line_limit = 1 << random.u32(..6);
     settings.input = if random.bool() { Input::Get } else { Input::Request };
     settings.partial_limit_bytes = 1 << random.u32(..24);
     settings.memory_bytes = Forecast::new(&settings, ranks).unwrap().needed_bytes;
     configure(&mut config);
-    (config.delivery_buffers, config.max_requests, config.unasked_bytes) =
-        (random.usize(1..4), 1 << random.u32(..6), 1 << random.u32(..20));
-    (config.checksums, config.receive) =
-        (random.bool(), random.bool().then_some(Strategy::Wildcard));
+    config.delivery_buffers = random.usize(1..4);
+    config.max_requests = 1 << random.u32(..6);
+    config.unasked_bytes = 1 << random.u32(..20);
+    config.checksums = random.bool();
+    config.receive = random.bool().then_some(Strategy::Wildcard);
     config.peer_timeout = Duration::from_secs(5);
     let rank = |port: &mut AnyPort| match solve(port, &settings, &mut |progress| observe(progress))
     {
@@ -103,13 +107,16 @@ fn every_seed_gives_the_results_of_one_rank() {
 
 #[test]
 fn a_solve_that_is_killed_or_stopped_resumes_on_other_ranks() {
-    let (expected, mut resumed) = (plain_results(ROOT), 0);
+    let expected = plain_results(ROOT);
+    let mut resumed = 0;
     for seed in seeds().step_by(2) {
-        let (mut simulation, mut random, folder) =
-            (Simulation::new(seed), Rng::with_seed(!seed), tempfile::tempdir().unwrap());
+        let mut simulation = Simulation::new(seed);
+        let mut random = Rng::with_seed(!seed);
+        let folder = tempfile::tempdir().unwrap();
         let settings = |folder: &tempfile::TempDir| {
             let mut settings = settings(ROOT, folder.path());
-            (settings.resume, settings.checkpoint_every) = (true, Duration::ZERO);
+            settings.resume = true;
+            settings.checkpoint_every = Duration::ZERO;
             settings
         };
         let [unbroken, again] = [(); 2].map(|()| tempfile::tempdir().unwrap()).map(|scratch| {
@@ -117,7 +124,8 @@ fn a_solve_that_is_killed_or_stopped_resumes_on_other_ranks() {
         });
         assert_eq!(unbroken, again, "seed {seed} does not replay");
 
-        let (mut broken, at) = (settings(&folder), unbroken.elapsed.mul_f64(random.f64()));
+        let mut broken = settings(&folder);
+        let at = unbroken.elapsed.mul_f64(random.f64());
         match random.bool() {
             true => simulation.kill = Some((random.u32(..2), at)),
             false => broken.time_limit = Some(at),
@@ -157,7 +165,8 @@ fn a_solve_that_is_killed_or_stopped_resumes_on_other_ranks() {
 #[test]
 fn a_thousand_ranks_give_the_results_of_one() {
     const ROOT: &str = "62267117";
-    let (folder, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut config = Config::default();
     configure(&mut config);
     let job = simulate(&Simulation::new(1), 1024, &config, |port| {
         solve(port, &settings(ROOT, folder.path()), &mut |_| {})

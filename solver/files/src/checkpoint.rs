@@ -170,8 +170,9 @@ mod tests {
     use super::*;
 
     fn read(path: &Path) -> Result<Vec<(usize, Vec<u8>)>, FileError> {
-        let (mut reader, mut packed, mut blocks) =
-            (PartReader::open(path)?, Vec::new(), Vec::new());
+        let mut reader = PartReader::open(path)?;
+        let mut packed = Vec::new();
+        let mut blocks = Vec::new();
         while let Some((_, block)) = reader.next(&mut packed)? {
             blocks.push((block, packed.clone()));
         }
@@ -180,8 +181,8 @@ mod tests {
 
     #[test]
     fn a_part_reads_back_and_every_cut_or_flipped_bit_is_refused() {
-        let (file, blocks) =
-            (tempfile::NamedTempFile::new().unwrap(), vec![(2, vec![7; 30]), (0, vec![1])]);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let blocks = vec![(2, vec![7; 30]), (0, vec![1])];
         let mut writer = PartWriter::create(
             file.path().into(),
             PartHead { root: 1, blocks: 2, slice: 2, parts: 1 },

@@ -36,7 +36,8 @@ mod tests {
     #[test]
     fn each_bit_goes_to_its_place_and_back() {
         for (side, bit) in (0..512).map(|i| (i / 256, i % 256)) {
-            let (mut node, mut expected) = (Node::default(), [0u64; 8]);
+            let mut node = Node::default();
+            let mut expected = [0u64; 8];
             node.0[side][bit / 64] = 1 << (bit % 64);
             expected[(2 * bit + side) / 64] = 1 << ((2 * bit + side) % 64);
             assert_eq!(interleave(node), cast(expected));

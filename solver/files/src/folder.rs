@@ -74,9 +74,9 @@ impl Folder {
         }
         named(path, fs::create_dir_all(path))?;
         let folder = Self { path: path.into(), lock: Some(Lock::take(path)?) };
-        let (names, is_result) = (folder.names()?, |name: &str| {
-            Entry::RESULTS.iter().any(|entry| entry.number(name).is_some())
-        });
+        let names = folder.names()?;
+        let is_result =
+            |name: &str| Entry::RESULTS.iter().any(|entry| entry.number(name).is_some());
         if let Some(name) = names.iter().find(|name| !resume && is_result(name)) {
             let cause = format!(
                 "the folder already holds results, such as {name}: choose another, or give --resume"
@@ -152,8 +152,8 @@ impl Folder {
     /// Gives a checkpoint its name, once its parts and all that was named before are on disk.
     pub fn commit_checkpoint(&self, slice: usize) -> Result<(), FileError> {
         let sync = |path: &Path| named(path, File::open(path).and_then(|folder| folder.sync_all()));
-        let (draft, path) =
-            (self.draft(Entry::Checkpoint, slice), self.file(Entry::Checkpoint, slice));
+        let draft = self.draft(Entry::Checkpoint, slice);
+        let path = self.file(Entry::Checkpoint, slice);
         self.check_lock()?;
         sync(&draft).and_then(|()| sync(&self.path))?;
         named(&path, fs::rename(&draft, &path)).and_then(|()| sync(&self.path))

@@ -64,7 +64,8 @@ impl SectionHeader {
 
 /// The first bytes of a slice file.
 pub fn slice_head(sections: usize) -> Vec<u8> {
-    let (sections, header_bytes) = (sections as u32, size_of::<SectionHeader>() as u32);
+    let sections = sections as u32;
+    let header_bytes = size_of::<SectionHeader>() as u32;
     bytemuck::bytes_of(&SliceHead { magic: SLICE_MAGIC, version: VERSION, sections, header_bytes })
         .into()
 }

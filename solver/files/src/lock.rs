@@ -60,10 +60,8 @@ impl Lock {
             File::options().write(true).create(true).truncate(false).open(&path).map_err(failed)?;
         // A file system with no locks at all is left to the heartbeat.
         let locked = file.try_lock();
-        let (host, holder) = (
-            rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            fs::read_to_string(&path).unwrap_or_default(),
-        );
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let holder = fs::read_to_string(&path).unwrap_or_default();
         let mut lock =
             Self { path: path.clone(), file: file.try_clone().map_err(failed)?, heart: None };
         let is_here = holder.lines().next().is_none_or(|holder| holder == host);
@@ -129,9 +127,8 @@ mod tests {
     #[test]
     fn a_live_lock_refuses_and_a_dead_one_is_taken_over() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, take) = (folder.path().join("history.lock"), |patience| {
-            Lock::take_within(folder.path(), patience)
-        });
+        let path = folder.path().join("history.lock");
+        let take = |patience| Lock::take_within(folder.path(), patience);
         let first = take(BEAT).unwrap();
         assert!(take(BEAT).is_err_and(|error| error.to_string().contains("another solve")));
         drop(first);

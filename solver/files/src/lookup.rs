@@ -97,9 +97,12 @@ impl Lookup {
 
     /// The values of the node at a location.
     pub fn node(&mut self, Location { section, at, .. }: Location) -> Result<Node, LookupError> {
-        let (slice, blocks) = (section.stones(), section.blocks());
-        let (path, piece) = (self.folder.file(Entry::Slice, slice), blocks.piece_of(at));
-        let (block, extent) = (blocks.index(piece), blocks.extent(piece));
+        let slice = section.stones();
+        let blocks = section.blocks();
+        let path = self.folder.file(Entry::Slice, slice);
+        let piece = blocks.piece_of(at);
+        let block = blocks.index(piece);
+        let extent = blocks.extent(piece);
         if let Some(values) = self.blocks.get(&(section, block)) {
             return Ok(values[extent.offset(at)]);
         }

@@ -31,20 +31,18 @@ fn write<const COLUMNS: usize>(path: PathBuf, rows: &[[u64; COLUMNS]]) -> Result
 }
 
 fn read<const COLUMNS: usize>(path: &Path) -> Result<Vec<[u64; COLUMNS]>, FileError> {
-    let ((mut file, size), error) =
-        (crate::open_file(path)?, |cause: &dyn std::fmt::Display| FileError::new(path, cause));
-    let (mut start, foreign) =
-        ([0; 10], || error(&format!("this is no NumPy array of {COLUMNS} columns of <u8")));
+    let (mut file, size) = crate::open_file(path)?;
+    let error = |cause: &dyn std::fmt::Display| FileError::new(path, cause);
+    let mut start = [0; 10];
+    let foreign = || error(&format!("this is no NumPy array of {COLUMNS} columns of <u8"));
     file.read_exact(&mut start)
         .ok()
         .filter(|()| start.starts_with(b"\x93NUMPY\x01\x00"))
         .ok_or_else(foreign)?;
     let mut head = vec![0; u16::from_le_bytes([start[8], start[9]]).into()];
     file.read_exact(&mut head).map_err(|_| foreign())?;
-    let (data_bytes, head) = (
-        size.saturating_sub(10 + head.len() as u64),
-        String::from_utf8_lossy(&head).replace([' ', '\n'], ""),
-    );
+    let data_bytes = size.saturating_sub(10 + head.len() as u64);
+    let head = String::from_utf8_lossy(&head).replace([' ', '\n'], "");
     let shape = head
         .strip_prefix("{'descr':'<u8','fortran_order':False,'shape':(")
         .and_then(|rest| rest.split_once(')'));

@@ -180,8 +180,8 @@ mod tests {
 
     /// A file of section 11000000, whose 18 nodes make three blocks.
     fn file(level: &str, bare: bool, version: u32, filter: u32) -> Vec<u8> {
-        let (section, mut compressor) =
-            ("11000000".parse().unwrap(), Compressor::new(level.parse().unwrap()));
+        let section = "11000000".parse().unwrap();
+        let mut compressor = Compressor::new(level.parse().unwrap());
         let mut bytes = if bare { vec![] } else { slice_head(1) };
         let header_at = bytes.len();
         bytes.resize(header_at + size_of::<SectionHeader>(), 0);
@@ -205,7 +205,8 @@ mod tests {
             .collect();
         let index = append(size_of_val(&blobs[..]), compressor.index(&blobs));
         let mut header = SectionHeader::new(section, index);
-        (header.version, header.filter) = (version, filter);
+        header.version = version;
+        header.filter = filter;
         bytes[header_at..][..size_of::<SectionHeader>()]
             .copy_from_slice(bytemuck::bytes_of(&header));
         bytes
@@ -214,7 +215,8 @@ mod tests {
     fn read(bytes: &[u8]) -> Result<Vec<Node>, FileError> {
         let saved = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&saved, bytes).unwrap();
-        let (file, mut nodes) = (SliceFile::open(saved.path())?, vec![Node::default(); 18]);
+        let file = SliceFile::open(saved.path())?;
+        let mut nodes = vec![Node::default(); 18];
         if file.sections() != ["11000000".parse().unwrap()] {
             return Err(file.error("other sections"));
         }

@@ -111,8 +111,8 @@ pub struct Trace {
 impl Trace {
     /// Reads a trace. A last span that a dying rank left unfinished is dropped.
     pub fn read(path: &Path) -> Result<Self, FileError> {
-        let (error, mut bytes) =
-            (|cause: &dyn std::fmt::Display| FileError::new(path, cause), Vec::new());
+        let error = |cause: &dyn std::fmt::Display| FileError::new(path, cause);
+        let mut bytes = Vec::new();
         crate::open_file(path)?.0.read_to_end(&mut bytes).map_err(|cause| error(&cause))?;
         let parts = bytes.strip_prefix(&MAGIC).and_then(|rest| rest.split_at_checked(12));
         let (head, spans) = parts.ok_or_else(|| error(&"this is no trace of a solve"))?;

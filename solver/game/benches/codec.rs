@@ -32,8 +32,9 @@ fn main() {
     if roots.is_empty() {
         roots = ["62267117", "80083443", "90090000"].map(|root| root.parse().unwrap()).into();
     }
-    let (kernel, mut encoder, mut cell) =
-        (Kernel::best(), snap::raw::Encoder::new(), Cell::default());
+    let kernel = Kernel::best();
+    let mut encoder = snap::raw::Encoder::new();
+    let mut cell = Cell::default();
     let mut scratch = (vec![0; 2 * max_packed_bytes(CELL_NODES)], Cell::default());
     println!(
         "root      slice   vector ({}): size, pack and unpack in GB/s   snap: the same",
@@ -42,7 +43,8 @@ fn main() {
     for root in roots {
         let solved = support::solve(kernel, root);
         for (slice, sections) in root.descendants().into_iter().enumerate().skip(root.stones()) {
-            let (mut plain, mut sums) = (0.0, [[0.0; 3]; 2]);
+            let mut plain = 0.0;
+            let mut sums = [[0.0; 3]; 2];
             for section in sections {
                 for (extent, nodes) in
                     support::cells(section).extents().zip(&solved[&section].offers)

@@ -28,7 +28,8 @@ fn main() {
     };
     let (section, axis, pass) = passes.find(is_dear).expect("some child is stored turned");
     let grid = support::cells(section);
-    let (extent, offers) = (grid.extent([0; 4]), &solved[&root].offers);
+    let extent = grid.extent([0; 4]);
+    let offers = &solved[&root].offers;
     let line = (0..grid.shape()[axis] - 1)
         .map(|step| grid.extent(std::array::from_fn(|q| if q == axis { step } else { 0 })));
     let line: Vec<_> = line.collect();
@@ -39,15 +40,17 @@ fn main() {
         .iter_mut()
         .zip(full)
         .for_each(|(cell, nodes)| cell.shape([CELL_SIDE; 4]).copy_from_slice(nodes));
-    let (mut tile, mut finisher, mut scratch) =
-        (Tile::default(), Finisher::new(section), Cell::default());
+    let mut tile = Tile::default();
+    let mut finisher = Finisher::new(section);
+    let mut scratch = Cell::default();
     tile.aim(&pass, extent);
     scratch.shape(extent.len);
 
     for kernel in Kernel::available() {
         let mut group = criterion.benchmark_group(format!("kernel/{}", kernel.isa()));
         group.throughput(Throughput::Elements(CELL_NODES as u64));
-        let (mut turn, mut packed) = (0, vec![vec![0; max_packed_bytes(CELL_NODES)]; cells.len()]);
+        let mut turn = 0;
+        let mut packed = vec![vec![0; max_packed_bytes(CELL_NODES)]; cells.len()];
         cells.iter().zip(&mut packed).for_each(|(cell, bytes)| _ = kernel.pack(cell, bytes));
         let mut step = |name: &str, work: &mut dyn FnMut(usize)| {
             group.bench_function(name, |bencher| {

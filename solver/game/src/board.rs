@@ -136,7 +136,8 @@ impl Board {
     /// If the game is over, its value for the mover: 1 for a win, 0 for a tie and −1 for a loss.
     pub fn outcome(self) -> Option<i8> {
         let has_five = |side: usize| FIVES.iter().any(|five| five & !self.sides[side] == 0);
-        let (mine, theirs) = (has_five(self.mover()), has_five(1 - self.mover()));
+        let mine = has_five(self.mover());
+        let theirs = has_five(1 - self.mover());
         (mine || theirs || self.stones() == 36 && !self.middle)
             .then(|| i8::from(mine) - i8::from(theirs))
     }
@@ -209,10 +210,14 @@ impl Board {
     pub fn locate(self) -> Location {
         let section =
             Section::from_signature(self.signature()).expect("a board's counts are checked");
-        let ((section, symmetry), mut at, mut bit) = (section.standardize(), [0; 4], 0);
+        let (section, symmetry) = section.standardize();
+        let mut at = [0; 4];
+        let mut bit = 0;
         for q in 0..4 {
-            let (place, to) = (axis::place(symmetry.apply(self.quadrant(q))), symmetry.place(q));
-            (at[to], bit) = (place.entry.into(), bit | usize::from(place.turns) << (2 * to));
+            let place = axis::place(symmetry.apply(self.quadrant(q)));
+            let to = symmetry.place(q);
+            at[to] = place.entry.into();
+            bit = bit | usize::from(place.turns) << (2 * to);
         }
         Location { section, at, bit }
     }

@@ -19,7 +19,8 @@ impl Cell {
     #[inline]
     pub fn shape(&mut self, len: [usize; 4]) -> &mut Self {
         assert!(len.iter().all(|len| (1..=CELL_SIDE).contains(len)), "{len:?} is no cell");
-        (self.len, self.count) = (len, len.iter().product());
+        self.len = len;
+        self.count = len.iter().product();
         self
     }
 

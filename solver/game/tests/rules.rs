@@ -19,7 +19,8 @@ fn unpack(packed: u64) -> Board {
 }
 
 fn turn_left(board: Board, q: usize, times: usize) -> Board {
-    let (left, bottom) = (3 * (q / 2), 3 * (q % 2));
+    let left = 3 * (q / 2);
+    let bottom = 3 * (q % 2);
     (0..times).fold(board, |before, _| {
         let mut after = before;
         for (x, y) in itertools::iproduct!(0..3, 0..3) {
@@ -37,7 +38,8 @@ fn has_five(board: &Board, stone: u8) -> bool {
 
 /// 1 if `mover` wins with perfect play, 0 for a tie and −1 for a loss.
 fn value(board: Board, mover: u8, known: &mut HashMap<Board, i8>) -> i8 {
-    let (mine, theirs) = (has_five(&board, mover), has_five(&board, 3 - mover));
+    let mine = has_five(&board, mover);
+    let theirs = has_five(&board, 3 - mover);
     if mine || theirs {
         return i8::from(mine) - i8::from(theirs);
     }
@@ -73,10 +75,11 @@ fn every_version_agrees_with_the_rules() {
     for root in roots.into_iter().map(Result::unwrap) {
         let versions: Vec<_> = Kernel::available().map(|k| (k, support::solve(k, root))).collect();
         for section in root.descendants().into_iter().flatten() {
-            let (grid, mover) = (support::cells(section), section.stones() % 2);
+            let grid = support::cells(section);
+            let mover = section.stones() % 2;
             for _ in 0..60 {
-                let (at, bit) =
-                    (section.shape().map(|len| random.usize(..len)), random.usize(..256));
+                let at = section.shape().map(|len| random.usize(..len));
+                let bit = random.usize(..256);
                 let turned = |board, q| turn_left(board, q, bit >> (2 * q) & 3);
                 let board = (0..4).fold(unpack(section.board(at)), turned);
                 let expected = value(board, mover as u8 + 1, &mut known);
@@ -96,7 +99,8 @@ fn every_version_agrees_with_the_rules() {
                 }
             }
             for (kernel, solved) in &versions[1..] {
-                let (this, first) = (&solved[&section], &versions[0].1[&section]);
+                let this = &solved[&section];
+                let first = &versions[0].1[&section];
                 let same = this.offers == first.offers && this.values == first.values;
                 assert!(same && this.wins == first.wins, "{} differs in {section}", kernel.isa());
             }
@@ -118,7 +122,8 @@ fn counts_are_the_published_ones() {
 fn values_give_back_the_offers_and_counts_that_came_with_them() {
     let kernel = Kernel::best();
     for (section, solved) in support::solve(kernel, "90093344".parse().unwrap()) {
-        let (mut finisher, mut wins) = (Finisher::new(section), Wins::default());
+        let mut finisher = Finisher::new(section);
+        let mut wins = Wins::default();
         for (index, extent) in support::cells(section).extents().enumerate() {
             let mut cell: Vec<_> =
                 solved.values[index].iter().map(|&v| finisher.moves_for(v)).collect();

@@ -129,7 +129,8 @@ impl Payload {
 
 #[cold]
 pub(super) fn miscast<T>(len: usize, cause: PodCastError) -> Error {
-    let (name, size) = (std::any::type_name::<T>(), size_of::<T>());
+    let name = std::any::type_name::<T>();
+    let size = size_of::<T>();
     Error::Usage(match cause {
         PodCastError::TargetAlignmentGreaterAndInputNotAligned => {
             format!("the bytes are not aligned for `{name}`")

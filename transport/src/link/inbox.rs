@@ -116,7 +116,8 @@ impl<R: Copy> Inbox<R> {
         let opened = Header::open(packet, self.checksums).filter(|(h, _)| h.sender < self.peers);
         let (header, records) =
             opened.ok_or_else(|| format!("a packet of {len} bytes has arrived damaged"))?;
-        (self.sender, self.rest) = (header.sender, records);
+        self.sender = header.sender;
+        self.rest = records;
         Ok(Some(header))
     }
 

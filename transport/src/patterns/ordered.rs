@@ -18,7 +18,8 @@ use crate::{Error, Payload, Transport};
 ///
 /// /// Gets the last cell of the member to the left.
 /// fn ghost_cell(port: &mut impl Transport, cells: &[f64]) -> Result<f64, Error> {
-///     let (me, members) = (port.info().index(), port.info().members());
+///     let me = port.info().index();
+///     let members = port.info().members();
 ///     let mut ghost = [0.0];
 ///     port.send_receive(0, ((me + 1) % members, &cells[cells.len() - 1..]), ((me + members - 1) % members, &mut ghost))?;
 ///     Ok(ghost[0])

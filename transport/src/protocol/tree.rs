@@ -49,7 +49,8 @@ impl Tree {
     }
 
     pub(crate) fn children(&self) -> impl Iterator<Item = u32> + use<> {
-        let (me, size) = (self.me, self.size);
+        let me = self.me;
+        let size = self.size;
         (0..me.trailing_zeros()).map(move |bit| me + (1 << bit)).take_while(move |&c| c < size)
     }
 
@@ -94,7 +95,8 @@ impl Tree {
         if self.reports.len() < self.children().count() {
             return;
         }
-        let (code, mut values) = (*collective as u32, own.clone());
+        let code = *collective as u32;
+        let mut values = own.clone();
         for (child, its_code, its_values) in &self.reports {
             if (*its_code, its_values.len()) != (code, values.len()) {
                 return steps.push(Step::Mismatch(*child));
@@ -133,7 +135,9 @@ mod tests {
     /// Each port's result when port i gives `i + 1`, with the newest message handled first.
     fn run(size: u32, collective: Collective) -> Vec<u64> {
         let mut trees: Vec<_> = (0..size).map(|me| Tree::new(me, size)).collect();
-        let (mut results, mut pending, mut steps) = (vec![u64::MAX; size as usize], vec![], vec![]);
+        let mut results = vec![u64::MAX; size as usize];
+        let mut pending = vec![];
+        let mut steps = vec![];
         for me in 0..size {
             let values = Values::new(&[u64::from(me) + 1]).unwrap();
             trees[me as usize].start(collective, values, &mut steps);
@@ -163,7 +167,8 @@ mod tests {
     #[test]
     fn every_size_of_tree_gives_every_port_its_result() {
         for size in (1..40).chain([16_384]) {
-            let (n, each) = (u64::from(size), size as usize);
+            let n = u64::from(size);
+            let each = size as usize;
             assert_eq!(run(size, Collective::Sum), vec![n * (n + 1) / 2; each]);
             assert_eq!(run(size, Collective::Max), vec![n; each]);
             let before: Vec<_> = (0..n).map(|i| i * (i + 1) / 2).collect();

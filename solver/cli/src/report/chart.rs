@@ -84,12 +84,13 @@ pub(super) fn histogram(title: &str, times: &[f64]) -> Markup {
     const HEIGHT: f64 = 130.0;
     let decades =
         [times.first(), times.last()].map(|time| time.map_or(0.0, |time| time.max(1e-9).log10()));
-    let (first, bins) =
-        (decades[0].floor(), 5 * (decades[1].floor() - decades[0].floor() + 1.0) as usize);
+    let first = decades[0].floor();
+    let bins = 5 * (decades[1].floor() - decades[0].floor() + 1.0) as usize;
     let edge = |bin: usize| 10f64.powf(first + bin as f64 / 5.0);
     let below = |bin| if bin == 0 { 0 } else { times.partition_point(|&time| time < edge(bin)) };
     let counts: Vec<_> = (0..bins).map(|bin| below(bin + 1) - below(bin)).collect();
-    let (most, width) = (counts.iter().copied().max().unwrap_or(0).max(1), WIDTH / bins as f64);
+    let most = counts.iter().copied().max().unwrap_or(0).max(1);
+    let width = WIDTH / bins as f64;
     let bars = html! {
         rect.floor width=(WIDTH) height=(HEIGHT) {}
         (side_label(0.0, &most.to_string())) (side_label(HEIGHT, "0"))

@@ -81,8 +81,10 @@ fn spread(steps: &mut [f64], span: &Span, step_ns: f64, weight: f64) {
 
 impl Findings {
     pub(super) fn new(timeline: &Timeline) -> Self {
-        let (ranks, length_ns) = (timeline.ranks.len(), timeline.length_ns as f64);
-        let (each, step_ns) = (ranks.div_ceil(MOST_ROWS), length_ns / STEPS as f64);
+        let ranks = timeline.ranks.len();
+        let length_ns = timeline.length_ns as f64;
+        let each = ranks.div_ceil(MOST_ROWS);
+        let step_ns = length_ns / STEPS as f64;
         let row = |first: usize| Row {
             ranks: first..ranks.min(first + each),
             shares: STATES.map(|_| vec![0.0; STEPS]),
@@ -97,12 +99,14 @@ impl Findings {
         };
         let all_threads = timeline.threads() as f64;
         for (rank, trace) in timeline.ranks.iter().enumerate() {
-            let (row, mut asked) = (&mut this.rows[rank / each], HashMap::new());
+            let row = &mut this.rows[rank / each];
+            let mut asked = HashMap::new();
             let row_threads = f64::from(
                 timeline.ranks[row.ranks.clone()].iter().map(|rank| rank.threads).sum::<u32>(),
             );
             for span in &trace.spans {
-                let (activity, part) = (activity(span), span.length_ns as f64 / length_ns);
+                let activity = activity(span);
+                let part = span.length_ns as f64 / length_ns;
                 if let Some(state) = STATES.iter().position(|state| state.0 == activity) {
                     // Between slices one thread records, and all wait.
                     let threads = if matches!(activity, Activity::Results | Activity::Checkpoint) {
@@ -137,10 +141,10 @@ impl Findings {
 
     /// What held the run back, and the figures behind that.
     pub(super) fn words(&self, timeline: &Timeline) -> Vec<String> {
-        let (seconds, percent) =
-            (timeline.length_ns as f64 / 1e9, |share: f64| format!("{:.1}%", 100.0 * share));
-        let (ranks, threads) =
-            (counted(timeline.ranks.len() as u64, "rank"), counted(timeline.threads(), "thread"));
+        let seconds = timeline.length_ns as f64 / 1e9;
+        let percent = |share: f64| format!("{:.1}%", 100.0 * share);
+        let ranks = counted(timeline.ranks.len() as u64, "rank");
+        let threads = counted(timeline.threads(), "thread");
         let mut words = vec![format!(
             "{ranks} with {threads} in all ran for {}, and had a line in hand for {} of that.",
             time(seconds),

@@ -16,7 +16,8 @@ use crate::exit::{Exit, Outcome};
 pub(crate) fn run(path: &Path) -> Outcome {
     let timeline = timeline::Timeline::read(&Folder::join(path))?;
     let findings = findings::Findings::new(&timeline);
-    let (page, trace) = (path.join("report.html"), path.join("trace.json"));
+    let page = path.join("report.html");
+    let trace = path.join("trace.json");
     let html = page::render(path, &timeline, &findings);
     Draft::write_whole(page.clone(), |file| file.write_all(html.as_bytes()))
         .map_err(Exit::failure)?;

@@ -18,8 +18,8 @@ svg{width:100%;height:auto;font-size:13px;fill:#1c2330}.floor{fill:#f2f4f8}.tick
 i{display:inline-block;width:.7rem;height:.7rem;margin-right:.3rem}td{padding-right:.8rem;white-space:nowrap}";
 
 fn overview(timeline: &Timeline, findings: &Findings) -> Markup {
-    let (length_ns, row_height) =
-        (timeline.length_ns as f64, (240.0 / findings.rows.len() as f64).clamp(22.0, 80.0).round());
+    let length_ns = timeline.length_ns as f64;
+    let row_height = (240.0 / findings.rows.len() as f64).clamp(22.0, 80.0).round();
     let height = row_height * findings.rows.len() as f64;
     let rows = html! {
         @for (number, row) in findings.rows.iter().enumerate() {

@@ -33,7 +33,8 @@ fn key(rank: u32, span: &Span) -> Key {
 /// The stops of the arrow that the message sent in `span` belongs to, as far as they were recorded.
 fn stops<'a>(spans: &HashMap<Key, &'a Span>, rank: u32, span: &'a Span) -> Vec<(u32, &'a Span)> {
     let find = |key: Key| spans.get(&key).map(|&span| (key.0, span));
-    let (Span { slice, peer, line, block, .. }, own) = (*span, Some((rank, span)));
+    let Span { slice, peer, line, block, .. } = *span;
+    let own = Some((rank, span));
     let line_of = |rank, line| find((rank, slice, Activity::Line, 0, line, 0));
     let stops = match activity(span) {
         Activity::Request => [
@@ -60,13 +61,15 @@ pub(super) fn write(timeline: &Timeline, file: &mut dyn Write) -> io::Result<()>
     write!(file, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
     for (rank, trace) in timeline.ranks.iter().enumerate() {
         // Viewers keep the number 0 for the idle task, so processes and threads count from 1.
-        let (pid, comma) = (rank + 1, if rank > 0 { "," } else { "" });
+        let pid = rank + 1;
+        let comma = if rank > 0 { "," } else { "" };
         write!(
             file,
             r#"{comma}{{"ph":"M","name":"process_name","pid":{pid},"args":{{"name":"rank {rank}"}}}}"#
         )?;
         for thread in 0..trace.threads {
-            let (tid, role) = (thread + 1, if thread == 0 { " and transport" } else { "" });
+            let tid = thread + 1;
+            let role = if thread == 0 { " and transport" } else { "" };
             write!(
                 file,
                 r#",{{"ph":"M","name":"thread_name","pid":{pid},"tid":{tid},"args":{{"name":"worker {thread}{role}"}}}}"#

@@ -39,9 +39,8 @@ pub(super) struct Timeline {
 fn aligned(readings: &[Span], time_ns: u64) -> i64 {
     let next = readings.partition_point(|reading| reading.start_ns < time_ns);
     let Some(after) = readings.get(next).or(readings.last()) else { return time_ns as i64 };
-    let (before, offset) = (&readings[next.saturating_sub(1)], |reading: &Span| {
-        reading.block as f64 - reading.start_ns as f64
-    });
+    let before = &readings[next.saturating_sub(1)];
+    let offset = |reading: &Span| reading.block as f64 - reading.start_ns as f64;
     let part = time_ns.saturating_sub(before.start_ns) as f64
         / (after.start_ns - before.start_ns).max(1) as f64;
     time_ns as i64 + (offset(before) + (offset(after) - offset(before)) * part.min(1.0)) as i64
@@ -49,10 +48,11 @@ fn aligned(readings: &[Span], time_ns: u64) -> i64 {
 
 impl Timeline {
     pub(super) fn read(folder: &Folder) -> Result<Self, FileError> {
-        let (mut ranks, mut cut_short) = (Vec::<Trace>::new(), 0);
+        let mut ranks = Vec::<Trace>::new();
+        let mut cut_short = 0;
         while ranks.first().is_none_or(|first| ranks.len() < first.ranks as usize) {
-            let (whole, draft) =
-                (folder.file(Entry::Trace, ranks.len()), folder.draft(Entry::Trace, ranks.len()));
+            let whole = folder.file(Entry::Trace, ranks.len());
+            let draft = folder.draft(Entry::Trace, ranks.len());
             if ranks.is_empty() && !whole.exists() && !draft.exists() {
                 return Err(FileError::new(
                     folder.path(),
@@ -77,13 +77,15 @@ impl Timeline {
         let starts = ranks.iter().zip(&readings).flat_map(|(rank, readings)| {
             rank.spans.iter().map(|span| aligned(readings, span.start_ns))
         });
-        let (first, mut length_ns) = (starts.min().unwrap_or(0), 1);
+        let first = starts.min().unwrap_or(0);
+        let mut length_ns = 1;
         for (rank, readings) in ranks.iter_mut().zip(&readings) {
             for span in &mut rank.spans {
                 let [start, end] = [span.start_ns, span.start_ns + span.length_ns]
                     .map(|time| (aligned(readings, time) - first).max(0) as u64);
-                (span.start_ns, span.length_ns, length_ns) =
-                    (start, end.saturating_sub(start), length_ns.max(end).max(start));
+                span.start_ns = start;
+                span.length_ns = end.saturating_sub(start);
+                length_ns = length_ns.max(end).max(start);
             }
             rank.spans
                 .sort_unstable_by_key(|span| (span.start_ns, std::cmp::Reverse(span.length_ns)));

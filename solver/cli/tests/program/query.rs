@@ -9,10 +9,8 @@ use crate::support::*;
 
 /// Boards of each of the eight images of `80083443`'s standard form, in all turns.
 fn boards() -> impl Iterator<Item = Board> {
-    let (root, orders) = (
-        "80083443".parse::<Section>().unwrap(),
-        ["80", "08", "34", "43"].into_iter().permutations(4),
-    );
+    let root = "80083443".parse::<Section>().unwrap();
+    let orders = ["80", "08", "34", "43"].into_iter().permutations(4);
     let images: Vec<Section> = orders
         .map(|order| order.concat().parse().unwrap())
         .filter(|image: &Section| image.standard() == root.standard())
@@ -38,7 +36,9 @@ fn query(run: &Run, board: &str) -> (Value, String) {
 
 #[test]
 fn every_board_and_move_has_the_value_that_a_search_finds() {
-    let (run, mut search, mut seen) = (solve("80083443 --level 1"), Search::default(), [0; 3]);
+    let run = solve("80083443 --level 1");
+    let mut search = Search::default();
+    let mut seen = [0; 3];
     let mut lookup = Lookup::new(&run.path(""));
     for board in boards().filter(|board| board.outcome().is_none()) {
         assert_eq!(lookup.value(board).unwrap(), search.value(board), "{board}");

@@ -44,7 +44,8 @@ fn the_page_stays_small_on_a_million_events_and_names_the_cause() {
     for rank in 0..100 {
         let kinds = [Activity::Line, Activity::Request, Activity::AwaitInput, Activity::Response];
         let span = |i: u64| {
-            let (activity, length_ns) = (kinds[i as usize % 4] as u8, (i * i * (rank + 3)) % 997);
+            let activity = kinds[i as usize % 4] as u8;
+            let length_ns = (i * i * (rank + 3)) % 997;
             Span {
                 start_ns: 1000 * i,
                 length_ns,

@@ -7,7 +7,8 @@ use crate::support::*;
 
 /// A solve that fails at its last file, and so leaves the checkpoint of the slice before.
 fn broken(arguments: &str, last: usize) -> Run {
-    let (home, obstacle) = (tempfile::tempdir().unwrap(), format!("slice-{last}.pentago.index"));
+    let home = tempfile::tempdir().unwrap();
+    let obstacle = format!("slice-{last}.pentago.index");
     fs::create_dir_all(home.path().join("out").join(&obstacle)).unwrap();
     let run =
         launch_in(home, "", &format!("{arguments} --save {last} --resume --checkpoint-every 0"));
@@ -105,8 +106,8 @@ fn a_file_that_cannot_grow_is_named_and_none_is_left_half_written() {
 /// `tests/stored` holds what the first version of each format wrote.
 #[test]
 fn a_checkpoint_and_a_trace_of_version_1_are_still_read() {
-    let (stored, home) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored"), tempfile::tempdir().unwrap());
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored");
+    let home = tempfile::tempdir().unwrap();
     fs::create_dir_all(home.path().join("out/checkpoint-35")).unwrap();
     for name in [
         "counts-35.npy",

@@ -61,10 +61,8 @@ fn ranks_with_no_work_do_their_part() {
 
 #[test]
 fn a_restart_gives_what_an_unbroken_solve_gives() {
-    let (whole, first) = (
-        solve(&format!("{SMALL} --save 35")),
-        solve(&format!("{SMALL} --save 33 --stop-after 33 --level 20")),
-    );
+    let whole = solve(&format!("{SMALL} --save 35"));
+    let first = solve(&format!("{SMALL} --save 33 --stop-after 33 --level 20"));
     assert_eq!(first.files().first().unwrap(), "counts-33.npy");
     first.agrees_with(&whole);
     for ranks in [1, 3] {
@@ -121,7 +119,8 @@ fn the_memory_that_is_said_to_do_does() {
 
 #[test]
 fn a_folder_that_holds_results_is_left_alone() {
-    let (first, copy) = (solve("90094444"), solve("90094444"));
+    let first = solve("90094444");
+    let copy = solve("90094444");
     has(&refusal(&format!("{SMALL} --dir {}", first.path("").display())), "already holds results");
     assert_eq!(first.files(), copy.files());
     first.agrees_with(&copy);
@@ -130,8 +129,8 @@ fn a_folder_that_holds_results_is_left_alone() {
 #[test]
 fn a_cut_damaged_or_foreign_restart_file_is_refused() {
     let first = solve(&format!("{SMALL} --save 33 --stop-after 33"));
-    let (good, bad) =
-        (fs::read(first.path("slice-33.pentago")).unwrap(), first.home.path().join("bad"));
+    let good = fs::read(first.path("slice-33.pentago")).unwrap();
+    let bad = first.home.path().join("bad");
     let mut damaged = good.clone();
     damaged[good.len() / 2..][..8].fill(0x55);
     for (root, bytes, cause) in [

@@ -126,7 +126,9 @@ impl Run {
 
 /// Every node of a slice file. On the way, checks that the file has no gap and agrees with its index.
 fn decode(path: &Path) -> Vec<Node> {
-    let (file, mut nodes, mut blobs) = (SliceFile::open(path).unwrap(), Vec::new(), Vec::new());
+    let file = SliceFile::open(path).unwrap();
+    let mut nodes = Vec::new();
+    let mut blobs = Vec::new();
     for position in 0..file.sections().len() {
         for blob in file.index(position).unwrap() {
             let start = nodes.len();

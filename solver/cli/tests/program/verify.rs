@@ -4,7 +4,8 @@ use crate::support::*;
 
 #[test]
 fn a_flipped_bit_in_any_file_is_found() {
-    let (run, other) = (solve(SMALL), solve(&format!("{SMALL} --ranks 2 --level 1")));
+    let run = solve(SMALL);
+    let other = solve(&format!("{SMALL} --ranks 2 --level 1"));
     let against = format!("verify out --against {}", other.path("").display());
     has(&run.then(0, &against), "saved sections compared");
     for (name, from_end, command, cause) in [
@@ -40,7 +41,8 @@ fn wrong_samples_missing_slices_and_strangers_are_found() {
         "sparse-30.npy",
     );
     has(&run.then(2, "verify ."), "holds no counts");
-    let (first, stranger) = (solve("90094444"), solve("80088118"));
+    let first = solve("90094444");
+    let stranger = solve("80088118");
     has(
         &first.then(2, &format!("verify out --against {}", stranger.path("").display())),
         "no section in common",

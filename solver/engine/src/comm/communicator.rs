@@ -238,7 +238,8 @@ impl<'a> Communicator<'a> {
         receive: Receiver<'_>,
     ) -> Result<(), Error> {
         // No event tells that a send buffer is free again, so the waits start short.
-        let (mut nap, mut ready) = (Duration::from_micros(20), None);
+        let mut nap = Duration::from_micros(20);
+        let mut ready = None;
         loop {
             let fill = |mut buffer: fabric_transport::Buffer| {
                 buffer.set_len(0);

@@ -34,7 +34,8 @@ impl Recorder {
     /// Records what has lasted from `start_ns` until now. `about` has the line, block, peer and bytes.
     pub(crate) fn record(&mut self, activity: Activity, start_ns: u64, about: Span) {
         if self.epoch.is_some() {
-            let (length_ns, activity) = (self.now() - start_ns, activity as u8);
+            let length_ns = self.now() - start_ns;
+            let activity = activity as u8;
             self.spans.push(Span {
                 start_ns,
                 length_ns,
@@ -51,8 +52,9 @@ impl Recorder {
         if self.epoch.is_none() {
             return Ok(());
         }
-        let (mut left, mut asked_ns, mut best) =
-            (if comm.rank > 0 { ROUND_TRIPS } else { 0 }, 0, None::<Span>);
+        let mut left = if comm.rank > 0 { ROUND_TRIPS } else { 0 };
+        let mut asked_ns = 0;
+        let mut best = None::<Span>;
         let mut is_due = true;
         comm.begin()?;
         loop {
@@ -72,10 +74,8 @@ impl Recorder {
                     comm.port.respond(responder, Payload::of(&self.now()))?
                 }
                 Some(Event::Response { result, .. }) => {
-                    let (length_ns, block) = (
-                        self.now() - asked_ns,
-                        result.map_err(fabric_transport::Error::from)?.read()?,
-                    );
+                    let length_ns = self.now() - asked_ns;
+                    let block = result.map_err(fabric_transport::Error::from)?.read()?;
                     let reading = Span {
                         start_ns: asked_ns + length_ns / 2,
                         length_ns,
@@ -85,7 +85,8 @@ impl Recorder {
                     };
                     best =
                         best.into_iter().chain([reading]).min_by_key(|reading| reading.length_ns);
-                    (left, is_due) = (left - 1, true);
+                    left = left - 1;
+                    is_due = true;
                 }
                 Some(Event::Finished) => break,
                 _ => {}

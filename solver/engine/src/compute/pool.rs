@@ -32,8 +32,8 @@ impl<'a> WorkerPool<'a> {
         folder: &Folder,
         comm: &Communicator<'_>,
     ) -> Result<Self, Error> {
-        let (epoch, path) =
-            (traces.then(Instant::now), folder.file(Entry::Trace, comm.rank as usize));
+        let epoch = traces.then(Instant::now);
+        let path = folder.file(Entry::Trace, comm.rank as usize);
         // An earlier run's trace must not be taken for this one's.
         epoch.inspect(|_| _ = std::fs::remove_file(&path));
         Ok(Self {

@@ -182,13 +182,13 @@ impl<'a> Scheduler<'a> {
         line: usize,
     ) -> Option<(&'a LocalSlice, impl Iterator<Item = BlockId> + Clone + use<>)> {
         let (Source::Slice(above), pass) = (self.source, self.pass(line)?) else { return None };
-        let (head, section) = (self.local.lines[line].head, above.partition.find(pass.child())?);
-        let (child, axis) =
-            (&above.partition.layouts[section], self.local.layout(head).stages[head.stage].axis);
-        let (first, axis) = (
-            BlockId { section, stage: child.last_stage(), block: pass.to_child(head.block) },
-            pass.child_axis(axis),
-        );
+        let head = self.local.lines[line].head;
+        let section = above.partition.find(pass.child())?;
+        let child = &above.partition.layouts[section];
+        let axis = self.local.layout(head).stages[head.stage].axis;
+        let first =
+            BlockId { section, stage: child.last_stage(), block: pass.to_child(head.block) };
+        let axis = pass.child_axis(axis);
         let ids = (0..child.blocks.shape()[axis]).map(move |step| {
             let mut id = first;
             id.block[axis] = step;

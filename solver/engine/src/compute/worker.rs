@@ -118,7 +118,8 @@ impl Worker {
             }
             return Ok(false);
         };
-        let (start, [computing, saving]) = (Instant::now(), job.steps);
+        let start = Instant::now();
+        let [computing, saving] = job.steps;
         match (job.step.checked_sub(computing), scheduler.source) {
             (None, Source::File(restart)) => {
                 self.load(scheduler, restart, job.step)?;
@@ -162,10 +163,11 @@ impl Worker {
         Task { line, inputs, staged_bytes }: Task,
     ) -> Job {
         self.end_idleness();
-        let (local, head) = (scheduler.local, scheduler.local.lines[line].head);
+        let local = scheduler.local;
+        let head = scheduler.local.lines[line].head;
         let layout = local.layout(head);
-        let (axis, is_last_stage) =
-            (layout.stages[head.stage].axis, head.stage == layout.last_stage());
+        let axis = layout.stages[head.stage].axis;
+        let is_last_stage = head.stage == layout.last_stage();
         match inputs {
             Some(inputs) => self.inputs = inputs,
             None => self.inputs.extend(
@@ -178,8 +180,8 @@ impl Worker {
             if self.builders.len() == step {
                 self.builders.push([Builder::new(), Builder::new()]);
             }
-            let (block, [finished, values]) =
-                (layout.blocks.extent(id.block), &mut self.builders[step]);
+            let block = layout.blocks.extent(id.block);
+            let [finished, values] = &mut self.builders[step];
             let is_sent = || {
                 !is_last_stage
                     && local.rank(BlockId { stage: id.stage + 1, ..id }) != scheduler.rank
@@ -199,7 +201,8 @@ impl Worker {
             self.finisher.aim(layout.section);
         }
 
-        let (mut face, blocks) = (layout.blocks.extent(head.block), self.outputs.len());
+        let mut face = layout.blocks.extent(head.block);
+        let blocks = self.outputs.len();
         face.len[axis] = 1;
         let tiles = face.grid(CELL_SIDE);
         let computing =
@@ -223,10 +226,8 @@ impl Worker {
         let Some(pass) = &job.pass else { return Ok(()) };
         let first = self.outputs[0].cells.extent(tile);
         self.tile.aim(pass, first);
-        let (axis, first) = (
-            pass.child_axis(job.axis),
-            Extent { start: pass.to_child(first.start), len: pass.to_child(first.len) },
-        );
+        let axis = pass.child_axis(job.axis);
+        let first = Extent { start: pass.to_child(first.start), len: pass.to_child(first.len) };
         let row = Row::new(pass.child().shape(), axis, first);
         let input =
             |block: usize| self.inputs.get(block).and_then(Option::as_deref).unwrap_or_default();
@@ -285,9 +286,10 @@ impl Worker {
         index: usize,
         extent: Extent,
     ) {
-        let (section, [finished, saved]) =
-            (self.outputs[output].id.section, &mut self.builders[output]);
-        let (cell, values) = (self.cell.shape(extent.len), self.values.shape(extent.len));
+        let section = self.outputs[output].id.section;
+        let [finished, saved] = &mut self.builders[output];
+        let cell = self.cell.shape(extent.len);
+        let values = self.values.shape(extent.len);
         let samples = scheduler.sampler.within(scheduler.local, section, extent);
         let wanted = scheduler.spool.is_some() || !samples.is_empty();
         let wins =
@@ -355,8 +357,8 @@ impl Worker {
     }
 
     fn save(&mut self, scheduler: &Scheduler<'_>, output: usize) -> Result<(), Error> {
-        let (block, Output { id, cells, .. }) =
-            (self.whole_block(scheduler, output), &self.outputs[output]);
+        let block = self.whole_block(scheduler, output);
+        let Output { id, cells, .. } = &self.outputs[output];
         for (index, extent) in cells.extents().enumerate() {
             let cell = self.cell.shape(extent.len);
             self.packer.unpack(self.builders[output][1].finish(), index, &[], cell)?;

@@ -58,9 +58,10 @@ impl Row {
     /// Each cell's block in the line, its index in that block, and its nodes.
     pub(crate) fn cells(self) -> impl Iterator<Item = (usize, usize, Extent)> {
         (0..self.entries).step_by(CELL_SIDE).map(move |start| {
-            let (block, mut extent) = (start / BLOCK_SIDE, self.first);
-            (extent.start[self.axis], extent.len[self.axis]) =
-                (start, CELL_SIDE.min(self.entries - start));
+            let block = start / BLOCK_SIDE;
+            let mut extent = self.first;
+            extent.start[self.axis] = start;
+            extent.len[self.axis] = CELL_SIDE.min(self.entries - start);
             let cells = BLOCK_SIDE.min(self.entries - block * BLOCK_SIDE).div_ceil(CELL_SIDE);
             (
                 block,
@@ -97,7 +98,8 @@ impl Builder {
 
     pub(crate) fn start(&mut self, block: Extent, form: Form) {
         self.bytes[0] = FORMS.iter().position(|&known| known == form).unwrap_or_default() as u8;
-        (self.used, self.form) = (FORM_BYTES + BOUNDS_BYTES * block.grid(CELL_SIDE).count(), form);
+        self.used = FORM_BYTES + BOUNDS_BYTES * block.grid(CELL_SIDE).count();
+        self.form = form;
     }
 
     pub(crate) fn finish(&self) -> &[u8] {
@@ -118,7 +120,8 @@ impl Packer {
 
     /// Adds the cell with this `index` in its block.
     pub(crate) fn pack(&mut self, builder: &mut Builder, index: usize, cell: &Cell) {
-        let (plain, room) = (cast_slice(&cell[..]), &mut builder.bytes[builder.used..]);
+        let plain = cast_slice(&cell[..]);
+        let room = &mut builder.bytes[builder.used..];
         let packed = match builder.form {
             Some(Codec::Vector) => Some(self.kernel.pack(cell, room)),
             Some(Codec::Snap) => self.snap.compress(plain, room).ok(),
@@ -145,7 +148,8 @@ impl Packer {
     ) -> Result<(), Error> {
         let mut unpack = || {
             let bounds = bounds(packed, index)?;
-            let (bytes, plain) = (packed.get(bounds.clone())?, cast_slice_mut(&mut cell[..]));
+            let bytes = packed.get(bounds.clone())?;
+            let plain = cast_slice_mut(&mut cell[..]);
             if bytes.len() == plain.len() {
                 plain.copy_from_slice(bytes);
                 return Some(());
@@ -188,7 +192,8 @@ mod tests {
             });
             nodes
         };
-        let (mut packer, mut builder) = (Packer::new(Kernel::best()), Builder::new());
+        let mut packer = Packer::new(Kernel::best());
+        let mut builder = Builder::new();
         for form in FORMS {
             builder.start(block, form);
             cells.iter().rev().for_each(|&(i, cell)| packer.pack(&mut builder, i, &nodes(i, cell)));

@@ -59,7 +59,8 @@ pub(crate) struct LocalSlice {
 
 impl LocalSlice {
     pub(crate) fn new(partition: Partition, rank: u32) -> Self {
-        let (mut lines, mut slots) = (Vec::new(), 0);
+        let mut lines = Vec::new();
+        let mut slots = 0;
         let mut runs = vec![<[Vec<_>; 4]>::default(); partition.layouts.len()];
         for (section, layout) in partition.layouts.iter().enumerate() {
             for (stage, runs) in runs[section][..layout.stages.len()].iter_mut().enumerate() {
@@ -92,10 +93,8 @@ impl LocalSlice {
     /// The places of a line's blocks.
     pub(crate) fn ids(&self, line: usize) -> impl Iterator<Item = BlockId> + use<> {
         let head = self.lines[line].head;
-        let (axis, blocks) = (
-            self.layout(head).stages[head.stage].axis,
-            self.layout(head).blocks_a_line(head.stage),
-        );
+        let axis = self.layout(head).stages[head.stage].axis;
+        let blocks = self.layout(head).blocks_a_line(head.stage);
         (0..blocks).map(move |step| {
             let mut id = head;
             id.block[axis] = step;
@@ -114,7 +113,8 @@ impl LocalSlice {
         if id.block.iter().zip(layout.blocks.shape()).any(|(&at, len)| at >= len) {
             return None;
         }
-        let (number, runs) = (layout.line_of(id.stage, id.block), &self.runs[id.section][id.stage]);
+        let number = layout.line_of(id.stage, id.block);
+        let runs = &self.runs[id.section][id.stage];
         let (run, first) = runs.get(runs.partition_point(|(run, _)| run.end <= number))?;
         let line = first + number.checked_sub(run.start)?;
         Some((line, &self.slots[self.lines[line].first_slot + id.block[axis]]))

@@ -48,7 +48,8 @@ impl Layout {
         // A full board has no moves, and gets one stage that only finishes.
         let open = axes.iter().filter(|&&q| section.empty_cells(q) > 0).count().max(1);
         let stage = |index: usize| {
-            let (partner, paired) = (index ^ 1, index ^ 1 < open);
+            let partner = index ^ 1;
+            let paired = index ^ 1 < open;
             let mut across: ArrayVec<_, 3> = (0..4).rev().filter(|&other| other != index).collect();
             across.sort_by_key(|&other| paired && other == partner);
             Stage { axis: axes[index], across: [0, 1, 2].map(|i| axes[across[i]]), paired }
@@ -105,9 +106,11 @@ impl Layout {
     /// The nodes before the line or the plane that `block` lies in, and those in it.
     fn span(&self, stage: usize, block: [usize; 4], whole_planes: bool) -> (u64, u64) {
         let Stage { across, paired, .. } = self.stages[stage];
-        let (mut before, mut nodes) = (0, self.shape.iter().product::<usize>() as u64);
+        let mut before = 0;
+        let mut nodes = self.shape.iter().product::<usize>() as u64;
         for &q in &across[..if whole_planes && paired { 2 } else { 3 }] {
-            let (first, entry_nodes) = (BLOCK_SIDE * block[q], nodes / self.shape[q] as u64);
+            let first = BLOCK_SIDE * block[q];
+            let entry_nodes = nodes / self.shape[q] as u64;
             before += first as u64 * entry_nodes;
             nodes = BLOCK_SIDE.min(self.shape[q] - first) as u64 * entry_nodes;
         }
@@ -205,7 +208,8 @@ impl Partition {
         for &section in sections {
             layouts.push(Layout::new(section, layouts.last().map_or(0, Layout::end)));
         }
-        let (ranks, scattered) = (u64::from(ranks), schedule == Schedule::Lines);
+        let ranks = u64::from(ranks);
+        let scattered = schedule == Schedule::Lines;
         let share = layouts.last().map_or(1, Layout::end).div_ceil(ranks);
         let largest = |planes| {
             layouts.iter().map(|l| 2 * l.half_cost * l.largest_nodes(planes)).max().unwrap_or(1)
@@ -279,7 +283,8 @@ impl Partition {
 
     /// When a section is in hand, as parts of the slice's time, if all ranks keep pace.
     pub(crate) fn window(&self, layout: &Layout) -> [f64; 2] {
-        let (round, total) = (self.piece * self.ranks, self.layouts.last().map_or(1, Layout::end));
+        let round = self.piece * self.ranks;
+        let total = self.layouts.last().map_or(1, Layout::end);
         let [first, last] = [layout.start, layout.end() - 1];
         let time = |at: u64, within: u64| {
             (at / round * self.piece + within) as f64 / (total.div_ceil(round) * self.piece) as f64
@@ -338,7 +343,8 @@ impl Partition {
         section: usize,
         stage: usize,
     ) -> impl Iterator<Item = Range<usize>> {
-        let (layout, round_cost) = (&self.layouts[section], self.piece * self.ranks);
+        let layout = &self.layouts[section];
+        let round_cost = self.piece * self.ranks;
         let lines_before = move |position| self.lines_before(layout, stage, position);
         let runs =
             (layout.start / round_cost..layout.end().div_ceil(round_cost)).map(move |round| {
@@ -389,7 +395,8 @@ mod tests {
     #[test]
     fn a_plane_stays_on_one_rank_when_there_are_enough() {
         let partition = Partition::new(&slice("44444444", 32), 4, Schedule::Planes, 0);
-        let (blocks, mut owned) = (partition.layouts[0].blocks, [0; 4]);
+        let blocks = partition.layouts[0].blocks;
+        let mut owned = [0; 4];
         for block in (0..blocks.count()).map(|index| blocks.piece(index)) {
             let ranks = [0, 1, 2, 3].map(|stage| partition.rank(0, stage, block));
             assert_eq!((ranks[0], ranks[2]), (ranks[1], ranks[3]));

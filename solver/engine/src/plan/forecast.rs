@@ -55,14 +55,14 @@ impl Forecast {
     /// The forecast of a solve from full boards on `ranks` ranks.
     pub fn new(settings: &Settings, ranks: u32) -> Result<Self, Error> {
         let sections = checked_sections(settings, ranks)?;
-        let (budget, mut partitions) = (
-            Budget::new(settings, ranks, deal(settings, &sections, ranks)),
-            deal(settings, &sections, ranks),
-        );
-        let (mut above, mut slices) = (partitions.next(), Vec::new());
+        let budget = Budget::new(settings, ranks, deal(settings, &sections, ranks));
+        let mut partitions = deal(settings, &sections, ranks);
+        let mut above = partitions.next();
+        let mut slices = Vec::new();
         for (partition, &memory_bytes) in partitions.zip(&budget.expected_bytes[1..]) {
-            let (slice, nodes, balance) =
-                (partition.slice().unwrap_or_default(), partition.nodes(), partition.load().work);
+            let slice = partition.slice().unwrap_or_default();
+            let nodes = partition.nodes();
+            let balance = partition.load().work;
             let sent_bytes =
                 above.as_ref().map_or(0, |above| sent_bytes(settings, above, &partition));
             let a_rank = core_seconds(settings, &partition) / settings.threads as f64
@@ -196,7 +196,9 @@ fn file_bytes(settings: &Settings, partition: &Partition) -> [u64; 2] {
 
 /// Follows nodes that are spread evenly over the slice, and adds up their inputs and partial results that travel.
 fn sent_bytes(settings: &Settings, above: &Partition, slice: &Partition) -> u64 {
-    let (stride, mut before, mut bytes) = (slice.nodes().div_ceil(DRAWS), 0u64, 0.0);
+    let stride = slice.nodes().div_ceil(DRAWS);
+    let mut before = 0u64;
+    let mut bytes = 0.0;
     for (section, layout) in slice.layouts.iter().enumerate() {
         let partial = match settings.deliveries {
             Deliveries::Plain => size_of::<Node>() as f64,

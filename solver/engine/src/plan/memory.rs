@@ -61,8 +61,9 @@ fn held_bytes(
     };
     let mut last_reading = vec![[0.0; 2]; above.map_or(0, |above| above.layouts.len())];
     for layout in &slice.layouts {
-        let ([start, end], nodes, waiting) =
-            (slice.window(layout), layout.section.nodes() as f64, layout.waiting_nodes() as f64);
+        let [start, end] = slice.window(layout);
+        let nodes = layout.section.nodes() as f64;
+        let waiting = layout.waiting_nodes() as f64;
         // The last stage starts when its first lines have their partial results.
         let turn = start
             + (end - start) * waiting / nodes * layout.last_stage() as f64
@@ -89,7 +90,8 @@ fn held_bytes(
         }
     }
     for (layout, reading) in above.iter().flat_map(|above| &above.layouts).zip(last_reading) {
-        let (offer, nodes) = (node_bytes(codec, layout.section)[0], layout.section.nodes() as f64);
+        let offer = node_bytes(codec, layout.section)[0];
+        let nodes = layout.section.nodes() as f64;
         ramp([-1.0, 0.0], offer, nodes);
         ramp(reading, offer, -nodes);
     }
@@ -118,7 +120,9 @@ impl Budget {
     ) -> Self {
         let threads = settings.threads as u64;
         let mut this = Self::default();
-        let (mut above, mut above_share, mut above_blocks) = (None, 1.0, 0);
+        let mut above = None;
+        let mut above_share = 1.0;
+        let mut above_blocks = 0;
         for slice in slices {
             let layouts = || slice.layouts.iter();
             let keeps = slice.slice().is_none_or(|slice| settings.keeps(slice));
@@ -169,7 +173,9 @@ impl Budget {
                     + threads * line_bytes
                     + cursors / 2,
             );
-            (above, above_share, above_blocks) = (Some(slice), share, blocks);
+            above = Some(slice);
+            above_share = share;
+            above_blocks = blocks;
         }
         this
     }

@@ -31,11 +31,11 @@ pub(crate) fn write(
         slice: slice as u32,
         parts: comm.ranks,
     };
-    let (mut part, mut bytes) =
-        (PartWriter::create(folder.draft_part(slice, comm.rank)?, head)?, 0);
+    let mut part = PartWriter::create(folder.draft_part(slice, comm.rank)?, head)?;
+    let mut bytes = 0;
     for (id, packed) in local.kept() {
-        let (layout, packed) =
-            (local.layout(id), packed.ok_or_else(|| Error::Broken("a block is missing".into()))?);
+        let layout = local.layout(id);
+        let packed = packed.ok_or_else(|| Error::Broken("a block is missing".into()))?;
         part.block(layout.section, layout.blocks.index(id.block), &packed)?;
         bytes += packed.len() as u64;
         comm.tend()?;
@@ -53,7 +53,9 @@ pub(crate) fn read(
     local: &LocalSlice,
     parts: u32,
 ) -> Result<(), Error> {
-    let (slice, mut cursor, mut packed) = (local.slice(), Cursor::default(), Vec::new());
+    let slice = local.slice();
+    let mut cursor = Cursor::default();
+    let mut packed = Vec::new();
     let mut keep = |id, packed: &[u8]| {
         local.keep(id, cursor.copy(arena, packed)?).ok_or_else(|| Error::stray("a block"))
     };
@@ -120,8 +122,8 @@ impl Timer {
     }
 
     pub(crate) fn written(&mut self, [start, now]: [Instant; 2], bytes_a_rank: u64) {
-        (self.last, self.seconds_a_byte) =
-            (now, (now - start).as_secs_f64() / bytes_a_rank.max(1 << 20) as f64);
+        self.last = now;
+        self.seconds_a_byte = (now - start).as_secs_f64() / bytes_a_rank.max(1 << 20) as f64;
     }
 
     /// `next` is the cost of the next slice, and the bytes that a rank would write after it.

@@ -28,7 +28,8 @@ fn key(at: [usize; 4]) -> u64 {
 
 /// The node of a sample. It depends on nothing but the section.
 fn draw(section: Section, number: u64) -> [usize; 4] {
-    let (shape, seed) = (section.shape(), mix(section.signature()));
+    let shape = section.shape();
+    let seed = mix(section.signature());
     std::array::from_fn(|q| {
         (mix(seed.wrapping_add(4 * number + q as u64)) % shape[q] as u64) as usize
     })

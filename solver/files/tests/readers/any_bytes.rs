@@ -14,7 +14,8 @@ fn read_slice(path: &std::path::Path) -> Result<(), FileError> {
 }
 
 fn read_part(path: &std::path::Path) -> Result<(), FileError> {
-    let (mut part, mut packed) = (PartReader::open(path)?, Vec::new());
+    let mut part = PartReader::open(path)?;
+    let mut packed = Vec::new();
     while part.next(&mut packed)?.is_some() {}
     Ok(())
 }
@@ -22,8 +23,8 @@ fn read_part(path: &std::path::Path) -> Result<(), FileError> {
 /// Returns how many of the readers of files accept the bytes.
 pub(crate) fn read(bytes: &[u8]) -> usize {
     if let Some((&shape, packed)) = bytes.split_first() {
-        let (len, mut cell) =
-            ([0, 2, 4, 6].map(|shift| usize::from(shape >> shift & 3) + 1), Cell::default());
+        let len = [0, 2, 4, 6].map(|shift| usize::from(shape >> shift & 3) + 1);
+        let mut cell = Cell::default();
         Kernel::available().for_each(|kernel| _ = kernel.unpack(packed, &[], cell.shape(len)));
     }
     let text = String::from_utf8_lossy(bytes);

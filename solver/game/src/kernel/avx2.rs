@@ -33,7 +33,8 @@ static ROTATIONS: [u32; 14] = [0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5];
 
 /// For each number of turns of coordinate 2, the byte shuffle that rotates each word.
 static UNIT_ROTATIONS: [[u64; 4]; 4] = {
-    let (mut table, mut i) = ([[0; 4]; 4], 0);
+    let mut table = [[0; 4]; 4];
+    let mut i = 0;
     while i < 16 {
         let bytes = 0x0706_0504_0302_0100 + (i % 2) as u64 * 0x0808_0808_0808_0808;
         table[i / 4][i % 4] = bytes.rotate_right(16 * (i / 4) as u32);
@@ -69,11 +70,13 @@ impl Simd for Avx2 {
         fn shr(v: V, by: V) -> V { each!(i in [0, 1] => _mm256_srlv_epi64(v[i], by[0])) }
         fn count_ones(v: V) -> V {
             let table = _mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4);
-            let (table, nibble) = (_mm256_broadcastsi128_si256(table), _mm256_set1_epi8(15));
+            let table = _mm256_broadcastsi128_si256(table);
+            let nibble = _mm256_set1_epi8(15);
             each!(i in [0, 1] => {
                 let low = _mm256_and_si256(v[i], nibble);
                 let high = _mm256_and_si256(_mm256_srli_epi16::<4>(v[i]), nibble);
-                let (low, high) = (_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high));
+                let low = _mm256_shuffle_epi8(table, low);
+                let high = _mm256_shuffle_epi8(table, high);
                 _mm256_sad_epu8(_mm256_add_epi8(low, high), _mm256_setzero_si256())
             })
         }
@@ -83,7 +86,8 @@ impl Simd for Avx2 {
             let sources = _mm256_loadu_si256(sources.as_ptr().cast());
             let lane = _mm256_setr_m128i(_mm_setzero_si128(), _mm_set1_epi8(16));
             // Bit 4 tells the lane, and an index with bit 7 set gives zero.
-            let (relative, seventy) = (_mm256_xor_si256(sources, lane), _mm256_set1_epi8(0x70));
+            let relative = _mm256_xor_si256(sources, lane);
+            let seventy = _mm256_set1_epi8(0x70);
             let crossing = _mm256_xor_si256(relative, _mm256_set1_epi8(16));
             [_mm256_add_epi8(relative, seventy), _mm256_add_epi8(crossing, seventy)]
         }
@@ -104,7 +108,8 @@ impl Simd for Avx2 {
         // Both turns of a coordinate together exchange its even and odd values, and OR its two halves.
         fn neighbours(v: V) -> V {
             let table = _mm_setr_epi8(0, 10, 5, 15, 10, 10, 15, 15, 5, 15, 5, 15, 15, 15, 15, 15);
-            let (table, nibble) = (_mm256_broadcastsi128_si256(table), _mm256_set1_epi8(15));
+            let table = _mm256_broadcastsi128_si256(table);
+            let nibble = _mm256_set1_epi8(15);
             let bytes = _mm_setr_epi8(1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14);
             let bytes = _mm256_broadcastsi128_si256(bytes);
             // If the compiler sees these operands, it makes two instructions of each shuffle.
@@ -150,7 +155,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn shift_by<const Q: usize>(self, turns: u8) -> Shift<Self> {
-        let (by, turns) = (Shift::masked::<Q>(self, turns), usize::from(turns % 4));
+        let by = Shift::masked::<Q>(self, turns);
+        let turns = usize::from(turns % 4);
         match Q {
             1 => Shift { up: self.splat(FACTORS[turns]), ..by },
             2 => Shift { up: self.join(&UNIT_ROTATIONS[turns], &UNIT_ROTATIONS[turns]), ..by },

@@ -222,10 +222,12 @@ mod tests {
 
         #[test]
         fn every_version_packs_the_same_bytes_and_reads_them_back((len, nodes) in cells()) {
-            let (mut first, mut cell) = (None, Cell::default());
+            let mut first = None;
+            let mut cell = Cell::default();
             cell.shape(len).copy_from_slice(&nodes);
             for kernel in Kernel::available() {
-                let (mut bytes, mut back) = (vec![0; max_packed_bytes(cell.len())], Cell::default());
+                let mut bytes = vec![0; max_packed_bytes(cell.len())];
+                let mut back = Cell::default();
                 let used = kernel.pack(&cell, &mut bytes);
                 prop_assert!(kernel.unpack(&bytes[..used + PACK_SLACK_BYTES], &[], back.shape(len)).is_some());
                 prop_assert_eq!(&back[..], &nodes[..]);

@@ -60,7 +60,8 @@ impl Work for Finish<'_> {
         let Self { finisher: Finisher { section, fives }, extent, cell, mut values } = self;
         assert_eq!(cell.len(), extent.nodes());
         fives.focus(s, extent);
-        let (parts, [p01, p02, p03, p12, p13, p23]) = (&fives.parts, &fives.pairs);
+        let parts = &fives.parts;
+        let [p01, p02, p03, p12, p13, p23] = &fives.pairs;
         let white_moves = section.stones() % 2 == 1;
         let second = s.load(&Finisher::NO_MOVES);
 
@@ -75,7 +76,8 @@ impl Work for Finish<'_> {
         }
 
         let [n0, n1, n2, n3] = extent.len.map(|len| len.min(CELL_SIDE));
-        let (mut sum, mut index) = (s.splat(0), 0);
+        let mut sum = s.splat(0);
+        let mut index = 0;
         for i0 in 0..n0 {
             let q0 = &parts[0][i0];
             for i1 in 0..n1 {
@@ -101,7 +103,8 @@ impl Work for Finish<'_> {
                         five = s.or(five, s.and(but0, s.load(&q3[triple_part(3, 0)])));
 
                         // `five` is (mine, theirs), and `value` is (win, lose).
-                        let (node, other) = (&mut cell[index], s.swap(five));
+                        let node = &mut cell[index];
+                        let other = s.swap(five);
                         let value = s.and_not(s.or(s.xor(s.load(node), second), five), other);
                         let swapped = s.swap(value);
                         let turned = s.neighbours(s.xor(swapped, second));

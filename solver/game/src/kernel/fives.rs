@@ -32,7 +32,8 @@ const fn pair_parts(q: usize, other: usize) -> std::ops::Range<usize> {
             6
         }
     }
-    let (mut start, mut earlier) = (0, 0);
+    let mut start = 0;
+    let mut earlier = 0;
     while earlier < other {
         start += lines(q, earlier);
         earlier += 1;
@@ -90,7 +91,9 @@ static BOARDS: [[[u64; 4]; 16]; 4] = {
     let mut table = [[[0; 4]; 16]; 4];
     let mut i = 0;
     while i < 4 * 16 * 256 {
-        let (q, turns, bit) = (i / 4096, i / 256 % 16, i % 256);
+        let q = i / 4096;
+        let turns = i / 256 % 16;
+        let bit = i % 256;
         table[q][turns][bit / 64] |= (turns as u64 >> (bit >> (2 * q) & 3) & 1) << (bit % 64);
         i += 1;
     }

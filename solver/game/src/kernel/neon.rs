@@ -26,7 +26,8 @@ impl Neon {
 
 /// Any 32 in a row are the indices of a rotation by bytes.
 static ROTATIONS: [u8; 56] = {
-    let (mut table, mut i) = ([0; 56], 0);
+    let mut table = [0; 56];
+    let mut i = 0;
     while i < table.len() {
         table[i] = i as u8 % 32;
         i += 1;
@@ -94,7 +95,8 @@ impl Simd for Neon {
         fn expand(mask: u32, units: &[u8; 64]) -> V {
             each!(i in [0, 1, 2, 3] => {
                 let (mask, start) = quarter(mask, i);
-                let (packed, sources) = (vld1q_u8(units[start..][..16].as_ptr()), EXPAND[mask].as_ptr());
+                let packed = vld1q_u8(units[start..][..16].as_ptr());
+                let sources = EXPAND[mask].as_ptr();
                 vreinterpretq_u64_u8(vqtbl1q_u8(packed, vld1q_u8(sources)))
             })
         }

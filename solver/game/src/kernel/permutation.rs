@@ -47,7 +47,8 @@ impl Program {
         goal = from_fn(|bit| goal[8 * usize::from(before[bit / 8]) + bit % 8]);
 
         let exchanges = from_fn(|b| {
-            let (low, high) = (1 << b, 1 << decider(&goal, b));
+            let low = 1 << b;
+            let high = 1 << decider(&goal, b);
             let (pattern, distance) = match (low == high, goal[0] & low != 0) {
                 (true, false) => return Exchange { mask: 0, distance: 0 },
                 (true, true) => (0, low),

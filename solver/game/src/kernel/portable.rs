@@ -24,7 +24,8 @@ macro_rules! each_word {
         #[inline(always)]
         fn $name(self, a: Words, b: Words) -> Words {
             from_fn(|i| {
-                let ($a, $b) = (a[i], b[i]);
+                let $a = a[i];
+                let $b = b[i];
                 $word
             })
         }

@@ -39,7 +39,8 @@ impl<S: Simd> Shift<S> {
         if Q == 3 {
             return s.rotate(v, self.words);
         }
-        let (down, up) = (s.shr(v, self.down), s.shl(v, self.up));
+        let down = s.shr(v, self.down);
+        let up = s.shl(v, self.up);
         if Q == 2 { s.or(down, up) } else { s.or(s.and(down, self.keep), s.and_not(up, self.keep)) }
     }
 }
@@ -50,8 +51,10 @@ static SHIFTS: [[[u64; 3]; 4]; 3] = {
     let mut table = [[[0; 3]; 4]; 3];
     let mut i = 0;
     while i < 12 {
-        let (q, turns) = (i / 4, i % 4);
-        let (field, down) = (4 << (2 * q), (turns as u64) << (2 * q));
+        let q = i / 4;
+        let turns = i % 4;
+        let field = 4 << (2 * q);
+        let down = (turns as u64) << (2 * q);
         let each_field = u64::MAX / (u64::MAX >> (64 - field));
         table[q][turns] =
             [down, (field - down) % field, each_field * (u64::MAX >> (64 - field + down))];

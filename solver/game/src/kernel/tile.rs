@@ -76,12 +76,15 @@ impl Tile {
         let (parent, parent_step) = Spot::strides(cell.len, pass.axis);
         let (child, child_step) =
             Spot::strides(pass.to_child(cell.len), pass.child_axis(pass.axis));
-        (self.pass, self.parent_step, self.child_step) = (Some(*pass), parent_step, child_step);
+        self.pass = Some(*pass);
+        self.parent_step = parent_step;
+        self.child_step = child_step;
 
         self.lanes.clear();
         self.lanes.push(Lane::default());
         for q in (0..4).filter(|&q| q != pass.axis) {
-            let (axis, child_stride) = (pass.section.axis(q), child[pass.child_axis(q)]);
+            let axis = pass.section.axis(q);
+            let child_stride = child[pass.child_axis(q)];
             for lane in self.lanes.take() {
                 for step in 0..cell.len[q] {
                     let image = pass.symmetry.image(axis, cell.start[q] + step);
@@ -142,7 +145,9 @@ impl Spread<'_> {
     #[inline(always)]
     fn fill<S: Simd, const AXIS: usize, const PERMUTE: bool>(self, s: S) {
         let Self { tile, first, cell } = self;
-        let (width, lanes, step) = (tile.width(cell), tile.lanes.len(), tile.child_step);
+        let width = tile.width(cell);
+        let lanes = tile.lanes.len();
+        let step = tile.child_step;
         let permutation = Permutation::new(s, tile.pass().symmetry);
         let rows = &mut tile.nodes[first * lanes..][..width * lanes];
         for (index, lane) in tile.lanes.iter().enumerate() {
@@ -195,8 +200,10 @@ impl Work for Gather<'_> {
 impl Gather<'_> {
     #[inline(always)]
     fn along<S: Simd, const AXIS: usize>(mut self, s: S) {
-        let (pass, merge) = (self.tile.pass(), self.merge);
-        let (width, each) = (self.tile.width(self.cell), pass.section.empty_cells(AXIS));
+        let pass = self.tile.pass();
+        let merge = self.merge;
+        let width = self.tile.width(self.cell);
+        let each = pass.section.empty_cells(AXIS);
         for entry in 0..width {
             self.merge = merge;
             // Three moves' operands fit the registers of every instruction set.
@@ -227,7 +234,8 @@ impl Gather<'_> {
             rows[m] = &nodes[usize::from(moves[m].entry) * lanes.len()..][..lanes.len()];
             shifts[m] = s.shift_by::<AXIS>(moves[m].turns);
         }
-        let (cell, merge) = (&mut self.cell[entry * parent_step..], self.merge);
+        let cell = &mut self.cell[entry * parent_step..];
+        let merge = self.merge;
         for (index, lane) in lanes.iter().enumerate() {
             // SAFETY: `Tile::width` checked that this lies within the cell.
             let node = unsafe { cell.get_unchecked_mut(lane.parent.offset(width)) };

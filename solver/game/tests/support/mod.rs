@@ -25,7 +25,8 @@ pub(crate) fn solve(kernel: Kernel, root: Section) -> HashMap<Section, Solved> {
         let mut offers: Vec<_> = grid.extents().map(|cell| vec![start; cell.nodes()]).collect();
         for axis in 0..4 {
             let Some(pass) = Pass::new(section, axis) else { continue };
-            let (child_grid, child_axis) = (cells(pass.child()), pass.child_axis(axis));
+            let child_grid = cells(pass.child());
+            let child_axis = pass.child_axis(axis);
             for head in grid.extents().filter(|cell| cell.start[axis] == 0) {
                 tile.aim(&pass, head);
                 let mut at = grid.piece_of(head.start);
@@ -41,7 +42,8 @@ pub(crate) fn solve(kernel: Kernel, root: Section) -> HashMap<Section, Solved> {
                 }
             }
         }
-        let (mut finisher, mut values) = (Finisher::new(section), offers.clone());
+        let mut finisher = Finisher::new(section);
+        let mut values = offers.clone();
         let mut wins = Wins::default();
         for ((extent, cell), values) in grid.extents().zip(&mut offers).zip(&mut values) {
             wins += kernel.finish(&mut finisher, extent, cell, Some(values));
