@@ -4,10 +4,30 @@
 #[cfg(feature = "mpi")]
 pub use fabric_mpi::{RawCollectives, Window};
 use fabric_transport::backend::RawMemory;
-pub use fabric_transport::backend::{Access, Operands, Pending, Raw, parent};
+pub use fabric_transport::backend::{Access, IDLE_TAG, Operands, Pending, Raw, parent};
 use fabric_transport::{Config, Error};
 
-use crate::AnyPort;
+use crate::{AnyPort, Backend};
+
+/// What `auto` picks, and why, for a launcher's job on one node or on several.
+pub fn auto_choice(spans_nodes: bool) -> Result<(Backend, String), Error> {
+    let place = fabric_launch::Place {
+        rank: 0,
+        ranks: 2,
+        rank_on_node: 0,
+        ranks_on_node: if spans_nodes { 1 } else { 2 },
+    };
+    let (backend, reason) = Backend::Auto.choose(Some(place), &Config::default())?;
+    Ok((backend, reason.unwrap_or_default()))
+}
+
+/// The RDMA devices of this node.
+pub fn rdma_devices() -> Vec<String> {
+    let adapters = fabric_launch::adapters().into_iter();
+    let named =
+        adapters.map(|adapter| format!("{} ({}, {})", adapter.name, adapter.driver, adapter.link));
+    named.chain(fabric_launch::has_slingshot().then(|| "cxi (Slingshot)".into())).collect()
+}
 
 /// An endpoint of the library under `port`, unless that is the local back end.
 ///

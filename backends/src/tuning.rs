@@ -27,7 +27,7 @@ impl Tuning {
         Self { backend, provider, receive, one_node }
     }
 
-    /// Reads the recommendation of a `results.json`.
+    /// Reads the recommendation of a `results.json`. If that recommends nothing, the tuning leaves every choice open.
     pub fn read(path: &Path) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct Results {
@@ -44,15 +44,16 @@ impl Tuning {
         if results.version > Self::VERSION {
             return Err(error(&format!("version {} needs a newer build", results.version)));
         }
-        results
-            .recommendation
-            .ok_or_else(|| error(&"the comparison measured no fabric, so it recommends none"))
+        let nothing = ["auto", "default", ""].map(Into::into);
+        Ok(results.recommendation.unwrap_or(Self::new(nothing, false)))
     }
 
     /// Fills in what `options` leave open, if the recommendation is for such a job. Returns the reason.
     pub(crate) fn apply(&self, options: &mut Options, spans_nodes: bool) -> Result<String, Error> {
         let backend: Backend = self.backend.parse()?;
-        if self.one_node && spans_nodes {
+        if backend == Backend::Auto {
+            return Ok("the comparison recommends nothing, so the tuning is not used".into());
+        } else if self.one_node && spans_nodes {
             return Ok("the tuning was measured on one node, so it is not used for several".into());
         } else if ![Backend::Auto, backend].contains(&options.backend) {
             return Ok(format!("the tuning is for {backend}, so it is not used"));
@@ -74,6 +75,9 @@ impl Tuning {
 impl std::fmt::Display for Tuning {
     /// The flags that it stands for.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.receive.is_empty() {
+            return write!(f, "--backend {}", self.backend);
+        }
         let provider = if self.provider == "default" {
             String::new()
         } else {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, value_parser};
 use fabric_backends::{Backend, Strategy};
 use fabric_cli::typed::{Size, duration, named, word};
+use strum::VariantNames;
 
 /// Measures what wildcard receives, connections, threads and registration cost on each fabric.
 ///
@@ -20,14 +21,23 @@ pub(crate) struct Arguments {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// List this build's back ends, with their providers and strategies
+    /// List this build's back ends, providers and strategies, and say what `auto` would choose
     Info {
         /// Print one JSON object
         #[arg(long)]
         json: bool,
     },
-    /// Run the scenarios of the transport on every back end, and write report.html and results.json
+    /// Compare the back ends over many jobs, and write report.html and results.json
     Compare(Compare),
+    /// Compare two results.json, and exit 1 if a figure has become worse
+    Diff {
+        /// The results before a change, or their folder
+        old: PathBuf,
+        /// The results after it, or their folder
+        new: PathBuf,
+    },
+    /// See how often this machine's noise misleads the verdicts of compare
+    Calibrate(Calibrate),
     #[command(flatten)]
     Scenario(Scenario),
     /// Print a script that completes this program's arguments
@@ -40,6 +50,8 @@ pub(crate) enum Command {
 
 #[derive(Subcommand)]
 pub(crate) enum Scenario {
+    /// The first screen of a comparison in one job: wildcard cost, round trip, bandwidth and message rate
+    Summary(Job),
     /// Round trip of a request and its response, from 8 B to 4 MiB
     Pingpong(Job),
     /// Bandwidth of deliveries, one way and both ways, from 8 B to 4 MiB
@@ -74,6 +86,9 @@ pub(crate) enum Scenario {
     Rma(Job),
     /// Awaited calls, against the same calls by polling
     Futures(Job),
+    /// Print how remote memory is reached
+    #[command(hide = true)]
+    Describe(Job),
 }
 
 #[derive(Args)]
@@ -84,9 +99,10 @@ pub(crate) struct Job {
     /// shm, tcp, or one of the fabric library's own names
     #[arg(long, value_parser = word)]
     pub(crate) provider: Option<String>,
-    /// How unexpected messages are received. `fabric-bench info` says which provider has which strategy
-    #[arg(long, value_name = "STRATEGY", value_parser = named::<Strategy>())]
-    pub(crate) receive: Option<Strategy>,
+    /// How unexpected messages are received. `fabric-bench info` says which provider has which strategy.
+    /// `wildcard` also takes `all`, and then compares them
+    #[arg(long, value_name = "STRATEGY", value_parser = receive)]
+    receive: Option<Receive>,
     /// Ranks to start on this machine [default: what the scenario needs]
     #[arg(long, value_name = "N")]
     pub(crate) ranks: Option<u32>,
@@ -115,13 +131,42 @@ pub(crate) struct Job {
     /// A metric, and the socket on which criterion asks for runs of it
     #[arg(long, hide = true, num_args = 2)]
     pub(crate) driven: Vec<String>,
+    /// Have wildcard measure only its first point
+    #[arg(long, hide = true)]
+    pub(crate) plain: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Receive {
+    By(Strategy),
+    All,
+}
+
+impl Job {
+    pub(crate) fn strategy(&self) -> Option<Strategy> {
+        if let Some(Receive::By(strategy)) = self.receive { Some(strategy) } else { None }
+    }
+
+    pub(crate) fn wants_all_strategies(&self) -> bool {
+        self.receive == Some(Receive::All)
+    }
+}
+
+fn receive(text: &str) -> Result<Receive, String> {
+    match text.trim().to_lowercase().replace('_', "-").as_str() {
+        "all" => Ok(Receive::All),
+        name => name
+            .parse()
+            .map(Receive::By)
+            .map_err(|_| format!("possible values: {}, all", Strategy::VARIANTS.join(", "))),
+    }
 }
 
 #[derive(Args)]
 pub(crate) struct Connect {
     #[command(flatten)]
     pub(crate) job: Job,
-    /// Who talks to whom: the ranks before and after in a ring, every rank to every other, or a root that changes
+    /// Who talks to whom: one pair while the other ranks sleep, the ranks before and after in a ring, every rank to every other, or a root that changes
     /// sending 32 KB to every other rank. A job has only one first contact, so each needs its own
     #[arg(long, default_value = "all-to-all", value_parser = named::<Pattern>())]
     pub(crate) pattern: Pattern,
@@ -136,6 +181,7 @@ pub(crate) struct Connect {
 #[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
 pub(crate) enum Pattern {
+    Pair,
     #[strum(to_string = "neighbours", serialize = "neighbors")]
     Neighbours,
     #[strum(to_string = "all-to-all", serialize = "alltoall")]
@@ -195,7 +241,7 @@ pub(crate) struct Compare {
     /// The folder for results.json and report.html. Results that are there already are merged in
     #[arg(long, value_name = "DIR")]
     pub(crate) out: PathBuf,
-    /// Take fewer and shorter repeats
+    /// Measure only the report's first screen, in under three minutes
     #[arg(long)]
     pub(crate) quick: bool,
     /// Run these scenarios only, such as pingpong,stream
@@ -204,12 +250,28 @@ pub(crate) struct Compare {
     /// Start each case through this command, such as 'srun -N64', rather than on this machine
     #[arg(long, value_name = "COMMAND")]
     pub(crate) launcher: Option<String>,
-    /// Stop after this long. The most telling cases come first
-    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = duration)]
-    pub(crate) budget: Duration,
+    /// Stop after this long. The most telling cases come first [default: 20m, and 170s with --quick]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) budget: Option<Duration>,
+    /// The most jobs of one case. A verdict needs 8
+    #[arg(long, value_name = "N", default_value_t = MOST_JOBS, value_parser = value_parser!(u32).range(1..=200))]
+    pub(crate) jobs: u32,
     /// Give up on a case after this long
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = duration)]
     pub(crate) timeout: Duration,
+}
+
+/// The usual limit on the jobs of one case.
+pub(crate) const MOST_JOBS: u32 = 40;
+
+#[derive(Args)]
+pub(crate) struct Calibrate {
+    /// local, mpi, ofi or ucx
+    #[arg(long, default_value = "local")]
+    pub(crate) backend: Backend,
+    /// How often to compare it with itself. It is compared half as often with itself under a planted cost of 20%
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
+    pub(crate) tries: u32,
 }
 
 fn scenario(text: &str) -> Result<String, &'static str> {

@@ -1,5 +1,6 @@
 //! One port's part in a scenario, and the loops that scenarios share.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use fabric_backends::raw::Raw;
@@ -8,10 +9,15 @@ use fabric_backends::{
     SendError, Shared, Transport,
 };
 
+use itertools::Itertools;
+
 use crate::arguments::Job;
+use crate::metrics;
 use crate::record::{self, Record};
 
 pub(crate) const LARGEST: usize = 4 << 20;
+/// About the largest block that the solver delivers.
+pub(crate) const BLOCK_BYTES: usize = 256 << 10;
 
 pub(crate) type Outcome<T = ()> = Result<T, Error>;
 
@@ -29,6 +35,8 @@ pub(crate) struct Bench<'a> {
     pub(crate) samples: Vec<f64>,
     /// The data that every message carries.
     pub(crate) data: Shared,
+    /// What has been printed in the table.
+    pub(crate) printed: RefCell<Vec<Record>>,
 }
 
 pub(crate) fn pattern() -> Outcome<Shared> {
@@ -165,12 +173,30 @@ impl Bench<'_> {
     }
 
     pub(crate) fn emit(&self, record: &Record) {
-        if self.is_first() && self.job.driven.is_empty() {
-            record::print(&if self.job.json {
-                serde_json::json!(record).to_string()
-            } else {
-                record.to_string()
-            });
+        if !self.is_first() || !self.job.driven.is_empty() {
+            return;
+        } else if self.job.json {
+            return record::print(&serde_json::json!(record).to_string());
+        }
+        record::print(&record.to_string());
+        self.printed.borrow_mut().push(record.clone());
+    }
+
+    /// Explains the table, and warns if its figures are unsteady.
+    pub(crate) fn end_table(&self) {
+        const UNSTEADY: f64 = 0.5;
+        let printed = self.printed.borrow();
+        if printed.is_empty() {
+            return;
+        }
+        let metrics: Vec<_> = printed.iter().map(|record| record.metric.clone()).unique().collect();
+        record::print(&metrics::legend(&metrics));
+        let unsteady = printed.iter().filter(|record| record.spread > Some(UNSTEADY)).count();
+        if unsteady > 0 {
+            fabric_cli::output::message(&format!(
+                "warning: {unsteady} of these figures have a spread above 50%. The machine may be busy: repeat the job, \
+                 or use `fabric-bench compare`"
+            ));
         }
     }
 

@@ -3,69 +3,43 @@
 mod arguments;
 mod bench;
 mod compare;
-mod findings;
+mod diff;
+mod info;
 mod measure;
-mod page;
+mod metrics;
+mod ranking;
 mod raw;
 mod record;
+mod report;
+mod results;
+mod rounds;
 mod scenarios;
+mod statistics;
+mod trials;
 
 use std::alloc::System;
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use fabric_backends::{Backend, Config, Error};
+use fabric_backends::{Backend, Error};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
-use arguments::{Arguments, Command};
+use arguments::{Arguments, Command, Scenario};
 
 /// Counts allocations, to show that a message needs none.
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-/// The providers that every machine has.
-fn providers(backend: Backend) -> &'static [&'static str] {
-    if backend == Backend::Local { &["shm"] } else { &["shm", "tcp"] }
-}
-
-fn strategies(backend: Backend, provider: Option<&str>) -> Vec<String> {
-    let mut config = Config::default();
-    config.provider = provider.map(Into::into);
-    backend.strategies(&config).unwrap_or_default().iter().map(ToString::to_string).collect()
-}
-
-/// Lists each back end's providers, and the strategies of each.
-fn info(json: bool) {
-    let mut backends = Vec::new();
-    for backend in Backend::compiled() {
-        let by_provider: BTreeMap<_, _> = providers(backend)
-            .iter()
-            .map(|&provider| (provider, strategies(backend, Some(provider))))
-            .collect();
-        if !json {
-            let library = backend.library().unwrap_or("threads".into());
-            for (provider, strategies) in &by_provider {
-                let strategies = strategies.join(", ");
-                record::print(&format!("{backend:<6}{library:<18}{provider:<5}{strategies}"));
-            }
-        }
-        let all: Vec<_> = itertools::Itertools::unique(by_provider.values().flatten()).collect();
-        backends.push(serde_json::json!({
-            "name": backend.to_string(), "library": backend.library(), "providers": providers(backend),
-            "strategies": all, "strategies_by_provider": by_provider,
-        }));
-    }
-    if json {
-        record::print(&serde_json::json!({ "backends": backends }).to_string());
-    }
-}
-
 fn run(command: Command, started: Instant) -> Result<(), Error> {
     match command {
         Command::Completions { shell } => fabric_cli::print_completions::<Arguments>(shell),
-        Command::Info { json } => info(json),
+        Command::Info { json } => info::run(json)?,
+        Command::Diff { old, new } => diff::run(&old, &new)?,
+        Command::Calibrate(arguments) => trials::calibrate(&arguments)?,
         Command::Compare(arguments) => compare::run(&arguments)?,
+        Command::Scenario(Scenario::Wildcard(job)) if job.wants_all_strategies() => {
+            trials::compare_strategies(&job)?
+        }
         Command::Scenario(scenario) => scenarios::run(&scenario, started)?,
     }
     Ok(())

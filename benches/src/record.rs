@@ -4,6 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::statistics::{self, Estimate, MARGIN, Sample, VERDICT_RISK, Verdict};
+
+/// Added times that differ by less than this are equal. They may be near zero, so a ratio would mean nothing.
+const ADDED_MARGIN_US: f64 = 0.05;
+
 /// Prints a line of results.
 pub(crate) fn print(line: &str) {
     fabric_cli::output::result(&format!("{line}\n"));
@@ -39,32 +44,116 @@ pub(crate) struct Record {
     pub(crate) one_node: bool,
     /// There were more busy threads than cores, so wall time also measures the scheduler.
     pub(crate) oversubscribed: bool,
+    /// In a comparison, the figure of each job. `value` is then their centre, and the fields above are the first job's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) jobs: Vec<Sample>,
+    /// The 95% interval of that centre or, with fewer than six jobs, their range.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) interval: Option<[f64; 2]>,
 }
 
 impl Record {
     pub(crate) fn fabric(&self) -> String {
         format!("{} over {}", self.backend, self.provider)
     }
+
+    /// What tells this figure from all others.
+    pub(crate) fn key(&self) -> impl Eq + std::hash::Hash + '_ {
+        let names = [
+            &self.scenario,
+            &self.metric,
+            &self.case,
+            &self.backend,
+            &self.provider,
+            &self.strategy,
+        ];
+        (names, self.bytes, self.ranks, self.threads, self.one_node)
+    }
+
+    pub(crate) fn add_job(&mut self, sample: Sample) {
+        self.jobs.push(sample);
+        let Estimate { value, low, high, .. } = statistics::interval(&self.jobs);
+        self.value = value;
+        self.interval = Some([low, high]);
+    }
+
+    /// The first release kept one job.
+    pub(crate) fn samples(&self) -> Vec<Sample> {
+        if self.jobs.is_empty() {
+            vec![Sample { round: 0, value: self.value }]
+        } else {
+            self.jobs.clone()
+        }
+    }
+
+    pub(crate) fn is_added_time(&self) -> bool {
+        self.metric.ends_with("_adds")
+    }
+
+    /// A value of this figure on a scale on which less is better, and on which the margin is the same everywhere.
+    fn cost_of(&self, value: f64) -> f64 {
+        let logarithm = value.max(f64::MIN_POSITIVE).ln();
+        if self.is_added_time() {
+            value
+        } else if ["GB/s", "M/s", "%"].contains(&self.unit.as_str()) {
+            -logarithm
+        } else {
+            logarithm
+        }
+    }
+
+    pub(crate) fn cost(&self) -> f64 {
+        self.cost_of(self.value)
+    }
+
+    /// How this figure stands to another of the same kind.
+    pub(crate) fn against(&self, other: &Self) -> Verdict {
+        self.against_at(other, VERDICT_RISK)
+    }
+
+    pub(crate) fn against_at(&self, other: &Self, risk: f64) -> Verdict {
+        let margin = if self.is_added_time() { ADDED_MARGIN_US } else { MARGIN.ln_1p() };
+        statistics::difference(&self.samples(), &other.samples(), |value| self.cost_of(value), risk)
+            .verdict(margin)
+    }
+
+    /// The value and its unit.
+    pub(crate) fn shown(&self) -> String {
+        format!("{} {}", figure(self.value), self.unit.replace("us", "µs"))
+    }
+
+    pub(crate) fn shown_interval(&self) -> String {
+        match self.interval {
+            Some([low, high]) if self.jobs.len() > 1 => {
+                format!("{} to {}", figure(low), figure(high))
+            }
+            _ => "one job".into(),
+        }
+    }
 }
 
 /// Three significant digits, or all those before the point.
 pub(crate) fn figure(value: f64) -> String {
     let decimals =
-        if value == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0) };
+        if value == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0) };
     format!("{value:.*}", decimals as usize)
 }
+
+/// The heads of the columns that a record is printed in.
+pub(crate) const HEADS: &str = "   bytes    case            metric                       value             p99   spread   cpu us";
 
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { bytes, case, metric, unit, .. } = self;
-        write!(f, "{bytes:>8} B  {case:<14}{metric:<24}{:>9} {unit:<5}", figure(self.value))?;
-        let extras = [
-            ("p99", self.p99, ""),
-            ("spread", self.spread.map(|s| 100.0 * s), "%"),
-            ("cpu", self.cpu_us, " us"),
-        ];
-        extras.into_iter().try_for_each(|(name, value, unit)| {
-            value.map_or(Ok(()), |v| write!(f, "  {name} {}{unit}", figure(v)))
-        })
+        let optional = |value: Option<f64>| value.map(figure).unwrap_or_default();
+        let spread =
+            self.spread.map(|spread| format!("{:.0}%", 100.0 * spread)).unwrap_or_default();
+        let line = format!(
+            "{bytes:>8} B  {case:<15} {metric:<24} {:>9} {unit:<5} {:>9} {spread:>8} {:>8}",
+            figure(self.value),
+            optional(self.p99),
+            optional(self.cpu_us)
+        );
+        f.write_str(line.trim_end())
     }
 }

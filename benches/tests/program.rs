@@ -34,6 +34,8 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
             ("rate --bytes 8 --ranks 3", "round_robin", "M/s", true),
             ("wildcard --bytes 8 --ranks 3", "strategy", "us", true),
             ("connect --pattern fan-out --ahead --ranks 4", "first_contact", "us", false),
+            ("connect --pattern pair", "set_up", "us", false),
+            ("summary", "round_trip", "us", true),
             ("pairs --bytes 8", "message", "us", false),
             ("shuffle --threads 2", "shared_port", "GB/s", backend == Backend::Mpi),
             ("exchange", "notified_put", "us", false),
@@ -75,6 +77,10 @@ fn info_lists_what_is_compiled_in() {
     let backends = lines("info --json").remove(0)["backends"].clone();
     assert_eq!(backends.as_array().unwrap().len(), Backend::compiled().count());
     assert_eq!(backends[0]["strategies"], serde_json::json!(["announce", "wildcard"]));
+    assert_eq!(
+        backends[0]["remote_memory_by_provider"]["shm"],
+        "put, get, atomics, published get: native"
+    );
 }
 
 #[test]
@@ -84,6 +90,8 @@ fn a_wrong_call_exits_2_with_its_cause() {
         ("stream --bytes 0", "--bytes"),
         ("stream --bytes 5MiB", "above 4 MiB"),
         ("histogram --bytes 9", "an item has 8, 16"),
+        ("stream --receive all", "is for wildcard"),
+        ("diff nowhere nowhere", "nowhere"),
         ("connect --raw", "needs a fabric"),
         ("compare --out . --only pingpong,pigeon", "'pigeon'"),
     ] {
@@ -94,7 +102,8 @@ fn a_wrong_call_exits_2_with_its_cause() {
 }
 
 fn compare(folder: &Path, more: &[&str]) -> (Option<i32>, Value, String) {
-    let output = run(&[&["compare", "--quick", "--out", folder.to_str().unwrap()], more].concat());
+    let output =
+        run(&[&["compare", "--jobs", "2", "--out", folder.to_str().unwrap()], more].concat());
     let read = |name| std::fs::read_to_string(folder.join(name)).unwrap();
     (
         output.status.code(),
@@ -112,10 +121,12 @@ fn a_comparison_keeps_to_its_budget_and_merges_with_what_is_there() {
     assert_eq!(code, Some(0));
     assert_eq!(results["cases"]["<script>"]["failure"], "<b>");
     let cases = results["cases"].as_object().unwrap();
-    assert!(!cases["wakeup --backend local --provider shm --ranks 1"]["records"][0].is_null());
+    let record = &cases["wakeup --backend local --provider shm --ranks 1"]["records"][0];
+    assert!(record["jobs"].as_array().unwrap().len() == 2 && record["interval"].is_array());
+    assert!(results["recommendation"].is_null() && page.contains("Nothing is recommended"));
     assert_eq!(cases.keys().filter(|name| !name.starts_with("wakeup")).count(), 1);
     assert!(page.contains("&lt;script&gt;: &lt;b&gt;") && !page.contains("<script"));
-    let (_, results, _) = compare(&folder.path().join("spent"), &["--budget", "0s"]);
+    let (_, results, _) = compare(&folder.path().join("spent"), &["--budget", "0s", "--quick"]);
     assert!(
         results["cases"]
             .as_object()
@@ -133,7 +144,10 @@ fn a_comparison_keeps_to_its_budget_and_merges_with_what_is_there() {
 fn a_comparison_goes_on_past_jobs_that_fail_or_hang() {
     let folder = tempfile::tempdir().unwrap();
     let launcher = r#"sh -c 'case "$1 $2" in "wakeup --backend") exec sleep 9;; esac; echo error: no nodes >&2; exit 3'"#;
-    let (code, _, page) = compare(folder.path(), &["--launcher", launcher, "--timeout", "300ms"]);
+    let (code, _, page) = compare(
+        folder.path(),
+        &["--launcher", launcher, "--timeout", "300ms", "--only", "wakeup,pairs"],
+    );
     assert_eq!(code, Some(1));
     assert!(
         page.contains("it hung")
@@ -160,7 +174,8 @@ fn sizes_times_and_names_are_read_as_pentago_reads_them() {
     assert!(String::from_utf8_lossy(&output.stdout).contains("2000 B  neighbours"), "{output:?}");
     assert_eq!(String::from_utf8_lossy(&output.stderr).matches("KiB or MiB gives 2048").count(), 1);
     let folder = tempfile::tempdir().unwrap();
-    let (_, results, _) = compare(folder.path(), &["--budget", "0:00:00", "--timeout", "1H"]);
+    let (_, results, _) =
+        compare(folder.path(), &["--quick", "--budget", "0:00:00", "--timeout", "1H"]);
     assert!(!results["cases"].as_object().unwrap().is_empty());
 }
 
@@ -183,4 +198,66 @@ fn info_lists_for_each_provider_just_the_strategies_that_it_accepts() {
         let output = run(&flags.split(' ').collect::<Vec<_>>());
         assert_eq!(output.status.success(), listed.contains(&"probe".into()), "{output:?}");
     }
+}
+
+#[test]
+fn a_table_explains_its_metrics_and_all_strategies_end_with_a_verdict() {
+    let printed = |arguments: &str| {
+        String::from_utf8(run(&arguments.split(' ').collect::<Vec<_>>()).stdout).unwrap()
+    };
+    assert!(printed("pingpong --quick --bytes 8").contains("a request and its response"));
+    let compared = printed("wildcard --receive ALL --quick");
+    assert!(
+        compared.contains("over 8 jobs")
+            && compared.lines().last().unwrap().starts_with("Verdict: "),
+        "{compared}"
+    );
+}
+
+/// Results in which so many figures each have 12 jobs. The first is slower by `factor`.
+fn write_results(path: &Path, first_round: u64, figures: u64, factor: f64) {
+    let record = |figure: u64| {
+        let job = |job: u64| {
+            let noise = 1.0 + ((job * 7 + figure + first_round) % 12) as f64 / 100.0;
+            serde_json::json!({ "round": first_round + job, "value": noise * if figure == 0 { factor } else { 1.0 } })
+        };
+        serde_json::json!({ "metric": format!("m{figure}"), "unit": "us", "jobs": (0..12).map(job).collect::<Vec<_>>() })
+    };
+    let records: Vec<_> = (0..figures).map(record).collect();
+    let results = serde_json::json!({ "version": 1, "machine": "", "date": "", "cases": { "a": { "records": records } } });
+    std::fs::write(path, results.to_string()).unwrap();
+}
+
+#[test]
+fn a_diff_fails_only_for_a_figure_that_is_surely_worse() {
+    let folder = tempfile::tempdir().unwrap();
+    let [old, new] = ["old.json", "new.json"].map(|name| folder.path().join(name));
+    write_results(&old, 0, 50, 1.0);
+    for (factor, code, words) in [
+        (1.0, 0, "0 are worse"),
+        (1.05, 0, "0 are worse"),
+        (1.3, 1, "1 are worse"),
+        (0.7, 0, "1 better"),
+    ] {
+        write_results(&new, 101, 50, factor);
+        let output = run(&["diff", old.to_str().unwrap(), new.to_str().unwrap()]);
+        assert!(
+            output.status.code() == Some(code)
+                && String::from_utf8_lossy(&output.stdout).contains(words),
+            "{output:?}"
+        );
+    }
+}
+
+#[test]
+fn results_of_the_first_release_are_merged_whole() {
+    let released = include_str!("stored/results-1.json");
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("results.json"), released).unwrap();
+    let (_, results, page) = compare(folder.path(), &["--quick", "--budget", "0s"]);
+    let released: Value = serde_json::from_str(released).unwrap();
+    for (name, case) in released["cases"].as_object().unwrap() {
+        assert_eq!(results["cases"][name], *case);
+    }
+    assert!(page.contains("How long is a round trip?"));
 }

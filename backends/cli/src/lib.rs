@@ -1,10 +1,11 @@
-//! What the command lines of `pentago` and `fabric-bench` share, so that both read a value, and fail to print, in the
-//! same way. This crate is not for direct use.
+//! What the command lines of `pentago` and `fabric-bench` share, so that both read a value, fail to print, and draw a
+//! report in the same way. This crate is not for direct use.
 //!
 //! ```
 //! assert_eq!(fabric_cli::typed::duration("1:30:00"), fabric_cli::typed::duration("90M"));
 //! ```
 
+pub mod chart;
 pub mod output;
 pub mod typed;
 

@@ -1,21 +1,44 @@
 //! MPI with none of the protocol, as the baseline of benchmarks. It is for use while a port is open.
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use fabric_transport::backend::{Access, Pending, Raw, RawMemory, RemoteKey};
+use fabric_transport::backend::{Access, IDLE_TAG, Pending, Raw, RawMemory, RemoteKey};
 use mpi::ffi::{self, MPI_Request, MPI_Win};
 
 use crate::remote::{Kind, Windows};
 use crate::status::{call, check};
 
+/// Active requests, the oldest first.
+#[derive(Default)]
+struct Requests(VecDeque<MPI_Request>);
+
+impl Requests {
+    /// Tests them in order, as `MPI_Wait` on each would. Returns how many are left.
+    #[inline]
+    fn test(&mut self) -> Result<usize, String> {
+        while let Some(request) = self.0.front_mut() {
+            let mut done = 0;
+            // SAFETY: the request is active.
+            unsafe { call!(MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
+            if done == 0 {
+                break;
+            }
+            self.0.pop_front();
+        }
+        Ok(self.0.len())
+    }
+}
+
 /// Sends and receives on `MPI_COMM_WORLD`.
 pub struct RawEndpoint {
     memory: RawMemory,
     synchronous: bool,
-    /// Sends, then receives, each oldest first from its `next`.
-    requests: [(Vec<MPI_Request>, usize); 2],
+    sends: Requests,
+    receives: Requests,
+    idle_receives: Requests,
     windows: Windows,
     window_bytes: usize,
     target: u32,
@@ -33,7 +56,9 @@ impl RawEndpoint {
         Self {
             memory,
             synchronous,
-            requests: Default::default(),
+            sends: Requests::default(),
+            receives: Requests::default(),
+            idle_receives: Requests::default(),
             windows,
             window_bytes: 0,
             target: 0,
@@ -68,7 +93,7 @@ impl Raw for RawEndpoint {
                 "MPI_Isend",
                 send(start, len, kind, peer as c_int, tag as c_int, world, &mut request),
             )?;
-            self.requests[0].0.push(request);
+            self.sends.0.push_back(request);
             self.memory.pending().sends += 1;
         }
         Ok(())
@@ -90,7 +115,8 @@ impl Raw for RawEndpoint {
                 ffi::RSMPI_COMM_WORLD,
                 &mut request
             ))?;
-            self.requests[1].0.push(request);
+            let list = if tag == IDLE_TAG { &mut self.idle_receives } else { &mut self.receives };
+            list.0.push_back(request);
             self.memory.pending().receives += 1;
         }
         Ok(())
@@ -162,45 +188,16 @@ impl Raw for RawEndpoint {
         // SAFETY: MPI may be called, and only the sends in the list are then pending.
         unsafe {
             self.windows.flush()?;
-            self.memory.pending().sends = self.requests[0].0.len() - self.requests[0].1;
+            self.memory.pending().sends = self.sends.0.len();
         }
         Ok(())
     }
 
-    /// Requests are tested in order, as `MPI_Wait` on each would. The oldest receives may be ones that
-    /// a benchmark leaves idle, so a long list that does not move is tested whole.
     fn progress(&mut self) -> Result<Pending, String> {
-        let mut left = [0; 2];
-        for ((requests, next), left) in self.requests.iter_mut().zip(&mut left) {
-            let before = *next;
-            let mut done = 1;
-            // SAFETY: these are active requests, or null ones, and `indices` has room for all.
-            unsafe {
-                while done != 0 && *next < requests.len() {
-                    call!(MPI_Test(&mut requests[*next], &mut done, ffi::RSMPI_STATUS_IGNORE))?;
-                    *next += usize::from(done != 0);
-                }
-                if *next == before && requests.len() - *next > 1 {
-                    let mut indices =
-                        MaybeUninit::<[c_int; fabric_transport::backend::RAW_PENDING]>::uninit();
-                    let rest = &mut requests[*next..];
-                    let statuses = ffi::RSMPI_STATUSES_IGNORE;
-                    call!(MPI_Testsome(
-                        rest.len() as c_int,
-                        rest.as_mut_ptr(),
-                        &mut done,
-                        indices.as_mut_ptr().cast(),
-                        statuses
-                    ))?;
-                }
-                if done > 0 || *next > 64 {
-                    requests.retain(|request| request.0 != ffi::RSMPI_REQUEST_NULL.0);
-                    *next = 0;
-                }
-            }
-            *left = requests.len() - *next;
-        }
-        let pending = Pending { sends: left[0], receives: left[1] };
+        let pending = Pending {
+            sends: self.sends.test()?,
+            receives: self.receives.test()? + self.idle_receives.test()?,
+        };
         // SAFETY: that is what the lists hold.
         unsafe { *self.memory.pending() = pending };
         Ok(pending)

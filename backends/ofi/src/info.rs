@@ -68,6 +68,12 @@ impl Info {
         unsafe { text((*(*self.0).fabric_attr).prov_name) }
     }
 
+    /// The most receives that may be posted.
+    pub(crate) fn receive_queue(&self) -> usize {
+        // SAFETY: an entry has all its attributes.
+        unsafe { (*(*self.0).rx_attr).size }
+    }
+
     /// The adapter or interface.
     pub(crate) fn domain(&self) -> String {
         // SAFETY: an entry has all its attributes.

@@ -124,8 +124,7 @@ pub(crate) fn add_remote(choice: &mut Choice, config: &Config, place: Place, nee
 fn check_queues(info: &Info, config: &Config, place: Place) -> Result<(), Error> {
     // SAFETY: an entry has all its attributes.
     let sends = unsafe { (*(*info.0).tx_attr).size };
-    // SAFETY: as above.
-    let receives = unsafe { (*(*info.0).rx_attr).size };
+    let receives = info.receive_queue();
     if sends >= config.max_sends() && receives >= config.max_receives(place.ranks) {
         return Ok(());
     }

@@ -26,6 +26,7 @@ pub struct RawEndpoint {
     target: Option<(fi_addr_t, RemoteKey)>,
     rank: u32,
     matches_backlog: bool,
+    room: usize,
     addresses: Vec<(Vec<u8>, fi_addr_t)>,
     free_contexts: Vec<*mut c_void>,
     entries: [fi_cq_tagged_entry; 64],
@@ -58,6 +59,10 @@ impl RawEndpoint {
             target: None,
             rank,
             matches_backlog: !info.quirks().mismatches_unexpected,
+            room: info
+                .receive_queue()
+                .min(info.quirks().most_unexpected.unwrap_or(usize::MAX))
+                .min(RAW_PENDING),
             addresses: Vec::new(),
             free_contexts,
             entries,
@@ -142,6 +147,10 @@ impl Raw for RawEndpoint {
 
     fn matches_backlog(&self) -> bool {
         self.matches_backlog
+    }
+
+    fn room(&self) -> usize {
+        self.room
     }
 
     fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String> {

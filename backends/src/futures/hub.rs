@@ -1,6 +1,6 @@
 //! What the tasks of a port share, and the lock around it.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,6 +8,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use fabric_transport::{Address, Error, Event, Failure, Info, Payload, RequestId, Transport};
+use rustc_hash::FxHashMap;
 
 use crate::AnyPort;
 
@@ -40,7 +41,7 @@ pub(super) struct State {
     port: Option<AnyPort>,
     /// It is set once the port has failed, or is no longer driven.
     failure: Option<Error>,
-    pub(super) calls: HashMap<RequestId, Call>,
+    pub(super) calls: FxHashMap<RequestId, Call>,
     pub(super) lines: BTreeMap<Ticket, Waker>,
     pub(super) tickets: u64,
     /// Events for the program, each with the number of its phase.
@@ -171,7 +172,7 @@ impl Hub {
             state: Mutex::new(State {
                 port: Some(port),
                 failure: None,
-                calls: HashMap::new(),
+                calls: FxHashMap::default(),
                 lines: BTreeMap::new(),
                 tickets: 0,
                 incoming: VecDeque::new(),
@@ -224,7 +225,7 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         if self.is_any_due() {
-            let due = std::mem::take(&mut self.due);
+            let due = self.due.split_off(0);
             self.0 = None;
             due.into_iter().for_each(Waker::wake);
         }

@@ -20,7 +20,7 @@ fn sends(pattern: Pattern, ranks: u32, step: u32, from: u32, to: u32) -> bool {
     is_fresh
         && match pattern {
             Pattern::Neighbours => high - low == 1 || high - low == ranks - 1,
-            Pattern::AllToAll => true,
+            Pattern::Pair | Pattern::AllToAll => true,
             Pattern::FanOut => from == ranks - 1 - step && to < from,
         }
 }

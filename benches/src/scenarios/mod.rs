@@ -4,6 +4,7 @@
 mod by_hand;
 mod collective;
 mod connect;
+mod contact;
 mod exchange;
 mod futures;
 mod irregular;
@@ -14,6 +15,7 @@ mod register;
 mod rma;
 mod shuffle;
 mod stream;
+mod summary;
 mod wakeup;
 mod wildcard;
 
@@ -21,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use fabric_backends::{Error, Options, Payload, Strategy, Transport};
 
-use crate::arguments::Scenario;
+use crate::arguments::{Pattern, Scenario};
 use crate::bench::{self, Bench, LARGEST, Outcome};
 use crate::record::{self, Record};
 use irregular::Kernel;
@@ -42,12 +44,17 @@ fn pin(index: u32) {
 pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
     // The name, the job, the usual ranks, the least ranks, and the ports.
     let (name, job, [usual, least, ports], body): (_, _, _, Body<'_>) = match scenario {
+        Scenario::Summary(job) => ("summary", job, [2, 2, 1], &summary::run),
+        Scenario::Describe(job) => ("describe", job, [1, 1, 1], &describe),
         Scenario::Pingpong(job) => ("pingpong", job, [2, 2, 1], &pingpong::run),
         Scenario::Stream(job) => ("stream", job, [2, 2, 1], &stream::bandwidth),
         Scenario::Overlap(job) => ("overlap", job, [2, 2, 1], &overlap::run),
         Scenario::Rate(job) => ("rate", job, [2, 2, 1], &stream::rate),
         Scenario::Pairs(job) => ("pairs", job, [4, 2, 1], &stream::pairs),
         Scenario::Wildcard(job) => ("wildcard", job, [2, 2, 1], &wildcard::run),
+        Scenario::Connect(how) if how.pattern == Pattern::Pair => {
+            ("connect", &how.job, [4, 2, 1], &|bench| contact::run(bench, how, started))
+        }
         Scenario::Connect(how) => {
             ("connect", &how.job, [6, 3, 1], &|bench| connect::run(bench, how, started))
         }
@@ -75,19 +82,27 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
             "--bytes is above 4 MiB, the largest message of {name}"
         )));
     }
+    if job.wants_all_strategies() {
+        return Err(Error::Config(format!(
+            "`--receive all` is for wildcard, and {name} needs one strategy"
+        )));
+    }
     let mut options = Options::default();
     options.backend = job.backend;
     options.ranks = job.ranks.or((!fabric_backends::is_launched()).then_some(usual));
     let config = &mut options.config;
     config.provider = job.provider.clone();
-    config.receive = job.receive;
+    config.receive = job.strategy();
     config.ports = ports;
     config.progress_thread = job.progress_thread;
     // A port is not polled during a raw run, or while criterion thinks.
     config.peer_timeout = Duration::from_secs(600);
-    if job.receive.is_some_and(Strategy::pools_bulk) {
+    if job.strategy().is_some_and(Strategy::pools_bulk) {
         // A delivery that fits no buffer of the pool would not meet the strategy's receives.
         config.delivery_bytes = LARGEST;
+    }
+    if name == "wildcard" {
+        config.max_requests = wildcard::most_posted(job.backend);
     }
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
 
@@ -126,8 +141,12 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         if info.address == 0.into() && !job.json && job.driven.is_empty() {
             let crowd = if oversubscribed { ", oversubscribed: go by processor time" } else { "" };
             record::print(&format!(
-                "{name} on {} ({}), {} ranks, receiving by {}{crowd}",
-                info.backend, template.library, info.ranks, info.strategy
+                "{name} on {} ({}), {} ranks, receiving by {}{crowd}\n{}",
+                info.backend,
+                template.library,
+                info.ranks,
+                info.strategy,
+                record::HEADS
             ));
         }
         if let Some(size) = job.bytes.filter(|_| info.address == 0.into())
@@ -142,7 +161,7 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         let config = &options.config;
         let rank = info.address.rank;
         let ranks = info.ranks;
-        body(&mut Bench {
+        let mut bench = Bench {
             port,
             job,
             config,
@@ -153,9 +172,16 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
             template,
             samples: Vec::new(),
             data: bench::pattern()?,
-        })
+            printed: Default::default(),
+        };
+        body(&mut bench).map(|()| bench.end_table())
     });
     ran.map(drop)
+}
+
+fn describe(bench: &mut Bench<'_>) -> Outcome {
+    record::print(&bench.port.info().remote_memory);
+    Ok(())
 }
 
 /// The sizes of a scenario that covers the whole range.

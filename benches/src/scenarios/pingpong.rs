@@ -10,18 +10,16 @@ use crate::raw::Direct;
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     bench.open_raw(false)?;
-    for bytes in super::all_sizes(bench) {
-        let pool = Pool::new(bytes, 1)?;
-        let ours = |bench: &mut Bench<'_>, rounds| ours(bench, &pool, rounds);
-        let raw = |bench: &mut Bench<'_>, rounds| raw(bench, bytes, rounds);
-        bench.measure(
-            bytes,
-            "",
-            Unit::Microseconds,
-            &[("round_trip", &ours), ("raw_round_trip", &raw)],
-        )?;
-    }
-    Ok(())
+    super::all_sizes(bench).into_iter().try_for_each(|bytes| one_size(bench, bytes))
+}
+
+pub(super) fn one_size(bench: &mut Bench<'_>, bytes: usize) -> Outcome {
+    let pool = Pool::new(bytes, 1)?;
+    let ours = |bench: &mut Bench<'_>, rounds| ours(bench, &pool, rounds);
+    let raw = |bench: &mut Bench<'_>, rounds| raw(bench, bytes, rounds);
+    bench
+        .measure(bytes, "", Unit::Microseconds, &[("round_trip", &ours), ("raw_round_trip", &raw)])
+        .map(drop)
 }
 
 /// Answers a request with its own payload.

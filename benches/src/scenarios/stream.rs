@@ -87,6 +87,26 @@ impl Flow {
     }
 }
 
+/// The first half of [`bandwidth`], at one size.
+pub(super) fn one_way(bench: &mut Bench<'_>, bytes: usize) -> Outcome {
+    let flow = Flow::fan(bench, bytes, 1);
+    let variants: [(&str, Run<'_>); 2] = [
+        ("bandwidth", &|bench, rounds| flow.run(bench, rounds)),
+        ("raw_bandwidth", &|bench, rounds| bench.raw_stream(bytes, 1, rounds)),
+    ];
+    bench.measure(bytes, "", Unit::Gigabytes(bytes), &variants).map(drop)
+}
+
+/// The first point of [`rate`], unbatched.
+pub(super) fn rate_to_one_peer(bench: &mut Bench<'_>, bytes: usize) -> Outcome {
+    let flow = Flow::fan(bench, bytes, 1);
+    let variants: [(&str, Run<'_>); 2] = [
+        ("round_robin", &|bench, rounds| flow.run(bench, rounds.max(LEAST_ROUNDS))),
+        ("raw_round_robin", &|bench, rounds| bench.raw_stream(bytes, 1, rounds.max(LEAST_ROUNDS))),
+    ];
+    bench.measure(bytes, "peers=1", Unit::MillionsASecond, &variants).map(drop)
+}
+
 pub(super) fn bandwidth(bench: &mut Bench<'_>) -> Outcome {
     bench.open_raw(false)?;
     for bytes in super::all_sizes(bench) {

@@ -1,21 +1,32 @@
-//! What rank 0 pays for a message that it did not expect, over one whose receive it has posted exactly.
+//! What rank 0 pays for a message that it did not expect, in three parts: the library's exact receive, what a wildcard adds
+//! to that, and what our protocol adds.
 //!
-//! Peers send bursts. Rank 0's time runs from a burst's first possible arrival to its last. With
-//! `posted`, that many other receives stand idle ahead. With `backlog`, the burst has arrived before
-//! rank 0 looks.
+//! Peers send bursts. Rank 0's time runs from a burst's first possible arrival to its last. Three things make matching dearer:
+//!
+//! - `posted`: so many other receives stand idle, and each message that arrives is compared with them.
+//! - `queued`: so many other messages wait unreceived, and each receive that is posted is compared with them.
+//! - `backlog`: the burst, of so many, has arrived before rank 0 looks.
 
 use std::time::{Duration, Instant};
 
-use fabric_backends::{Blocking, Delivery, Event, Pool, Request, Transport};
+use fabric_backends::raw::IDLE_TAG;
+use fabric_backends::{Backend, Blocking, Channel, Delivery, Event, Pool, Request, Transport};
 
-use crate::bench::{Bench, Outcome, ensure, ignore, resident_kib, spin};
-use crate::measure::Unit;
+use crate::bench::{BLOCK_BYTES, Bench, Outcome, ensure, ignore, resident_kib, spin};
+use crate::measure::{Run, Unit};
 use crate::raw::{DATA, Direct};
 
 const GO: u32 = 3;
-const IDLE: u32 = 4;
 /// The most receives that a raw burst posts.
-const MOST_POSTED: u64 = 600;
+const MOST_IN_BURST: u64 = 600;
+const MOST_IDLE: usize = 4096;
+/// Where the messages wait that rank 0 does not take.
+const ASIDE: Channel = Channel::named("aside");
+
+/// The most receives that a port keeps posted. libfabric's queues can be as short as 1,024, and `auto` may pick it.
+pub(super) fn most_posted(backend: Backend) -> usize {
+    if matches!(backend, Backend::Ofi | Backend::Auto) { 900 } else { MOST_IDLE }
+}
 
 #[derive(Clone, Copy)]
 struct Point {
@@ -24,10 +35,22 @@ struct Point {
     /// Messages from each peer.
     burst: u64,
     posted: u64,
+    queued: u64,
     is_backlog: bool,
 }
 
 impl Point {
+    fn plain(bytes: usize) -> Self {
+        Self {
+            bytes,
+            peers: 1,
+            burst: if bytes > 1024 { 8 } else { 64 },
+            posted: 0,
+            queued: 0,
+            is_backlog: false,
+        }
+    }
+
     fn messages(self) -> u64 {
         self.burst * u64::from(self.peers)
     }
@@ -41,77 +64,130 @@ impl Point {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Receive {
+    Exact,
+    Wildcard,
+}
+
+/// What a raw run has taken.
+#[derive(Default)]
+struct Times {
+    posting: Duration,
+    receiving: Duration,
+}
+
+fn measure(bench: &mut Bench<'_>, case: &str, point: Point) -> Outcome {
+    // A request whose answer is above this has its receive posted.
+    let idle = Pool::new(bench.port.info().eager_bytes + 1, point.posted.max(1) as usize)?;
+    let raw = |bench: &mut Bench<'_>, receive, rounds| {
+        let times = raw(bench, point, receive, rounds)?;
+        Ok((
+            times.receiving + if point.queued > 0 { times.posting } else { Duration::ZERO },
+            rounds * point.messages(),
+        ))
+    };
+    let variants: [(&str, Run<'_>); 3] = [
+        ("strategy", &|bench, rounds| ours(bench, point, &idle, rounds)),
+        ("raw_exact", &|bench, rounds| raw(bench, Receive::Exact, rounds)),
+        ("raw_wildcard", &|bench, rounds| raw(bench, Receive::Wildcard, rounds)),
+    ];
+    let would_hang =
+        point.is_backlog && bench.raw.as_ref().is_some_and(|raw| !raw.matches_backlog());
+    let seconds = bench.measure(
+        point.bytes,
+        case,
+        Unit::Microseconds,
+        &variants[..if would_hang { 2 } else { 3 }],
+    )?;
+    if let [ours, exact, wildcard] = seconds[..] {
+        bench.note(point.bytes, case, "wildcard_adds", "us", 1e6 * (wildcard - exact));
+        bench.note(point.bytes, case, "protocol_adds", "us", 1e6 * (ours - wildcard));
+    }
+    Ok(())
+}
+
+pub(super) fn one_peer(bench: &mut Bench<'_>, bytes: usize) -> Outcome {
+    measure(bench, "peers=1", Point::plain(bytes))
+}
+
+/// The points of one size, with their names.
+fn points(bench: &Bench<'_>, bytes: usize) -> Vec<(String, Point)> {
+    let plain = Point::plain(bytes);
+    let mut points = Vec::new();
+    for peers in super::peer_counts(bench.ranks.min(MOST_IN_BURST as u32)) {
+        let burst = plain.burst.min(MOST_IN_BURST / u64::from(peers));
+        points.push((format!("peers={peers}"), Point { peers, burst, ..plain }));
+    }
+    if !bench.job.driven.is_empty() {
+        return points.split_off(points.len() - 1);
+    }
+    let room = bench.raw.as_ref().map_or(usize::MAX, |raw| raw.room().saturating_sub(128));
+    let most = bench.config.max_requests.min(room) as u64;
+    let is_small = bytes <= 1024;
+    let counts = if is_small { vec![16, 256, most] } else { vec![16] };
+    points.extend(
+        counts.iter().map(|&posted| (format!("posted={posted}"), Point { posted, ..plain })),
+    );
+    for &queued in counts.iter().filter(|_| is_small) {
+        points.push((format!("queued={queued}"), Point { queued, ..plain }));
+    }
+    for burst in if is_small { [64, 512] } else { [2, 8] } {
+        points.push((format!("backlog={burst}"), Point { burst, is_backlog: true, ..plain }));
+    }
+    points
+}
+
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     bench.open_raw(false)?;
-    // A provider may leave room for fewer open requests than are wanted as idle receives.
-    let asks = if bench.rank == 0 { 100 } else { 0 };
-    let room =
-        (0..asks).take_while(|_| bench.port.request(1.into(), Request::new(())).is_ok()).count();
-    bench.barrier()?;
-    let most_posted = bench.max(room as u64)?;
     let before = resident_kib();
-    for bytes in bench.sizes(&[8, 256 << 10]) {
-        let burst = if bytes > 1024 { 8 } else { 64 };
-        let plain = Point { bytes, peers: 1, burst, posted: 0, is_backlog: false };
-        let by_peers = super::peer_counts(bench.ranks.min(MOST_POSTED as u32)).map(|peers| {
-            (
-                format!("peers={peers}"),
-                Point { peers, burst: burst.min(MOST_POSTED / u64::from(peers)), ..plain },
-            )
-        });
-        let by_posted = [most_posted / 5, most_posted]
-            .map(|posted| (format!("posted={posted}"), Point { posted, ..plain }));
-        let by_backlog = [burst / 4, burst]
-            .map(|burst| (format!("backlog={burst}"), Point { burst, is_backlog: true, ..plain }));
-        let skip = usize::from(bench.job.quick);
-        let others = by_posted.into_iter().skip(skip).chain(by_backlog.into_iter().skip(skip));
-        let mut points: Vec<_> = by_peers.chain(others).collect();
-        if !bench.job.driven.is_empty() {
-            points.retain(|(case, _)| *case == format!("peers={}", bench.ranks - 1));
+    for bytes in bench.sizes(&[8, BLOCK_BYTES]) {
+        if bench.job.plain {
+            one_peer(bench, bytes)?;
+            continue;
         }
-        let idle = Pool::new(8 << 10, 100)?;
-        for (case, point) in points {
-            let variants = [
-                (
-                    "strategy",
-                    &(|bench: &mut Bench<'_>, rounds| ours(bench, point, &idle, rounds)) as _,
-                ),
-                (
-                    "raw_exact",
-                    &(|bench: &mut Bench<'_>, rounds| raw(bench, point, true, false, rounds)) as _,
-                ),
-                (
-                    "raw_wildcard",
-                    &(|bench: &mut Bench<'_>, rounds| raw(bench, point, false, false, rounds)) as _,
-                ),
-            ];
-            let would_hang =
-                point.is_backlog && bench.raw.as_ref().is_some_and(|raw| !raw.matches_backlog());
-            let variants = &variants[..variants.len() - usize::from(would_hang)];
-            bench.measure(bytes, &case, Unit::Microseconds, variants)?;
+        for (case, point) in points(bench, bytes) {
+            measure(bench, &case, point)?;
         }
-        let posts = [true, false].map(|exact| {
-            move |bench: &mut Bench<'_>, rounds| raw(bench, plain, exact, true, rounds)
-        });
-        bench.measure(
-            bytes,
-            "",
-            Unit::Microseconds,
-            &[("raw_post_exact", &posts[0]), ("raw_post_wildcard", &posts[1])],
-        )?;
+        let plain = Point::plain(bytes);
+        let posting = |bench: &mut Bench<'_>, receive, rounds| {
+            Ok((raw(bench, plain, receive, rounds)?.posting, rounds * plain.messages()))
+        };
+        let variants: [(&str, Run<'_>); 2] = [
+            ("raw_post_exact", &|bench, rounds| posting(bench, Receive::Exact, rounds)),
+            ("raw_post_wildcard", &|bench, rounds| posting(bench, Receive::Wildcard, rounds)),
+        ];
+        bench.measure(bytes, "", Unit::Microseconds, &variants)?;
         bench.note(bytes, "", "memory", "KiB", resident_kib() - before);
     }
     Ok(())
 }
 
-fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcome<(Duration, u64)> {
-    let mut time = Duration::ZERO;
+/// Leaves rank 0 with its idle receives and its queued messages. Returns the requests that rank 1 has to keep meanwhile.
+fn crowd(bench: &mut Bench<'_>, point: Point, idle: &Pool) -> Outcome<Vec<Event>> {
     let mut kept = Vec::new();
     if bench.rank == 0 {
-        // Requests that wait for their answers are what keeps receives posted.
-        for buffer in (0..point.posted).filter_map(|_| idle.take()) {
+        for buffer in (0..point.posted).filter_map(|_| idle.take_full()) {
             bench.port.request(1.into(), Request::new(()).answer_into(buffer))?;
         }
+        bench.port.wait()?;
+    } else if bench.rank == 1 {
+        while (kept.len() as u64) < point.posted {
+            kept.push(bench.port.wait()?);
+        }
+        let mut aside = bench.port.on(ASIDE)?;
+        (0..point.queued)
+            .try_for_each(|_| aside.deliver_with(0, Delivery::new(()), fabric_backends::ignore))?;
+        drop(aside);
+        bench.deliver(0.into(), Delivery::new(()), &mut ignore)?;
+    }
+    Ok(kept)
+}
+
+fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcome<(Duration, u64)> {
+    let kept = crowd(bench, point, idle)?;
+    let mut time = Duration::ZERO;
+    if bench.rank == 0 {
         for round in 0..rounds {
             (1..=point.peers)
                 .try_for_each(|peer| bench.deliver(peer.into(), Delivery::new(()), &mut ignore))?;
@@ -129,77 +205,93 @@ fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcom
             time += start.elapsed();
             last.iter().try_for_each(|payload| bench.check(payload, point.bytes, true))?;
         }
+        // Only now may rank 1 let go of the idle receives.
+        bench.deliver(1.into(), Delivery::new(()), &mut ignore)?;
+        (0..point.queued).try_for_each(|_| bench.port.on(ASIDE)?.wait().map(drop))?;
     } else if bench.rank <= point.peers {
-        let mut round = 0;
-        while round < rounds || bench.rank == 1 && (kept.len() as u64) < point.posted {
-            match bench.port.wait()? {
-                Event::Delivery { .. } => round += 1,
-                other => {
-                    kept.extend(matches!(other, Event::Request { .. }).then_some(other));
-                    continue;
-                }
+        for round in 0..rounds + u64::from(bench.rank == 1) {
+            while !matches!(bench.port.wait()?, Event::Delivery { .. }) {}
+            for _ in 0..if round < rounds { point.burst } else { 0 } {
+                bench.deliver(0.into(), Delivery::new(bench.payload(point.bytes)), &mut ignore)?;
             }
-            let mut keep = |_: &mut Bench<'_>, event| {
-                kept.extend(matches!(event, Event::Request { .. }).then_some(event));
-                Ok(())
-            };
-            (0..point.burst).try_for_each(|_| {
-                bench.deliver(0.into(), Delivery::new(bench.payload(point.bytes)), &mut keep)
-            })?;
         }
-        kept.clear();
     }
+    drop(kept);
     bench.finish(&mut |_, event| ensure(!matches!(event, Event::Delivery { .. })))?;
     Ok((time, rounds * point.messages()))
 }
 
-/// With `posting`, the time is that of posting the receives alone.
-fn raw(
-    bench: &mut Bench<'_>,
+fn spare() -> std::ops::Range<usize> {
+    Direct::slot(1, 1 << 16, 1 << 17)
+}
+
+fn raw_receiver(
+    raw: &mut Direct<'_>,
     point: Point,
-    exact: bool,
-    posting: bool,
+    receive: Receive,
     rounds: u64,
-) -> Outcome<(Duration, u64)> {
-    let rank = bench.rank;
-    let mut time = Duration::ZERO;
-    let Point { bytes, peers, posted, .. } = point;
-    let mut raw = bench.direct();
-    let spare = Direct::slot(1, 1 << 16, 1 << 17);
+) -> Outcome<Times> {
+    let source = |peer: u32| (receive == Receive::Exact).then_some(peer);
     let post = |raw: &mut Direct<'_>| {
-        let source = |i| exact.then_some(1 + (i % u64::from(peers)) as u32);
         (0..point.messages()).try_for_each(|i| {
-            raw.receive(source(i), DATA, Direct::slot(bytes, i, MOST_POSTED as usize))
+            let peer = 1 + (i % u64::from(point.peers)) as u32;
+            raw.receive(source(peer), DATA, Direct::slot(point.bytes, i, MOST_IN_BURST as usize))
         })
     };
+    // This follows the messages that are to be queued.
+    raw.receive(Some(1), GO, spare())?;
+    raw.drain()?;
+    (0..point.posted).try_for_each(|_| raw.receive(source(1), IDLE_TAG, spare()))?;
+    let mut times = Times::default();
+    for _ in 0..rounds {
+        let before = Instant::now();
+        if !point.is_backlog {
+            post(raw)?;
+        }
+        times.posting += before.elapsed();
+        (1..=point.peers).try_for_each(|peer| raw.send(peer, GO, 0..1))?;
+        let start = point.wait();
+        if point.is_backlog {
+            raw.until(|_| true)?;
+            post(raw)?;
+        }
+        raw.until(|pending| pending.receives as u64 == point.posted)?;
+        times.receiving += start.elapsed();
+    }
+    raw.send(1, GO, 0..1)?;
+    (0..point.queued).try_for_each(|_| raw.receive(Some(1), IDLE_TAG, spare()))?;
+    Ok(times)
+}
+
+fn raw_sender(raw: &mut Direct<'_>, point: Point, is_first: bool, rounds: u64) -> Outcome {
+    let await_word =
+        |raw: &mut Direct<'_>| raw.receive(Some(0), GO, spare()).and_then(|()| raw.drain());
+    if is_first {
+        (0..point.queued).try_for_each(|_| raw.send(0, IDLE_TAG, 0..1))?;
+        raw.send(0, GO, 0..1)?;
+    }
+    for _ in 0..rounds {
+        await_word(raw)?;
+        (0..point.burst).try_for_each(|_| raw.send(0, DATA, 0..point.bytes))?;
+    }
+    if is_first {
+        await_word(raw)?;
+        (0..point.posted).try_for_each(|_| raw.send(0, IDLE_TAG, 0..1))?;
+    }
+    Ok(())
+}
+
+fn raw(bench: &mut Bench<'_>, point: Point, receive: Receive, rounds: u64) -> Outcome<Times> {
+    let rank = bench.rank;
+    let mut times = Times::default();
     if rank == 0 {
-        (0..posted).try_for_each(|_| raw.receive(exact.then_some(1), IDLE, spare.clone()))?;
-        for _ in 0..rounds {
-            let before = Instant::now();
-            (!point.is_backlog).then(|| post(&mut raw)).transpose()?;
-            let post_time = before.elapsed();
-            (1..=peers).try_for_each(|peer| raw.send(peer, GO, 0..1))?;
-            let start = point.wait();
-            point
-                .is_backlog
-                .then(|| raw.until(|_| true).and_then(|_| post(&mut raw)))
-                .transpose()?;
-            raw.until(|pending| pending.receives as u64 == posted)?;
-            time += if posting { post_time } else { start.elapsed() };
-        }
-        raw.send(1, GO, 0..1)?;
-    } else if rank <= peers {
-        for round in 0..rounds + u64::from(rank == 1) {
-            raw.receive(Some(0), GO, spare.clone())?;
-            raw.drain()?;
-            let (count, tag, len) =
-                if round < rounds { (point.burst, DATA, bytes) } else { (posted, IDLE, 1) };
-            (0..count).try_for_each(|_| raw.send(0, tag, 0..len))?;
-        }
+        times = raw_receiver(&mut bench.direct(), point, receive, rounds)?;
+    } else if rank <= point.peers {
+        raw_sender(&mut bench.direct(), point, rank == 1, rounds)?;
     }
     bench.leave_raw()?;
     if rank == 0 {
-        bench.direct().check(bytes)?;
+        bench.direct().check(point.bytes)?;
     }
-    Ok((time, rounds * point.messages()))
+    Ok(times)
 }

@@ -214,7 +214,7 @@ fn a_stop_at_any_moment_is_a_stop_on_every_rank() {
 /// `SLOW_RANK=61166116,256` picks another section and number of ranks.
 #[test]
 fn a_slow_rank_holds_back_the_ranks_that_would_fill_its_memory() {
-    let choice = std::env::var("SLOW_RANK").unwrap_or("62267117,8".into());
+    let choice = std::env::var("SLOW_RANK").unwrap_or("61166116,8".into());
     let (root, ranks) =
         choice.split_once(',').expect("SLOW_RANK is a section, a comma and a number");
     let ranks = ranks.parse().unwrap();
@@ -227,6 +227,7 @@ fn a_slow_rank_holds_back_the_ranks_that_would_fill_its_memory() {
         let folder = tempfile::tempdir().unwrap();
         let mut settings = settings(root, folder.path());
         settings.schedule = Schedule::Lines;
+        settings.stop_after = Some(34);
         settings.partial_limit_bytes = partial_limit_bytes;
         settings.memory_bytes = Forecast::new(&settings, ranks).unwrap().needed_bytes;
         let job = simulate(&simulation, ranks, &config, |port| solve(port, &settings, &mut drop))
@@ -237,5 +238,5 @@ fn a_slow_rank_holds_back_the_ranks_that_would_fill_its_memory() {
     println!(
         "at the slow rank, {unlimited} bytes have waited by default, and {limited} with its senders held back"
     );
-    assert!(limited <= unlimited);
+    assert!(3 * limited < 2 * unlimited);
 }

@@ -21,7 +21,7 @@ pub use crate::protocol::parent;
 pub use crate::transport::{Awaited, Sealed};
 pub use crate::wire::reread;
 use crate::{Error, Strategy};
-pub use raw::{Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
+pub use raw::{IDLE_TAG, Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
 pub use remote::{
     Access, Attachment, Exposure, MOST_ACCESSES, Operands, RemoteKey, RemoteSupport, Support,
 };

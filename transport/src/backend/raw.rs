@@ -6,7 +6,9 @@ use super::Access;
 use crate::{Buffer, Error, Pool};
 
 /// The most sends, and the most receives, that may be pending at once.
-pub const RAW_PENDING: usize = 900;
+pub const RAW_PENDING: usize = 5000;
+/// The tag of receives that stand idle for long. A library that is asked about each receive is asked about few of these.
+pub const IDLE_TAG: u32 = super::MAX_TAG;
 
 /// Operations that are pending.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +50,10 @@ pub trait Raw {
     /// Whether a receive from any peer finds a message that arrived before it.
     fn matches_backlog(&self) -> bool {
         true
+    }
+    /// The most receives that may be posted, and the most messages that may wait for theirs.
+    fn room(&self) -> usize {
+        RAW_PENDING
     }
     /// Opens a window of `len` bytes, on all ranks together. Returns what peers attach with, unless the library cannot.
     fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String>;

@@ -157,6 +157,8 @@ fn a_tuning_chooses_for_several_ranks_only() {
     has(&solve(&format!("{tuned} --ranks 2")).text, "receiving by wildcard");
     has(&solve(&format!("{tuned} --ranks 2 --receive announce")).text, "receiving by announce");
     has(&solve(&tuned).text, "receiving by announce");
+    fs::write(&file, r#"{"version": 1, "recommendation": null}"#).unwrap();
+    has(&solve(&format!("{tuned} --ranks 2")).text, "recommends nothing");
     fs::write(&file, "{").unwrap();
     has(&refusal(&tuned), "no results of `fabric-bench compare`");
 }

@@ -163,7 +163,8 @@ pub(super) struct Remote {
     /// The peers that have been told to keep polling, and the tick of the coarse clock in which they were.
     roused: HashSet<u32>,
     roused_at: u64,
-    /// The last publication's. It starts at random, so that no handle of another job is taken for one of this.
+    /// The last publication's. It starts at random, so that no handle of another job is taken for one of this. Its top
+    /// bit is set, so that it always takes as many bytes, and a simulation replays.
     nonce: u64,
     calls: u32,
     is_ended: bool,
@@ -180,7 +181,7 @@ impl Remote {
             leases: Slab::new(),
             roused: HashSet::new(),
             roused_at: 0,
-            nonce: RandomState::new().hash_one(()),
+            nonce: RandomState::new().hash_one(()) >> 2 | 1 << 63,
             calls: 0,
             is_ended: false,
         }

@@ -1,0 +1,104 @@
+//! `report.html`: the answer first, then a section for each question, then every figure.
+
+use itertools::Itertools;
+use maud::{Markup, html};
+
+use super::plots::{colour, plot};
+use super::questions::QUESTIONS;
+use super::summary;
+use crate::ranking::COLUMNS;
+use crate::record::{Record, figure};
+use crate::results::Results;
+use crate::statistics::{LEAST_JOBS, MARGIN};
+
+fn first_screen(results: &Results, figures: &[&Record]) -> Markup {
+    let rows = summary::rows(figures);
+    html! {
+        @match summary::flags(results) {
+            Ok(flags) => p.answer { "For a solve, use " code { (flags) } " or " code { "--tuning results.json" } },
+            Err(cause) => p.answer { "Nothing is recommended, since " (cause) "." },
+        }
+        p { (summary::remarks(results).join(" ")) }
+        @if !rows.is_empty() {
+            div.wide { table.summary {
+                tr { th { "Fabric" } @for (title, _) in COLUMNS { th { (title) } } }
+                @for row in &rows {
+                    tr {
+                        th { @for cell in row.cells.iter().flatten().take(1) { i style={ "background:" (colour(cell.record)) } {} } (row.fabric) }
+                        @for cell in &row.cells {
+                            @match cell {
+                                Some(cell) => td.best[cell.leads] {
+                                    (cell.record.shown()) @if cell.leads { " *" } small { (cell.record.shown_interval()) }
+                                },
+                                None => td { "–" },
+                            }
+                        }
+                    }
+                }
+            } }
+            p.note { (summary::key()) " Under each figure is its 95% interval." }
+        }
+    }
+}
+
+fn table(records: &[Record]) -> Markup {
+    let optional = |value: Option<f64>| value.map(figure).unwrap_or_default();
+    html! {
+        div.wide { table {
+            tr { @for name in ["bytes", "case", "metric", "value", "interval", "jobs", "p99", "processor µs"] { th { (name) } } }
+            @for record in records {
+                tr {
+                    td { (record.bytes) } td { (record.case) } td { (record.metric) } td { (record.shown()) }
+                    td { (record.shown_interval()) } td { (record.samples().len()) }
+                    td { (optional(record.p99)) } td { (optional(record.cpu_us)) }
+                }
+            }
+        } }
+    }
+}
+
+pub(crate) fn page(results: &Results) -> String {
+    let figures = results.figures();
+    let libraries = figures
+        .iter()
+        .filter(|record| !record.library.is_empty())
+        .unique_by(|record| record.fabric());
+    let failures: Vec<_> = results
+        .cases
+        .iter()
+        .filter_map(|(name, case)| Some((name, case.failure.as_ref()?)))
+        .collect();
+    let body = html! {
+        (first_screen(results, &figures))
+        @for question in QUESTIONS {
+            @if let Some((answer, plot)) = question.answer(&figures).zip(plot(question, &figures)) {
+                h2 { (question.title) }
+                (plot)
+                p { (answer) " " (question.meaning) }
+            }
+        }
+        h2 { "Machine, libraries and method" }
+        ul {
+            li { (results.machine) ", at " (results.date) }
+            @for record in libraries.sorted_by_key(|record| record.fabric()) { li { (record.fabric()) ": " (record.library) } }
+        }
+        p {
+            "Each figure is the centre of whole jobs, which took turns across the fabrics. A bar is its 95% interval or, with "
+            "fewer than six jobs, their range. A verdict needs " (LEAST_JOBS) " jobs. Figures are equal if they surely differ "
+            "by less than " (100.0 * MARGIN) "%."
+        }
+        @if !failures.is_empty() {
+            details { summary { "Cases with no result" } ul { @for (name, failure) in failures { li { (name) ": " (failure) "." } } } }
+        }
+        details {
+            summary { "Every figure" }
+            @for (name, case) in results.cases.iter().filter(|(_, case)| !case.records.is_empty()) {
+                details {
+                    summary { code { (name) } @if case.records[0].oversubscribed { " (more ranks than cores: go by processor time)" } }
+                    (table(&case.records))
+                }
+            }
+        }
+    };
+    fabric_cli::chart::page("Fabric comparison", body)
+}

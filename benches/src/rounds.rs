@@ -1,0 +1,208 @@
+//! Running cases as jobs of their own, round after round.
+//!
+//! Figures differ more between jobs than within one, and a machine has slow spells. So a round runs each case once, with those
+//! that will be compared next to each other, and in an order that changes.
+
+use std::collections::HashSet;
+use std::fs;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant, SystemTime};
+
+use fabric_backends::Error;
+use itertools::Itertools;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::bench::{Outcome, hash};
+use crate::record::Record;
+use crate::results::Results;
+
+pub(crate) const NOT_RUN: &str = "it was not run: the budget was spent";
+const CUT_SHORT: &str = "it was cut short: the budget was spent";
+/// A job that is asked to end has this long.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// What a job has printed, or why it has failed.
+pub(crate) type Printed = Result<String, String>;
+
+/// Runs one job. Its output goes to files, so that a straggler that keeps them open holds nothing up.
+fn run_job(command: &mut Command, timeout: Duration) -> std::io::Result<Printed> {
+    let out = tempfile::NamedTempFile::new()?;
+    let errors = tempfile::NamedTempFile::new()?;
+    let mut child =
+        command.stdin(Stdio::null()).stdout(out.reopen()?).stderr(errors.reopen()?).spawn()?;
+    let start = Instant::now();
+    let mut has_hung = false;
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        } else if start.elapsed() > timeout + GRACE {
+            child.kill()?;
+        } else if start.elapsed() > timeout && !has_hung {
+            // A launcher that is asked first can end its ranks.
+            kill_process(Pid::from_child(&child), Signal::TERM)?;
+            has_hung = true;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    };
+    let [out, errors] = [fs::read(&out)?, fs::read(&errors)?]
+        .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    if has_hung {
+        return Ok(Err(format!("it hung, and was ended after {timeout:.0?}")));
+    } else if status.success() {
+        return Ok(Ok(out + &errors));
+    }
+    let said = errors
+        .lines()
+        .find(|line| line.contains("error"))
+        .or(errors.lines().find(|line| line.contains(char::is_alphabetic)));
+    Ok(Err(format!("it failed ({status}): {}", said.unwrap_or("it said nothing"))))
+}
+
+/// Whether other programs are using so much of the processors that two ranks cannot each have one.
+fn is_machine_busy() -> bool {
+    let ticks = || {
+        let table = fs::read_to_string("/proc/stat").ok()?;
+        let cores = table.lines().filter(|line| line.starts_with("cpu")).count() - 1;
+        let ticks: Vec<f64> = table
+            .split_whitespace()
+            .skip(1)
+            .take(8)
+            .filter_map(|field| field.parse().ok())
+            .collect();
+        Some([cores as f64, ticks.get(3)? + ticks.get(4)?, ticks.iter().sum()])
+    };
+    let before = ticks();
+    std::thread::sleep(Duration::from_millis(100));
+    before.zip(ticks()).is_some_and(|([cores, idle, all], [_, idle_after, all_after])| {
+        cores * (idle_after - idle) / (all_after - all) < cores.min(2.0) - 0.5
+    })
+}
+
+pub(crate) struct Rounds {
+    /// The words before a job's program.
+    launcher: Vec<String>,
+    timeout: Duration,
+    pub(crate) deadline: Instant,
+    /// It differs from that of any other run, whose jobs are so never paired with these.
+    round: u64,
+    /// The cases that have given figures in this run, and those that have failed.
+    pub(crate) measured: HashSet<String>,
+    failed: HashSet<String>,
+}
+
+impl Rounds {
+    pub(crate) fn new(launcher: Vec<String>, timeout: Duration, budget: Duration) -> Self {
+        const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+        Self {
+            launcher,
+            timeout: timeout.min(FOR_EVER),
+            deadline: Instant::now() + budget.min(FOR_EVER),
+            round: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64),
+            measured: HashSet::new(),
+            failed: HashSet::new(),
+        }
+    }
+
+    /// On this machine, with no budget.
+    pub(crate) fn here() -> Self {
+        Self::new(Vec::new(), Duration::from_secs(60), Duration::MAX)
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        Instant::now() >= self.deadline
+    }
+
+    /// Whether a case has had fewer than so many jobs in this run, and none has failed.
+    pub(crate) fn wants(&self, results: &Results, case: &str, jobs: usize) -> bool {
+        !self.failed.contains(case)
+            && (!self.measured.contains(case) || results.cases[case].jobs() < jobs)
+    }
+
+    /// Runs `program` under the launcher, within the budget.
+    pub(crate) fn launch<'a>(
+        &self,
+        program: &std::path::Path,
+        arguments: impl Iterator<Item = &'a str>,
+    ) -> Outcome<Printed> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Ok(Err(NOT_RUN.into()));
+        }
+        let mut words = self.launcher.iter().map(AsRef::as_ref).chain([program.as_os_str()]);
+        let mut command = Command::new(words.next().expect("there is a program"));
+        let ended = run_job(command.args(words).args(arguments), self.timeout.min(left));
+        let ended = ended.map_err(|error| {
+            Error::Config(format!("cannot run `{}`: {error}", command.get_program().display()))
+        })?;
+        Ok(ended.map_err(|failure| if self.is_spent() { CUT_SHORT.into() } else { failure }))
+    }
+
+    /// Runs this program.
+    pub(crate) fn launch_own(&self, arguments: &str) -> Outcome<Printed> {
+        let program = std::env::current_exe()
+            .map_err(|error| Error::Fabric(format!("cannot find this program: {error}")))?;
+        self.launch(&program, arguments.split_whitespace())
+    }
+
+    /// The figures of one job of a scenario.
+    fn scenario(&self, case: &str) -> Outcome<Result<Vec<Record>, String>> {
+        let parse = |line: &str| serde_json::from_str(&line[line.find('{')?..]).ok();
+        Ok(self
+            .launch_own(&format!("{case} --json --quick"))?
+            .map(|printed| printed.lines().filter_map(parse).collect()))
+    }
+
+    /// Runs one job of each case, which is a scenario's arguments.
+    pub(crate) fn run(&mut self, results: &mut Results, cases: &[&str]) -> Outcome {
+        self.run_with(results, cases, Self::scenario)
+    }
+
+    pub(crate) fn run_with(
+        &mut self,
+        results: &mut Results,
+        cases: &[&str],
+        job: impl Fn(&Self, &str) -> Outcome<Result<Vec<Record>, String>>,
+    ) -> Outcome {
+        self.round += 1;
+        if !self.is_spent() {
+            results.rounds += 1;
+            results.busy_rounds += u32::from(self.launcher.is_empty() && is_machine_busy());
+        }
+        for group in
+            cases.chunk_by(|a, b| a.split(" --backend").next() == b.split(" --backend").next())
+        {
+            let round = self.round;
+            for (_, &name) in (0..).zip(group).sorted_by_key(|&(position, _)| hash(position, round))
+            {
+                match job(self, name)? {
+                    Ok(records) if !records.is_empty() => self.keep(results, name, records),
+                    ended => {
+                        self.fail(results, name, ended.err().unwrap_or("it gave no figures".into()))
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, results: &mut Results, name: &str, records: Vec<Record>) {
+        let case = results.cases.entry(name.into()).or_default();
+        if self.measured.insert(name.into()) {
+            *case = Default::default();
+        }
+        case.add(records, self.round);
+    }
+
+    fn fail(&mut self, results: &mut Results, name: &str, failure: String) {
+        self.failed.insert(name.into());
+        let is_for_budget = [NOT_RUN, CUT_SHORT].contains(&failure.as_str());
+        if !is_for_budget {
+            fabric_cli::output::message(&format!("{name}: {failure}"));
+        }
+        // A failure does not replace the figures of an earlier run.
+        let case = results.cases.entry(name.into()).or_default();
+        if case.records.is_empty() || (self.measured.contains(name) && !is_for_budget) {
+            case.failure = Some(failure);
+        }
+    }
+}
