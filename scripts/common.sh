@@ -47,7 +47,7 @@ refuses() {
     rm log
 }
 
-# await WHAT COMMAND...: waits until the command succeeds, for as long as `job` lives.
+# await WHAT COMMAND...: waits until the command succeeds, for as long as `job` lives, which its timeout bounds.
 await() {
     until "${@:2}"; do
         kill -0 "$job" || fail "the job has ended before $1"

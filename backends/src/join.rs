@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use fabric_launch::{AllGather, Meeting, Place};
+use fabric_launch::{AllGather, Bootstrap, Place};
 use fabric_transport::{Config, Error};
 
 use crate::any::Inner;
@@ -41,6 +41,17 @@ pub fn join<E: Display>(
 ///
 /// [`close`](crate::Transport::close) each port before MPI ends. On the mpi back end, several ports, a progress
 /// thread or a port on another thread need `MPI_THREAD_MULTIPLE`.
+///
+/// ```
+/// use fabric_backends::{Collectives, Error, Options, Sum, Transport, join_mpi};
+///
+/// fn count_ranks(world: &impl mpi::traits::Communicator) -> Result<u32, Error> {
+///     let mut port = join_mpi(&Options::default(), world)?.remove(0);
+///     let ranks = port.all_reduce(1, Sum)?;
+///     port.close()?;
+///     Ok(ranks)
+/// }
+/// ```
 #[cfg(feature = "mpi")]
 pub fn join_mpi(
     options: &Options,
@@ -58,10 +69,10 @@ fn gathered(
     all_gather: AllGather<'_>,
     open_mpi: impl Fn(Place, &Config) -> Result<Vec<AnyPort>, Error>,
 ) -> Result<Vec<AnyPort>, Error> {
-    let mut meeting = Meeting::by_gathering(rank, all_gather)?;
-    let place = meeting.job.place;
+    let mut bootstrap = Bootstrap::by_gathering(rank, all_gather)?;
+    let place = bootstrap.job.place;
     let mut open = || {
-        let choice = options.settle(Some(place))?;
+        let choice = options.resolve(Some(place))?;
         let backend = choice.backend;
         let config = &choice.config;
         let terms = choice.terms();
@@ -69,12 +80,12 @@ fn gathered(
             Backend::Local => {
                 (AnyPort::over(fabric_local::open(1, config)?, config, Inner::Local)?, false)
             }
-            Backend::Mpi => {
-                meeting.meet(&terms, &[]).and_then(|()| Ok((open_mpi(place, config)?, false)))?
-            }
-            _ => choice.open_fabric(&mut meeting)?,
+            Backend::Mpi => bootstrap
+                .exchange(&terms, &[])
+                .and_then(|()| Ok((open_mpi(place, config)?, false)))?,
+            _ => choice.open_fabric(&mut bootstrap)?,
         };
         choice.announce(&ports[0], rdma).map(|()| ports)
     };
-    open().inspect_err(|error| meeting.abort(&error.to_string()))
+    open().inspect_err(|error| bootstrap.abort(&error.to_string()))
 }

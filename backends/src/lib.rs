@@ -1,10 +1,9 @@
-//! Runs a program's ranks over threads, MPI, libfabric or UCX.
+//! Requests, responses and unexpected deliveries between the ranks of a job, over threads, MPI, libfabric or UCX.
 //!
-//! The cargo features `mpi`, `ofi` and `ucx` compile fabrics in, and [`Options`] picks one at run
-//! time. [`run`] joins the launcher's job or starts one, and hands each port to the program as a
-//! [`Transport`], with the waiting calls of [`Blocking`]. [`join`] is for processes that are already running,
-//! and [`simulate`] for tests. The feature `futures` adds `AnyPort::drive`, for calls that are
-//! awaited. This crate re-exports the interface of `fabric-transport`.
+//! # A first program
+//!
+//! [`run`] joins the launcher's job, or starts one. It calls a closure on each rank with a *port*, which is that rank's
+//! connection to all others. Here each rank asks the next one a question. `FABRIC_RANKS=3` runs it on three ranks.
 //!
 //! ```
 //! use fabric_backends::{AnyPort, Blocking, Error, Event, Options, Request, Transport, run};
@@ -26,6 +25,32 @@
 //!     Ok(())
 //! }
 //! ```
+//!
+//! # A tour
+//!
+//! A port is a [`Transport`]. It sends a [`Request`], which is answered, or a [`Delivery`], which is not. All that arrives is an
+//! [`Event`]. [`Blocking`] adds the calls that wait. Each takes a handler for the events that come meanwhile, so that two ranks
+//! never wait for each other. A *phase* ends when every port has finished sending and every message has arrived.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Send large data with no copy | A [`Pool`] of registered buffers |
+//! | Send or read many small items | A [`Mailbox`] or a [`Lookup`] |
+//! | Reduce, broadcast or gather | [`Collectives`], over all ports or a [`Group`] |
+//! | Send and receive as in MPI | [`Ordered`] |
+//! | Put, get and add in a peer's memory | A [`Window`], or a [`Published`] buffer |
+//! | Await calls from many tasks | `AnyPort::drive`, with the feature `futures` |
+//! | Share a port with a library | A [`Channel`] |
+//! | Pick a fabric, or change a limit | [`Options`] and [`Config`] |
+//! | Join processes that are already running | [`join`], or `join_mpi` with the feature `mpi` |
+//! | Test with delays, reordering and dead ranks | [`simulate`] |
+//!
+//! # Cargo features
+//!
+//! With none, ranks are threads of one process. `mpi`, `ofi` and `ucx` add those fabrics, in any combination. `serde` lets
+//! mailboxes carry any serializable type, and `futures` adds the calls that are awaited.
+//!
+//! This crate re-exports the interface of `fabric-transport`. A library that only uses a port can depend on that alone.
 
 mod any;
 mod choice;
@@ -35,8 +60,8 @@ mod join;
 mod options;
 #[doc(hidden)]
 pub mod raw;
+mod resolved;
 mod run;
-mod settled;
 mod simulate;
 mod tuning;
 

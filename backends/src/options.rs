@@ -9,6 +9,17 @@ use crate::{Backend, Tuning};
 ///
 /// What a program leaves open is taken from `FABRIC_BACKEND`, `FABRIC_PROVIDER`, `FABRIC_RECEIVE` and
 /// `FABRIC_RANKS`, and then from the tuning.
+///
+/// ```
+/// use fabric_backends::{Backend, Error, Options, Transport, run};
+///
+/// let mut options = Options::default();
+/// options.backend = Backend::Local;
+/// options.ranks = Some(2);
+/// options.config.ports = 3; // A thread for each.
+/// assert_eq!(run(&options, |port| Ok::<_, Error>(port.info().index()))?, [0, 1, 2, 3, 4, 5]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {

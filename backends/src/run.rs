@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use fabric_launch::{Ending, Job, Launcher, Meeting, Place};
+use fabric_launch::{Bootstrap, Ending, Job, Launcher, Place};
 use fabric_transport::Error;
 
 use crate::any::Inner;
-use crate::settled::Settled;
+use crate::resolved::ResolvedOptions;
 use crate::{AnyPort, Backend, Options, Simulation};
 
 /// Whether a launcher, or [`run`] itself, started this process as a rank of a job.
@@ -33,17 +33,27 @@ const MOST_RANKS_HERE: u32 = 4096;
 ///
 /// If `body` fails on one port, all others fail too, and the
 /// first error is returned. Which back end was picked, and any warnings, go to `tracing`.
+///
+/// ```
+/// use fabric_backends::{Collectives, Error, Options, Sum, run};
+///
+/// let mut options = Options::default();
+/// options.ranks = Some(3);
+/// let sums = run(&options, |port| port.all_reduce(2, Sum))?;
+/// assert!(sums.iter().all(|&sum| sum == 6));
+/// # Ok::<(), Error>(())
+/// ```
 pub fn run<T: Send, E: Send + Display + From<Error>>(
     options: &Options,
     body: impl Fn(&mut AnyPort) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
     let launched = fabric_launch::detect()?;
     let place = launched.as_ref().map(|(_, place)| *place);
-    let settled =
-        options.settle(place).inspect_err(|error| fail_to_start(launched.clone(), error))?;
-    let config = &settled.config;
-    let ranks = settled.ranks.filter(|_| place.is_none()).unwrap_or(1);
-    if settled.backend == Backend::Sim {
+    let resolved =
+        options.resolve(place).inspect_err(|error| fail_to_start(launched.clone(), error))?;
+    let config = &resolved.config;
+    let ranks = resolved.ranks.filter(|_| place.is_none()).unwrap_or(1);
+    if resolved.backend == Backend::Sim {
         let seed = crate::options::variable("SEED", "a number", |word| word.parse().ok())?;
         let job = crate::simulate(&Simulation::new(seed.unwrap_or(0)), ranks, config, body)?;
         return job.results.into_iter().collect();
@@ -53,34 +63,34 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         return Err(Error::Config(cause).into());
     }
     let serve = |ports: Vec<AnyPort>, rdma| {
-        settled.announce(&ports[0], rdma)?;
+        resolved.announce(&ports[0], rdma)?;
         drive(ports, &body)
     };
-    if settled.backend == Backend::Local {
+    if resolved.backend == Backend::Local {
         return serve(
             AnyPort::over(fabric_local::open(ranks, config)?, config, Inner::Local)?,
             false,
         );
     }
 
-    let is_mpi = settled.backend == Backend::Mpi;
+    let is_mpi = resolved.backend == Backend::Mpi;
     if is_mpi && fabric_launch::is_child_of_a_rank() {
         let cause = "a rank started this process, and MPI would take it for that rank: choose another back end";
         return Err(Error::Config(cause.into()).into());
     }
     let _turn = if launched.is_some() || ranks > 1 || is_mpi { Some(Turn::take()?) } else { None };
     if ranks > 1 {
-        std::process::exit(start_ranks(&settled, ranks)?);
+        std::process::exit(start_ranks(&resolved, ranks)?);
     }
     if launched.is_some() {
         fabric_launch::claim_rank();
     }
 
-    let on_fabric = |mut meeting: Meeting<'_>| {
-        let opened = settled.open_fabric(&mut meeting);
-        let (ports, rdma) = opened.inspect_err(|error| meeting.abort(&error.to_string()))?;
+    let on_fabric = |mut bootstrap: Bootstrap<'_>| {
+        let opened = resolved.open_fabric(&mut bootstrap);
+        let (ports, rdma) = opened.inspect_err(|error| bootstrap.abort(&error.to_string()))?;
         let results = serve(ports, rdma);
-        meeting.job.leave(ending_of(&results));
+        bootstrap.job.leave(ending_of(&results));
         results
     };
     #[cfg(feature = "mpi")]
@@ -89,7 +99,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         return with_mpi(place, provider, config.ports, |world| {
             let rdma = place.is_some_and(|place| !place.is_one_node())
                 && !fabric_launch::adapters().is_empty();
-            serve(AnyPort::over(world.open(config, &settled.terms())?, config, Inner::Mpi)?, rdma)
+            serve(AnyPort::over(world.open(config, &resolved.terms())?, config, Inner::Mpi)?, rdma)
         });
     }
     #[cfg(feature = "mpi")]
@@ -97,7 +107,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         && needs_mpi(launcher)
     {
         return with_mpi(Some(*place), None, 1, |world| {
-            on_fabric(Meeting::by_gathering(place.rank, &mut |own| Ok(world.all_gather(own)))?)
+            on_fabric(Bootstrap::by_gathering(place.rank, &mut |own| Ok(world.all_gather(own)))?)
         });
     }
     on_fabric(Job::join(launched)?.into())
@@ -169,7 +179,10 @@ fn with_mpi<T, E: From<Error>>(
 }
 
 /// Runs this program again for each rank, and returns the job's exit code.
-fn start_ranks(Settled { backend, config, .. }: &Settled, ranks: u32) -> Result<i32, Error> {
+fn start_ranks(
+    ResolvedOptions { backend, config, .. }: &ResolvedOptions,
+    ranks: u32,
+) -> Result<i32, Error> {
     // What can be refused is refused once, rather than by every rank. The usual choices need no trial.
     if config.receive.is_some() || config.provider.as_deref().is_some_and(|name| name != "shm") {
         let provider = config.provider.as_deref().unwrap_or("shm");

@@ -8,6 +8,16 @@ use serde::{Deserialize, Serialize};
 use crate::{Backend, Options};
 
 /// The winner of a comparison, as its `results.json` has it.
+///
+/// ```
+/// use fabric_backends::{Error, Options, Tuning};
+///
+/// fn tuned() -> Result<Options, Error> {
+///     let mut options = Options::default();
+///     options.tuning = Some(Tuning::read("results/results.json".as_ref())?);
+///     Ok(options)
+/// }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tuning {
     backend: String,

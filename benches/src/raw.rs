@@ -124,12 +124,12 @@ impl Bench<'_> {
             }
             Ok(())
         };
-        let mut card =
+        let mut address =
             fabric_backends::Pool::new(own.len(), 1)?.take().expect("a new pool has a buffer");
-        card.copy_from_slice(&own);
-        let card = card.freeze();
+        address.copy_from_slice(&own);
+        let address = address.freeze();
         for rank in (0..self.ranks).filter(|_| !own.is_empty()) {
-            self.deliver(rank.into(), Delivery::new(card.clone()), &mut keep)?;
+            self.deliver(rank.into(), Delivery::new(address.clone()), &mut keep)?;
         }
         self.finish(&mut keep)?;
         raw.set_addresses(addresses);

@@ -18,6 +18,27 @@ const FLUSH_NAP: Duration = Duration::from_micros(100);
 /// A port that waited without serving could deadlock with a peer that does the same. So each call takes a
 /// handler, which gets every event that comes meanwhile. Wakes are swallowed. A handler may make waiting calls of
 /// its own: none takes the event that another call waits for.
+///
+/// ```
+/// use fabric_transport::{Blocking, Delivery, Error, Event, Payload, Transport};
+///
+/// /// Sends each value to the rank that owns it, and returns the values that this rank owns.
+/// fn shuffle<T: Transport>(port: &mut T, values: &[u32]) -> Result<Vec<u32>, Error> {
+///     let ranks = port.info().ranks;
+///     let mut own = Vec::new();
+///     let mut keep = |_: &mut T, event| {
+///         if let Event::Delivery { payload, .. } = event {
+///             own.push(payload.read()?);
+///         }
+///         Ok::<_, Error>(())
+///     };
+///     for value in values {
+///         port.deliver_with(value % ranks, Delivery::new(Payload::of(value)), &mut keep)?;
+///     }
+///     port.finish_with(keep)?;
+///     Ok(own)
+/// }
+/// ```
 pub trait Blocking: Transport + Sized {
     /// This port, with all its calls turned to `channel` until the result is dropped.
     fn on(&mut self, channel: Channel) -> Result<OnChannel<'_, Self>, Error> {

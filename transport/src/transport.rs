@@ -68,6 +68,22 @@ pub trait Sealed {}
 ///
 /// [`Blocking`](crate::Blocking) adds calls that wait. The trait is sealed: to test a program with no
 /// fabric, run it on the local or the simulated back end.
+///
+/// ```
+/// use fabric_transport::{Error, Event, Transport};
+///
+/// /// Answers each request with its own payload, until all ports have finished.
+/// fn echo(port: &mut impl Transport) -> Result<(), Error> {
+///     port.finish()?;
+///     loop {
+///         match port.poll(None)? {
+///             Some(Event::Request { payload, responder, .. }) => port.respond(responder, payload)?,
+///             Some(Event::Finished) => return Ok(()),
+///             _ => {}
+///         }
+///     }
+/// }
+/// ```
 pub trait Transport: Sealed + Send {
     /// Who this port is.
     fn info(&self) -> &Info;

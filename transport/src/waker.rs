@@ -7,7 +7,14 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use crossbeam::queue::SegQueue;
 
 use crate::backend::Ring;
-use crate::port::Claimed;
+
+/// Something that a port keeps for the program, by its key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Claimed {
+    Operation(usize),
+    Lease(usize),
+    Publication(usize),
+}
 
 const ASLEEP: u8 = 1;
 /// The program wants `poll` to return.
@@ -69,6 +76,19 @@ impl fmt::Debug for Notifier {
 }
 
 /// Ends a port's current or next idle `poll`, from any thread.
+///
+/// ```
+/// use std::sync::mpsc::Sender;
+///
+/// use fabric_transport::Waker;
+///
+/// /// Hands a worker's result to the thread that owns the port, whose `poll` then returns `None`.
+/// fn hand_over(result: u64, results: &Sender<u64>, waker: &Waker) {
+///     if results.send(result).is_ok() {
+///         waker.wake();
+///     }
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Waker(pub(crate) Arc<Notifier>);
 

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 
 use fabric_transport::Error;
 
-use crate::identity;
+/// Holds the starter's process id, or under `mpirun` the path of its socket.
+pub(crate) const STARTER_VARIABLE: &str = "FABRIC_STARTER";
 
 /// Where a rank stands in its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,17 +107,17 @@ const JOB_IDS: [&str; 6] = [
 
 /// The variables that make a process a rank, which a job that is started from here must not inherit.
 pub(crate) fn rank_variables() -> impl Iterator<Item = &'static str> {
-    let protocols = ["PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", crate::starter::VARIABLE];
+    let protocols = ["PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", STARTER_VARIABLE];
     LAUNCHERS.iter().map(|launcher| launcher.rank).chain(protocols)
 }
 
-/// The launcher that started this process, if any. A `ranks` of 0 means that it did not say.
-pub fn detect() -> Result<Option<(Launcher, Place)>, Error> {
+/// The launcher whose variables this process has, if any.
+pub(crate) fn detect() -> Result<Option<(Launcher, Place)>, Error> {
     let is_socket = |fd| {
         std::fs::metadata(format!("/dev/fd/{fd}")).is_ok_and(|file| file.file_type().is_socket())
     };
     let environment = Environment { get: &|name| std::env::var(name).ok(), is_socket: &is_socket };
-    Ok(environment.detect()?.filter(|_| !identity::is_inherited()))
+    environment.detect()
 }
 
 struct Environment<'a> {

@@ -5,25 +5,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, Once};
 use std::time::Duration;
 
-use crate::{Ending, Job, lock};
-
-/// The exit status of a job that is ended because a rank cannot start.
-pub(crate) const CANNOT_START: i32 = 2;
+use crate::directory::{Ending, SharedDirectory};
+use crate::lock;
 
 /// Hydra drops what a rank has printed, and it has not forwarded yet, when it is told to end the job.
 const FORWARDING: Duration = Duration::from_millis(300);
 
-/// The job that this process has joined and not left.
-static JOB: Mutex<Option<Job>> = Mutex::new(None);
-/// Whether other ranks are waiting in vain to meet this one.
+/// The directory of the job that this process has joined and not left.
+static JOB: Mutex<Option<SharedDirectory>> = Mutex::new(None);
+/// Whether other ranks are waiting in vain for this one.
 static HAS_FAILED_TO_START: AtomicBool = AtomicBool::new(false);
 
-pub(crate) fn remember(job: &Job) {
+pub(crate) fn remember(directory: SharedDirectory) {
     HAS_FAILED_TO_START.store(false, Ordering::Relaxed);
-    *lock(&JOB) = Some(job.clone());
+    *lock(&JOB) = Some(directory);
 }
 
-pub(crate) fn forget() -> Option<Job> {
+pub(crate) fn forget() -> Option<SharedDirectory> {
     lock(&JOB).take()
 }
 
@@ -31,8 +29,8 @@ pub(crate) fn forget() -> Option<Job> {
 pub(crate) fn abort_job_at_exit() {
     extern "C" fn abort_job() {
         if HAS_FAILED_TO_START.load(Ordering::Relaxed)
-            && let Some(job) = forget()
-            && let Some(mut directory) = job.idle_directory()
+            && let Some(directory) = forget()
+            && let Ok(mut directory) = directory.try_lock()
         {
             std::thread::sleep(FORWARDING);
             directory.abort();
@@ -46,8 +44,8 @@ pub(crate) fn abort_job_at_exit() {
 
 /// Leaves the job and ends the process, from any thread, whatever the other threads are stuck in.
 pub fn exit_now(status: i32) -> ! {
-    if let Some(job) = forget()
-        && let Some(mut directory) = job.idle_directory()
+    if let Some(directory) = forget()
+        && let Ok(mut directory) = directory.try_lock()
     {
         directory.leave(Ending::Failed);
     }

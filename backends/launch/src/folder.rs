@@ -4,8 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use crate::job::{join_timeout, not_joined};
-use crate::{Directory, Ending, Job, Place};
+use crate::directory::{Directory, Ending, Joined, join_timeout, not_joined};
+use crate::environment::Place;
 
 const LONGEST_NAP: Duration = Duration::from_millis(300);
 
@@ -17,13 +17,13 @@ struct Folder {
     written: Vec<PathBuf>,
 }
 
-pub(crate) fn join(path: PathBuf, place: Place) -> Result<Job, String> {
+pub(crate) fn join(path: PathBuf, place: Place) -> Result<Joined, String> {
     fs::create_dir_all(&path)
         .map_err(|error| format!("cannot make {}: {error}", path.display()))?;
-    if path.join(format!("card-{}", place.rank)).exists() {
+    if path.join(format!("record-{}", place.rank)).exists() {
         return Err(format!("{} holds the files of another job: remove it", path.display()));
     }
-    Ok(Job::new(
+    Ok(Joined::new(
         place,
         Folder { path, place, timeout: join_timeout()?, fences: 0, written: Vec::new() },
     ))
@@ -60,8 +60,8 @@ impl Folder {
 }
 
 impl Directory for Folder {
-    fn publish(&mut self, card: &str) -> Result<(), String> {
-        self.write(&format!("card-{}", self.place.rank), card)
+    fn publish(&mut self, record: &str) -> Result<(), String> {
+        self.write(&format!("record-{}", self.place.rank), record)
     }
 
     /// Rank 0 waits for all, and all wait for rank 0.
@@ -77,7 +77,7 @@ impl Directory for Folder {
     }
 
     fn lookup(&mut self, rank: u32) -> Result<String, String> {
-        let name = format!("card-{rank}");
+        let name = format!("record-{rank}");
         self.wait_for(&name, rank)?;
         fs::read_to_string(self.path.join(name)).map_err(|error| error.to_string())
     }
@@ -87,7 +87,7 @@ impl Directory for Folder {
     }
 
     fn leave(&mut self, ending: Ending) {
-        // After a failure, a peer may still need this rank's card to learn of it.
+        // After a failure, a peer may still need this rank's record to learn of it.
         if ending == Ending::Failed {
             return;
         }
@@ -102,17 +102,20 @@ mod tests {
     use super::*;
 
     /// What each rank learns of the next, when it has these terms.
-    fn meet(terms: [&'static str; 3]) -> Vec<Result<Vec<u8>, String>> {
+    fn exchange(terms: [&'static str; 3]) -> Vec<Result<Vec<u8>, String>> {
         let folder = tempfile::tempdir().unwrap();
         let ranks = (0..3).zip(terms).map(|(rank, terms)| {
             let path = folder.path().to_owned();
             std::thread::spawn(move || {
-                let mut meeting =
-                    crate::Meeting::from(join(path, Place { rank, ranks: 3, ..Place::ALONE })?);
-                let met =
-                    meeting.meet(terms, &[vec![rank as u8; 4]]).map_err(|error| error.to_string());
-                met.inspect_err(|cause| meeting.abort(cause))?;
-                meeting.job.address((rank + 1) % 3, 1)
+                let mut bootstrap = crate::Bootstrap::from(crate::Job::from(join(
+                    path,
+                    Place { rank, ranks: 3, ..Place::ALONE },
+                )?));
+                let exchanged = bootstrap
+                    .exchange(terms, &[vec![rank as u8; 4]])
+                    .map_err(|error| error.to_string());
+                exchanged.inspect_err(|cause| bootstrap.abort(cause))?;
+                bootstrap.job.address((rank + 1) % 3, 1)
             })
         });
         ranks.collect::<Vec<_>>().into_iter().map(|rank| rank.join().unwrap()).collect()
@@ -120,12 +123,12 @@ mod tests {
 
     #[test]
     fn ranks_find_each_others_addresses() {
-        assert_eq!(meet(["a=1"; 3]), [1, 2, 0].map(|next| Ok(vec![next; 4])));
+        assert_eq!(exchange(["a=1"; 3]), [1, 2, 0].map(|next| Ok(vec![next; 4])));
     }
 
     #[test]
     fn every_rank_hears_of_a_disagreement() {
-        for result in meet(["a=1 b=1", "a=1 b=1", "a=1 b=2"]) {
+        for result in exchange(["a=1 b=1", "a=1 b=1", "a=1 b=2"]) {
             assert!(result.unwrap_err().contains("rank 2 has b=2"));
         }
     }

@@ -5,6 +5,15 @@
 //! with the same hash under an ancestor's id is no rank. A wrapper script claims nothing, so the program that it
 //! starts is still the rank.
 
+use fabric_transport::Error;
+
+use crate::environment::{self, Launcher, Place};
+
+/// The launcher that started this process, if any. A `ranks` of 0 means that it did not say.
+pub fn detect() -> Result<Option<(Launcher, Place)>, Error> {
+    Ok(environment::detect()?.filter(|_| !is_inherited()))
+}
+
 #[cfg(target_os = "linux")]
 mod linux {
     use std::hash::{DefaultHasher, Hash, Hasher};

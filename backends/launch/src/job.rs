@@ -1,72 +1,11 @@
 //! A job that this rank has joined.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use fabric_transport::Error;
 
+use crate::directory::{Directory, Ending, Joined, SharedDirectory, Table};
 use crate::{Launcher, Place, exit, folder, pmi, pmix};
-
-/// Where the ranks of a job leave a card for each other. Cards are ASCII, with no spaces.
-pub(crate) trait Directory: Send {
-    /// Publishes this rank's card, which others can read after the next fence.
-    fn publish(&mut self, card: &str) -> Result<(), String>;
-    /// Waits for all ranks.
-    fn fence(&mut self) -> Result<(), String>;
-    /// Another rank's card.
-    fn lookup(&mut self, rank: u32) -> Result<String, String>;
-    /// Whether a lookup may have to ask another node.
-    fn has_slow_lookups(&self) -> bool {
-        false
-    }
-    /// Tells the ranks that wait to meet this one that it has failed, if that ends no process.
-    fn tell_failure(&mut self, _cause: &str) {}
-    /// Makes the launcher end every rank, this one included.
-    fn abort(&mut self) {}
-    /// Tells the launcher that this rank is done with the job.
-    fn leave(&mut self, _ending: Ending) {}
-}
-
-/// How a rank's part in a job has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// Every port has closed.
-    Closed,
-    /// The rank has an error, and tells of it by itself.
-    Failed,
-}
-
-/// How long ranks wait for each other at the start, under a launcher that might never end them.
-pub(crate) fn join_timeout() -> Result<Duration, String> {
-    let Ok(text) = std::env::var("FABRIC_JOIN_TIMEOUT") else {
-        return Ok(Duration::from_secs(600));
-    };
-    let seconds = text.trim().parse::<std::num::NonZeroU32>();
-    let wrong = |_| format!("FABRIC_JOIN_TIMEOUT is `{text}`, but must be a number of seconds");
-    Ok(Duration::from_secs(seconds.map_err(wrong)?.get().into()))
-}
-
-pub(crate) fn not_joined(who: &str, timeout: Duration) -> String {
-    format!("{who} has not joined the job within {timeout:?}, which FABRIC_JOIN_TIMEOUT sets")
-}
-
-/// Every rank's card, at hand. A job of one rank starts with none.
-pub(crate) struct Table(pub(crate) Vec<String>);
-
-impl Directory for Table {
-    fn publish(&mut self, card: &str) -> Result<(), String> {
-        self.0 = vec![card.into()];
-        Ok(())
-    }
-
-    fn fence(&mut self) -> Result<(), String> {
-        Ok(())
-    }
-
-    fn lookup(&mut self, rank: u32) -> Result<String, String> {
-        self.0.get(rank as usize).cloned().ok_or_else(|| "there is no such rank".into())
-    }
-}
 
 /// Says how two ranks' terms differ, if they do. Terms are `name=value` words.
 pub fn disagreement(mine: (u32, &str), theirs: (u32, &str)) -> Option<String> {
@@ -84,24 +23,25 @@ pub struct Job {
     /// Where this rank stands.
     pub place: Place,
     pub(crate) has_slow_lookups: bool,
-    directory: Arc<Mutex<Box<dyn Directory>>>,
+    directory: SharedDirectory,
 }
 
-impl Job {
-    /// A job that uses `directory`.
-    pub(crate) fn new(place: Place, directory: impl Directory + 'static) -> Self {
+impl From<Joined> for Job {
+    fn from(Joined { place, directory }: Joined) -> Self {
         Self {
             place,
             has_slow_lookups: directory.has_slow_lookups(),
-            directory: Arc::new(Mutex::new(Box::new(directory))),
+            directory: Arc::new(Mutex::new(directory)),
         }
     }
+}
 
+impl Job {
     /// Joins the job of the launcher that [`detect`](crate::detect) found, or makes a job of one rank.
     pub fn join(launched: Option<(Launcher, Place)>) -> Result<Self, Error> {
         let joined = match launched {
             None | Some((Launcher::Other(_), Place { ranks: 1, .. })) => {
-                Ok(Self::new(Place::ALONE, Table(Vec::new())))
+                Ok(Joined::new(Place::ALONE, Table(Vec::new())))
             }
             Some((Launcher::Pmix, _)) => pmix::join(),
             Some((Launcher::Other(variable), _)) => Err(format!(
@@ -115,7 +55,14 @@ impl Job {
             Some((Launcher::Pmi(fd), place)) => pmi::join(fd, place),
             Some((Launcher::Folder(path), place)) => folder::join(path, place),
         };
-        joined.inspect(exit::remember).map_err(Error::Config)
+        joined.map(Self::until_exit).map_err(Error::Config)
+    }
+
+    /// A job whose launcher is told if this process exits without leaving.
+    pub(crate) fn until_exit(joined: Joined) -> Self {
+        let job = Self::from(joined);
+        exit::remember(job.directory.clone());
+        job
     }
 
     pub(crate) fn directory(&self) -> MutexGuard<'_, Box<dyn Directory>> {
@@ -123,10 +70,10 @@ impl Job {
     }
 
     pub(crate) fn field(&self, rank: u32, index: usize) -> Result<Vec<u8>, String> {
-        let card = self.directory().lookup(rank);
-        let card =
-            card.map_err(|cause| format!("rank {rank} has published no address: {cause}"))?;
-        let field = card.split('-').nth(index).and_then(|field| hex::decode(field).ok());
+        let record = self.directory().lookup(rank);
+        let record =
+            record.map_err(|cause| format!("rank {rank} has published no address: {cause}"))?;
+        let field = record.split('-').nth(index).and_then(|field| hex::decode(field).ok());
         field.ok_or_else(|| format!("rank {rank} has published a malformed address"))
     }
 
@@ -135,12 +82,7 @@ impl Job {
         self.field(peer / ports, 1 + (peer % ports) as usize)
     }
 
-    /// The directory, unless another thread is using it.
-    pub(crate) fn idle_directory(&self) -> Option<MutexGuard<'_, Box<dyn Directory>>> {
-        self.directory.try_lock().ok()
-    }
-
-    /// Releases the ranks that wait to meet this one, which has failed. Where only ending the job can do that, it is
+    /// Releases the ranks that wait for this one, which has failed. Where only ending the job can do that, it is
     /// ended when this process exits, so that the program can first print the cause.
     pub fn fail_to_start(&self, cause: &str) {
         self.directory().tell_failure(cause);

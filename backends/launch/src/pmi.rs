@@ -6,8 +6,11 @@ use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 
-use crate::job::{join_timeout, not_joined};
-use crate::{Directory, Ending, Job, Place, starter};
+use crate::directory::{CANNOT_START, Directory, Ending, Joined, join_timeout, not_joined};
+use crate::environment::Place;
+
+/// The name of the starter's key space, by which a rank knows that it talks to one.
+pub(crate) const STARTER_SPACE: &str = "fabric-starter";
 
 /// Servers take values of up to 1,024 characters, with their end.
 const PIECE_BYTES: usize = 900;
@@ -23,7 +26,7 @@ pub(crate) struct Client {
 }
 
 #[allow(unsafe_code)]
-pub(crate) fn join(fd: i32, mut place: Place) -> Result<Job, String> {
+pub(crate) fn join(fd: i32, mut place: Place) -> Result<Joined, String> {
     // SAFETY: the launcher left the descriptor open, and it is only duplicated. A stale number fails.
     let socket = unsafe { BorrowedFd::borrow_raw(fd.max(0)) }.try_clone_to_owned();
     let socket =
@@ -40,7 +43,7 @@ pub(crate) fn join(fd: i32, mut place: Place) -> Result<Job, String> {
     {
         place = place_in(&mapping, place).unwrap_or(place);
     }
-    Ok(Job::new(place, client))
+    Ok(Joined::new(place, client))
 }
 
 /// Reads a mapping such as `(vector,(0,2,4))`: from node 0 on, 2 nodes get 4 ranks each. It repeats as needed.
@@ -71,7 +74,7 @@ impl Client {
     }
 
     fn is_to_starter(&self) -> bool {
-        self.space == starter::SPACE
+        self.space == STARTER_SPACE
     }
 
     fn call(&mut self, command: &str) -> Result<String, String> {
@@ -95,9 +98,9 @@ impl Client {
 }
 
 impl Directory for Client {
-    /// A card is cut into pieces, and a full stop ends the last.
-    fn publish(&mut self, card: &str) -> Result<(), String> {
-        for (index, piece) in format!("{card}.").as_bytes().chunks(PIECE_BYTES).enumerate() {
+    /// An address record is cut into pieces, and a full stop ends the last.
+    fn publish(&mut self, record: &str) -> Result<(), String> {
+        for (index, piece) in format!("{record}.").as_bytes().chunks(PIECE_BYTES).enumerate() {
             let space = &self.space;
             let rank = self.rank;
             let piece = String::from_utf8_lossy(piece);
@@ -111,13 +114,13 @@ impl Directory for Client {
     }
 
     fn lookup(&mut self, rank: u32) -> Result<String, String> {
-        let mut card = String::new();
-        while !card.ends_with('.') {
-            let index = card.len().div_ceil(PIECE_BYTES);
-            card += &self.get(&format!("fabric-{rank}-{index}"))?;
+        let mut record = String::new();
+        while !record.ends_with('.') {
+            let index = record.len().div_ceil(PIECE_BYTES);
+            record += &self.get(&format!("fabric-{rank}-{index}"))?;
         }
-        card.pop();
-        Ok(card)
+        record.pop();
+        Ok(record)
     }
 
     fn tell_failure(&mut self, _: &str) {
@@ -126,7 +129,7 @@ impl Directory for Client {
 
     /// Hydra needs the code, and no launcher need answer.
     fn abort(&mut self) {
-        let command = format!("cmd=abort exitcode={}\n", crate::exit::CANNOT_START);
+        let command = format!("cmd=abort exitcode={}\n", CANNOT_START);
         _ = self.socket.get_mut().write_all(command.as_bytes());
     }
 

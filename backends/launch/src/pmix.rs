@@ -9,17 +9,17 @@ use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use crate::job::{join_timeout, not_joined};
-use crate::{Directory, Ending, Job, Place};
+use crate::directory::{CANNOT_START, Directory, Ending, Joined, join_timeout, not_joined};
+use crate::environment::Place;
 
-const KEY: &CStr = c"fabric.card";
+const KEY: &CStr = c"fabric.record";
 const ALL_RANKS: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const STRING: u16 = 3;
 const INT: u16 = 6;
 const UINT16: u16 = 13;
 const UINT32: u16 = 14;
-/// How long a look-up waits for a card that a rank on another back end will never publish.
+/// How long a look-up waits for a record that a rank on another back end will never publish.
 const LOOKUP: Duration = Duration::from_secs(10);
 const ERROR_TIMEOUT: c_int = -24;
 
@@ -115,7 +115,7 @@ pub fn has_pmix() -> bool {
     Calls::load().is_ok()
 }
 
-pub(crate) fn join() -> Result<Job, String> {
+pub(crate) fn join() -> Result<Joined, String> {
     let calls = Calls::load().map_err(|error| {
         format!("the launcher speaks PMIx, but {error}. Set FABRIC_PMIX_LIBRARY to its libpmix, or build with `--features mpi`")
     })?;
@@ -132,7 +132,7 @@ pub(crate) fn join() -> Result<Job, String> {
         rank_on_node: number(client.me.rank, c"pmix.lrank").unwrap_or(0),
         ranks_on_node: number(ALL_RANKS, c"pmix.local.size").unwrap_or(1),
     };
-    Ok(Job::new(place, client))
+    Ok(Joined::new(place, client))
 }
 
 impl Client {
@@ -171,9 +171,9 @@ impl Client {
 }
 
 impl Directory for Client {
-    fn publish(&mut self, card: &str) -> Result<(), String> {
-        let card = CString::new(card).map_err(|error| error.to_string())?;
-        let value = Value { kind: STRING, data: Data { string: card.as_ptr().cast_mut() } };
+    fn publish(&mut self, record: &str) -> Result<(), String> {
+        let record = CString::new(record).map_err(|error| error.to_string())?;
+        let value = Value { kind: STRING, data: Data { string: record.as_ptr().cast_mut() } };
         // SAFETY: PMIx copies the value during the call.
         unsafe {
             self.check("PMIx_Put", (self.calls.put)(SCOPE_GLOBAL, KEY.as_ptr(), &value))?;
@@ -181,7 +181,7 @@ impl Directory for Client {
         }
     }
 
-    /// No data is collected: each card is fetched when it is first needed.
+    /// No data is collected: each record is fetched when it is first needed.
     fn fence(&mut self) -> Result<(), String> {
         let timeout = Info::timeout(self.join_timeout);
         // SAFETY: no processes means all of the job, and the directive outlives the call.
@@ -201,14 +201,7 @@ impl Directory for Client {
 
     fn abort(&mut self) {
         // SAFETY: the message is a C string, and no processes means all of the job.
-        unsafe {
-            (self.calls.abort)(
-                crate::exit::CANNOT_START,
-                c"a rank cannot start".as_ptr(),
-                null(),
-                0,
-            )
-        };
+        unsafe { (self.calls.abort)(CANNOT_START, c"a rank cannot start".as_ptr(), null(), 0) };
     }
 
     /// Slurm kills every rank as soon as one exits without this, so a rank that has failed calls it too.

@@ -77,7 +77,8 @@ impl Resolver {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Directory, Place};
+    use crate::Place;
+    use crate::directory::{Directory, Joined};
 
     /// Answers each lookup when the test lets it.
     struct Slow(Receiver<()>);
@@ -104,7 +105,7 @@ mod tests {
     #[test]
     fn a_slow_lookup_does_not_block_and_its_address_comes_later() {
         let (allow, allowed) = channel();
-        let mut resolver = Resolver::new(Job::new(Place::ALONE, Slow(allowed)), 1);
+        let mut resolver = Resolver::new(Job::from(Joined::new(Place::ALONE, Slow(allowed))), 1);
         assert_eq!([resolver.poll(7), resolver.poll(9)], [Ok(None), Ok(None)]);
         for peer in [7, 9] {
             allow.send(()).unwrap();

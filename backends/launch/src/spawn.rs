@@ -13,7 +13,8 @@ use std::time::Duration;
 use fabric_transport::Error;
 use nix::sys::signal::{SigSet, Signal};
 
-use crate::starter::{self, Server};
+use crate::environment::STARTER_VARIABLE;
+use crate::starter::Server;
 use crate::supervise::{Children, Signals};
 
 /// For Open MPI and for Hydra: any number of ranks, unbound, only loopback, and no other node of a batch job.
@@ -72,7 +73,7 @@ pub fn spawn(ranks: u32) -> Result<i32, Error> {
     for rank in 0..ranks {
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
         let numbers = [
-            (starter::VARIABLE, std::process::id()),
+            (STARTER_VARIABLE, std::process::id()),
             ("PMI_FD", theirs.as_raw_fd() as u32),
             ("FABRIC_RANK", rank),
             ("FABRIC_RANKS", ranks),
@@ -103,7 +104,7 @@ pub fn spawn_mpirun(ranks: u32) -> Result<i32, Error> {
     let program = std::env::var_os("FABRIC_MPIRUN").unwrap_or("mpirun".into());
     let mut command = fresh_command(&program);
     command.envs(ON_THIS_MACHINE.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
-    command.env(starter::VARIABLE, socket).env_remove("FABRIC_RANKS");
+    command.env(STARTER_VARIABLE, socket).env_remove("FABRIC_RANKS");
     command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().map_err(failed)?);
     // In a group of its own, `mpirun` is spared the terminal's interrupt, but cannot read the terminal.
     command.process_group(0);

@@ -9,13 +9,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::pmi::{Client, word};
+use crate::directory::Joined;
+use crate::environment::STARTER_VARIABLE;
+use crate::pmi::{Client, STARTER_SPACE, word};
 use crate::{Job, Place};
-
-/// Holds the starter's process id, or under `mpirun` the path of its socket.
-pub(crate) const VARIABLE: &str = "FABRIC_STARTER";
-/// The name of the starter's key space, by which a rank knows that it talks to one.
-pub(crate) const SPACE: &str = "fabric-starter";
 
 /// How far a rank has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +73,7 @@ impl Server {
         let mut roll = self.roll();
         match field("cmd") {
             "init" => roll.stages[rank as usize] = Stage::Joined,
-            "get_my_kvsname" => return format!("rc=0 kvsname={SPACE}"),
+            "get_my_kvsname" => return format!("rc=0 kvsname={STARTER_SPACE}"),
             "put" => _ = roll.values.insert(field("key").into(), field("value").into()),
             "get" => {
                 let value = roll.values.get(field("key"));
@@ -123,9 +120,8 @@ impl Server {
 
 /// Reports in to the starter that ran `mpirun` for this rank, if there is one. The job serves only to leave.
 pub fn report_to_starter(place: Place) -> Option<Job> {
-    let mut socket = UnixStream::connect(std::env::var_os(VARIABLE)?).ok()?;
+    let mut socket = UnixStream::connect(std::env::var_os(STARTER_VARIABLE)?).ok()?;
     socket.write_all(format!("{}\n", place.rank).as_bytes()).ok()?;
-    let job = Job::new(place, Client::new(socket, place.rank).ok()?);
-    crate::exit::remember(&job);
-    Some(job)
+    let client = Client::new(socket, place.rank).ok()?;
+    Some(Job::until_exit(Joined::new(place, client)))
 }

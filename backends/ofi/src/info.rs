@@ -9,6 +9,13 @@ use ofi_sys::*;
 use crate::quirks::{self, Quirks};
 use crate::status::text;
 
+/// The capabilities that pulling a payload needs.
+pub(crate) const READING: u64 = (FI_RMA | FI_READ | FI_REMOTE_READ) as u64;
+/// Those that a window needs.
+pub(crate) const WRITING: u64 = READING | (FI_WRITE | FI_REMOTE_WRITE) as u64;
+/// Those that a window with native atomic accesses needs.
+pub(crate) const ATOMICS: u64 = WRITING | FI_ATOMIC as u64;
+
 /// The version of the interface that this code is written for.
 const API_VERSION: u32 = 1 << 16 | 15;
 

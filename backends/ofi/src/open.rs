@@ -1,6 +1,6 @@
 //! Making a rank's endpoints.
 
-use fabric_launch::{Meeting, Resolver};
+use fabric_launch::{Bootstrap, Resolver};
 use fabric_transport::backend::{Capabilities, Pull, RemoteSupport};
 use fabric_transport::{Config, Error, Strategy};
 
@@ -18,11 +18,11 @@ pub fn library() -> String {
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
 pub fn open(
-    meeting: &mut Meeting<'_>,
+    bootstrap: &mut Bootstrap<'_>,
     config: &Config,
     terms: &str,
 ) -> Result<(Vec<Endpoint>, bool), Error> {
-    let job = meeting.job.clone();
+    let job = bootstrap.job.clone();
     let place = job.place;
     let mut choice = provider::choose(config, place, 0)?;
     let provider = choice.ports[0].provider();
@@ -84,7 +84,7 @@ pub fn open(
         "{terms} libfabric={provider} reads={reads} puts={:?} atomics={:?}",
         remote.put, remote.atomics
     );
-    match meeting.meet(&terms, &addresses) {
+    match bootstrap.exchange(&terms, &addresses) {
         Err(error) if expected_shm && error.to_string().contains("libfabric=shm") => {
             return Err(Error::Config(format!("{error}. {SHM_ADVICE}")));
         }

@@ -5,9 +5,8 @@ use fabric_transport::backend::forced;
 use fabric_transport::{Config, Error, Strategy};
 use ofi_sys::*;
 
-use crate::info::Info;
+use crate::info::{ATOMICS, Info, READING, WRITING};
 use crate::quirks::{RDMA, TCP};
-use crate::remote::{ATOMICS, READING, WRITING};
 use crate::resources::Resources;
 
 /// Why shm may be missing, or missing on some ranks of a node only.

@@ -10,6 +10,7 @@ use fabric_transport::backend::{
 use fabric_transport::{Config, Error};
 use ofi_sys::*;
 
+use crate::info::ATOMICS;
 use crate::resources::{FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::check;
 use crate::{provider, remote};
@@ -53,7 +54,7 @@ impl RawEndpoint {
             resources,
             memory,
             region,
-            has_atomics: asked == remote::ATOMICS,
+            has_atomics: asked == ATOMICS,
             window: None,
             window_bytes: 0,
             target: None,

@@ -5,15 +5,9 @@ use std::ffi::c_void;
 use fabric_transport::backend::{Access, Operands, RemoteKey, RemoteSupport, Span, Support};
 use ofi_sys::*;
 
+use crate::info::{ATOMICS, WRITING};
 use crate::quirks::Quirks;
 use crate::resources::{Region, Resources};
-
-/// The capabilities that pulling a payload needs.
-pub(crate) const READING: u64 = (FI_RMA | FI_READ | FI_REMOTE_READ) as u64;
-/// Those that a window needs.
-pub(crate) const WRITING: u64 = READING | (FI_WRITE | FI_REMOTE_WRITE) as u64;
-/// Those that a window with native atomic accesses needs.
-pub(crate) const ATOMICS: u64 = WRITING | FI_ATOMIC as u64;
 
 /// What the provider does by itself, given the capabilities that were asked of it.
 pub(crate) fn support(resources: &Resources, quirks: Quirks, asked: u64) -> RemoteSupport {

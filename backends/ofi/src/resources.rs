@@ -10,8 +10,7 @@ use fabric_transport::Config;
 use fabric_transport::backend::{Contexts, Fault, MOST_ACCESSES, RemoteKey, forced};
 use ofi_sys::*;
 
-use crate::info::Info;
-use crate::remote::{READING, WRITING};
+use crate::info::{Info, READING, WRITING};
 use crate::status::{call, check, describe};
 
 /// What a completion points back at. A provider may use the first field until then.

@@ -232,8 +232,8 @@ impl Network {
         let is_buffered = self.is_buffered(post, bytes.len());
         if is_packet {
             let (packets, unasked_bytes) = &mut self.ports[to as usize].unasked;
-            *packets = *packets + 1;
-            *unasked_bytes = *unasked_bytes + bytes.len();
+            *packets += 1;
+            *unasked_bytes += bytes.len();
             self.statistics.most_unasked_bytes =
                 self.statistics.most_unasked_bytes.max(*unasked_bytes);
             if self.weather.most_unexpected.is_some_and(|most| *packets > most) {

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use fabric_launch::{Meeting, Place, Resolver};
+use fabric_launch::{Bootstrap, Place, Resolver};
 use fabric_transport::backend::{Capabilities, Pull, RemoteSupport, Support, parent};
 use fabric_transport::{Config, Error, Strategy};
 
@@ -51,11 +51,11 @@ fn remote_support(settings: &[(&CStr, String)], place: Place) -> RemoteSupport {
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
 pub fn open(
-    meeting: &mut Meeting<'_>,
+    bootstrap: &mut Bootstrap<'_>,
     config: &Config,
     terms: &str,
 ) -> Result<(Vec<Endpoint>, bool), Error> {
-    let job = &meeting.job.clone();
+    let job = &bootstrap.job.clone();
     let place = job.place;
     let provider = config.provider.as_deref();
     let strategy = config.strategy("UCX", STRATEGIES)?;
@@ -82,7 +82,7 @@ pub fn open(
         ports.push(resources.map_err(refused)?);
     }
     let addresses = ports.iter().map(Resources::address).collect::<Result<Vec<_>, _>>();
-    meeting.meet(terms, &addresses.map_err(Error::Fabric)?)?;
+    bootstrap.exchange(terms, &addresses.map_err(Error::Fabric)?)?;
 
     // The lanes are those to a neighbour in the tree, so asking makes no contact that is not due anyway.
     // Rank 0 takes its farthest, which is the likeliest to be on another node.

@@ -187,8 +187,8 @@ impl Raw for RawEndpoint {
             ucp_worker_progress(self.resources.worker);
             let (ended, status) = self.ended.take();
             let pending = self.memory.pending();
-            pending.sends = pending.sends - ended.sends;
-            pending.receives = pending.receives - ended.receives;
+            pending.sends -= ended.sends;
+            pending.receives -= ended.receives;
             check("a transfer", status).map(|()| *pending)
         }
     }

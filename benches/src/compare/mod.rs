@@ -74,7 +74,7 @@ impl Comparison<'_> {
             let Some(first) = due.first() else { return Ok(()) };
             if !self.rounds.is_spent() {
                 fabric_cli::output::message(&format!(
-                    "round {}: {} jobs",
+                    "round {} (jobs: {})",
                     self.results.rounds + 1,
                     due.len()
                 ));

@@ -272,19 +272,25 @@ impl Question {
             Plot::Metrics(_) | Plot::Sizes(_) => record.fabric(),
         };
         let Ranking { best, others } = Ranking::of(records)?;
-        let mut sentence = format!("{} is {} on {}", self.subject, best.shown(), name(best));
+        let subject = self.subject;
+        let sentence = format!("{subject} is {} on {}", best.shown(), name(best));
         let Some((worst, _)) = others.last() else { return Some(sentence + ".") };
-        sentence += &format!(" at best, and {} on {} at worst", worst.shown(), name(worst));
         let count = |wanted| others.iter().filter(|(_, verdict)| *verdict == wanted).count();
-        let standings = [
-            (Verdict::Better, "better than"),
-            (Verdict::Equal, "equal to"),
-            (Verdict::Unknown, "not known against"),
-        ];
-        let standings = standings
-            .iter()
-            .filter(|(verdict, _)| count(*verdict) > 0)
-            .map(|(verdict, words)| format!("{words} {}", count(*verdict)));
-        Some(format!("{sentence}; the first is {} of the others.", standings.format(", ")))
+        if count(Verdict::Equal) == others.len() {
+            return Some(format!(
+                "{subject} is much the same everywhere, {} at most.",
+                worst.shown()
+            ));
+        }
+        let range =
+            format!("{sentence} at best, and {} on {} at worst", worst.shown(), name(worst));
+        let standing = match count(Verdict::Better) {
+            0 => "but the best is not known to beat any other".into(),
+            beaten if beaten == others.len() => "and the best beats every other".into(),
+            beaten => {
+                format!("and the best is known to beat {beaten} of the other {}", others.len())
+            }
+        };
+        Some(format!("{range}, {standing}."))
     }
 }

@@ -39,7 +39,7 @@ pub(super) fn rows<'a>(figures: &[&'a Record]) -> Vec<Row<'a>> {
 
 pub(super) fn key() -> String {
     format!(
-        "* is the best fabric of its column, and those not known to be {:.0}% worse. Wildcard adds: the library's receive from \
+        "* marks the best fabric of a column, and those not found to be {:.0}% worse. The threads of local are no fabric. Wildcard adds: the library's receive from \
          any sender, less its exact one, for 8 B. First contact: what a new peer adds to a round trip. Round trip and rate are \
          for 8 B, and bandwidth for 256 KiB.",
         100.0 * MARGIN

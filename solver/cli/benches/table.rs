@@ -1,7 +1,7 @@
 //! The solver's side of the tables in docs/performance.md.
 //!
 //! `cargo bench --bench table --features mpi,ofi,ucx -- [GROUP...]`, where a group is `roots`, `ranks`,
-//! `deliveries`, `safety` or `large`. The cases of a group take turns, so that noise falls on all alike.
+//! `deliveries`, `safety`, `scaling` or `large`. The cases of a group take turns, so that noise falls on all alike.
 //! Run `roots` and `large` with no features: loading libfabric adds 0.2 s to every process.
 
 use std::process::Command;
@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use fabric_backends::Backend;
 
+const GROUPS: [&str; 6] = ["roots", "ranks", "deliveries", "safety", "scaling", "large"];
 const ROUNDS: usize = 3;
 
 /// The wall time of the whole process, and its peak memory.
@@ -80,13 +81,22 @@ fn cases(group: &str) -> Vec<String> {
             );
             cases.extend([ranks, format!("{lines} --checksums off"), lines]);
         }
+        "scaling" => {
+            let cores = std::thread::available_parallelism().unwrap().get();
+            for count in (0..=cores.ilog2()).map(|power| 1 << power) {
+                cases.push(format!("61166116 --threads {count}"));
+                for backend in fabrics().filter(|_| count > 1) {
+                    cases.push(format!("61166116 --ranks {count} --threads 1 --backend {backend}"));
+                }
+            }
+        }
         "large" => {
             cases = vec![
                 "44444444 --threads 2 --memory 20G".into(),
                 "72273333 --threads 2 --save 35".into(),
             ]
         }
-        _ => panic!("`{group}` is no group: there are roots, ranks, deliveries, safety and large"),
+        _ => panic!("`{group}` is no group: there are {GROUPS:?}"),
     }
     cases
 }
@@ -95,7 +105,7 @@ fn main() {
     let mut groups: Vec<_> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     if groups.is_empty() {
-        groups = ["roots", "ranks", "deliveries", "safety", "large"].map(Into::into).into();
+        groups = GROUPS.map(Into::into).into();
     }
     println!("median  least   most  (seconds)  peak memory of a process");
     for group in groups {

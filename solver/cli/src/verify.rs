@@ -336,7 +336,7 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
             let other = other.as_ref().map(|other| Slice::read(other, number)).transpose()?;
             let (text, common) = slice.check(&before_this, other.as_ref())?;
             before = slice.sections();
-            compared = compared + common;
+            compared += common;
             Ok(format!("slice {number}: {text}"))
         }));
     }

@@ -38,7 +38,7 @@ pub enum Activity {
     /// A thread had no work, since requests were unanswered.
     AwaitInput = 10,
     /// A thread had no work, since the stage before was not done.
-    AwaitCarries = 11,
+    AwaitPartials = 11,
     /// A thread had no work, since deliveries could not leave.
     AwaitRoom = 12,
     /// A thread had no work, since the rank's part of the slice was all taken.

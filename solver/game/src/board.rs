@@ -217,7 +217,7 @@ impl Board {
             let place = axis::place(symmetry.apply(self.quadrant(q)));
             let to = symmetry.place(q);
             at[to] = place.entry.into();
-            bit = bit | usize::from(place.turns) << (2 * to);
+            bit |= usize::from(place.turns) << (2 * to);
         }
         Location { section, at, bit }
     }

@@ -132,6 +132,20 @@ impl Drop for Lease {
 ///
 /// Clones share the buffers, and any thread or port may use them. Memory is taken from the system
 /// when it is first touched, in huge pages if the pool has 2 MiB or more.
+///
+/// ```
+/// use fabric_transport::{Error, Payload, Pool};
+///
+/// let pool = Pool::new(64 << 10, 4)?;
+/// let mut buffer = pool.take_empty().expect("all four are free");
+/// buffer.extend_from_slice(&[1.5f64, 2.5]);
+/// let payload = Payload::from(buffer);
+/// assert_eq!(payload.cast::<f64>()?, [1.5, 2.5]);
+/// assert_eq!(pool.available(), 3);
+/// drop(payload); // As the port does, once a message has left.
+/// assert_eq!(pool.available(), 4);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Pool(pub(crate) Arc<Region>);
 

@@ -21,7 +21,7 @@ pub(super) const STATES: [(Activity, &str); 7] = [
         "Input came too slowly: see that every thread has a core, compare fabrics with fabric-bench, and raise any limit on lines.",
     ),
     (
-        Activity::AwaitCarries,
+        Activity::AwaitPartials,
         "Lines waited for other lines' output, so slices are small for so many threads: fewer would waste less.",
     ),
     (

@@ -18,7 +18,7 @@ pub(super) fn name(activity: Activity) -> &'static str {
         Activity::Results => "gathering results",
         Activity::Checkpoint => "checkpoint",
         Activity::AwaitInput => "waiting for input",
-        Activity::AwaitCarries => "waiting for the stage before",
+        Activity::AwaitPartials => "waiting for the stage before",
         Activity::AwaitRoom => "waiting to deliver",
         Activity::AwaitEnd => "waiting for the slice to end",
         _ => "other",

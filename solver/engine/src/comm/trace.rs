@@ -85,7 +85,7 @@ impl Recorder {
                     };
                     best =
                         best.into_iter().chain([reading]).min_by_key(|reading| reading.length_ns);
-                    left = left - 1;
+                    left -= 1;
                     is_due = true;
                 }
                 Some(Event::Finished) => break,

@@ -167,7 +167,7 @@ impl Driver {
         } else if self.departing_bytes > 0 || self.throttle.last_section() < usize::MAX {
             Activity::AwaitRoom
         } else {
-            Activity::AwaitCarries
+            Activity::AwaitPartials
         };
         scheduler.hold_up.store(hold_up as u8, Ordering::Relaxed);
     }

@@ -158,7 +158,7 @@ impl<'a> Scheduler<'a> {
             ready: SegQueue::new(),
             tasks: unbounded(),
             outgoing: SegQueue::new(),
-            hold_up: (Activity::AwaitCarries as u8).into(),
+            hold_up: (Activity::AwaitPartials as u8).into(),
             staged_bytes: CachePadded::default(),
             lines,
             lines_left: AtomicUsize::new(lines).into(),

@@ -55,8 +55,8 @@ impl Forecast {
     /// The forecast of a solve from full boards on `ranks` ranks.
     pub fn new(settings: &Settings, ranks: u32) -> Result<Self, Error> {
         let sections = checked_sections(settings, ranks)?;
-        let budget = Budget::new(settings, ranks, deal(settings, &sections, ranks));
-        let mut partitions = deal(settings, &sections, ranks);
+        let budget = Budget::new(settings, ranks, partition(settings, &sections, ranks));
+        let mut partitions = partition(settings, &sections, ranks);
         let mut above = partitions.next();
         let mut slices = Vec::new();
         for (partition, &memory_bytes) in partitions.zip(&budget.expected_bytes[1..]) {
@@ -95,7 +95,7 @@ impl Forecast {
         let sections = checked_sections(settings, 1)?;
         let mut needed = |ranks| {
             trying(ranks);
-            Budget::new(settings, ranks, deal(settings, &sections, ranks)).needed_bytes()
+            Budget::new(settings, ranks, partition(settings, &sections, ranks)).needed_bytes()
         };
         let memory_bytes = settings.memory_bytes;
         let mut too_few = Trial { ranks: 1, needed_bytes: needed(1) };
@@ -163,7 +163,7 @@ fn checked_sections(settings: &Settings, ranks: u32) -> Result<Vec<Vec<Section>>
 }
 
 /// Each slice's partition, from the full boards down.
-fn deal(
+fn partition(
     settings: &Settings,
     sections: &[Vec<Section>],
     ranks: u32,

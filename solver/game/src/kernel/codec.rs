@@ -96,10 +96,10 @@ fn choose<S: Simd>(equal: &mut [[u32; CELL_NODES]; 4], count: usize) -> [u8; CEL
             let mut choice = 0u32;
             let mut best = equal[0][index];
             let mut most = best.count_ones();
-            for candidate in 1..4 {
-                let mask = equal[candidate][index];
+            for candidate in 1..4u32 {
+                let mask = equal[candidate as usize][index];
                 let is_better = mask.count_ones() > most;
-                choice = if is_better { candidate as u32 } else { choice };
+                choice = if is_better { candidate } else { choice };
                 best = if is_better { mask } else { best };
                 most = most.max(mask.count_ones());
             }

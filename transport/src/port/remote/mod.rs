@@ -25,6 +25,7 @@ pub(crate) use calls::Reach;
 
 use crate::backend::{Access, Fault, RemoteSupport};
 use crate::link::AreaId;
+pub(crate) use crate::waker::Claimed;
 use crate::waker::{NUDGED, Notifier};
 use crate::{Buffer, Request};
 
@@ -68,15 +69,7 @@ pub(crate) enum Outcome {
     Nothing,
 }
 
-/// Something that a port keeps for the program, by its key.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Claimed {
-    Operation(usize),
-    Lease(usize),
-    Publication(usize),
-}
-
-/// The program's hold on that. Dropping it, on any thread, tells the port.
+/// The program's hold on something [`Claimed`]. Dropping it, on any thread, tells the port.
 #[derive(Debug)]
 pub(crate) struct Claim {
     pub(crate) port: Arc<Notifier>,

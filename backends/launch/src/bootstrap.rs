@@ -1,25 +1,25 @@
-//! How ranks swap their cards: through the launcher's directory, or all at once through the program.
+//! How ranks swap their address records: through the launcher's directory, or all at once through the program.
 
 use fabric_transport::Error;
 
-use crate::job::Table;
+use crate::directory::{Joined, Table};
 use crate::{Job, Place, disagreement};
 
 /// Takes this rank's bytes, and returns every rank's, in order.
 pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>, String>;
 
-/// The card of a rank that has failed starts so, and goes on with the cause.
+/// The record of a rank that has failed starts so, and goes on with the cause.
 const FAILED: char = '!';
 
 /// The start of a job, until its ranks have each other's addresses.
-pub struct Meeting<'a> {
-    /// The job. It knows no address before [`meet`](Self::meet).
+pub struct Bootstrap<'a> {
+    /// The job. It knows no address before [`exchange`](Self::exchange).
     pub job: Job,
     /// Until it has been used.
     all_gather: Option<AllGather<'a>>,
 }
 
-impl From<Job> for Meeting<'_> {
+impl From<Job> for Bootstrap<'_> {
     fn from(job: Job) -> Self {
         Self { job, all_gather: None }
     }
@@ -36,8 +36,8 @@ fn gather(all_gather: AllGather<'_>, rank: u32, own: &str) -> Result<Vec<String>
     Ok(all.iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect())
 }
 
-impl<'a> Meeting<'a> {
-    /// A meeting with no launcher. A first exchange tells which ranks share a node.
+impl<'a> Bootstrap<'a> {
+    /// A bootstrap with no launcher. A first exchange tells which ranks share a node.
     pub fn by_gathering(rank: u32, all_gather: AllGather<'a>) -> Result<Self, Error> {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let hosts = gather(all_gather, rank, &host)?;
@@ -45,27 +45,31 @@ impl<'a> Meeting<'a> {
         let rank_on_node = here(&hosts[..rank as usize]);
         let ranks_on_node = here(&hosts);
         let place = Place { rank, ranks: hosts.len() as u32, rank_on_node, ranks_on_node };
-        Ok(Self { job: Job::new(place, Table(Vec::new())), all_gather: Some(all_gather) })
+        Ok(Self {
+            job: Job::from(Joined::new(place, Table(Vec::new()))),
+            all_gather: Some(all_gather),
+        })
     }
 
     /// Publishes the addresses of this rank's ports, and waits until all ranks agree on `terms`.
-    pub fn meet(&mut self, terms: &str, addresses: &[Vec<u8>]) -> Result<(), Error> {
+    pub fn exchange(&mut self, terms: &str, addresses: &[Vec<u8>]) -> Result<(), Error> {
         let fields = [terms.as_bytes()].into_iter().chain(addresses.iter().map(Vec::as_slice));
-        let card = fields.map(hex::encode).collect::<Vec<_>>().join("-");
+        let record = fields.map(hex::encode).collect::<Vec<_>>().join("-");
         let job = &self.job;
         let Place { rank: me, ranks, .. } = self.job.place;
         let unmet = |cause| Error::Config(format!("{cause}. Do all ranks run the same back end?"));
         let others = if let Some(all_gather) = self.all_gather.take() {
-            let cards = gather(all_gather, me, &card)?;
-            let failure =
-                (0..).zip(&cards).find_map(|(rank, card)| Some((rank, card.strip_prefix(FAILED)?)));
+            let records = gather(all_gather, me, &record)?;
+            let failure = (0..)
+                .zip(&records)
+                .find_map(|(rank, record)| Some((rank, record.strip_prefix(FAILED)?)));
             if let Some((rank, cause)) = failure {
                 return Err(Error::Config(format!("rank {rank} cannot start: {cause}")));
             }
-            *job.directory() = Box::new(Table(cards));
+            *job.directory() = Box::new(Table(records));
             0..ranks
         } else {
-            job.directory().publish(&card).map_err(Error::Fabric)?;
+            job.directory().publish(&record).map_err(Error::Fabric)?;
             job.directory().fence().map_err(unmet)?;
             // If every rank agrees with the next, all agree, and no rank is asked by everyone.
             (me + 1) % ranks..(me + 1) % ranks + 1
@@ -81,7 +85,7 @@ impl<'a> Meeting<'a> {
         job.directory().fence().map_err(Error::Config)
     }
 
-    /// Releases the ranks that wait to meet this one, which has failed.
+    /// Releases the ranks that wait for this one, which has failed.
     pub fn abort(&mut self, cause: &str) {
         match self.all_gather.take() {
             // The failure at hand is the one to report.

@@ -1,11 +1,11 @@
 //! Options with nothing left open, and the ports that they make.
 
-use fabric_launch::{Meeting, Place};
+use fabric_launch::{Bootstrap, Place};
 use fabric_transport::{Config, Error, Transport};
 
 use crate::{AnyPort, Backend, Options};
 
-pub(crate) struct Settled {
+pub(crate) struct ResolvedOptions {
     pub(crate) backend: Backend,
     pub(crate) ranks: Option<u32>,
     pub(crate) config: Config,
@@ -15,7 +15,7 @@ pub(crate) struct Settled {
 
 impl Options {
     /// Decides, for a rank at `place` or for a process that is no rank yet.
-    pub(crate) fn settle(&self, place: Option<Place>) -> Result<Settled, Error> {
+    pub(crate) fn resolve(&self, place: Option<Place>) -> Result<ResolvedOptions, Error> {
         let mut options = self.with_environment(place.is_some())?;
         let is_several = place.map_or(options.ranks > Some(1), |place| place.ranks != 1);
         let spans_nodes = place.is_some_and(|place| !place.is_one_node());
@@ -24,11 +24,11 @@ impl Options {
         let (backend, reason) = options.backend.choose(place, &options.config)?;
         let reason = reason.map(|reason| format!("picked the {backend} back end: {reason}"));
         let reasons = tuned.into_iter().chain(reason).collect();
-        Ok(Settled { backend, ranks: options.ranks, config: options.config, reasons })
+        Ok(ResolvedOptions { backend, ranks: options.ranks, config: options.config, reasons })
     }
 }
 
-impl Settled {
+impl ResolvedOptions {
     /// What every rank must agree on.
     pub(crate) fn terms(&self) -> String {
         format!("backend={} {}", self.backend, self.config.terms())
@@ -38,19 +38,19 @@ impl Settled {
     #[cfg_attr(not(any(feature = "ofi", feature = "ucx")), expect(unused_variables))]
     pub(crate) fn open_fabric(
         &self,
-        meeting: &mut Meeting<'_>,
+        bootstrap: &mut Bootstrap<'_>,
     ) -> Result<(Vec<AnyPort>, bool), Error> {
         let config = &self.config;
         let terms = &self.terms();
         match self.backend {
             #[cfg(feature = "ofi")]
             Backend::Ofi => {
-                let (endpoints, rdma) = fabric_ofi::open(meeting, config, terms)?;
+                let (endpoints, rdma) = fabric_ofi::open(bootstrap, config, terms)?;
                 Ok((AnyPort::over(endpoints, config, crate::any::Inner::Ofi)?, rdma))
             }
             #[cfg(feature = "ucx")]
             Backend::Ucx => {
-                let (endpoints, rdma) = fabric_ucx::open(meeting, config, terms)?;
+                let (endpoints, rdma) = fabric_ucx::open(bootstrap, config, terms)?;
                 Ok((AnyPort::over(endpoints, config, crate::any::Inner::Ucx)?, rdma))
             }
             other => Err(Error::Config(format!("the {other} back end cannot join a running job"))),
