@@ -76,11 +76,14 @@ pub(crate) fn hash(a: u64, b: u64) -> u64 {
     (a.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ b).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32
 }
 
+/// Pages of files are left out, since how many a fault maps depends on what the system has cached.
 pub(crate) fn resident_kib() -> f64 {
-    let pages = std::fs::read_to_string("/proc/self/statm")
-        .ok()
-        .and_then(|text| text.split(' ').nth(1)?.parse().ok());
-    pages.unwrap_or(0.0) * rustix::param::page_size() as f64 / 1024.0
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kib = |name: &str| {
+        let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+        line.split_whitespace().next()?.parse::<f64>().ok()
+    };
+    ["RssAnon:", "RssShmem:"].into_iter().filter_map(kib).sum()
 }
 
 impl Bench<'_> {

@@ -46,6 +46,9 @@ pub(crate) struct Record {
     pub(crate) one_node: bool,
     /// There were more busy threads than cores, so wall time also measures the scheduler.
     pub(crate) oversubscribed: bool,
+    /// For an added time, the time that it is added to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) added_to: Option<f64>,
     /// In a comparison, the figure of each job. `value` is then their centre, and the fields above are the first job's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) jobs: Vec<Sample>,
@@ -114,7 +117,13 @@ impl Record {
     }
 
     pub(crate) fn against_at(&self, other: &Self, risk: f64) -> Verdict {
-        let margin = if self.is_added_time() { ADDED_MARGIN_US } else { MARGIN.ln_1p() };
+        let margin = if self.is_added_time() {
+            // The greater time counts only if it is notable beside what it is added to.
+            let greater = if self.value > other.value { self } else { other };
+            ADDED_MARGIN_US.max(MARGIN * greater.added_to.unwrap_or(0.0))
+        } else {
+            MARGIN.ln_1p()
+        };
         statistics::difference(&self.samples(), &other.samples(), |value| self.cost_of(value), risk)
             .verdict(margin)
     }
@@ -160,5 +169,25 @@ impl fmt::Display for Record {
             optional(self.cpu_us)
         );
         f.write_str(line.trim_end())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn added(value: f64, added_to: f64) -> Record {
+        let metric = "wildcard_adds".into();
+        let mut record = Record { metric, added_to: Some(added_to), ..Record::default() };
+        for round in 0..10 {
+            record.add_job(Sample { round, value: value * (1.0 + round as f64 / 100.0) });
+        }
+        record
+    }
+
+    #[test]
+    fn an_added_time_counts_only_beside_what_it_is_added_to() {
+        assert_eq!(added(0.0, 6.0).against(&added(0.1, 0.2)), Verdict::Better);
+        assert_eq!(added(0.0, 0.2).against(&added(0.1, 6.0)), Verdict::Equal);
     }
 }

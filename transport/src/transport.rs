@@ -52,7 +52,23 @@ impl Info {
     /// This port's position in [`everyone`](Self::everyone).
     #[inline]
     pub fn index(&self) -> usize {
-        (self.address.rank * self.ports + self.address.port) as usize
+        self.index_of(self.address)
+    }
+
+    /// The number of the member with this address.
+    #[inline]
+    pub fn index_of(&self, address: Address) -> usize {
+        address.rank as usize * self.ports as usize + address.port as usize
+    }
+
+    /// The address of the member with this number. A send refuses that of a number that is too large.
+    #[inline(always)]
+    pub fn address_of(&self, member: usize) -> Address {
+        let member = u32::try_from(member).unwrap_or(u32::MAX);
+        match self.ports {
+            1 => member.into(),
+            ports => Address { rank: member / ports, port: member % ports },
+        }
     }
 }
 

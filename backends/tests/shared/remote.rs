@@ -173,8 +173,8 @@ fn a_published_buffer_stays_until_its_last_lease_is_released(port: &mut AnyPort)
         lease.get(port, range.start, &mut bytes)?;
         assert!(bytes == expected[range]);
     }
-    refused(lease.get(port, 4 * LEN, &mut [0]), "lie outside a published buffer");
-    refused(lease.get(port, usize::MAX, &mut [0; 2]), "lie outside a published buffer");
+    refused(lease.get(port, 4 * LEN, &mut [0u8]), "lie outside a published buffer");
+    refused(lease.get(port, usize::MAX, &mut [0u8; 2]), "lie outside a published buffer");
     let last = lease.start_get(port, 0, Pool::new(4 * LEN, 1)?.take_full().unwrap())?;
     drop(lease);
     while !last.is_ready(port)? {

@@ -66,7 +66,7 @@ fn a_native_get_does_not_wait_for_an_owner_that_computes() {
         let start = port.now();
         match port.info().address.rank {
             0 => port.sleep(Duration::from_secs(5)),
-            _ => lease.get(port, 0, &mut vec![0; 92_000])?,
+            _ => lease.get(port, 0, &mut vec![0u8; 92_000])?,
         }
         Ok::<_, Error>(port.now() - start)
     });
@@ -136,6 +136,33 @@ fn a_window_is_refused_on_another_port() {
             window.put(port, 0, 0, &[1]).unwrap_err().to_string().contains("the port that made it")
         );
         Ok(())
+    });
+    assert_eq!(job.unwrap().results, [Ok(()), Ok(())]);
+}
+
+#[test]
+fn members_and_addresses_convert_both_ways_and_a_default_handle_names_nothing() {
+    let mut config = Config::default();
+    config.ports = 2;
+    let job = simulate(&calm(), 3, &config, |port| {
+        let info = port.info();
+        assert!((0..6).map(|member| info.address_of(member)).eq(info.everyone()));
+        assert!(info.everyone().map(|address| info.index_of(address)).eq(0..6));
+        assert!(matches!(Lease::new(port, Default::default()), Err(Error::Usage(_))));
+        port.barrier()
+    });
+    assert_eq!(job.unwrap().results, vec![Ok(()); 6]);
+}
+
+#[test]
+fn a_member_whose_rare_accesses_all_end_at_once_is_not_lost() {
+    let job = simulate(&calm(), 2, &Config::default(), |port| {
+        let window = Window::<u8>::new(port, 1)?;
+        for _ in 0..20 * port.info().index() {
+            port.sleep(Duration::from_secs(5));
+            window.get(port, 0, 0, &mut [])?;
+        }
+        window.free(port)
     });
     assert_eq!(job.unwrap().results, [Ok(()), Ok(())]);
 }

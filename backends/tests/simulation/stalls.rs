@@ -98,7 +98,7 @@ fn finishing_while_another_rank_collects() {
 fn blocking_on_an_event_of_a_rank_that_is_in_a_collective() {
     explains(
         [
-            "1 events wait for a poll; it waits for rank 1 in a collective",
+            "events wait for a poll, 1 in all; it waits for rank 1 in a collective",
             "it waits for an answer from rank 0",
         ],
         |port, rank| {

@@ -101,8 +101,13 @@ fn measure(bench: &mut Bench<'_>, case: &str, point: Point) -> Outcome {
         &variants[..if would_hang { 2 } else { 3 }],
     )?;
     if let [ours, exact, wildcard] = seconds[..] {
-        bench.note(point.bytes, case, "wildcard_adds", "us", 1e6 * (wildcard - exact));
-        bench.note(point.bytes, case, "protocol_adds", "us", 1e6 * (ours - wildcard));
+        for (metric, base, whole) in
+            [("wildcard_adds", exact, wildcard), ("protocol_adds", wildcard, ours)]
+        {
+            let mut record = bench.record(point.bytes, case, metric, "us", 1e6 * (whole - base));
+            record.added_to = Some(1e6 * base);
+            bench.emit(&record);
+        }
     }
     Ok(())
 }

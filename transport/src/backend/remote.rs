@@ -178,6 +178,25 @@ unsafe extern "C" {
 static FOREIGN_COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
     memmove;
 
+/// Copies through [`FOREIGN_COPY`].
+///
+/// # Safety
+/// Both are valid for `len` bytes, and no reference to `to` is live.
+#[inline(always)]
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    let piece_bytes = crate::buffer::piece_bytes(to, from, len);
+    let mut start = 0;
+    while start < len {
+        let piece_bytes = piece_bytes.min(len - start);
+        // SAFETY: the static is never written, and the piece lies within the caller's `len`.
+        unsafe {
+            let foreign_copy = (&raw const FOREIGN_COPY).read_volatile();
+            foreign_copy(to.add(start).cast(), from.add(start).cast(), piece_bytes);
+        }
+        start += piece_bytes;
+    }
+}
+
 impl Access {
     /// Carries the access out, between `own`, which is its span, and `target`.
     ///
@@ -187,12 +206,11 @@ impl Access {
     pub unsafe fn apply(self, own: *mut u8, len: usize, target: *mut u8) {
         // SAFETY: the caller's duty.
         unsafe {
-            let copy = (&raw const FOREIGN_COPY).read_volatile();
             let operands = own.cast::<Operands>();
             let word = || AtomicU64::from_ptr(target.cast());
             match self {
-                Self::Put => _ = copy(target.cast(), own.cast(), len),
-                Self::Get => _ = copy(own.cast(), target.cast(), len),
+                Self::Put => copy(target, own, len),
+                Self::Get => copy(own, target, len),
                 Self::FetchAdd => {
                     (*operands).found = word().fetch_add((*operands).operand, Ordering::SeqCst);
                 }

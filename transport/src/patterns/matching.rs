@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{address_of, fail_job, member_at};
+use super::fail_job;
 use crate::{
     Address, Channel, Delivery, Error, Event, Payload, Request, RequestId, Responder, SendError,
     Transport,
@@ -180,7 +180,7 @@ impl<'a, T: Transport> Session<'a, T> {
 
     #[inline(always)]
     fn address(&self, link: Link) -> Address {
-        address_of(self.port.info(), link.peer)
+        self.port.info().address_of(link.peer)
     }
 
     /// A copy of these bytes, one after the other, in memory that the fabric can use.
@@ -325,7 +325,7 @@ impl<'a, T: Transport> Session<'a, T> {
 
     fn handle(&mut self, event: Event) -> Result<(), Error> {
         let link =
-            |port: &T, from, tag| Link { peer: member_at(port.info(), from), class: class_of(tag) };
+            |port: &T, from, tag| Link { peer: port.info().index_of(from), class: class_of(tag) };
         match event {
             Event::Delivery { from, tag, payload } => {
                 let link = link(self.port, from, tag);

@@ -19,7 +19,7 @@ pub use mailbox::{Encoding, Lookup, Mailbox, Outbox, Plain};
 pub use ordered::{Ordered, Receiving, Sending};
 pub use remote::{Handle, Lease, Pending, Published, Window};
 
-use crate::{Address, Config, Error, Info, Transport};
+use crate::{Config, Error, Transport};
 
 /// What the patterns keep at a port between their calls.
 pub struct Patterns {
@@ -38,19 +38,6 @@ impl Patterns {
             peer_timeout: config.peer_timeout,
         }
     }
-}
-
-#[inline(always)]
-fn address_of(info: &Info, member: usize) -> Address {
-    match info.ports {
-        1 => (member as u32).into(),
-        ports => Address { rank: member as u32 / ports, port: member as u32 % ports },
-    }
-}
-
-#[inline(always)]
-fn member_at(info: &Info, address: Address) -> usize {
-    (address.rank * info.ports + address.port) as usize
 }
 
 fn check_member(member: usize, members: usize) -> Result<(), Error> {

@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 
+use super::check_member;
 use super::matching::{Class, Inbox, Link, Session};
-use super::{address_of, check_member};
 use crate::{Error, Payload, Transport};
 
 /// Sends and receives in the manner of MPI, between the members of a job, for every [`Transport`].
@@ -102,7 +102,7 @@ fn count_of<T>(port: &impl Transport, link: Link, len: usize, most: usize) -> Re
     };
     Err(Error::Usage(format!(
         "a message of {len} bytes from {} {fault}",
-        address_of(port.info(), link.peer)
+        port.info().address_of(link.peer)
     )))
 }
 
@@ -115,7 +115,7 @@ fn receive_into<T: Pod>(
     let payload = session.receive(link, tag)?;
     match count_of::<T>(session.port, link, payload.len(), items.len()) {
         Ok(count) => {
-            bytemuck::cast_slice_mut(&mut items[..count]).copy_from_slice(&payload);
+            crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
             Ok(count)
         }
         Err(error) => {
@@ -162,7 +162,7 @@ impl<T: Pod> Receiving<T> {
         Session::new(port)?.await_inbox(self.link, &self.inbox)?;
         let payload = self.inbox.wait();
         self.items.resize(count_of::<T>(port, self.link, payload.len(), usize::MAX)?, T::zeroed());
-        bytemuck::cast_slice_mut(&mut self.items).copy_from_slice(payload);
+        crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut self.items), payload);
         Ok(self.items)
     }
 }

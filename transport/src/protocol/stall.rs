@@ -97,12 +97,12 @@ struct Reasons<'a> {
     protocol: &'a Protocol,
     list: Vec<Reason>,
     /// Names the channel in hand, unless it is the main one.
-    prefix: String,
+    suffix: String,
 }
 
 impl Reasons<'_> {
     fn add(&mut self, is_notable: bool, text: String) {
-        self.list.push(Reason { text: format!("{}{text}", self.prefix), is_notable });
+        self.list.push(Reason { text: format!("{text}{}", self.suffix), is_notable });
     }
 
     fn add_pool(&mut self, pool: &ReceivePool, field: &str) {
@@ -166,10 +166,10 @@ impl Reasons<'_> {
     }
 
     fn add_channel(&mut self, channel: &ChannelState) {
-        self.prefix = if channel.name.index == 0 {
+        self.suffix = if channel.name.index == 0 {
             String::new()
         } else {
-            format!("on {}, ", Channel(channel.name.id))
+            format!(" (on {})", Channel(channel.name.id))
         };
         // A pool that events fill is explained by the events.
         if !channel.has_backlog() {
@@ -189,7 +189,10 @@ impl Reasons<'_> {
         if channel.has_backlog() {
             self.add(
                 is_blocked,
-                format!("{} events wait for a poll", channel.events.len() + channel.parked.len()),
+                format!(
+                    "events wait for a poll, {} in all",
+                    channel.events.len() + channel.parked.len()
+                ),
             );
         }
         self.add_tree(&channel.collectives, "a collective", Activity::Collecting);
@@ -205,9 +208,9 @@ impl Reasons<'_> {
 
 /// All that the port waits for.
 pub(super) fn reasons(protocol: &Protocol) -> Vec<Reason> {
-    let mut reasons = Reasons { protocol, list: Vec::new(), prefix: String::new() };
+    let mut reasons = Reasons { protocol, list: Vec::new(), suffix: String::new() };
     protocol.channels.iter().for_each(|channel| reasons.add_channel(channel));
-    reasons.prefix.clear();
+    reasons.suffix.clear();
     let is_ordered = |asked: &&Asked| protocol.channel_at(asked.channel) == Channel::ORDERED;
     if let Some(probe) =
         protocol.client.iter().filter(is_ordered).find(|asked| !asked.is_given_up())

@@ -3,8 +3,8 @@
 use bytemuck::Pod;
 
 use super::{Group, Members};
+use crate::patterns::fail_job;
 use crate::patterns::matching::{Class, Link, SMALL_BACKLOG_BYTES, Session};
-use crate::patterns::{address_of, fail_job};
 use crate::{Address, Error, Payload, Transport};
 
 /// Long data travels in chunks of this size, so that copying it out, moving it and copying it in overlap.
@@ -64,7 +64,7 @@ impl<P: Transport> Team<'_, P> {
 
     pub(super) fn address(&mut self, position: usize) -> Address {
         let peer = self.link(position).peer;
-        address_of(self.session.port.info(), peer)
+        self.session.port.info().address_of(peer)
     }
 
     /// The member so many places on, around the ring.
@@ -135,5 +135,5 @@ impl<P: Transport> Team<'_, P> {
 /// The `merge` that replaces.
 #[inline(always)]
 pub(super) fn overwrite<T: Pod>(items: &mut [T], bytes: &[u8]) {
-    bytemuck::cast_slice_mut(items).copy_from_slice(bytes);
+    crate::buffer::copy_out(bytemuck::cast_slice_mut(items), bytes);
 }

@@ -15,7 +15,7 @@ use super::grid::Grid;
 use super::outbox::Batches;
 use crate::backend::Awaited;
 use crate::buffer::Staging;
-use crate::patterns::{address_of, fail_job};
+use crate::patterns::fail_job;
 use crate::{
     Address, Blocking, Channel, Delivery, Error, Event, Payload, Request, Responder, SendError,
     Transport,
@@ -197,7 +197,7 @@ impl Exchange {
         batches: &mut Batches,
         index: usize,
     ) -> Result<(), Error> {
-        let to = address_of(port.info(), batches.grid.end_of(index));
+        let to = port.info().address_of(batches.grid.end_of(index));
         let tag = tag(self.item_type, index);
         let is_for_relay = batches.grid.leads_to_relay(index);
         let lane = &mut batches.lanes[index];

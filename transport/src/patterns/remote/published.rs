@@ -7,9 +7,19 @@ use crate::link::AreaId;
 use crate::port::{Claim, Claimed, Memory, Outcome, Place};
 use crate::{Buffer, Error, Shared, Transport};
 
-/// Names a [`Published`] buffer to other ports. It is plain data, so it can travel in any message.
+/// Names a [`Published`] buffer to other ports. It is plain data, so it can travel in any message. The default names none.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable, serde::Serialize, serde::Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Pod,
+    Zeroable,
+    serde::Serialize,
+    serde::Deserialize,
 )]
 #[repr(C)]
 pub struct Handle {
@@ -95,7 +105,7 @@ impl Lease {
         }
     }
 
-    /// The length of the buffer.
+    /// The length of the buffer, in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
@@ -118,14 +128,15 @@ impl Lease {
         Ok(Place { memory: Memory::Lease(key), peer: self.peer, area: self.area, offset })
     }
 
-    /// Fills `bytes` from the buffer, from `offset` on.
-    pub fn get(
+    /// Fills `items` from the buffer, from the byte `offset_bytes` on.
+    pub fn get<T: Pod>(
         &self,
         port: &mut (impl Transport + ?Sized),
-        offset: usize,
-        bytes: &mut [u8],
+        offset_bytes: usize,
+        items: &mut [T],
     ) -> Result<(), Error> {
-        let place = self.place(offset, bytes.len())?;
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(items);
+        let place = self.place(offset_bytes, bytes.len())?;
         reach_home(port, &self.claim.port, |reach| reach.get(place, bytes))
     }
 
@@ -133,9 +144,9 @@ impl Lease {
     pub fn start_get(
         &self,
         port: &mut (impl Transport + ?Sized),
-        offset: usize,
+        offset_bytes: usize,
         buffer: Buffer,
     ) -> Result<Pending<Buffer>, Error> {
-        super::start_get(port, &self.claim.port, self.place(offset, buffer.len())?, buffer)
+        super::start_get(port, &self.claim.port, self.place(offset_bytes, buffer.len())?, buffer)
     }
 }

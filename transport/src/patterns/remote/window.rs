@@ -10,8 +10,8 @@ use super::pending::word_of;
 use super::{Pending, reach, reach_home};
 use crate::backend::{Access, Operands};
 use crate::link::AreaId;
+use crate::patterns::check_member;
 use crate::patterns::collectives::{Kind, agree_on_window};
-use crate::patterns::{address_of, check_member};
 use crate::port::{Claim, Claimed, Memory, Place};
 use crate::waker::Notifier;
 use crate::{Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Shared, Transport};
@@ -217,7 +217,7 @@ impl<T: Pod> Window<T> {
     ) -> Result<(), E> {
         check_member(member, self.parts.len())?;
         self.flush(port)?;
-        port.deliver_with(address_of(port.info(), member), notice, handle)
+        port.deliver_with(port.info().address_of(member), notice, handle)
     }
 
     /// Fills `items` from a member's part, from the item `offset` on.

@@ -18,8 +18,6 @@ use crate::{Buffer, Handle, Shared};
 const CHUNK_BYTES: usize = 64 << 10;
 /// A get into such a slice has so many chunks under way.
 const CHUNKS_AHEAD: usize = 8;
-/// Accesses that end at once never poll. So one in so many looks at the clock, and polls if that has moved.
-const CALLS_A_READING: u32 = 32;
 
 /// A [`Driver`] on any back end. A fault is final.
 pub(crate) trait Reach {
@@ -68,18 +66,15 @@ pub(crate) trait Reach {
 }
 
 impl<B: Backend> Driver<B> {
-    /// Keeps the port alive, and notices dead peers, in a program that does nothing but access memory.
+    /// Accesses that end at once never poll. This polls if the clock has moved, which keeps the port alive and notices
+    /// dead peers, however rare the accesses are.
     #[inline(always)]
-    fn count_call(&mut self) -> Result<(), Fault> {
-        self.remote.calls = self.remote.calls.wrapping_add(1);
-        if self.remote.calls.is_multiple_of(CALLS_A_READING) { self.look_up() } else { Ok(()) }
+    fn stay_alive(&mut self) -> Result<(), Fault> {
+        if self.link.coarse_clock() == self.coarse_clock { Ok(()) } else { self.catch_up() }
     }
 
     #[inline(never)]
-    fn look_up(&mut self) -> Result<(), Fault> {
-        if self.link.coarse_clock() == self.coarse_clock {
-            return Ok(());
-        }
+    fn catch_up(&mut self) -> Result<(), Fault> {
         self.absorb()?;
         self.keep_up(Caller::Background)
     }
@@ -138,7 +133,7 @@ impl<B: Backend> Driver<B> {
             let Outcome::Buffer(buffer) = self.await_outcome(key)? else {
                 unreachable!("a get ends with its buffer")
             };
-            chunk.copy_from_slice(&buffer);
+            crate::buffer::copy_out(chunk, &buffer);
         }
         // A single chunk has been checked as it came.
         if len > CHUNK_BYTES { self.check_published(place, bytes) } else { Ok(()) }
@@ -217,7 +212,7 @@ impl<B: Backend> Reach for Driver<B> {
         bytes: &[u8],
         shared: Option<&Shared>,
     ) -> Result<(), Fault> {
-        self.count_call()?;
+        self.stay_alive()?;
         if self.link.put_mapped(place.area, place.offset, bytes) {
             return Ok(());
         }
@@ -226,7 +221,7 @@ impl<B: Backend> Reach for Driver<B> {
 
     #[inline(always)]
     fn try_get(&mut self, place: Place, bytes: &mut [u8]) -> Result<bool, Fault> {
-        self.count_call()?;
+        self.stay_alive()?;
         if !self.link.get_mapped(place.area, place.offset, bytes) {
             self.attach(place)?;
             if !self.link.get_mapped(place.area, place.offset, bytes) {
@@ -253,7 +248,7 @@ impl<B: Backend> Reach for Driver<B> {
         place: Place,
         operands: Operands,
     ) -> Result<usize, Fault> {
-        self.count_call()?;
+        self.stay_alive()?;
         self.attach(place)?;
         let span = self.operands(operands.operand, operands.expected)?;
         self.start_access(place, Local::Buffer(access, span))

@@ -159,7 +159,6 @@ pub(super) struct Remote {
     /// The last publication's. It starts at random, so that no handle of another job is taken for one of this. Its top
     /// bit is set, so that it always takes as many bytes, and a simulation replays.
     nonce: u64,
-    calls: u32,
     is_ended: bool,
 }
 
@@ -175,7 +174,6 @@ impl Remote {
             roused: HashSet::new(),
             roused_at: 0,
             nonce: RandomState::new().hash_one(()) >> 2 | 1 << 63,
-            calls: 0,
             is_ended: false,
         }
     }
