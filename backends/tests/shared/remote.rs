@@ -169,7 +169,7 @@ fn a_published_buffer_stays_until_its_last_lease_is_released(port: &mut AnyPort)
     let expected = words(owner, LEN);
     let expected: &[u8] = bytemuck::cast_slice(&expected);
     for range in [0..0, 5..9, 1..4 * LEN, 0..4 * LEN] {
-        let mut bytes = vec![0; range.len()];
+        let mut bytes = vec![0u8; range.len()];
         lease.get(port, range.start, &mut bytes)?;
         assert!(bytes == expected[range]);
     }

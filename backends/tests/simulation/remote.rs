@@ -84,7 +84,7 @@ fn with_checksums_no_flipped_bit_reaches_the_reader_of_a_whole_buffer() {
         let job = simulate(&simulation, 1, &config, |port| {
             let published =
                 Published::new(port, Pool::new(100_000, 1)?.take_full().unwrap().freeze())?;
-            let mut bytes = vec![1; 100_000];
+            let mut bytes = vec![1u8; 100_000];
             Lease::new(port, published.handle())?.get(port, 0, &mut bytes)?;
             assert!(bytes.iter().all(|&byte| byte == 0));
             Ok::<_, Error>(())
