@@ -8,7 +8,7 @@ use crate::statistics::{self, Estimate, MARGIN, Sample, VERDICT_RISK, Verdict};
 
 /// Added times that differ by less than this are equal. They may be near zero, so a ratio would mean nothing.
 const ADDED_MARGIN_US: f64 = 0.05;
-/// Nearer to zero than this, an added time's digits and its sign are noise.
+/// Below this, an added time's digits and its sign are noise.
 const ADDED_NOISE_US: f64 = 0.01;
 
 /// Prints a line of results.
@@ -130,7 +130,7 @@ impl Record {
 
     /// The value and its unit.
     pub(crate) fn shown(&self) -> String {
-        if self.is_added_time() && self.value.abs() < ADDED_NOISE_US {
+        if self.is_added_time() && self.value < ADDED_NOISE_US {
             return format!("< {ADDED_NOISE_US} µs");
         }
         format!("{} {}", figure(self.value), self.unit.replace("us", "µs"))

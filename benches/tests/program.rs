@@ -26,6 +26,18 @@ fn lines(arguments: &str) -> Vec<Value> {
 }
 
 #[test]
+fn scenarios_keep_within_what_a_provider_over_tcp_can_do() {
+    for backend in Backend::compiled() {
+        let provider = if backend == Backend::Local { "shm" } else { "tcp" };
+        for (scenario, metric) in [("wildcard", "strategy"), ("rma", "fetch_add_latency")] {
+            let flags = format!("--backend {backend} --provider {provider} --quick --json");
+            let records = lines(&format!("{scenario} --bytes 8 {flags}"));
+            assert!(records.iter().any(|record| record["metric"] == metric), "{scenario} {flags}");
+        }
+    }
+}
+
+#[test]
 fn every_scenario_gives_its_figures_on_every_back_end() {
     for backend in Backend::compiled() {
         for (scenario, metric, unit, has_raw) in [

@@ -48,13 +48,14 @@ impl RawEndpoint {
         let region = unsafe { resources.register(start, len) }.map_err(Error::Fabric)?;
         let free_contexts =
             (0..2 * RAW_PENDING as u32).map(|op| resources.contexts.of(op).cast()).collect();
+        let has_atomics = asked == ATOMICS && remote::has_atomics(&resources);
         let rank = place.rank;
         let entries = [Default::default(); 64];
         Ok(Self {
             resources,
             memory,
             region,
-            has_atomics: asked == ATOMICS,
+            has_atomics,
             window: None,
             window_bytes: 0,
             target: None,

@@ -26,7 +26,7 @@ pub(crate) fn support(resources: &Resources, quirks: Quirks, asked: u64) -> Remo
     }
 }
 
-fn has_atomics(resources: &Resources) -> bool {
+pub(crate) fn has_atomics(resources: &Resources) -> bool {
     let mut count = 0;
     // SAFETY: the endpoint is open.
     unsafe {

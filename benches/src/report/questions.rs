@@ -26,7 +26,7 @@ pub(super) struct Question {
     pub(super) title: &'static str,
     pub(super) topic: Topic,
     pub(super) plot: Plot,
-    /// What the figure is, as the subject of the first sentence.
+    /// What the figure is, as the subject of the first sentence. `#` stands for the number in its case.
     subject: &'static str,
     /// The second sentence.
     pub(super) meaning: &'static str,
@@ -62,28 +62,28 @@ pub(super) const QUESTIONS: &[Question] = &[
         "How does a wildcard slow down behind idle receives?",
         growth("posted="),
         Plot::Growth("idle receives"),
-        "A wildcard receive behind the most idle ones",
+        "A wildcard receive behind # idle ones",
         "A line that rises means that the library searches a list, so programs on it should keep few receives posted.",
     ),
     ask(
         "How does it slow down behind queued messages?",
         growth("queued="),
         Plot::Growth("queued messages"),
-        "A wildcard receive behind the most queued messages",
+        "A wildcard receive behind # queued messages",
         "A line that rises means that a rank which falls behind with some messages becomes slower at all others.",
     ),
     ask(
         "How does it change with a backlog?",
         growth("backlog="),
         Plot::Growth("messages in the backlog"),
-        "A wildcard receive of a message that has arrived before it",
+        "A wildcard receive from a backlog of # messages",
         "This is what a rank pays for each message when it comes back from computing.",
     ),
     ask(
         "How does it change with more peers?",
         growth("peers="),
         Plot::Growth("peers"),
-        "A wildcard receive with the most peers",
+        "A wildcard receive with # peers",
         "With more ranks than cores this also measures the scheduler, so repeat it under a launcher.",
     ),
     ask(
@@ -239,7 +239,7 @@ pub(super) const QUESTIONS: &[Question] = &[
         "Do pairs slow each other?",
         Topic::new("pairs", "message", BLOCK_BYTES, "pairs="),
         Plot::Growth("pairs"),
-        "A block's time with all pairs at work",
+        "A block's time with # pairs at work",
         "A line that rises means that pairs share a link, the memory, or cores.",
     ),
 ];
@@ -260,19 +260,18 @@ impl Question {
                     .all(figures)
                     .into_iter()
                     .filter(|record| crate::ranking::is_usual(record));
-                all.sorted_by(|a, b| number_in(b).total_cmp(&number_in(a)))
-                    .unique_by(|record| record.fabric())
-                    .collect()
+                // Only fabrics that have reached the same number can be compared.
+                let furthest = all.max_set_by(|a, b| number_in(a).total_cmp(&number_in(b)));
+                furthest.into_iter().unique_by(|record| record.fabric()).collect()
             }
             Plot::Metrics(_) | Plot::Sizes(_) => self.topic.by_fabric(figures),
         };
         let name = |record: &Record| match self.plot {
             Plot::Strategies => format!("{} by {}", record.fabric(), record.strategy),
-            Plot::Growth(_) => format!("{} at {}", record.fabric(), number_in(record)),
-            Plot::Metrics(_) | Plot::Sizes(_) => record.fabric(),
+            Plot::Metrics(_) | Plot::Sizes(_) | Plot::Growth(_) => record.fabric(),
         };
         let Ranking { best, others } = Ranking::of(records)?;
-        let subject = self.subject;
+        let subject = self.subject.replace('#', &number_in(best).to_string());
         let sentence = format!("{subject} is {} on {}", best.shown(), name(best));
         let Some((worst, _)) = others.last() else { return Some(sentence + ".") };
         let count = |wanted| others.iter().filter(|(_, verdict)| *verdict == wanted).count();

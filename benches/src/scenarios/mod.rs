@@ -102,7 +102,7 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         config.delivery_bytes = LARGEST;
     }
     if name == "wildcard" {
-        config.max_requests = wildcard::most_posted(job.backend);
+        config.max_requests = wildcard::most_posted(job.backend, config);
     }
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
 

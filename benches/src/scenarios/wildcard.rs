@@ -10,7 +10,9 @@
 use std::time::{Duration, Instant};
 
 use fabric_backends::raw::IDLE_TAG;
-use fabric_backends::{Backend, Blocking, Channel, Delivery, Event, Pool, Request, Transport};
+use fabric_backends::{
+    Backend, Blocking, Channel, Config, Delivery, Event, Pool, Request, Transport,
+};
 
 use crate::bench::{BLOCK_BYTES, Bench, Outcome, ensure, ignore, resident_kib, spin};
 use crate::measure::{Run, Unit};
@@ -23,9 +25,18 @@ const MOST_IDLE: usize = 4096;
 /// Where the messages wait that rank 0 does not take.
 const ASIDE: Channel = Channel::named("aside");
 
-/// The most receives that a port keeps posted. libfabric's queues can be as short as 1,024, and `auto` may pick it.
-pub(super) fn most_posted(backend: Backend) -> usize {
-    if matches!(backend, Backend::Ofi | Backend::Auto) { 900 } else { MOST_IDLE }
+/// The most receives that a port keeps posted. libfabric, which `auto` may pick, queues as few as 1,024. Over TCP it queues
+/// 256, and that may be its own choice between nodes.
+pub(super) fn most_posted(backend: Backend, config: &Config) -> usize {
+    let may_be_tcp = match &config.provider {
+        Some(provider) => ["tcp", "net"].contains(&provider.as_str()),
+        None => fabric_backends::is_launched(),
+    };
+    match backend {
+        Backend::Ofi | Backend::Auto if may_be_tcp => config.max_requests,
+        Backend::Ofi | Backend::Auto => 900,
+        _ => MOST_IDLE,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -130,7 +141,8 @@ fn points(bench: &Bench<'_>, bytes: usize) -> Vec<(String, Point)> {
     let room = bench.raw.as_ref().map_or(usize::MAX, |raw| raw.room().saturating_sub(128));
     let most = bench.config.max_requests.min(room) as u64;
     let is_small = bytes <= 1024;
-    let counts = if is_small { vec![16, 256, most] } else { vec![16] };
+    let mut counts = if is_small { vec![16, 256.min(most), most] } else { vec![16] };
+    counts.dedup();
     points.extend(
         counts.iter().map(|&posted| (format!("posted={posted}"), Point { posted, ..plain })),
     );

@@ -13,14 +13,19 @@ pub(super) struct Class {
     pub(super) fillings: Vec<Filling>,
     /// For each side, each filling and each cell that it leaves empty: the position, in its own class, of the filling with
     /// one more stone there.
-    pub(super) moves: [Vec<u16>; 2],
+    moves: [Vec<u16>; 2],
     pub(super) empty_cells: usize,
 }
 
 impl Class {
+    /// Each filling's moves. `MOVES` is the number of empty cells.
     #[inline(always)]
-    pub(super) fn moves_of(&self, side: usize, position: usize) -> &[u16] {
-        &self.moves[side][position * self.empty_cells..][..self.empty_cells]
+    pub(super) fn moves<const MOVES: usize>(
+        &self,
+        side: usize,
+    ) -> std::slice::Iter<'_, [u16; MOVES]> {
+        assert_eq!(MOVES, self.empty_cells);
+        self.moves[side].as_chunks().0.iter()
     }
 }
 

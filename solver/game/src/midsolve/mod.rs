@@ -15,7 +15,7 @@ mod turns;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, PoisonError};
 
-use fillings::{Class, Counts, Half};
+use fillings::{Class, Counts, Filling, Half};
 use turns::{Fives, Turns};
 
 use crate::Board;
@@ -155,44 +155,76 @@ impl Game {
 }
 
 impl Step<'_> {
-    /// Fills a row with the turns in which the mover reaches their goal.
+    /// Fills a row with the turns in which the mover reaches their goal by a move in the outer half.
     #[inline(always)]
-    fn reach(&self, row: usize, sets: &mut [Turns]) {
-        let is_full = self.outer.empty_cells + self.inner.empty_cells == 0;
-        sets.fill(if is_full && !self.must_win { !Turns::ZERO } else { Turns::ZERO });
-        if let Some(table) = self.after_outer {
-            for &after in self.outer.moves_of(self.mover, row) {
-                sets.iter_mut()
-                    .zip(table.row(after.into()))
-                    .for_each(|(set, &offer)| *set |= offer);
-            }
+    fn move_outer<const MOVES: usize>(&self, row: usize, sets: &mut [Turns]) {
+        let moves = self.outer.moves::<MOVES>(self.mover).nth(row).expect("each row has its moves");
+        let table = self.after_outer.expect("a move leads to a table");
+        let offers = moves.map(|after| &table.row(after.into())[..sets.len()]);
+        for (column, set) in sets.iter_mut().enumerate() {
+            *set = offers.iter().fold(Turns::ZERO, |set, offers| set | offers[column]);
         }
-        let offers = self.after_inner.map_or(&[][..], |table| table.row(row));
-        let other = 1 - self.mover;
-        let [my_fives, their_fives] = [self.mover, other]
-            .map(|side| self.game.fives(self.parity, side, self.outer.fillings[row][side]));
-        for (column, (set, filling)) in sets.iter_mut().zip(&self.inner.fillings).enumerate() {
-            let moves = self.inner.moves_of(self.mover, column).iter();
-            let by_a_move = moves.fold(*set, |set, &after| set | offers[usize::from(after)]);
-            let mine = my_fives[usize::from(filling[self.mover])];
-            let theirs = their_fives[usize::from(filling[other])];
-            *set = if self.must_win {
-                (mine | by_a_move) & !theirs
-            } else {
-                mine | by_a_move & !theirs
+    }
+
+    /// Adds those of a move in the inner half.
+    #[inline(always)]
+    fn move_inner<const MOVES: usize>(&self, row: usize, sets: &mut [Turns]) {
+        let offers = self.after_inner.expect("a move leads to a table").row(row);
+        for (set, moves) in sets.iter_mut().zip(self.inner.moves::<MOVES>(self.mover)) {
+            *set = moves.iter().fold(*set, |set, &after| set | offers[usize::from(after)]);
+        }
+    }
+
+    /// Fills a row with the turns in which the mover reaches their goal, each passed through `finish` with its filling.
+    #[inline(always)]
+    fn reach(&self, row: usize, sets: &mut [Turns], finish: impl Fn(Turns, &Filling) -> Turns) {
+        // With the number of moves a constant, the loops over them are unrolled.
+        macro_rules! with_moves {
+            ($class:expr, $method:ident, $none:expr) => {
+                match $class.empty_cells {
+                    0 => $none,
+                    1 => self.$method::<1>(row, sets),
+                    2 => self.$method::<2>(row, sets),
+                    3 => self.$method::<3>(row, sets),
+                    4 => self.$method::<4>(row, sets),
+                    5 => self.$method::<5>(row, sets),
+                    6 => self.$method::<6>(row, sets),
+                    7 => self.$method::<7>(row, sets),
+                    8 => self.$method::<8>(row, sets),
+                    _ => self.$method::<9>(row, sets),
+                }
             };
+        }
+        // A full board with no five is a tie.
+        let ties = self.inner.empty_cells == 0 && !self.must_win;
+        with_moves!(
+            self.outer,
+            move_outer,
+            sets.fill(if ties { !Turns::ZERO } else { Turns::ZERO })
+        );
+        with_moves!(self.inner, move_inner, ());
+
+        let mover = self.mover % 2;
+        let other = 1 - mover;
+        let [my_fives, their_fives] = [mover, other]
+            .map(|side| self.game.fives(self.parity, side, self.outer.fillings[row][side]));
+        for (set, filling) in sets.iter_mut().zip(&self.inner.fillings) {
+            let mine = my_fives[usize::from(filling[mover])];
+            let theirs = their_fives[usize::from(filling[other])];
+            let reached =
+                if self.must_win { (mine | *set) & !theirs } else { mine | *set & !theirs };
+            *set = finish(reached, filling);
         }
     }
 
     /// Fills a row of the table.
     fn offer(&self, row: usize, sets: &mut [Turns]) {
-        self.reach(row, sets);
         // A stone that makes five wins before any quadrant is turned.
         let placer = 1 - self.mover;
         let fives = self.game.fives(1 - self.parity, placer, self.outer.fillings[row][placer]);
-        for (set, filling) in sets.iter_mut().zip(&self.inner.fillings) {
-            *set = fives[usize::from(filling[placer])] | turns::neighbours(!*set);
-        }
+        self.reach(row, sets, |reached, filling| {
+            fives[usize::from(filling[placer % 2])] | turns::neighbours(!reached)
+        });
     }
 
     fn table(&self, threads: usize, spare: &mut Vec<Page>) -> Table {
@@ -225,7 +257,7 @@ impl Step<'_> {
     fn for_each_board(&self, mut tell: impl FnMut(Board, bool)) {
         let mut sets = vec![Turns::ZERO; self.inner.fillings.len()];
         for (row, outer) in self.outer.fillings.iter().enumerate() {
-            self.reach(row, &mut sets);
+            self.reach(row, &mut sets, |reached, _| reached);
             for (inner, &set) in self.inner.fillings.iter().zip(&sets) {
                 let added = [0, 1].map(|side| {
                     self.game.outer.stones(outer[side]) | self.game.inner.stones(inner[side])
