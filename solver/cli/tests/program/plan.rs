@@ -42,3 +42,10 @@ fn the_fewest_ranks_fit_and_one_fewer_does_not() {
     has(&run.then(0, "plan 44444444 --memory 1M"), "no number of ranks will do");
     has(&run.then(2, "plan 44444444 --ranks 0"), "not 0");
 }
+
+/// Three ranks have been measured to take 1.5 GiB each for this section, where one rank takes 2.3 GiB.
+#[test]
+fn a_plan_allows_for_ranks_that_are_spread_over_one_large_section() {
+    let planned = plan(&solve("90094444"), "54444444 --threads 1 --ranks 3");
+    assert!(planned["needed_memory_bytes"].as_u64().unwrap() > 1600 << 20, "{planned}");
+}

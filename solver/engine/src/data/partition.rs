@@ -295,6 +295,16 @@ impl Partition {
         }
     }
 
+    /// The nodes of a section whose partial results wait at once on all ranks together. Ranks with long pieces are at
+    /// different places of the section, and each piece can reach into two lots of [`Layout::waiting_nodes`].
+    pub(crate) fn waiting_nodes(&self, layout: &Layout) -> u64 {
+        let piece_nodes = self.piece.div_ceil(2 * layout.half_cost);
+        let nodes = layout.section.nodes();
+        let ranks = self.ranks.min(nodes.div_ceil(piece_nodes));
+        let alone = layout.waiting_nodes();
+        (ranks * piece_nodes.min(2 * alone)).clamp(alone, nodes)
+    }
+
     /// The most that any rank gets.
     pub(crate) fn load(&self) -> Load {
         let sections = self.layouts.len() as f64;

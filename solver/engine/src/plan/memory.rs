@@ -38,6 +38,15 @@ pub(crate) fn offer_bytes(codec: Codec, sections: impl Iterator<Item = Section>)
         as u64
 }
 
+/// How the ranks go through a section.
+#[derive(Clone, Copy)]
+enum Pace {
+    /// From one end to the other, as one rank does.
+    Together,
+    /// Each at its own place. More partial results then wait, and the slowest reader keeps the offers above to the end.
+    Spread,
+}
+
 /// The bytes of blocks that all ranks hold at each moment of a slice: as a rule, and at most.
 ///
 /// A section's partial results pile up until its last stage, which turns them into offers. A section of the slice
@@ -47,6 +56,7 @@ fn held_bytes(
     above: Option<&Partition>,
     slice: &Partition,
     keeps: bool,
+    pace: Pace,
 ) -> Vec<[f64; 2]> {
     let mut held = vec![[0.0; 2]; MOMENTS + 1];
     let mut ramp = |[start, end]: [f64; 2], node_bytes: f64, nodes: f64| {
@@ -63,7 +73,10 @@ fn held_bytes(
     for layout in &slice.layouts {
         let [start, end] = slice.window(layout);
         let nodes = layout.section.nodes() as f64;
-        let waiting = layout.waiting_nodes() as f64;
+        let waiting = match pace {
+            Pace::Together => layout.waiting_nodes(),
+            Pace::Spread => slice.waiting_nodes(layout),
+        } as f64;
         // The last stage starts when its first lines have their partial results.
         let turn = start
             + (end - start) * waiting / nodes * layout.last_stage() as f64
@@ -79,8 +92,11 @@ fn held_bytes(
             let [first, last] =
                 if number == layout.last_stage() { [turn, end] } else { [start, drain] };
             // Beyond a plane, blocks are read in another order than they were made in, so segments empty late.
-            let reading =
-                [if layout.stages.len() > 2 { last - (last - first) / 8.0 } else { first }, last];
+            let reading = match pace {
+                _ if layout.stages.len() <= 2 => [first, last],
+                Pace::Together => [last - (last - first) / 8.0, last],
+                Pace::Spread => [end, end],
+            };
             if let Some(child) =
                 layout.section.child(stage.axis).and_then(|child| above?.find(child))
             {
@@ -126,7 +142,7 @@ impl Budget {
         for slice in slices {
             let layouts = || slice.layouts.iter();
             let keeps = slice.slice().is_none_or(|slice| settings.keeps(slice));
-            let held = held_bytes(settings.codec, above.as_ref(), &slice, keeps);
+            let held = |pace| held_bytes(settings.codec, above.as_ref(), &slice, keeps, pace);
             // Among several ranks the partition is not quite even, some blocks pack worse, and some ranks run ahead.
             let load = slice.load();
             let share = load.nodes;
@@ -135,10 +151,15 @@ impl Budget {
                 (_, Schedule::Planes) => [1.1, 1.4],
                 (_, Schedule::Lines) => [1.3, 1.7],
             };
-            let [usual, most] = [0, 1].map(|case| {
+            let of_a_rank = |held: &[[f64; 2]], case: usize, luck: f64| {
                 let peak = held.iter().map(|held| held[case]).fold(0.0, f64::max);
-                (peak * luck[case] * share.max(above_share) / f64::from(ranks)) as u64
-            });
+                (peak * luck * share.max(above_share) / f64::from(ranks)) as u64
+            };
+            // That allowance falls short if a few sections are so large that the ranks are spread over each.
+            let together = held(Pace::Together);
+            let spread = if ranks > 1 { held(Pace::Spread) } else { Vec::new() };
+            let usual = of_a_rank(&together, 0, luck[0]);
+            let most = of_a_rank(&together, 1, luck[1]).max(of_a_rank(&spread, 1, 1.1));
 
             let line_bytes = layouts().map(|layout| layout.largest_nodes(false)).max().unwrap_or(0)
                 * size_of::<Node>() as u64;
