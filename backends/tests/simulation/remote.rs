@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Collectives, Config, Error, Lease, Pool, Published, Simulation, Transport, Window,
-    simulate,
+    AnyPort, Blocking, Collectives, Config, Delivery, Error, Lease, Pool, Published, Simulation,
+    Transport, Window, simulate,
 };
 
 use crate::remote_cases::CASES;
@@ -53,6 +53,25 @@ fn an_access_to_a_dead_target_names_it() {
                 "{result:?}"
             );
         }
+    }
+}
+
+#[test]
+fn a_large_put_that_has_landed_just_before_its_target_closes_is_served() {
+    const DELIVERIES: usize = 30;
+    for taken in 1..=DELIVERIES {
+        passes(2, &Config::default(), |port, rank| {
+            let window = Window::<u8>::new(port, 60_000)?;
+            if rank == 0 {
+                return (0..taken).try_for_each(|_| port.wait().map(drop));
+            }
+            for _ in 0..DELIVERIES {
+                window.start_put(port, 0, 0, &[5; 60_000])?;
+                port.deliver_with(0, Delivery::new(()), crate::discard)?;
+                port.poll(Some(Duration::from_micros(50)))?;
+            }
+            Ok(())
+        });
     }
 }
 

@@ -43,7 +43,12 @@ fn remote_support(settings: &[(&CStr, String)], place: Place) -> RemoteSupport {
         _ if transports.is_some_and(|names| names.starts_with("tcp"))
             || provider::rdma_provider().is_none() =>
         {
-            RemoteSupport { published: Support::Emulated, ..RemoteSupport::all(Support::Assisted) }
+            // UCX 1.22 has no atomic access over TCP.
+            RemoteSupport {
+                atomics: Support::Emulated,
+                published: Support::Emulated,
+                ..RemoteSupport::all(Support::Assisted)
+            }
         }
         _ => RemoteSupport { atomics: Support::Assisted, ..RemoteSupport::all(Support::Direct) },
     }

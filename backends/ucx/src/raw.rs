@@ -28,6 +28,8 @@ pub struct RawEndpoint {
     rank: u32,
     addresses: Vec<Vec<u8>>,
     ended: &'static Ended,
+    /// Over TCP, UCX may lack the atomic accesses that a window is measured with.
+    has_windows: bool,
     window_bytes: usize,
     target: Option<(ucp_ep_h, RemoteKey)>,
 }
@@ -76,6 +78,7 @@ impl RawEndpoint {
             rank: place.rank,
             addresses: Vec::new(),
             ended: Box::leak(Box::default()),
+            has_windows: config.provider.as_deref() != Some("tcp"),
             window_bytes: 0,
             target: None,
         })
@@ -144,6 +147,9 @@ impl Raw for RawEndpoint {
     }
 
     fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String> {
+        if !self.has_windows {
+            return Ok(None);
+        }
         self.window_bytes = len;
         self.resources.open_window(0, len).map(|exposure| Some(exposure.key))
     }

@@ -211,7 +211,7 @@ impl Protocol {
             self.give_up(id, Failure::Cancelled, self.now);
         }
         self.server
-            .tickets()
+            .tickets(|channel| self.is_turning_down(channel))
             .into_iter()
             .try_for_each(|ticket| self.refuse_ticket(ticket, Refusal::Unanswered))
     }

@@ -212,8 +212,10 @@ impl Server {
             .map(|(_, served)| served.ticket)
     }
 
-    pub(super) fn tickets(&self) -> Vec<u64> {
-        self.open.iter().map(|(_, served)| served.ticket).collect()
+    /// The tickets of the open requests on the channels that `is_wanted` picks.
+    pub(super) fn tickets(&self, is_wanted: impl Fn(ChannelIndex) -> bool) -> Vec<u64> {
+        let open = self.open.iter().filter(|(_, served)| is_wanted(served.channel));
+        open.map(|(_, served)| served.ticket).collect()
     }
 }
 
