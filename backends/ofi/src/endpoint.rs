@@ -104,12 +104,13 @@ impl Endpoint {
         Ok(Some(self.addresses[peer as usize]))
     }
 
-    /// Whether a test wants this post to meet `FI_EAGAIN`: three in every seven do.
+    /// Whether a test wants this post to meet `FI_EAGAIN`: three in seven do. They follow no period, with which a
+    /// polling loop could fall in step.
     #[inline]
     fn refuses(&mut self) -> bool {
         self.posts.as_mut().is_some_and(|posts| {
-            *posts = (*posts + 1) % 7;
-            *posts < 3
+            *posts = posts.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            (*posts >> 16) % 7 < 3
         })
     }
 
