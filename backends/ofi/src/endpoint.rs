@@ -48,7 +48,7 @@ pub struct Endpoint {
     spares: Spares<Region>,
     peeks: [Peek; 2],
     entries: [fi_cq_tagged_entry; 32],
-    /// In tests, counts posts so that some are refused.
+    /// In tests, the state of the random numbers that refuse some posts.
     posts: Option<u32>,
     quirks: Quirks,
     /// The first error that named no peer, until the protocol asks for it.
