@@ -149,7 +149,7 @@ fn points(bench: &Bench<'_>, bytes: usize) -> Vec<(String, Point)> {
     for &queued in counts.iter().filter(|_| is_small) {
         points.push((format!("queued={queued}"), Point { queued, ..plain }));
     }
-    for burst in if is_small { [64, 512] } else { [2, 8] } {
+    for burst in if is_small { [64, 512.min(most)] } else { [2, 8] } {
         points.push((format!("backlog={burst}"), Point { burst, is_backlog: true, ..plain }));
     }
     points
