@@ -146,7 +146,11 @@ fn points(bench: &Bench<'_>, bytes: usize) -> Vec<(String, Point)> {
     points.extend(
         counts.iter().map(|&posted| (format!("posted={posted}"), Point { posted, ..plain })),
     );
-    for &queued in counts.iter().filter(|_| is_small) {
+    // libfabric's TCP can stop at a message that no receive matches, and never reach those behind it.
+    let info = bench.port.info();
+    let is_tcp = ["tcp", "net"].iter().any(|name| info.provider.starts_with(name));
+    let can_queue = !(info.backend == "ofi" && is_tcp);
+    for &queued in counts.iter().filter(|_| is_small && can_queue) {
         points.push((format!("queued={queued}"), Point { queued, ..plain }));
     }
     for burst in if is_small { [64, 512.min(most)] } else { [2, 8] } {
