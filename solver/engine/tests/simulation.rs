@@ -238,6 +238,7 @@ fn a_slow_rank_holds_back_the_ranks_that_would_fill_its_memory() {
     println!(
         "at the slow rank, {unlimited} bytes have waited by default, and {limited} with its senders held back"
     );
+    assert!(limited <= unlimited);
     // Among many ranks, too little comes to one for holding back to matter. It has still kept to its planned memory.
     assert!(ranks > 8 || 3 * limited < 2 * unlimited);
 }
