@@ -38,23 +38,15 @@ fn examples_pass_on(backend: Backend) {
     says(&job, "shortest_paths", &[], true, "member 2: the distances are right");
     says(&job, "sample_sort", &[], true, "300000 keys are in the right order");
     says(&job, "conjugate_gradient", &[], true, "the solution is right at all 960 points");
-    first_examples_pass_on(backend, "");
-    first_examples_pass_on(backend, "released_");
-}
-
-/// The examples that the first release had too. `prefix` picks them as they are now, or as they were then.
-fn first_examples_pass_on(backend: Backend, prefix: &str) {
-    let named = |example| format!("{prefix}{example}");
-    let job = format!("FABRIC_BACKEND={backend} FABRIC_RANKS=3");
-    says(&job, &named("first"), &[], true, "rank 2 got: hello from rank 0");
-    says(&job, &named("kv"), &[], true, "rank 2: 500 values were right");
-    says(&job, &named("kv"), &["lose"], false, "the server at rank 2 is lost");
-    says(&job, &named("shuffle"), &[], true, "1200000 rows have reached the right threads");
-    says(&job, &named("bfs"), &[], true, "16384 vertices have their right distances");
+    says(&job, "first", &[], true, "rank 2 got: hello from rank 0");
+    says(&job, "kv", &[], true, "rank 2: 500 values were right");
+    says(&job, "kv", &["lose"], false, "the server at rank 2 is lost");
+    says(&job, "shuffle", &[], true, "1200000 rows have reached the right threads");
+    says(&job, "bfs", &[], true, "16384 vertices have their right distances");
     if matches!(backend, Backend::Ofi | Backend::Ucx) {
         says(
             &job,
-            &named("own_exchange"),
+            "own_exchange",
             &[],
             true,
             &format!("rank 2 has joined on {backend}, and the ranks sum to 3"),
@@ -65,7 +57,7 @@ fn first_examples_pass_on(backend: Backend, prefix: &str) {
         let here = "OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader";
         says(
             &format!("{here} FABRIC_BACKEND={backend} {mpirun} -n 4"),
-            &named("with_mpi"),
+            "with_mpi",
             &[],
             true,
             &format!("MPI and the {backend} back end agree on 4"),

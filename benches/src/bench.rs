@@ -40,7 +40,7 @@ pub(crate) struct Bench<'a> {
 }
 
 pub(crate) fn pattern() -> Outcome<Shared> {
-    let mut buffer = Pool::new(LARGEST, 1)?.take().expect("a new pool has a buffer");
+    let mut buffer = Pool::new(LARGEST, 1)?.take_full().expect("a new pool has a buffer");
     buffer
         .iter_mut()
         .zip(1u32..)

@@ -125,7 +125,7 @@ impl Bench<'_> {
             Ok(())
         };
         let mut address =
-            fabric_backends::Pool::new(own.len(), 1)?.take().expect("a new pool has a buffer");
+            fabric_backends::Pool::new(own.len(), 1)?.take_full().expect("a new pool has a buffer");
         address.copy_from_slice(&own);
         let address = address.freeze();
         for rank in (0..self.ranks).filter(|_| !own.is_empty()) {

@@ -3,6 +3,7 @@
 use fabric_transport::Error;
 
 use crate::directory::{Joined, Table};
+use crate::record::{self, Field};
 use crate::{Job, Place, disagreement};
 
 /// Takes this rank's bytes, and returns every rank's, in order.
@@ -53,8 +54,7 @@ impl<'a> Bootstrap<'a> {
 
     /// Publishes the addresses of this rank's ports, and waits until all ranks agree on `terms`.
     pub fn exchange(&mut self, terms: &str, addresses: &[Vec<u8>]) -> Result<(), Error> {
-        let fields = [terms.as_bytes()].into_iter().chain(addresses.iter().map(Vec::as_slice));
-        let record = fields.map(hex::encode).collect::<Vec<_>>().join("-");
+        let record = record::write(terms, addresses);
         let job = &self.job;
         let Place { rank: me, ranks, .. } = self.job.place;
         let unmet = |cause| Error::Config(format!("{cause}. Do all ranks run the same back end?"));
@@ -66,7 +66,17 @@ impl<'a> Bootstrap<'a> {
             if let Some((rank, cause)) = failure {
                 return Err(Error::Config(format!("rank {rank} cannot start: {cause}")));
             }
+            if records.len() != ranks as usize {
+                return Err(Error::Config(format!(
+                    "the exchange of addresses has returned {} records for {ranks} ranks",
+                    records.len()
+                )));
+            }
+            // A record that the program has cut is no sign of another back end.
             *job.directory() = Box::new(Table(records));
+            (0..ranks).try_for_each(|rank| {
+                job.field(rank, Field::Terms).map(drop).map_err(Error::Config)
+            })?;
             0..ranks
         } else {
             job.directory().publish(&record).map_err(Error::Fabric)?;
@@ -75,7 +85,7 @@ impl<'a> Bootstrap<'a> {
             (me + 1) % ranks..(me + 1) % ranks + 1
         };
         for other in others {
-            let theirs = job.field(other, 0).map_err(unmet)?;
+            let theirs = job.field(other, Field::Terms).map_err(unmet)?;
             if let Some(cause) =
                 disagreement((me, terms), (other, &String::from_utf8_lossy(&theirs)))
             {

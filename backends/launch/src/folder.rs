@@ -52,10 +52,14 @@ impl Folder {
                 ));
             }
             std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(1), LONGEST_NAP));
-            // NFS remembers for up to a minute that a name was missing, unless its folder is opened again.
-            _ = fs::File::open(&self.path);
+            self.forget_missing_names();
         }
         Ok(())
+    }
+
+    /// NFS remembers for up to a minute that a name was missing, unless its folder is opened again.
+    fn forget_missing_names(&self) {
+        _ = fs::File::open(&self.path);
     }
 }
 
@@ -76,10 +80,11 @@ impl Directory for Folder {
         self.wait_for(&name(0), 0)
     }
 
+    /// The fence has shown that the record was written. It is missing only if its rank has left since.
     fn lookup(&mut self, rank: u32) -> Result<String, String> {
-        let name = format!("record-{rank}");
-        self.wait_for(&name, rank)?;
-        fs::read_to_string(self.path.join(name)).map_err(|error| error.to_string())
+        self.forget_missing_names();
+        fs::read_to_string(self.path.join(format!("record-{rank}")))
+            .map_err(|error| error.to_string())
     }
 
     fn tell_failure(&mut self, cause: &str) {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use fabric_transport::Error;
 
 use crate::directory::{Directory, Ending, Joined, SharedDirectory, Table};
+use crate::record::{self, Field};
 use crate::{Launcher, Place, exit, folder, pmi, pmix};
 
 /// Says how two ranks' terms differ, if they do. Terms are `name=value` words.
@@ -69,17 +70,17 @@ impl Job {
         crate::lock(&self.directory)
     }
 
-    pub(crate) fn field(&self, rank: u32, index: usize) -> Result<Vec<u8>, String> {
+    pub(crate) fn field(&self, rank: u32, field: Field) -> Result<Vec<u8>, String> {
         let record = self.directory().lookup(rank);
         let record =
             record.map_err(|cause| format!("rank {rank} has published no address: {cause}"))?;
-        let field = record.split('-').nth(index).and_then(|field| hex::decode(field).ok());
-        field.ok_or_else(|| format!("rank {rank} has published a malformed address"))
+        record::read(&record, field)
+            .ok_or_else(|| format!("the address record of rank {rank} is cut or damaged"))
     }
 
     /// The address of `peer`, in a job of `ports` ports a rank.
     pub fn address(&self, peer: u32, ports: u32) -> Result<Vec<u8>, String> {
-        self.field(peer / ports, 1 + (peer % ports) as usize)
+        self.field(peer / ports, Field::Address(peer % ports))
     }
 
     /// Releases the ranks that wait for this one, which has failed. Where only ending the job can do that, it is

@@ -19,14 +19,18 @@ mod folder;
 mod identity;
 mod job;
 mod machine;
+mod node;
 mod pmi;
 mod pmix;
+mod process;
+mod record;
 mod resolver;
 mod signals;
 mod spawn;
 mod starter;
 mod supervise;
 mod variables;
+mod watchdog;
 
 pub use bootstrap::{AllGather, Bootstrap};
 pub use directory::Ending;
@@ -38,12 +42,15 @@ pub use machine::{
     Adapter, adapters, free_shared_memory, has_slingshot, is_near, locked_memory_advice,
     registration_failure, remove_shared_memory_at_exit,
 };
+pub use node::NodeWatch;
 pub use pmix::has_pmix;
+pub use process::Process;
 pub use resolver::Resolver;
 pub use signals::keeping_signal_handlers;
 pub use spawn::{spawn, spawn_mpirun};
 pub use starter::report_to_starter;
 pub use variables::{set_default, set_variable};
+pub use watchdog::{Watchdog, WatchedLibrary};
 
 /// Locks a mutex whose data stays whole even if its holder panics.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

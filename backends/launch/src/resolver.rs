@@ -9,10 +9,29 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use crate::Job;
+use crate::record::Field;
 
 const PATIENCE: Duration = Duration::from_millis(2);
 
 type Found = Result<Vec<u8>, String>;
+
+/// What a resolver looks up.
+#[derive(Clone, Copy)]
+enum Wanted {
+    /// The address of a port, in a job of so many ports a rank.
+    Address { ports: u32 },
+    /// The process of a rank.
+    Process,
+}
+
+impl Wanted {
+    fn look_up(self, job: &Job, peer: u32) -> Found {
+        match self {
+            Self::Address { ports } => job.address(peer, ports),
+            Self::Process => job.field(peer, Field::Process),
+        }
+    }
+}
 
 struct LookupThread {
     questions: Sender<u32>,
@@ -21,11 +40,11 @@ struct LookupThread {
 
 impl LookupThread {
     /// The thread ends when this is dropped.
-    fn start(job: Job, ports: u32) -> Result<Self, String> {
+    fn start(job: Job, wanted: Wanted) -> Result<Self, String> {
         let (questions, asked) = channel();
         let (answered, answers) = channel();
         let look_up = move || {
-            asked.iter().try_for_each(|peer| answered.send((peer, job.address(peer, ports))))
+            asked.iter().try_for_each(|peer| answered.send((peer, wanted.look_up(&job, peer))))
         };
         let thread = std::thread::Builder::new().name("fabric-lookup".into()).spawn(look_up);
         thread.map_err(|error| format!("cannot start a thread to look up addresses: {error}"))?;
@@ -36,7 +55,7 @@ impl LookupThread {
 /// The lookups of one port.
 pub struct Resolver {
     job: Job,
-    ports: u32,
+    wanted: Wanted,
     thread: Option<LookupThread>,
     /// The peers that have been asked for, and what has been found.
     open: HashMap<u32, Option<Found>>,
@@ -45,18 +64,23 @@ pub struct Resolver {
 impl Resolver {
     /// A resolver for a job of `ports` ports a rank.
     pub fn new(job: Job, ports: u32) -> Self {
-        Self { job, ports, thread: None, open: HashMap::new() }
+        Self { job, wanted: Wanted::Address { ports }, thread: None, open: HashMap::new() }
+    }
+
+    /// One that finds the process of a rank instead.
+    pub(crate) fn of_processes(job: Job) -> Self {
+        Self { wanted: Wanted::Process, ..Self::new(job, 1) }
     }
 
     /// The address of `peer`, or `None` while it is being looked up.
     #[cold]
     pub fn poll(&mut self, peer: u32) -> Result<Option<Vec<u8>>, String> {
         if !self.job.has_slow_lookups {
-            return self.job.address(peer, self.ports).map(Some);
+            return self.wanted.look_up(&self.job, peer).map(Some);
         }
         let thread = match &mut self.thread {
             Some(thread) => thread,
-            none => none.insert(LookupThread::start(self.job.clone(), self.ports)?),
+            none => none.insert(LookupThread::start(self.job.clone(), self.wanted)?),
         };
         // Behind other lookups there is no point in waiting.
         let mut patience = if self.open.is_empty() { PATIENCE } else { Duration::ZERO };
@@ -98,7 +122,7 @@ mod tests {
 
         fn lookup(&mut self, rank: u32) -> Result<String, String> {
             self.0.recv_timeout(Duration::from_secs(20)).map_err(|error| error.to_string())?;
-            Ok(format!("00-{rank:02x}"))
+            Ok(crate::record::write("", &[vec![rank as u8]]))
         }
     }
 

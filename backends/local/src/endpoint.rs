@@ -10,7 +10,7 @@ use crossbeam::sync::{Parker, Unparker};
 use crossbeam::utils::CachePadded;
 use fabric_transport::backend::{
     Access, Attachment, Backend, Capabilities, Completion, Exposure, Fault, Lane, MAX_TAG, Post,
-    Posted, RemoteKey, Ring, Span, Spares,
+    Posted, ProcessState, RemoteKey, Ring, Span, Spares,
 };
 
 #[derive(Default)]
@@ -227,6 +227,11 @@ unsafe impl Backend for Endpoint {
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
         self.parker.park_timeout(timeout);
         Ok(())
+    }
+
+    /// A thread cannot be killed or frozen alone, and one that ends drops its port.
+    fn process_state(&mut self, _: u32) -> ProcessState {
+        ProcessState::Running
     }
 
     fn close(&mut self, orderly: bool) -> bool {

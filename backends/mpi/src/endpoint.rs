@@ -6,10 +6,11 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_launch::NodeWatch;
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
     Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post,
-    Posted, RemoteKey, Ring, Span, Spares, forced,
+    Posted, ProcessState, RemoteKey, Ring, Span, Spares, forced,
 };
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
@@ -49,6 +50,7 @@ pub struct Endpoint {
     flushes: u32,
     synchronous: bool,
     doorbell: Doorbell,
+    node: NodeWatch,
     /// Keeps the communicators, and so MPI, from ending. It is released only by an orderly close.
     hold: ManuallyDrop<Option<Arc<Communicators>>>,
 }
@@ -62,6 +64,7 @@ impl Endpoint {
         ports: u32,
         communicators: Arc<Communicators>,
         windows: Kind,
+        node: NodeWatch,
     ) -> Result<Self, Fault> {
         let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
         let synchronous = forced("synchronous");
@@ -83,6 +86,7 @@ impl Endpoint {
             spares,
             synchronous,
             doorbell,
+            node,
         })
     }
 
@@ -351,6 +355,10 @@ unsafe impl Backend for Endpoint {
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
         self.doorbell.wait(None, timeout);
         Ok(())
+    }
+
+    fn process_state(&mut self, rank: u32) -> ProcessState {
+        self.node.state(rank)
     }
 
     fn close(&mut self, orderly: bool) -> bool {

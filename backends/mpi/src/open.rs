@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use fabric_launch::{Place, disagreement};
+use fabric_launch::{NodeWatch, Place, Process, disagreement};
 use fabric_transport::backend::{Capabilities, Lane, Pull};
 use fabric_transport::{Config, Error, Strategy};
+use mpi::collective::SystemOperation;
 use mpi::ffi;
 
 use mpi::topology::SimpleCommunicator;
@@ -201,6 +202,23 @@ pub fn open(
     endpoints(communicator, place, config, "the library's choice", Lease::Guest { thread })
 }
 
+fn is_so_on_every_rank(communicator: &impl Communicator, is_so_here: bool) -> bool {
+    let mut least = 0u8;
+    communicator.all_reduce_into(&u8::from(is_so_here), &mut least, SystemOperation::min());
+    least == 1
+}
+
+/// Tells the ranks of each node of each other's processes.
+fn watch_node(communicator: &impl Communicator) -> NodeWatch {
+    let node = communicator.split_shared(0);
+    let ranks = all_gather(&node, &communicator.rank().to_ne_bytes());
+    let processes = all_gather(&node, bytemuck::bytes_of(&Process::own()));
+    let read = |(rank, process): (Vec<u8>, Vec<u8>)| {
+        (bytemuck::pod_read_unaligned(&rank), bytemuck::pod_read_unaligned(&process))
+    };
+    NodeWatch::of_ranks(ranks.into_iter().zip(processes).map(read))
+}
+
 fn endpoints(
     communicator: &impl Communicator,
     place: Place,
@@ -219,6 +237,9 @@ fn endpoints(
         packet_bytes: PACKET_BYTES,
         eager_bytes: EAGER_BYTES,
         pull: Pull::Rendezvous { buffered_bytes: BUFFERED_BYTES },
+        // The program may be calling MPI itself, so no thread does so unasked.
+        has_heartbeats: is_so_on_every_rank(communicator, config.progress_thread),
+        is_tied_to_thread: matches!(lease, Lease::Guest { thread: Some(_) }),
         ..own
     };
     let communicators =
@@ -227,9 +248,10 @@ fn endpoints(
     // SAFETY: the communicators have just been made, on this thread.
     let windows = unsafe { Kind::choose(copy, config.ports, provider, place.is_one_node()) }
         .map_err(Error::Fabric)?;
+    let node = watch_node(communicator);
     let endpoint = |port| {
         let capabilities = Capabilities { port, remote: windows.support(), ..own.clone() };
-        Endpoint::new(capabilities, config.ports, communicators.clone(), windows)
+        Endpoint::new(capabilities, config.ports, communicators.clone(), windows, node.clone())
     };
     Ok((0..config.ports).map(endpoint).collect::<Result<_, _>>()?)
 }

@@ -5,11 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use fabric_launch::Resolver;
+use fabric_launch::{NodeWatch, Resolver, Watchdog};
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
     Access, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post, Posted,
-    RemoteKey, Ring, Span, Spares, TagBits, forced,
+    ProcessState, RemoteKey, Ring, Span, Spares, TagBits, forced,
 };
 use ofi_sys::*;
 
@@ -17,7 +17,6 @@ use crate::quirks::Quirks;
 use crate::remote;
 use crate::resources::{Context, FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::{check, describe, text};
-use crate::watchdog::Watchdog;
 
 const AGAIN: isize = -(FI_EAGAIN as isize);
 const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
@@ -57,6 +56,7 @@ pub struct Endpoint {
     false_alarms: u32,
     doorbell: Doorbell,
     watchdog: Watchdog,
+    node: NodeWatch,
 }
 
 // SAFETY: the domain is this endpoint's alone, and `FI_THREAD_DOMAIN` lets any one thread use it.
@@ -70,6 +70,7 @@ impl Endpoint {
         resolver: Resolver,
         ports: u32,
         watchdog: Watchdog,
+        node: NodeWatch,
     ) -> Result<Self, Fault> {
         Ok(Self {
             resources,
@@ -90,6 +91,7 @@ impl Endpoint {
             false_alarms: 0,
             doorbell: Doorbell::new()?,
             watchdog,
+            node,
         })
     }
 
@@ -458,6 +460,14 @@ unsafe impl Backend for Endpoint {
 
     fn note_lost(&mut self, peer: u32) {
         self.watchdog.note_lost(peer);
+    }
+
+    fn note_closing(&mut self) {
+        self.watchdog.note_closing();
+    }
+
+    fn process_state(&mut self, rank: u32) -> ProcessState {
+        self.node.state(rank)
     }
 
     fn close(&mut self, orderly: bool) -> bool {

@@ -18,7 +18,6 @@ mod raw;
 mod remote;
 mod resources;
 mod status;
-mod watchdog;
 
 pub use endpoint::Endpoint;
 pub use open::{library, open};

@@ -1,13 +1,15 @@
 //! Making a rank's endpoints.
 
-use fabric_launch::{Bootstrap, Resolver};
+use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 use fabric_transport::backend::{Capabilities, Pull, RemoteSupport};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::provider::SHM_ADVICE;
 use crate::resources::Resources;
-use crate::watchdog::Watchdog;
+
 use crate::{Endpoint, provider, remote};
+
+const WATCHED: WatchedLibrary = WatchedLibrary { name: "libfabric", waits_for_peers: false };
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -47,6 +49,7 @@ pub fn open(
         fabric_launch::remove_shared_memory_at_exit(&format!("{}:{user}:*", std::process::id()));
     }
 
+    let node = NodeWatch::of_job(job.clone());
     let mut endpoints = Vec::new();
     let mut addresses = Vec::new();
     let mut reads = false;
@@ -68,7 +71,8 @@ pub fn open(
             remote,
             ..Capabilities::new(place.numbers(), "ofi", [library(), info.name()], strategy)
         };
-        let watchdog = Watchdog::new(job.clone(), config, is_shm).map_err(Error::Fabric)?;
+        let watchdog =
+            Watchdog::start(WATCHED, place, config, node.clone()).map_err(Error::Fabric)?;
         endpoints.push(Endpoint::new(
             quirks,
             resources,
@@ -76,6 +80,7 @@ pub fn open(
             Resolver::new(job.clone(), config.ports),
             config.ports,
             watchdog,
+            node.clone(),
         )?);
     }
 

@@ -120,7 +120,7 @@ pub(crate) fn set_defaults(config: &Config, ranks: u32) {
     // Otherwise each connection pins 2 MiB, and rxm reposts those buffers on a connection that it has just freed.
     set_default("FI_OFI_RXM_USE_SRX", "1");
     // A first send waits for its peer, and aborts when this runs out. The watchdog must come first, to name the peer.
-    let seconds = (2 * config.peer_timeout.as_secs() + 10).to_string();
+    let seconds = (2 * config.peer_timeout.as_secs().min(1 << 20) + 10).to_string();
     set_default("FI_PSM2_CONN_TIMEOUT", &seconds);
     set_default("FI_PSM3_CONN_TIMEOUT", &seconds);
     // Addresses are never looked up by name, and that server would listen on every interface.

@@ -135,7 +135,7 @@ fn requests_and_answers_of_every_size_arrive_whole(port: &mut AnyPort) -> Outcom
     for (turn, len) in sizes(port).into_iter().enumerate() {
         for pool in [Pool::new(len, 1)?, largest.clone()] {
             let to = all[(index + turn) % all.len()];
-            let buffer = pool.take().unwrap();
+            let buffer = pool.take_full().unwrap();
             let start = buffer.as_ptr();
             let request = Request::new(payload(me, len)).tag(len as u64).answer_into(buffer);
             let answer = ask(port, to, request)?.unwrap();
@@ -153,7 +153,10 @@ fn a_request_that_cannot_be_answered_fails_with_the_reason(port: &mut AnyPort) -
     let to = all[(me + 1) % all.len()];
     let pool = Pool::new(10_000, 2)?;
     let both_ways = |tag| {
-        [Request::new(()).tag(tag), Request::new(()).tag(tag).answer_into(pool.take().unwrap())]
+        [
+            Request::new(()).tag(tag),
+            Request::new(()).tag(tag).answer_into(pool.take_full().unwrap()),
+        ]
     };
     let [unbounded, bounded] = both_ways(10_001);
     check(to, 10_001, &ask(port, to, unbounded)?.unwrap());
@@ -178,7 +181,7 @@ fn a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns(port: &mut A
     let (all, me) = everyone(port);
     let to = all[(me + 1) % all.len()];
     let pool = Pool::new(100_000, 2)?;
-    let request = || Request::new(()).answer_into(pool.take().unwrap());
+    let request = || Request::new(()).answer_into(pool.take_full().unwrap());
     let start = Instant::now();
     let late = port.request(to, request().deadline(A_WHILE))?;
     let cancelled = port.request(to, request())?;
@@ -235,7 +238,7 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
                 check(all[0], 92_000, &{
                     let request = Request::new(())
                         .tag(92_000)
-                        .answer_into(Pool::new(92_000, 1)?.take().unwrap());
+                        .answer_into(Pool::new(92_000, 1)?.take_full().unwrap());
                     ask(port, all[0], request)?.unwrap()
                 });
             }
@@ -368,7 +371,10 @@ fn receives_posted_amid_a_backlog_lose_none_of_it(port: &mut AnyPort) -> Outcome
                 Event::Delivery { from, tag, .. } => {
                     tags.push(tag);
                     if (tags.len() as u64).is_multiple_of(gap) {
-                        port.request(from, Request::new(()).answer_into(pool.take().unwrap()))?;
+                        port.request(
+                            from,
+                            Request::new(()).answer_into(pool.take_full().unwrap()),
+                        )?;
                     }
                 }
                 Event::Request { responder, .. } => {
@@ -485,7 +491,7 @@ fn closing_with_work_in_flight_ends_well(port: &mut AnyPort) -> Outcome {
     let (all, index) = everyone(port);
     let pool = Pool::new(300_000, all.len())?;
     for &to in &all {
-        port.request(to, Request::new(payload(me, 70_000)).answer_into(pool.take().unwrap()))?;
+        port.request(to, Request::new(payload(me, 70_000)).answer_into(pool.take_full().unwrap()))?;
         for len in [8, 300_000, 300_000] {
             port.deliver(to, Delivery::new(payload(me, len)).acknowledged())?;
         }

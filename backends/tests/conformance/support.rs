@@ -30,7 +30,7 @@ fn pattern(from: Address, len: usize) -> Vec<u8> {
 /// `len` bytes that depend on their sender and length. Short ones are inline, and the others are
 /// on the heap, shared or owned by turns. Each has a pool of its own, so regions come and go.
 pub(crate) fn payload(from: Address, len: usize) -> Payload {
-    let mut buffer = Pool::new(len, 1).unwrap().take().unwrap();
+    let mut buffer = Pool::new(len, 1).unwrap().take_full().unwrap();
     let pattern = pattern(from, len);
     buffer.chunks_mut(PERIOD).for_each(|part| part.copy_from_slice(&pattern[..part.len()]));
     match len % 3 {

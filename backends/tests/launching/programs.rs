@@ -75,7 +75,7 @@ fn discard(_: &mut AnyPort, _: Event) -> Outcome {
 }
 
 fn stream(port: &mut AnyPort, rank: u32, rounds: u32) -> Outcome {
-    let data = Pool::new(200_000, 1)?.take().unwrap().freeze();
+    let data = Pool::new(200_000, 1)?.take_full().unwrap().freeze();
     for _ in 0..rounds {
         for peer in (0..port.info().ranks).filter(|&peer| peer != rank) {
             port.deliver_with(peer, Delivery::new(data.clone()), discard)?;

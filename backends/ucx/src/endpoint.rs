@@ -4,11 +4,11 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use fabric_launch::Resolver;
+use fabric_launch::{NodeWatch, Resolver};
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
     Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Post, Posted,
-    RemoteKey, Ring, Span, Spares, TagBits,
+    ProcessState, RemoteKey, Ring, Span, Spares, TagBits,
 };
 use ucx_sys::*;
 
@@ -22,6 +22,7 @@ pub struct Endpoint {
     resources: Resources,
     capabilities: Capabilities,
     resolver: Resolver,
+    node: NodeWatch,
     tags: TagBits,
     /// Requests that have ended. They are freed after the program has had their events.
     spent: Vec<*mut std::ffi::c_void>,
@@ -38,6 +39,7 @@ impl Endpoint {
         resources: Resources,
         own: Capabilities,
         resolver: Resolver,
+        node: NodeWatch,
         ports: u32,
     ) -> Result<Self, Fault> {
         let tags = TagBits {
@@ -48,6 +50,7 @@ impl Endpoint {
             resources,
             capabilities: own,
             resolver,
+            node,
             tags,
             spent: Vec::new(),
             progressed: false,
@@ -390,6 +393,10 @@ unsafe impl Backend for Endpoint {
             }
         }
         Ok(())
+    }
+
+    fn process_state(&mut self, rank: u32) -> ProcessState {
+        self.node.state(rank)
     }
 
     fn close(&mut self, orderly: bool) -> bool {

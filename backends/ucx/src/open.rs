@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use fabric_launch::{Bootstrap, Place, Resolver};
+use fabric_launch::{Bootstrap, NodeWatch, Place, Resolver};
 use fabric_transport::backend::{Capabilities, Pull, RemoteSupport, Support, parent};
 use fabric_transport::{Config, Error, Strategy};
 
@@ -107,11 +107,13 @@ pub fn open(
         remote: remote_support(&settings, place),
         ..Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy)
     };
+    let node = NodeWatch::of_job(job.clone());
     let endpoint = |(port, resources)| {
         Endpoint::new(
             resources,
             Capabilities { port, ..own.clone() },
             Resolver::new(job.clone(), config.ports),
+            node.clone(),
             config.ports,
         )
     };

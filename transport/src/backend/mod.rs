@@ -163,6 +163,21 @@ impl From<Fault> for Error {
     }
 }
 
+/// What this node's kernel knows of a rank's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProcessState {
+    /// Nothing, since the rank is on another node.
+    Elsewhere,
+    /// It computes, sleeps or waits.
+    Running,
+    /// A signal or a cgroup has frozen it.
+    Stopped,
+    /// A debugger holds it.
+    Debugged,
+    /// It has exited, or was killed.
+    Ended,
+}
+
 /// Who a back end's endpoint is, and what it can do.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "these are the fields of `Info`")]
@@ -189,6 +204,11 @@ pub struct Capabilities {
     pub pull: Pull,
     /// Who carries out accesses to remote memory.
     pub remote: RemoteSupport,
+    /// Whether, on every rank, a thread of the port's own may call the fabric while the program does not. Silence then
+    /// means that a peer is lost. This must be the same on every port.
+    pub has_heartbeats: bool,
+    /// Whether only the thread that opened the endpoint may call it.
+    pub is_tied_to_thread: bool,
 }
 
 impl Capabilities {
@@ -215,6 +235,8 @@ impl Capabilities {
             registers_packets: false,
             pull: Pull::Never,
             remote: RemoteSupport::default(),
+            has_heartbeats: true,
+            is_tied_to_thread: false,
         }
     }
 }
@@ -347,13 +369,21 @@ pub unsafe trait Backend: Send {
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault>;
 
     /// An error that names no peer, such as that of an injected send. A dead peer is its likeliest cause, so the
-    /// protocol looks for one before it fails. It asks a few times in each `peer_timeout`.
+    /// protocol looks for one before it fails. It asks ten times a second.
     fn unattributed_error(&mut self) -> Option<String> {
         None
     }
 
     /// The protocol has found that this peer is lost.
     fn note_lost(&mut self, _peer: u32) {}
+
+    /// Every port is closing, so peers may exit from now on.
+    fn note_closing(&mut self) {}
+
+    /// What the kernel knows of a rank. The protocol asks ten times a second, about a few ranks that are silent.
+    fn process_state(&mut self, _rank: u32) -> ProcessState {
+        ProcessState::Elsewhere
+    }
 
     /// The time. The protocol reads no other clock, so that a simulation can have its own.
     #[inline]

@@ -82,7 +82,7 @@ pub struct RawMemory {
 impl RawMemory {
     /// Page-aligned memory.
     pub fn new(bytes: usize) -> Result<Self, Error> {
-        Ok(Self { buffer: Pool::new(bytes, 1)?.take(), pending: Pending::default() })
+        Ok(Self { buffer: Pool::new(bytes, 1)?.take_full(), pending: Pending::default() })
     }
 
     /// The bytes, which no operation may be using.

@@ -213,12 +213,6 @@ impl Pool {
         self.take_or_wait(None)
     }
 
-    /// The same as [`take_full`](Self::take_full). [`take_with`](crate::Blocking::take_with) is instead as
-    /// [`take_empty`](Self::take_empty).
-    pub fn take(&self) -> Option<Buffer> {
-        self.take_full()
-    }
-
     /// The buffers that are out. `notifier` gets its signal when one comes back.
     pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> usize {
         let mut free = self.0.free();

@@ -181,21 +181,21 @@ mod tests {
     #[test]
     fn a_chunk_returns_when_its_last_view_is_dropped() {
         let pool = Pool::new(100, 1).unwrap();
-        let mut rest = pool.take().unwrap();
+        let mut rest = pool.take_full().unwrap();
         rest.iter_mut().zip(0..).for_each(|(byte, i)| *byte = i);
         let front = rest.split_to(10).freeze();
         let part = front.slice(2..4);
         assert_eq!((rest[0], rest.len(), rest.capacity()), (10, 90, 90));
         drop((rest, front));
-        assert!(pool.take().is_none());
+        assert!(pool.take_full().is_none());
         assert_eq!(*part, [2, 3]);
         std::thread::spawn(move || drop(part)).join().unwrap();
-        assert_eq!(pool.take().unwrap().len(), 100);
+        assert_eq!(pool.take_full().unwrap().len(), 100);
     }
 
     #[test]
     fn a_buffer_outlives_its_pool() {
-        let mut buffer = Pool::new(8, 2).unwrap().take().unwrap();
+        let mut buffer = Pool::new(8, 2).unwrap().take_full().unwrap();
         buffer.copy_from_slice(b"outlives");
         assert_eq!(&*buffer, b"outlives");
     }

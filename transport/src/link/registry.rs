@@ -81,7 +81,8 @@ pub(super) struct Slots<R> {
 impl<R: Copy> Slots<R> {
     pub(super) fn new(slot_bytes: usize, count: usize) -> Result<Self, crate::Error> {
         let stride = slot_bytes.next_multiple_of(64);
-        let memory = crate::Pool::new(stride * count, 1)?.take().expect("a new pool has a buffer");
+        let memory =
+            crate::Pool::new(stride * count, 1)?.take_full().expect("a new pool has a buffer");
         Ok(Self { memory, stride, registration: None })
     }
 

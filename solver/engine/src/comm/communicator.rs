@@ -246,7 +246,8 @@ impl<'a> Communicator<'a> {
                 buffer.extend_from_slice(bytes);
                 Delivery::new(buffer).tag(tag)
             };
-            if let Some(delivery) = ready.take().or_else(|| self.send_buffers.take().map(fill)) {
+            if let Some(delivery) = ready.take().or_else(|| self.send_buffers.take_full().map(fill))
+            {
                 match self.port.deliver(rank.into(), delivery) {
                     Err(SendError::Full(back)) => ready = Some(back),
                     sent => return Ok(sent.map_err(fabric_transport::Error::from)?),

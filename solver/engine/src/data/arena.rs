@@ -37,7 +37,7 @@ impl Arena {
     }
 
     fn segment(&self) -> Result<Buffer, Error> {
-        let take = |pools: &[Pool]| pools.iter().find_map(Pool::take);
+        let take = |pools: &[Pool]| pools.iter().find_map(Pool::take_full);
         if let Some(segment) = take(&self.pools.read().unwrap_or_else(PoisonError::into_inner).0) {
             return Ok(segment);
         }
