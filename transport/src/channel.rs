@@ -1,9 +1,6 @@
 //! Channels, by which several libraries share one port.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
-
-use crate::{Error, Transport};
 
 /// A conversation among the ports of a job, with events, phases, collectives, credit and buffers of its own.
 ///
@@ -37,20 +34,24 @@ impl Channel {
     }
 
     /// That of collectives and ordered messages.
-    pub(crate) const ORDERED: Self = Self(u32::MAX);
+    pub(crate) const MATCHED: Self = Self(u32::MAX);
     /// That of the requests for remote memory. The port serves it by itself, even while it closes.
     pub(crate) const REMOTE: Self = Self(u32::MAX - 1);
-    pub(crate) const MAILBOXES: usize = 32;
+    /// The mailboxes that a port can have at once. Each has two channels, since a lookup's answers need their own.
+pub(crate) const MAILBOXES: usize = 32;
 
-    pub(crate) const fn of_mailbox(slot: usize) -> Self {
-        Self(FIRST_OF_PATTERNS + slot as u32)
-    }
+/// The channel with this number among those of mailboxes.
+pub(crate) const fn of_mailbox(number: usize) -> Self { Self(FIRST_OF_PATTERNS + number as u32) }
 
-    /// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column.
+/// Its number among the channels of mailboxes, if it is one.
+pub(crate) fn mailbox(self) -> Option<usize> {
+(FIRST_OF_PATTERNS..Self::REMOTE.0).contains(&self.0).then(|| (self.0 - FIRST_OF_PATTERNS) as usize)
+}
+
+/// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column.
     pub(crate) fn most_senders(self, members: u32) -> u32 {
         let width = mailbox_width(members as usize) as u32;
-        if (FIRST_OF_PATTERNS..Self::REMOTE.0).contains(&self.0) {
-            members.min(width + members.div_ceil(width))
+        if self.mailbox().is_some() { members.min(width + members.div_ceil(width))
         } else {
             members
         }
@@ -62,7 +63,7 @@ impl Channel {
     }
 }
 
-const FIRST_OF_PATTERNS: u32 = Channel::REMOTE.0 - Channel::MAILBOXES as u32;
+const FIRST_OF_PATTERNS: u32 = Channel::REMOTE.0 - 2 * Channel::MAILBOXES as u32;
 
 /// The width of the grid that a mailbox's members form. A small job is one column.
 pub(crate) fn mailbox_width(members: usize) -> usize {
@@ -85,44 +86,11 @@ impl fmt::Display for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::MAIN => f.write_str("the main channel"),
-            Self::ORDERED => f.write_str("the channel of collectives and ordered messages"),
+            Self::MATCHED => f.write_str("the channel of collectives and ordered messages"),
             Self::REMOTE => f.write_str("the channel of remote memory"),
-            Self(id @ FIRST_OF_PATTERNS..) => write!(f, "mailbox {}", id - FIRST_OF_PATTERNS),
+            Self(id @ FIRST_OF_PATTERNS..) => write!(f, "mailbox {}", (id - FIRST_OF_PATTERNS) / 2),
             Self(id) => write!(f, "channel {id:08x}"),
         }
     }
 }
 
-/// A port whose calls are turned to one [`Channel`]. Dropping it turns them back.
-pub struct OnChannel<'a, T: Transport> {
-    port: &'a mut T,
-    before: Channel,
-}
-
-impl<'a, T: Transport> OnChannel<'a, T> {
-    pub(crate) fn new(port: &'a mut T, channel: Channel) -> Result<Self, Error> {
-        let before = port.select(channel)?;
-        Ok(Self { port, before })
-    }
-}
-
-impl<T: Transport> Deref for OnChannel<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.port
-    }
-}
-
-impl<T: Transport> DerefMut for OnChannel<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        self.port
-    }
-}
-
-impl<T: Transport> Drop for OnChannel<'_, T> {
-    fn drop(&mut self) {
-        // Only a channel that is new can be refused.
-        _ = self.port.select(self.before);
-    }
-}

@@ -1,4 +1,4 @@
-//! The small collectives that every port has.
+//! The arguments and the result of `collect`.
 
 use std::ops::Deref;
 
@@ -30,28 +30,7 @@ impl Values {
         values.try_into().ok().map(Self)
     }
 
-    pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
-        Self(bytes.as_chunks().0.iter().take(Self::MAX).map(|&b| u64::from_le_bytes(b)).collect())
-    }
-
-    pub(crate) fn to_bytes(&self) -> ArrayVec<u8, { 8 * Self::MAX }> {
-        self.iter().flat_map(|value| value.to_le_bytes()).collect()
-    }
-
-    pub(crate) fn zeroed(mut self) -> Self {
-        self.0.fill(0);
-        self
-    }
-
-    pub(crate) fn combined(mut self, collective: Collective, other: &Self) -> Self {
-        for (value, &other) in self.0.iter_mut().zip(other.iter()) {
-            *value = match collective {
-                Collective::Max => other.max(*value),
-                _ => other.wrapping_add(*value),
-            };
-        }
-        self
-    }
+    pub(crate) fn as_mut_slice(&mut self) -> &mut [u64] { &mut self.0 }
 }
 
 impl Deref for Values {

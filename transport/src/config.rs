@@ -49,48 +49,39 @@ pub struct Config {
     pub provider: Option<String>,
     /// Default: the first that the back end lists.
     pub receive: Option<Strategy>,
-    /// The size of the buffers that large deliveries land in. Default: 256 KiB.
-    ///
-    /// At the default, a larger delivery gets memory of its own, up to [`message_bytes`](Self::message_bytes). Any
-    /// other value is also the largest delivery.
-    pub delivery_bytes: usize,
-    /// Large deliveries that a port can hold at once. Default: 16.
-    pub delivery_buffers: usize,
-    /// The same for requests. Default: 64 KiB.
-    pub request_bytes: usize,
-    /// Large requests that a port can hold at once. Default: 4.
-    pub request_buffers: usize,
-    /// Requests of a port that can be open at once. Default: 128.
+    /// The size of the buffers that large deliveries land in. A larger one gets memory of its own. Default: 256 KiB.
+pub delivery_bytes: usize,
+/// The number of those buffers, which is also how many large deliveries can wait for a poll. Default: 16.
+pub delivery_buffers: usize,
+/// The size of the buffers that large requests land in. Default: 64 KiB.
+pub request_bytes: usize,
+/// Their number. Default: 4.
+pub request_buffers: usize,
+/// What the program may keep of a channel's large deliveries, or of its large requests, beyond those buffers. Senders
+/// then wait. Default: 256 MiB.
+pub kept_bytes: usize,
+/// Requests of a port that can be open at once. Default: 128.
     pub max_requests: usize,
     /// What all peers together may send a channel of a port unasked. Half is shared out evenly, with 512 B at least
     /// for each peer, and half is lent to the peers that are sending. Default: 8 MiB.
     pub unasked_bytes: usize,
-    /// A peer that does not poll for this long is lost. Default: 30 s.
+    /// A peer that is frozen or cut off for this long is lost. One that computes never is. `Duration::MAX` waits for ever.
+/// Default: 30 s.
     pub peer_timeout: Duration,
     /// How long an idle `poll` spins before it sleeps. Default: 100 µs.
     pub spin: Duration,
     /// Whether every message carries a CRC-32. A damaged one then fails its receiver. Default: no.
     pub checksums: bool,
-    /// The largest delivery, request or answer, where no other limit is set. It is below 2 GiB. Default: 1 GiB.
+    /// The largest delivery, request, answer or ordered message. It is below 2 GiB. Default: 1 GiB.
     pub message_bytes: usize,
-    /// Whether a thread moves each port's messages, and answers for its life, while the program does not poll.
-    /// Default: no.
-    pub progress_thread: bool,
+    /// Whether a thread takes over each port's messages within 8 ms of the program's last poll. Otherwise that takes 200 ms,
+/// and on MPI never happens. Default: no.
+pub progress_thread: bool,
     /// Whether a port that has waited for `peer_timeout` among live peers says why, on standard error. Default: yes.
     pub report_stalls: bool,
-    /// What may queue in one [`Mailbox`](crate::Mailbox), whose handler cannot wait for room. Past it the job fails.
-    /// Default: 256 MiB.
-    pub mailbox_bytes: usize,
-}
-
-const DELIVERY_BYTES: usize = 256 << 10;
-const REQUEST_BYTES: usize = 64 << 10;
-
-/// The largest message of some kind, and the field of [`Config`] that says so.
-#[derive(Clone, Copy)]
-pub(crate) struct Limit {
-    pub(crate) bytes: usize,
-    pub(crate) field: &'static str,
+    /// What may wait in one [`Mailbox`](crate::Mailbox), each way. A handler that sends more fails the job. Senders wait
+/// while this much has arrived during other calls. Default: 256 MiB.
+pub mailbox_bytes: usize,
 }
 
 impl Default for Config {
@@ -99,10 +90,9 @@ impl Default for Config {
             ports: 1,
             provider: None,
             receive: None,
-            delivery_bytes: DELIVERY_BYTES,
+            delivery_bytes: 256 << 10,
             delivery_buffers: 16,
-            request_bytes: REQUEST_BYTES,
-            request_buffers: 4,
+            request_bytes: 64 << 10, request_buffers: 4, kept_bytes: 256 << 20,
             max_requests: 128,
             unasked_bytes: 8 << 20,
             peer_timeout: Duration::from_secs(30),
@@ -147,30 +137,12 @@ impl Config {
             + LARGEST_PACKET_BYTES * self.inbox_packets() // packets on their way in
     }
 
-    /// The limits of the channels that the library's own patterns use.
-    pub(crate) fn for_patterns(&self) -> Self {
-        Self { message_bytes: self.message_bytes.max(DELIVERY_BYTES), ..Self::default() }
-    }
+    /// The limits of the channels that the library's own patterns use. Their services bound what they keep.
+pub(crate) fn for_patterns(&self) -> Self {
+Self { message_bytes: i32::MAX as usize, kept_bytes: usize::MAX, ..Self::default() }
+}
 
-    pub(crate) fn message_limit(&self) -> Limit {
-        Limit { bytes: self.message_bytes, field: "message_bytes" }
-    }
-
-    pub(crate) fn delivery_limit(&self) -> Limit {
-        match self.delivery_bytes {
-            DELIVERY_BYTES => self.message_limit(),
-            bytes => Limit { bytes, field: "delivery_bytes" },
-        }
-    }
-
-    pub(crate) fn request_limit(&self) -> Limit {
-        match self.request_bytes {
-            REQUEST_BYTES => self.message_limit(),
-            bytes => Limit { bytes, field: "request_bytes" },
-        }
-    }
-
-    fn inbox_packets(&self) -> usize {
+fn inbox_packets(&self) -> usize {
         if self.receive == Some(Strategy::PerPeer) { INBOX_MOST } else { INBOX_PACKETS }
     }
 
@@ -220,7 +192,7 @@ impl Config {
             ("delivery_buffers", self.delivery_buffers, tags),
             ("request_buffers", self.request_buffers, tags),
             ("max_requests", self.max_requests, tags),
-            ("peer_timeout in ms", self.peer_timeout.as_millis() as usize, u32::MAX as usize),
+            ("peer_timeout in ms", self.peer_timeout.as_millis().try_into().unwrap_or(usize::MAX), usize::MAX),
         ];
         match limits.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value)) {
             Some((name, value, most)) => {

@@ -34,9 +34,9 @@ pub enum Event {
         /// The answer, in the request's buffer if it had one.
         result: Result<Payload, Failure>,
     },
-    /// A delivery has arrived. A large one holds a buffer of the delivery pool until it is dropped,
-    /// and senders wait while none is free. To keep many, [`detach`](Payload::detach) them.
-    #[non_exhaustive]
+    /// A delivery has arrived. A large one holds memory of the port's until it is dropped or [detached](Payload::detach).
+/// Senders wait while the program keeps [`Config::kept_bytes`](crate::Config::kept_bytes) of them.
+#[non_exhaustive]
     Delivery {
         /// The sender.
         from: Address,

@@ -27,37 +27,38 @@
 
 #[doc(hidden)]
 pub mod backend;
-mod blocking;
 mod buffer;
 mod channel;
 mod collective;
 mod config;
 mod counters;
+mod engine;
 mod error;
 mod event;
+mod item_type;
 mod link;
 mod message;
 mod patterns;
 mod port;
 mod protocol;
-mod transport;
+mod schedule;
 mod waker;
 mod wire;
 
-pub use blocking::{Blocking, ignore};
 pub use buffer::{Buffer, Payload, Pool, Shared};
-pub use channel::{Channel, OnChannel};
+pub use channel::Channel;
 pub use collective::{Collective, Values};
 pub use config::{Config, Strategy};
 pub use counters::{Counters, Traffic};
+pub use engine::remote::Handle;
 pub use error::{Error, Failure, SendError};
 pub use event::{Event, Responder};
 pub use message::{Address, Delivery, Request, RequestId};
 #[cfg(feature = "serde")]
 pub use patterns::Serialized;
-pub use patterns::{
-    Among, Collectives, Encoding, Group, Handle, Lease, Lookup, Mailbox, Max, Min, Ordered, Outbox,
-    Parts, Pending, Plain, Published, Receiving, Reduction, Sending, Sum, Window,
-};
-pub use transport::{Info, Transport};
+pub use patterns::{Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic, Plain, Published, Stride, Window};
+#[doc(hidden)]
+pub use patterns::{Batching, Handler};
+pub use port::{Awaiting, Blocking, Info, OnChannel, Pending, Pendings, Started, Transport, ignore};
+pub use schedule::{Located, Max, Min, Parts, Reduction, Sum};
 pub use waker::Waker;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use crate::{Buffer, Payload};
+use crate::{Buffer, Error, Payload};
 
 /// A rank, and one of its ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,6 +13,19 @@ pub struct Address {
     pub rank: u32,
     /// The port, from 0.
     pub port: u32,
+}
+
+impl Address {
+/// The address of the port with this number, in a job of so many ports a rank.
+#[inline(always)]
+pub(crate) fn of_peer(peer: u32, ports: u32) -> Self {
+match ports { 1 => peer.into(), _ => Self { rank: peer / ports, port: peer % ports } }
+}}
+
+#[inline]
+pub(crate) fn check_member(member: usize, members: usize) -> Result<(), Error> {
+if member < members { return Ok(()); }
+Err(Error::Usage(format!("there is no member {member}: they are numbered from 0 to {}", members - 1)))
 }
 
 impl From<u32> for Address {

@@ -8,19 +8,14 @@ use crossbeam::queue::SegQueue;
 
 use crate::backend::Ring;
 
-/// Something that a port keeps for the program, by its key.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Claimed {
-    Operation(usize),
-    Lease(usize),
-    Publication(usize),
-}
-
 const ASLEEP: u8 = 1;
 /// The program wants `poll` to return.
 pub(crate) const WOKEN: u8 = 2;
 /// The port has something to see to: a buffer came back, or a responder was dropped.
 pub(crate) const NUDGED: u8 = 4;
+
+/// What a waiting call wants is there: a free buffer, or the end of an operation.
+pub(crate) const READY: u8 = 8;
 
 /// The part of a port that other threads touch. Ringing costs a system call only if the port sleeps.
 pub(crate) struct Notifier {
@@ -28,8 +23,7 @@ pub(crate) struct Notifier {
     ring: Ring,
     /// The tickets of responders that were dropped unanswered.
     pub(crate) abandoned: SegQueue<u64>,
-    /// What the program has dropped of remote memory.
-    pub(crate) dropped: SegQueue<Claimed>,
+    ,
 }
 
 impl Notifier {
@@ -38,12 +32,12 @@ impl Notifier {
             state: AtomicU8::new(0),
             ring,
             abandoned: SegQueue::new(),
-            dropped: SegQueue::new(),
+            
         })
     }
 
     pub(crate) fn signal(&self, reason: u8) {
-        if self.state.fetch_or(reason, Ordering::AcqRel) == ASLEEP {
+        if self.state.fetch_or(reason, Ordering::AcqRel) & (ASLEEP | reason) == ASLEEP {
             (self.ring)();
         }
     }
@@ -60,10 +54,11 @@ impl Notifier {
             && self.state.fetch_and(!reason, Ordering::AcqRel) & reason != 0
     }
 
-    /// Runs `sleep` unless a signal is waiting. A signal meanwhile rings.
-    pub(crate) fn asleep<T>(&self, sleep: impl FnOnce() -> T) -> Option<T> {
-        self.state.compare_exchange(0, ASLEEP, Ordering::AcqRel, Ordering::Relaxed).ok()?;
-        let result = sleep();
+    /// Runs `sleep`, unless one of `reasons` has been signalled. A signal meanwhile rings.
+pub(crate) fn asleep<T>(&self, reasons: u8, sleep: impl FnOnce() -> T) -> Option<T> {
+let fall_asleep = |state| (state & reasons == 0).then_some(state | ASLEEP);
+self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, fall_asleep).ok()?;
+let result = sleep();
         self.state.fetch_and(!ASLEEP, Ordering::AcqRel);
         Some(result)
     }
@@ -90,11 +85,16 @@ impl fmt::Debug for Notifier {
 /// }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Waker(pub(crate) Arc<Notifier>);
+pub struct Waker {
+pub(crate) notifier: Arc<Notifier>,
+/// Shows the port that another thread may still act, so that its job is not taken for deadlocked.
+pub(crate) _token: Arc<()>,
+}
 
 impl Waker {
-    /// Makes `poll` return `None` as soon as it has no event. Several wakes may count as one.
+    /// Makes `poll` return `None` as soon as it has no event. Several wakes may count as one. Other calls
+/// that wait leave the wake for the next `poll`.
     pub fn wake(&self) {
-        self.0.signal(WOKEN);
+        self.notifier.signal(WOKEN);
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::RemoteKey;
 
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 pub(crate) const HEADER_BYTES: usize = 8;
 pub(crate) const CHECKSUM_BYTES: usize = 4;
 /// The most that a record adds to its body.
@@ -33,9 +33,36 @@ pub(crate) enum Purpose {
         id: u32,
         capacity: Option<u32>,
     },
-    Response {
-        id: u32,
-    },
+    Response { id: u32, },
+/// It waits for a receive that names it. Its envelope has a context in place of a channel.
+Matched { class: Class, item_type: u32 },
+}
+
+/// Matched messages keep their order within each class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Class { Ordered, Collective }
+
+/// What a wave sums.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Tally {
+pub(crate) sent: u64,
+pub(crate) received: u64,
+pub(crate) quiescing: u64,
+/// The ports that are closing, and have nothing left to do on any channel.
+pub(crate) closing: u64,
+}
+
+impl std::ops::Add for Tally {
+type Output = Self;
+
+fn add(self, other: Self) -> Self {
+Self { sent: self.sent + other.sent, received: self.received + other.received, quiescing: self.quiescing + other.quiescing, closing: self.closing + other.closing }
+}}
+
+/// As much of the start of `text` as fits in `most_bytes`.
+pub(crate) fn cut(text: &str, most_bytes: usize) -> &str {
+let end = (0..=text.len().min(most_bytes)).rfind(|&end| text.is_char_boundary(end));
+&text[..end.unwrap_or(0)]
 }
 
 /// All of a message but its payload.
@@ -86,7 +113,8 @@ pub(crate) struct Offer {
 pub(crate) enum Refusal {
     Cancelled,
     Unanswered,
-    TooLarge,
+/// The program never saw the request.
+Unseen, TooLarge,
 }
 
 /// What a port's program is doing, for the report of a peer that waits for it.
@@ -94,17 +122,9 @@ pub(crate) enum Refusal {
 pub(crate) enum Activity {
     #[default]
     Working,
-    Finishing,
-    Collecting,
+    Finishing, Collecting, Receiving,
     WaitingInOpenPhase,
     WaitingBetweenPhases,
-}
-
-/// The two trees of a channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum TreeName {
-    Collectives,
-    Waves,
 }
 
 /// The protocol's own records.
@@ -161,20 +181,13 @@ pub(crate) enum Control<'a> {
         id: u32,
     },
 
-    /// A subtree's values, for the collective with this code.
-    Up {
-        channel: u32,
-        tree: TreeName,
-        code: u32,
-        values: &'a [u8],
-    },
-    Down {
-        channel: u32,
-        tree: TreeName,
-        values: &'a [u8],
-    },
-
-    /// A greeting is for `connect`. A quiet port is counting its last records, and these are not among them.
+    /// A subtree's part of a wave.
+Up { channel: u32, sum: Tally },
+/// The result of a wave.
+Down { channel: u32, sum: Tally },
+/// It is passed to the matcher.
+Notice { bytes: &'a [u8] },
+/// A greeting is for `connect`. A quiet port is counting its last records, and these are not among them.
     Ping {
         is_greeting: bool,
         is_quiet: bool,
@@ -184,16 +197,24 @@ pub(crate) enum Control<'a> {
         is_quiet: bool,
         activity: Activity,
     },
-    Abort {
-        lost: u32,
-        cause: &'a str,
-    },
+    /// Asks whether a debugger holds this port, which the receiver may see on its node.
+Inquiry { suspect: u32 },
+/// Says that one does.
+Vouch { suspect: u32 },
+/// Every port of the sender's subtree is stuck.
+Stuck { survey: &'a [u8] },
+/// Starts the next survey for a deadlock.
+Recount,
+/// The job has failed. If no port is lost, it is deadlocked.
+Abort { lost: Option<u32>, cause: &'a str },
 
     /// The sender has begun to close. `calls` is what it had started on each channel.
     Closing {
         calls: &'a [u8],
     },
-    /// The sender's subtree has closed.
+    /// Every port on the sender's side of the tree has begun to close.
+AllClosing,
+/// The sender's subtree has closed.
     Bye,
 }
 
@@ -203,10 +224,15 @@ impl Control<'_> {
         match *self {
             Self::Up { .. } | Self::Down { .. } | Self::Bye | Self::Abort { .. } => false,
             Self::Ping { is_quiet, .. } | Self::Pong { is_quiet, .. } => !is_quiet,
-            _ => true,
-        }
-    }
-}
+            _ => true, } }
+
+/// Whether this record can lead to the end of a call. The others only watch.
+pub(crate) fn is_progress(&self) -> bool {
+match *self {
+Self::Ping { is_greeting, .. } | Self::Pong { is_greeting, .. } => is_greeting,
+Self::Inquiry { .. } | Self::Vouch { .. } | Self::Stuck { .. } | Self::Recount => false,
+_ => true,
+}}}
 
 /// A record, less its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -220,6 +246,8 @@ const DELIVERY: u8 = 0;
 const REQUEST: u8 = 1;
 const RESPONSE: u8 = 2;
 const CONTROL: u8 = 3;
+const ORDERED: u8 = 4;
+const COLLECTIVE: u8 = 5;
 
 const ODD: u8 = 1;
 const HAS_TAG: u8 = 2;
@@ -276,9 +304,12 @@ impl Head {
                         }
                     }
                     Purpose::Response { id } => {
-                        bytes.extend_from_slice(&[RESPONSE, flags, low, high]);
-                        bytes.extend_from_slice(&id.to_le_bytes());
-                    }
+                        bytes.extend_from_slice(&[RESPONSE, flags, low, high]); bytes.extend_from_slice(&id.to_le_bytes()); }
+Purpose::Matched { class, item_type } => {
+let kind = if class == Class::Ordered { ORDERED } else { COLLECTIVE };
+bytes.extend_from_slice(&[kind, flags, low, high]);
+bytes.extend_from_slice(&item_type.to_le_bytes());
+}
                 }
                 if tag != 0 {
                     bytes.extend_from_slice(&tag.to_le_bytes());
@@ -332,6 +363,8 @@ impl Envelope {
                 capacity: if flags & HAS_CAPACITY != 0 { Some(take_u32(bytes)?) } else { None },
             },
             RESPONSE => Purpose::Response { id: take_u32(bytes)? },
+ORDERED => Purpose::Matched { class: Class::Ordered, item_type: take_u32(bytes)? },
+COLLECTIVE => Purpose::Matched { class: Class::Collective, item_type: take_u32(bytes)? },
             _ => return None,
         };
         let tag = if flags & HAS_TAG != 0 { u64::from_le_bytes(take(bytes)?) } else { 0 };
@@ -428,6 +461,8 @@ mod tests {
             any::<(u32, Option<u32>)>()
                 .prop_map(|(id, capacity)| Purpose::Request { id, capacity }),
             any::<u32>().prop_map(|id| Purpose::Response { id }),
+            (prop_oneof![Just(Class::Ordered), Just(Class::Collective)], any::<u32>())
+                .prop_map(|(class, item_type)| Purpose::Matched { class, item_type }),
         ]
     }
 

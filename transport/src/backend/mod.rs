@@ -15,10 +15,9 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 pub use crate::buffer::with_small_pages;
-pub use crate::patterns::Patterns;
-pub use crate::port::{Port, RemoteCall, Threaded};
+pub use crate::port::{Port, Sealed};
 pub use crate::protocol::parent;
-pub use crate::transport::{Awaited, Sealed};
+
 pub use crate::wire::reread;
 use crate::{Error, Strategy};
 pub use raw::{IDLE_TAG, Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
@@ -257,7 +256,10 @@ pub unsafe trait Backend: Send {
     /// which takes one of the mappings that Linux allows a process.
     const PINS_PAGES: bool = true;
 
-    /// Who this endpoint is.
+    /// Whether time is virtual, and ports take turns on one thread.
+const IS_SIMULATED: bool = false;
+
+/// Who this endpoint is.
     fn capabilities(&self) -> Capabilities;
 
     /// See [`Ring`].

@@ -63,22 +63,10 @@ impl Payload {
         bytemuck::try_pod_read_unaligned(self).map_err(|cause| miscast::<T>(self.len(), cause))
     }
 
-    /// A copy that holds no buffer of a pool. Senders wait while a port's buffers are all held, so a program that
-    /// keeps many large payloads keeps these instead.
-    pub fn detach(self) -> Self {
+    /// A copy that holds no buffer of a pool, and so does not count against [`Config::kept_bytes`](crate::Config::kept_bytes).
+pub fn detach(self) -> Self {
         match self.0 {
             Kind::Outside(Outside::Owned(_) | Outside::Shared(_)) => self[..].into(),
-            _ => self,
-        }
-    }
-
-    /// As [`detach`](Self::detach), if this holds one of the last buffers for large messages.
-    #[inline]
-    pub(crate) fn detach_if_scarce(self) -> Self {
-        match &self.0 {
-            Kind::Outside(Outside::Owned(buffer)) if buffer.view().region().is_mostly_taken() => {
-                self.detach()
-            }
             _ => self,
         }
     }

@@ -18,6 +18,9 @@ const FIRST_POOL_BYTES: usize = 256 << 10;
 /// For large payloads it fills a huge page.
 const FIRST_LARGE_POOL_BYTES: usize = 2 << 20;
 
+/// The buffers that are out, and their capacity.
+pub(crate) struct Held { pub(crate) buffers: usize, pub(crate) bytes: usize }
+
 #[derive(Default)]
 pub(crate) struct Staging {
     pools: Vec<Pool>,
@@ -85,12 +88,17 @@ impl Staging {
         Ok(buffer)
     }
 
-    /// The buffers that are out. `notifier` gets its signal when one comes back.
-    pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> usize {
-        self.pools.iter().map(|pool| pool.watch(notifier, reason)).sum()
-    }
+    /// What is out. `notifier` gets its signal when some of it comes back.
+pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> Held {
+let mut held = Held { buffers: 0, bytes: 0 };
+for pool in &self.pools {
+let buffers = pool.watch(notifier, reason);
+held.buffers += buffers;
+held.bytes += buffers * pool.buffer_bytes();
+}
+held }
 
-    /// Drops the pools that hold nothing, but for the first two.
+/// Drops the pools that hold nothing, but for the first two.
     pub(crate) fn shrink(&mut self) {
         let later = self.pools.split_off(self.pools.len().min(2));
         self.pools.extend(later.into_iter().filter(|pool| !pool.is_idle()));

@@ -6,6 +6,7 @@
 
 mod attached;
 mod exposed;
+mod handoff;
 mod inbox;
 mod registry;
 
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use crate::backend::{
-    Access, Backend, Capabilities, Completion, Fault, Lane, Post, Posted, RemoteKey, Span,
+    Access, Backend, Capabilities, Completion, Fault, Lane, Post, Posted, ProcessState, RemoteKey, Span,
 };
 use crate::config::PACKETS_IN_FLIGHT;
 use crate::protocol::{Packet, Target, Transfer};
@@ -26,6 +27,7 @@ use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
 use exposed::Exposed;
 pub(crate) use exposed::{Loan, Publication};
+pub(crate) use handoff::{Entered, Owner, Visit, Visitor};
 use inbox::Inbox;
 use registry::{Registry, Slots};
 
@@ -343,7 +345,11 @@ impl<B: Backend> Link<B> {
         self.backend.note_lost(peer);
     }
 
-    pub(crate) fn deadlock(&self) -> Option<String> {
+    pub(crate) fn note_closing(&mut self) { self.backend.note_closing(); }
+
+pub(crate) fn process_state(&mut self, rank: u32) -> ProcessState { self.backend.process_state(rank) }
+
+pub(crate) fn deadlock(&self) -> Option<String> {
         self.backend.deadlock()
     }
 

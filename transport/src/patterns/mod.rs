@@ -1,7 +1,8 @@
 //! Ways to communicate that are built on the port's channels: collectives, ordered messages, mailboxes and
 //! remote memory.
 //!
-//! Their *members* are the ports of the job, numbered as [`Info::index`](crate::Info::index) does. A program that uses
+//! Their *members* are the ports of the job, numbered as [`Info::index`](crate::Info::index) does. A pattern only
+//! starts operations, and waits in the engine's one loop. A program that uses
 //! none of them pays nothing, since their channels and buffers are set up on first use.
 
 mod collectives;
@@ -10,55 +11,28 @@ mod matching;
 mod ordered;
 mod remote;
 
-use std::time::Duration;
-
-pub use collectives::{Among, Collectives, Group, Max, Min, Parts, Reduction, Sum};
+pub use collectives::{Among, Collectives, Grid, Group, Periodic};
 #[cfg(feature = "serde")]
 pub use mailbox::Serialized;
-pub use mailbox::{Encoding, Lookup, Mailbox, Outbox, Plain};
-pub use ordered::{Ordered, Receiving, Sending};
-pub use remote::{Handle, Lease, Pending, Published, Window};
+pub use mailbox::{Batching, Encoding, Handler, Lookup, Mailbox, Outbox, Plain};
+pub use ordered::{Ordered, Stride};
+pub use remote::{Lease, Published, Window};
 
-use crate::{Config, Error, Transport};
+use crate::Error;
+use crate::port::Port;
 
-/// What the patterns keep at a port between their calls.
-pub struct Patterns {
-    matcher: Option<Box<matching::Matcher>>,
-    mailboxes: Vec<mailbox::Slot>,
-    mailbox_bytes: usize,
-    peer_timeout: Duration,
-}
+/// Fails the port if the program's code panics in a call that its peers cannot end without it. A program that caught the
+/// panic would otherwise go on, and its next call would be taken for this one.
+struct FailOnPanic<'a> { port: &'a mut Port, call: &'static str }
 
-impl Patterns {
-    pub(crate) fn new(config: &Config) -> Self {
-        Self {
-            matcher: None,
-            mailboxes: Vec::new(),
-            mailbox_bytes: config.mailbox_bytes,
-            peer_timeout: config.peer_timeout,
-        }
-    }
-}
-
-fn check_member(member: usize, members: usize) -> Result<(), Error> {
-    if member < members {
-        return Ok(());
-    }
-    Err(Error::Usage(format!(
-        "there is no member {member}: they are numbered from 0 to {}",
-        members - 1
-    )))
-}
-
-/// Ends the job, for a mistake after which its members can no longer agree.
-#[cold]
-fn fail_job(port: &mut impl Transport, cause: String) -> Error {
-    port.give_cause(cause.clone());
-    Error::Usage(cause)
-}
-
-/// Tells most types apart, among ranks that run the same program.
+impl<'a> FailOnPanic<'a> {
 #[inline(always)]
-fn type_hash<T>() -> u32 {
-    crate::channel::hash(std::any::type_name::<T>().as_bytes())
+fn new(port: &'a mut Port, call: &'static str) -> Self { Self { port, call } }
+
+#[inline(always)]
+fn disarm(self) { std::mem::forget(self); }
+}
+
+impl Drop for FailOnPanic<'_> {
+fn drop(&mut self) { self.port.engine().fail(Error::Aborted(format!("it has panicked in {}", self.call))); }
 }

@@ -2,14 +2,24 @@
 
 use bytemuck::Pod;
 
-use super::check_member;
-use super::matching::{Class, Inbox, Link, Session};
-use crate::{Error, Payload, Transport};
+use super::matching::{self, Departure};
+use crate::engine::matcher::{Matched, Outgoing, Preview, Selector};
+use crate::engine::operations::OperationId;
+use crate::engine::{Site, Subject};
+use crate::item_type::{ANY_TYPE, ItemType};
+use crate::message::check_member;
+use crate::port::Port;
+use crate::protocol::check_size;
+use crate::schedule::Received;
+use crate::wire::Class;
+use crate::{Address, Error, Payload, Pending, Transport};
 
 /// Sends and receives in the manner of MPI, between the members of a job, for every [`Transport`].
 ///
 /// A member is a port, and its number is [`Info::index`](crate::Info::index). A receive takes the oldest message of its
-/// sender with its tag. These calls need no handler: the program's other events wait for it.
+/// sender with its tag, on the same channel. These calls need no handler: the program's other events wait for it.
+///
+/// Both sides must have the same type of item. Bytes and a [`Payload`] match any type, and `[T; N]` matches `T`.
 ///
 /// A send does not wait for its receive, unless the receiver is about two megabytes behind.
 ///
@@ -27,142 +37,153 @@ use crate::{Error, Payload, Transport};
 /// ```
 pub trait Ordered: Transport + Sized {
     /// Sends a copy of `items`.
-    fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
-        let link = link(self, to)?;
-        let mut session = Session::new(self)?;
-        let payload = session.copy(bytemuck::cast_slice(items), &[])?;
-        session.send(link, tag, payload)
-    }
+#[track_caller]
+fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
+let port = self.as_port_mut();
+let operation = send_items(port, to, tag, items, Departure::UnlessBuffered)?;
+await_departure(port, operation, Site::here("send"))
+}
 
-    /// Waits for a message, puts it at the start of `items`, and returns the number of items that it had.
-    ///
-    /// A message that does not fit is an error, and stays for the next receive.
-    fn receive<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T]) -> Result<usize, Error> {
-        let link = link(self, from)?;
-        receive_into(&mut Session::new(self)?, link, tag, items)
-    }
+/// Waits for a message, puts it at the start of `items`, and returns the number of items that it had.
+///
+/// A message that does not fit, or has another type, is an error, and stays for the next receive.
+#[track_caller]
+fn receive<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T]) -> Result<usize, Error> {
+let port = self.as_port_mut();
+let from = selector(port, from, tag)?;
+receive_into(port, from, items, Site::here("receive"))
+}
 
-    /// Sends to one member and receives from another, and returns once the message has left too.
-    fn send_receive<T: Pod>(
-        &mut self,
-        tag: u32,
-        (to, outgoing): (usize, &[T]),
-        (from, incoming): (usize, &mut [T]),
-    ) -> Result<usize, Error> {
-        let target = link(self, to)?;
-        let source = link(self, from)?;
-        let mut session = Session::new(self)?;
-        let payload = session.copy(bytemuck::cast_slice(outgoing), &[])?;
-        let number = session.start_send(target, tag, payload)?;
-        let count = receive_into(&mut session, source, tag, incoming)?;
-        session.await_sent(target, number)?;
-        session.await_departure(to).map(|()| count)
-    }
+/// Sends to one member and receives from another, and returns once the message has left too.
+#[track_caller]
+fn send_receive<T: Pod>(&mut self, tag: u32, (to, outgoing): (usize, &[T]), (from, incoming): (usize, &mut [T])) -> Result<usize, Error> {
+let port = self.as_port_mut();
+let site = Site::here("send_receive");
+let from = selector(port, from, tag)?;
+let operation = send_items(port, to, tag, outgoing, Departure::Always)?;
+let count = receive_into(port, from, incoming, site).inspect_err(|_| drop(Pending::of_ending(port, operation)))?;
+await_departure(port, operation, site).map(|()| count)
+}
 
-    /// Starts a send, and never waits. A payload in a pool is not copied.
-    fn start_send(
-        &mut self,
-        to: usize,
-        tag: u32,
-        payload: impl Into<Payload>,
-    ) -> Result<Sending, Error> {
-        let link = link(self, to)?;
-        let number = Session::new(self)?.start_send(link, tag, payload.into())?;
-        Ok(Sending { link, number })
-    }
+/// Sends the items that `stride` picks, from the first of `items` on. A column of a matrix is `&matrix[column..]` with
+/// the length of a row.
+#[track_caller]
+fn send_strided<T: Pod>(&mut self, to: usize, tag: u32, items: &[T], stride: impl Into<Stride>) -> Result<(), Error> {
+let Stride { step, width } = stride.into().checked()?;
+let picked: Vec<T> = items.chunks(step).flat_map(|run| run.iter().take(width)).copied().collect();
+self.send(to, tag, &picked)
+}
 
-    /// Starts a receive into `items`, and never waits. The vector takes the length of the message.
-    fn start_receive<T: Pod>(
-        &mut self,
-        from: usize,
-        tag: u32,
-        items: Vec<T>,
-    ) -> Result<Receiving<T>, Error> {
-        let link = link(self, from)?;
-        Ok(Receiving { link, inbox: Session::new(self)?.post(link, tag)?, items })
-    }
+/// As [`receive`](Self::receive), into the places that `stride` picks.
+#[track_caller]
+fn receive_strided<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T], stride: impl Into<Stride>) -> Result<usize, Error> {
+let Stride { step, width } = stride.into().checked()?;
+let mut received = vec![T::zeroed(); items.len() / step * width + (items.len() % step).min(width)];
+let count = self.receive(from, tag, &mut received)?;
+let places = items.chunks_mut(step).flat_map(|run| run.iter_mut().take(width));
+places.zip(&received[..count]).for_each(|(place, item)| *place = *item);
+Ok(count)
+}
+
+/// Starts a send, and never waits. It ends when the message has left the port. A payload in a pool is not copied.
+fn start_send(&mut self, to: usize, tag: u32, payload: impl Into<Payload>) -> Result<Pending<()>, Error> {
+let port = self.as_port_mut();
+let operation = send(port, to, tag, None, Outgoing::Owned(payload.into()), Departure::Always)?;
+Ok(Pending::of_ending(port, operation))
+}
+
+/// Starts a receive into `items`, and never waits. It ends with that vector, which has taken the length of the message.
+fn start_receive<T: Pod>(&mut self, from: usize, tag: u32, items: Vec<T>) -> Result<Pending<Vec<T>>, Error> {
+let port = self.as_port_mut();
+let from = selector(port, from, tag)?;
+let mut engine = port.engine();
+let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
+let matched = matching::post(&mut **engine, from, item_type)?;
+drop(engine);
+Ok(match matched {
+Matched::Now(received) => Pending::ready(fill(items, received)),
+Matched::Later(operation) => Pending::new(port, operation, Some(items), |outcome, items| fill(items.unwrap_or_default(), matching::message_of(outcome))),
+})
+}
 }
 
 impl<T: Transport> Ordered for T {}
 
-fn link(port: &impl Transport, peer: usize) -> Result<Link, Error> {
-    check_member(peer, port.info().members()).map(|()| Link { peer, class: Class::Ordered })
+/// Picks the first `width` items of every `step`. A `usize` is a step with a width of 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stride {
+/// The distance from one run of items to the next.
+pub step: usize,
+/// The length of a run.
+pub width: usize,
 }
 
-/// The items in a message, if it has a whole number of them and no more than `most`.
-fn count_of<T>(port: &impl Transport, link: Link, len: usize, most: usize) -> Result<usize, Error> {
-    const { assert!(size_of::<T>() > 0, "an item has at least one byte") };
-    let count = len / size_of::<T>();
-    let fault = if !len.is_multiple_of(size_of::<T>()) {
-        format!("is no whole number of `{}`", std::any::type_name::<T>())
-    } else if count > most {
-        format!("does not fit the {} bytes of its receive", most * size_of::<T>())
-    } else {
-        return Ok(count);
-    };
-    Err(Error::Usage(format!(
-        "a message of {len} bytes from {} {fault}",
-        port.info().address_of(link.peer)
-    )))
+impl From<usize> for Stride { fn from(step: usize) -> Self { Self { step, width: 1 } } }
+
+impl Stride {
+fn checked(self) -> Result<Self, Error> {
+if (1..=self.step).contains(&self.width) { return Ok(self); }
+Err(Error::Usage(format!("a stride has a width from 1 to its step, but this is {self:?}")))
+}}
+
+#[inline]
+fn selector(port: &Port, member: usize, tag: u32) -> Result<Selector, Error> {
+check_member(member, port.info.members())?;
+Ok(Selector { peer: member as u32, class: Class::Ordered, context: port.channel.0, tag })
 }
 
-fn receive_into<T: Pod>(
-    session: &mut Session<'_, impl Transport>,
-    link: Link,
-    tag: u32,
-    items: &mut [T],
-) -> Result<usize, Error> {
-    let payload = session.receive(link, tag)?;
-    match count_of::<T>(session.port, link, payload.len(), items.len()) {
-        Ok(count) => {
-            crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
-            Ok(count)
-        }
-        Err(error) => {
-            session.put_back(link, tag, payload);
-            Err(error)
-        }
-    }
+#[inline]
+fn send_items<T: Pod>(port: &mut Port, to: usize, tag: u32, items: &[T], departure: Departure) -> Result<Option<OperationId>, Error> {
+send(port, to, tag, Some(ItemType::loosely::<T>()), Outgoing::Borrowed(bytemuck::cast_slice(items)), departure)
 }
 
-/// A send that has been started. If the port had no room for it, it leaves during a later ordered or collective call.
-#[must_use = "a send that found no room leaves only when something waits"]
-pub struct Sending {
-    link: Link,
-    number: u64,
+fn send(port: &mut Port, to: usize, tag: u32, item_type: Option<ItemType>, data: Outgoing<'_>, departure: Departure) -> Result<Option<OperationId>, Error> {
+let to = selector(port, to, tag)?;
+let mut engine = port.engine();
+let core = engine.core()?;
+check_size("a message", data.bytes().len(), core.protocol.config().message_bytes)?;
+let item_type = item_type.map_or(ANY_TYPE, |item_type| core.services.matcher.types.id_of(item_type));
+let operation = matching::send(&mut **engine, to, item_type, data, departure)?;
+engine.keep_up().map(|()| operation)
 }
 
-impl Sending {
-    /// Waits until the message has left the port.
-    pub fn wait(self, port: &mut impl Transport) -> Result<(), Error> {
-        check_member(self.link.peer, port.info().members())?;
-        let mut session = Session::new(port)?;
-        session.await_sent(self.link, self.number)?;
-        session.await_departure(self.link.peer)
-    }
+#[inline]
+fn await_departure(port: &mut Port, operation: Option<OperationId>, site: Site<'_>) -> Result<(), Error> {
+let Some(operation) = operation else { return Ok(()) };
+port.polling_engine().await_operation(operation, &site.about(Subject::Operation(operation))).map(drop)
 }
 
-/// A receive that has been started. Dropping it drops its message.
-#[must_use = "the message is only in the vector that `wait` returns"]
-pub struct Receiving<T> {
-    link: Link,
-    inbox: Inbox,
-    items: Vec<T>,
+fn receive_into<T: Pod>(port: &mut Port, from: Selector, items: &mut [T], site: Site<'_>) -> Result<usize, Error> {
+let sender = port.info.address_of(from.peer as usize);
+let mut engine = port.polling_engine();
+let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
+let site = site.about(Subject::Message(from, None));
+let check = |preview| count_of::<T>(Some(sender), preview, items.len()).map(drop);
+let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site, check)?;
+drop(engine);
+let count = payload.len() / size_of::<T>();
+crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
+Ok(count)
 }
 
-impl<T: Pod> Receiving<T> {
-    /// Makes progress, and says whether [`wait`](Self::wait) would return at once.
-    pub fn is_ready(&self, port: &mut impl Transport) -> Result<bool, Error> {
-        Session::new(port)?.take_arrivals().map(|()| self.inbox.get().is_some())
-    }
+fn fill<T: Pod>(mut items: Vec<T>, Received { payload, foreign_type }: Received) -> Result<Vec<T>, Error> {
+let count = count_of::<T>(None, Preview { len: payload.len(), foreign_type }, usize::MAX)?;
+items.resize(count, T::zeroed());
+crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items), &payload);
+Ok(items)
+}
 
-    /// Waits for the message, and returns the vector with it.
-    pub fn wait(mut self, port: &mut impl Transport) -> Result<Vec<T>, Error> {
-        check_member(self.link.peer, port.info().members())?;
-        Session::new(port)?.await_inbox(self.link, &self.inbox)?;
-        let payload = self.inbox.wait();
-        self.items.resize(count_of::<T>(port, self.link, payload.len(), usize::MAX)?, T::zeroed());
-        crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut self.items), payload);
-        Ok(self.items)
-    }
+/// The items in a message, if they are of this type, and there is a whole number of them and no more than `most`.
+#[inline]
+fn count_of<T>(sender: Option<Address>, Preview { len, foreign_type }: Preview, most: usize) -> Result<usize, Error> {
+let count = len / size_of::<T>();
+let fault = if let Some(foreign_type) = foreign_type {
+format!("has items of {foreign_type}, but its receive has {}", ItemType::of::<T>())
+} else if !len.is_multiple_of(size_of::<T>()) {
+format!("is no whole number of `{}`", std::any::type_name::<T>())
+} else if count > most {
+format!("does not fit the {} bytes of its receive", most * size_of::<T>())
+} else { return Ok(count); };
+let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
+Err(Error::Usage(format!("a message of {len} bytes{from} {fault}")))
 }

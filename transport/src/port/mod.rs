@@ -1,36 +1,45 @@
-//! A [`Transport`] over any [`Backend`]. It checks the program's calls, passes them to the protocol, and makes a failure
-//! of the fabric or of a peer final.
+//! The port: what a program holds. It checks the program's calls, and passes them to its engine.
 
-mod driver;
-mod ending;
-mod pace;
-mod remote;
-mod threaded;
+mod blocking;
+mod collect;
+mod keeper;
+mod pending;
+mod transport;
 
-use std::io::Write;
 use std::sync::Arc;
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-pub use remote::RemoteCall;
-pub(crate) use remote::{Claim, Claimed, Memory, Outcome, Place, Reach};
-pub use threaded::Threaded;
+pub use blocking::{Blocking, OnChannel, ignore};
+pub(crate) use collect::context_of_started;
+pub use pending::{Awaiting, Pending, Pendings, Started};
+pub use transport::{Info, Sealed, Transport};
 
-use crate::backend::{Awaited, Backend, Fault, Sealed};
-use crate::patterns::Patterns;
-use crate::protocol::{Caller, ChannelIndex, Protocol};
-use crate::{
-    Address, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event, Failure, Info,
-    Payload, Pool, Request, RequestId, Responder, SendError, Transport, Waker,
-};
-use driver::{Driver, Wait};
+use crate::backend::Backend;
+use crate::engine::operations::Home;
+use crate::engine::{self, Engine, Site, Wait};
+use crate::link::{Entered, Owner};
+use crate::protocol::ChannelIndex;
+use crate::waker::WOKEN;
+use crate::{Address, Channel, Config, Error, Event, RequestId};
+use keeper::Cadence;
 
-/// No arrival tells that the fabric has taken a packet which it had refused.
-const DEPARTURE_STEP: Duration = Duration::from_micros(200);
+/// The event that ends a waiting call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Awaited {
+    Response(RequestId),
+    Finished,
+    Collected,
+}
 
-/// Prints a warning where a program with no `tracing` subscriber shows it too.
-pub(crate) fn warn(text: &str) {
-    // One write, so that the lines of ranks do not mix.
-    _ = std::io::stderr().write_all(format!("warning: {text}\n").as_bytes());
+impl Awaited {
+    fn is(self, event: &Event) -> bool {
+        match (self, event) {
+            (Self::Response(asked), Event::Response { id, .. }) => asked == *id,
+            (Self::Finished, Event::Finished) | (Self::Collected, Event::Collected(_)) => true,
+            _ => false,
+        }
+    }
 }
 
 /// An event that a waiting call has kept from its handler's own polls.
@@ -40,44 +49,51 @@ struct Reservation {
 }
 
 /// The one implementation of [`Transport`].
-pub struct Port<B: Backend> {
-    driver: Driver<B>,
-    info: Info,
-    /// The channel that calls are for.
-    channel: ChannelIndex,
+pub struct Port {
+    engine: Owner<Box<dyn Engine>>,
+    pub(crate) home: Arc<Home>,
+    pub(crate) info: Info,
+    /// The channel that calls are for, and its position.
+    pub(crate) channel: Channel,
+    channel_index: ChannelIndex,
     /// The waiting calls whose handlers are running, outermost first.
     reservations: Vec<Reservation>,
     /// Their events that have come, each with its position among them.
     reserved: Vec<(usize, Event)>,
-    /// Why every call fails.
-    failure: Option<Error>,
-    patterns: Patterns,
+    /// A progress thread of this port's own. It may be in a long nap, from which a send wakes it.
+    progress_thread: Option<Thread>,
+    /// In a simulation, [`sleep`](Self::sleep) does a keeper's work at this cadence.
+    simulated_keeper: Option<Cadence>,
+    is_tied_to_thread: bool,
 }
 
-/// Makes a fault final.
-#[cold]
-fn fail<B: Backend>(driver: &mut Driver<B>, failure: &mut Option<Error>, fault: Fault) -> Error {
-    fault.peer.inspect(|&peer| driver.link.note_lost(peer));
-    let error = if let Some(report) = driver.link.deadlock() {
-        Error::Fabric(format!("{report}, and {}", driver.protocol.explain()))
-    } else {
-        match driver.await_cause(fault) {
-            Fault { peer: Some(peer), cause } => {
-                Error::PeerLost { peer: driver.protocol.address(peer), cause }
-            }
-            Fault { peer: None, cause } => Error::Fabric(cause),
-        }
-    };
-    tracing::debug!(%error, "the port has failed");
-    failure.insert(error).clone()
-}
-
-impl<B: Backend> Port<B> {
-    /// Runs the protocol over an endpoint that was opened with the same `config`.
-    pub fn new(backend: B, config: &Config) -> Result<Self, Error> {
+impl Port {
+    /// Runs the protocol over endpoints that were opened with the same `config`.
+    pub fn open<B: Backend + 'static>(backends: Vec<B>, config: &Config) -> Result<Vec<Self>, Error> {
         config.check()?;
+        let mut ports = Vec::new();
+        let mut visitors = Vec::new();
+        for backend in backends {
+            let has_heartbeats = backend.capabilities().has_heartbeats;
+            let mut port = Self::new(backend, config)?;
+            // A port that is alone keeps no peer waiting.
+            let needs_keeper = port.info.members() > 1 && !B::IS_SIMULATED;
+            if needs_keeper && config.progress_thread {
+                port.progress_thread = Some(keeper::start(vec![port.engine.visitor()], config)?);
+            } else if needs_keeper && has_heartbeats {
+                visitors.push(port.engine.visitor());
+            }
+            ports.push(port);
+        }
+        if !visitors.is_empty() {
+            keeper::start(visitors, config)?;
+        }
+        Ok(ports)
+    }
+
+    fn new<B: Backend + 'static>(backend: B, config: &Config) -> Result<Self, Error> {
         let fabric = backend.capabilities();
-        let driver = Driver::new(backend, &fabric, config)?;
+        let (mut engine, remote) = engine::open(backend, &fabric, config)?;
         let info = Info {
             address: Address { rank: fabric.rank, port: fabric.port },
             ranks: fabric.ranks,
@@ -87,45 +103,51 @@ impl<B: Backend> Port<B> {
             library: fabric.library,
             provider: fabric.provider,
             strategy: fabric.strategy,
-            eager_bytes: driver.protocol.eager_bytes(),
-            remote_memory: driver.remote.support.to_string(),
+            eager_bytes: fabric.eager_bytes,
+            remote_memory: remote.to_string(),
         };
         Ok(Self {
-            driver,
+            home: engine.core_anyway().services.home.clone(),
+            engine: Owner::new(engine),
             info,
-            channel: 0,
+            channel: Channel::MAIN,
+            channel_index: 0,
             reservations: Vec::new(),
             reserved: Vec::new(),
-            failure: None,
-            patterns: Patterns::new(config),
+            progress_thread: None,
+            simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
+            is_tied_to_thread: fabric.is_tied_to_thread,
         })
     }
 
-    /// Lets time pass on the back end's clock. If the port should have a progress thread, this does its work.
-    pub fn sleep(&mut self, duration: Duration) {
-        let start = self.now();
-        let nap = if self.driver.protocol.config().progress_thread {
-            threaded::BUSY_NAP
-        } else {
-            duration
-        };
-        while let Some(left) =
-            duration.checked_sub(self.now() - start).filter(|left| !left.is_zero())
-        {
-            self.driver.link.sleep(left.min(nap));
-            if nap < left {
-                self.progress();
-            }
+    /// The engine, for a call that does not poll.
+    #[inline(always)]
+    pub(crate) fn engine(&mut self) -> Entered<'_, Box<dyn Engine>> {
+        self.engine.enter(|| self.progress_thread.iter().for_each(Thread::unpark))
+    }
+
+    /// The engine, for a call that does the keeper's work itself.
+    #[inline(always)]
+    pub(crate) fn polling_engine(&mut self) -> Entered<'_, Box<dyn Engine>> {
+        self.engine.note_poll();
+        self.engine.enter(|| ())
+    }
+
+    /// Fails unless something of the program's was made on this port.
+    #[inline(always)]
+    pub(crate) fn check_home(&self, home: &Arc<Home>, what: &'static str) -> Result<(), Error> {
+        #[cold]
+        fn foreign(what: &str) -> Error {
+            Error::Usage(format!("{what} is used on the port that made it"))
         }
+        if Arc::ptr_eq(&self.home, home) { Ok(()) } else { Err(foreign(what)) }
     }
 
     #[inline(always)]
     fn number(&self, address: Address) -> Result<u32, Error> {
         #[cold]
         fn no_such(address: Address, ranks: u32, ports: u32) -> Error {
-            Error::Usage(format!(
-                "there is no {address}: the job has {ranks} ranks of {ports} ports"
-            ))
+            Error::Usage(format!("there is no {address}: the job has {ranks} ranks of {ports} ports"))
         }
         let Info { ranks, ports, .. } = self.info;
         if address.rank < ranks && address.port < ports {
@@ -134,281 +156,151 @@ impl<B: Backend> Port<B> {
         Err(no_such(address, ranks, ports))
     }
 
+    /// Makes `channel` the one that calls are for, and returns the one that was.
+    fn select(&mut self, channel: Channel) -> Result<Channel, Error> {
+        let index = self.engine().core_anyway().protocol.channel_index(channel.0)?;
+        self.channel_index = index;
+        Ok(std::mem::replace(&mut self.channel, channel))
+    }
+
+    /// The next event. Returns `None` after `timeout`, or on one of the signals `ends_on`.
     #[inline(always)]
-    fn usable(&self) -> Result<(), Error> {
-        match &self.failure {
-            None => Ok(()),
-            Some(failure) => Err(failure.clone()),
+    fn next_event(&mut self, site: &Site<'_>, timeout: Option<Duration>, ends_on: u8) -> Result<Option<Event>, Error> {
+        let mut wait = Wait::new(site, timeout);
+        wait.ends_on = ends_on;
+        if !self.reservations.is_empty() {
+            return self.next_event_past_reservations(wait);
         }
-    }
-
-    /// Sends what a call to the protocol has caused, and passes its result on.
-    #[inline(always)]
-    fn conclude<T>(&mut self, result: Result<T, Fault>) -> Result<T, Error> {
-        let result = result.and_then(|value| self.driver.transmit().map(|()| value));
-        result.map_err(|fault| fail(&mut self.driver, &mut self.failure, fault))
-    }
-
-    /// Makes a call that the protocol may refuse as a mistake of the program's, which harms nothing.
-    fn call(
-        &mut self,
-        call: impl FnOnce(&mut Protocol, ChannelIndex) -> Result<Result<(), Fault>, Error>,
-    ) -> Result<(), Error> {
-        self.usable()?;
-        let result = call(&mut self.driver.protocol, self.channel)?;
-        self.conclude(result)
-    }
-
-    #[inline(always)]
-    fn next_event(&mut self, wait: Wait) -> Result<Option<Event>, Error> {
-        self.usable()?;
-        let failure = &mut self.failure;
-        self.driver.next_event(self.channel, wait, |driver, fault| fail(driver, failure, fault))
+        wait.is_program_idle = true;
+        let channel = self.channel_index;
+        self.polling_engine().next_event(channel, &mut wait)
     }
 
     /// Polls from within a handler, and sets aside the events that the calls around it wait for.
     #[cold]
-    fn poll_past_reservations(
-        &mut self,
-        timeout: Option<Duration>,
-    ) -> Result<Option<Event>, Error> {
+    fn next_event_past_reservations(&mut self, mut wait: Wait<'_>) -> Result<Option<Event>, Error> {
+        let channel = self.channel_index;
+        // The handler of `quiesce_with` may yet send.
+        wait.is_program_idle = !self.reservations.iter().any(|its| its.channel == channel && its.awaited == Awaited::Finished);
         loop {
-            let mut wait = Wait::of_poll(timeout);
-            // The handler may yet send.
-            wait.is_program_idle = !self
-                .reservations
-                .iter()
-                .any(|its| its.channel == self.channel && its.awaited == Awaited::Finished);
-            let Some(event) = self.next_event(wait)? else { return Ok(None) };
-            let is_for = |its: &Reservation| its.channel == self.channel && its.awaited.is(&event);
-            let is_unmet =
-                |position: usize| self.reserved.iter().all(|reserved| reserved.0 != position);
-            match (0..self.reservations.len())
-                .find(|&position| is_for(&self.reservations[position]) && is_unmet(position))
-            {
+            let Some(event) = self.polling_engine().next_event(channel, &mut wait)? else { return Ok(None) };
+            let is_for = |its: &Reservation| its.channel == channel && its.awaited.is(&event);
+            let is_unmet = |position: usize| self.reserved.iter().all(|reserved| reserved.0 != position);
+            match (0..self.reservations.len()).find(|&position| is_for(&self.reservations[position]) && is_unmet(position)) {
                 Some(position) => self.reserved.push((position, event)),
                 None => return Ok(Some(event)),
             }
         }
     }
 
-    /// Moves messages on, for the progress thread. Returns whether anything has arrived or is on its way.
-    fn progress(&mut self) -> bool {
-        if self.failure.is_some() {
-            return false;
-        }
-        let driver = &mut self.driver;
-        let moved = driver
-            .absorb()
-            .and_then(|moved| Ok(driver.keep_time(driver.link.now(), Caller::Background)? | moved));
-        let is_roused = driver.pace.is_roused(driver.link.now());
-        // The program learns of a failure at its next call.
-        self.conclude(moved).is_ok_and(|moved| moved || is_roused)
-    }
-
-    fn is_moving(&self) -> bool {
-        self.failure.is_none() && self.driver.protocol.is_moving()
-    }
-}
-
-impl<B: Backend> Sealed for Port<B> {}
-
-impl<B: Backend> Transport for Port<B> {
-    fn info(&self) -> &Info {
-        &self.info
-    }
-
-    fn counters(&self) -> Counters {
-        self.driver.protocol.counters()
-    }
-
-    fn now(&self) -> Instant {
-        self.driver.link.now()
-    }
-
-    fn waker(&self) -> Waker {
-        Waker(self.driver.notifier.clone())
-    }
-
-    fn register(&mut self, pool: &Pool) -> Result<(), Error> {
-        self.usable()?;
-        let registered = self.driver.link.register(pool);
-        self.conclude(registered)
-    }
-
-    fn connect(&mut self, peers: &[Address]) -> Result<(), Error> {
-        let peers = peers.iter().map(|&peer| self.number(peer)).collect::<Result<Vec<_>, _>>()?;
-        self.usable()?;
-        self.driver.protocol.greet(self.channel, &peers);
-        self.conclude(Ok(()))
-    }
-
-    #[inline(never)]
-    fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>> {
-        self.usable()?;
-        let peer = self.number(to)?;
-        if !self.driver.protocol.accept_request(self.channel, peer, request.payload.len())? {
-            return Err(SendError::Full(request));
-        }
-        let deadline = request
-            .deadline_ns
-            .and_then(|ns| self.now().checked_add(Duration::from_nanos(ns.get())));
-        let id = self.driver.protocol.request(self.channel, peer, request, deadline);
-        Ok(self.conclude(id)?)
-    }
-
-    fn cancel(&mut self, id: RequestId) -> Result<(), Error> {
-        self.usable()?;
-        let now = self.now();
-        self.driver.protocol.give_up(id, Failure::Cancelled, now);
-        self.conclude(Ok(()))
-    }
-
-    #[inline(never)]
-    fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
-        // The count is released only after the answer has left.
-        let notifier =
-            responder.notifier.take_if(|notifier| Arc::ptr_eq(notifier, &self.driver.notifier));
-        if notifier.is_none() {
-            return Err(Error::Usage("a request is answered on the port that received it".into()));
-        }
-        self.usable()?;
-        let answered = self.driver.protocol.respond(responder.ticket, payload);
-        self.conclude(answered)?
-    }
-
-    #[inline(never)]
-    fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
-        self.usable()?;
-        let peer = self.number(to)?;
-        if !self.driver.protocol.accept_delivery(self.channel, peer, delivery.payload.len())? {
-            return Err(SendError::Full(delivery));
-        }
-        let sent = self.driver.protocol.deliver(self.channel, peer, delivery);
-        Ok(self.conclude(sent)?)
-    }
-
-    #[inline(never)]
-    fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-        if !self.reservations.is_empty() {
-            return self.poll_past_reservations(timeout);
-        }
-        self.next_event(Wait::of_poll(timeout))
-    }
-
-    fn begin(&mut self) -> Result<(), Error> {
-        self.call(Protocol::begin)
-    }
-
-    fn finish(&mut self) -> Result<(), Error> {
-        self.call(|protocol, channel| protocol.end_phase(channel, false))
-    }
-
-    fn quiesce(&mut self) -> Result<(), Error> {
-        self.call(|protocol, channel| protocol.end_phase(channel, true))
-    }
-
-    fn flush(&mut self) -> Result<bool, Error> {
-        self.usable()?;
-        let driver = &mut self.driver;
-        let flushed = driver.absorb().and_then(|_| {
-            loop {
-                if let Some(verdict) = driver.protocol.flush_verdict() {
-                    return Ok(verdict);
-                }
-                driver.step(None)?;
-            }
-        });
-        self.conclude(flushed)
-    }
-
-    fn collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error> {
-        self.call(|protocol, channel| protocol.collect(channel, collective, values))
-    }
-
-    fn close(&mut self) -> Result<(), Error> {
-        if self.driver.link.is_closed() {
-            return Ok(());
-        }
-        self.usable()?;
-        self.driver.close().map_err(|fault| fail(&mut self.driver, &mut self.failure, fault))?;
-        self.failure = Some(Error::Usage("the port is closed".into()));
-        Ok(())
-    }
-
-    #[inline]
-    fn select(&mut self, channel: Channel) -> Result<Channel, Error> {
-        let index = self.driver.protocol.channel_index(channel.0)?;
-        Ok(self.driver.protocol.channel_at(std::mem::replace(&mut self.channel, index)))
-    }
-
-    fn give_cause(&mut self, cause: String) {
-        self.failure.get_or_insert(Error::Usage(cause));
-    }
-
-    #[inline(always)]
-    fn patterns(&mut self) -> &mut Patterns {
-        &mut self.patterns
-    }
-
-    fn take_buffer(&mut self, len: usize) -> Result<Buffer, Error> {
-        self.driver.protocol.take_buffer(len)
-    }
-
-    #[inline]
-    fn step_towards_departure(&mut self, peer: u32) -> Result<bool, Error> {
-        self.usable()?;
-        if self.driver.protocol.has_left(self.channel, peer) {
-            return Ok(true);
-        }
-        let stepped = self.driver.step(Some(DEPARTURE_STEP));
-        self.conclude(stepped).map(|()| self.driver.protocol.has_left(self.channel, peer))
-    }
-
-    fn poll_past_messages(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-        self.usable()?;
-        let event = self.driver.next_event_past_messages(self.channel, Wait::of_poll(timeout));
-        self.conclude(event)
-    }
-
-    fn put_back(&mut self, event: Event) {
-        self.driver.protocol.return_event(self.channel, event);
-    }
-
-    #[inline(always)]
-    fn reach(&mut self, call: RemoteCall<'_>) -> Result<(), Error> {
-        self.usable()?;
-        (call.0)(&mut self.driver).map_err(|fault| fail(&mut self.driver, &mut self.failure, fault))
-    }
-
+    /// Keeps this event of the selected channel from `poll`, for a waiting call whose handler is about to run.
     #[inline(always)]
     fn reserve(&mut self, awaited: Awaited) {
-        self.reservations.push(Reservation { channel: self.channel, awaited });
+        self.reservations.push(Reservation { channel: self.channel_index, awaited });
     }
 
+    /// Ends the latest reservation. If its event has come meanwhile, the next `poll` returns it.
     #[inline(always)]
     fn release(&mut self) {
         let Some(Reservation { channel, .. }) = self.reservations.pop() else { return };
-        if let Some(index) =
-            self.reserved.iter().position(|reserved| reserved.0 == self.reservations.len())
-        {
-            self.driver.protocol.return_event(channel, self.reserved.swap_remove(index).1);
+        if let Some(index) = self.reserved.iter().position(|reserved| reserved.0 == self.reservations.len()) {
+            let (_, event) = self.reserved.swap_remove(index);
+            self.engine().core_anyway().protocol.return_event(channel, event);
         }
+    }
+
+    fn now(&self) -> Instant {
+        if self.is_simulated() { self.engine.inspect(|engine| engine.now()) } else { Instant::now() }
     }
 }
 
-impl<B: Backend> Drop for Port<B> {
-    fn drop(&mut self) {
-        if self.driver.link.is_closed() {
-            return;
-        }
-        let me = self.info.index() as u32;
-        match &self.failure {
-            Some(Error::PeerLost { peer, cause }) => {
-                self.driver.abort(self.number(*peer).unwrap_or(me), cause)
+/// What `fabric-backends` needs to run a job, and to share a port among tasks.
+impl Port {
+    /// Whether time is virtual.
+    pub fn is_simulated(&self) -> bool {
+        self.simulated_keeper.is_some()
+    }
+
+    /// Whether only the thread that opened the port may use it.
+    pub fn is_tied_to_thread(&self) -> bool {
+        self.is_tied_to_thread
+    }
+
+    /// Lets time pass on the port's clock.
+    pub fn sleep(&mut self, duration: Duration) {
+        let Some(mut cadence) = self.simulated_keeper else { return std::thread::sleep(duration) };
+        let mut engine = self.engine();
+        let start = engine.now();
+        while let Some(left) = duration.checked_sub(engine.now() - start).filter(|left| !left.is_zero()) {
+            engine.sleep(left.min(cadence.nap));
+            if cadence.nap < left {
+                cadence.after(engine.tend());
             }
-            Some(error) => self.driver.abort(me, &error.to_string()),
-            None => self.driver.abort(me, "it stopped without closing"),
         }
+    }
+
+    /// Fails the port, unless it has failed, and tells the other ranks this cause.
+    pub fn give_cause(&mut self, cause: String) {
+        self.engine().fail(Error::Aborted(cause));
+    }
+
+    /// Whether the port has failed only because another has.
+    pub fn has_lost_a_peer(&self) -> bool {
+        self.engine.inspect(|engine| matches!(engine.failure(), Some(Error::PeerLost { .. })))
+    }
+
+    /// Whether every other port has begun to close.
+    pub fn is_left_alone(&mut self) -> bool {
+        self.engine().core_anyway().protocol.is_left_alone()
+    }
+
+    /// As `poll`, but requests, deliveries and the end of the phase are left for later.
+    #[track_caller]
+    pub fn poll_past_messages(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
+        let site = Site::here("poll");
+        let mut wait = Wait::new(&site, timeout);
+        wait.ends_on = WOKEN;
+        let channel = self.channel_index;
+        let mut event = None;
+        self.polling_engine().wait_until(&mut wait, &mut |core| {
+            event = core.protocol.poll_event_past_messages(channel);
+            event.is_some()
+        })?;
+        Ok(event)
+    }
+
+    /// Makes `event` the next that `poll` returns.
+    pub fn put_back(&mut self, event: Event) {
+        let channel = self.channel_index;
+        self.engine().core_anyway().protocol.return_event(channel, event);
+    }
+
+    /// Lets tasks await the port's operations, or with an error ends that.
+    pub fn serve_tasks(&mut self, verdict: Result<(), &Error>) {
+        let mut engine = self.engine();
+        let services = engine.core_anyway().services;
+        services.home.admit_tasks(&mut services.operations, Some(verdict.is_ok()));
+        if let Err(error) = verdict {
+            services.operations.turn_tasks_away(error);
+        }
+    }
+
+    /// Appends the tasks whose operations have ended. A poll returns when there are any.
+    pub fn take_due_tasks(&mut self, due: &mut Vec<std::task::Waker>) {
+        due.append(&mut self.polling_engine().core_anyway().services.operations.due_tasks);
+    }
+}
+
+impl Sealed for Port {}
+
+impl Transport for Port {
+    #[inline(always)]
+    fn as_port(&self) -> &Port {
+        self
+    }
+
+    #[inline(always)]
+    fn as_port_mut(&mut self) -> &mut Port {
+        self
     }
 }

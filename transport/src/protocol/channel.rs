@@ -1,4 +1,4 @@
-//! What a port keeps for one channel: its events, its phases, its trees, its loans and its buffers.
+//! What a port keeps for one channel: its events, its phases, its loans and its buffers.
 //!
 //! A message that the program cannot have yet is *parked*, as the record that it came in. That is when it belongs to the
 //! next phase, or when the port reads on for another channel, for its timers or on its progress thread. A parked
@@ -10,8 +10,8 @@ use super::credit::Lender;
 use super::outbound::ChannelName;
 use super::rendezvous::ReceivePool;
 use super::termination::Phase;
-use super::tree::Tree;
-use crate::config::Limit;
+use super::tree::Waves;
+
 use crate::wire::{Envelope, Head};
 use crate::{Config, Error, Event};
 
@@ -65,7 +65,13 @@ impl Parked {
 pub(super) struct Queued {
     pub(super) event: Event,
     /// The sender of a delivery that is acknowledged once the program has it.
-    pub(super) acknowledge_to: Option<u32>,
+pub(super) acknowledge_to: Option<u32>,
+/// Whether its payload has landed in one of the channel's pools.
+pub(super) has_landed: bool,
+}
+
+impl From<Event> for Queued {
+fn from(event: Event) -> Self { Self { event, acknowledge_to: None, has_landed: false } }
 }
 
 pub(super) struct ChannelState {
@@ -76,11 +82,10 @@ pub(super) struct ChannelState {
     /// Messages and offers of the next phase, from ports that have begun it.
     pub(super) early: Parked,
     pub(super) phase: Phase,
-    pub(super) waves: Tree,
-    pub(super) collectives: Tree,
+    pub(super) waves: Waves,
     pub(super) lender: Lender,
-    pub(super) request_limit: Limit,
-    pub(super) delivery_limit: Limit,
+    /// The longest message.
+pub(super) message_bytes: usize,
     pub(super) requests: ReceivePool,
     pub(super) deliveries: ReceivePool,
     /// Large deliveries that have not left yet.
@@ -97,8 +102,6 @@ impl ChannelState {
     /// `posts_deliveries` keeps every free delivery buffer posted as a wildcard receive.
     pub(super) fn new(
         name: ChannelName,
-        me: u32,
-        size: u32,
         config: &Config,
         posts_deliveries: bool,
     ) -> Result<Self, Error> {
@@ -108,16 +111,13 @@ impl ChannelState {
             parked: Parked::default(),
             early: Parked::default(),
             phase: Phase::new(),
-            waves: Tree::new(me, size),
-            collectives: Tree::new(me, size),
+            waves: Waves::default(),
             lender: Lender::default(),
-            request_limit: config.request_limit(),
-            delivery_limit: config.delivery_limit(),
-            requests: ReceivePool::new(config.request_bytes, config.request_buffers, false)?,
+            message_bytes: config.message_bytes,
+            requests: ReceivePool::new(config.request_bytes, config.request_buffers, config.kept_bytes, false)?,
             deliveries: ReceivePool::new(
                 config.delivery_bytes,
-                config.delivery_buffers,
-                posts_deliveries,
+                config.delivery_buffers, config.kept_bytes, posts_deliveries,
             )?,
             offers: 0,
             refusals: 0,
@@ -126,8 +126,10 @@ impl ChannelState {
         })
     }
 
-    pub(super) fn queue(&mut self, event: Event) {
-        self.events.push_back(Queued { event, acknowledge_to: None });
+    pub(super) fn pool(&mut self, of_requests: bool) -> &mut ReceivePool { if of_requests { &mut self.requests } else { &mut self.deliveries } }
+
+pub(super) fn queue(&mut self, event: Event) {
+        self.events.push_back(event.into());
     }
 
     /// Whether the program has something to poll for.

@@ -1,10 +1,12 @@
 //! Closing: no message may be in flight when an endpoint goes.
 //!
 //! 1. A port that begins to close gives up its requests and turns down what comes. It tells its neighbours how many
-//!    collectives it has called, so that one which waits in a later collective fails rather than hangs.
+//!    phases it has ended, so that one which waits for the end of a later phase fails rather than hangs.
 //! 2. It ends phase after phase of the main channel, until a wave shows that every port is closing and has nothing under way.
 //! 3. It falls *quiet*, and waves count every record sent and received, since a barrier alone flushes nothing.
 //! 4. It waits for its children's `Bye`, which says that they have the last result, and sends its own.
+//!
+//! What a closing port drops, and whose sender is not told so, is a *loss*. Closing still runs its course, and then fails.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -13,7 +15,7 @@ use bytemuck::{Pod, Zeroable};
 #[repr(C)]
 pub(super) struct Calls {
     pub(super) channel: u64,
-    pub(super) collectives: u64,
+    
     pub(super) endings: u64,
 }
 
@@ -27,9 +29,27 @@ pub(super) struct Closing {
     pub(super) is_doomed: bool,
     /// The neighbours that are closing, and their calls.
     neighbours: Vec<(u32, Vec<Calls>)>,
+/// The neighbours on whose side of the tree every port is closing, and those that were told so of this side.
+pub(super) closed_sides: Vec<u32>,
+pub(super) told_sides: Vec<u32>,
+/// The first loss, in words, and how many there have been.
+losses: Option<(String, u64)>,
 }
 
 impl Closing {
+pub(super) fn note_loss(&mut self, describe: impl FnOnce() -> String) {
+self.losses.get_or_insert_with(|| (describe(), 0)).1 += 1;
+}
+
+/// What was lost, if anything.
+pub(super) fn losses(&self) -> Option<String> {
+self.losses.as_ref().map(|(first, count)| match count {
+1 => first.clone(),
+_ => format!("{first}, and {} more", count - 1),
+})
+}
+
+
     pub(super) fn handle_neighbour(&mut self, peer: u32, calls: &[u8]) {
         let calls = calls.chunks_exact(size_of::<Calls>()).map(bytemuck::pod_read_unaligned);
         self.neighbours.push((peer, calls.collect()));
@@ -51,7 +71,7 @@ impl Closing {
                     .find(|its| its.channel == own.channel)
                     .copied()
                     .unwrap_or_default();
-                if own.collectives > its.collectives || own.endings > its.endings {
+                if  own.endings > its.endings {
                     return Some(*peer);
                 }
             }
@@ -66,7 +86,7 @@ mod tests {
 
     #[test]
     fn only_a_call_that_the_closing_neighbour_has_not_made_is_stranded() {
-        let calls = |channel, collectives| Calls { channel, collectives, endings: 0 };
+        let calls = |channel, endings| Calls { channel, endings };
         let mut closing = Closing::default();
         closing.handle_neighbour(3, bytemuck::bytes_of(&calls(0, 2)));
         assert_eq!(closing.stranded_by([calls(0, 2), calls(9, 0)].into_iter()), None);

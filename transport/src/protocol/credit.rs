@@ -78,7 +78,8 @@ pub(super) struct SendWindow {
     /// Messages that were accepted, and wait for credit.
     pub(super) held: VecDeque<Page>,
     pub(super) held_cost: u32,
-}
+/// The cost of all that has been held, and has left since.
+released_cost: u64, }
 
 impl SendWindow {
     #[inline(always)]
@@ -102,7 +103,12 @@ impl SendWindow {
         self.debt + self.held_cost
     }
 
-    pub(super) fn has_loan_for_ahead(&self) -> bool {
+    /// What is held now has left once [`ever_released`](Self::ever_released) reaches this.
+pub(super) fn ever_held(&self) -> u64 { self.released_cost + u64::from(self.held_cost) }
+
+pub(super) fn ever_released(&self) -> u64 { self.released_cost }
+
+pub(super) fn has_loan_for_ahead(&self) -> bool {
         self.loan == Loan::Granted && self.loan_covers_ahead
     }
 
@@ -113,7 +119,7 @@ impl SendWindow {
             return None;
         }
         self.debt += cost;
-        self.held_cost -= cost;
+        self.held_cost -= cost;self.released_cost += u64::from(cost);
         self.held.pop_front()
     }
 

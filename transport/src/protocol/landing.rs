@@ -5,6 +5,7 @@ use super::credit::cost;
 use super::receiving::Role;
 use super::rendezvous::{Incoming, Landings};
 use super::rpc::{Answer, slot};
+use super::matched::{Label, MATCHED};
 use super::{ChannelIndex, Protocol, Target, fault};
 use crate::Buffer;
 use crate::backend::Fault;
@@ -32,7 +33,8 @@ impl Protocol {
             Target::Pooled => return self.handle_payload(Landings::key_of(tag), buffer),
             Target::Answer(slot) => slot,
         };
-        let asked = self.client.in_slot(slot);
+        self.other_progress_received += 1;
+let asked = self.client.in_slot(slot);
         self.out.peers.get(asked.peer).silence.was_heard = true;
         match asked.answer {
             Answer::Told { refusal, sum } => self.end_posted(slot, buffer, refusal, sum),
@@ -55,14 +57,19 @@ impl Protocol {
             self.client.find(peer, id)?;
             return self.end_request(slot(id), Ok(buffer.into()));
         }
-        if incoming.is_unwanted {
-            return self.drop_unseen(incoming);
-        }
+        if let Some(label) = Label::of(&offer.envelope) {
+self.handle_pulled(peer, label, buffer.into());
+return Ok(());
+}
+if incoming.is_unwanted {
+let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
+self.channels[channel].pool(is_request).unseen -= usize::from(incoming.is_in_pool);
+return self.drop_unseen(incoming); }
         let event = self.admit(channel, peer, &offer.envelope, buffer.len()).with(buffer.into());
         let is_acknowledged = offer.envelope.purpose == Purpose::Delivery { is_acknowledged: true };
         self.channels[channel]
             .events
-            .push_back(Queued { event, acknowledge_to: is_acknowledged.then_some(peer) });
+            .push_back(Queued { event, acknowledge_to: is_acknowledged.then_some(peer), has_landed: true });
         Ok(())
     }
 
@@ -76,17 +83,16 @@ impl Protocol {
         if let Purpose::Response { id } = offer.envelope.purpose {
             self.landings.admit(peer, &offer, self.config.message_bytes)?;
             let channel = self.client.find(peer, id)?.channel;
-            return self.land_anywhere(Incoming { peer, channel, offer, is_unwanted: false });
+            return self.land_anywhere(Incoming::new(peer, channel, offer));
         }
-        let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
-        let state = &self.channels[channel];
-        let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
-        self.landings.admit(
-            peer,
-            &offer,
-            if is_request { state.request_limit } else { state.delivery_limit }.bytes,
-        )?;
-        if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
+        if let Some(label) = Label::of(&offer.envelope) {
+self.landings.admit(peer, &offer, self.channels[MATCHED].message_bytes)?;
+self.handle_matched_offer(label, Incoming::new(peer, MATCHED, offer));
+return Ok(());
+}
+let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
+self.landings.admit(peer, &offer, self.channels[channel].message_bytes)?;
+if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
             self.channels[channel].early.push(peer, &Head::Control, body);
             return Ok(());
         }
@@ -101,13 +107,12 @@ impl Protocol {
         offer: Offer,
     ) -> Result<(), Fault> {
         self.out.consume(peer, self.channels[channel].name, cost(0), false);
-        let incoming = Incoming { peer, channel, offer, is_unwanted: false };
+        let incoming = Incoming::new(peer, channel, offer);
         if self.is_turning_down(channel) {
             return self.decline(incoming);
         }
-        let state = &mut self.channels[channel];
         let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
-        let pool = if is_request { &mut state.requests } else { &mut state.deliveries };
+        let pool = self.channels[channel].pool(is_request);
         pool.waiting.push_back(incoming);
         self.landings.schedule(&mut self.out, pool, &mut self.operations)
     }
@@ -137,9 +142,7 @@ impl Protocol {
         match self.admit(channel, peer, &offer.envelope, 0).role {
             Role::Request(mut responder) => {
                 responder.notifier = None;
-                let refusal =
-                    if self.closing.has_begun { Refusal::Unanswered } else { Refusal::Cancelled };
-                return self.refuse_ticket(responder.ticket, refusal);
+                return self.refuse_ticket(responder.ticket, Refusal::Unseen);
             }
             _ if offer.envelope.purpose == (Purpose::Delivery { is_acknowledged: true }) => {
                 self.acknowledge(channel, peer, offer.envelope.tag);

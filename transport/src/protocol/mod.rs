@@ -12,11 +12,13 @@
 //! | [`credit`], [`outbound`] | Flow control |
 //! | [`rendezvous`], [`transfers`] | Large messages |
 //! | [`rpc`] | Requests, deadlines and cancelling |
-//! | [`tree`], [`termination`] | Collectives, and the end of a phase |
-//! | [`liveness`], [`closing`], [`stall`] | Lost peers, closing, and saying what a port waits for |
+//! | [`tree`], [`termination`] | The end of a phase |
+//! | [`liveness`], [`closing`] | Lost peers, and closing |
+//! | [`deadlock`], [`stall`] | Saying what a job that does not move waits for |
 //! | [`peer`], [`channel`] | The records of one peer, and of one channel |
 //!
-//! [`Protocol`] only joins them: [`sending`] for the program's messages, [`phases`] for the trees, and
+//! [`Protocol`] only joins them: [`sending`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
+//! [`matched`] for the matcher, and
 //! [`receiving`], [`answers`], [`landing`] and [`control`] for what arrives.
 
 mod answers;
@@ -24,9 +26,11 @@ mod channel;
 mod closing;
 mod control;
 mod credit;
+mod deadlock;
 mod fragments;
 mod landing;
 mod liveness;
+mod matched;
 mod outbound;
 mod packets;
 mod page;
@@ -40,6 +44,7 @@ mod stall;
 mod termination;
 mod transfers;
 mod tree;
+mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -47,7 +52,13 @@ use std::time::Instant;
 
 pub(crate) use packets::Packet;
 pub(crate) use peer::ChannelIndex;
-pub(crate) use stall::Caller;
+pub(crate) use deadlock::Waiting;
+pub(crate) use liveness::tick_period;
+pub(crate) use matched::{Label, MATCHED, MatcherInput, Watermark};
+pub(crate) use phases::CallError;
+pub(crate) use rendezvous::Incoming;
+pub(crate) use sending::check_size;
+pub(crate) use watch::{Caller, Program};
 pub(crate) use transfers::Transfer;
 pub use tree::parent;
 
@@ -55,7 +66,7 @@ use crate::backend::{Capabilities, Fault, Lane, Pull, RemoteKey};
 use crate::buffer::Staging;
 use crate::waker::Notifier;
 use crate::wire::{Control, Route};
-use crate::{Address, Buffer, Channel, Config, Counters, Error, Event, Failure, Shared};
+use crate::{Address, Buffer, Channel, Config, Counters, Error, Failure, Shared};
 use channel::ChannelState;
 use outbound::{ChannelName, Outbound};
 
@@ -104,17 +115,30 @@ pub(crate) struct Protocol {
     stall: stall::StallClock,
     staging: Staging,
 
-    /// The results of collectives and phases, until they have left for this port's children.
-    results: Vec<(ChannelIndex, Event)>,
-    steps: Vec<tree::Step>,
-    /// The pongs that `connect` waits for, and the channel that it was called on.
+    tree: tree::Tree,
+deadlock: deadlock::DeadlockDetector,
+/// The channels whose phases have ended, until that has left for this port's children.
+ended_phases: Vec<ChannelIndex>,
+matcher_inputs: VecDeque<MatcherInput>,
+/// Each port that has asked whether a debugger holds another, and that other.
+inquiries: Vec<(u32, u32)>,
+/// The mirrors of what [`Outbound`] counts beside its records.
+watching_records_received: u64,
+other_progress_received: u64,
+/// The ticks at which the program was not in the same wait as at the one before.
+moves: u64,
+/// The ticks since memory was last given back.
+untrimmed_ticks: u32,
+verdict: Option<Error>,
+/// The pongs that `connect` waits for, and the channel that it was called on.
     greetings: usize,
     greeting_channel: ChannelIndex,
-    /// The position of [`Channel::REMOTE`], once it is in use.
-    remote_channel: Option<ChannelIndex>,
-    /// The accesses to remote memory that the fabric is carrying out.
-    accesses: usize,
-    counters: Counters,
+    /// The channels whose events the port's services take, and not the program.
+service_channels: Vec<ChannelIndex>,
+/// The accesses to remote memory that have not taken effect, and those among them that the fabric is carrying out.
+accesses: usize,
+native_accesses: usize,
+counters: Counters,
 }
 
 /// A record that the state of this port does not allow.
@@ -141,14 +165,8 @@ impl Protocol {
         let pull = if is_pooled { Pull::Never } else { fabric.pull };
         let policy = rendezvous::Policy::new(pull, config.unasked_bytes, size);
         let out = Outbound::new(me, size, fabric, config)?;
-        let main = ChannelState::new(
-            ChannelName { index: 0, id: Channel::MAIN.0 },
-            me,
-            size,
-            config,
-            is_pooled,
-        )?;
-        let mut protocol = Self {
+        let tree = tree::Tree::new(me, size);
+let mut protocol = Self {
             me,
             size,
             config: config.clone(),
@@ -162,25 +180,20 @@ impl Protocol {
             notifier,
             client: rpc::Client::default(),
             server: rpc::Server::default(),
-            detector: liveness::FailureDetector::new(
-                me,
-                main.waves.neighbours().collect(),
-                config.peer_timeout,
-                now,
-            ),
-            channels: vec![main],
-            closing: closing::Closing::default(),
+            detector: liveness::FailureDetector::new(me, tree, fabric, config, now),
+channels: Vec::new(),
+closing: closing::Closing::default(),
             stall: stall::StallClock::default(),
             staging: Staging::default(),
-            results: Vec::new(),
-            steps: Vec::new(),
+            tree, deadlock: deadlock::DeadlockDetector::default(), ended_phases: Vec::new(), matcher_inputs: VecDeque::new(), inquiries: Vec::new(), watching_records_received: 0, other_progress_received: 0, moves: 0, untrimmed_ticks: 0, verdict: None,
             greetings: 0,
             greeting_channel: 0,
-            remote_channel: None,
-            accesses: 0,
+            service_channels: Vec::new(), accesses: 0, native_accesses: 0,
             counters: Counters::default(),
         };
-        protocol.handle_nudge()?;
+        protocol.open_channel(Channel::MAIN, is_pooled)?;
+protocol.open_channel(Channel::MATCHED, false)?;
+protocol.handle_nudge()?;
         Ok(protocol)
     }
 
@@ -194,13 +207,13 @@ impl Protocol {
 
     #[inline(always)]
     pub(crate) fn address(&self, peer: u32) -> Address {
-        match self.config.ports {
-            1 => peer.into(),
-            ports => Address { rank: peer / ports, port: peer % ports },
-        }
-    }
+        Address::of_peer(peer, self.config.ports) }
 
-    pub(crate) fn counters(&self) -> Counters {
+pub(crate) fn own_address(&self) -> Address { self.address(self.me) }
+
+pub(crate) fn number_of(&self, address: Address) -> u32 { address.rank * self.config.ports + address.port }
+
+pub(crate) fn counters(&self) -> Counters {
         Counters {
             first_contacts: self
                 .out
@@ -222,41 +235,26 @@ impl Protocol {
         }
         match self.channels.iter().position(|channel| channel.name.id == id) {
             Some(index) => Ok(index),
-            None => self.open_channel(id),
+            None => self.open_channel(Channel(id), false),
         }
     }
 
     #[cold]
-    fn open_channel(&mut self, id: u32) -> Result<ChannelIndex, Error> {
-        let index = self.channels.len();
-        if index == Channel::MAX {
-            return Err(Error::Usage(format!("a job can use {} channels at most", Channel::MAX)));
-        }
-        let senders = Channel(id).most_senders(self.size);
-        let state = ChannelState::new(
-            ChannelName { index, id },
-            self.me,
-            self.size,
-            &if Channel(id).is_of_pattern() {
-                self.config.for_patterns()
-            } else {
-                self.config.clone()
-            },
-            false,
-        )?;
-        self.channels.push(state);
-        if id == Channel::REMOTE.0 {
-            self.remote_channel = Some(index);
-        }
-        self.out.terms.push(credit::Terms::new(
-            self.config.unasked_bytes,
-            senders,
-            self.eager_bytes,
-        ));
-        Ok(index)
-    }
+    fn open_channel(&mut self, channel: Channel, posts_deliveries: bool) -> Result<ChannelIndex, Error> {
+let index = self.channels.len();
+// The answers of lookups have channels beyond those that programs count.
+if index == Channel::MAX + Channel::MAILBOXES {
+return Err(Error::Usage(format!("a job can use {} channels at most", Channel::MAX)));
+}
+let config = if channel.is_of_pattern() { self.config.for_patterns() } else { self.config.clone() };
+self.channels.push(ChannelState::new(ChannelName { index, id: channel.0 }, &config, posts_deliveries)?);
+self.service_channels.extend(channel.is_of_pattern().then_some(index));
+let senders = channel.most_senders(self.size);
+self.out.terms.push(credit::Terms::new(self.config.unasked_bytes, senders, self.eager_bytes));
+Ok(index)
+}
 
-    #[inline]
+#[inline]
     pub(crate) fn channel_at(&self, index: ChannelIndex) -> Channel {
         Channel(self.channels[index].name.id)
     }
@@ -335,32 +333,32 @@ impl Protocol {
         self.is_sending()
             || !self.offers.is_empty()
             || !self.landings.is_empty()
-            || self.accesses > 0
+            || self.native_accesses > 0
     }
 
     /// The fabric has started an access to the memory of `peer`, whose life is watched until that ends.
-    pub(crate) fn handle_access_started(&mut self, peer: u32) {
-        self.accesses += 1;
+    pub(crate) fn handle_native_access_started(&mut self, peer: u32) { self.native_accesses += 1;
         self.out.peers.get(peer).due += 1;
     }
 
-    pub(crate) fn handle_access_ended(&mut self, peer: u32) {
-        self.accesses -= 1;
+    pub(crate) fn handle_native_access_ended(&mut self, peer: u32) { self.native_accesses -= 1;
         self.out.peers.get(peer).due -= 1;
     }
 
-    /// The channel of remote memory, if it has an event for the driver.
-    #[inline(always)]
-    pub(crate) fn remote_channel_with_event(&self) -> Option<ChannelIndex> {
-        self.remote_channel.filter(|&channel| self.has_event(channel))
-    }
+    /// Whether anything waits for the port's services.
+#[inline(always)]
+pub(crate) fn has_work_for_services(&self) -> bool {
+!self.matcher_inputs.is_empty() || self.service_channels.iter().any(|&channel| self.has_event(channel))
+}
 
-    /// Whether what arrives on this channel is turned down, since the program has closed the port.
-    fn is_turning_down(&self, channel: ChannelIndex) -> bool {
-        self.closing.has_begun && self.remote_channel != Some(channel)
-    }
+pub(crate) fn service_channels(&self) -> &[ChannelIndex] { &self.service_channels }
 
-    /// When `handle_time` next has something to do, beside the tick.
+/// Whether what arrives on this channel is turned down, since the program has closed the port.
+fn is_turning_down(&self, channel: ChannelIndex) -> bool {
+self.closing.has_begun && ![Channel::REMOTE, Channel::MATCHED].contains(&self.channel_at(channel))
+}
+
+/// When `handle_time` next has something to do, beside the tick.
     #[inline(always)]
     pub(crate) fn next_timer(&self) -> Option<Instant> {
         self.channels
@@ -371,8 +369,7 @@ impl Protocol {
     }
 
     pub(crate) fn next_tick(&self) -> Instant {
-        self.detector.next_tick
-    }
+        self.detector.next_tick() }
 
     /// Does what has fallen due, but for the tick.
     pub(crate) fn handle_time(&mut self, now: Instant) -> Result<(), Fault> {
@@ -392,34 +389,4 @@ impl Protocol {
         Ok(())
     }
 
-    /// Looks after peers and memory. All that has arrived must have been handled. Returns the report of a stall, once.
-    pub(crate) fn handle_tick(
-        &mut self,
-        now: Instant,
-        caller: Caller,
-        unattributed_error: Option<String>,
-    ) -> Result<Option<String>, Fault> {
-        self.detector.tick(&mut self.out, now).inspect_err(|_| self.closing.is_doomed = true)?;
-        if let Some(cause) = unattributed_error {
-            self.detector.handle_unattributed_error(&mut self.out, cause);
-        }
-        for index in 0..self.out.peers.known.len() {
-            let peer = self.out.peers.known[index];
-            if let Some(landed) = self.out.peers.get(peer).ahead.repayment() {
-                self.out.tell(peer, &landed);
-            }
-        }
-        self.staging.trim();
-        for channel in &mut self.channels {
-            channel.requests.oversize.trim();
-            channel.deliveries.oversize.trim();
-        }
-        let is_stalled = self.stall.tick(caller, [self.counters.sent, self.counters.received]);
-        Ok(if is_stalled { self.stall.report(stall::reasons(self)) } else { None })
     }
-
-    /// What this port waits for, if anything.
-    pub(crate) fn explain(&self) -> String {
-        format!("at {}: {}", self.address(self.me), stall::describe(stall::reasons(self)))
-    }
-}

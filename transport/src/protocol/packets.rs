@@ -57,7 +57,7 @@ pub(super) struct Packets {
     ready: VecDeque<u32>,
     waiting: VecDeque<u32>,
     in_flight: usize,
-    /// Pages that hold the result of a collective, and have not left.
+    /// Pages that hold the result of a wave, and have not left.
     pub(super) unsent_results: usize,
 }
 
@@ -109,7 +109,7 @@ impl Packets {
         self.make_ready(peer, queue);
     }
 
-    /// Notes that the record which was last pushed is the result of a collective.
+    /// Notes that the record which was last pushed is the result of a wave.
     pub(super) fn mark_result(&mut self, queue: &mut PacketQueue) {
         if let Some(page) = queue.pages.back_mut().filter(|page| !page.holds_result) {
             page.holds_result = true;

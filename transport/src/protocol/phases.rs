@@ -1,61 +1,58 @@
-//! The calls that all ports make together: collectives, the ends of phases, and closing.
+//! The calls that all ports make together: the ends of phases, and closing.
 //!
-//! A port learns a result before its children do. Its program gets the event only once the result has left for them, so
-//! that a program which then stops polling, to compute or to call MPI, leaves no child waiting.
+//! A port learns that a phase has ended before its children do. Its program gets the event only once the result has left
+//! for them, so that a program which then stops polling, to compute or to call MPI, leaves no child waiting.
 
 use super::closing::Calls;
-use super::termination::{State, Tally};
-use super::tree::Step;
+use super::termination::State;
 use super::{ChannelIndex, Protocol};
 use crate::backend::Fault;
-use crate::wire::{Control, Refusal, TreeName};
-use crate::{Collective, Error, Event, Failure, Values};
+use crate::wire::{CONTROL_BYTES, Control, Envelope, Purpose, Refusal, Tally, cut};
+use crate::{Channel, Error, Event, Failure};
 
 /// A failing port tells this many peers at most, beside its neighbours.
 const ABORT_CONTACTS: usize = 32;
-const ABORT_CAUSE_BYTES: usize = 1000;
+const ABORT_CAUSE_BYTES: usize = CONTROL_BYTES - 16;
+
+/// Why a call of the program's has failed.
+pub(crate) enum CallError {
+/// It breaks a rule, and harms nothing.
+Misuse(Error),
+Fault(Fault),
+}
+
+impl From<Error> for CallError { fn from(error: Error) -> Self { Self::Misuse(error) } }
+
+impl From<Fault> for CallError { fn from(fault: Fault) -> Self { Self::Fault(fault) } }
 
 impl Protocol {
-    /// Opens the next phase. The outer error is the caller's.
-    pub(crate) fn begin(&mut self, channel: ChannelIndex) -> Result<Result<(), Fault>, Error> {
-        let is_new = self.channels[channel].phase.begin()?;
-        Ok(if is_new { self.admit_early(channel) } else { Ok(()) })
-    }
+/// Opens the next phase.
+pub(crate) fn begin(&mut self, channel: ChannelIndex) -> Result<(), CallError> {
+if self.channels[channel].phase.begin()? { self.admit_early(channel)?; }
+Ok(())
+}
 
-    /// Starts to end the phase. The outer error is the caller's.
-    pub(crate) fn end_phase(
-        &mut self,
-        channel: ChannelIndex,
-        may_go_on_sending: bool,
-    ) -> Result<Result<(), Fault>, Error> {
-        self.channels[channel].phase.end(if may_go_on_sending {
-            State::Quiescing
-        } else {
-            State::Finishing
-        })?;
-        Ok(self.check_not_stranded().and_then(|()| self.join_wave(channel, false)))
-    }
+/// Starts to end the phase.
+pub(crate) fn end_phase(&mut self, channel: ChannelIndex, may_go_on_sending: bool) -> Result<(), CallError> {
+let ending = if may_go_on_sending { State::Quiescing } else { State::Finishing };
+self.channels[channel].phase.end(ending)?;
+self.check_not_stranded()?;
+Ok(self.join_wave(channel, false)?)
+}
 
-    /// Starts a collective. The outer error is the caller's.
-    pub(crate) fn collect(
-        &mut self,
-        channel: ChannelIndex,
-        collective: Collective,
-        values: &[u64],
-    ) -> Result<Result<(), Fault>, Error> {
-        let tree = &mut self.channels[channel].collectives;
-        if tree.is_busy() {
-            return Err(Error::Usage("the last collective has not ended".into()));
-        }
-        let values = Values::new(if collective == Collective::Barrier { &[] } else { values });
-        let values = values.ok_or_else(|| {
-            Error::Usage(format!("a collective takes {} values at most", Values::MAX))
-        })?;
-        tree.start(collective, values, &mut self.steps);
-        Ok(self.take_steps(channel, TreeName::Collectives).and_then(|()| self.check_not_stranded()))
-    }
+pub(crate) fn handle_access_started(&mut self) { self.accesses += 1; }
 
-    /// The program polls the channel, and has nothing to do.
+/// A phase ends only once the port's accesses to remote memory have taken effect.
+pub(crate) fn handle_access_ended(&mut self) -> Result<(), Fault> {
+self.accesses -= 1;
+(0..self.channels.len()).try_for_each(|channel| self.join_wave(channel, false))
+}
+
+/// The accesses to remote memory that have not taken effect.
+#[inline]
+pub(crate) fn accesses(&self) -> usize { self.accesses }
+
+/// The program polls the channel, and has nothing to do.
     #[inline(always)]
     pub(crate) fn handle_idle(&mut self, channel: ChannelIndex) -> Result<(), Fault> {
         let state = &self.channels[channel];
@@ -72,14 +69,13 @@ impl Protocol {
         channel: ChannelIndex,
         is_program_idle: bool,
     ) -> Result<(), Fault> {
-        match self.channels[channel].phase.join(is_program_idle || self.closing.has_begun) {
-            Some(own) => self.start_wave(channel, own),
-            None => Ok(()),
-        }
-    }
+        if self.accesses == 0 && let Some(own) = self.channels[channel].phase.join(is_program_idle || self.closing.has_begun) {
+self.start_wave(channel, own);
+}
+Ok(()) }
 
     #[inline(never)]
-    fn start_wave(&mut self, channel: ChannelIndex, mut own: Tally) -> Result<(), Fault> {
+    fn start_wave(&mut self, channel: ChannelIndex, mut own: Tally) {
         self.counters.waves += 1;
         if channel == 0 && self.out.is_quiet {
             own = Tally {
@@ -92,83 +88,45 @@ impl Protocol {
             let has_work = self.out.peers.iter().any(|(_, peer)| peer.has_messages_under_way());
             own.closing = (!has_work).into();
         }
-        self.channels[channel].waves.start(Collective::Sum, own.to_values(), &mut self.steps);
-        self.take_steps(channel, TreeName::Waves)
-    }
+        let sum = self.channels[channel].waves.join(self.tree, own);
+self.climb(channel, sum);
+}
 
-    /// Handles a child's report, with the child and the code of its collective, or else the parent's result.
-    pub(super) fn handle_tree(
-        &mut self,
-        channel: ChannelIndex,
-        name: TreeName,
-        child: Option<(u32, u32)>,
-        values: &[u8],
-    ) -> Result<(), Fault> {
-        let state = &mut self.channels[channel];
-        let tree = if name == TreeName::Waves { &mut state.waves } else { &mut state.collectives };
-        match child {
-            Some((child, code)) => {
-                tree.handle_up(child, code, Values::from_bytes(values), &mut self.steps)
-            }
-            None => tree.handle_down(Values::from_bytes(values), &mut self.steps),
-        }
-        self.take_steps(channel, name)
-    }
+pub(super) fn handle_up(&mut self, channel: ChannelIndex, child: u32, sum: Tally) {
+let sum = self.channels[channel].waves.handle_up(self.tree, child, sum);
+self.climb(channel, sum);
+}
 
-    /// Does what a tree has asked for.
-    fn take_steps(&mut self, index: ChannelIndex, tree: TreeName) -> Result<(), Fault> {
-        let channel = self.channels[index].name.id;
-        // The result comes last, and handling it may start the next collective.
-        self.steps.reverse();
-        while let Some(step) = self.steps.pop() {
-            match step {
-                Step::Up { parent, code, values } => {
-                    self.out.tell(
-                        parent,
-                        &Control::Up { channel, tree, code, values: &values.to_bytes() },
-                    );
-                }
-                Step::Down { child, values } => self
-                    .out
-                    .tell(child, &Control::Down { channel, tree, values: &values.to_bytes() }),
-                Step::Done(values) if tree == TreeName::Waves => self.end_wave(index, &values)?,
-                Step::Done(values) => self.results.push((index, Event::Collected(values))),
-                Step::Mismatch(child) => {
-                    return Err(format!(
-                        "{} and {} called different collectives",
-                        self.address(self.me),
-                        self.address(child)
-                    )
-                    .into());
-                }
-            }
-        }
-        self.release_results();
-        Ok(())
-    }
+/// Passes the sum of this port's subtree on, if it is complete.
+fn climb(&mut self, channel: ChannelIndex, sum: Option<Tally>) {
+let Some(sum) = sum else { return };
+match self.tree.parent() {
+Some(parent) => self.out.tell(parent, &Control::Up { channel: self.channels[channel].name.id, sum }),
+None => self.handle_down(channel, sum),
+}}
 
-    fn end_wave(&mut self, channel: ChannelIndex, values: &[u64]) -> Result<(), Fault> {
-        let sums = Tally::from_values(values).ok_or_else(|| "a wave was cut".to_owned())?;
-        if !self.channels[channel].phase.handle_wave(sums, self.now) {
-            return Ok(());
-        }
-        self.results.push((channel, Event::Finished));
-        if channel == 0 && sums.closing == u64::from(self.size) {
-            self.out.is_quiet = true;
-        }
-        Ok(())
-    }
+pub(super) fn handle_down(&mut self, channel: ChannelIndex, sum: Tally) {
+let state = &mut self.channels[channel];
+if !state.waves.handle_down() { return; }
+for child in self.tree.children() {
+self.out.tell(child, &Control::Down { channel: state.name.id, sum });
+}
+if state.phase.handle_wave(sum, self.now) {
+self.ended_phases.push(channel);
+self.out.is_quiet |= channel == 0 && sum.closing == u64::from(self.size);
+self.release_results();
+}}
 
-    pub(super) fn release_results(&mut self) {
+pub(super) fn release_results(&mut self) {
         if self.out.packets.unsent_results == 0 {
-            self.results.drain(..).for_each(|(channel, event)| self.channels[channel].queue(event));
+            self.ended_phases.drain(..).for_each(|channel| self.channels[channel].queue(Event::Finished));
         }
     }
 
     fn calls(&self) -> impl Iterator<Item = Calls> {
         self.channels.iter().map(|channel| Calls {
             channel: channel.name.id.into(),
-            collectives: channel.collectives.started,
+            
             // A closing port goes on ending the main channel's phases.
             endings: if channel.name.index == 0 { 0 } else { channel.phase.endings },
         })
@@ -178,27 +136,28 @@ impl Protocol {
     pub(super) fn check_not_stranded(&self) -> Result<(), Fault> {
         let Some(peer) = self.closing.stranded_by(self.calls()) else { return Ok(()) };
         let cause = format!(
-            "it has closed, while {} waits for it in a collective or at the end of a phase",
+            "it has closed, while {} waits for it at the end of a phase",
             self.address(self.me)
         );
         Err(Fault { peer: Some(peer), cause })
     }
 
-    /// Every channel but the one that the port serves by itself.
-    fn channels_of_program(&self) -> impl Iterator<Item = ChannelIndex> + use<> {
-        let remote = self.remote_channel;
-        (0..self.channels.len()).filter(move |&channel| remote != Some(channel))
-    }
+    /// Every channel but those that the port serves to its end.
+fn channels_of_program(&self) -> Vec<ChannelIndex> {
+(0..self.channels.len()).filter(|&channel| self.is_turning_down(channel)).collect()
+}
 
-    /// Ends this port's part in every request and offer, and tells its neighbours which calls it has made.
+/// Ends this port's part in every request and offer, and tells its neighbours which calls it has made.
     pub(crate) fn begin_closing(&mut self) -> Result<(), Fault> {
         self.closing.has_begun = true;
         let calls: Vec<_> = self.calls().collect();
-        for &neighbour in self.detector.neighbours() {
+        for neighbour in self.tree.neighbours() {
             self.out.tell(neighbour, &Control::Closing { calls: bytemuck::cast_slice(&calls) });
         }
-        for index in self.channels_of_program() {
-            let channel = &mut self.channels[index];
+        self.pass_on_closing();
+for index in self.channels_of_program() {
+self.note_queued_as_lost(index);
+let channel = &mut self.channels[index];
             let waiting: Vec<_> = channel
                 .requests
                 .waiting
@@ -207,38 +166,104 @@ impl Protocol {
                 .collect();
             waiting.into_iter().try_for_each(|incoming| self.decline(incoming))?;
         }
-        for id in self.client.iter().map(|asked| asked.id).collect::<Vec<_>>() {
-            self.give_up(id, Failure::Cancelled, self.now);
-        }
-        self.server
-            .tickets(|channel| self.is_turning_down(channel))
-            .into_iter()
-            .try_for_each(|ticket| self.refuse_ticket(ticket, Refusal::Unanswered))
-    }
+        let open = self.client.iter().filter(|asked| !asked.is_given_up());
+for id in open.map(|asked| asked.id).collect::<Vec<_>>() {
+self.client.in_slot(super::rpc::slot(id.0 as u32)).is_orphaned = true;
+self.give_up(id, Failure::Cancelled, self.now);
+}
+self.drop_events()?;
+self.server
+.tickets(|channel| self.is_turning_down(channel))
+.into_iter()
+.try_for_each(|ticket| self.refuse_ticket(ticket, Refusal::Unanswered))
+}
 
-    /// Drops every event, and takes closing as far as it can go. Returns whether every record of the job has arrived.
-    pub(crate) fn continue_closing(&mut self) -> Result<bool, Fault> {
-        for channel in self.channels_of_program() {
-            if self.channels[channel].phase.state == State::Ended && !self.out.is_quiet {
-                self.begin(channel).unwrap_or(Ok(()))?;
-            }
-            while self.poll_event(channel)?.is_some() {}
-        }
-        let phase = &mut self.channels[0].phase;
-        match phase.state {
-            State::Open => self.end_phase(0, false).unwrap_or(Ok(()))?,
-            State::Ended if self.closing.is_counting => return Ok(true),
-            State::Ended if self.out.is_quiet => {
-                self.closing.is_counting = true;
-                phase.count_again(State::Finishing);
-                self.join_wave(0, false)?;
-            }
-            _ => {}
-        }
-        Ok(false)
-    }
+/// Tells each neighbour, once, when every port on this side of it is closing.
+pub(super) fn pass_on_closing(&mut self) {
+for neighbour in self.tree.neighbours() {
+let closing = &mut self.closing;
+let mut others = self.tree.neighbours().filter(|&other| other != neighbour);
+let is_due = closing.has_begun && others.all(|other| closing.closed_sides.contains(&other));
+if is_due && !closing.told_sides.contains(&neighbour) {
+closing.told_sides.push(neighbour);
+self.out.tell(neighbour, &Control::AllClosing);
+}}}
 
-    /// Whether `continue_closing` has more to do before anything else arrives.
+/// Whether the job has other ports, and they have all begun to close.
+pub(crate) fn is_left_alone(&self) -> bool {
+self.size > 1 && self.closing.closed_sides.len() == self.tree.neighbours().count()
+}
+
+/// Counts the deliveries that had their event before closing began. Later ones are counted as they are admitted.
+fn note_queued_as_lost(&mut self, channel: ChannelIndex) {
+let state = &self.channels[channel];
+for queued in state.events.iter().filter(|queued| queued.acknowledge_to.is_none()) {
+if let Event::Delivery { from, tag, .. } = queued.event {
+self.closing.note_loss(|| describe_unseen(Channel(state.name.id), from, tag));
+}}}
+
+/// A message has been admitted while the port closes.
+#[cold]
+pub(super) fn note_dropped(&mut self, channel: ChannelIndex, peer: u32, envelope: &Envelope) {
+let name = self.channel_at(channel);
+let is_sender_told = envelope.purpose != Purpose::Delivery { is_acknowledged: false } && name.mailbox().is_none();
+if self.is_turning_down(channel) && !is_sender_told {
+let from = self.address(peer);
+self.closing.note_loss(|| describe_unseen(name, from, envelope.tag));
+}}
+
+/// Counts something that a service has held for the program, and drops as the port closes.
+pub(crate) fn note_loss(&mut self, describe: impl FnOnce() -> String) { self.closing.note_loss(describe); }
+
+/// Fails if closing has dropped anything whose sender was not told so.
+pub(crate) fn check_nothing_lost(&self) -> Result<(), Error> {
+let Some(losses) = self.closing.losses() else { return Ok(()) };
+Err(Error::Lost(format!("{} has closed, and lost {losses}", self.address(self.me))))
+}
+
+fn drop_events(&mut self) -> Result<(), Fault> {
+for channel in self.channels_of_program() {
+if self.channels[channel].phase.state == State::Ended && !self.out.is_quiet {
+self.channels[channel].phase.begin().map_err(super::fault)?;
+self.admit_early(channel)?;
+}
+while let Some(event) = self.poll_event(channel)? { self.drop_event(event)?; }
+}
+Ok(()) }
+
+fn drop_event(&mut self, event: Event) -> Result<(), Fault> {
+match event {
+Event::Request { mut responder, .. } => {
+responder.notifier = None;
+self.refuse_ticket(responder.ticket, Refusal::Unseen)?;
+}
+Event::Undelivered { to, tag } => {
+self.closing.note_loss(|| format!("its delivery with tag {tag} to {to}, which that never saw"));
+}
+Event::Response { from, result: Err(Failure::Unanswered), .. } => {
+self.closing.note_loss(|| format!("its request to {from}, which that never answered"));
+}
+_ => {}
+}
+Ok(()) }
+
+/// Drops every event, and takes closing as far as it can go. Returns whether every record of the job has arrived.
+pub(crate) fn continue_closing(&mut self) -> Result<bool, Fault> {
+self.drop_events()?;
+let phase = &mut self.channels[0].phase;
+match phase.state {
+State::Open => phase.end(State::Finishing).map_err(super::fault)?,
+State::Ended if self.closing.is_counting => return Ok(true),
+State::Ended if self.out.is_quiet => {
+self.closing.is_counting = true;
+phase.count_again(State::Finishing);
+}
+_ => return Ok(false),
+}
+self.join_wave(0, false).map(|()| false)
+}
+
+/// Whether `continue_closing` has more to do before anything else arrives.
     pub(crate) fn can_close_further(&self) -> bool {
         !self.channels[0].phase.is_ending() || self.has_any_event()
     }
@@ -259,28 +284,36 @@ impl Protocol {
     }
 
     pub(crate) fn has_subtree_closed(&self) -> bool {
-        self.closing.byes == self.channels[0].waves.children().count()
+        self.closing.byes == self.tree.children().count()
     }
 
     pub(crate) fn say_bye(&mut self) {
-        if let Some(parent) = self.channels[0].waves.parent() {
+        if let Some(parent) = self.tree.parent() {
             self.out.tell(parent, &Control::Bye);
         }
     }
 
-    /// Tells the neighbours which port is lost. They fail in turn, and tell theirs. The first few contacts are told
-    /// too, which in a small job is all of them. Returns who was told.
-    pub(crate) fn abort(&mut self, lost: u32, cause: &str) -> Vec<u32> {
-        let end =
-            (0..=cause.len().min(ABORT_CAUSE_BYTES)).rfind(|&end| cause.is_char_boundary(end));
-        let cause = &cause[..end.unwrap_or(0)];
-        let mut told = self.detector.neighbours().to_vec();
-        told.extend(self.out.peers.known.iter().take(ABORT_CONTACTS));
+    /// Makes `error` what the port fails with. Returns a fault that ends the call in hand.
+#[cold]
+pub(crate) fn doom(&mut self, error: Error) -> Fault {
+self.closing.is_doomed = true;
+self.verdict.get_or_insert(error).to_string().into()
+}
+
+/// The error that the port was [doomed](Self::doom) to.
+pub(crate) fn take_verdict(&mut self) -> Option<Error> { self.verdict.take() }
+
+/// Tells the neighbours which port is lost, or with `None` that the job is deadlocked. They fail in turn, and tell
+/// theirs. The first few contacts are told too, which in a small job is all of them. Returns who was told.
+pub(crate) fn abort(&mut self, lost: Option<u32>, cause: &str) -> Vec<u32> {
+let cause = cut(cause, ABORT_CAUSE_BYTES);
+let mut told: Vec<_> = self.tree.neighbours().chain(self.detector.node_mates()).collect();
+told.extend(self.out.peers.known.iter().take(ABORT_CONTACTS));
         told.sort_unstable();
         told.dedup();
         // A send to a dead peer can hang, but one that has closed too early is alive, and its neighbours wait for it.
         told.retain(|&peer| {
-            peer != self.me && (peer != lost || self.closing.is_neighbour_closing(peer))
+            peer != self.me && (Some(peer) != lost || self.closing.is_neighbour_closing(peer))
         });
         told.iter().for_each(|&peer| self.out.tell(peer, &Control::Abort { lost, cause }));
         told
@@ -290,3 +323,10 @@ impl Protocol {
         self.out.peers.find(peer).is_some_and(|peer| peer.packets.is_busy())
     }
 }
+
+fn describe_unseen(channel: Channel, from: crate::Address, tag: u64) -> String {
+match channel {
+Channel::MAIN => format!("a delivery with tag {tag} from {from}, which it never took"),
+_ if channel.mailbox().is_some() => format!("items from {from} for {channel}, which it never handled"),
+_ => format!("a delivery with tag {tag} from {from} on {channel}, which it never took"),
+}}

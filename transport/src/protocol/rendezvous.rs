@@ -248,40 +248,74 @@ impl Drop for Offers {
 
 /// An offer that has come here.
 #[derive(Clone, Copy)]
-pub(super) struct Incoming {
-    pub(super) peer: u32,
+pub(crate) struct Incoming { pub(super) peer: u32,
     pub(super) channel: ChannelIndex,
     pub(super) offer: Offer,
     /// The program is not to see it: its request was cancelled, or the port is closing.
     pub(super) is_unwanted: bool,
+/// Whether it counts among the unseen payloads of its channel's pool.
+pub(super) is_in_pool: bool,
 }
 
+impl Incoming {
+pub(super) fn new(peer: u32, channel: ChannelIndex, offer: Offer) -> Self { Self { peer, channel, offer, is_unwanted: false, is_in_pool: false } }
+
+ pub(crate) fn len(&self) -> usize { self.offer.len as usize } }
+
 /// One channel's buffers for one kind of message, and the offers that wait for one.
+///
+/// No more payloads than the pool has buffers are landing or wait for a poll, which holds senders back while the program
+/// is behind. A payload that finds the pool empty, because the program keeps what it has had, gets memory of its own. So
+/// does one that is larger than a buffer.
 pub(super) struct ReceivePool {
-    pub(super) pool: Pool,
-    pub(super) buffers: usize,
-    /// For payloads that are larger than the pool's buffers. As many can be held as of those.
-    pub(super) oversize: Staging,
-    pub(super) waiting: VecDeque<Incoming>,
-    /// If every free buffer is kept posted as a wildcard receive, how many of them are promised to nobody.
-    unpromised: Option<usize>,
+pub(super) pool: Pool,
+buffers: usize,
+/// Memory for the payloads that find no buffer, and its limit.
+pub(super) overflow: Staging,
+kept_bytes: usize,
+/// The payloads that have memory, and that the program has not had.
+pub(super) unseen: usize,
+pub(super) waiting: VecDeque<Incoming>,
+/// If every free buffer is kept posted as a wildcard receive, how many of them are promised to nobody.
+unpromised: Option<usize>,
+}
+
+/// Where a payload lands.
+enum Room {
+Buffer(Buffer),
+/// In a wildcard receive that is posted already.
+Posted,
 }
 
 impl ReceivePool {
-    pub(super) fn new(buffer_bytes: usize, buffers: usize, is_posted: bool) -> Result<Self, Error> {
-        Ok(Self {
-            pool: Pool::for_port(buffer_bytes, buffers)?,
-            buffers,
-            oversize: Staging::default(),
-            waiting: VecDeque::new(),
-            unpromised: is_posted.then_some(0),
-        })
-    }
+pub(super) fn new(buffer_bytes: usize, buffers: usize, kept_bytes: usize, is_posted: bool) -> Result<Self, Error> {
+Ok(Self { pool: Pool::for_port(buffer_bytes, buffers)?, buffers, overflow: Staging::default(), kept_bytes, unseen: 0, waiting: VecDeque::new(), unpromised: is_posted.then_some(0) })
+}
 
-    /// Whether an offer waits for a buffer that only the program can give back.
-    pub(super) fn is_exhausted(&self, landings: &Landings) -> bool {
-        !self.waiting.is_empty() && landings.is_empty()
-    }
+/// Whether an offer waits for room that only the program can make.
+pub(super) fn is_exhausted(&self, landings: &Landings) -> bool { !self.waiting.is_empty() && landings.is_empty() }
+
+/// Whether that is because the program keeps the payloads that it has had.
+pub(super) fn is_kept(&self, landings: &Landings) -> bool { self.is_exhausted(landings) && self.unseen == 0 }
+
+/// Room for a payload. If there is none, `notifier` is nudged when some comes back.
+fn take(&mut self, len: usize, notifier: &Arc<Notifier>) -> Result<Option<Room>, Fault> {
+let fits = len <= self.pool.buffer_bytes();
+match &mut self.unpromised {
+_ if !fits => {}
+Some(0) => {}
+Some(unpromised) => { *unpromised -= 1; return Ok(Some(Room::Posted)); }
+None => {
+if let Some(buffer) = self.pool.take_or_wait(Some((notifier, NUDGED))) { return Ok(Some(Room::Buffer(buffer))); }
+}
+}
+let held = self.overflow.watch(notifier, NUDGED);
+let is_within_limit = held.bytes.saturating_add(len) <= self.kept_bytes;
+// However long they are, as many can be held as the pool has buffers.
+let is_assured = !fits && held.buffers < self.buffers;
+if !is_within_limit && !is_assured { return Ok(None); }
+Ok(Some(Room::Buffer(self.overflow.take(len).map_err(super::fault)?)))
+}
 }
 
 /// The receiver's side.
@@ -353,7 +387,7 @@ impl Landings {
             });
         }
         let mut next = 0;
-        while let Some(&incoming) = pool.waiting.get(next) {
+        while pool.unseen < pool.buffers && let Some(&incoming) = pool.waiting.get(next) {
             let flow = out.peers.get(incoming.peer).flow(incoming.channel);
             // Half of the buffers go one to a peer, so that peers which stall leave some for the others. And more than
             // half a megabyte on its way would only spread a peer's payloads over colder buffers.
@@ -367,24 +401,14 @@ impl Landings {
                     .count();
                 continue;
             }
-            let len = incoming.offer.len as usize;
-            let buffer = if len > pool.pool.buffer_bytes() {
-                if pool.oversize.watch(&self.notifier, NUDGED) >= pool.buffers {
-                    break;
-                }
-                Some(pool.oversize.take(len).map_err(|error| error.to_string())?)
-            } else if let Some(unpromised) = &mut pool.unpromised {
-                let Some(left) = unpromised.checked_sub(1) else { break };
-                *unpromised = left;
-                None
-            } else {
-                let Some(buffer) = pool.pool.take_or_wait(Some((&self.notifier, NUDGED))) else {
-                    break;
-                };
-                Some(buffer)
-            };
-            pool.waiting.remove(next);
-            operations.extend(self.land(out, incoming, buffer));
+            let buffer = match pool.take(incoming.len(), &self.notifier)? {
+Some(Room::Buffer(buffer)) => Some(buffer),
+Some(Room::Posted) => None,
+None => break,
+};
+pool.unseen += 1;
+pool.waiting.remove(next);
+            operations.extend(self.land(out, Incoming { is_in_pool: true, ..incoming }, buffer));
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+use super::matched::{Label, MatcherInput};
 use super::outbound::Full;
 use super::rendezvous::Outgoing;
 use super::rpc::{Answer, Served, slot};
@@ -12,20 +13,18 @@ use super::transfers::Transfer;
 use super::{ChannelIndex, Operation, Protocol, Target};
 use crate::backend::{Fault, Lane};
 use crate::config::{
-    Limit, OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
+    OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
 };
 use crate::wire::{Control, Envelope, Purpose, Refusal};
 use crate::{Buffer, Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
 
 #[inline(always)]
-fn check_size(what: &str, len: usize, limit: Limit) -> Result<(), Error> {
-    #[cold]
-    fn too_large(what: &str, len: usize, Limit { bytes, field }: Limit) -> Error {
-        Error::Usage(format!(
-            "{what} of {len} bytes is above the limit, `Config::{field}` = {bytes}"
-        ))
-    }
-    if len <= limit.bytes { Ok(()) } else { Err(too_large(what, len, limit)) }
+pub(crate) fn check_size(what: &str, len: usize, limit_bytes: usize) -> Result<(), Error> {
+#[cold]
+fn too_large(what: &str, len: usize, limit_bytes: usize) -> Error {
+Error::Usage(format!("{what} of {len} bytes is above the limit, `Config::message_bytes` = {limit_bytes} (FABRIC_MESSAGE_BYTES)"))
+}
+if len <= limit_bytes { Ok(()) } else { Err(too_large(what, len, limit_bytes)) }
 }
 
 impl Protocol {
@@ -38,7 +37,7 @@ impl Protocol {
         len: usize,
     ) -> Result<bool, Error> {
         self.channels[channel].phase.check_may_send()?;
-        check_size("a delivery", len, self.channels[channel].delivery_limit)?;
+        check_size("a delivery", len, self.channels[channel].message_bytes)?;
         let room = if len <= self.eager_bytes {
             self.out.accept(peer, channel, len)
         } else {
@@ -74,7 +73,7 @@ impl Protocol {
         len: usize,
     ) -> Result<bool, Error> {
         self.channels[channel].phase.check_may_send()?;
-        check_size("a request", len, self.channels[channel].request_limit)?;
+        check_size("a request", len, self.channels[channel].message_bytes)?;
         // A channel with no open request always gets one, so that the others cannot starve it.
         let is_full = self.client.len() >= self.config.max_requests
             && self.client.iter().any(|asked| asked.channel == channel);
@@ -85,7 +84,7 @@ impl Protocol {
     }
 
     #[cold]
-    fn note_refusal(&mut self, channel: ChannelIndex, peer: u32, full: Full) {
+    pub(super) fn note_refusal(&mut self, channel: ChannelIndex, peer: u32, full: Full) {
         self.counters.stalls += 1;
         let state = &mut self.channels[channel];
         let flow = self.out.peers.get(peer).flow(channel);
@@ -233,24 +232,11 @@ impl Protocol {
         Ok((shared, sum))
     }
 
-    pub(crate) fn take_buffer(&mut self, len: usize) -> Result<Buffer, Error> {
-        check_size("a message", len, self.config.for_patterns().message_limit())?;
-        self.staging.room(len)
-    }
-
     /// A buffer of the port's own memory, of this length. No limit on messages applies.
     pub(crate) fn scratch(&mut self, len: usize) -> Result<Buffer, Fault> {
         let mut buffer = self.staging.room(len).map_err(super::fault)?;
         buffer.set_len(len);
         Ok(buffer)
-    }
-
-    /// Whether all that a channel has for a peer has left, so that it needs no more polling.
-    #[inline]
-    pub(crate) fn has_left(&mut self, channel: ChannelIndex, peer: u32) -> bool {
-        let peer = self.out.peers.get(peer);
-        let flow = peer.flow(channel);
-        flow.send.held_cost == 0 && flow.offers == 0 && !peer.packets.is_busy()
     }
 
     /// The checksum of a payload that travels apart from its record, or 0 if there are none.
@@ -277,7 +263,11 @@ impl Protocol {
             );
             return Ok(());
         }
-        let staged = self.stage(payload)?;
+        self.offer(channel, peer, envelope, payload) }
+
+/// Announces a payload, and keeps it until the peer takes it.
+pub(super) fn offer(&mut self, channel: ChannelIndex, peer: u32, envelope: Envelope, payload: Payload) -> Result<(), Fault> {
+let staged = self.stage(payload)?;
         self.operations.extend(self.offers.start(
             &mut self.out,
             peer,
@@ -290,7 +280,11 @@ impl Protocol {
 
     /// A large payload has left, or was declined.
     pub(super) fn end_offer(&mut self, outgoing: Outgoing) -> Result<(), Fault> {
-        if !matches!(outgoing.offer.envelope.purpose, Purpose::Delivery { .. }) {
+        if let Some(label) = Label::of(&outgoing.offer.envelope) {
+let len = outgoing.offer.len as usize;
+self.matcher_inputs.push_back(MatcherInput::Taken { peer: outgoing.peer, label, len });
+}
+if !matches!(outgoing.offer.envelope.purpose, Purpose::Delivery { .. }) {
             return Ok(());
         }
         let channel = outgoing.channel.index;
@@ -346,7 +340,7 @@ impl Protocol {
     ) -> Result<Result<(), Error>, Fault> {
         let len = payload.len();
         let Some(capacity) = served.capacity else {
-            let allowed = check_size("an answer", len, self.config.message_limit());
+            let allowed = check_size("an answer", len, self.config.message_bytes);
             if allowed.is_err() {
                 self.refuse(&served, Refusal::TooLarge)?;
             } else {
@@ -382,7 +376,8 @@ impl Protocol {
             payload,
             offer: None,
         };
-        self.offers.transfers.push(&mut self.out.peers, transfer);
+        self.out.other_progress += 1;
+self.offers.transfers.push(&mut self.out.peers, transfer);
         Ok(())
     }
 

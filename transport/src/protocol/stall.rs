@@ -1,73 +1,68 @@
 //! Saying what a port waits for.
 //!
-//! A port is *stalled* when its program has polled for `peer_timeout`, among live peers, with no message and no event.
+//! A port is *stalled* when its program has waited for `peer_timeout`, among live peers, with no message and no event.
 //! That alone is no fault: a server may be idle, and a rank may wait for another's long computation. So each thing that
-//! the port waits for is a *reason*, and only some are worth a warning. Ports that wait behind another in a tree stay
-//! silent, so that a job of thousands prints a few lines. The simulation's report of a deadlock gives every reason.
+//! the port waits for is a *reason*, and only some are worth a warning. Ports that wait behind another stay silent, so
+//! that a job of thousands prints a few lines. The report of a deadlock gives the reasons too.
+
+use std::time::Duration;
 
 use super::Protocol;
 use super::channel::ChannelState;
-use super::liveness::TICKS;
 use super::rendezvous::ReceivePool;
-use super::rpc::Asked;
 use super::termination::State;
-use super::tree::Tree;
+use super::watch::Caller;
 use crate::wire::{Activity, Purpose};
-use crate::{Channel, Traffic};
+use crate::{Channel, Config, Traffic};
 
-/// Who is driving the port at a tick.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Caller {
-    /// The progress thread, while the program does something else.
-    #[default]
-    Background,
-    /// The program, in a poll that has a timeout.
-    Polling,
-    /// The program, in a call that only a peer can end.
-    Blocked,
-}
+/// A stall is reported after this long, if `peer_timeout` is longer still.
+const LONGEST_STALL: Duration = Duration::from_secs(600);
+
+/// How long a port waits before it is stalled.
+pub(super) fn stall_time(config: &Config) -> Duration { config.peer_timeout.min(LONGEST_STALL) }
 
 pub(super) struct Reason {
-    text: String,
-    is_notable: bool,
-}
+    pub(super) text: String, pub(super) is_notable: bool, }
 
 /// How long the port has been still.
 #[derive(Default)]
 pub(super) struct StallClock {
-    caller: Caller,
-    traffic: [Traffic; 2],
-    still_ticks: u8,
-    reported: Option<String>,
+    /// What the program was doing at the last tick, if it was in a call that only a peer can end.
+blocked_in: Option<Activity>,
+traffic: [Traffic; 2],
+still_for: Duration,
+has_reported: bool,
+last_report: Option<String>,
 }
 
 impl StallClock {
-    pub(super) fn note_event(&mut self) {
-        self.still_ticks = 0;
-    }
+pub(super) fn note_event(&mut self) { self.still_for = Duration::ZERO; }
 
-    /// Returns whether the port is stalled. A lost peer is found two ticks sooner.
-    pub(super) fn tick(&mut self, caller: Caller, traffic: [Traffic; 2]) -> bool {
-        let is_still = caller != Caller::Background && traffic == self.traffic;
-        self.still_ticks = if is_still { self.still_ticks.saturating_add(1) } else { 0 };
-        self.caller = caller;
-        self.traffic = traffic;
-        self.still_ticks >= TICKS + 2
-    }
+/// Returns whether the port is stalled, and has not said so yet.
+pub(super) fn tick(&mut self, caller: Caller, traffic: [Traffic; 2], elapsed: Duration, limit: Duration) -> bool {
+let is_still = caller != Caller::Background && traffic == self.traffic;
+self.still_for = if is_still { self.still_for + elapsed } else { Duration::ZERO };
+self.blocked_in = match caller {
+Caller::Blocked { activity, .. } if is_still => Some(activity),
+_ => None,
+};
+self.traffic = traffic;
+// A lost peer is found a little sooner.
+let is_stalled = self.still_for >= limit + limit / 8;
+self.has_reported &= is_stalled;
+is_stalled && !self.has_reported
+}
 
-    /// The warning for these reasons, unless none is notable or this stall has had its warning.
-    pub(super) fn report(&mut self, mut reasons: Vec<Reason>) -> Option<String> {
-        reasons.retain(|reason| reason.is_notable);
-        if reasons.is_empty() || self.reported.is_some() && self.still_ticks > TICKS + 2 {
-            return None;
-        }
-        let text = describe(reasons);
-        (self.reported.replace(text.clone()).as_ref() != Some(&text)).then_some(text)
-    }
+/// The warning for these reasons, unless none is notable or the last stall had the same.
+pub(super) fn report(&mut self, mut reasons: Vec<Reason>) -> Option<String> {
+reasons.retain(|reason| reason.is_notable);
+if reasons.is_empty() { return None; }
+self.has_reported = true;
+let text = describe(reasons);
+(self.last_report.replace(text.clone()).as_ref() != Some(&text)).then_some(text)
+}
 
-    fn is_blocked(&self) -> bool {
-        self.caller == Caller::Blocked && self.still_ticks >= TICKS / 2
-    }
+fn is_blocked(&self) -> bool { self.blocked_in.is_some() }
 }
 
 pub(super) fn describe(reasons: Vec<Reason>) -> String {
@@ -79,18 +74,16 @@ pub(super) fn describe(reasons: Vec<Reason>) -> String {
 
 /// What to tell a peer that pings.
 pub(super) fn activity(protocol: &Protocol) -> Activity {
-    let channels = || protocol.channels.iter();
-    if !protocol.stall.is_blocked() {
-        Activity::Working
-    } else if channels().any(|channel| channel.collectives.is_busy()) {
-        Activity::Collecting
-    } else if channels().any(|channel| channel.phase.is_ending()) {
-        Activity::Finishing
-    } else if protocol.channels[0].phase.state == State::Ended {
-        Activity::WaitingBetweenPhases
-    } else {
-        Activity::WaitingInOpenPhase
-    }
+    match protocol.stall.blocked_in {
+None => Activity::Working,
+Some(Activity::WaitingInOpenPhase) if protocol.channels.iter().any(|channel| channel.phase.is_ending()) => Activity::Finishing,
+Some(Activity::WaitingInOpenPhase) if protocol.channels[0].phase.state == State::Ended => Activity::WaitingBetweenPhases,
+Some(activity) => activity,
+}}
+
+/// What a peer's last pong said.
+pub(super) fn activity_of(protocol: &Protocol, peer: u32) -> Activity {
+protocol.out.peers.find(peer).map(|peer| peer.silence.activity).unwrap_or_default()
 }
 
 struct Reasons<'a> {
@@ -105,79 +98,47 @@ impl Reasons<'_> {
         self.list.push(Reason { text: format!("{text}{}", self.suffix), is_notable });
     }
 
-    fn add_pool(&mut self, pool: &ReceivePool, field: &str) {
-        if let Some(first) =
-            pool.waiting.front().filter(|_| pool.is_exhausted(&self.protocol.landings))
-        {
-            let peer = self.protocol.address(first.peer);
-            let buffers = pool.buffers;
-            self.add(true, format!(
-                "the program holds all {buffers} of its `Config::{field}`, and {peer} waits for one: drop a payload, keep \
-                 `Payload::detach` of it instead, or raise the limit"
-            ));
-        }
-    }
+    fn add_pool(&mut self, pool: &ReceivePool) {
+if let Some(first) = pool.waiting.front().filter(|_| pool.is_kept(&self.protocol.landings)) {
+let peer = self.protocol.address(first.peer);
+let limit_bytes = self.protocol.config.kept_bytes;
+self.add(true, format!(
+"the program keeps payloads up to `Config::kept_bytes` = {limit_bytes} (FABRIC_KEPT_BYTES), and {peer} waits to \
+ send another: drop some, keep `Payload::detach` of them instead, or raise the limit"));
+}}
 
-    /// `doing` is what a port is at while it waits in this tree.
-    fn add_tree(&mut self, tree: &Tree, what: &str, doing: Activity) {
-        let protocol = self.protocol;
-        if let Some(child) = tree.early_child() {
-            // A server's clients may well finish before it does.
-            let is_notable = doing == Activity::Collecting && protocol.stall.is_blocked();
-            self.add(
-                is_notable,
-                format!(
-                    "{} waits for {what}, which this port has not joined",
-                    protocol.address(child)
-                ),
-            );
-        }
-        if !tree.is_busy() {
-            return;
-        }
-        if let Some(child) = tree.missing_child() {
-            let activity = protocol
-                .out
-                .peers
-                .find(child)
-                .map(|peer| peer.silence.activity)
-                .unwrap_or_default();
-            let instead = match activity {
-                Activity::Working => "",
-                Activity::Finishing => ", and is ending a phase",
-                Activity::Collecting => ", and is in a collective",
-                Activity::WaitingInOpenPhase => ", and is waiting for an event",
-                Activity::WaitingBetweenPhases => {
-                    ", and is waiting for an event without having called `begin`"
-                }
-            };
-            let is_notable = activity != doing
-                && (activity != Activity::Working || doing == Activity::Collecting);
-            self.add(
-                is_notable,
-                format!(
-                    "it waits for {what}, which {} has not joined{instead}",
-                    protocol.address(child)
-                ),
-            );
-        } else if let Some(parent) = tree.parent() {
-            self.add(false, format!("it waits for {what}, behind {}", protocol.address(parent)));
-        }
-    }
+fn add_waves(&mut self, channel: &ChannelState) {
+let protocol = self.protocol;
+let waves = &channel.waves;
+if let Some(child) = waves.early_child() {
+// A server's clients may well finish before it does.
+let child = protocol.address(child);
+self.add(false, format!("{child} waits for the end of the phase, which this port has not joined"));
+}
+if !waves.is_joined() { return; }
+if let Some(child) = waves.missing_child(protocol.tree) {
+let instead = match activity_of(protocol, child) {
+Activity::Working | Activity::Finishing => "",
+Activity::Collecting => ", and is in a collective",
+Activity::Receiving => ", and is waiting for an ordered message",
+Activity::WaitingInOpenPhase => ", and is waiting for an event",
+Activity::WaitingBetweenPhases => ", and is waiting for an event without having called `begin`",
+};
+let child = protocol.address(child);
+self.add(!instead.is_empty(), format!("it waits for the end of the phase, which {child} has not joined{instead}"));
+} else if let Some(parent) = protocol.tree.parent() {
+self.add(false, format!("it waits for the end of the phase, behind {}", protocol.address(parent)));
+}}
 
-    fn add_channel(&mut self, channel: &ChannelState) {
+fn add_channel(&mut self, channel: &ChannelState) {
         self.suffix = if channel.name.index == 0 {
             String::new()
         } else {
             format!(" (on {})", Channel(channel.name.id))
         };
-        // A pool that events fill is explained by the events.
-        if !channel.has_backlog() {
-            self.add_pool(&channel.deliveries, "delivery_buffers");
-            self.add_pool(&channel.requests, "request_buffers");
-        }
-        let is_blocked = self.protocol.stall.is_blocked();
-        if channel.phase.state == State::Ended && !channel.collectives.is_busy() {
+        self.add_pool(&channel.deliveries); self.add_pool(&channel.requests);
+let is_blocked = self.protocol.stall.is_blocked();
+        if channel.phase.state == State::Ended  {
             let is_awaited = channel.early.len() > 0 || channel.waves.early_child().is_some();
             if is_awaited || channel.name.index == 0 {
                 self.add(
@@ -195,9 +156,8 @@ impl Reasons<'_> {
                 ),
             );
         }
-        self.add_tree(&channel.collectives, "a collective", Activity::Collecting);
-        self.add_tree(&channel.waves, "the end of the phase", Activity::Finishing);
-        if channel.phase.is_ending() && !channel.waves.is_busy() && channel.phase.awaited == 0 {
+        self.add_waves(channel);
+        if channel.phase.is_ending() && !channel.waves.is_joined() && channel.phase.awaited == 0 {
             self.add(
                 false,
                 "it waits for the end of the phase, whose messages have not all been taken".into(),
@@ -211,22 +171,10 @@ pub(super) fn reasons(protocol: &Protocol) -> Vec<Reason> {
     let mut reasons = Reasons { protocol, list: Vec::new(), suffix: String::new() };
     protocol.channels.iter().for_each(|channel| reasons.add_channel(channel));
     reasons.suffix.clear();
-    let is_ordered = |asked: &&Asked| protocol.channel_at(asked.channel) == Channel::ORDERED;
-    if let Some(probe) =
-        protocol.client.iter().filter(is_ordered).find(|asked| !asked.is_given_up())
-    {
-        reasons.add(
-            true,
-            format!(
-                "it waits for {} in a collective, or for its part in an ordered message",
-                protocol.address(probe.peer)
-            ),
-        );
-    }
-    if let Some(first) = protocol.client.iter().find(|asked| !is_ordered(asked)) {
-        let open = protocol.client.len();
+    if let Some(first) = protocol.client.iter().next() {
+let open = protocol.client.len();
         let limit = if open >= protocol.config.max_requests {
-            ", which is all of `Config::max_requests`"
+            ", which is all of `Config::max_requests` (FABRIC_MAX_REQUESTS)"
         } else {
             ""
         };
@@ -254,7 +202,7 @@ pub(super) fn reasons(protocol: &Protocol) -> Vec<Reason> {
         reasons.add(
             true,
             format!(
-                "its messages wait for {peer} to take those that fill its `Config::unasked_bytes`"
+                "its messages wait for {peer} to take those that fill its `Config::unasked_bytes` (FABRIC_UNASKED_BYTES)"
             ),
         );
     }

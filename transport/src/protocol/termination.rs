@@ -10,7 +10,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Error, Values};
+use crate::Error;
+use crate::wire::Tally;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -25,27 +26,6 @@ enum Wave {
     Due,
     Joined,
     PausedUntil(Instant),
-}
-
-/// What a wave sums.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Tally {
-    pub(super) sent: u64,
-    pub(super) received: u64,
-    pub(super) quiescing: u64,
-    /// The ports that are closing, and have nothing left to do on any channel.
-    pub(super) closing: u64,
-}
-
-impl Tally {
-    pub(super) fn to_values(self) -> Values {
-        Values::new(&[self.sent, self.received, self.quiescing, self.closing]).unwrap_or_default()
-    }
-
-    pub(super) fn from_values(values: &[u64]) -> Option<Self> {
-        let &[sent, received, quiescing, closing] = values else { return None };
-        Some(Self { sent, received, quiescing, closing })
-    }
 }
 
 /// The phases of one channel.

@@ -1,8 +1,11 @@
 //! Some of a job's members.
 
+use std::sync::Arc;
+
 use super::Members;
-use crate::patterns::check_member;
-use crate::{Error, Transport};
+use crate::message::check_member;
+use crate::schedule::Roster;
+use crate::{Error, Info, Transport};
 
 /// Members that make collectives among themselves, such as a row of a grid.
 ///
@@ -18,9 +21,10 @@ use crate::{Error, Transport};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Group {
-    pub(super) members: Vec<u32>,
+    members: Arc<[u32]>,
     position: usize,
-    pub(super) hash: u32,
+/// The highest member.
+last: usize, pub(super) hash: u32,
 }
 
 impl Group {
@@ -50,9 +54,7 @@ impl Group {
             )));
         };
         Ok(Self {
-            hash: crate::channel::hash(bytemuck::cast_slice(&members)) | 1,
-            members,
-            position,
+            hash: crate::channel::hash(bytemuck::cast_slice(&members)) | 1, members: members.into(), position, last: sorted[sorted.len() - 1] as usize,
         })
     }
 
@@ -66,7 +68,17 @@ impl Group {
         self.position
     }
 
-    /// The [`Collectives`](super::Collectives) of this group, over the port that it was made for.
+    /// The member of the job at a position, if there is one.
+pub fn member_at(&self, position: usize) -> Option<usize> { self.members.get(position).map(|&member| member as usize) }
+
+/// Its members, unless it was made for another port.
+#[inline]
+pub(super) fn roster(&self, info: &Info) -> Option<Roster> {
+let is_own = self.members[self.position] as usize == info.index() && self.last < info.members();
+is_own.then(|| Roster { peers: Some(self.members.clone()), me: self.position, size: self.members.len(), ports_a_rank: info.ports })
+}
+
+/// The [`Collectives`](super::Collectives) of this group, over the port that it was made for.
     pub fn over<'a, T: Transport>(&'a self, port: &'a mut T) -> Among<'a, T> {
         Among { port, group: self }
     }

@@ -1,33 +1,31 @@
 //! Calls that all members of a group make together.
 //!
-//! Every one starts with the same exchange, by recursive doubling, in which the members compare their [`Call`]s. So a
-//! mismatch is always found, and no member gets more than one call ahead. A short reduction travels in that exchange
-//! and needs nothing more. Longer data follows it in chunks, which are copied through the port's buffers.
+//! Each call here only says what its members must agree on, and which [schedule](crate::schedule) it runs.
 
-mod call;
+mod grid;
 mod group;
-mod movement;
-mod reducing;
-mod reduction;
-mod team;
+mod running;
 
-use std::ops::Deref;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytemuck::Pod;
 
-use call::Call;
-pub(super) use call::Kind;
+pub use grid::{Grid, Periodic};
 pub use group::{Among, Group};
-pub use reduction::{Max, Min, Reduction, Sum};
-use team::Team;
+pub(super) use running::run;
+use running::start;
 
-use crate::{Error, Transport};
+use crate::schedule::{Intent, Kind, Parts, Reduction};
+use crate::{Error, Pending, Transport};
 
 /// Collectives over all ports of the job, or over a [`Group`] of them.
 ///
 /// A member's number is its [`Info::index`](crate::Info::index), or its position in the group. All members make the
 /// same calls in the same order, and none returns before all have called. Calls that differ, in kind, type, root or a
-/// length that must agree, fail the job with an error that names both.
+/// length that must agree, fail the job with an error that names both. A collective first completes the port's puts.
+///
+/// Each has a `start_` form, which owns its data and returns a [`Pending`]. Any number of those can be under way, and they
+/// advance during any other call. All members of a group start them in the same order.
 ///
 /// These calls need no handler: the program's other events wait for it. A reduction combines the members' values in
 /// their order, and in a way that depends only on their number. So its operation need not commute, and a floating-point
@@ -42,136 +40,292 @@ use crate::{Error, Transport};
 /// }
 /// ```
 pub trait Collectives: Members {
-    /// Waits until every member has called.
-    fn barrier(&mut self) -> Result<(), Error> {
-        Team::run(self, |team| team.agree(Call::of::<u8>(Kind::Barrier)))
-    }
+/// Waits until every member has called.
+#[track_caller]
+fn barrier(&mut self) -> Result<(), Error> {
+run(self, Intent::of::<u8>(Kind::Barrier), async |team| team.agree().await)
+}
 
-    /// Copies the root's `items` over every other member's, which have the same length.
-    fn broadcast<T: Pod>(&mut self, root: usize, items: &mut [T]) -> Result<(), Error> {
-        Team::run(self, |team| {
-            team.agree(Call::of::<T>(Kind::Broadcast).with_root(root).with_len(items.len()))?;
-            team.broadcast(root, bytemuck::cast_slice_mut(items))
-        })
-    }
+/// Copies the root's `items` over every other member's, which have the same length.
+#[track_caller]
+fn broadcast<T: Pod>(&mut self, root: usize, items: &mut [T]) -> Result<(), Error> {
+run(self, Intent::of::<T>(Kind::Broadcast).with_root(root).with_len(items.len()), async |team| team.broadcast(root, bytemuck::cast_slice_mut(items)).await)
+}
 
-    /// Combines every member's value.
-    #[inline]
-    fn all_reduce<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
-        let mut items = [value];
-        self.all_reduce_each(&mut items, reduction).map(|()| items[0])
-    }
+/// Combines every member's value.
+#[track_caller]
+#[inline]
+fn all_reduce<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
+let mut items = [value];
+self.all_reduce_each(&mut items, reduction).map(|()| items[0])
+}
 
-    /// Combines the members' `items` position by position, in place.
-    #[inline]
-    fn all_reduce_each<T: Pod>(
-        &mut self,
-        items: &mut [T],
-        reduction: impl Reduction<T>,
-    ) -> Result<(), Error> {
-        Team::run(self, |team| team.all_reduce(items, &reduction))
-    }
+/// Combines the members' `items` position by position, in place.
+#[inline]
+#[track_caller]
+fn all_reduce_each<T: Pod>(&mut self, items: &mut [T], reduction: impl Reduction<T>) -> Result<(), Error> {
+run(self, Intent::reducing(Kind::AllReduce, items.len(), &reduction), async |team| team.all_reduce(items, &reduction).await)
+}
 
-    /// As [`all_reduce`](Self::all_reduce), but only the root gets the result.
-    fn reduce<T: Pod>(
-        &mut self,
-        root: usize,
-        value: T,
-        reduction: impl Reduction<T>,
-    ) -> Result<Option<T>, Error> {
-        let mut items = [value];
-        let is_root = Team::run(self, |team| {
-            team.reduce(root, &mut items, &reduction).map(|()| team.me == root)
-        })?;
-        Ok(is_root.then_some(items[0]))
-    }
+/// As [`all_reduce`](Self::all_reduce), but only the root gets the result.
+#[track_caller]
+#[inline]
+fn reduce<T: Pod>(&mut self, root: usize, value: T, reduction: impl Reduction<T>) -> Result<Option<T>, Error> {
+let mut items = [value];
+let is_root = run(self, Intent::reducing(Kind::Reduce, 1, &reduction).with_root(root), async |team| team.reduce(root, &mut items, &reduction).await)?;
+Ok(is_root.then_some(items[0]))
+}
 
-    /// As [`all_reduce_each`](Self::all_reduce_each), but only the root's `items` change.
-    fn reduce_each<T: Pod>(
-        &mut self,
-        root: usize,
-        items: &mut [T],
-        reduction: impl Reduction<T>,
-    ) -> Result<(), Error> {
-        Team::run(self, |team| team.reduce(root, items, &reduction))
-    }
+/// As [`all_reduce_each`](Self::all_reduce_each), but only the root's `items` change.
+#[track_caller]
+fn reduce_each<T: Pod>(&mut self, root: usize, items: &mut [T], reduction: impl Reduction<T>) -> Result<(), Error> {
+run(self, Intent::reducing(Kind::Reduce, items.len(), &reduction).with_root(root), async |team| team.reduce(root, items, &reduction).await).map(drop)
+}
 
-    /// Combines the values of the members up to this one, which is included.
-    fn scan<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
-        let mut items = [value];
-        self.scan_each(&mut items, reduction).map(|()| items[0])
-    }
+/// Combines the members' `parts` position by position, and returns the part for this member. There is one for each
+/// member, and the members agree on their lengths.
+#[track_caller]
+fn reduce_scatter<T: Pod>(&mut self, parts: &[impl AsRef<[T]>], reduction: impl Reduction<T>) -> Result<Vec<T>, Error> {
+let (items, lens) = end_to_end(parts);
+run(self, Intent::reducing(Kind::ReduceScatter, items.len(), &reduction).with_layout(&lens), async |team| team.reduce_scatter(items, &lens, &reduction).await)
+}
 
-    /// As [`scan`](Self::scan), position by position and in place.
-    fn scan_each<T: Pod>(
-        &mut self,
-        items: &mut [T],
-        reduction: impl Reduction<T>,
-    ) -> Result<(), Error> {
-        Team::run(self, |team| team.scan(items, &reduction))
-    }
+/// Combines the values of the members up to this one, which is included.
+#[track_caller]
+#[inline]
+fn scan<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
+let mut items = [value];
+self.scan_each(&mut items, reduction).map(|()| items[0])
+}
 
-    /// Every member's `items`, of any lengths, in order. All but the root get none.
-    fn gather<T: Pod>(&mut self, root: usize, items: &[T]) -> Result<Vec<T>, Error> {
-        let mut parts = Parts::default();
-        self.gather_into(root, items, &mut parts).map(|()| parts.items)
-    }
+/// As [`scan`](Self::scan), position by position and in place.
+#[track_caller]
+fn scan_each<T: Pod>(&mut self, items: &mut [T], reduction: impl Reduction<T>) -> Result<(), Error> {
+run(self, Intent::reducing(Kind::Scan, items.len(), &reduction), async |team| team.scan(items, &reduction).await)
+}
 
-    /// As [`gather`](Self::gather), into memory that is reused and tells whose each item is.
-    fn gather_into<T: Pod>(
-        &mut self,
-        root: usize,
-        items: &[T],
-        gathered: &mut Parts<T>,
-    ) -> Result<(), Error> {
-        Team::run(self, |team| team.gather(root, items, gathered))
-    }
+/// Combines the values of the members before this one. The first gets `None`.
+#[track_caller]
+#[inline]
+fn exclusive_scan<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<Option<T>, Error> {
+let mut items = [value];
+let has_result = self.exclusive_scan_each(&mut items, reduction)?;
+Ok(has_result.then_some(items[0]))
+}
 
-    /// Every member's `items`, of any lengths, in order.
-    fn all_gather<T: Pod>(&mut self, items: &[T]) -> Result<Vec<T>, Error> {
-        let mut parts = Parts::default();
-        self.all_gather_into(items, &mut parts).map(|()| parts.items)
-    }
+/// As [`exclusive_scan`](Self::exclusive_scan), position by position and in place. The first member gets `false`, and
+/// its `items` do not change.
+#[track_caller]
+fn exclusive_scan_each<T: Pod>(&mut self, items: &mut [T], reduction: impl Reduction<T>) -> Result<bool, Error> {
+run(self, Intent::reducing(Kind::ExclusiveScan, items.len(), &reduction), async |team| team.exclusive_scan(items, &reduction).await)
+}
 
-    /// As [`all_gather`](Self::all_gather), into memory that is reused and tells whose each item is.
-    fn all_gather_into<T: Pod>(
-        &mut self,
-        items: &[T],
-        gathered: &mut Parts<T>,
-    ) -> Result<(), Error> {
-        Team::run(self, |team| team.all_gather(items, gathered))
-    }
+/// Every member's `items`, of any lengths, in order. All but the root get none.
+#[track_caller]
+fn gather<T: Pod>(&mut self, root: usize, items: &[T]) -> Result<Vec<T>, Error> {
+let mut received = Parts::default();
+self.gather_into(root, items, &mut received).map(|()| received.into_vec())
+}
 
-    /// This member's part of the root's `parts`, which has one of any length for each. The others' are not read.
-    fn scatter<T: Pod>(&mut self, root: usize, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
-        Team::run(self, |team| team.scatter(root, parts))
-    }
+/// As [`gather`](Self::gather), into memory that is reused and tells whose each item is.
+#[track_caller]
+fn gather_into<T: Pod>(&mut self, root: usize, items: &[T], gathered: &mut Parts<T>) -> Result<(), Error> {
+run(self, Intent::of::<T>(Kind::Gather).with_root(root), async |team| team.gather(root, items, gathered).await)
+}
 
-    /// Sends each member its part, of any length. Returns what the members have sent here, in their order.
-    fn all_to_all<T: Pod>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
-        let mut received = Parts::default();
-        self.all_to_all_into(parts, &mut received).map(|()| received.items)
-    }
+/// Every member's `items`, of any lengths, in order.
+#[track_caller]
+fn all_gather<T: Pod>(&mut self, items: &[T]) -> Result<Vec<T>, Error> {
+let mut received = Parts::default();
+self.all_gather_into(items, &mut received).map(|()| received.into_vec())
+}
 
-    /// As [`all_to_all`](Self::all_to_all), into memory that is reused and tells whose each item is.
-    fn all_to_all_into<T: Pod>(
-        &mut self,
-        parts: &[impl AsRef<[T]>],
-        received: &mut Parts<T>,
-    ) -> Result<(), Error> {
-        Team::run(self, |team| team.all_to_all(parts, received))
-    }
+/// As [`all_gather`](Self::all_gather), into memory that is reused and tells whose each item is.
+#[track_caller]
+fn all_gather_into<T: Pod>(&mut self, items: &[T], gathered: &mut Parts<T>) -> Result<(), Error> {
+run(self, Intent::of::<T>(Kind::AllGather), async |team| team.all_gather(items, gathered).await)
+}
+
+/// This member's part of the root's `parts`, which has one of any length for each. The others' are not read.
+#[track_caller]
+fn scatter<T: Pod>(&mut self, root: usize, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
+run(self, Intent::of::<T>(Kind::Scatter).with_root(root), async |team| team.scatter(root, parts).await)
+}
+
+/// Sends each member its part, of any length. Returns what the members have sent here, in their order.
+#[track_caller]
+fn all_to_all<T: Pod>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
+let mut received = Parts::default();
+self.all_to_all_into(parts, &mut received).map(|()| received.into_vec())
+}
+
+/// As [`all_to_all`](Self::all_to_all), into memory that is reused and tells whose each item is.
+#[track_caller]
+fn all_to_all_into<T: Pod>(&mut self, parts: &[impl AsRef<[T]>], received: &mut Parts<T>) -> Result<(), Error> {
+run(self, Intent::of::<T>(Kind::AllToAll).with_len(parts.len()), async |team| team.all_to_all(parts, received).await)
+}
+
+/// The group of the members that give the same `colour`. They are in the order of their `key`s, and then as they were.
+#[track_caller]
+fn split(&mut self, colour: usize, key: usize) -> Result<Group, Error> {
+let own = [colour, key, self.port_and_group().0.info().index()];
+let mut all = Parts::default();
+run(self, Intent::of::<u8>(Kind::Split), async |team| team.all_gather(&[own], &mut all).await)?;
+let mut alike = all.into_vec();
+alike.retain(|&[its_colour, ..]| its_colour == colour);
+alike.sort_by_key(|&[_, key, _]| key);
+Group::new(self.port_and_group().0, alike.into_iter().map(|[.., member]| member))
+}
+
+/// The group of the members that are on this one's node.
+#[track_caller]
+fn split_by_node(&mut self) -> Result<Group, Error> {
+let info = self.port_and_group().0.info();
+let mut hasher = DefaultHasher::new();
+// The ranks of a simulation have one host name, and a node each.
+match info.ranks_on_node {
+1 => info.address.rank.hash(&mut hasher),
+_ => rustix::system::uname().nodename().hash(&mut hasher),
+}
+self.split(hasher.finish() as usize, 0)
+}
+
+/// Starts [`barrier`](Self::barrier).
+fn start_barrier(&mut self) -> Result<Pending<()>, Error> {
+start(self, Intent::of::<u8>(Kind::Barrier), move |mut team| async move {
+let result = team.agree().await;
+team.end(result).await
+})
+}
+
+/// Starts [`broadcast`](Self::broadcast). It ends with `items`.
+fn start_broadcast<T: Pod + Send + Sync>(&mut self, root: usize, mut items: Vec<T>) -> Result<Pending<Vec<T>>, Error> {
+start(self, Intent::of::<T>(Kind::Broadcast).with_root(root).with_len(items.len()), move |mut team| async move {
+let result = team.broadcast(root, bytemuck::cast_slice_mut(&mut items)).await;
+team.end(result).await.map(|()| items)
+})
+}
+
+/// Starts [`all_reduce`](Self::all_reduce).
+fn start_all_reduce<T: Pod + Send + Sync>(&mut self, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<T>, Error> {
+start(self, Intent::reducing(Kind::AllReduce, 1, &reduction), move |mut team| async move {
+let mut items = [value];
+let result = team.all_reduce(&mut items, &reduction).await;
+team.end(result).await.map(|()| items[0])
+})
+}
+
+/// Starts [`all_reduce_each`](Self::all_reduce_each). It ends with `items`.
+fn start_all_reduce_each<T: Pod + Send + Sync>(&mut self, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
+start(self, Intent::reducing(Kind::AllReduce, items.len(), &reduction), move |mut team| async move {
+let result = team.all_reduce(&mut items, &reduction).await;
+team.end(result).await.map(|()| items)
+})
+}
+
+/// Starts [`reduce`](Self::reduce).
+fn start_reduce<T: Pod + Send + Sync>(&mut self, root: usize, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Option<T>>, Error> {
+start(self, Intent::reducing(Kind::Reduce, 1, &reduction).with_root(root), move |mut team| async move {
+let mut items = [value];
+let result = team.reduce(root, &mut items, &reduction).await;
+team.end(result).await.map(|is_root| is_root.then_some(items[0]))
+})
+}
+
+/// Starts [`reduce_each`](Self::reduce_each). It ends with `items`.
+fn start_reduce_each<T: Pod + Send + Sync>(&mut self, root: usize, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
+start(self, Intent::reducing(Kind::Reduce, items.len(), &reduction).with_root(root), move |mut team| async move {
+let result = team.reduce(root, &mut items, &reduction).await;
+team.end(result).await.map(|_| items)
+})
+}
+
+/// Starts [`reduce_scatter`](Self::reduce_scatter).
+fn start_reduce_scatter<T: Pod + Send + Sync>(&mut self, parts: &[impl AsRef<[T]>], reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
+let (items, lens) = end_to_end(parts);
+start(self, Intent::reducing(Kind::ReduceScatter, items.len(), &reduction).with_layout(&lens), move |mut team| async move {
+let result = team.reduce_scatter(items, &lens, &reduction).await;
+team.end(result).await
+})
+}
+
+/// Starts [`scan`](Self::scan).
+fn start_scan<T: Pod + Send + Sync>(&mut self, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<T>, Error> {
+start(self, Intent::reducing(Kind::Scan, 1, &reduction), move |mut team| async move {
+let mut items = [value];
+let result = team.scan(&mut items, &reduction).await;
+team.end(result).await.map(|()| items[0])
+})
+}
+
+/// Starts [`scan_each`](Self::scan_each). It ends with `items`.
+fn start_scan_each<T: Pod + Send + Sync>(&mut self, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
+start(self, Intent::reducing(Kind::Scan, items.len(), &reduction), move |mut team| async move {
+let result = team.scan(&mut items, &reduction).await;
+team.end(result).await.map(|()| items)
+})
+}
+
+/// Starts [`exclusive_scan`](Self::exclusive_scan).
+fn start_exclusive_scan<T: Pod + Send + Sync>(&mut self, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Option<T>>, Error> {
+start(self, Intent::reducing(Kind::ExclusiveScan, 1, &reduction), move |mut team| async move {
+let mut items = [value];
+let result = team.exclusive_scan(&mut items, &reduction).await;
+team.end(result).await.map(|has_result| has_result.then_some(items[0]))
+})
+}
+
+/// Starts [`exclusive_scan_each`](Self::exclusive_scan_each). It ends with `items`, or at the first member with `None`.
+fn start_exclusive_scan_each<T: Pod + Send + Sync>(&mut self, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Option<Vec<T>>>, Error> {
+start(self, Intent::reducing(Kind::ExclusiveScan, items.len(), &reduction), move |mut team| async move {
+let result = team.exclusive_scan(&mut items, &reduction).await;
+team.end(result).await.map(|has_result| has_result.then_some(items))
+})
+}
+
+/// Starts [`gather`](Self::gather).
+fn start_gather<T: Pod + Send + Sync>(&mut self, root: usize, items: Vec<T>) -> Result<Pending<Parts<T>>, Error> {
+start(self, Intent::of::<T>(Kind::Gather).with_root(root), move |mut team| async move {
+let mut received = Parts::default();
+let result = team.gather(root, &items, &mut received).await;
+team.end(result).await.map(|()| received)
+})
+}
+
+/// Starts [`all_gather`](Self::all_gather).
+fn start_all_gather<T: Pod + Send + Sync>(&mut self, items: Vec<T>) -> Result<Pending<Parts<T>>, Error> {
+start(self, Intent::of::<T>(Kind::AllGather), move |mut team| async move {
+let mut received = Parts::default();
+let result = team.all_gather(&items, &mut received).await;
+team.end(result).await.map(|()| received)
+})
+}
+
+/// Starts [`scatter`](Self::scatter).
+fn start_scatter<T: Pod + Send + Sync>(&mut self, root: usize, parts: Vec<Vec<T>>) -> Result<Pending<Vec<T>>, Error> {
+start(self, Intent::of::<T>(Kind::Scatter).with_root(root), move |mut team| async move {
+let result = team.scatter(root, &parts).await;
+team.end(result).await
+})
+}
+
+/// Starts [`all_to_all`](Self::all_to_all).
+fn start_all_to_all<T: Pod + Send + Sync>(&mut self, parts: Vec<Vec<T>>) -> Result<Pending<Parts<T>>, Error> {
+start(self, Intent::of::<T>(Kind::AllToAll).with_len(parts.len()), move |mut team| async move {
+let mut received = Parts::default();
+let result = team.all_to_all(&parts, &mut received).await;
+team.end(result).await.map(|()| received)
+})
+}
+
 }
 
 impl<T: Members> Collectives for T {}
 
-/// Waits until every member has made the same call on the window `id`.
-pub(super) fn agree_on_window<T>(
-    port: &mut impl Transport,
-    kind: Kind,
-    id: u32,
-) -> Result<(), Error> {
-    Team::run(port, |team| team.agree(Call::of::<T>(kind).on_window(id)))
+/// The items of all parts, and the length of each.
+fn end_to_end<T: Pod>(parts: &[impl AsRef<[T]>]) -> (Vec<T>, Vec<usize>) {
+let parts: Vec<&[T]> = parts.iter().map(AsRef::as_ref).collect();
+(parts.concat(), parts.iter().map(|part| part.len()).collect())
 }
 
 /// A port, and the group that its collectives are over, unless that is the whole job.
@@ -192,49 +346,3 @@ impl<T: Transport> Members for T {
     }
 }
 
-/// Items from several members, in their order. It dereferences to all of them.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Parts<T> {
-    items: Vec<T>,
-    /// Where each member's items start, and then where the last one's end.
-    bounds: Vec<usize>,
-}
-
-impl<T> Default for Parts<T> {
-    fn default() -> Self {
-        Self { items: Vec::new(), bounds: Vec::new() }
-    }
-}
-
-impl<T: Pod> Parts<T> {
-    /// The items of each member, in order.
-    pub fn by_member(&self) -> impl ExactSizeIterator<Item = &[T]> {
-        self.bounds.windows(2).map(|bounds| &self.items[bounds[0]..bounds[1]])
-    }
-
-    /// Makes room for so many items of each member.
-    fn lay_out(&mut self, counts: &[u64]) -> Result<(), Error> {
-        self.bounds = movement::bounds(counts, 1);
-        let total = self.bounds[counts.len()];
-        if total > self.items.capacity() {
-            self.items = zeroed(total)?;
-        }
-        self.items.resize(total, T::zeroed());
-        Ok(())
-    }
-}
-
-impl<T> Deref for Parts<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.items
-    }
-}
-
-/// Fresh pages are zero already, so this touches none.
-fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>, Error> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| {
-        Error::Fabric(format!("there is no memory for the {len} items of a collective"))
-    })
-}

@@ -1,4 +1,7 @@
 //! A mailbox whose items are questions and their answers.
+//!
+//! Answers have a channel of their own, and are always taken. So an owner can stop in the middle of a batch of questions
+//! while its answers wait for room, however long they are and however many ask, and that cannot deadlock.
 
 use std::marker::PhantomData;
 
@@ -7,105 +10,60 @@ use bytemuck::Pod;
 #[cfg(feature = "serde")]
 use super::Serialized;
 use super::encoding::{Encoding, Plain, Sealed};
-use super::{Handler, Mailbox, Outbox};
-use crate::{Error, Transport};
+use super::outbox::{Batches, Outbox};
+use super::pumping::{Aim, Batching, Pump, Tenancy};
+use crate::engine::{Core, Site};
+use crate::item_type::ItemType;
+use crate::patterns::FailOnPanic;
+use crate::port::Port;
+use crate::{Error, Payload, Pending, Transport};
 
-enum Message<L, K, V> {
-    Question { asker: u32, label: L, key: K },
-    Answer { label: L, value: V },
-}
+/// An owner reads no further question while so much of its answers waits.
+const ANSWER_BYTES: usize = 2 << 20;
 
-/// Stands in the place of the asker.
-const ANSWER: u32 = u32::MAX;
+/// An answer is its label and its value. A question is its asker, its label and its key.
+struct Fields<E>(PhantomData<E>);
 
-/// A message is its asker, its label, and its key or value.
-struct Framed<E>(PhantomData<E>);
+impl<E> Sealed for Fields<E> {}
 
-impl<E> Sealed for Framed<E> {}
+impl<L, V, E: Encoding<L> + Encoding<V>> Encoding<(L, V)> for Fields<E> {
+fn len((label, value): &(L, V)) -> Result<usize, String> { Ok(E::len(label)? + E::len(value)?) }
 
-impl<L, K, V, E: Encoding<L> + Encoding<K> + Encoding<V>> Encoding<Message<L, K, V>> for Framed<E> {
-    fn len(message: &Message<L, K, V>) -> Result<usize, String> {
-        Ok(size_of::<u32>()
-            + match message {
-                Message::Question { label, key, .. } => E::len(label)? + E::len(key)?,
-                Message::Answer { label, value } => E::len(label)? + E::len(value)?,
-            })
-    }
-
-    #[inline(always)]
-    fn write(message: &Message<L, K, V>, room: &mut [u8]) -> Option<usize> {
-        let (asker, label) = match message {
-            Message::Question { asker, label, .. } => (asker, label),
-            Message::Answer { label, .. } => (&ANSWER, label),
-        };
-        let mut len = Plain::write(asker, room)?;
-        len += E::write(label, &mut room[len..])?;
-        len += match message {
-            Message::Question { key, .. } => E::write(key, &mut room[len..])?,
-            Message::Answer { value, .. } => E::write(value, &mut room[len..])?,
-        };
-        Some(len)
-    }
-
-    #[inline(always)]
-    fn read(bytes: &mut &[u8]) -> Option<Message<L, K, V>> {
-        Some(match Plain::read(bytes)? {
-            ANSWER => Message::Answer { label: E::read(bytes)?, value: E::read(bytes)? },
-            asker => Message::Question { asker, label: E::read(bytes)?, key: E::read(bytes)? },
-        })
-    }
-}
-
-struct Handlers<F, G> {
-    find: F,
-    take: G,
-}
-
-impl<L, K, V, E, F: FnMut(K) -> V, G: FnMut(L, V)> Handler<Message<L, K, V>, Framed<E>>
-    for Handlers<F, G>
-where
-    E: Encoding<L> + Encoding<K> + Encoding<V>,
-{
-    /// Messages come in long runs with the same asker, and each run has a tight loop.
-    #[inline(never)]
-    fn handle(
-        &mut self,
-        outbox: &mut Outbox<Message<L, K, V>, Framed<E>>,
-        mut items: &[u8],
-    ) -> Option<()> {
-        while !items.is_empty() {
-            let left = items.len();
-            let asker: u32 = Plain::read(&mut &*items)?;
-            if asker == ANSWER {
-                while let Some((label, value)) = next_of::<_, _, E>(ANSWER, &mut items) {
-                    (self.take)(label, value);
-                }
-            } else {
-                let questions = std::iter::from_fn(|| next_of::<_, _, E>(asker, &mut items));
-                outbox.send_all(
-                    asker as usize,
-                    questions
-                        .map(|(label, key)| Message::Answer { label, value: (self.find)(key) }),
-                );
-            }
-            if items.len() == left {
-                return None;
-            }
-        }
-        Some(())
-    }
-}
-
-/// Takes the label and the key or value of the next message, if that has this asker.
 #[inline(always)]
-fn next_of<L, X, E: Encoding<L> + Encoding<X>>(asker: u32, items: &mut &[u8]) -> Option<(L, X)> {
-    let mut rest = items.strip_prefix(&asker.to_ne_bytes())?;
-    let contents = (E::read(&mut rest)?, E::read(&mut rest)?);
-    *items = rest;
-    Some(contents)
+fn write((label, value): &(L, V), room: &mut [u8]) -> Option<usize> {
+let len = E::write(label, room)?;
+Some(len + E::write(value, &mut room[len..])?)
 }
 
-/// A [`Mailbox`] with replies: it asks members for the values of many keys.
+#[inline(always)]
+fn read(bytes: &mut &[u8]) -> Option<(L, V)> { Some((E::read(bytes)?, E::read(bytes)?)) }
+}
+
+struct Question<L, K> { asker: u32, fields: (L, K) }
+
+impl<L, K, E: Encoding<L> + Encoding<K>> Encoding<Question<L, K>> for Fields<E> {
+fn len(question: &Question<L, K>) -> Result<usize, String> { Ok(size_of::<u32>() + Self::len(&question.fields)?) }
+
+#[inline(always)]
+fn write(question: &Question<L, K>, room: &mut [u8]) -> Option<usize> {
+let len = Plain::write(&question.asker, room)?;
+Some(len + Self::write(&question.fields, &mut room[len..])?)
+}
+
+#[inline(always)]
+fn read(bytes: &mut &[u8]) -> Option<Question<L, K>> { Some(Question { asker: Plain::read(bytes)?, fields: Self::read(bytes)? }) }
+}
+
+/// Takes the label and the key of the next question, if that has this asker.
+#[inline(always)]
+fn next_of<L, K, E: Encoding<L> + Encoding<K>>(asker: u32, items: &mut &[u8]) -> Option<(L, K)> {
+let mut rest = items.strip_prefix(&asker.to_ne_bytes())?;
+let fields = Fields::<E>::read(&mut rest)?;
+*items = rest;
+Some(fields)
+}
+
+/// A [`Mailbox`](crate::Mailbox) with replies: it asks members for the values of many keys.
 ///
 /// `find` runs at the member that is asked, and gives a key's value. `take` runs at the asker, and gets that value with
 /// the *label* of its question, such as the key itself or an index.
@@ -126,8 +84,9 @@ fn next_of<L, X, E: Encoding<L> + Encoding<X>>(asker: u32, items: &mut &[u8]) ->
 /// }
 /// ```
 pub struct Lookup<K, V, L, F, G, E = Plain> {
-    mailbox: Mailbox<Message<L, K, V>, Handlers<F, G>, Framed<E>>,
-    me: u32,
+    questions: Outbox<Question<L, K>, Fields<E>>, answers: Outbox<(L, V), Fields<E>>, find: F, take: G,
+/// A batch of questions that is answered up to this byte.
+paused: Option<(Payload, usize)>, tenancy: Tenancy, me: u32,
 }
 
 impl<K: Pod, V: Pod, L: Pod, F: FnMut(K) -> V, G: FnMut(L, V)> Lookup<K, V, L, F, G> {
@@ -152,31 +111,126 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
     Lookup<K, V, L, F, G, E>
 {
     fn open(port: &mut impl Transport, find: F, take: G) -> Result<Self, Error> {
-        Ok(Self {
-            mailbox: Mailbox::open(port, Handlers { find, take })?,
-            me: port.info().index() as u32,
-        })
-    }
+        let item_type = ItemType::of::<(K, V, L)>().serialized_if(<E as Encoding<K>>::IS_SERIALIZED);
+let (tenancy, [questions, answers]) = Tenancy::open(port.as_port_mut(), item_type)?;
+let me = port.info().index() as u32;
+Ok(Self { questions: Outbox::new(questions), answers: Outbox::new(answers), find, take, paused: None, tenancy, me })
+}
 
-    /// Asks a member for the value of `key`. It may wait, as [`Mailbox::send`] does.
-    #[inline(always)]
-    pub fn ask(
-        &mut self,
-        port: &mut impl Transport,
-        member: usize,
-        key: K,
-        label: L,
-    ) -> Result<(), Error> {
-        self.mailbox.send(port, member, Message::Question { asker: self.me, label, key })
-    }
+/// Asks a member for the value of `key`. It may wait, as [`Mailbox::send`](crate::Mailbox::send) does.
+#[track_caller]
+#[inline(always)]
+pub fn ask(&mut self, port: &mut impl Transport, member: usize, key: K, label: L) -> Result<(), Error> {
+match self.try_append(member, (key, label)) { None => Ok(()), Some(item) => self.ask_slowly(port, member, item, None) }
+}
 
-    /// As [`Mailbox::poll`].
-    pub fn poll(&mut self, port: &mut impl Transport) -> Result<(), Error> {
-        self.mailbox.poll(port)
-    }
+/// As [`ask`](Self::ask), and calls `meanwhile` as [`Mailbox::send_with`](crate::Mailbox::send_with) does.
+#[track_caller]
+#[inline(always)]
+pub fn ask_with<P: Transport>(&mut self, port: &mut P, member: usize, key: K, label: L, mut meanwhile: impl FnMut(&mut P) -> Result<(), Error>) -> Result<(), Error> {
+match self.try_append(member, (key, label)) { None => Ok(()), Some(item) => self.ask_slowly(port, member, item, Some(&mut meanwhile)) }
+}
 
-    /// Waits until every member has called this, and every question has its answer. The lookup can then be used again.
-    pub fn quiesce(&mut self, port: &mut impl Transport) -> Result<(), Error> {
-        self.mailbox.quiesce(port)
-    }
+#[track_caller]
+#[inline(never)]
+fn ask_slowly<P: Transport>(&mut self, port: &mut P, member: usize, item: (K, L), meanwhile: super::Meanwhile<'_, P>) -> Result<(), Error> {
+if self.push(port.as_port_mut(), member, item)? { self.reach(port, Aim::Room, &Site::here("Lookup::ask"), meanwhile)?; }
+Ok(()) }
+
+/// As [`Mailbox::poll`](crate::Mailbox::poll).
+#[track_caller]
+pub fn poll(&mut self, port: &mut impl Transport) -> Result<(), Error> { Pump::poll(self, port.as_port_mut(), &Site::here("Lookup::poll")) }
+
+/// Waits until every member has called this, and every question has its answer. The lookup can then be used again.
+#[track_caller]
+pub fn quiesce(&mut self, port: &mut impl Transport) -> Result<(), Error> { self.reach(port, Aim::Quiet, &Site::here("Lookup::quiesce"), None) }
+
+/// As [`quiesce`](Self::quiesce), and calls `meanwhile` as [`Mailbox::send_with`](crate::Mailbox::send_with) does.
+#[track_caller]
+pub fn quiesce_with<P: Transport>(&mut self, port: &mut P, mut meanwhile: impl FnMut(&mut P) -> Result<(), Error>) -> Result<(), Error> {
+self.reach(port, Aim::Quiet, &Site::here("Lookup::quiesce_with"), Some(&mut meanwhile))
+}
+
+fn most_answer_bytes(&self) -> usize { ANSWER_BYTES.min(self.answers.batches.limit_bytes.div_ceil(4)) }
+
+#[inline(never)]
+fn take_answers(&mut self, mut items: &[u8]) {
+while !items.is_empty() {
+let Some((label, value)) = Fields::<E>::read(&mut items) else { return self.answers.batches.note_unreadable::<V>() };
+(self.take)(label, value);
+}}
+
+/// Answers questions until too many answers wait, and returns the bytes that are left. Questions come in long runs with
+/// the same asker, and each run has a tight loop.
+#[inline(never)]
+fn answer(&mut self, mut items: &[u8]) -> usize {
+let most_bytes = self.most_answer_bytes();
+while !items.is_empty() && self.answers.batches.waiting_bytes() < most_bytes {
+let left = items.len();
+let asker = Plain::read(&mut &*items).unwrap_or(u32::MAX);
+let questions = std::iter::from_fn(|| next_of::<_, _, E>(asker, &mut items));
+self.answers.send_all(asker as usize, questions.map(|(label, key)| (label, (self.find)(key))), most_bytes);
+if items.len() == left { self.answers.batches.note_unreadable::<K>(); return 0; }
+}
+items.len() }
+}
+
+impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + Encoding<L>> Pump for Lookup<K, V, L, F, G, E> {
+const STAGES: usize = 2;
+
+fn tenancy(&self) -> &Tenancy { &self.tenancy }
+
+fn tenancy_mut(&mut self) -> &mut Tenancy { &mut self.tenancy }
+
+fn batches(&mut self, stage: usize) -> &mut Batches { if stage == 0 { &mut self.questions.batches } else { &mut self.answers.batches } }
+
+fn step(&mut self, port: &mut Port) -> Result<bool, Error> {
+if self.tenancy.quiet_stages == Self::STAGES { return Ok(false); }
+let answers = self.tenancy.exchange(port, &mut self.answers.batches)?;
+let may_answer = self.tenancy.quiet_stages == 0 && self.answers.batches.waiting_bytes() < self.most_answer_bytes();
+if may_answer && self.paused.is_none() {
+self.paused = self.tenancy.exchange(port, &mut self.questions.batches)?.map(|items| (items, 0));
+}
+let questions = self.paused.take_if(|_| may_answer);
+let has_work = answers.is_some() || questions.is_some();
+
+let guard = FailOnPanic::new(port, "a lookup's closure");
+answers.inspect(|items| self.take_answers(items));
+if let Some((items, start)) = questions {
+let end = items.len() - self.answer(&items[start..]);
+self.paused = (end < items.len()).then_some((items, end));
+}
+guard.disarm();
+Ok(has_work) }
+
+fn has_work(&self, core: &mut Core<'_>) -> bool {
+let mailboxes = &mut core.services.mailboxes;
+let has_questions = self.is_paused() || mailboxes.depot(self.questions.batches.channel).has_work(core.protocol);
+let answers = mailboxes.depot(self.answers.batches.channel);
+let may_answer = self.tenancy.quiet_stages == 0 && answers.backlog_bytes() < self.most_answer_bytes();
+(may_answer && has_questions) || (self.tenancy.quiet_stages < Self::STAGES && answers.has_work(core.protocol))
+}
+
+fn is_paused(&self) -> bool { self.paused.is_some() }
+}
+
+impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + Encoding<L>> Batching for Lookup<K, V, L, F, G, E> {
+type Item = (K, L);
+
+#[inline(always)]
+fn try_append(&mut self, to: usize, (key, label): (K, L)) -> Option<(K, L)> {
+let question = Question { asker: self.me, fields: (label, key) };
+if self.questions.append(to, &question) { return None; }
+let (label, key) = question.fields;
+Some((key, label))
+}
+
+fn push(&mut self, port: &mut Port, to: usize, (key, label): (K, L)) -> Result<bool, Error> {
+self.questions.send_slowly(to, Question { asker: self.me, fields: (label, key) })?;
+self.needs_room(port)
+}
+
+fn approach_room(&mut self, port: &mut Port) -> Result<Option<Pending<()>>, Error> { self.approach(port, Aim::Room) }
+
+fn approach_quiet(&mut self, port: &mut Port) -> Result<Option<Pending<()>>, Error> { self.approach(port, Aim::Quiet) }
 }

@@ -18,61 +18,40 @@
 //!
 //! Memory that peers may reach is freed only after all have said that they are done with it. A port that fails leaks it.
 
-mod pending;
 mod published;
 mod window;
 
 use std::sync::Arc;
 
-pub use pending::Pending;
-pub use published::{Handle, Lease, Published};
+pub use published::{Lease, Published};
 pub use window::Window;
 
-use crate::backend::{Fault, RemoteCall};
-use crate::port::{Place, Reach};
-use crate::waker::Notifier;
-use crate::{Buffer, Error, Transport};
+use crate::backend::Fault;
+use crate::engine::operations::{Home, Outcome};
+use crate::engine::remote::{Place, Reach};
+use crate::{Buffer, Error, Pending, Transport};
 
 /// Makes a call on a port's remote memory.
 #[inline(always)]
-fn reach<R>(
-    port: &mut (impl Transport + ?Sized),
-    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
-) -> Result<R, Error> {
-    let mut call = Some(call);
-    let mut result = None;
-    port.reach(RemoteCall(&mut |reach| {
-        result = call.take().map(|call| call(reach)).transpose()?;
-        Ok(())
-    }))?;
-    Ok(result.expect("a port makes the call, or fails"))
+pub(super) fn reach<R>(port: &mut (impl Transport + ?Sized), call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>) -> Result<R, Error> {
+let mut engine = port.as_port_mut().engine();
+engine.core()?;
+call(&mut **engine).map_err(|fault| engine.refuse(fault.into()))
 }
 
 /// The same, for something that belongs to the port `home`.
 #[inline(always)]
-fn reach_home<R>(
-    port: &mut (impl Transport + ?Sized),
-    home: &Arc<Notifier>,
-    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
-) -> Result<R, Error> {
-    #[cold]
-    fn foreign() -> Error {
-        Error::Usage("a window, a lease or an operation is used on the port that made it".into())
-    }
-    let result =
-        reach(port, |reach| Arc::ptr_eq(reach.notifier(), home).then(|| call(reach)).transpose());
-    result?.ok_or_else(foreign)
+fn reach_home<R>(port: &mut (impl Transport + ?Sized), home: &Arc<Home>, call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>) -> Result<R, Error> {
+port.as_port().check_home(home, "a window, a lease or an operation")?;
+reach(port, call)
 }
 
 #[inline(always)]
-fn start_get(
-    port: &mut (impl Transport + ?Sized),
-    home: &Arc<Notifier>,
-    place: Place,
-    mut buffer: Buffer,
-) -> Result<Pending<Buffer>, Error> {
-    if reach_home(port, home, |reach| reach.try_get(place, &mut buffer))? {
-        return Ok(Pending::ready(buffer));
-    }
-    reach_home(port, home, |reach| reach.start_get(place, buffer)).map(Pending::of_get)
+fn start_get(port: &mut (impl Transport + ?Sized), home: &Arc<Home>, place: Place, mut buffer: Buffer) -> Result<Pending<Buffer>, Error> {
+if reach_home(port, home, |reach| reach.try_get(place, &mut buffer))? { return Ok(Pending::ready(Ok(buffer))); }
+let claim = reach_home(port, home, |reach| reach.start_get(place, buffer))?;
+Ok(Pending::of_claim(claim, None, |outcome, _| match outcome {
+Outcome::Buffer(buffer) => Ok(buffer),
+_ => unreachable!("a get ends with its buffer"),
+}))
 }

@@ -1,32 +1,12 @@
 //! Frozen buffers that peers get, with no collective call.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 
-use super::{Pending, reach, reach_home};
+use super::{reach, reach_home};
+use crate::engine::operations::{Claim, Claimed, Outcome};
+use crate::engine::remote::{Memory, Place};
 use crate::link::AreaId;
-use crate::port::{Claim, Claimed, Memory, Outcome, Place};
-use crate::{Buffer, Error, Shared, Transport};
-
-/// Names a [`Published`] buffer to other ports. It is plain data, so it can travel in any message. The default names none.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    Hash,
-    Pod,
-    Zeroable,
-    serde::Serialize,
-    serde::Deserialize,
-)]
-#[repr(C)]
-pub struct Handle {
-    pub(crate) nonce: u64,
-    pub(crate) owner: u32,
-    pub(crate) publication: u32,
-}
+use crate::{Buffer, Error, Handle, Pending, Shared, Transport};
 
 /// A frozen buffer that any port with its [`Handle`] can take a [`Lease`] on, and then read.
 ///
@@ -80,7 +60,8 @@ pub struct Lease {
 
 impl Lease {
     /// Takes a lease. A handle that is stale, or was never given out, is an [`Error::Usage`].
-    pub fn new(port: &mut (impl Transport + ?Sized), handle: Handle) -> Result<Self, Error> {
+    #[track_caller]
+pub fn new(port: &mut (impl Transport + ?Sized), handle: Handle) -> Result<Self, Error> {
         Self::start(port, handle)?.wait(port)
     }
 
@@ -92,20 +73,15 @@ impl Lease {
         if handle.owner as usize >= port.info().members() {
             return Err(Error::Usage("the handle was not given out in this job".into()));
         }
-        reach(port, |reach| reach.start_lease(handle)).map(Pending::of_lease)
+        reach(port, |reach| reach.start_lease(handle)).map(|claim| Pending::of_claim(claim, None, Self::from_outcome))
     }
 
-    pub(super) fn from_outcome(outcome: Outcome) -> Result<Self, Error> {
-        match outcome {
-            Outcome::Leased { claim, peer, area, len } => Ok(Self { claim, peer, area, len }),
-            Outcome::Stale { peer } => Err(Error::Usage(format!(
-                "member {peer} has no buffer with this handle: it has dropped the `Published`, or never made it"
-            ))),
-            _ => unreachable!("a lease is granted or refused"),
-        }
-    }
+    fn from_outcome(outcome: Outcome, _: Option<Self>) -> Result<Self, Error> {
+let Outcome::Leased { claim, peer, area, len } = outcome else { unreachable!("a lease is granted or refused") };
+Ok(Self { claim, peer, area, len })
+}
 
-    /// The length of the buffer, in bytes.
+/// The length of the buffer, in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
@@ -137,7 +113,7 @@ impl Lease {
     ) -> Result<(), Error> {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(items);
         let place = self.place(offset_bytes, bytes.len())?;
-        reach_home(port, &self.claim.port, |reach| reach.get(place, bytes))
+        reach_home(port, &self.claim.home, |reach| reach.get(place, bytes))
     }
 
     /// Starts to fill `buffer`, as long as it is, with no further copy. The lease may be dropped meanwhile.
@@ -147,6 +123,6 @@ impl Lease {
         offset_bytes: usize,
         buffer: Buffer,
     ) -> Result<Pending<Buffer>, Error> {
-        super::start_get(port, &self.claim.port, self.place(offset_bytes, buffer.len())?, buffer)
+        super::start_get(port, &self.claim.home, self.place(offset_bytes, buffer.len())?, buffer)
     }
 }

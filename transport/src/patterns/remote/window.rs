@@ -6,15 +6,27 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::pending::word_of;
-use super::{Pending, reach, reach_home};
+use super::{reach, reach_home};
 use crate::backend::{Access, Operands};
+use crate::engine::operations::{Home, Outcome};
+use crate::engine::remote::{Memory, Place};
 use crate::link::AreaId;
-use crate::patterns::check_member;
-use crate::patterns::collectives::{Kind, agree_on_window};
-use crate::port::{Claim, Claimed, Memory, Place};
-use crate::waker::Notifier;
-use crate::{Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Shared, Transport};
+use crate::message::check_member;
+use crate::patterns::FailOnPanic;
+use crate::patterns::collectives::run;
+use crate::schedule::{Intent, Kind};
+use crate::{Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Pending, Shared, Transport};
+
+/// Waits until every member has made the same call on the window `id`, and has completed its accesses.
+#[track_caller]
+fn agree_on_window<T>(port: &mut impl Transport, kind: Kind, id: u32) -> Result<(), Error> {
+run(port, Intent::of::<T>(kind).with_len(id as usize), async |team| team.agree().await)
+}
+
+/// What an atomic access has found.
+fn word_of(outcome: Outcome) -> u64 {
+let Outcome::Word(word) = outcome else { unreachable!("an atomic access ends with a word") };
+word }
 
 /// One member's part.
 struct Part {
@@ -50,41 +62,40 @@ struct Part {
 /// ```
 pub struct Window<T> {
     id: u32,
-    home: Arc<Notifier>,
+    home: Arc<Home>,
     parts: Vec<Part>,
-    /// Other members may hold references to their parts. It stays set if this member's closure panics.
-    is_lent: bool,
     items: PhantomData<T>,
 }
 
 impl<T: Pod> Window<T> {
     /// Makes a window with `len` zeroed items at this member. All members call this together, each with its own `len`.
-    pub fn new(port: &mut impl Transport, len: usize) -> Result<Self, Error> {
+    #[track_caller]
+pub fn new(port: &mut impl Transport, len: usize) -> Result<Self, Error> {
         const { assert!(align_of::<T>() <= 8, "windows are aligned to 8 bytes") };
-        let (id, home) = reach(port, |reach| Ok((reach.next_window(), reach.notifier().clone())))?;
+        let id = reach(port, |reach| Ok(reach.next_window()))?;
+let home = port.as_port().home.clone();
         agree_on_window::<T>(port, Kind::NewWindow, id)?;
         Self::map(port, id, len)?;
 
         let key = reach(port, |reach| reach.expose_window(id))?;
         let mut terms = Parts::default();
-        port.all_gather_into(&[&(len as u64).to_le_bytes()[..], &key].concat(), &mut terms)?;
+        port.all_gather_into(&[&((len * size_of::<T>()) as u64).to_le_bytes()[..], &key].concat(), &mut terms)?;
         let terms: Vec<_> = terms.by_member().filter_map(<[u8]>::split_first_chunk).collect();
         // An adapter's atomic accesses are not atomic with emulated ones.
         let is_native = terms.iter().all(|(_, key)| !key.is_empty());
         let parts = reach(port, |reach| {
-            let part = |(member, (len, key))| {
-                let len = u64::from_le_bytes(len) as usize;
-                let area =
-                    reach.add_area(member, len * size_of::<T>(), if is_native { key } else { &[] });
-                Part { len, area }
-            };
-            Ok((0..).zip(terms.iter().map(|&(&len, key)| (len, key))).map(part).collect())
-        })?;
-        Ok(Self { id, home, parts, is_lent: false, items: PhantomData })
+            // Each part's bounds are in its owner's bytes, so no disagreement on a type can lead outside it.
+let part = |(member, &(&bytes, key)): (u32, &(&[u8; 8], &[u8]))| {
+let bytes = u64::from_le_bytes(bytes) as usize;
+let area = reach.add_area(member, bytes, if is_native { key } else { &[] });
+Part { len: bytes / size_of::<T>(), area } };
+Ok((0..).zip(&terms).map(part).collect()) })?;
+Ok(Self { id, home, parts,  items: PhantomData })
     }
 
     /// Reserves this member's memory. If any member has none, all fail alike and no port is harmed.
-    fn map(port: &mut impl Transport, id: u32, len: usize) -> Result<(), Error> {
+    #[track_caller]
+fn map(port: &mut impl Transport, id: u32, len: usize) -> Result<(), Error> {
         let mapped = reach(port, |reach| Ok(reach.map_window(len.saturating_mul(size_of::<T>()))))?;
         let me = port.info().address;
         let complaint = mapped.as_ref().map_or_else(
@@ -115,8 +126,7 @@ impl<T: Pod> Window<T> {
     fn place(&self, member: usize, offset: usize, bytes: usize) -> Result<Place, Error> {
         match self.parts.get(member) {
             Some(part)
-                if !self.is_lent
-                    && bytes.is_multiple_of(size_of::<T>())
+                if bytes.is_multiple_of(size_of::<T>())
                     && offset <= part.len
                     && bytes / size_of::<T>() <= part.len - offset =>
             {
@@ -135,7 +145,7 @@ impl<T: Pod> Window<T> {
     #[cold]
     fn refusal(&self, member: usize, offset: usize, bytes: usize) -> Error {
         let size = size_of::<T>();
-        if let Err(error) = check_member(member, self.parts.len()).and(self.check_not_lent()) {
+        if let Err(error) = check_member(member, self.parts.len()) {
             error
         } else if bytes.is_multiple_of(size) {
             let len = self.parts[member].len;
@@ -148,15 +158,6 @@ impl<T: Pod> Window<T> {
                 "{bytes} bytes are no whole number of a window's items, which have {size}"
             ))
         }
-    }
-
-    fn check_not_lent(&self) -> Result<(), Error> {
-        if self.is_lent {
-            return Err(Error::Usage(
-                "the window cannot be used, since `with_own_part` did not end".into(),
-            ));
-        }
-        Ok(())
     }
 
     /// Writes `items` into a member's part, from the item `offset` on. It also waits for all accesses started before.
@@ -172,7 +173,8 @@ impl<T: Pod> Window<T> {
         self.flush(port)
     }
 
-    /// Starts a put of a copy of `items`. It has taken effect by the end of the next [`flush`](Self::flush).
+    /// Starts a put of a copy of `items`. It has taken effect by the end of the next [`flush`](Self::flush), collective or
+/// phase.
     #[inline]
     pub fn start_put(
         &self,
@@ -206,9 +208,16 @@ impl<T: Pod> Window<T> {
         reach_home(port, &self.home, |reach| reach.flush())
     }
 
-    /// Notifies a member of the puts that this port has started. It gets `notice` as an [`Event::Delivery`], and by
+    /// Starts a [`flush`](Self::flush).
+pub fn start_flush(&self, port: &mut impl Transport) -> Result<Pending<()>, Error> {
+let operation = reach_home(port, &self.home, |reach| Ok(reach.start_flush()))?;
+Ok(Pending::of_ending(port.as_port(), operation))
+}
+
+/// Notifies a member of the puts that this port has started. It gets `notice` as an [`Event::Delivery`], and by
     /// then their data is there. The notice counts in the phase, and waits for room, as any delivery does.
-    pub fn notify<P: Transport, E: From<Error>>(
+    #[track_caller]
+pub fn notify<P: Transport, E: From<Error>>(
         &self,
         port: &mut P,
         member: usize,
@@ -247,25 +256,30 @@ impl<T: Pod> Window<T> {
 
     /// Closes the window to accesses, and lends this member its part. All members call this together, and it opens again
     /// when all have returned. Accesses that were started before have taken effect.
-    pub fn with_own_part<R>(
+    #[track_caller]
+pub fn with_own_part<R>(
         &mut self,
         port: &mut impl Transport,
         work: impl FnOnce(&mut [T]) -> R,
     ) -> Result<R, Error> {
-        self.check_not_lent()?;
+        
         self.flush(port)?;
-        self.is_lent = true;
+        
         agree_on_window::<T>(port, Kind::LendWindow, self.id)?;
         let mut loan = reach(port, |reach| Ok(reach.lend_window(self.id)))?;
-        let result = work(bytemuck::cast_slice_mut(loan.bytes()));
+        // Other members may hold references to their parts, so after a panic this port must make no further access.
+let guard = FailOnPanic::new(port.as_port_mut(), "`with_own_part`");
+let result = work(bytemuck::cast_slice_mut(loan.bytes()));
+guard.disarm();
         agree_on_window::<T>(port, Kind::ReopenWindow, self.id)?;
-        self.is_lent = false;
+        
         Ok(result)
     }
 
     /// Gives the memory back. All members call this together.
-    pub fn free(self, port: &mut impl Transport) -> Result<(), Error> {
-        self.check_not_lent()?;
+    #[track_caller]
+pub fn free(self, port: &mut impl Transport) -> Result<(), Error> {
+        
         self.flush(port)?;
         reach(port, |reach| {
             self.parts.iter().for_each(|part| reach.remove_area(part.area));
@@ -353,12 +367,7 @@ impl Window<u64> {
     ) -> Result<Pending<u64>, Error> {
         let key =
             reach_home(port, &self.home, |reach| reach.start_atomic(access, place, operands))?;
-        Ok(Pending::of_atomic(Claim {
-            port: self.home.clone(),
-            claimed: Some(Claimed::Operation(key)),
-        }))
-    }
-}
+        Ok(Pending::new(port.as_port(), key, None, |outcome, _| Ok(word_of(outcome)))) } }
 
 impl<T> fmt::Debug for Window<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,72 +1,57 @@
 //! Accesses and leases, from their start to their outcome.
 
-use std::time::Duration;
-
-use super::{Ask, Claim, Claimed, Grant, Held, Memory, OFFSET_BITS, Outcome, Place};
+use super::{Ask, Grant, Held, Memory, OFFSET_BITS, Place};
 use crate::backend::{Access, Backend, Fault, MOST_ACCESSES, Operands, Support};
+use crate::engine::driver::{Driver, Wait};
+use crate::engine::operations::{Claim, Claimant, Claimed, Goal, OperationId, Outcome};
+use crate::engine::site::Site;
 use crate::link::Local;
-use crate::port::driver::{Driver, Wait};
 use crate::protocol::{ChannelIndex, fault};
-use crate::waker::WOKEN;
-use crate::{Channel, Delivery, Failure, Payload, Request, RequestId};
+use crate::{Channel, Delivery, Error, Failure, Payload, Request, RequestId};
 
-/// No arrival tells that a peer's address has been looked up.
-const ATTACHING_STEP: Duration = Duration::from_micros(200);
+const SITE: Site<'_> = Site::served("an access to remote memory");
 
+/// What an operation on remote memory does.
 #[derive(Clone, Copy)]
-pub(super) enum Purpose {
-    Access(Access, Place),
-    Lease { publication: u32 },
-    Release,
-}
-
-pub(super) struct Operation {
-    peer: u32,
-    purpose: Purpose,
-    pub(super) outcome: Option<Outcome>,
-    /// Whether the program may ask for the outcome.
-    is_claimed: bool,
-    /// The count of polls when the program last found it under way. Its end then wakes the program's poll.
-    pub(super) watched_at: Option<u32>,
-}
+pub(crate) enum Errand { Access(Access, Place), Lease { publication: u32 },
+/// Nothing waits for a release, since its target may be busy.
+Release }
 
 impl<B: Backend> Driver<B> {
-    /// Serves peers and parks the program's messages until `is_done`.
-    #[inline]
-    pub(super) fn await_remote(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
-        while !is_done(self) {
-            self.park_arrivals()?;
-            if !is_done(self) {
-                self.advance(None, &mut Wait::internal(None))?;
-            }
-        }
-        Ok(())
-    }
+#[inline]
+pub(super) fn await_remote(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
+if !is_done(self) { self.wait_until(&mut Wait::new(&SITE, None), |driver| is_done(driver))?; }
+Ok(()) }
 
-    /// Makes the area ready, if the fabric can reach it.
+fn errand_of(&self, key: OperationId) -> (u32, Errand) {
+let Goal::Remote { peer, errand } = self.services.operations.goal(key) else { unreachable!("the operation is on remote memory") };
+(peer, errand)
+}
+
+/// Makes the area ready, if the fabric can reach it.
     pub(super) fn attach(&mut self, place: Place) -> Result<(), Fault> {
         while self.link.is_native(place.area) && !self.link.attach(place.area)? {
-            self.step(Some(ATTACHING_STEP))?;
+            // No arrival tells that a peer's address has been looked up.
+self.step_briefly()?;
         }
         Ok(())
     }
 
     pub(super) fn claim(&self, claimed: Claimed) -> Claim {
-        Claim { port: self.notifier.clone(), claimed: Some(claimed) }
+        Claim::new(&self.services.home, claimed)
     }
 
     /// Notes a new operation, as soon as there is room for one. Returns its key.
-    pub(super) fn begin_operation(&mut self, peer: u32, purpose: Purpose) -> Result<usize, Fault> {
-        if !matches!(purpose, Purpose::Release) {
-            self.await_remote(|driver| driver.remote.under_way < MOST_ACCESSES)?;
-            self.remote.under_way += 1;
-        }
-        let is_claimed = !matches!(purpose, Purpose::Release | Purpose::Access(Access::Put, _));
-        let operation = Operation { peer, purpose, outcome: None, is_claimed, watched_at: None };
-        Ok(self.remote.operations.insert(operation))
-    }
+    pub(super) fn begin_operation(&mut self, peer: u32, errand: Errand) -> Result<usize, Fault> {
+        if !matches!(errand, Errand::Release) {
+self.await_remote(|driver| driver.protocol.accesses() < MOST_ACCESSES)?;
+self.protocol.handle_access_started();
+}
+let key = self.services.operations.start(Goal::Remote { peer, errand });
+if matches!(errand, Errand::Release | Errand::Access(Access::Put, _)) { self.services.operations.hand_to(key, Claimant::Nobody); }
+Ok(key) }
 
-    pub(super) fn support(&self, access: Access, place: Place) -> Support {
+pub(super) fn support(&self, access: Access, place: Place) -> Support {
         match place.memory {
             _ if !self.link.is_native(place.area) => Support::Emulated,
             Memory::Window(_) => self.remote.support.of_window(access),
@@ -77,7 +62,7 @@ impl<B: Backend> Driver<B> {
     /// Starts an access to an attached area, natively or not. Returns the key of its operation.
     pub(super) fn start_access(&mut self, place: Place, local: Local) -> Result<usize, Fault> {
         let access = local.access();
-        let key = self.begin_operation(place.peer, Purpose::Access(access, place))?;
+        let key = self.begin_operation(place.peer, Errand::Access(access, place))?;
         if let Memory::Lease(lease) = place.memory {
             self.remote.leases[lease].users += 1;
         }
@@ -86,7 +71,7 @@ impl<B: Backend> Driver<B> {
             Support::Assisted => self.rouse(place.peer)?,
             Support::Direct => {}
         }
-        self.protocol.handle_access_started(place.peer);
+        self.protocol.handle_native_access_started(place.peer);
         self.link.start_access(place.area, place.offset, local, key).map(|()| key)
     }
 
@@ -143,7 +128,7 @@ impl<B: Backend> Driver<B> {
     pub(super) fn send_asks(&mut self) -> Result<(), Fault> {
         let channel = self.remote_channel()?;
         while let Some((key, request)) = self.remote.unsent.pop_front() {
-            let peer = self.remote.operations[key].peer;
+            let (peer, _) = self.errand_of(key);
             if !self.protocol.accept_request(channel, peer, request.payload.len()).map_err(fault)? {
                 self.remote.unsent.push_front((key, request));
                 break;
@@ -155,12 +140,12 @@ impl<B: Backend> Driver<B> {
     }
 
     /// The fabric has carried out an access.
-    pub(in crate::port) fn handle_accessed(
+    pub(in crate::engine) fn handle_accessed(
         &mut self,
         key: usize,
         local: Local,
     ) -> Result<(), Fault> {
-        self.protocol.handle_access_ended(self.remote.operations[key].peer);
+        self.protocol.handle_native_access_ended(self.errand_of(key).0);
         let outcome = match local {
             Local::Source(_) => Outcome::Nothing,
             Local::Buffer(Access::Get, buffer) => Outcome::Buffer(buffer),
@@ -178,12 +163,12 @@ impl<B: Backend> Driver<B> {
     ) -> Result<(), Fault> {
         // A port that closes forgets its releases.
         let Some(key) = self.remote.asked.remove(&id) else { return Ok(()) };
-        let Operation { peer, purpose, .. } = self.remote.operations[key];
-        let outcome = answer.ok().and_then(|answer| match purpose {
-            Purpose::Access(Access::Put, _) | Purpose::Release => Some(Outcome::Nothing),
-            Purpose::Access(Access::Get, _) => answer.into_buffer().ok().map(Outcome::Buffer),
-            Purpose::Access(..) => answer.read().ok().map(Outcome::Word),
-            Purpose::Lease { publication } => Some(self.hold(peer, publication, &answer)),
+        let (peer, errand) = self.errand_of(key);
+        let outcome = answer.ok().and_then(|answer| match errand {
+            Errand::Access(Access::Put, _) | Errand::Release => Some(Outcome::Nothing),
+            Errand::Access(Access::Get, _) => answer.into_buffer().ok().map(Outcome::Buffer),
+            Errand::Access(..) => answer.read().ok().map(Outcome::Word),
+            Errand::Lease { publication } => Some(self.hold(peer, publication, &answer)),
         });
         let refusal =
             || Fault { peer: Some(peer), cause: "it refused an access to its memory".into() };
@@ -193,7 +178,7 @@ impl<B: Backend> Driver<B> {
     /// Takes up the lease that `answer` grants, if it does.
     fn hold(&mut self, peer: u32, publication: u32, answer: &[u8]) -> Outcome {
         let Some((grant, key)) = answer.split_at_checked(size_of::<Grant>()) else {
-            return Outcome::Stale { peer };
+            return Outcome::Failed(Error::Usage(format!("member {peer} has no buffer with this handle: it has dropped the `Published`, or never made it")));
         };
         let grant: Grant = bytemuck::pod_read_unaligned(grant);
         let len = grant.len as usize;
@@ -203,26 +188,19 @@ impl<B: Backend> Driver<B> {
     }
 
     fn end_operation(&mut self, key: usize, outcome: Outcome) -> Result<(), Fault> {
-        let Operation { purpose, is_claimed, watched_at, .. } = self.remote.operations[key];
-        self.remote.under_way -= usize::from(!matches!(purpose, Purpose::Release));
-        if let Purpose::Access(_, place @ Place { memory: Memory::Lease(lease), .. }) = purpose {
-            if let Outcome::Buffer(bytes) = &outcome {
+        let (_, errand) = self.errand_of(key);
+if let Errand::Access(_, place @ Place { memory: Memory::Lease(lease), .. }) = errand {
+if let Outcome::Buffer(bytes) = &outcome {
                 self.check_published(place, bytes)?;
             }
             self.leave_lease(lease)?;
         }
-        if !is_claimed {
-            self.remote.operations.remove(key);
-            return Ok(());
-        }
-        self.remote.operations[key].outcome = Some(outcome);
-        if watched_at.is_some() {
-            self.notifier.signal(WOKEN);
-        }
-        Ok(())
-    }
+        self.services.operations.end(key, outcome);
+if !matches!(errand, Errand::Release) { self.protocol.handle_access_ended()?; }
+while self.protocol.accesses() == 0 && let Some(flush) = self.remote.flushes.pop() { self.services.operations.end(flush, Outcome::Nothing); }
+Ok(()) }
 
-    /// Checks what a get has brought, if that is a whole published buffer.
+/// Checks what a get has brought, if that is a whole published buffer.
     #[inline(always)]
     pub(super) fn check_published(&self, place: Place, bytes: &[u8]) -> Result<(), Fault> {
         let Memory::Lease(lease) = place.memory else { return Ok(()) };
@@ -242,35 +220,21 @@ impl<B: Backend> Driver<B> {
         }
         let Held { peer, publication, area, .. } = self.remote.leases.remove(lease);
         self.link.remove_area(area);
-        let key = self.begin_operation(peer, Purpose::Release)?;
+        let key = self.begin_operation(peer, Errand::Release)?;
         self.ask(key, Ask::Release { publication }.into_request())
     }
 
-    /// Lets go of what the program has dropped.
-    #[inline(never)]
-    pub(in crate::port) fn handle_drops(&mut self) -> Result<(), Fault> {
-        while let Some(claimed) = self.notifier.dropped.pop() {
-            match claimed {
-                _ if self.remote.is_ended => {}
-                Claimed::Operation(key) if self.remote.operations[key].outcome.is_some() => {
-                    self.remote.operations.remove(key);
-                }
-                Claimed::Operation(key) => self.remote.operations[key].is_claimed = false,
-                Claimed::Lease(lease) => self.leave_lease(lease)?,
-                Claimed::Publication(id) => self.withdraw(id),
-            }
-        }
-        Ok(())
-    }
-
-    /// Ends this port's own accesses, before it closes. It goes on serving its peers'.
-    pub(in crate::port) fn end_remote(&mut self) -> Result<(), Fault> {
-        self.handle_drops()?;
-        self.await_remote(|driver| {
-            driver.remote.under_way == 0 && driver.remote.unsent.is_empty()
-        })?;
-        self.remote.asked.clear();
-        self.remote.is_ended = true;
-        Ok(())
-    }
+    /// Lets go of what the program has dropped, and takes on the tasks that have begun to await an operation.
+#[inline(never)]
+pub(in crate::engine) fn handle_drops(&mut self) -> Result<(), Fault> {
+self.services.home.admit_tasks(&mut self.services.operations, None);
+while let Some(claimed) = self.services.home.dropped.pop() {
+match claimed {
+_ if self.remote.is_ended => {}
+Claimed::Operation(key) => self.services.operations.hand_to(key, Claimant::Nobody),
+Claimed::Lease(lease) => self.leave_lease(lease)?,
+Claimed::Publication(id) => self.withdraw(id),
+Claimed::Mailbox(slot) => self.services.mailboxes.handle_drop(&mut self.protocol, slot)?,
+}}
+Ok(()) }
 }

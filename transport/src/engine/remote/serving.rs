@@ -2,20 +2,22 @@
 
 use super::{Ask, Grant, OFFSET_BITS};
 use crate::backend::{Access, Backend, Fault, Operands};
-use crate::port::driver::Driver;
+use crate::engine::driver::Driver;
 use crate::protocol::{ChannelIndex, fault};
-use crate::{Event, Payload};
+use crate::{Channel, Event, Payload};
 
 impl<B: Backend> Driver<B> {
-    /// Handles the events of the channel of remote memory.
-    #[inline(always)]
-    pub(in crate::port) fn serve_remote(&mut self) -> Result<(), Fault> {
-        self.protocol
-            .remote_channel_with_event()
-            .map_or(Ok(()), |channel| self.serve_channel(channel))
-    }
+    /// Handles the events of the channel of remote memory. Returns whether there were any.
+#[inline]
+pub(in crate::engine) fn serve_remote(&mut self) -> Result<bool, Fault> {
+let is_remote = |channel: &ChannelIndex| self.protocol.channel_at(*channel) == Channel::REMOTE;
+self.remote.channel = self.remote.channel.or_else(|| self.protocol.service_channels().iter().copied().find(is_remote));
+match self.remote.channel.filter(|&channel| self.protocol.has_event(channel)) {
+Some(channel) => self.serve_channel(channel).map(|()| true),
+None => Ok(false),
+}}
 
-    #[inline(never)]
+#[inline(never)]
     fn serve_channel(&mut self, channel: ChannelIndex) -> Result<(), Fault> {
         while let Some(event) = self.protocol.poll_event(channel)? {
             match event {
@@ -83,7 +85,7 @@ impl<B: Backend> Driver<B> {
     }
 
     /// Makes the handle of a published buffer stale.
-    pub(super) fn withdraw(&mut self, id: usize) {
+    pub(in crate::engine) fn withdraw(&mut self, id: usize) {
         self.link.publications()[id].nonce = None;
         self.drop_if_unused(id);
     }

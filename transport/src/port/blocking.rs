@@ -1,14 +1,12 @@
 //! The loops around `poll` that most programs need.
 
-use std::sync::Once;
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use crate::transport::Awaited;
-use crate::waker::WOKEN;
-use crate::{
-    Address, Buffer, Channel, Collective, Delivery, Error, Event, Failure, OnChannel, Payload,
-    Pool, Request, RequestId, SendError, Transport, Values,
-};
+use super::{Awaited, Pendings, Started, Transport};
+use crate::engine::{Site, Subject};
+use crate::waker::READY;
+use crate::{Address, Buffer, Channel, Collective, Delivery, Error, Event, Failure, Payload, Pool, Request, RequestId, SendError, Values};
 
 /// What holds a peer up may be no event of this channel, so `flush_with` waits only this long for one.
 const FLUSH_NAP: Duration = Duration::from_micros(100);
@@ -16,8 +14,8 @@ const FLUSH_NAP: Duration = Duration::from_micros(100);
 /// Calls that wait, for every [`Transport`].
 ///
 /// A port that waited without serving could deadlock with a peer that does the same. So each call takes a
-/// handler, which gets every event that comes meanwhile. Wakes are swallowed. A handler may make waiting calls of
-/// its own: none takes the event that another call waits for.
+/// handler, which gets every event that comes meanwhile. A wake is kept for the next `poll`. A handler may make
+/// waiting calls of its own: none takes the event that another call waits for.
 ///
 /// ```
 /// use fabric_transport::{Blocking, Delivery, Error, Event, Payload, Transport};
@@ -42,22 +40,45 @@ const FLUSH_NAP: Duration = Duration::from_micros(100);
 pub trait Blocking: Transport + Sized {
     /// This port, with all its calls turned to `channel` until the result is dropped.
     fn on(&mut self, channel: Channel) -> Result<OnChannel<'_, Self>, Error> {
-        OnChannel::new(self, channel)
+        let before = self.as_port_mut().select(channel)?;
+Ok(OnChannel { port: self, before })
     }
 
     /// The next event.
     #[inline(always)]
-    fn wait(&mut self) -> Result<Event, Error> {
-        loop {
-            if let Some(event) = self.poll(None)? {
-                return Ok(event);
-            }
-        }
-    }
+    #[track_caller]
+fn wait(&mut self) -> Result<Event, Error> {
+        next_event(self, &Site::here("wait")) }
+
+/// Waits until one of these has ended, and returns its position. The program's events are kept for its next poll.
+#[track_caller]
+fn wait_any(&mut self, pendings: &[&dyn Started]) -> Result<usize, Error> { self.as_port_mut().wait_any(pendings) }
+
+/// As [`wait_any`](Self::wait_any), with a handler.
+#[track_caller]
+fn wait_any_with<E: From<Error>>(&mut self, pendings: &[&dyn Started], mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>) -> Result<usize, E> {
+loop { match self.as_port_mut().wait_any_or_event(pendings)? {
+Ok(position) => return Ok(position),
+Err(event) => handle(self, event)?,
+}}}
+
+/// Waits for a tuple or a vector of operations, and returns their results. The program's events are kept for its next
+/// poll.
+#[track_caller]
+fn wait_all<P: Pendings>(&mut self, pendings: P) -> Result<P::Results, Error> {
+pendings.wait_each(self, &mut None::<fn(&mut Self, Event) -> Result<(), Error>>)
+}
+
+/// As [`wait_all`](Self::wait_all), with a handler.
+#[track_caller]
+fn wait_all_with<P: Pendings, E: From<Error>>(&mut self, pendings: P, handle: impl FnMut(&mut Self, Event) -> Result<(), E>) -> Result<P::Results, E> {
+pendings.wait_each(self, &mut Some(handle))
+}
 
     /// Delivers, as soon as there is room.
     #[inline(always)]
-    fn deliver_with<E: From<Error>>(
+    #[track_caller]
+fn deliver_with<E: From<Error>>(
         &mut self,
         to: impl Into<Address>,
         delivery: Delivery,
@@ -67,14 +88,15 @@ pub trait Blocking: Transport + Sized {
         match self.deliver(to, delivery) {
             Ok(()) => Ok(()),
             Err(refusal) => {
-                insist(self, refusal, |port, delivery| port.deliver(to, delivery), handle)
+                insist(self, site_to(self, "deliver_with", to), refusal, |port, delivery| port.deliver(to, delivery), handle)
             }
         }
     }
 
     /// Sends a request, as soon as there is room. Its [`Event::Response`] follows.
     #[inline(always)]
-    fn request_with<E: From<Error>>(
+    #[track_caller]
+fn request_with<E: From<Error>>(
         &mut self,
         to: impl Into<Address>,
         request: Request,
@@ -84,21 +106,23 @@ pub trait Blocking: Transport + Sized {
         match self.request(to, request) {
             Ok(id) => Ok(id),
             Err(refusal) => {
-                insist(self, refusal, |port, request| port.request(to, request), handle)
+                insist(self, site_to(self, "request_with", to), refusal, |port, request| port.request(to, request), handle)
             }
         }
     }
 
     /// Sends a request, and waits for its answer or its failure.
-    fn call_with<E: From<Error>>(
+    #[track_caller]
+fn call_with<E: From<Error>>(
         &mut self,
         to: impl Into<Address>,
         request: Request,
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<Result<Payload, Failure>, E> {
-        let asked = self.request_with(to, request, &mut handle)?;
-        loop {
-            match self.wait()? {
+        let to = to.into();
+let asked = self.request_with(to, request, &mut handle)?;
+let site = site_to(self, "call_with", to);
+loop { match next_event(self, &site)? {
                 Event::Response { id, result, .. } if id == asked => return Ok(result),
                 event => reserving(self, Awaited::Response(asked), |port| handle(port, event))?,
             }
@@ -106,49 +130,52 @@ pub trait Blocking: Transport + Sized {
     }
 
     /// An empty buffer of `pool`, as soon as one is free.
-    fn take_with<E: From<Error>>(
+    #[track_caller]
+fn take_with<E: From<Error>>(
         &mut self,
         pool: &Pool,
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<Buffer, E> {
-        loop {
-            if let Some(mut buffer) = pool.take_or_wait(Some((&self.waker().0, WOKEN))) {
+        let site = Site::here("take_with").about(Subject::Buffer);
+loop { if let Some(mut buffer) = pool.take_or_wait(Some((&self.as_port().home.notifier, READY))) {
                 buffer.set_len(0);
                 return Ok(buffer);
             }
-            self.poll(None)?.map_or(Ok(()), |event| handle(self, event))?;
+            if let Some(event) = self.as_port_mut().next_event(&site, None, READY)? { handle(self, event)?; }
         }
     }
 
     /// Finishes the phase, and waits until it has ended everywhere. [`begin`](Transport::begin) opens
     /// the next, and until then no request or delivery comes.
     #[inline(always)]
-    fn finish_with<E: From<Error>>(
+    #[track_caller]
+fn finish_with<E: From<Error>>(
         &mut self,
         handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.finish()?;
-        await_end_of_phase(self, handle)
+        self.finish()?; await_end_of_phase(self, &Site::here("finish_with"), handle)
     }
 
     /// Waits until no message is left anywhere, and ends the phase. The handler may send.
     #[inline(always)]
-    fn quiesce_with<E: From<Error>>(
+    #[track_caller]
+fn quiesce_with<E: From<Error>>(
         &mut self,
         handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.quiesce()?;
-        await_end_of_phase(self, handle)
+        self.quiesce()?; await_end_of_phase(self, &Site::here("quiesce_with"), handle)
     }
 
     /// Waits until every message that the port has accepted has left it.
-    fn flush_with<E: From<Error>>(
+    #[track_caller]
+fn flush_with<E: From<Error>>(
         &mut self,
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
-        while !self.flush()? {
+        let site = Site::here("flush_with");
+while !self.flush()? {
             let mut timeout = FLUSH_NAP;
-            while let Some(event) = self.poll(Some(std::mem::take(&mut timeout)))? {
+            while let Some(event) = self.as_port_mut().next_event(&site, Some(std::mem::take(&mut timeout)), 0)? {
                 handle(self, event)?;
             }
         }
@@ -156,15 +183,16 @@ pub trait Blocking: Transport + Sized {
     }
 
     /// Combines `values` with those of every other port, and waits for the result.
-    fn collect_with<E: From<Error>>(
+    #[track_caller]
+fn collect_with<E: From<Error>>(
         &mut self,
         collective: Collective,
         values: &[u64],
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<Values, E> {
         self.collect(collective, values)?;
-        loop {
-            match self.wait()? {
+let site = Site::here("collect_with");
+loop { match next_event(self, &site)? {
                 Event::Collected(values) => return Ok(values),
                 event => reserving(self, Awaited::Collected, |port| handle(port, event))?,
             }
@@ -174,18 +202,30 @@ pub trait Blocking: Transport + Sized {
 
 impl<T: Transport> Blocking for T {}
 
-/// The handler of a port that expects nothing: it drops every event. The first time that this loses a request or a
-/// delivery, it says so on standard error. A program that means to drop those can pass `|_, _| Ok(())`.
+/// The handler of a port that expects no message. It drops events that only report, and answers that the program has no
+/// use for.
+///
+/// A request, a delivery, or word that one of the port's own was never seen, is an [`Error::Lost`]. A program that means
+/// to drop those can pass `|_, _| Ok(())`.
 pub fn ignore<T>(_: &mut T, event: Event) -> Result<(), Error> {
-    static WARNING: Once = Once::new();
-    if let Event::Request { from, .. } | Event::Delivery { from, .. } = event {
-        WARNING.call_once(|| {
-            crate::port::warn(&format!(
-                "the handler `ignore` has dropped a message from {from}. Pass a handler that takes it, or end the phase first"
-            ));
-        });
-    }
-    Ok(())
+let what = match event {
+Event::Request { from, .. } | Event::Delivery { from, .. } => format!("a message from {from}"),
+Event::Undelivered { to, .. } => format!("word that {to} never saw a delivery"),
+Event::Response { from, result: Err(failure @ (Failure::Unanswered | Failure::TooLarge)), .. } => format!("the failure of a request to {from}: {failure}"),
+_ => return Ok(()),
+};
+Err(Error::Lost(format!("the handler `ignore` has dropped {what}. Pass a handler that takes it")))
+}
+
+#[track_caller]
+#[inline(always)]
+fn site_to(port: &impl Transport, name: &'static str, to: Address) -> Site<'static> {
+Site::here(name).about(Subject::Peer(port.info().index_of(to) as u32))
+}
+
+#[inline(always)]
+fn next_event(port: &mut impl Transport, site: &Site<'_>) -> Result<Event, Error> {
+loop { if let Some(event) = port.as_port_mut().next_event(site, None, 0)? { return Ok(event); } }
 }
 
 /// Runs a handler, which must not get the event that its caller waits for.
@@ -195,30 +235,28 @@ fn reserving<T: Transport, R>(
     awaited: Awaited,
     handle: impl FnOnce(&mut T) -> R,
 ) -> R {
-    port.reserve(awaited);
+    port.as_port_mut().reserve(awaited);
     let result = handle(port);
-    port.release();
+    port.as_port_mut().release();
     result
 }
 
 #[inline(always)]
-fn await_end_of_phase<T: Transport, E: From<Error>>(
-    port: &mut T,
-    mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
+fn await_end_of_phase<T: Transport, E: From<Error>>(port: &mut T, site: &Site<'_>, mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
 ) -> Result<(), E> {
     loop {
-        let polled = port.poll(None);
+        let polled = port.as_port_mut().next_event(site, None, 0);
         if matches!(polled, Ok(Some(Event::Finished))) {
             return Ok(());
         }
         // Through `reserving`, the event would be moved twice, which takes longer than receiving it.
-        port.reserve(Awaited::Finished);
+        port.as_port_mut().reserve(Awaited::Finished);
         let handled = match polled {
             Ok(Some(event)) => handle(port, event),
             Ok(None) => Ok(()),
             Err(error) => Err(error.into()),
         };
-        port.release();
+        port.as_port_mut().release();
         handled?;
     }
 }
@@ -227,8 +265,7 @@ fn await_end_of_phase<T: Transport, E: From<Error>>(
 /// loop, so that the message is built in place rather than moved.
 #[cold]
 fn insist<T: Transport, M, R, E: From<Error>>(
-    port: &mut T,
-    mut refusal: SendError<M>,
+    port: &mut T, site: Site<'_>, mut refusal: SendError<M>,
     send: impl Fn(&mut T, M) -> Result<R, SendError<M>>,
     mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
 ) -> Result<R, E> {
@@ -237,7 +274,7 @@ fn insist<T: Transport, M, R, E: From<Error>>(
             SendError::Full(message) => message,
             SendError::Failed(error) => return Err(error.into()),
         };
-        let event = port.wait()?;
+        let event = next_event(port, &site)?;
         handle(port, event)?;
         match send(port, message) {
             Ok(sent) => return Ok(sent),
@@ -245,3 +282,16 @@ fn insist<T: Transport, M, R, E: From<Error>>(
         }
     }
 }
+
+/// A port whose calls are turned to one [`Channel`]. Dropping it turns them back.
+pub struct OnChannel<'a, T: Transport> { port: &'a mut T, before: Channel, }
+
+impl<T: Transport> Deref for OnChannel<'_, T> { type Target = T;
+
+fn deref(&self) -> &T { self.port } }
+
+impl<T: Transport> DerefMut for OnChannel<'_, T> { fn deref_mut(&mut self) -> &mut T { self.port } }
+
+impl<T: Transport> Drop for OnChannel<'_, T> { fn drop(&mut self) {
+// Only a channel that is new can be refused.
+_ = self.port.as_port_mut().select(self.before); } }

@@ -27,7 +27,8 @@ pub(super) enum Rest {
     /// A sleep that no arrival ends.
     Nap(Duration),
     Sleep(Duration),
-}
+/// In tests of waking, a sleep that no tick ends.
+SleepEndlessly, }
 
 pub(super) struct Pace {
     spin: Duration,
@@ -98,7 +99,7 @@ impl Pace {
             return Rest::Nap((idle / 8).max(SHORTEST_NAP));
         }
         if self.sleeps_endlessly && !is_moving {
-            return Rest::Sleep(Duration::MAX);
+            return Rest::SleepEndlessly;
         }
         if self.wakes && !is_moving {
             return Rest::Sleep(LONGEST_SLEEP);

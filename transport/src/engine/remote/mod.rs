@@ -16,21 +16,40 @@ mod serving;
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+
 
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 pub(crate) use calls::Reach;
 
-use crate::backend::{Access, Fault, RemoteSupport};
+pub(crate) use operations::Errand;
+use super::operations::OperationId;
+use crate::backend::{Access, RemoteSupport};
 use crate::link::AreaId;
-pub(crate) use crate::waker::Claimed;
-use crate::waker::{NUDGED, Notifier};
-use crate::{Buffer, Request};
+use crate::protocol::Protocol;
+use crate::Request;
 
-/// A call on a port's remote memory.
-pub struct RemoteCall<'a>(pub(crate) &'a mut dyn FnMut(&mut dyn Reach) -> Result<(), Fault>);
+/// Names a [`Published`](crate::Published) buffer to other ports. It is plain data, so it can travel in any message. The default names none.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    bytemuck::Pod,
+    bytemuck::Zeroable,
+    Serialize,
+    Deserialize,
+)]
+#[repr(C)]
+pub struct Handle {
+    pub(crate) nonce: u64,
+    pub(crate) owner: u32,
+    pub(crate) publication: u32,
+}
 
 /// What an access is aimed at.
 #[derive(Clone, Copy, Debug)]
@@ -48,42 +67,6 @@ pub(crate) struct Place {
     pub(crate) peer: u32,
     pub(crate) area: AreaId,
     pub(crate) offset: usize,
-}
-
-/// What an operation gives the program.
-pub(crate) enum Outcome {
-    /// What a get has filled.
-    Buffer(Buffer),
-    /// What an atomic access has found.
-    Word(u64),
-    Leased {
-        claim: Claim,
-        peer: u32,
-        area: AreaId,
-        len: usize,
-    },
-    /// The owner knows no such handle.
-    Stale {
-        peer: u32,
-    },
-    Nothing,
-}
-
-/// The program's hold on something [`Claimed`]. Dropping it, on any thread, tells the port.
-#[derive(Debug)]
-pub(crate) struct Claim {
-    pub(crate) port: Arc<Notifier>,
-    /// It is `None` once the port needs no telling.
-    pub(crate) claimed: Option<Claimed>,
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if let Some(claimed) = self.claimed {
-            self.port.dropped.push(claimed);
-            self.port.signal(NUDGED);
-        }
-    }
 }
 
 /// A request on the channel of remote memory, with tag 0. A put is its data alone, and its tag says where that goes.
@@ -145,10 +128,11 @@ struct Held {
 
 pub(super) struct Remote {
     pub(super) support: RemoteSupport,
-    operations: Slab<operations::Operation>,
-    /// Those that have not ended, but for releases. Nothing waits for a release, since its target may be busy.
-    under_way: usize,
-    /// Requests for which the protocol has had no room, with their operations.
+/// The position of its channel, once that is in use.
+channel: Option<crate::protocol::ChannelIndex>,
+    /// The operations that end when every access has taken effect.
+flushes: Vec<OperationId>,
+/// Requests for which the protocol has had no room, with their operations.
     unsent: VecDeque<(usize, Request)>,
     /// The operation of each request that is open.
     asked: std::collections::HashMap<crate::RequestId, usize>,
@@ -166,15 +150,18 @@ impl Remote {
     pub(super) fn new(support: RemoteSupport) -> Self {
         Self {
             support,
-            operations: Slab::new(),
-            under_way: 0,
+            flushes: Vec::new(), channel: None,
             unsent: VecDeque::new(),
             asked: Default::default(),
             leases: Slab::new(),
             roused: HashSet::new(),
             roused_at: 0,
             nonce: RandomState::new().hash_one(()) >> 2 | 1 << 63,
-            is_ended: false,
-        }
-    }
+            is_ended: false, } }
+
+/// Whether this port's own accesses have ended.
+pub(super) fn is_drained(&self, protocol: &Protocol) -> bool { protocol.accesses() == 0 && self.unsent.is_empty() }
+
+/// The port closes, and forgets its releases. It goes on serving its peers.
+pub(super) fn end(&mut self) { self.asked.clear(); self.is_ended = true; }
 }

@@ -1,17 +1,18 @@
 //! What the program's calls on remote memory do at its port.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+
 use std::sync::atomic::{Ordering, fence};
 
-use super::operations::Purpose;
-use super::{Ask, Claim, Claimed, OFFSET_BITS, Outcome, Place};
+use super::operations::Errand;
+use super::{Ask, OFFSET_BITS, Place};
+use crate::engine::operations::{Claim, Claimed, Goal, OperationId, Outcome};
 use crate::backend::{Access, Backend, Fault, Operands, Support};
 use crate::link::{AreaId, Loan, Local, Publication};
-use crate::port::driver::Driver;
-use crate::protocol::Caller;
-use crate::waker::Notifier;
-use crate::{Buffer, Handle, Shared};
+use crate::engine::driver::Driver;
+
+use crate::{Buffer, Shared};
+use super::Handle;
 
 /// A slice that the fabric cannot use where it lies is copied in chunks of this size. It is also the size of the
 /// buffers that emulated puts land in.
@@ -21,8 +22,7 @@ const CHUNKS_AHEAD: usize = 8;
 
 /// A [`Driver`] on any back end. A fault is final.
 pub(crate) trait Reach {
-    /// What tells this port from others.
-    fn notifier(&self) -> &Arc<Notifier>;
+    
 
     /// The id of the next window.
     fn next_window(&self) -> u32;
@@ -59,26 +59,15 @@ pub(crate) trait Reach {
         operands: Operands,
     ) -> Result<usize, Fault>;
 
-    fn has_ended(&mut self, key: usize) -> Result<bool, Fault>;
+    
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault>;
     /// Waits until every access of this port has taken effect.
     fn flush(&mut self) -> Result<(), Fault>;
+/// An operation that ends when they have, unless that is now.
+fn start_flush(&mut self) -> Option<OperationId>;
 }
 
 impl<B: Backend> Driver<B> {
-    /// Accesses that end at once never poll. This polls if the clock has moved, which keeps the port alive and notices
-    /// dead peers, however rare the accesses are.
-    #[inline(always)]
-    fn stay_alive(&mut self) -> Result<(), Fault> {
-        if self.link.coarse_clock() == self.coarse_clock { Ok(()) } else { self.catch_up() }
-    }
-
-    #[inline(never)]
-    fn catch_up(&mut self) -> Result<(), Fault> {
-        self.absorb()?;
-        self.keep_up(Caller::Background)
-    }
-
     /// The span of an atomic access.
     pub(super) fn operands(&mut self, operand: u64, expected: u64) -> Result<Buffer, Fault> {
         let mut span = self.protocol.scratch(size_of::<Operands>())?;
@@ -141,10 +130,7 @@ impl<B: Backend> Driver<B> {
 }
 
 impl<B: Backend> Reach for Driver<B> {
-    #[inline(always)]
-    fn notifier(&self) -> &Arc<Notifier> {
-        &self.notifier
-    }
+    
 
     fn next_window(&self) -> u32 {
         self.link.next_window()
@@ -200,7 +186,7 @@ impl<B: Backend> Reach for Driver<B> {
         &mut self,
         Handle { nonce, owner, publication }: Handle,
     ) -> Result<Claim, Fault> {
-        let key = self.begin_operation(owner, Purpose::Lease { publication })?;
+        let key = self.begin_operation(owner, Errand::Lease { publication })?;
         self.ask(key, Ask::Lease { publication, nonce }.into_request())?;
         Ok(self.claim(Claimed::Operation(key)))
     }
@@ -212,7 +198,7 @@ impl<B: Backend> Reach for Driver<B> {
         bytes: &[u8],
         shared: Option<&Shared>,
     ) -> Result<(), Fault> {
-        self.stay_alive()?;
+        self.keep_up(None)?;
         if self.link.put_mapped(place.area, place.offset, bytes) {
             return Ok(());
         }
@@ -221,7 +207,7 @@ impl<B: Backend> Reach for Driver<B> {
 
     #[inline(always)]
     fn try_get(&mut self, place: Place, bytes: &mut [u8]) -> Result<bool, Fault> {
-        self.stay_alive()?;
+        self.keep_up(None)?;
         if !self.link.get_mapped(place.area, place.offset, bytes) {
             self.attach(place)?;
             if !self.link.get_mapped(place.area, place.offset, bytes) {
@@ -248,34 +234,27 @@ impl<B: Backend> Reach for Driver<B> {
         place: Place,
         operands: Operands,
     ) -> Result<usize, Fault> {
-        self.stay_alive()?;
+        self.keep_up(None)?;
         self.attach(place)?;
         let span = self.operands(operands.operand, operands.expected)?;
         self.start_access(place, Local::Buffer(access, span))
     }
 
-    fn has_ended(&mut self, key: usize) -> Result<bool, Fault> {
-        // A program that asks again with no poll between must not wait for ever. One that looks over many need not poll for each.
-        if self.remote.operations[key].watched_at == Some(self.polls) {
-            self.absorb()?;
-            self.keep_up(Caller::Polling)?;
-            self.polls = self.polls.wrapping_add(1);
-        }
-        let operation = &mut self.remote.operations[key];
-        operation.watched_at = operation.outcome.is_none().then_some(self.polls);
-        Ok(operation.outcome.is_some())
-    }
-
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault> {
-        self.remote.operations[key].watched_at = None;
-        self.await_remote(|driver| driver.remote.operations[key].outcome.is_some())?;
-        Ok(self.remote.operations.remove(key).outcome.expect("it has been awaited"))
-    }
+self.await_remote(|driver| driver.services.operations.has_ended(key))?;
+Ok(self.services.operations.take(key))
+}
 
-    #[inline(always)]
+fn start_flush(&mut self) -> Option<OperationId> {
+fence(Ordering::SeqCst);
+let flush = (self.protocol.accesses() > 0).then(|| self.services.operations.start(Goal::Flush));
+flush.inspect(|&flush| self.remote.flushes.push(flush))
+}
+
+#[inline(always)]
     fn flush(&mut self) -> Result<(), Fault> {
         // Copies into mapped memory may still be in this core's store buffer.
         fence(Ordering::SeqCst);
-        self.await_remote(|driver| driver.remote.under_way == 0)
+        self.await_remote(|driver| driver.protocol.accesses() == 0)
     }
 }

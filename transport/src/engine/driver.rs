@@ -1,0 +1,414 @@
+//! The one wait loop, which joins the protocol and the services to a fabric and a clock.
+//!
+//! Every call that waits ends up in [`Driver::advance`], and that runs every service before it asks the fabric for more.
+//! So whatever the program waits for, everything else moves too.
+//!
+//! A poll reads one record at a time, and returns as soon as one is an event. So a slow program leaves packets in the
+//! fabric, where the senders' windows bound them. Any other wait, and the port's own thread, instead *absorb* all that has
+//! arrived: the program's messages are parked, and all else is handled however far behind the program is.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::mailboxes::Slots;
+use super::pace::{Pace, Rest};
+use super::remote::Remote;
+use super::services::{Core, Services};
+use super::site::{Site, Subject, program_at};
+use crate::backend::{Backend, Capabilities, Completion, Fault};
+use crate::link::{Arrival, Bulk, Ended, Link, Sending};
+use crate::protocol::{ChannelIndex, Operation, Program, Protocol};
+use crate::waker::{NUDGED, Notifier};
+use crate::{Config, Error, Event, Payload};
+
+/// A spinning port asks the fabric this many times before it looks at anything else.
+const TRIES_A_POLL: u32 = 4;
+/// A spinning port reads the clock once in so many polls.
+const POLLS_A_READING: u32 = 16;
+/// Absorbing ends after so many polls that found something, even if peers keep sending.
+const MOST_ABSORBING_POLLS: usize = 4096;
+
+/// How a call waits, and how far it has got.
+pub(crate) struct Wait<'a> {
+site: &'a Site<'a>,
+timeout: Option<Duration>,
+/// The signals that end it.
+pub(crate) ends_on: u8,
+/// Whether it says that the program has nothing more to send.
+pub(crate) is_program_idle: bool,
+/// The mailboxes whose own call it is.
+pub(crate) attends: Slots,
+start: Option<Instant>,
+has_ticked: bool,
+}
+
+impl<'a> Wait<'a> {
+#[inline(always)]
+pub(crate) fn new(site: &'a Site<'a>, timeout: Option<Duration>) -> Self {
+Self { site, timeout, ends_on: 0, is_program_idle: false, attends: 0, start: None, has_ticked: false }
+}}
+
+pub(super) struct Driver<B: Backend> {
+pub(super) protocol: Protocol,
+pub(super) services: Services,
+pub(super) link: Link<B>,
+pub(super) notifier: Arc<Notifier>,
+pub(super) remote: Remote,
+pub(super) pace: Pace,
+pub(super) polls: u32,
+pub(super) coarse_clock: u64,
+/// Why every call fails, and the peers that were told so.
+pub(super) failure: Option<Error>,
+pub(super) told: Vec<u32>,
+}
+
+impl<B: Backend> Driver<B> {
+pub(super) fn new(backend: B, fabric: &Capabilities, config: &Config) -> Result<Self, Error> {
+let notifier = Notifier::new(backend.ring());
+let protocol = Protocol::new(fabric, config, notifier.clone(), backend.now())?;
+let mut driver = Self {
+services: Services::new(&protocol, fabric.ranks * config.ports, notifier.clone())?,
+protocol, link: Link::new(backend, fabric, config)?, notifier,
+remote: Remote::new(fabric.remote.unless_forced()), pace: Pace::new(config.spin, fabric.wakes), polls: 0, coarse_clock: 0, failure: None, told: Vec::new(),
+};
+driver.transmit()?;
+Ok(driver) }
+
+#[inline(always)]
+pub(super) fn parts(&mut self) -> Core<'_> { Core { protocol: &mut self.protocol, services: &mut self.services } }
+
+/// Runs every service. Returns whether any has done something.
+#[inline(always)]
+fn serve(&mut self) -> Result<bool, Fault> {
+if self.protocol.has_work_for_services() || self.services.is_restless() { self.serve_all() } else { Ok(false) }
+}
+
+#[inline(never)]
+pub(super) fn serve_all(&mut self) -> Result<bool, Fault> {
+let ended = self.services.operations.ended;
+let has_worked = self.serve_remote()? | self.services.serve(&mut self.protocol)?;
+self.transmit()?;
+Ok(has_worked || self.services.operations.ended != ended)
+}
+
+/// Hands the fabric what the protocol has for it.
+    #[inline(always)]
+    pub(super) fn transmit(&mut self) -> Result<(), Fault> {
+        if self.protocol.has_output() { self.transmit_all() } else { Ok(()) }
+    }
+
+    /// Receives are posted before the packets that ask for their payloads, and payloads follow their announcements.
+    #[inline(never)]
+    fn transmit_all(&mut self) -> Result<(), Fault> {
+        while let Some(operation) = self.protocol.poll_operation() {
+            self.perform(operation)?;
+        }
+        if !self.link.has_unposted_wildcard() {
+            self.transmit_packets()?;
+        }
+        while let Some(transfer) = self.protocol.poll_transfer() {
+            self.link.start(Bulk::Send(transfer))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn transmit_packets(&mut self) -> Result<(), Fault> {
+        while let Some(packet) = self.protocol.poll_packet() {
+            match self.link.send_packet(packet)? {
+                Sending::Done(packet) => self.protocol.handle_packet_sent(packet),
+                Sending::Refused(packet) => self.protocol.handle_packet_refused(packet),
+                Sending::Pending => {}
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn perform(&mut self, operation: Operation) -> Result<(), Fault> {
+        match operation {
+            Operation::Receive { peer, lane, tag, buffer, target } => {
+                self.link.start(Bulk::Receive { peer, lane, tag, buffer, target })
+            }
+            Operation::Read { peer, from, len, buffer, target } => {
+                self.link.start(Bulk::Read { peer, from, len, buffer, target })
+            }
+            Operation::Expose { key, payload } => {
+                self.protocol.handle_exposed(key, self.link.expose(&payload)?);
+                Ok(())
+            }
+        }
+    }
+
+    /// The channel's next event, unless the wait ends first.
+    ///
+    /// A small message becomes its event right where that is returned. Building it anywhere else, and moving it up
+    /// through the calls, would take longer than the rest of the protocol together.
+    #[inline(always)]
+    pub(super) fn next_event(
+        &mut self,
+        channel: ChannelIndex,
+        wait: &mut Wait<'_>
+    ) -> Result<Option<Event>, Error> {
+        macro_rules! or_fail {
+            ($result:expr) => {
+                match $result {
+                    Ok(value) => value,
+                    Err(fault) => return Err(self.fail_with_fault(fault)),
+                }
+            };
+        }
+        or_fail!(self.keep_up(Some(wait)));
+        loop {
+            if self.protocol.has_event(channel) {
+                let event = or_fail!(self.protocol.poll_event(channel));
+                or_fail!(self.transmit());
+                return Ok(event);
+            }
+            if !self.link.has_record() {
+                if or_fail!(self.advance(Some(channel), wait)) {
+                    continue;
+                }
+                return Ok(None);
+            }
+            let Some((peer, envelope, body)) = self.link.next_message() else {
+                or_fail!(self.take_other_record(channel));
+                continue;
+            };
+            let Some(admitted) =
+                or_fail!(self.protocol.handle_message(peer, envelope, body, Some(channel)))
+            else {
+                or_fail!(self.transmit());
+                continue;
+            };
+            if body.len() <= Payload::INLINE_BYTES && !self.protocol.has_output() {
+                return Ok(Some(admitted.with(Payload::short(body))));
+            }
+            let payload = or_fail!(self.protocol.copy_body(body));
+            or_fail!(self.transmit());
+            return Ok(Some(admitted.with(payload)));
+        }
+    }
+
+    /// Waits until `is_done`, and parks the program's messages meanwhile. Returns `false` if the wait ends first.
+#[inline]
+pub(super) fn wait_until(&mut self, wait: &mut Wait<'_>, mut is_done: impl FnMut(&mut Self) -> bool) -> Result<bool, Fault> {
+self.services.mailboxes.attended = wait.attends;
+self.keep_up(Some(wait))?;
+let has_come = loop {
+self.park_arrivals()?;
+if is_done(self) { break true; }
+if !self.advance(None, wait)? { break is_done(self); }
+};
+self.services.mailboxes.attended = 0;
+Ok(has_come)
+}
+
+/// Handles a record that is no whole message.
+    #[inline(never)]
+    fn take_other_record(&mut self, polling: ChannelIndex) -> Result<(), Fault> {
+        let (peer, head, body) = self.link.next_record()?;
+        self.protocol.handle_record(peer, head, body, Some(polling))?;
+        self.transmit()
+    }
+
+    /// Handles one arrival. The packet in hand must have been read to its end.
+    #[inline(always)]
+    fn take_arrival(&mut self) -> Result<(), Fault> {
+        match self.link.next_arrival()? {
+            Some(Arrival::Packet(header)) => {
+                self.protocol.handle_header(header, !self.link.has_record())
+            }
+            Some(Arrival::End(completion)) => self.take_end(completion)?,
+            None => {}
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_end(&mut self, completion: Completion) -> Result<(), Fault> {
+        match self.link.complete(completion) {
+            Ended::PacketSent(packet) => self.protocol.handle_packet_sent(packet),
+            Ended::TransferSent(transfer) => self.protocol.handle_transfer_sent(transfer)?,
+            Ended::Landed(target, tag, buffer) => {
+                self.protocol.handle_landed(target, tag, buffer)?
+            }
+            Ended::Accessed(ticket, local) => self.handle_accessed(ticket, local)?,
+        }
+        self.transmit()
+    }
+
+    /// Sends all that waits, and runs the services. Returns whether any has done something.
+#[inline(always)]
+fn work(&mut self) -> Result<bool, Fault> {
+let is_nudged = self.notifier.take(NUDGED);
+if is_nudged {
+self.protocol.handle_nudge()?;
+self.handle_drops()?;
+}
+if self.protocol.has_waiting_packets() { self.protocol.retry_packets(); }
+self.transmit()?;
+Ok(self.serve()? || is_nudged)
+}
+
+/// Goes on until there is a record in hand, or an event for the channel. With no channel, anything that happens will
+/// do. Returns `false` if the wait ends first.
+#[inline(never)]
+pub(super) fn advance(&mut self, channel: Option<ChannelIndex>, wait: &mut Wait<'_>) -> Result<bool, Fault> {
+let has_event = |protocol: &Protocol| channel.is_some_and(|channel| protocol.has_event(channel));
+let idle_channel = channel.filter(|_| wait.is_program_idle);
+let mut is_spinning = self.pace.spins() && wait.timeout != Some(Duration::ZERO);
+loop {
+if self.link.has_arrivals() {
+self.take_arrival()?;
+if self.link.has_record() || channel.is_none() || has_event(&self.protocol) { return Ok(true); }
+continue;
+}
+if let Some(channel) = idle_channel { self.protocol.handle_idle(channel)?; }
+let was_sending = channel.is_none() && self.protocol.is_sending();
+if self.work()? && channel.is_none() { return Ok(true); }
+let tries = if is_spinning && !self.protocol.has_waiting_packets() { TRIES_A_POLL } else { 1 };
+let is_busy = self.link.progress(tries)?;
+self.polls = self.polls.wrapping_add(1);
+let is_reading_due = self.polls.is_multiple_of(POLLS_A_READING);
+if is_busy {
+self.pace.note_work();
+is_spinning = self.pace.spins() && wait.timeout != Some(Duration::ZERO);
+if !is_reading_due { continue; }
+} else if has_event(&self.protocol) || (was_sending && !self.protocol.is_sending()) {
+return Ok(true);
+} else if self.notifier.take(wait.ends_on) {
+return Ok(false);
+} else if is_spinning && !is_reading_due && self.protocol.next_timer().is_none() {
+continue;
+}
+
+let now = self.link.now();
+if self.keep_time(now, Some(wait))? && channel.is_none() || has_event(&self.protocol) { return Ok(true); }
+if self.link.has_arrivals() { continue; }
+let waited = now - *wait.start.get_or_insert(now);
+let left = wait.timeout.map(|timeout| timeout.saturating_sub(waited));
+if left == Some(Duration::ZERO) { return Ok(false); }
+if let Some(channel) = idle_channel { self.protocol.handle_idle(channel)?; }
+if self.serve()? {
+if channel.is_none() { return Ok(true); }
+} else if !self.protocol.has_output() && !has_event(&self.protocol) {
+is_spinning = self.rest(now, left, wait.ends_on)?;
+}
+}}
+
+/// Passes some idle time, `left` at most. Returns whether it is still time to spin.
+fn rest(&mut self, now: Instant, left: Option<Duration>, ends_on: u8) -> Result<bool, Fault> {
+let longest = match self.pace.rest(now, self.protocol.is_moving() || self.link.has_refused_work()) {
+Rest::Spin => return Ok(true),
+Rest::Yield => { self.link.yield_now(); self.pace.note_yield(now, self.link.now()); return Ok(false); }
+Rest::Nap(nap) => { self.link.sleep(nap.min(left.unwrap_or(nap))); return Ok(false); }
+Rest::Sleep(longest) => longest.min(self.protocol.next_tick().saturating_duration_since(now)),
+Rest::SleepEndlessly => Duration::MAX,
+};
+let until_timer = self.protocol.next_timer().map(|at| at.saturating_duration_since(now));
+let sleep = until_timer.into_iter().chain(left).fold(longest, Duration::min);
+self.notifier.asleep(ends_on | NUDGED, || self.link.wait(sleep)).transpose().map(|_| false)
+}
+
+/// Handles the arrivals in hand, and parks their messages.
+    pub(super) fn park_arrivals(&mut self) -> Result<(), Fault> {
+        loop {
+            if self.link.has_record() {
+                let (peer, head, body) = self.link.next_record()?;
+                self.protocol.handle_record(peer, head, body, None)?;
+            } else if self.link.has_arrivals() {
+                self.take_arrival()?;
+            } else {
+                self.transmit()?; return self.serve().map(drop);
+            }
+        }
+    }
+
+    /// Handles all that has arrived, and parks its messages. Returns whether anything had.
+    pub(super) fn absorb(&mut self) -> Result<bool, Fault> {
+        for poll in 0..MOST_ABSORBING_POLLS {
+            self.park_arrivals()?;
+            self.work()?;
+// Open MPI may report what one poll has moved only to the next.
+if !self.link.progress(2)? {
+                return Ok(poll > 0);
+            }
+        }
+        self.park_arrivals().map(|()| true)
+    }
+
+    /// Sends the packets that wait, and drops all that arrives, for a port that has failed.
+    pub(super) fn send_last_words(&mut self) {
+        self.protocol.retry_packets();
+        // A packet that fails is used up, so this ends.
+        while self.transmit_packets().is_err() {}
+        _ = self.link.progress(1);
+        while self.link.has_record() || self.link.has_arrivals() {
+            if self.link.has_record() {
+                _ = self.link.next_record();
+                continue;
+            }
+            match self.link.next_arrival() {
+                Ok(Some(Arrival::Packet(header))) => {
+                    self.protocol.handle_header(header, !self.link.has_record())
+                }
+                Ok(Some(Arrival::End(completion))) => {
+                    if let Ended::PacketSent(packet) = self.link.complete(completion) {
+                        self.protocol.handle_packet_sent(packet);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Does what cannot wait for a slow program to read all that has arrived. Every call can afford the coarse clock,
+/// however long the program takes between them.
+#[inline(always)]
+pub(super) fn keep_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
+if self.link.coarse_clock() == self.coarse_clock { Ok(()) } else { self.catch_up(wait) }
+}
+
+#[inline(never)]
+fn catch_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
+self.coarse_clock = self.link.coarse_clock();
+// A call that does not wait may be the only kind that the program makes.
+if wait.is_none() || (self.protocol.is_moving() && self.is_behind()) { self.absorb()?; }
+self.keep_time(self.link.now(), wait).map(drop)
+}
+
+fn is_behind(&self) -> bool {
+        self.link.has_record() || self.link.has_arrivals() || self.protocol.has_any_event()
+    }
+
+    /// Does what has fallen due. Returns whether that has handled arrivals or ended a timer.
+    pub(super) fn keep_time(&mut self, now: Instant, wait: Option<&mut Wait<'_>>) -> Result<bool, Fault> {
+        let is_timer_due = self.protocol.next_timer().is_some_and(|at| at <= now);
+        self.protocol.handle_time(now)?;
+        let is_tick_due = self.protocol.next_tick() <= now;
+        if is_tick_due {
+            self.tick(now, wait)?;
+        }
+        self.transmit().map(|()| is_timer_due || is_tick_due)
+    }
+
+    #[cold]
+    fn tick(&mut self, now: Instant, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
+        self.absorb()?;
+        let awaited = match wait.as_ref().map(|wait| wait.site.subject) {
+Some(Subject::Message(from, _)) => Some(from),
+_ => None,
+};
+self.services.tick(&mut self.protocol, awaited)?;
+let program = wait.map_or_else(Program::default, |wait| {
+let is_same_call = std::mem::replace(&mut wait.has_ticked, true);
+program_at(wait.site, wait.timeout.is_none().then_some(is_same_call), &self.protocol, &self.services)
+});
+let unattributed_error = self.link.unattributed_error();
+let kernel = &mut |rank| self.link.process_state(rank);
+let stall = self.protocol.handle_tick(now, &program, kernel, unattributed_error)?;
+if let Some(stall) = stall.filter(|_| self.protocol.config().report_stalls) { super::warn(&stall); }
+self.link.sweep();
+Ok(())
+}}

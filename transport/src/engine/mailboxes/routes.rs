@@ -1,0 +1,107 @@
+//! The way that an item takes.
+//!
+//! In a small job it goes straight to its member. In a large one, a batch for each member would take too much memory, and
+//! would leave nearly empty. So the members form a square grid, and an item first goes along its sender's row, whose
+//! members are consecutive and so tend to share a node. From that *relay* it goes down its destination's column.
+//!
+//! A *lane* is a way out of one member. The first lanes lead to each row of its column, and the others to each column's relay.
+//! An outbox sorts its items by *way out*: in a small job that is their member, and in a large one their column.
+
+use super::PACKET_BYTES;
+use crate::backend::EAGER_BYTES;
+use crate::channel::mailbox_width;
+
+/// What all open batches may come to, unless each would then be less than a packet.
+const OPEN_BYTES: usize = 1 << 20;
+const LARGEST_BATCH_BYTES: usize = 128 << 10;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Routes {
+    pub(crate) members: usize,
+    me: usize,
+    width: usize,
+    rows: usize, limit_bytes: usize }
+
+impl Routes {
+    pub(crate) fn new(me: usize, members: usize, limit_bytes: usize) -> Self {
+        let width = mailbox_width(members);
+        Self { members, me, width, rows: members.div_ceil(width), limit_bytes }
+    }
+
+    /// Whether each member has the lane of its own number.
+    #[inline(always)]
+    pub(crate) fn is_direct(&self) -> bool {
+        self.width == 1
+    }
+
+    pub(crate) fn lanes(&self) -> usize {
+        if self.is_direct() { self.rows } else { self.rows + self.width }
+    }
+
+    pub(crate) fn rows(&self) -> usize { self.rows }
+
+pub(crate) fn row_of(&self, member: usize) -> usize { member / self.width }
+
+pub(crate) fn ways_out(&self) -> usize { if self.is_direct() { self.members } else { self.width } }
+
+pub(crate) fn way_to(&self, member: usize) -> usize { if self.is_direct() { member } else { member % self.width } }
+
+/// The lane that a way out takes. It has none if this member is its own relay.
+pub(crate) fn lane_of_way(&self, way: usize) -> Option<usize> {
+if self.is_direct() { return Some(way); }
+(way != self.me % self.width).then_some(self.rows + way)
+}
+
+pub(crate) fn lane_to_relay(&self, relay: usize) -> usize { self.rows + relay % self.width }
+
+/// The usual capacity of a batch.
+pub(crate) fn batch_bytes(&self) -> usize {
+let share = 1 << (OPEN_BYTES / self.lanes()).max(PACKET_BYTES).ilog2();
+let whole_packets = (share / PACKET_BYTES).max(1) * PACKET_BYTES;
+let batch_bytes = if share <= EAGER_BYTES { whole_packets } else { share.min(LARGEST_BATCH_BYTES) };
+// Closing all batches at once must stay well within the limit.
+batch_bytes.min(self.limit_bytes / 2 / self.lanes())
+}
+
+pub(crate) fn leads_to_relay(&self, lane: usize) -> bool {
+        lane >= self.rows
+    }
+
+    pub(crate) fn is_own(&self, lane: usize) -> bool {
+        lane == self.me / self.width
+    }
+
+    /// The member at the end of a lane.
+    pub(crate) fn end_of(&self, lane: usize) -> usize {
+        let own_column = self.me % self.width;
+        let Some(column) = lane.checked_sub(self.rows) else {
+            return lane * self.width + own_column;
+        };
+        let relay = self.me - own_column + column;
+        // The last row may be short. Its members then borrow a relay, each from another row.
+        if relay < self.members {
+            relay
+        } else {
+            own_column % (self.rows - 1) * self.width + column
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_member_is_reached_in_two_hops_of_which_the_second_is_final() {
+        for members in [1, 2, 256, 257, 272, 273, 289, 290, 500] {
+            for (from, to) in (0..members).flat_map(|from| (0..members).map(move |to| (from, to))) {
+                let routes_of = |member| Routes::new(member, members, usize::MAX);
+let first = routes_of(from);
+assert!(first.lanes() <= 256);
+let after_one = first.lane_of_way(first.way_to(to)).map_or(from, |lane| first.end_of(lane));
+if first.is_direct() { assert_eq!(after_one, to); continue; }
+assert!(after_one < members);
+let relay = routes_of(after_one);
+assert!(!relay.leads_to_relay(relay.row_of(to)));
+assert_eq!(relay.end_of(relay.row_of(to)), to);
+}}}}

@@ -1,0 +1,297 @@
+//! The matcher: messages that keep their order, and wait for a receive that names their sender and tag.
+//!
+//! Ordered messages and collectives both use it. Between two ports each class has a *stream*, whose messages are
+//! numbered, since the fabric keeps no order. Whatever arrives is taken at once, in any call, because the message that
+//! is wanted may lie behind it. A hash table finds a message's receive, or a receive's message, in constant time.
+//!
+//! Memory stays bounded, and yet a receive can always get its message:
+//!
+//! 1. While the receiver is less than [`ALLOWANCE_BYTES`] behind, a message is *buffered*. A short one travels at once. A
+//!    long one is announced, and the receiver pulls it as soon as it can.
+//! 2. Beyond that, every message is only announced. The receiver pulls it when a receive matches it, or when it has room.
+//! 3. The receiver tells how far it has come with a `Receipt`. If it holds [`HELD_BYTES`] from all its peers together,
+//!    a receipt also throttles the sender, who then announces everything.
+//!
+//! A receive whose sender has closed would wait for ever. So a port that waits sends one `Probe`, which the peer answers
+//! when it closes, with the number of its last message.
+
+mod queues;
+mod receiving;
+mod sending;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+
+use super::operations::{OperationId, Operations};
+use crate::backend::Fault;
+use crate::item_type::TypeTable;
+use crate::protocol::{Label, MATCHED, MatcherInput, Protocol, fault};
+use crate::wire::{CONTROL_BYTES, Class};
+use crate::{Error, Event};
+use queues::Queues;
+pub(crate) use receiving::{Matched, Preview};
+use receiving::{Inflow, Message, PostedReceive};
+pub(crate) use sending::{Outgoing, Sent};
+use sending::Outflow;
+
+/// How far a receiver may be behind one sender before that only announces. It lets 2 MiB pass, whatever the sizes.
+const ALLOWANCE_BYTES: u64 = 5 << 19;
+/// So many messages may be buffered, however long they are.
+const ALLOWED_MESSAGES: u64 = 2;
+/// What a port holds of messages that no receive has matched, and of its own that have not left.
+const HELD_BYTES: u64 = 256 << 20;
+/// What a message counts for beyond its payload.
+const OVERHEAD_BYTES: u64 = 64;
+
+/// These stand in the place of a type. A declaration has a type's id as its tag, and its description as its payload.
+const DECLARATION: u32 = 1;
+/// An empty message that is announced has one byte, which is not the program's.
+const PADDED: u32 = 2;
+
+fn cost(len: usize) -> u64 {
+    len as u64 + OVERHEAD_BYTES
+}
+
+/// What a message and its receive have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Selector {
+    pub(crate) peer: u32,
+    pub(crate) class: Class,
+    /// It keeps channels, and groups, apart.
+    pub(crate) context: u32,
+    pub(crate) tag: u32,
+}
+
+impl Selector {
+    #[inline]
+    fn stream(self) -> StreamId {
+        StreamId::new(self.peer, self.class)
+    }
+}
+
+/// Names a stream at one of its ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct StreamId(u32);
+
+impl StreamId {
+    #[inline]
+    fn new(peer: u32, class: Class) -> Self {
+        Self(2 * peer + class as u32)
+    }
+
+    fn peer(self) -> u32 {
+        self.0 / 2
+    }
+
+    fn class(self) -> Class {
+        if self.0.is_multiple_of(2) { Class::Ordered } else { Class::Collective }
+    }
+}
+
+/// Both directions between this port and one other.
+#[derive(Default)]
+struct Stream {
+    outflow: Outflow,
+    inflow: Inflow,
+}
+
+/// The streams of a port, each made on first use.
+struct Streams {
+    table: Vec<Option<Box<Stream>>>,
+    known: Vec<StreamId>,
+}
+
+impl Streams {
+    #[inline]
+    fn get(&mut self, id: StreamId) -> &mut Stream {
+        self.table[id.0 as usize].get_or_insert_with(|| {
+            self.known.push(id);
+            Box::default()
+        })
+    }
+}
+
+/// What a receiver has taken of a stream, since the port opened.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Receipt {
+    /// Receipts may overtake each other, and the latest holds.
+    serial: u64,
+    cost: u64,
+    messages: u64,
+    is_throttled: bool,
+}
+
+/// What matchers tell each other outside their streams.
+#[derive(Serialize, Deserialize)]
+enum Notice<'a> {
+    Receipt { class: Class, receipt: Receipt },
+    Probe { class: Class },
+    /// The sender has closed, and this would be the number of its next message.
+    Closed { class: Class, next_number: u32 },
+    /// Declares a type for a mailbox.
+    Type { id: u32, description: &'a str },
+}
+
+impl Notice<'_> {
+    #[inline(never)]
+    fn send(&self, protocol: &mut Protocol, peer: u32) {
+        let mut room = [0; CONTROL_BYTES / 2];
+        protocol.send_notice(peer, postcard::to_slice(self, &mut room).expect("every notice is short"));
+    }
+}
+
+pub(crate) struct Matcher {
+    me: u32,
+    pub(crate) types: TypeTable,
+    streams: Streams,
+
+    /// The messages that have arrived in their turn, and that no receive has had.
+    messages: Slab<Message>,
+    unexpected: Queues<usize>,
+    posted: Queues<PostedReceive>,
+    /// The messages whose payloads are on their way, by stream and number.
+    pulling: FxHashMap<(StreamId, u32), usize>,
+    /// The cost of the unexpected messages whose payloads are here or on their way.
+    held_cost: u64,
+
+    /// The operations that end when an announced message is taken.
+    offered: FxHashMap<(StreamId, u32), OperationId>,
+    /// The streams with operations that end when a short message has left.
+    departing: Vec<StreamId>,
+    /// The messages that the protocol has had no room for, and the cost of those and of the announced ones.
+    unsent: usize,
+    kept_cost: u64,
+
+    is_closed: bool,
+}
+
+impl Matcher {
+    pub(crate) fn new(me: u32, peers: u32) -> Result<Self, Error> {
+        Ok(Self {
+            me,
+            types: TypeTable::default(),
+            streams: Streams { table: crate::buffer::table(2 * peers)?, known: Vec::new() },
+            messages: Slab::new(),
+            unexpected: Queues::default(),
+            posted: Queues::default(),
+            pulling: FxHashMap::default(),
+            held_cost: 0,
+            offered: FxHashMap::default(),
+            departing: Vec::new(),
+            unsent: 0,
+            kept_cost: 0,
+            is_closed: false,
+        })
+    }
+
+    /// Whether [`serve`](Self::serve) may have work that no input announces.
+    #[inline(always)]
+    pub(crate) fn is_restless(&self) -> bool {
+        !self.departing.is_empty()
+    }
+
+    /// Takes what the protocol has for it. Returns whether there was anything.
+    #[inline]
+    pub(crate) fn serve(&mut self, protocol: &mut Protocol, operations: &mut Operations) -> Result<bool, Fault> {
+        let mut has_worked = false;
+        while let Some(input) = protocol.poll_matcher_input() {
+            has_worked = true;
+            match input {
+                MatcherInput::Arrived { peer, label, payload } => {
+                    self.handle_message(protocol, operations, Message::arrived(peer, label, payload))?;
+                }
+                MatcherInput::Announced { peer, label, offer } => {
+                    self.handle_message(protocol, operations, Message::announced(peer, label, offer))?;
+                }
+                MatcherInput::Pulled { peer, label, payload } => {
+                    self.handle_pulled(protocol, operations, key_of(peer, label), payload)?;
+                }
+                MatcherInput::Taken { peer, label, len } => self.handle_taken(operations, key_of(peer, label), len),
+                MatcherInput::Notice { peer, bytes } => self.handle_notice(protocol, operations, peer, &bytes)?,
+            }
+        }
+        while protocol.has_event(MATCHED)
+            && let Some(event) = protocol.poll_event(MATCHED)?
+        {
+            has_worked = true;
+            if let Event::Room { to } = event {
+                let peer = protocol.number_of(to);
+                self.send_unsent(protocol, StreamId::new(peer, Class::Collective))?;
+                self.send_unsent(protocol, StreamId::new(peer, Class::Ordered))?;
+            }
+        }
+        if self.is_restless() {
+            self.end_departures(protocol, operations);
+        }
+        Ok(has_worked)
+    }
+
+    #[inline(never)]
+    fn handle_notice(&mut self, protocol: &mut Protocol, operations: &mut Operations, peer: u32, bytes: &[u8]) -> Result<(), Fault> {
+        let malformed = |_| fault(Error::Fabric(format!("{} has sent a malformed notice", protocol.address(peer))));
+        match postcard::from_bytes(bytes).map_err(malformed)? {
+            Notice::Receipt { class, receipt } => {
+                self.streams.get(StreamId::new(peer, class)).outflow.handle_receipt(receipt);
+            }
+            Notice::Probe { class } => {
+                let id = StreamId::new(peer, class);
+                self.streams.get(id).outflow.is_probed = true;
+                self.answer_probe(protocol, id);
+            }
+            Notice::Closed { class, next_number } => {
+                let id = StreamId::new(peer, class);
+                self.streams.get(id).inflow.end = Some(next_number);
+                self.fail_hopeless_receives(protocol, operations, id);
+            }
+            Notice::Type { id, description } => self.types.declare(id, description.into()),
+        }
+        Ok(())
+    }
+
+    /// Declares a type to a peer outside any stream, if it is known here.
+    pub(crate) fn announce_type(&self, protocol: &mut Protocol, peer: u32, id: u32) {
+        if let Some(description) = self.types.find(id) {
+            Notice::Type { id, description }.send(protocol, peer);
+        }
+    }
+
+    fn answer_probe(&mut self, protocol: &mut Protocol, id: StreamId) {
+        let outflow = &self.streams.get(id).outflow;
+        if self.is_closed && outflow.is_probed {
+            Notice::Closed { class: id.class(), next_number: outflow.next_number }.send(protocol, id.peer());
+        }
+    }
+
+    /// Probes the peers that receives wait for. `awaited` is that of a blocking receive.
+    pub(crate) fn tick(&mut self, protocol: &mut Protocol, awaited: Option<Selector>) {
+        let awaited = awaited.map(Selector::stream);
+        awaited.inspect(|&id| _ = self.streams.get(id));
+        for index in 0..self.streams.known.len() {
+            let id = self.streams.known[index];
+            let inflow = &mut self.streams.get(id).inflow;
+            let is_awaited = inflow.receives > 0 || awaited == Some(id);
+            if is_awaited && id.peer() != self.me && !std::mem::replace(&mut inflow.has_probed, true) {
+                Notice::Probe { class: id.class() }.send(protocol, id.peer());
+            }
+        }
+    }
+
+    /// Whether the protocol has had every message that was sent here.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.unsent == 0
+    }
+
+    /// Counts the messages that no receive will match as lost, and tells the peers that wait that no more will come.
+    pub(crate) fn close(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
+        self.is_closed = true;
+        for index in 0..self.streams.known.len() {
+            self.answer_probe(protocol, self.streams.known[index]);
+        }
+        self.discard_unexpected(protocol)
+    }
+}
+
+fn key_of(peer: u32, label: Label) -> (StreamId, u32) {
+    (StreamId::new(peer, label.class), label.number)
+}

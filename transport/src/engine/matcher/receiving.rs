@@ -1,0 +1,375 @@
+//! The receiver's half of a stream.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, Notice, PADDED, Receipt, Selector, StreamId, cost};
+use crate::backend::Fault;
+use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
+use crate::item_type::ANY_TYPE;
+use crate::protocol::{Incoming, Label, Protocol};
+use crate::schedule::Received;
+use crate::wire::Class;
+use crate::{Error, Payload};
+
+/// A receipt is sent once so much has been taken since the last.
+const RECEIPT_EVERY_BYTES: u64 = 256 << 10;
+/// The payloads of one stream that may be on their way here at once.
+const MOST_PULLS: usize = 16;
+
+enum Body {
+    Here(Payload),
+    Announced(Incoming),
+    Pulling,
+}
+
+/// What becomes of a message once its payload is here.
+#[derive(Clone, Copy)]
+enum Fate {
+    /// It waits for a receive. If it is held, its payload counts against the bounds.
+    Unexpected { is_held: bool },
+    Matched(PostedReceive),
+    /// The port has closed.
+    Discarded,
+}
+
+pub(super) struct Message {
+    peer: u32,
+    label: Label,
+    len: usize,
+    body: Body,
+    fate: Fate,
+}
+
+impl Message {
+    #[inline]
+    pub(super) fn arrived(peer: u32, label: Label, payload: Payload) -> Self {
+        Self { peer, label, len: payload.len(), body: Body::Here(payload), fate: Fate::Unexpected { is_held: false } }
+    }
+
+    pub(super) fn announced(peer: u32, label: Label, offer: Incoming) -> Self {
+        let len = if label.item_type == PADDED { 0 } else { offer.len() };
+        Self { peer, label, len, body: Body::Announced(offer), fate: Fate::Unexpected { is_held: false } }
+    }
+
+    #[inline]
+    fn selector(&self) -> Selector {
+        let Label { class, context, tag, .. } = self.label;
+        Selector { peer: self.peer, class, context, tag }
+    }
+}
+
+/// A receive that has been started.
+#[derive(Clone, Copy)]
+pub(super) struct PostedReceive {
+    operation: OperationId,
+    item_type: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Inflow {
+    next_number: u32,
+    /// The messages that have overtaken another, by number.
+    overtaking: BTreeMap<u32, Message>,
+    /// The announced messages that a receive has matched. They are pulled first.
+    wanted: VecDeque<usize>,
+    /// Those that were unexpected, each with its number. An entry is stale once its message has been matched.
+    unpulled: VecDeque<(usize, u32)>,
+    pulls: usize,
+    /// The unexpected messages whose payloads are here or on their way.
+    held_cost: u64,
+    held_messages: u64,
+    /// What receives have taken, and the cost in the last receipt.
+    taken: Receipt,
+    told_cost: u64,
+    /// The receives that are posted.
+    pub(super) receives: usize,
+    pub(super) has_probed: bool,
+    /// Once the sender has closed, the number after its last message's.
+    pub(super) end: Option<u32>,
+}
+
+impl Inflow {
+    fn has_allowance(&self) -> bool {
+        self.held_cost < ALLOWANCE_BYTES || self.held_messages < ALLOWED_MESSAGES
+    }
+
+    #[inline]
+    fn has_ended(&self) -> bool {
+        self.end == Some(self.next_number)
+    }
+
+    fn send_receipt(&mut self, protocol: &mut Protocol, id: StreamId, is_throttled: bool) {
+        self.taken.serial += 1;
+        self.taken.is_throttled = is_throttled;
+        self.told_cost = self.taken.cost;
+        Notice::Receipt { class: id.class(), receipt: self.taken }.send(protocol, id.peer());
+    }
+}
+
+/// What a receive would get.
+pub(crate) struct Preview {
+    pub(crate) len: usize,
+    /// The type of its items, in words, if that does not match the receive's.
+    pub(crate) foreign_type: Option<Box<str>>,
+}
+
+/// What has become of a receive.
+pub(crate) enum Matched {
+    Now(Received),
+    /// This ends with the message.
+    Later(OperationId),
+}
+
+impl Matcher {
+    /// Takes a message or its announcement, in any order.
+    #[inline]
+    pub(super) fn handle_message(&mut self, protocol: &mut Protocol, operations: &mut Operations, mut message: Message) -> Result<(), Fault> {
+        let id = message.selector().stream();
+        let inflow = &mut self.streams.get(id).inflow;
+        if message.label.number != inflow.next_number {
+            inflow.overtaking.insert(message.label.number, message);
+            return Ok(());
+        }
+        loop {
+            self.admit(protocol, operations, message)?;
+            let inflow = &mut self.streams.get(id).inflow;
+            inflow.next_number = inflow.next_number.wrapping_add(1);
+            if inflow.has_ended() {
+                self.fail_hopeless_receives(protocol, operations, id);
+                return Ok(());
+            }
+            match inflow.overtaking.remove(&inflow.next_number) {
+                Some(next) => message = next,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    /// Takes a message in its turn.
+    #[inline]
+    fn admit(&mut self, protocol: &mut Protocol, operations: &mut Operations, message: Message) -> Result<(), Fault> {
+        if let (DECLARATION, Body::Here(text)) = (message.label.item_type, &message.body) {
+            self.types.declare(message.label.tag, String::from_utf8_lossy(text).into());
+            return Ok(());
+        }
+        let selector = message.selector();
+        let id = selector.stream();
+        let number = message.label.number;
+        let is_here = matches!(message.body, Body::Here(_));
+        let key = self.messages.insert(message);
+        if let Some(receive) = self.posted.pop_front(selector) {
+            self.streams.get(id).inflow.receives -= 1;
+            self.claim(protocol, key, Fate::Matched(receive))?;
+            self.conclude(operations, key);
+            return Ok(());
+        }
+        if self.is_closed {
+            return self.discard(protocol, key);
+        }
+        self.unexpected.push_back(selector, key);
+        if !is_here {
+            self.streams.get(id).inflow.unpulled.push_back((key, number));
+            return self.pull(protocol, id);
+        }
+        self.hold(key);
+        let inflow = &mut self.streams.get(id).inflow;
+        if self.held_cost > HELD_BYTES && !inflow.taken.is_throttled && id.peer() != self.me {
+            inflow.send_receipt(protocol, id, true);
+        }
+        Ok(())
+    }
+
+    /// Counts an unexpected message against the bounds.
+    #[inline]
+    fn hold(&mut self, key: usize) {
+        let message = &mut self.messages[key];
+        message.fate = Fate::Unexpected { is_held: true };
+        let inflow = &mut self.streams.get(message.selector().stream()).inflow;
+        inflow.held_cost += cost(message.len);
+        inflow.held_messages += 1;
+        self.held_cost += cost(message.len);
+    }
+
+    /// Gives a message to a receive, or discards it. That lets its sender go on, and has its payload pulled.
+    #[inline]
+    fn claim(&mut self, protocol: &mut Protocol, key: usize, fate: Fate) -> Result<(), Fault> {
+        let message = &mut self.messages[key];
+        let id = message.selector().stream();
+        let inflow = &mut self.streams.get(id).inflow;
+        if let Fate::Unexpected { is_held: true } = std::mem::replace(&mut message.fate, fate) {
+            inflow.held_cost -= cost(message.len);
+            inflow.held_messages -= 1;
+            self.held_cost -= cost(message.len);
+        }
+        inflow.taken.cost += cost(message.len);
+        inflow.taken.messages += 1;
+        let is_throttled = inflow.taken.is_throttled && inflow.held_messages > 0 && self.held_cost > HELD_BYTES / 2;
+        let is_due = inflow.taken.cost - inflow.told_cost >= RECEIPT_EVERY_BYTES || is_throttled != inflow.taken.is_throttled;
+        if is_due && id.peer() != self.me {
+            inflow.send_receipt(protocol, id, is_throttled);
+        }
+        if matches!(message.body, Body::Announced(_)) {
+            inflow.wanted.push_back(key);
+        }
+        if inflow.wanted.is_empty() && inflow.unpulled.is_empty() { Ok(()) } else { self.pull(protocol, id) }
+    }
+
+    /// Pulls the payloads that receives wait for, and then the oldest others that there is room for.
+    #[inline(never)]
+    fn pull(&mut self, protocol: &mut Protocol, id: StreamId) -> Result<(), Fault> {
+        while self.streams.get(id).inflow.pulls < MOST_PULLS
+            && let Some(key) = self.streams.get(id).inflow.wanted.pop_front().or_else(|| self.next_to_hold(id))
+        {
+            let message = &mut self.messages[key];
+            let Body::Announced(offer) = std::mem::replace(&mut message.body, Body::Pulling) else {
+                unreachable!("a payload is pulled once")
+            };
+            self.pulling.insert((id, message.label.number), key);
+            self.streams.get(id).inflow.pulls += 1;
+            protocol.pull(offer)?;
+        }
+        Ok(())
+    }
+
+    /// The oldest unexpected announcement, if there is room for its payload. It then counts as held.
+    fn next_to_hold(&mut self, id: StreamId) -> Option<usize> {
+        let inflow = &mut self.streams.get(id).inflow;
+        let key = loop {
+            let &(key, number) = inflow.unpulled.front()?;
+            let is_it = |message: &Message| {
+                let is_unexpected = matches!(message.fate, Fate::Unexpected { is_held: false });
+                is_unexpected && message.selector().stream() == id && message.label.number == number
+            };
+            if self.messages.get(key).is_some_and(is_it) {
+                break key;
+            }
+            inflow.unpulled.pop_front();
+        };
+        if !inflow.has_allowance() || self.held_cost >= HELD_BYTES {
+            return None;
+        }
+        inflow.unpulled.pop_front();
+        self.hold(key);
+        Some(key)
+    }
+
+    pub(super) fn handle_pulled(&mut self, protocol: &mut Protocol, operations: &mut Operations, (id, number): (StreamId, u32), payload: Payload) -> Result<(), Fault> {
+        let key = self.pulling.remove(&(id, number)).expect("only what was pulled comes");
+        let message = &mut self.messages[key];
+        message.body = Body::Here(if message.len == 0 { ().into() } else { payload });
+        self.conclude(operations, key);
+        self.streams.get(id).inflow.pulls -= 1;
+        self.pull(protocol, id)
+    }
+
+    /// Lets go of a message that has been claimed, if its payload is here.
+    #[inline]
+    fn conclude(&mut self, operations: &mut Operations, key: usize) {
+        match (self.messages[key].fate, &self.messages[key].body) {
+            (Fate::Matched(receive), Body::Here(_)) => {
+                let received = self.remove(key, receive.item_type);
+                operations.end(receive.operation, Outcome::Message(received));
+            }
+            (Fate::Discarded, Body::Here(_)) => _ = self.messages.remove(key),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, key: usize, item_type: u32) -> Received {
+        let Message { label, body: Body::Here(payload), .. } = self.messages.remove(key) else {
+            unreachable!("a message is removed with its payload")
+        };
+        Received { payload, foreign_type: self.foreign_type(label.item_type, item_type) }
+    }
+
+    #[inline]
+    fn foreign_type(&self, sent: u32, wanted: u32) -> Option<Box<str>> {
+        let is_match = sent == wanted || wanted == ANY_TYPE || [ANY_TYPE, PADDED].contains(&sent);
+        (!is_match).then(|| self.types.describe(sent).into())
+    }
+
+    /// The oldest message that fits and that no receive has matched, if there is one.
+    #[inline]
+    pub(crate) fn preview(&self, from: Selector, item_type: u32) -> Option<Preview> {
+        let message = &self.messages[self.unexpected.front(from)?];
+        Some(Preview { len: message.len, foreign_type: self.foreign_type(message.label.item_type, item_type) })
+    }
+
+    /// Whether the sender has closed, and its last message has come.
+#[inline] pub(crate) fn has_ended(&mut self, from: Selector) -> bool { self.streams.get(from.stream()).inflow.has_ended()
+    }
+
+    /// Claims the next message that fits, whether it has arrived or not.
+    #[inline]
+    pub(crate) fn receive(&mut self, protocol: &mut Protocol, operations: &mut Operations, from: Selector, item_type: u32) -> Result<Matched, Fault> {
+        let key = self.unexpected.pop_front(from);
+        if let Some(key) = key
+            && matches!(self.messages[key].body, Body::Here(_))
+        {
+            self.claim(protocol, key, Fate::Discarded)?;
+            return Ok(Matched::Now(self.remove(key, item_type)));
+        }
+        let operation = operations.start(Goal::Receive(from));
+        let receive = PostedReceive { operation, item_type };
+        match key {
+            Some(key) => self.claim(protocol, key, Fate::Matched(receive))?,
+            None => {
+                self.posted.push_back(from, receive);
+                self.streams.get(from.stream()).inflow.receives += 1;
+                self.fail_hopeless_receives(protocol, operations, from.stream());
+            }
+        }
+        Ok(Matched::Later(operation))
+    }
+
+    /// Ends the posted receives of a stream, if its sender has closed and its last message has come.
+    pub(super) fn fail_hopeless_receives(&mut self, protocol: &Protocol, operations: &mut Operations, id: StreamId) {
+        let inflow = &mut self.streams.get(id).inflow;
+        if !inflow.has_ended() || std::mem::take(&mut inflow.receives) == 0 {
+            return;
+        }
+        let selectors: Vec<_> = self.posted.selectors().filter(|selector| selector.stream() == id).collect();
+        for selector in selectors {
+            let what = match id.class() {
+                Class::Ordered => format!("its message with tag {}", selector.tag),
+                Class::Collective => "it in a collective".into(),
+            };
+            let cause = format!("{} has closed, while {} waits for {what}", protocol.address(id.peer()), protocol.address(self.me));
+            while let Some(receive) = self.posted.pop_front(selector) {
+                operations.end(receive.operation, Outcome::Failed(Error::Aborted(cause.clone())));
+            }
+        }
+    }
+
+    /// Names an ordered message that no receive has matched, if there is one.
+    pub(crate) fn describe_unmatched(&self, protocol: &Protocol) -> Option<String> {
+        let ordered = self.unexpected.selectors().filter(|selector| selector.class == Class::Ordered);
+let first = ordered.min_by_key(|selector| (selector.peer, selector.tag))?;
+        Some(format!("it holds a message from {} with tag {} that no receive has matched", protocol.address(first.peer), first.tag))
+    }
+
+    pub(super) fn discard_unexpected(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
+        for selector in self.unexpected.selectors().collect::<Vec<_>>() {
+            while let Some(key) = self.unexpected.pop_front(selector) {
+                self.discard(protocol, key)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The sender of a collective's message fails by itself, since it waits for this port's part.
+    #[cold]
+    fn discard(&mut self, protocol: &mut Protocol, key: usize) -> Result<(), Fault> {
+        let Selector { peer, class, tag, .. } = self.messages[key].selector();
+        if class == Class::Ordered {
+            let from = protocol.address(peer);
+            protocol.note_loss(|| format!("a message with tag {tag} from {from}, which it never received"));
+        }
+        self.claim(protocol, key, Fate::Discarded)?;
+        if matches!(self.messages[key].body, Body::Here(_)) {
+            self.messages.remove(key);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,236 @@
+//! The sender's half of a stream.
+
+use std::collections::VecDeque;
+
+use super::receiving::Message;
+use super::{ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, PADDED, Receipt, Selector, StreamId, cost};
+use crate::Payload;
+use crate::backend::Fault;
+use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
+use crate::item_type::ANY_TYPE;
+use crate::protocol::{Label, Protocol, Watermark};
+
+/// The data of a message that is being sent.
+pub(crate) enum Outgoing<'a> {
+    /// It is copied, unless it can go straight into packets.
+    Borrowed(&'a [u8]),
+    Owned(Payload),
+}
+
+impl Outgoing<'_> {
+    #[inline]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Owned(payload) => payload,
+        }
+    }
+
+    fn into_payload(self, protocol: &mut Protocol) -> Result<Payload, Fault> {
+        match self {
+            Self::Borrowed(bytes) => protocol.copy_body(bytes),
+            Self::Owned(payload) => Ok(payload),
+        }
+    }
+}
+
+/// A message that the protocol has had no room for.
+struct Unsent {
+    label: Label,
+    payload: Payload,
+    is_announced: bool,
+    departure: Option<OperationId>,
+}
+
+#[derive(Default)]
+pub(super) struct Outflow {
+    pub(super) next_number: u32,
+    /// All that has been sent, and what the receiver has taken of it.
+    cost: u64,
+    messages: u64,
+    receipt: Receipt,
+    unsent: VecDeque<Unsent>,
+    /// The short messages that operations wait for, oldest first.
+    departing: VecDeque<(Watermark, OperationId)>,
+    declared: Vec<u32>,
+    pub(super) is_probed: bool,
+}
+
+impl Outflow {
+    pub(super) fn handle_receipt(&mut self, receipt: Receipt) {
+        if receipt.serial > self.receipt.serial {
+            self.receipt = receipt;
+        }
+    }
+
+    #[inline]
+    fn has_allowance(&self) -> bool {
+        let is_near = self.cost - self.receipt.cost < ALLOWANCE_BYTES || self.messages - self.receipt.messages < ALLOWED_MESSAGES;
+        is_near && !self.receipt.is_throttled
+    }
+
+    #[inline]
+    fn label(&mut self, to: Selector, item_type: u32) -> Label {
+        let number = self.next_number;
+        self.next_number = number.wrapping_add(1);
+        Label { class: to.class, number, context: to.context, tag: to.tag, item_type }
+    }
+}
+
+/// How far a message has got.
+#[derive(Clone, Copy)]
+enum Stage {
+    /// It was for this port itself.
+    Arrived,
+    Queued,
+    InPackets(Watermark),
+    Announced,
+}
+
+/// A message that has just been sent.
+#[derive(Clone, Copy)]
+pub(crate) struct Sent {
+    to: Selector,
+    number: u32,
+    stage: Stage,
+    /// Whether a blocking send may return now. If not, its receiver is too far behind, or this port holds too much.
+    pub(crate) is_buffered: bool,
+}
+
+impl Sent {
+    /// Whether it waits for something that only polling can bring.
+    #[inline]
+    pub(crate) fn needs_polling(&self) -> bool {
+        matches!(self.stage, Stage::Queued | Stage::Announced)
+    }
+}
+
+impl Matcher {
+    /// Sends a message of items with this type's id. It never waits.
+    #[inline]
+    pub(crate) fn send(&mut self, protocol: &mut Protocol, operations: &mut Operations, to: Selector, item_type: u32, data: Outgoing<'_>) -> Result<Sent, Fault> {
+        if to.peer == self.me {
+            return self.send_to_self(protocol, operations, to, item_type, data);
+        }
+        if item_type != ANY_TYPE && !self.streams.get(to.stream()).outflow.declared.contains(&item_type) {
+            self.declare(protocol, to, item_type)?;
+        }
+        let len = data.bytes().len();
+        let outflow = &mut self.streams.get(to.stream()).outflow;
+        let has_allowance = outflow.has_allowance();
+        outflow.cost += cost(len);
+        outflow.messages += 1;
+        let is_buffered = has_allowance && self.kept_cost < HELD_BYTES;
+        let is_announced = !has_allowance || len > protocol.eager_bytes();
+        let (item_type, data) = if is_announced && len == 0 { (PADDED, Outgoing::Borrowed(&[0])) } else { (item_type, data) };
+        let label = outflow.label(to, item_type);
+        let stage = self.start(protocol, to.stream(), label, data, is_announced)?;
+        Ok(Sent { to, number: label.number, stage, is_buffered })
+    }
+
+    #[inline(never)]
+    fn send_to_self(&mut self, protocol: &mut Protocol, operations: &mut Operations, to: Selector, item_type: u32, data: Outgoing<'_>) -> Result<Sent, Fault> {
+        let label = self.streams.get(to.stream()).outflow.label(to, item_type);
+        let message = Message::arrived(self.me, label, data.into_payload(protocol)?);
+        self.handle_message(protocol, operations, message)?;
+        Ok(Sent { to, number: label.number, stage: Stage::Arrived, is_buffered: true })
+    }
+
+    /// The declaration is a message of the stream, so it is known by the time the type is compared.
+    #[cold]
+    fn declare(&mut self, protocol: &mut Protocol, to: Selector, item_type: u32) -> Result<(), Fault> {
+        let outflow = &mut self.streams.get(to.stream()).outflow;
+        outflow.declared.push(item_type);
+        let label = outflow.label(Selector { tag: item_type, ..to }, DECLARATION);
+        let description = Outgoing::Owned(self.types.describe(item_type).into());
+        self.start(protocol, to.stream(), label, description, false).map(drop)
+    }
+
+    /// Hands a message to the protocol, or else queues it.
+    #[inline]
+    fn start(&mut self, protocol: &mut Protocol, id: StreamId, label: Label, data: Outgoing<'_>, is_announced: bool) -> Result<Stage, Fault> {
+        let len = data.bytes().len();
+        let outflow = &mut self.streams.get(id).outflow;
+        let is_accepted = outflow.unsent.is_empty() && protocol.accept_matched(id.peer(), if is_announced { 0 } else { len });
+        if is_accepted && !is_announced {
+            return Ok(Stage::InPackets(protocol.send_matched(id.peer(), label, data.bytes())));
+        }
+        self.kept_cost += cost(len);
+        let payload = data.into_payload(protocol)?;
+        if is_accepted {
+            return protocol.announce_matched(id.peer(), label, payload).map(|()| Stage::Announced);
+        }
+        outflow.unsent.push_back(Unsent { label, payload, is_announced, departure: None });
+        self.unsent += 1;
+        Ok(Stage::Queued)
+    }
+
+    /// Sends what the protocol now has room for.
+    pub(super) fn send_unsent(&mut self, protocol: &mut Protocol, id: StreamId) -> Result<(), Fault> {
+        while let Some(stream) = &mut self.streams.table[id.0 as usize]
+            && let Some(next) = stream.outflow.unsent.front()
+            && protocol.accept_matched(id.peer(), if next.is_announced { 0 } else { next.payload.len() })
+            && let Some(Unsent { label, payload, is_announced, departure }) = stream.outflow.unsent.pop_front()
+        {
+            self.unsent -= 1;
+            let stage = if is_announced {
+                protocol.announce_matched(id.peer(), label, payload)?;
+                Stage::Announced
+            } else {
+                self.kept_cost -= cost(payload.len());
+                Stage::InPackets(protocol.send_matched(id.peer(), label, &payload))
+            };
+            if let Some(operation) = departure {
+                self.end_on_departure(id, label.number, stage, operation);
+            }
+        }
+        Ok(())
+    }
+
+    /// An operation that ends when the message has left, unless it has. No input may have been served since it was sent.
+    #[inline]
+    pub(crate) fn departure(&mut self, protocol: &mut Protocol, operations: &mut Operations, sent: Sent) -> Option<OperationId> {
+        match sent.stage {
+            Stage::Arrived => return None,
+            Stage::InPackets(mark) if protocol.has_left(sent.to.peer, mark) => return None,
+            _ => {}
+        }
+        let operation = operations.start(Goal::Send(sent.to));
+        self.end_on_departure(sent.to.stream(), sent.number, sent.stage, operation);
+        Some(operation)
+    }
+
+    fn end_on_departure(&mut self, id: StreamId, number: u32, stage: Stage, operation: OperationId) {
+        let outflow = &mut self.streams.get(id).outflow;
+        match stage {
+            Stage::Arrived => unreachable!("a message that has arrived needs no operation"),
+            Stage::Queued => outflow.unsent.back_mut().expect("the message is the last in its queue").departure = Some(operation),
+            Stage::Announced => _ = self.offered.insert((id, number), operation),
+            Stage::InPackets(mark) => {
+                self.departing.extend(outflow.departing.is_empty().then_some(id));
+                outflow.departing.push_back((mark, operation));
+            }
+        }
+    }
+
+    pub(super) fn handle_taken(&mut self, operations: &mut Operations, key: (StreamId, u32), len: usize) {
+        self.kept_cost -= cost(len);
+        if let Some(operation) = self.offered.remove(&key) {
+            operations.end(operation, Outcome::Nothing);
+        }
+    }
+
+    /// Ends the operations of the short messages that have left.
+    pub(super) fn end_departures(&mut self, protocol: &mut Protocol, operations: &mut Operations) {
+        self.departing.retain(|&id| {
+            let departing = &mut self.streams.get(id).outflow.departing;
+            while let Some(&(mark, operation)) = departing.front()
+                && protocol.has_left(id.peer(), mark)
+            {
+                departing.pop_front();
+                operations.end(operation, Outcome::Nothing);
+            }
+            !departing.is_empty()
+        });
+    }
+}

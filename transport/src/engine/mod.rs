@@ -1,0 +1,293 @@
+//! The engine: one wait loop, and the services that it runs.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`driver`], [`pace`] | The wait loop, and how it passes idle time |
+//! | [`services`], [`operations`] | What every wait runs, and the table of what is under way |
+//! | [`matcher`], [`collectives`], [`mailboxes`], [`remote`] | The services |
+//! | [`site`] | Where the program waits, for reports |
+//! | [`ending`] | Closing, and failing |
+//!
+//! A service holds only data that can be sent between threads, and runs none of the program's handlers. So it can run in
+//! any call, and on the port's own thread. The layers above reach it all through [`Engine`], which hides the back end.
+
+pub(crate) mod collectives;
+mod driver;
+mod ending;
+pub(crate) mod mailboxes;
+pub(crate) mod matcher;
+pub(crate) mod operations;
+mod pace;
+pub(crate) mod remote;
+mod services;
+mod site;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use crate::backend::{Backend, Capabilities, Fault, RemoteSupport};
+use crate::protocol::{CallError, ChannelIndex};
+use crate::waker::WOKEN;
+use crate::{Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, SendError};
+use driver::Driver;
+pub(crate) use driver::Wait;
+use operations::{Claimant, OperationId};
+use remote::Reach;
+pub(crate) use services::{Core, Services};
+pub(crate) use site::{Site, Subject};
+
+/// Prints a warning where a program with no `tracing` subscriber shows it too.
+fn warn(text: &str) {
+    // One write, so that the lines of ranks do not mix.
+    _ = std::io::stderr().write_all(format!("warning: {text}\n").as_bytes());
+}
+
+/// An engine over an endpoint that was opened with the same `config`, and how it reaches remote memory.
+pub(crate) fn open<B: Backend + 'static>(backend: B, fabric: &Capabilities, config: &Config) -> Result<(Box<dyn Engine>, RemoteSupport), Error> {
+    let driver = Driver::new(backend, fabric, config)?;
+    let support = driver.remote.support;
+    Ok((Box::new(driver), support))
+}
+
+/// What the port's own thread has found.
+pub(crate) enum Tended {
+    /// Something has arrived or left.
+    Moved,
+    /// Something is on its way.
+    Moving,
+    Idle,
+}
+
+/// An engine on any back end. Once it has failed, every call fails in the same way.
+pub(crate) trait Engine: Reach + Send {
+    /// The protocol and the services. [`conclude`](Self::conclude) must follow whatever makes them send.
+    fn core(&mut self) -> Result<Core<'_>, Error>;
+    /// The same even after a failure, for calls that send nothing.
+    fn core_anyway(&mut self) -> Core<'_>;
+    /// Sends what a call has caused, and makes a fault final.
+    fn conclude(&mut self, result: Result<(), CallError>) -> Result<(), Error>;
+    /// Fails the port, unless it has failed, and tells the other ranks why. Returns what every call now fails with.
+    fn fail(&mut self, error: Error) -> Error;
+    fn failure(&self) -> Option<&Error>;
+
+    fn next_event(&mut self, channel: ChannelIndex, wait: &mut Wait<'_>) -> Result<Option<Event>, Error>;
+    /// Waits until `is_done`, and keeps the program's events. Returns `false` if the wait ends first.
+    fn wait_until(&mut self, wait: &mut Wait<'_>, is_done: &mut dyn FnMut(Core<'_>) -> bool) -> Result<bool, Error>;
+    /// Handles all that has arrived, without waiting.
+    fn absorb(&mut self) -> Result<(), Error>;
+    /// The same once in a few milliseconds, for a call that may be the only kind that the program makes.
+    fn keep_up(&mut self) -> Result<(), Error>;
+    /// Whether an operation has ended. If not, its end makes the program's next poll return.
+    fn test(&mut self, operation: OperationId, site: &Site<'_>) -> Result<bool, Error>;
+    /// Lets go of what the program has dropped.
+    fn take_drops(&mut self) -> Result<(), Error>;
+    /// Moves everything on, while the program is away.
+    fn tend(&mut self) -> Tended;
+
+    fn request(&mut self, channel: ChannelIndex, peer: u32, request: Request) -> Result<RequestId, SendError<Request>>;
+    fn deliver(&mut self, channel: ChannelIndex, peer: u32, delivery: Delivery) -> Result<(), SendError<Delivery>>;
+    fn respond(&mut self, ticket: u64, payload: Payload) -> Result<(), Error>;
+    fn register(&mut self, pool: &Pool) -> Result<(), Error>;
+    fn close(&mut self, site: &Site<'_>) -> Result<(), Error>;
+
+    fn counters(&self) -> Counters;
+    fn now(&self) -> Instant;
+    fn sleep(&mut self, duration: Duration);
+}
+
+impl dyn Engine {
+    /// Makes a call on the protocol or a service, and sends what that causes.
+    #[inline(always)]
+    pub(crate) fn call<T>(&mut self, call: impl FnOnce(Core<'_>) -> Result<T, CallError>) -> Result<T, Error> {
+        match call(self.core()?) {
+            Ok(value) => self.conclude(Ok(())).map(|()| value),
+            Err(error) => Err(self.refuse(error)),
+        }
+    }
+
+    /// The error of a call that has failed.
+    #[cold]
+    pub(crate) fn refuse(&mut self, error: CallError) -> Error {
+        self.conclude(Err(error)).expect_err("an error stays one")
+    }
+
+    /// Waits for an operation, and forgets it.
+    #[inline]
+    pub(crate) fn await_operation(&mut self, id: OperationId, site: &Site<'_>) -> Result<operations::Outcome, Error> {
+        self.wait_until(&mut Wait::new(site, None), &mut |core| core.services.operations.has_ended(id))?;
+        match self.core_anyway().services.operations.take(id) {
+            operations::Outcome::Failed(refusal @ Error::Usage(_)) => Err(refusal),
+            operations::Outcome::Failed(error) => Err(self.fail(error)),
+            outcome => Ok(outcome),
+        }
+    }
+}
+
+impl<B: Backend> Driver<B> {
+    #[inline(always)]
+    fn usable(&self) -> Result<(), Error> {
+        match &self.failure {
+            None => Ok(()),
+            Some(failure) => Err(failure.clone()),
+        }
+    }
+
+    /// Sends what a call to the protocol has caused, and passes its result on.
+    #[inline(always)]
+    fn settle<T>(&mut self, result: Result<T, Fault>) -> Result<T, Error> {
+        let result = result.and_then(|value| self.transmit().map(|()| value));
+        result.map_err(|fault| self.fail_with_fault(fault))
+    }
+
+    /// Makes a call that may meet a fault, unless the port has failed.
+    #[inline(always)]
+    fn attempt<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Error> {
+        self.usable()?;
+        let result = call(self);
+        self.settle(result)
+    }
+}
+
+impl<B: Backend> Engine for Driver<B> {
+    fn core(&mut self) -> Result<Core<'_>, Error> {
+        self.usable().map(|()| self.parts())
+    }
+
+    fn core_anyway(&mut self) -> Core<'_> {
+        self.parts()
+    }
+
+    fn conclude(&mut self, result: Result<(), CallError>) -> Result<(), Error> {
+        match result {
+            Ok(()) => self.settle(Ok(())),
+            Err(CallError::Misuse(error)) => self.settle(Ok(())).and(Err(error)),
+            Err(CallError::Fault(fault)) => self.settle(Err(fault)),
+        }
+    }
+
+    fn fail(&mut self, error: Error) -> Error {
+        self.fail_with(error)
+    }
+
+    fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    fn next_event(&mut self, channel: ChannelIndex, wait: &mut Wait<'_>) -> Result<Option<Event>, Error> {
+        self.usable()?;
+        Driver::next_event(self, channel, wait)
+    }
+
+    fn wait_until(&mut self, wait: &mut Wait<'_>, is_done: &mut dyn FnMut(Core<'_>) -> bool) -> Result<bool, Error> {
+        self.attempt(|driver| Driver::wait_until(driver, wait, |driver| is_done(driver.parts())))
+    }
+
+    fn absorb(&mut self) -> Result<(), Error> {
+        self.attempt(|driver| Driver::absorb(driver).map(drop))
+    }
+
+    fn keep_up(&mut self) -> Result<(), Error> {
+        self.attempt(|driver| Driver::keep_up(driver, None))
+    }
+
+    fn test(&mut self, operation: OperationId, site: &Site<'_>) -> Result<bool, Error> {
+        self.attempt(|driver| {
+            // A program that asks again with no poll between must not wait for ever. One that looks over many need not
+            // poll for each.
+            let operations = &driver.services.operations;
+let is_fresh = match operations.asked_at_poll(operation) {
+Some(poll) => poll != driver.polls,
+// An access is asked about right after its start, too soon for a poll to be worth while.
+None => matches!(operations.goal(operation), operations::Goal::Remote { .. }),
+};
+if !is_fresh && !operations.has_ended(operation) {
+                Driver::absorb(driver)?;
+                Driver::keep_up(driver, Some(&mut Wait::new(site, Some(Duration::ZERO))))?;
+                driver.polls = driver.polls.wrapping_add(1);
+            }
+            let has_ended = driver.services.operations.has_ended(operation);
+            if !has_ended {
+                let claimant = Claimant::Program { signals: WOKEN, asked_at_poll: Some(driver.polls) };
+                driver.services.operations.hand_to(operation, claimant);
+            }
+            Ok(has_ended)
+        })
+    }
+
+    fn take_drops(&mut self) -> Result<(), Error> {
+        self.attempt(Self::handle_drops)
+    }
+
+    fn tend(&mut self) -> Tended {
+        if self.link.is_closed() {
+            return Tended::Idle;
+        }
+        if self.failure.is_some() {
+            self.send_last_words();
+            return Tended::Idle;
+        }
+        self.services.mailboxes.attended = mailboxes::Slots::MAX;
+        // The program learns of a failure at its next call.
+        let has_moved = self.attempt(|driver| {
+            let has_moved = Driver::absorb(driver)?;
+            driver.keep_time(driver.link.now(), None).map(|_| has_moved)
+        });
+        self.services.mailboxes.attended = 0;
+        match has_moved {
+            Ok(has_moved) if has_moved || self.pace.is_roused(self.link.now()) => Tended::Moved,
+            Ok(_) if self.protocol.is_moving() => Tended::Moving,
+            _ => Tended::Idle,
+        }
+    }
+
+    fn request(&mut self, channel: ChannelIndex, peer: u32, request: Request) -> Result<RequestId, SendError<Request>> {
+        self.usable()?;
+        if !self.protocol.accept_request(channel, peer, request.payload.len())? {
+            return Err(SendError::Full(request));
+        }
+        let deadline = request.deadline_ns.and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
+        let id = self.protocol.request(channel, peer, request, deadline);
+        Ok(self.settle(id)?)
+    }
+
+    fn deliver(&mut self, channel: ChannelIndex, peer: u32, delivery: Delivery) -> Result<(), SendError<Delivery>> {
+        self.usable()?;
+        if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
+            return Err(SendError::Full(delivery));
+        }
+        let sent = self.protocol.deliver(channel, peer, delivery);
+        Ok(self.settle(sent)?)
+    }
+
+    fn respond(&mut self, ticket: u64, payload: Payload) -> Result<(), Error> {
+        self.usable()?;
+        let answered = self.protocol.respond(ticket, payload);
+        self.settle(answered)?
+    }
+
+    fn register(&mut self, pool: &Pool) -> Result<(), Error> {
+        self.attempt(|driver| driver.link.register(pool))
+    }
+
+    fn close(&mut self, site: &Site<'_>) -> Result<(), Error> {
+        if self.link.is_closed() {
+            return Ok(());
+        }
+        self.usable()?;
+        Driver::close(self, site).map_err(|fault| self.fail_with_fault(fault))?;
+        self.failure = Some(Error::Usage("the port is closed".into()));
+        self.protocol.check_nothing_lost()
+    }
+
+    fn counters(&self) -> Counters {
+        self.protocol.counters()
+    }
+
+    fn now(&self) -> Instant {
+        self.link.now()
+    }
+
+    fn sleep(&mut self, duration: Duration) {
+        self.link.sleep(duration);
+    }
+}

@@ -1,0 +1,96 @@
+//! The services that every wait runs, but for remote memory, which needs the link.
+
+use std::sync::Arc;
+
+use super::collectives::StartedCollectives;
+use super::mailboxes::{Mailboxes, Routes};
+use super::matcher::{Matcher, Selector};
+use super::operations::{Home, Operations};
+use crate::Error;
+use crate::backend::Fault;
+use crate::protocol::Protocol;
+use crate::waker::Notifier;
+
+/// Memory that has been idle for this many ticks goes back to the system.
+const TICKS_A_TRIM: u32 = 16;
+
+pub(crate) struct Services {
+    pub(crate) home: Arc<Home>,
+    pub(crate) operations: Operations,
+    pub(crate) matcher: Matcher,
+    pub(crate) collectives: StartedCollectives,
+    pub(crate) mailboxes: Mailboxes,
+    ticks: u32,
+    is_closed: bool,
+}
+
+/// All of an engine that is the same on every back end.
+pub(crate) struct Core<'a> {
+    pub(crate) protocol: &'a mut Protocol,
+    pub(crate) services: &'a mut Services,
+}
+
+impl Services {
+    pub(super) fn new(protocol: &Protocol, members: u32, notifier: Arc<Notifier>) -> Result<Self, Error> {
+        let me = protocol.number_of(protocol.own_address());
+        Ok(Self {
+            home: Home::new(notifier.clone()),
+            operations: Operations::new(notifier),
+            matcher: Matcher::new(me, members)?,
+            collectives: StartedCollectives::default(),
+            mailboxes: Mailboxes::new(Routes::new(me as usize, members as usize, protocol.config().mailbox_bytes)),
+            ticks: 0,
+            is_closed: false,
+        })
+    }
+
+    /// Whether a service may have work that the protocol does not announce.
+    #[inline(always)]
+    pub(super) fn is_restless(&self) -> bool {
+        self.matcher.is_restless() || !self.collectives.is_empty() || self.mailboxes.is_restless()
+    }
+
+    /// Returns whether any service has done something.
+    #[inline]
+    pub(super) fn serve(&mut self, protocol: &mut Protocol) -> Result<bool, Fault> {
+        let mut has_worked = self.matcher.serve(protocol, &mut self.operations)?;
+        if !self.collectives.is_empty() {
+            has_worked |= self.collectives.serve(protocol, &mut self.matcher, &mut self.operations)?;
+        }
+        if !self.is_closed {
+            has_worked |= self.mailboxes.serve(protocol, &self.matcher, &mut self.operations)?;
+        }
+        Ok(has_worked)
+    }
+
+    /// `awaited` is the message that a blocking receive waits for.
+    pub(super) fn tick(&mut self, protocol: &mut Protocol, awaited: Option<Selector>) -> Result<(), Fault> {
+        self.ticks = (self.ticks + 1) % TICKS_A_TRIM;
+        if self.ticks == 0 {
+            self.collectives.trim();
+        }
+        self.matcher.tick(protocol, awaited);
+        self.mailboxes.flush_relays(protocol, &self.matcher)
+    }
+
+    pub(super) fn has_waker(&self) -> bool {
+        Arc::strong_count(&self.home.waker_token) > 1
+    }
+
+    /// What the services hold that may explain a wait.
+    pub(super) fn notes(&self, protocol: &Protocol) -> Vec<String> {
+        self.matcher.describe_unmatched(protocol).into_iter().chain(self.mailboxes.describe_full(protocol)).collect()
+    }
+
+    /// Whether the protocol has had all that the program has sent, and every started collective has ended.
+    pub(super) fn is_drained(&mut self) -> bool { self.has_sent_all() && self.collectives.is_empty() }
+
+/// Whether no message waits for the protocol to have room.
+pub(crate) fn has_sent_all(&mut self) -> bool { self.matcher.is_drained() && self.mailboxes.is_drained() }
+
+    pub(super) fn close(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
+        self.is_closed = true;
+        self.mailboxes.close(protocol);
+        self.matcher.close(protocol)
+    }
+}

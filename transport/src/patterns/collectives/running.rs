@@ -1,0 +1,122 @@
+//! The two ways to run a schedule: on the caller's stack, or in the engine.
+
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use super::Members;
+use crate::engine::collectives::SuspendingWires;
+use crate::engine::matcher::{Outgoing, Selector};
+use crate::engine::operations::{OperationId, Outcome};
+use crate::engine::{Site, Subject};
+use crate::patterns::matching::{self, Departure};
+use crate::patterns::{FailOnPanic, remote};
+use crate::port::{Port, context_of_started};
+use crate::schedule::{Intent, Received, Roster, Team, Wires};
+use crate::wire::Class;
+use crate::{Error, Pending, Transport};
+
+/// The wires of a blocking collective, which wait in place.
+pub(in crate::patterns) struct BlockingWires<'a> {
+    port: &'a mut Port,
+    site: Site<'a>,
+    intent: &'a Intent,
+    item_type: u32,
+}
+
+/// A port makes one blocking collective at a time, so they all share a context and a tag. Members that are in different
+/// groups therefore still meet, and find that out.
+#[inline]
+fn with(peer: u32) -> Selector {
+    Selector { peer, class: Class::Collective, context: 0, tag: 0 }
+}
+
+impl Wires for BlockingWires<'_> {
+    type Departure = OperationId;
+
+    #[inline]
+    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<OperationId>, Error> {
+        matching::send(&mut **self.port.engine(), with(peer), self.item_type, Outgoing::Borrowed(bytes), Departure::Always)
+    }
+
+    async fn await_departure(&mut self, departure: OperationId) -> Result<(), Error> {
+        self.port.polling_engine().await_operation(departure, &self.site).map(drop)
+    }
+
+    #[inline]
+    async fn receive(&mut self, peer: u32) -> Result<Received, Error> {
+        let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
+        matching::receive(&mut **self.port.polling_engine(), with(peer), self.item_type, &site, |_| Ok(()))
+    }
+}
+
+/// The port of a collective, its members, and what tells their group and channel from others.
+#[inline]
+fn assemble(members: &mut impl Members) -> Result<(&mut Port, Roster, u32), Error> {
+    let (port, group) = members.port_and_group();
+    let port = port.as_port_mut();
+    let channel = port.channel.0;
+    let Some(group) = group else {
+        let roster = port.roster();
+        return Ok((port, roster, context_of_started([0, channel])));
+    };
+    match group.roster(&port.info) {
+        Some(roster) => Ok((port, roster, context_of_started([group.hash, channel]))),
+        // The other members would take this port's next collective for this one.
+        None => Err(port.engine().fail(Error::Aborted("a group is used on the port that it was made for".into()))),
+    }
+}
+
+/// Runs a collective to its end. Like every collective, it first completes the port's accesses to remote memory.
+#[track_caller]
+#[inline]
+pub(in crate::patterns) fn run<R>(members: &mut impl Members, intent: Intent, body: impl AsyncFnOnce(&mut Team<BlockingWires<'_>>) -> Result<R, Error>) -> Result<R, Error> {
+    let site = Site::here("a collective");
+    let (port, roster, context) = assemble(members)?;
+    let intent = intent.in_context(context);
+    let mut engine = port.engine();
+    let core = engine.core()?;
+    let item_type = core.services.matcher.types.id_of(intent.item_type);
+    let has_accesses = core.protocol.accesses() > 0;
+    drop(engine);
+    if has_accesses {
+        remote::reach(port, |reach| reach.flush())?;
+    }
+
+    let guard = FailOnPanic::new(port, "a collective");
+    let ended = {
+        let wires = BlockingWires { port: &mut *guard.port, site, intent: &intent, item_type };
+        let mut team = Team::new(wires, roster, intent);
+        let schedule = pin!(async {
+            let result = body(&mut team).await;
+            team.end(result).await
+        });
+        schedule.poll(&mut Context::from_waker(Waker::noop()))
+    };
+    guard.disarm();
+    match ended {
+        Poll::Ready(result @ (Ok(_) | Err(Error::Usage(_)))) => result,
+        Poll::Ready(Err(error)) => Err(port.engine().fail(error)),
+        Poll::Pending => unreachable!("blocking wires never suspend"),
+    }
+}
+
+/// Hands a collective to the engine. `body` ends with [`Team::end`].
+pub(super) fn start<R: Send + 'static, F>(members: &mut impl Members, intent: Intent, body: impl FnOnce(Team<SuspendingWires>) -> F) -> Result<Pending<R>, Error>
+where
+    F: Future<Output = Result<R, Error>> + Send + 'static,
+{
+    let (port, roster, context) = assemble(members)?;
+    let mut engine = port.engine();
+    let services = engine.core()?.services;
+    let operation = services.collectives.start(&mut services.operations, context, intent, |wires| {
+        let schedule = body(Team::new(wires, roster, intent));
+        Box::pin(async { Ok(Box::new(schedule.await?) as _) })
+    });
+    // Its first message leaves now, and travels while the program computes.
+    engine.absorb()?;
+    drop(engine);
+    Ok(Pending::new(port, operation, None, |outcome, _| match outcome {
+        Outcome::Value(value) => Ok(*value.downcast().expect("a collective ends with its own result")),
+        _ => unreachable!("a collective ends with a value"),
+    }))
+}

@@ -1,0 +1,66 @@
+//! `collect`, which is a started collective whose result is an event.
+
+use super::Port;
+use crate::channel::hash;
+use crate::engine::collectives::{Schedule, SuspendingWires};
+use crate::schedule::{Intent, Kind, Max, Roster, Sum, Team};
+use crate::{Collective, Error, Values};
+
+/// What keeps the started collectives of one group and channel apart from all others. It is never 0.
+pub(crate) fn context_of_started(words: [u32; 2]) -> u32 {
+    hash(bytemuck::bytes_of(&words)).max(1)
+}
+
+/// Stands in the place of a group's hash, which is odd or else 0. So `collect` has its own order of calls.
+const COLLECT: u32 = 2;
+
+impl Port {
+    /// All members of the job.
+    #[inline]
+    pub(crate) fn roster(&self) -> Roster {
+        Roster { peers: None, me: self.info.index(), size: self.info.members(), ports_a_rank: self.info.ports }
+    }
+
+    pub(super) fn start_collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error> {
+        let values = Values::new(if collective == Collective::Barrier { &[] } else { values });
+        let context = context_of_started([COLLECT, self.channel.0]);
+        let channel = self.channel_index;
+        let roster = self.roster();
+        let mut engine = self.engine();
+        let collectives = &mut engine.core()?.services.collectives;
+        if collectives.is_collecting(channel) {
+            return Err(Error::Usage("the last collective has not ended".into()));
+        }
+        let Some(values) = values else {
+            collectives.next_number(context);
+            return Err(Error::Usage(format!("a collective takes {} values at most", Values::MAX)));
+        };
+        let intent = match collective {
+            Collective::Barrier => Intent::of::<u64>(Kind::Barrier),
+            Collective::Sum => Intent::reducing::<u64, _>(Kind::AllReduce, values.len(), &Sum),
+            Collective::Max => Intent::reducing::<u64, _>(Kind::AllReduce, values.len(), &Max),
+            Collective::ExclusiveScan => Intent::reducing::<u64, _>(Kind::ExclusiveScan, values.len(), &Sum),
+        };
+        collectives.collect(channel, context, intent, |wires| schedule(Team::new(wires, roster, intent), collective, values));
+        engine.absorb()
+    }
+}
+
+fn schedule(mut team: Team<SuspendingWires>, collective: Collective, mut values: Values) -> Schedule {
+    Box::pin(async move {
+        let items = values.as_mut_slice();
+        let result = match collective {
+            Collective::Barrier | Collective::Sum => team.all_reduce(items, &Sum).await,
+            Collective::Max => team.all_reduce(items, &Max).await,
+            Collective::ExclusiveScan => match team.exclusive_scan(items, &Sum).await {
+                Ok(false) => {
+                    items.fill(0);
+                    Ok(())
+                }
+                result => result.map(drop),
+            },
+        };
+        team.end(result).await?;
+        Ok(Box::new(values) as _)
+    })
+}

@@ -1,0 +1,141 @@
+//! Messages for the matcher: those of collectives, and ordered ones.
+//!
+//! They have a channel of their own, and never wait for a poll. A short one is handed over as it arrives. For a long one
+//! only the announcement is, and the payload stays at its sender until the matcher *pulls* it. The matcher may also have
+//! a short one announced, which is how it bounds what a receiver holds. Beside them go *notices*, which need no credit.
+
+use super::credit::cost;
+use super::rendezvous::Incoming;
+use super::{ChannelIndex, Protocol};
+use crate::Payload;
+use crate::backend::Fault;
+use crate::wire::{Class, Control, Envelope, Purpose};
+
+/// The position of the matcher's channel.
+pub(crate) const MATCHED: ChannelIndex = 1;
+
+/// What a matched message says of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub(crate) class: Class,
+    /// Its position among its sender's messages of this class to this port, which wraps.
+    pub(crate) number: u32,
+    /// A receive must name both of these.
+    pub(crate) context: u32,
+    pub(crate) tag: u32,
+    pub(crate) item_type: u32,
+}
+
+impl Label {
+    #[inline]
+    fn envelope(self) -> Envelope {
+        Envelope {
+            purpose: Purpose::Matched { class: self.class, item_type: self.item_type },
+            channel: self.context,
+            is_odd: false,
+            tag: u64::from(self.number) << 32 | u64::from(self.tag),
+        }
+    }
+
+    /// The label in an envelope, if that is of a matched message.
+    #[inline]
+    pub(super) fn of(envelope: &Envelope) -> Option<Self> {
+        let Purpose::Matched { class, item_type } = envelope.purpose else { return None };
+        let number = (envelope.tag >> 32) as u32;
+        Some(Self { class, number, context: envelope.channel, tag: envelope.tag as u32, item_type })
+    }
+}
+
+/// What has happened to a matched message, or a notice.
+pub(crate) enum MatcherInput {
+    Arrived { peer: u32, label: Label, payload: Payload },
+    Announced { peer: u32, label: Label, offer: Incoming },
+    /// The payload of one that was pulled has come.
+    Pulled { peer: u32, label: Label, payload: Payload },
+    /// The peer has pulled one of this port's, of so many bytes.
+    Taken { peer: u32, label: Label, len: usize },
+    Notice { peer: u32, bytes: Vec<u8> },
+}
+
+/// A point in the stream of what a peer's window has held back.
+#[derive(Clone, Copy)]
+pub(crate) struct Watermark(u64);
+
+impl Protocol {
+    /// Takes the room for a message or an announcement. If there is none, `Event::Room` follows on [`MATCHED`].
+    #[inline]
+    pub(crate) fn accept_matched(&mut self, peer: u32, len: usize) -> bool {
+        self.out.accept(peer, MATCHED, len).inspect_err(|&full| self.note_refusal(MATCHED, peer, full)).is_ok()
+    }
+
+    /// Sends an accepted message of up to `eager_bytes`.
+    #[inline]
+    pub(crate) fn send_matched(&mut self, peer: u32, label: Label, bytes: &[u8]) -> Watermark {
+        let envelope = self.count_matched(peer, label, bytes.len());
+        let channel = self.channels[MATCHED].name;
+        if bytes.len() <= self.body_bytes {
+            self.out.send_message(peer, channel, envelope, bytes, true);
+        } else {
+            self.out.send_fragments(peer, Some(channel), envelope, bytes);
+        }
+        Watermark(self.out.peers.get(peer).flow(MATCHED).send.ever_held())
+    }
+
+    /// Announces a message that is not empty, once an empty one was accepted. [`MatcherInput::Taken`] follows.
+    pub(crate) fn announce_matched(&mut self, peer: u32, label: Label, payload: Payload) -> Result<(), Fault> {
+        let envelope = self.count_matched(peer, label, payload.len());
+        self.offer(MATCHED, peer, envelope, payload)
+    }
+
+    #[inline]
+    fn count_matched(&mut self, peer: u32, label: Label, len: usize) -> Envelope {
+        self.counters.sent.deliveries += 1;
+        self.counters.sent.bytes += len as u64;
+        let envelope = label.envelope();
+        self.trace("sent", peer, &envelope);
+        envelope
+    }
+
+    /// Whether the message with this mark has left, so that it needs no more polling.
+    #[inline]
+    pub(crate) fn has_left(&mut self, peer: u32, Watermark(mark): Watermark) -> bool {
+        let peer = self.out.peers.get(peer);
+        peer.flow(MATCHED).send.ever_released() >= mark && !peer.packets.is_busy()
+    }
+
+    /// Fetches an announced payload. [`MatcherInput::Pulled`] follows.
+    pub(crate) fn pull(&mut self, offer: Incoming) -> Result<(), Fault> {
+        let pool = &mut self.channels[MATCHED].deliveries;
+        pool.waiting.push_back(offer);
+        self.landings.schedule(&mut self.out, pool, &mut self.operations)
+    }
+
+    pub(crate) fn send_notice(&mut self, peer: u32, bytes: &[u8]) {
+        self.out.tell(peer, &Control::Notice { bytes });
+    }
+
+    #[inline]
+    pub(crate) fn poll_matcher_input(&mut self) -> Option<MatcherInput> {
+        self.matcher_inputs.pop_front()
+    }
+
+    #[inline]
+    pub(super) fn handle_matched(&mut self, peer: u32, label: Label, payload: Payload) {
+        self.counters.received.deliveries += 1;
+        self.counters.received.bytes += payload.len() as u64;
+        self.out.consume(peer, self.channels[MATCHED].name, cost(payload.len()), false);
+        self.matcher_inputs.push_back(MatcherInput::Arrived { peer, label, payload });
+    }
+
+    pub(super) fn handle_matched_offer(&mut self, label: Label, offer: Incoming) {
+        self.out.consume(offer.peer, self.channels[MATCHED].name, cost(0), false);
+        self.matcher_inputs.push_back(MatcherInput::Announced { peer: offer.peer, label, offer });
+    }
+
+    pub(super) fn handle_pulled(&mut self, peer: u32, label: Label, payload: Payload) {
+        self.counters.received.deliveries += 1;
+        self.counters.received.bytes += payload.len() as u64;
+        self.channels[MATCHED].deliveries.unseen -= 1;
+        self.matcher_inputs.push_back(MatcherInput::Pulled { peer, label, payload });
+    }
+}

@@ -1,0 +1,166 @@
+//! What the members of a collective must agree on.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Reduction;
+use crate::item_type::ItemType;
+
+#[derive(Clone, Copy, strum::Display, strum::FromRepr)]
+#[strum(serialize_all = "snake_case")]
+#[repr(u8)]
+pub(crate) enum Kind {
+    Barrier,
+    Broadcast,
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    Scan,
+    ExclusiveScan,
+    Gather,
+    AllGather,
+    Scatter,
+    AllToAll,
+    Split,
+    #[strum(to_string = "Window::new")]
+    NewWindow,
+    #[strum(to_string = "Window::with_own_part")]
+    LendWindow,
+    #[strum(to_string = "Window::with_own_part, at its end")]
+    ReopenWindow,
+    #[strum(to_string = "Window::free")]
+    FreeWindow,
+}
+
+#[derive(Clone, Copy, strum::Display, strum::FromRepr)]
+#[repr(u8)]
+pub enum Operator {
+    #[strum(to_string = "")]
+    None,
+    #[strum(to_string = " by `Sum`")]
+    Sum,
+    #[strum(to_string = " by `Min`")]
+    Min,
+    #[strum(to_string = " by `Max`")]
+    Max,
+    #[strum(to_string = " by a closure")]
+    Closure,
+}
+
+const NO_ROOT: u32 = u32::MAX;
+const ANY_LEN: u64 = u64::MAX;
+
+/// It ends each message of a collective's first exchange. The type of the items travels in that message's label.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Call {
+    /// The number of items or of parts, or the id of a window.
+    len: u64,
+    root: u32,
+    /// A hash of the group's members and of the channel.
+    context: u32,
+    item_bytes: u32,
+    /// A hash of the parts' lengths, where they must agree.
+    layout: u16,
+    kind: u8,
+    operator: u8,
+}
+
+/// A member's call, and the type of its items.
+#[derive(Clone, Copy)]
+pub(crate) struct Intent {
+    pub(crate) call: Call,
+    pub(crate) item_type: ItemType,
+}
+
+impl Intent {
+    #[inline(always)]
+    pub(crate) fn of<T>(kind: Kind) -> Self {
+        const { assert!(size_of::<T>() > 0, "an item has at least one byte") };
+        let call = Call {
+            len: ANY_LEN,
+            root: NO_ROOT,
+            context: 0,
+            item_bytes: size_of::<T>().min(u32::MAX as usize) as u32,
+            layout: 0,
+            kind: kind as u8,
+            operator: Operator::None as u8,
+        };
+        Self { call, item_type: ItemType::of::<T>() }
+    }
+
+    /// A reduction of `len` items.
+    #[inline(always)]
+    pub(crate) fn reducing<T, R: Reduction<T>>(kind: Kind, len: usize, _: &R) -> Self {
+        let mut this = Self::of::<T>(kind).with_len(len);
+        this.call.operator = R::OPERATOR as u8;
+        this
+    }
+
+    pub(crate) fn with_root(mut self, root: usize) -> Self {
+        self.call.root = root.min(NO_ROOT as usize - 1) as u32;
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_len(mut self, len: usize) -> Self {
+        self.call.len = len as u64;
+        self
+    }
+
+    pub(crate) fn with_layout(mut self, lens: &[usize]) -> Self {
+        let hash = crate::channel::hash(bytemuck::cast_slice(lens));
+        self.call.layout = (hash ^ hash >> 16) as u16;
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn in_context(mut self, context: u32) -> Self {
+        self.call.context = context;
+        self
+    }
+}
+
+impl Call {
+    /// What differs that the two descriptions do not show.
+    pub(super) fn hidden_difference(&self, other: &Self) -> &'static str {
+        if self.context != other.context {
+            ", in another group or on another channel"
+        } else if self.layout != other.layout && self.kind == other.kind {
+            ", with parts of other lengths"
+        } else {
+            ""
+        }
+    }
+
+    pub(super) fn is_same_kind(&self, other: &Self) -> bool {
+        self.kind == other.kind
+    }
+
+    fn describe(&self, item: fmt::Arguments<'_>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(kind) = Kind::from_repr(self.kind) else {
+            return f.write_str("an unknown collective");
+        };
+        write!(f, "`{kind}`{}", Operator::from_repr(self.operator).unwrap_or(Operator::None))?;
+        match kind {
+            _ if self.len == ANY_LEN => {}
+            _ if self.kind >= Kind::NewWindow as u8 => write!(f, " for window {}", self.len)?,
+            Kind::AllToAll => write!(f, " of {} parts", self.len)?,
+            _ => write!(f, " of {} × {item}", self.len)?,
+        }
+        if self.root == NO_ROOT { Ok(()) } else { write!(f, " with root {}", self.root) }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.describe(format_args!("{} bytes", self.item_bytes), f)
+    }
+}
+
+impl fmt::Display for Intent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.call.describe(format_args!("{}", self.item_type.name), f)
+    }
+}

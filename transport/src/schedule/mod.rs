@@ -1,0 +1,24 @@
+//! The algorithms of collectives, each written once.
+//!
+//! An algorithm is an `async` function of a [`Team`], which sends and receives over [`Wires`]. A blocking call gives it
+//! wires that wait in place, so it runs to its end on the caller's stack, and may borrow. A `start_` call gives it wires
+//! that suspend it, and the engine resumes it during any other call.
+//!
+//! Every algorithm starts with the same exchange, by recursive doubling, in which the members compare their [`Call`]s. So
+//! a mismatch is always found, and no member ends before all have begun. A short reduction travels in that exchange and
+//! needs nothing more. Longer data follows it in chunks.
+//!
+//! An argument that is wrong is refused only after that exchange. So either all members refuse it, which harms nothing,
+//! or the job fails.
+
+mod call;
+mod movement;
+mod parts;
+mod reducing;
+mod reduction;
+mod team;
+
+pub(crate) use call::{Call, Intent, Kind};
+pub use parts::Parts;
+pub use reduction::{Located, Max, Min, Reduction, Sum};
+pub(crate) use team::{Received, Roster, Team, Wires};

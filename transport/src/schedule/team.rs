@@ -1,0 +1,164 @@
+//! The members of one collective call, and the transfers between them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::Intent;
+use crate::{Address, Error, Payload};
+
+/// Long data travels in chunks of this size, so that copying it out, moving it and copying it in overlap.
+pub(super) const CHUNK_BYTES: usize = 128 << 10;
+/// An exchange sends so many chunks more than it has received.
+const CHUNKS_AHEAD: usize = 3;
+/// A member waits while so many of its chunks have not left. They are more than it sends ahead, so the slowest member of
+/// an exchange never waits for a chunk that its target has yet to ask for.
+const CHUNKS_UNDER_WAY: usize = 8;
+const _: () = assert!(CHUNKS_AHEAD < CHUNKS_UNDER_WAY);
+
+pub(super) const fn chunk_items<T>() -> usize {
+    if size_of::<T>() < CHUNK_BYTES { CHUNK_BYTES / size_of::<T>() } else { 1 }
+}
+
+/// A message of a collective.
+pub(crate) struct Received {
+    pub(crate) payload: Payload,
+    /// The type of its items, in words, if that is not the receiver's.
+    pub(crate) foreign_type: Option<Box<str>>,
+}
+
+/// How a collective reaches its peers. Its messages to each keep their order.
+pub(crate) trait Wires {
+    /// A message that has not left yet.
+    type Departure;
+
+    /// Sends a copy, and does not wait for the peer.
+    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<Self::Departure>, Error>;
+
+    /// Waits until the message needs no more polling here.
+    async fn await_departure(&mut self, departure: Self::Departure) -> Result<(), Error>;
+
+    async fn receive(&mut self, peer: u32) -> Result<Received, Error>;
+}
+
+/// The members of a collective.
+#[derive(Clone)]
+pub(crate) struct Roster {
+    /// The peer at each position, unless the members are the whole job.
+    pub(crate) peers: Option<Arc<[u32]>>,
+    /// This port's position, and how many there are.
+    pub(crate) me: usize,
+    pub(crate) size: usize,
+    pub(crate) ports_a_rank: u32,
+}
+
+/// One member's part in a collective. Members are named by their position in the group.
+pub(crate) struct Team<W: Wires> {
+    pub(super) wires: W,
+    roster: Roster,
+    pub(super) intent: Intent,
+    pub(crate) me: usize,
+    pub(crate) size: usize,
+    /// The chunks that have not left, oldest first, and the other messages.
+    chunks: VecDeque<W::Departure>,
+    others: Vec<W::Departure>,
+}
+
+impl<W: Wires> Team<W> {
+    #[inline]
+    pub(crate) fn new(wires: W, roster: Roster, intent: Intent) -> Self {
+        Self { wires, me: roster.me, size: roster.size, roster, intent, chunks: VecDeque::new(), others: Vec::new() }
+    }
+
+    /// Passes an algorithm's result on once its messages have left, so that the program can compute and keep nobody
+    /// waiting. An [`Error::Usage`] is one that all members have, and any other error must fail the port.
+    #[inline]
+    pub(crate) async fn end<R>(&mut self, result: Result<R, Error>) -> Result<R, Error> {
+        if let Ok(_) | Err(Error::Usage(_)) = result {
+            while let Some(departure) = self.chunks.pop_front().or_else(|| self.others.pop()) {
+                self.wires.await_departure(departure).await?;
+            }
+        }
+        result
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer(&self, position: usize) -> u32 {
+        self.roster.peers.as_ref().map_or(position as u32, |peers| peers[position])
+    }
+
+    pub(super) fn address(&self, position: usize) -> Address {
+        Address::of_peer(self.peer(position), self.roster.ports_a_rank)
+    }
+
+    /// The member so many places on, around the ring.
+    pub(super) fn after(&self, position: usize, distance: usize) -> usize {
+        (position + distance) % self.size
+    }
+
+    pub(super) fn before(&self, position: usize, distance: usize) -> usize {
+        (position + self.size - distance) % self.size
+    }
+
+    /// Sends one message, which its receiver may take much later.
+    #[inline]
+    pub(super) async fn post(&mut self, to: usize, bytes: &[u8]) -> Result<(), Error> {
+        let departure = self.wires.send(self.peer(to), bytes).await?;
+        self.others.extend(departure);
+        Ok(())
+    }
+
+    /// Sends `items` in chunks, at the pace of their receiver.
+    pub(super) async fn send<T: Pod>(&mut self, to: usize, items: &[T]) -> Result<(), Error> {
+        for chunk in items.chunks(chunk_items::<T>()) {
+            if self.chunks.len() == CHUNKS_UNDER_WAY
+                && let Some(oldest) = self.chunks.pop_front()
+            {
+                self.wires.await_departure(oldest).await?;
+            }
+            let departure = self.wires.send(self.peer(to), bytemuck::cast_slice(chunk)).await?;
+            self.chunks.extend(departure);
+        }
+        Ok(())
+    }
+
+    /// The next chunk, whose length the members have agreed on.
+    pub(super) async fn receive_chunk(&mut self, from: usize, len: usize) -> Result<Payload, Error> {
+        let Received { payload, .. } = self.wires.receive(self.peer(from)).await?;
+        if payload.len() == len {
+            return Ok(payload);
+        }
+        Err(Error::Aborted(format!("{} sent {} bytes in a collective, where {len} were due", self.address(from), payload.len())))
+    }
+
+    /// Receives `items`, and has `merge` put each chunk's bytes in their place.
+    pub(super) async fn receive<T: Pod>(&mut self, from: usize, items: &mut [T], merge: impl Fn(&mut [T], &[u8])) -> Result<(), Error> {
+        self.exchange((from, &[]), (from, items), merge).await
+    }
+
+    /// Sends to one member while it receives from another.
+    pub(super) async fn exchange<T: Pod>(
+        &mut self,
+        (to, outgoing): (usize, &[T]),
+        (from, incoming): (usize, &mut [T]),
+        merge: impl Fn(&mut [T], &[u8]),
+    ) -> Result<(), Error> {
+        let ahead = outgoing.len().min((CHUNKS_AHEAD - 1) * chunk_items::<T>());
+        let (first, mut unsent) = outgoing.split_at(ahead);
+        self.send(to, first).await?;
+        for place in incoming.chunks_mut(chunk_items::<T>()) {
+            let (chunk, rest) = unsent.split_at(unsent.len().min(chunk_items::<T>()));
+            unsent = rest;
+            self.send(to, chunk).await?;
+            merge(place, &self.receive_chunk(from, size_of_val(place)).await?);
+        }
+        self.send(to, unsent).await
+    }
+}
+
+/// The `merge` that replaces.
+#[inline(always)]
+pub(super) fn overwrite<T: Pod>(items: &mut [T], bytes: &[u8]) {
+    crate::buffer::copy_out(bytemuck::cast_slice_mut(items), bytes);
+}
