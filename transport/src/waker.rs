@@ -23,7 +23,6 @@ pub(crate) struct Notifier {
     ring: Ring,
     /// The tickets of responders that were dropped unanswered.
     pub(crate) abandoned: SegQueue<u64>,
-    ,
 }
 
 impl Notifier {
