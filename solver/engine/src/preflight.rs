@@ -108,7 +108,7 @@ pub(crate) fn check(
     // A folder that is not there yet is made last, so that a refusal leaves nothing behind.
     let path = &settings.folder;
     let is_first = comm.rank == 0;
-    let found = (is_first && *resume && path.is_dir()).then(|| {
+    let found = (is_first && *resume && Folder::join(path).check_exists().is_ok()).then(|| {
         let folder = Folder::claim(path, true)?;
         let start = Start::find(&folder, settings)?;
         resume::mend_indexes(&folder)?;
@@ -120,11 +120,27 @@ pub(crate) fn check(
     let plan = comm.agree(Plan::new(settings, start, comm))?;
     let claim = || if is_first { Folder::claim(path, *resume) } else { Ok(Folder::join(path)) };
     let folder = comm.agree(folder.map_or_else(claim, Ok))?;
-    let unseen = format!(
-        "{}: rank {} does not see this folder, and all ranks write to it",
-        path.display(),
-        comm.rank
-    );
-    comm.agree(path.is_dir().then_some(()).ok_or(unseen))?;
+    check_all_see(comm, &folder)?;
     Ok((plan, folder))
+}
+
+/// Refuses the solve if a rank does not see the folder. Rank 0 names the first such rank, since its output is the one that
+/// is read. That rank adds its system's error.
+fn check_all_see(comm: &mut Communicator<'_>, folder: &Folder) -> Result<(), Error> {
+    let seen = folder.check_exists();
+    let precedence = if seen.is_err() { comm.ranks - comm.rank } else { 0 };
+    let highest = comm.collect(Collective::Max, &[precedence.into()])?[0];
+    if highest == 0 {
+        return Ok(());
+    }
+    let first = u64::from(comm.ranks) - highest;
+    let cause = match seen {
+        Err(error) if first == u64::from(comm.rank) => Some(format!("on rank {first}, {error}")),
+        _ if comm.rank == 0 => Some(format!(
+            "{}: rank {first} does not see this folder, and all ranks write to it",
+            folder.path().display()
+        )),
+        _ => None,
+    };
+    Err(Error::Refused(cause))
 }

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use crate::cache;
+
 /// What is wrong with a file or folder.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
@@ -14,11 +16,15 @@ pub struct FileError {
 
 /// Opens a regular file, and returns it with its size. Opening a pipe would wait for a writer.
 pub(crate) fn open_file(path: &Path) -> Result<(File, u64), FileError> {
-    let metadata = std::fs::metadata(path).map_err(|error| FileError::new(path, error))?;
+    let failed = |error| FileError::new(path, error);
+    let metadata = cache::confirmed(path, |path| std::fs::metadata(path)).map_err(failed)?;
     if !metadata.is_file() {
         return Err(FileError::new(path, "this is not a file"));
     }
-    Ok((File::open(path).map_err(|error| FileError::new(path, error))?, metadata.len()))
+    let file = cache::confirmed(path, |path| File::open(path)).map_err(failed)?;
+    // The size by name may be a cached one. Opening has fetched the server's.
+    let bytes = file.metadata().map_err(failed)?.len();
+    Ok((file, bytes))
 }
 
 impl FileError {

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use crate::lock::Lock;
-use crate::{Draft, FileError};
+use crate::{Draft, FileError, cache};
 
 /// The kinds of entry that a folder has one of for each slice, or for each rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,19 +61,21 @@ fn named<T>(path: &Path, result: std::io::Result<T>) -> Result<T, FileError> {
 }
 
 impl Folder {
-    /// A folder to read, or one that another rank has claimed.
+    /// A folder to read, or one that another rank has claimed. What other machines have made in it until now is seen.
     pub fn join(path: &Path) -> Self {
+        cache::refresh(path);
         Self { path: path.into(), lock: None }
     }
 
     /// Makes the folder if need be, and checks that it is writable and no other job's. It may hold
     /// results only if it is to `resume`. The drafts of a dead job are removed.
     pub fn claim(path: &Path, resume: bool) -> Result<Self, FileError> {
+        let mut folder = Self::join(path);
         if path.is_file() {
             return Err(FileError::new(path, "this is a file, and results need a folder"));
         }
         named(path, fs::create_dir_all(path))?;
-        let folder = Self { path: path.into(), lock: Some(Lock::take(path)?) };
+        folder.lock = Some(Lock::take(path)?);
         let names = folder.names()?;
         let is_result =
             |name: &str| Entry::RESULTS.iter().any(|entry| entry.number(name).is_some());
@@ -95,6 +97,11 @@ impl Folder {
         }
         Draft::create(folder.file(Entry::Counts, 35))?.write(0, b"a test of the disk")?;
         Ok(folder)
+    }
+
+    /// Fails unless the folder is there, and can be read.
+    pub fn check_exists(&self) -> Result<(), FileError> {
+        named(&self.path, fs::read_dir(&self.path)).map(drop)
     }
 
     fn names(&self) -> Result<Vec<String>, FileError> {
@@ -146,7 +153,8 @@ impl Folder {
     /// Where that part is written. This makes the checkpoint's draft, if no rank has yet.
     pub fn draft_part(&self, slice: usize, part: u32) -> Result<PathBuf, FileError> {
         let draft = self.draft(Entry::Checkpoint, slice);
-        named(&draft, fs::create_dir_all(&draft)).map(|()| draft.join(format!("part-{part}")))
+        let made = cache::confirmed(&draft, |draft| fs::create_dir_all(draft));
+        named(&draft, made).map(|()| draft.join(format!("part-{part}")))
     }
 
     /// Gives a checkpoint its name, once its parts and all that was named before are on disk.

@@ -18,6 +18,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("nodes are read and written as little-endian words");
 
+mod cache;
 mod checkpoint;
 mod compression;
 mod deflate;

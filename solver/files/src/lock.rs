@@ -11,7 +11,7 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::FileError;
+use crate::{FileError, cache};
 
 const BEAT: Duration = Duration::from_secs(1);
 /// A lock of another machine that is still for this long is a dead job's.
@@ -48,6 +48,7 @@ impl Lock {
 
     /// Whether the folder's lock is still this file.
     pub(crate) fn is_held(&self) -> bool {
+        cache::refresh(&self.path);
         let inode =
             |metadata: std::io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
         inode(self.file.metadata()) == inode(fs::metadata(&self.path))

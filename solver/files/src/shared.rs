@@ -17,7 +17,7 @@ use std::path::PathBuf;
 
 use rustix::fs::OFlags;
 
-use crate::{FileError, draft};
+use crate::{FileError, cache, draft};
 
 /// How much of each end of bulk data is read back: the largest page that a machine may have.
 const EDGE_BYTES: u64 = 64 << 10;
@@ -37,7 +37,9 @@ impl SharedDraft {
     pub fn open(path: PathBuf, writers: u32) -> Result<Self, FileError> {
         let flags = if writers > 1 { OFlags::DSYNC } else { OFlags::empty() };
         let draft = draft::name(&path);
-        let file = File::options().write(true).custom_flags(flags.bits() as i32).open(&draft);
+        let file = cache::confirmed(&draft, |draft| {
+            File::options().write(true).custom_flags(flags.bits() as i32).open(draft)
+        });
         let file = file.map_err(|error| FileError::new(&draft, error))?;
         Ok(Self { file, path, expected: Vec::new() })
     }
