@@ -77,8 +77,8 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct Query {
-    /// A board's number, a 6 × 6 diagram of X, O and dots, a list of moves, a file with one of those, or - for the standard
-    /// input. An m after a number or a diagram means that the stone is placed and the turn is still to come
+    /// A board's number, a 6 × 6 diagram of X, O and dots, a list of moves, a file with one of those or with an earlier
+    /// answer, or - for the standard input. An m after a number or a diagram means that the stone is placed and the turn is still to come
     #[arg(required = true, num_args = 1..)]
     pub(crate) board: Vec<String>,
     /// The folder of a solve, this program's or the original's
@@ -90,7 +90,7 @@ pub(crate) struct Query {
     /// Threads that solve a board [default: all cores]
     #[arg(short, long, value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,
-    /// Print {"value", "moves": [{"board", "value"}, ...]}, and with --line also "line": [{"move", "board"}, ...]
+    /// Print {"board", "value", "moves": [{"board", "value"}, ...]}, and with --line also "line": [{"move", "board"}, ...]
     #[arg(long)]
     pub(crate) json: bool,
 }

@@ -4,14 +4,14 @@ use std::io::Read;
 use std::path::Path;
 
 use fabric_cli::output;
-use pentago_files::{FileError, Lookup, LookupError};
+use pentago_files::{FileError, Folder, Lookup, LookupError};
 use pentago_game::{Board, Midsolve, Move};
 use serde_json::json;
 
 use crate::arguments::Query;
 use crate::display::counted;
 use crate::exit::{Exit, Outcome};
-use crate::notation::{self, SIDES};
+use crate::notation::{self, BEST_LINE, LINE_ENDS_EARLY, MOVES_NOT_RANKED, SIDES, VALUES};
 
 /// Far more than any position or game takes.
 const MOST_TEXT_BYTES: u64 = 64 << 10;
@@ -75,7 +75,7 @@ impl Judge {
             match self.choices(board)? {
                 Ok(choices) => line.extend(best(&choices)),
                 Err(lack) => {
-                    output::message(&format!("the line ends early, since {lack}"));
+                    output::message(&format!("{LINE_ENDS_EARLY}, since {lack}"));
                     break;
                 }
             }
@@ -93,18 +93,36 @@ fn read_text(source: impl Read, name: &Path) -> Outcome<String> {
     Ok(text)
 }
 
+fn read_file(path: &Path) -> Outcome<String> {
+    read_text(std::fs::File::open(path).map_err(|error| FileError::new(path, error))?, path)
+}
+
 fn read_board(words: &[String]) -> Outcome<Board> {
     let typed = words.join(" ");
     let path = Path::new(&typed);
     let as_typed = notation::read(&typed);
+    let is_source = |word: &&String| *word == "-" || as_typed.is_err() && Path::new(word).is_file();
     let (source, board) = if typed == "-" {
         (
             "the standard input".into(),
             notation::read(&read_text(std::io::stdin(), "the standard input".as_ref())?),
         )
     } else if as_typed.is_err() && path.exists() {
-        let file = std::fs::File::open(path).map_err(|error| FileError::new(path, error))?;
-        (format!("the text of {}", path.display()), notation::read(&read_text(file, path)?))
+        (format!("the text of {}", path.display()), notation::read(&read_file(path)?))
+    } else if let Some(source) = words.iter().find(is_source) {
+        return Err(Exit::wrong(format!(
+            "`{}` gives a whole position, so it must stand alone: a query takes one board",
+            source.escape_debug()
+        )));
+    } else if let Ok(board) = as_typed
+        && path.is_file()
+        && let Ok(Ok(saved)) = read_file(path).map(|text| notation::read(&text))
+        && saved != board
+    {
+        return Err(Exit::wrong(format!(
+            "`{typed}` is board {board}, and also a file that holds board {saved}. For the file, write ./{typed}. For \
+             the board, write 0{board}"
+        )));
     } else {
         (format!("`{}`", typed.escape_debug()), as_typed)
     };
@@ -112,20 +130,22 @@ fn read_board(words: &[String]) -> Outcome<Board> {
 }
 
 fn word(value: i8) -> &'static str {
-    ["loses", "ties", "wins"][(value + 1) as usize]
+    VALUES[(value + 1) as usize]
+}
+
+fn who_moves(board: Board) -> String {
+    let verb = if board.is_middle() { "turn" } else { "place" };
+    format!("{} is to {verb}", SIDES[board.mover()])
 }
 
 fn verdict(board: Board, value: i8) -> String {
-    let verb = if board.is_middle() { "turn" } else { "place" };
     match board.outcome() {
         Some(0) => "the game is over, and tied".into(),
         Some(value) => format!(
             "the game is over, and {} has won",
             SIDES[board.mover() ^ usize::from(value < 0)]
         ),
-        None => {
-            format!("{} is to {verb}, and {} with perfect play", SIDES[board.mover()], word(value))
-        }
+        None => format!("{}, and {} with perfect play", who_moves(board), word(value)),
     }
 }
 
@@ -149,7 +169,7 @@ fn describe(board: Board, value: i8, mut choices: Vec<Choice>, line: &[(Move, Bo
         text += &format!("  {:<5}  {next:>21}  {}\n", word(value), notation::name(half_move));
     }
     let Some(&(_, last)) = line.last() else { return text };
-    text += "\nbest line:\n";
+    text += &format!("\n{BEST_LINE}\n");
     for whole in line.chunk_by(|before, _| before.1.is_middle()) {
         let stones = whole[0].1.stones();
         let names: Vec<_> = whole.iter().map(|&(half_move, _)| notation::name(half_move)).collect();
@@ -164,7 +184,7 @@ fn describe(board: Board, value: i8, mut choices: Vec<Choice>, line: &[(Move, Bo
 pub(crate) fn run(arguments: &Query) -> Outcome {
     let board = read_board(&arguments.board)?;
     if let Some(folder) = &arguments.dir {
-        std::fs::read_dir(folder).map_err(|error| FileError::new(folder, error))?;
+        Folder::join(folder).check_exists()?;
     }
     let threads =
         arguments.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
@@ -175,13 +195,17 @@ pub(crate) fn run(arguments: &Query) -> Outcome {
         Some(value) => value,
         None => judge.look_up(|lookup| lookup.value(board))?.map_err(|lack| {
             if !arguments.json {
-                output::result(&notation::draw(board));
+                output::result(&format!(
+                    "{}{board}: {}\n",
+                    notation::draw(board),
+                    who_moves(board)
+                ));
             }
             Exit::wrong(advice(board, &lack))
         })?,
     };
     let choices = judged.unwrap_or_else(|lack| {
-        output::message(&format!("the moves are not ranked, since {lack}"));
+        output::message(&format!("{MOVES_NOT_RANKED}, since {lack}"));
         Vec::new()
     });
     let line = if arguments.line { judge.best_line(&choices)? } else { Vec::new() };
@@ -193,7 +217,7 @@ pub(crate) fn run(arguments: &Query) -> Outcome {
         .iter()
         .map(|choice| json!({ "board": choice.next.to_string(), "value": choice.value }))
         .collect();
-    let mut answer = json!({ "value": value, "moves": moves });
+    let mut answer = json!({ "board": board.to_string(), "value": value, "moves": moves });
     if arguments.line {
         let step = |&(half_move, next): &(Move, Board)| json!({ "move": notation::name(half_move), "board": next.to_string() });
         answer["line"] = line.iter().map(step).collect();

@@ -1,5 +1,7 @@
 //! `pentago query`, against a forward search.
 
+use std::path::Path;
+
 use itertools::Itertools;
 use pentago_files::Lookup;
 use pentago_game::{Board, Midsolve, Search, Section};
@@ -56,7 +58,7 @@ fn every_board_and_move_has_the_value_that_a_search_finds() {
         let moves: Vec<_> = board.moves().iter().map(|(_, next)| json!({ "board": next.to_string(), "value": sign * search.value(*next) })).collect();
         assert_eq!(
             query(&run, &format!(" {board} ")).0,
-            json!({ "value": search.value(board), "moves": moves })
+            json!({ "board": board.to_string(), "value": search.value(board), "moves": moves })
         );
     }
     has(&run.then(0, &format!("query {whole} --dir out")), "black is to place, and");
@@ -114,4 +116,58 @@ fn a_typed_position_needs_no_folder_and_its_best_line_can_be_played_back() {
     assert_eq!(code, Some(2));
     has(&drawing, "1 . . X | . . .");
     has(&errors, "solve section 10000000, which takes");
+}
+
+/// Runs `pentago query` in `home`. Its arguments are separated by spaces.
+fn ask(home: &Path, arguments: &str) -> (Option<i32>, String, String) {
+    pentago(home, "", &["query"].into_iter().chain(arguments.split(' ')).collect::<Vec<_>>())
+}
+
+#[test]
+fn every_form_of_answer_is_read_back_as_the_board_that_was_asked_about() {
+    let home = tempfile::tempdir().unwrap();
+    let home = home.path();
+    let whole: Board = "2770840505247926250".parse().unwrap();
+    let middle = whole.moves().into_iter().find(|next| next.1.outcome().is_none()).unwrap().1;
+    let finished = "1378166555056425847m";
+    // The last two have too few stones for a value, so they are only drawn.
+    for board in [&whole.to_string(), &middle.to_string(), finished, "81", "81m"] {
+        let (_, plain, _) = ask(home, board);
+        for flags in ["", " --line", " --json", " --json --line"] {
+            let (_, answer, notes) = ask(home, &format!("{board}{flags}"));
+            for saved in [answer.clone(), answer.replace('\n', "\r\n"), format!("{answer}{notes}")]
+            {
+                if answer.is_empty() {
+                    continue;
+                }
+                std::fs::write(home.join("saved"), &saved).unwrap();
+                let (_, again, errors) = ask(home, "saved");
+                assert_eq!(again, plain, "{saved}{errors}");
+                has(&again, &format!("{board}: "));
+            }
+            std::fs::write(home.join("saved"), answer.repeat(2)).unwrap();
+            let (code, again, errors) = ask(home, "saved");
+            assert!(code == Some(2) && again.is_empty(), "{again}");
+            has(&errors, if answer.is_empty() { "empty" } else { "several boards" });
+        }
+    }
+}
+
+#[test]
+fn arguments_that_could_mean_two_boards_are_refused() {
+    let home = tempfile::tempdir().unwrap();
+    for name in ["1", "game.txt"] {
+        std::fs::write(home.path().join(name), "2770840505247926250").unwrap();
+    }
+    for (arguments, cause) in [
+        ("2770840505247926250 1378158411798223270", "several boards"),
+        ("- 2770840505247926250", "must stand alone"),
+        ("game.txt game.txt", "must stand alone"),
+        ("1", "write ./1"),
+    ] {
+        let (code, answer, errors) = ask(home.path(), arguments);
+        assert!(code == Some(2) && answer.is_empty(), "{arguments}: {answer}");
+        has(&errors, cause);
+    }
+    has(&ask(home.path(), "./1").1, "2770840505247926250: ");
 }

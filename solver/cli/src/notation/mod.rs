@@ -1,0 +1,96 @@
+//! How boards and moves are written for players, and read from them.
+//!
+//! A text is read as one board, or it is refused. Every part of it must be understood, since a part that is skipped may be
+//! the one that makes it another board. [`read`] tells the form from the text's first line, and each form has its own file.
+
+mod answer;
+mod diagram;
+mod moves;
+#[cfg(test)]
+mod tests;
+
+use pentago_game::{Board, BoardError, Move};
+
+pub(crate) use answer::{BEST_LINE, LINE_ENDS_EARLY, MOVES_NOT_RANKED, VALUES};
+
+pub(crate) const SIDES: [&str; 2] = ["black", "white"];
+const QUADRANTS: [&str; 4] = ["lower left", "upper left", "lower right", "upper right"];
+const LEGEND: &str = "X is black, O is white";
+const SEVERAL_BOARDS: &str = "it holds several boards, and a query takes one";
+
+pub(crate) fn draw(board: Board) -> String {
+    let row = |y: usize| {
+        let half = |x: usize| {
+            [x, x + 1, x + 2]
+                .map(|x| board.stone(x, y).map_or(".", |side| ["X", "O"][side]))
+                .join(" ")
+        };
+        format!(
+            "{} {} | {}\n{}",
+            y + 1,
+            half(0),
+            half(3),
+            if y == 3 { "  ------+------\n" } else { "" }
+        )
+    };
+    let rows: String = (0..6).rev().map(row).collect();
+    format!("{rows}  a b c   d e f    {LEGEND}\n\n")
+}
+
+pub(crate) fn name(half_move: Move) -> String {
+    match half_move {
+        Move::Place(x, y) => format!("place on {}{}", char::from(b'a' + x as u8), y + 1),
+        Move::Left(q) => format!("turn {} anticlockwise", QUADRANTS[q]),
+        Move::Right(q) => format!("turn {} clockwise", QUADRANTS[q]),
+    }
+}
+
+/// Reads a board's number, a diagram, moves from the empty board or from a number, or what `query` has printed.
+pub(crate) fn read(text: &str) -> Result<Board, String> {
+    let text = answer::without_notes(&normalize(text));
+    let text = text.trim();
+    if text.is_empty() {
+        Err("it is empty".into())
+    } else if is_number(text) {
+        read_number(text)
+    } else if let Some(plain) = without_separators(text) {
+        Err(format!(
+            "it is several boards, or one number in groups of digits. For that number, write {plain}"
+        ))
+    } else if text.starts_with('{') {
+        answer::read_json(text)
+    } else if let Some((drawing, after)) = answer::split(text) {
+        answer::read(drawing, after)
+    } else if diagram::is_diagram(text) {
+        diagram::read(text)
+    } else {
+        moves::read(text)
+    }
+}
+
+/// The text in lower case, with one kind of space and one kind of line end.
+fn normalize(text: &str) -> String {
+    let text = text.trim_start_matches('\u{feff}').to_lowercase();
+    // A word processor makes one letter of three dots.
+    let text = text.replace('…', "...").replace('\r', "\n");
+    text.replace(|letter: char| letter.is_whitespace() && letter != '\n', " ")
+}
+
+/// Whether the text is digits, with or without an `m`.
+fn is_number(text: &str) -> bool {
+    let digits = text.strip_suffix('m').unwrap_or(text).trim_end();
+    !digits.is_empty() && digits.chars().all(|letter| letter.is_ascii_digit())
+}
+
+fn read_number(text: &str) -> Result<Board, String> {
+    text.parse().map_err(|cause: BoardError| cause.to_string())
+}
+
+/// The plain form of a number that is written in groups of three digits.
+fn without_separators(text: &str) -> Option<String> {
+    let groups: Vec<_> = text.split([',', '.', '\'', '’', '_', ' ']).collect();
+    let (first, rest) = groups.split_first()?;
+    let is_grouped = (1..=3).contains(&first.len())
+        && rest.iter().all(|group| group.trim_end_matches('m').len() == 3);
+    Some(groups.concat()).filter(|plain| is_grouped && is_number(plain))
+}
