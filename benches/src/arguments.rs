@@ -29,13 +29,8 @@ pub(crate) enum Command {
     },
     /// Compare the back ends over many jobs, and write report.html and results.json
     Compare(Compare),
-    /// Compare two results.json, and exit 1 if a figure has become worse
-    Diff {
-        /// The results before a change, or their folder
-        old: PathBuf,
-        /// The results after it, or their folder
-        new: PathBuf,
-    },
+    /// Compare two results.json, and exit 1 if a figure has become worse or a case is lost
+    Diff(Diff),
     /// See how often this machine's noise misleads the verdicts of compare
     Calibrate(Calibrate),
     #[command(flatten)]
@@ -234,6 +229,20 @@ impl Operation {
     pub(crate) fn divides(self) -> bool {
         matches!(self, Self::AllGather | Self::AllToAll)
     }
+}
+
+#[derive(Args)]
+pub(crate) struct Diff {
+    /// The results before a change, or their folder
+    pub(crate) old: PathBuf,
+    /// The results after it, or their folder
+    pub(crate) new: PathBuf,
+    /// Do not fail for a case that the new results have not run, as after --only or --quick
+    #[arg(long)]
+    pub(crate) allow_unrun: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(Args)]

@@ -34,7 +34,7 @@ fn run(command: Command, started: Instant) -> Result<(), Error> {
     match command {
         Command::Completions { shell } => fabric_cli::print_completions::<Arguments>(shell),
         Command::Info { json } => info::run(json)?,
-        Command::Diff { old, new } => diff::run(&old, &new)?,
+        Command::Diff(arguments) => diff::run(&arguments)?,
         Command::Calibrate(arguments) => trials::calibrate(&arguments)?,
         Command::Compare(arguments) => compare::run(&arguments)?,
         Command::Scenario(Scenario::Wildcard(job)) if job.wants_all_strategies() => {

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::bench::BLOCK_BYTES;
 use crate::record::Record;
-use crate::results::{Choice, Recommendation, Results};
+use crate::results::{Case, Choice, Recommendation, Results};
 use crate::statistics::{LEAST_JOBS, Verdict};
 
 /// One kind of figure.
@@ -125,20 +125,23 @@ pub(crate) fn recommend(results: &Results) -> Result<Recommendation, String> {
     let mut blocks = BLOCK.by_choice(&figures);
     blocks.retain(|record| record.backend != "local");
     let is_repeated = |record: &Record| record.samples().len() >= LEAST_JOBS;
-    let is_unrun = |(name, case): (&String, &crate::results::Case)| {
-        name.starts_with("summary")
-            && case.failure.as_ref().is_some_and(|failure| failure.contains("budget"))
-    };
+    let is_unrun = |(name, case): (&String, &Case)| name.starts_with("summary") && case.is_unrun();
     if results.cases.iter().any(is_unrun)
         || blocks.iter().any(|record| is_usual(record) && !is_repeated(record))
     {
         return Err(format!(
             "too little has run: each fabric needs {LEAST_JOBS} jobs, so give a larger --budget"
         ));
-    } else if 2 * results.busy_rounds > results.rounds {
-        return Err("other programs were using the processors for most of the run".into());
     }
     blocks.retain(|record| is_repeated(record));
+    let small = SMALL.by_choice(&figures);
+    let is_candidate =
+        |small: &&Record| blocks.iter().any(|block| Choice::of(block) == Choice::of(small));
+    let evidence = small.into_iter().filter(is_candidate).chain(blocks.iter().copied());
+    if evidence.filter_map(|record| results.case_of(record)).any(|case| case.load.is_mostly_busy())
+    {
+        return Err("other programs were using the processors for most of a fabric's jobs".into());
+    }
     let winners = winners(blocks, &figures);
     let (first, tied) = winners.split_first().ok_or("no fabric was measured")?;
     Ok(Recommendation {
@@ -151,6 +154,7 @@ pub(crate) fn recommend(results: &Results) -> Result<Recommendation, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::results::Load;
 
     /// Each back end's times for a block and for a small message, over so many jobs that differ by a few percent.
     fn results(jobs: u64, times: &[(&str, f64, f64)]) -> Results {
@@ -201,7 +205,8 @@ mod tests {
     #[test]
     fn nothing_is_recommended_after_too_few_jobs_or_on_a_busy_machine() {
         assert!(recommend(&results(7, &TIMES)).is_err_and(|cause| cause.contains("too little")));
-        let busy = Results { rounds: 12, busy_rounds: 7, ..results(12, &TIMES) };
+        let mut busy = results(12, &TIMES);
+        busy.cases.get_mut("mpi").unwrap().load = Load { rounds: 12, busy_rounds: 7 };
         assert!(recommend(&busy).is_err_and(|cause| cause.contains("other programs")));
     }
 }

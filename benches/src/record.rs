@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::statistics::{self, Estimate, MARGIN, Sample, VERDICT_RISK, Verdict};
@@ -60,6 +61,12 @@ pub(crate) struct Record {
 impl Record {
     pub(crate) fn fabric(&self) -> String {
         format!("{} over {}", self.backend, self.provider)
+    }
+
+    /// What was measured, without the fabric.
+    pub(crate) fn title(&self) -> String {
+        let names = [&self.scenario, &self.metric, &self.case].into_iter();
+        format!("{}, {} B", names.filter(|name| !name.is_empty()).join(" "), self.bytes)
     }
 
     /// What tells this figure from all others.

@@ -14,10 +14,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::bench::{Outcome, hash};
 use crate::record::Record;
-use crate::results::Results;
+use crate::results::{CUT_SHORT, Case, NOT_RUN, Results, is_for_budget};
 
-pub(crate) const NOT_RUN: &str = "it was not run: the budget was spent";
-const CUT_SHORT: &str = "it was cut short: the budget was spent";
 /// A job that is asked to end has this long.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -164,9 +162,9 @@ impl Rounds {
         job: impl Fn(&Self, &str) -> Outcome<Result<Vec<Record>, String>>,
     ) -> Outcome {
         self.round += 1;
+        let is_busy = !self.is_spent() && self.launcher.is_empty() && is_machine_busy();
         if !self.is_spent() {
-            results.rounds += 1;
-            results.busy_rounds += u32::from(self.launcher.is_empty() && is_machine_busy());
+            results.load.add_round(is_busy);
         }
         for group in
             cases.chunk_by(|a, b| a.split(" --backend").next() == b.split(" --backend").next())
@@ -175,7 +173,9 @@ impl Rounds {
             for (_, &name) in (0..).zip(group).sorted_by_key(|&(position, _)| hash(position, round))
             {
                 match job(self, name)? {
-                    Ok(records) if !records.is_empty() => self.keep(results, name, records),
+                    Ok(records) if !records.is_empty() => {
+                        self.keep(results, name, records, is_busy)
+                    }
                     ended => {
                         self.fail(results, name, ended.err().unwrap_or("it gave no figures".into()))
                     }
@@ -185,24 +185,25 @@ impl Rounds {
         Ok(())
     }
 
-    fn keep(&mut self, results: &mut Results, name: &str, records: Vec<Record>) {
+    fn keep(&mut self, results: &mut Results, name: &str, records: Vec<Record>, is_busy: bool) {
         let case = results.cases.entry(name.into()).or_default();
         if self.measured.insert(name.into()) {
-            *case = Default::default();
+            *case = Case { measured: Some(results.run.clone()), ..Case::default() };
         }
+        case.load.add_round(is_busy);
         case.add(records, self.round);
     }
 
     fn fail(&mut self, results: &mut Results, name: &str, failure: String) {
         self.failed.insert(name.into());
-        let is_for_budget = [NOT_RUN, CUT_SHORT].contains(&failure.as_str());
-        if !is_for_budget {
-            fabric_cli::output::message(&format!("{name}: {failure}"));
-        }
-        // A failure does not replace the figures of an earlier run.
         let case = results.cases.entry(name.into()).or_default();
-        if case.records.is_empty() || (self.measured.contains(name) && !is_for_budget) {
-            case.failure = Some(failure);
+        if !is_for_budget(&failure) {
+            fabric_cli::output::message(&format!("{name}: {failure}"));
+        } else if !case.records.is_empty() || case.error().is_some() {
+            // A spent budget tells less than what is known of the case.
+            return;
         }
+        case.failure = Some(failure);
+        case.failed = Some(results.run.clone());
     }
 }

@@ -17,7 +17,7 @@ use crate::bench::Outcome;
 use crate::ranking::{self, BLOCK, COLUMNS, Ranking};
 use crate::record;
 use crate::report;
-use crate::results::Results;
+use crate::results::{Results, Run};
 use crate::rounds::Rounds;
 use crate::statistics::LEAST_JOBS;
 use cases::{Cases, Fabric};
@@ -75,7 +75,7 @@ impl Comparison<'_> {
             if !self.rounds.is_spent() {
                 fabric_cli::output::message(&format!(
                     "round {} (jobs: {})",
-                    self.results.rounds + 1,
+                    self.results.load.rounds + 1,
                     due.len()
                 ));
             }
@@ -108,10 +108,10 @@ fn is_unsettled(results: &Results, case: &str) -> bool {
     let figures = results.figures();
     let columns = COLUMNS.iter().map(|(_, topic)| topic.by_fabric(&figures));
     let rankings = columns.chain([BLOCK.by_choice(&figures)]).filter_map(Ranking::of);
-    let own = results.cases.get(case).map(|case| case.records.as_ptr_range());
+    let own = results.cases.get(case);
     rankings
         .flat_map(|ranking| ranking.open())
-        .any(|record| own.as_ref().is_some_and(|own| own.contains(&std::ptr::from_ref(record))))
+        .any(|record| own.is_some_and(|own| own.holds(record)))
 }
 
 pub(crate) fn run(arguments: &Compare) -> Outcome {
@@ -138,8 +138,11 @@ pub(crate) fn run(arguments: &Compare) -> Outcome {
     let earlier = if path.exists() { Results::read(&path)? } else { Results::default() };
     let results = Results {
         version: Tuning::VERSION,
-        machine: machine(),
-        date: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        run: Run {
+            number: earlier.run.number.saturating_add(1),
+            machine: machine(),
+            date: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        },
         cases: earlier.cases,
         ..Results::default()
     };

@@ -8,11 +8,11 @@ use super::questions::QUESTIONS;
 use super::summary;
 use crate::ranking::COLUMNS;
 use crate::record::{Record, figure};
-use crate::results::Results;
+use crate::results::{Case, Results};
 use crate::statistics::{LEAST_JOBS, MARGIN};
 
-fn first_screen(results: &Results, figures: &[&Record]) -> Markup {
-    let rows = summary::rows(figures);
+fn first_screen(results: &Results) -> Markup {
+    let rows = summary::rows(results);
     html! {
         @match summary::flags(results) {
             Ok(flags) => p.answer { "For a solve, use " code { (flags) } " or " code { "--tuning results.json" } },
@@ -28,7 +28,7 @@ fn first_screen(results: &Results, figures: &[&Record]) -> Markup {
                         @for cell in &row.cells {
                             @match cell {
                                 Some(cell) => td.best[cell.leads] {
-                                    (cell.record.shown()) @if cell.leads { " *" } small { (cell.record.shown_interval()) }
+                                    (cell.record.shown()) " " (cell.marks()) small { (cell.record.shown_interval()) }
                                 },
                                 None => td { "–" },
                             }
@@ -57,6 +57,21 @@ fn table(records: &[Record]) -> Markup {
     }
 }
 
+/// When and under what load a case was measured, and whether its figures still count.
+fn origin(results: &Results, name: &str, case: &Case) -> Markup {
+    html! {
+        p.note {
+            @if let Some(run) = &case.measured { "Measured at " (run.date) " on " (run.machine) ". " }
+            @if case.load.busy_rounds > 0 {
+                "The machine was busy before " (case.load.busy_rounds) " of " (case.load.rounds) " rounds. "
+            }
+            @if let Some(failed) = results.outdated_by(name) {
+                "These figures are not used, since " code { (failed) } " has failed in a later run."
+            }
+        }
+    }
+}
+
 pub(crate) fn page(results: &Results) -> String {
     let figures = results.figures();
     let libraries = figures
@@ -66,10 +81,10 @@ pub(crate) fn page(results: &Results) -> String {
     let failures: Vec<_> = results
         .cases
         .iter()
-        .filter_map(|(name, case)| Some((name, case.failure.as_ref()?)))
+        .filter_map(|(name, case)| Some((name, case.failure.as_ref()?, case.failed.as_ref()?)))
         .collect();
     let body = html! {
-        (first_screen(results, &figures))
+        (first_screen(results))
         @for question in QUESTIONS {
             @if let Some((answer, plot)) = question.answer(&figures).zip(plot(question, &figures)) {
                 h2 { (question.title) }
@@ -79,7 +94,7 @@ pub(crate) fn page(results: &Results) -> String {
         }
         h2 { "Machine, libraries and method" }
         ul {
-            li { (results.machine) ", at " (results.date) }
+            li { "The last run: " (results.run.machine) ", at " (results.run.date) }
             @for record in libraries.sorted_by_key(|record| record.fabric()) { li { (record.fabric()) ": " (record.library) } }
         }
         p {
@@ -88,13 +103,17 @@ pub(crate) fn page(results: &Results) -> String {
             "by less than " (100.0 * MARGIN) "%."
         }
         @if !failures.is_empty() {
-            details { summary { "Cases with no result" } ul { @for (name, failure) in failures { li { (name) ": " (failure) "." } } } }
+            details {
+                summary { "Cases that failed or were not run" }
+                ul { @for (name, failure, run) in failures { li { (name) ": " (failure) " (" (run.date) ")." } } }
+            }
         }
         details {
             summary { "Every figure" }
             @for (name, case) in results.cases.iter().filter(|(_, case)| !case.records.is_empty()) {
                 details {
                     summary { code { (name) } @if case.records[0].oversubscribed { " (more ranks than cores: go by processor time)" } }
+                    (origin(results, name, case))
                     (table(&case.records))
                 }
             }

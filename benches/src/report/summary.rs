@@ -4,13 +4,25 @@ use itertools::Itertools;
 
 use crate::ranking::{self, COLUMNS, Ranking, SOLVE};
 use crate::record::Record;
-use crate::results::{Choice, Results};
+use crate::results::{Case, Choice, Results, fabric_flags};
 use crate::statistics::{MARGIN, Verdict};
 
 pub(super) struct Cell<'a> {
     pub(super) record: &'a Record,
     /// It is the best of its column, or is not known to be worse than that.
     pub(super) leads: bool,
+    /// It was measured before the last run.
+    is_earlier: bool,
+}
+
+impl Cell<'_> {
+    pub(super) fn marks(&self) -> String {
+        [(self.leads, '*'), (self.is_earlier, '†')]
+            .iter()
+            .filter(|mark| mark.0)
+            .map(|mark| mark.1)
+            .collect()
+    }
 }
 
 pub(super) struct Row<'a> {
@@ -18,8 +30,9 @@ pub(super) struct Row<'a> {
     pub(super) cells: Vec<Option<Cell<'a>>>,
 }
 
-pub(super) fn rows<'a>(figures: &[&'a Record]) -> Vec<Row<'a>> {
-    let columns = COLUMNS.map(|(_, topic)| topic.by_fabric(figures));
+pub(super) fn rows<'a>(results: &'a Results) -> Vec<Row<'a>> {
+    let figures = results.figures();
+    let columns = COLUMNS.map(|(_, topic)| topic.by_fabric(&figures));
     let leaders = columns
         .clone()
         .map(|records| Ranking::of(records).map(|ranking| ranking.leaders()).unwrap_or_default());
@@ -30,7 +43,11 @@ pub(super) fn rows<'a>(figures: &[&'a Record]) -> Vec<Row<'a>> {
     let row = |fabric: String| {
         let cell = |(records, leaders): (&Vec<&'a Record>, &Vec<&Record>)| {
             let record = *records.iter().find(|record| record.fabric() == fabric)?;
-            Some(Cell { record, leads: leaders.iter().any(|leader| leader.fabric() == fabric) })
+            Some(Cell {
+                record,
+                leads: leaders.iter().any(|leader| leader.fabric() == fabric),
+                is_earlier: results.case_of(record).is_some_and(|case| results.is_earlier(case)),
+            })
         };
         Row { cells: columns.iter().zip(&leaders).map(cell).collect(), fabric }
     };
@@ -49,6 +66,52 @@ pub(super) fn key() -> String {
 /// The recommended flags, or else why there are none.
 pub(super) fn flags(results: &Results) -> Result<String, String> {
     ranking::recommend(results).map(|recommendation| recommendation.choice.flags())
+}
+
+/// A remark on each earlier run whose figures are still used.
+fn earlier_runs(results: &Results) -> Vec<String> {
+    let earlier = results.standing().map(|(_, case)| case).filter(|case| results.is_earlier(case));
+    let by_run = earlier.filter_map(|case| Some((case.measured.as_ref()?, case))).into_group_map();
+    let mut remarks = Vec::new();
+    for (run, cases) in by_run.into_iter().sorted_by_key(|&(run, _)| run) {
+        let (count, all) = (cases.len(), results.cases.len());
+        remarks
+            .push(format!("{count} of {all} cases are from the earlier run of {} (†).", run.date));
+        if run.machine != results.run.machine {
+            remarks.push(format!("That was on another machine: {}.", run.machine));
+        }
+        let busy = cases.iter().filter(|case| case.load.is_mostly_busy()).count();
+        if busy > 0 {
+            remarks
+                .push(format!("The machine was busy with other programs during {busy} of them."));
+        }
+    }
+    remarks
+}
+
+/// Remarks on the cases that have failed, are outdated, or were not run.
+fn missing_cases(results: &Results) -> Vec<String> {
+    let names = |is_one: &dyn Fn(&str, &Case) -> bool| -> Vec<_> {
+        results
+            .cases
+            .iter()
+            .filter(|(name, case)| is_one(name, case))
+            .map(|(name, _)| name)
+            .collect()
+    };
+    let failed = names(&|_, case| case.error().is_some());
+    let outdated = names(&|name, _| results.outdated_by(name).is_some());
+    let unrun = names(&|_, case| case.is_unrun());
+    let fabrics = failed.iter().map(|name| fabric_flags(name)).unique().join(", and with ");
+    let remarks = [
+        (failed, format!("failed, with {fabrics}")),
+        (outdated, "are left out, since their figures are older than such a failure".into()),
+        (unrun, "were not run, since the budget was spent".into()),
+    ];
+    let remarks = remarks.into_iter().filter(|(names, _)| !names.is_empty());
+    remarks
+        .map(|(names, fate)| format!("{} of {} cases {fate}.", names.len(), results.cases.len()))
+        .collect()
 }
 
 /// What a reader must know beside the flags.
@@ -82,17 +145,14 @@ pub(super) fn remarks(results: &Results) -> Vec<String> {
             });
         }
     }
-    if results.busy_rounds > 0 {
+    if results.load.busy_rounds > 0 {
         remarks.push(format!(
             "The machine was busy with other programs before {} of {} rounds.",
-            results.busy_rounds, results.rounds
+            results.load.busy_rounds, results.load.rounds
         ));
     }
-    let failures = results.cases.values().filter(|case| case.failure.is_some()).count();
-    if failures > 0 {
-        remarks
-            .push(format!("{failures} of {} cases failed or were not run.", results.cases.len()));
-    }
+    remarks.extend(earlier_runs(results));
+    remarks.extend(missing_cases(results));
     if !figures.is_empty() && figures.iter().all(|record| record.one_node) {
         remarks.push("All ranks ran on one node, so nothing here shows a network.".into());
     }
@@ -101,20 +161,20 @@ pub(super) fn remarks(results: &Results) -> Vec<String> {
 
 /// The first screen, for a terminal.
 pub(crate) fn text(results: &Results) -> String {
-    let rows = rows(&results.figures());
+    let rows = rows(results);
     let mut lines = Vec::new();
     if !rows.is_empty() {
         lines.push(format!(
             "{:<18}{}",
             "",
-            COLUMNS.iter().map(|(title, _)| format!("{title:>14} ")).join("")
+            COLUMNS.iter().map(|(title, _)| format!("{title:>13}  ")).join("")
         ));
         for Row { fabric, cells } in rows {
             let shown = |cell: &Option<Cell<'_>>| match cell {
                 Some(cell) => {
-                    format!("{:>14}{}", cell.record.shown(), if cell.leads { '*' } else { ' ' })
+                    format!("{:>13}{:<2}", cell.record.shown(), cell.marks())
                 }
-                None => format!("{:>14} ", "-"),
+                None => format!("{:>13}  ", "-"),
             };
             lines.push(format!("{fabric:<18}{}", cells.iter().map(shown).join("")));
         }

@@ -1,10 +1,13 @@
 //! The program, run as a user would run it. No test judges a time.
 
+mod diff;
+mod merging;
+
 use std::path::Path;
 use std::process::{Command, Output};
 
 use fabric_backends::Backend;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 fn run(arguments: &[&str]) -> Output {
     let mut command = Command::new("timeout");
@@ -88,7 +91,7 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
 fn info_lists_what_is_compiled_in() {
     let backends = lines("info --json").remove(0)["backends"].clone();
     assert_eq!(backends.as_array().unwrap().len(), Backend::compiled().count());
-    assert_eq!(backends[0]["strategies"], serde_json::json!(["announce", "wildcard"]));
+    assert_eq!(backends[0]["strategies"], json!(["announce", "wildcard"]));
     assert_eq!(
         backends[0]["remote_memory_by_provider"]["shm"],
         "put, get, atomics, published get: native"
@@ -226,50 +229,31 @@ fn a_table_explains_its_metrics_and_all_strategies_end_with_a_verdict() {
     );
 }
 
-/// Results in which so many figures each have 12 jobs. The first is slower by `factor`.
-fn write_results(path: &Path, first_round: u64, figures: u64, factor: f64) {
-    let record = |figure: u64| {
-        let job = |job: u64| {
-            let noise = 1.0 + ((job * 7 + figure + first_round) % 12) as f64 / 100.0;
-            serde_json::json!({ "round": first_round + job, "value": noise * if figure == 0 { factor } else { 1.0 } })
-        };
-        serde_json::json!({ "metric": format!("m{figure}"), "unit": "us", "jobs": (0..12).map(job).collect::<Vec<_>>() })
+/// A case with 12 jobs, in which this back end takes an unexpected message and a round trip in `time_us`.
+fn measured_case(backend: &str, time_us: f64) -> Value {
+    let job =
+        |round: u32| json!({ "round": round, "value": time_us * (1.0 + f64::from(round) / 1e3) });
+    let record = |(scenario, metric, case, bytes)| {
+        json!({
+            "scenario": scenario, "metric": metric, "case": case, "bytes": bytes, "unit": "us", "value": time_us,
+            "backend": backend, "provider": "shm", "strategy": "announce", "library": format!("{backend} 1.0"),
+            "ranks": 2, "threads": 1, "one_node": true, "jobs": (0..12).map(job).collect::<Vec<_>>(),
+        })
     };
-    let records: Vec<_> = (0..figures).map(record).collect();
-    let results = serde_json::json!({ "version": 1, "machine": "", "date": "", "cases": { "a": { "records": records } } });
-    std::fs::write(path, results.to_string()).unwrap();
+    let records = [
+        ("pingpong", "round_trip", "", 8),
+        ("wildcard", "strategy", "peers=1", 8),
+        ("wildcard", "strategy", "peers=1", 256 << 10),
+    ];
+    json!({ "records": records.map(record) })
 }
 
-#[test]
-fn a_diff_fails_only_for_a_figure_that_is_surely_worse() {
-    let folder = tempfile::tempdir().unwrap();
-    let [old, new] = ["old.json", "new.json"].map(|name| folder.path().join(name));
-    write_results(&old, 0, 50, 1.0);
-    for (factor, code, words) in [
-        (1.0, 0, "0 are worse"),
-        (1.05, 0, "0 are worse"),
-        (1.3, 1, "1 are worse"),
-        (0.7, 0, "1 better"),
-    ] {
-        write_results(&new, 101, 50, factor);
-        let output = run(&["diff", old.to_str().unwrap(), new.to_str().unwrap()]);
-        assert!(
-            output.status.code() == Some(code)
-                && String::from_utf8_lossy(&output.stdout).contains(words),
-            "{output:?}"
-        );
-    }
-}
+const OLD_DATE: &str = "2020-01-02T03:04:05Z";
 
-#[test]
-fn results_of_the_first_release_are_merged_whole() {
-    let released = include_str!("stored/results-1.json");
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("results.json"), released).unwrap();
-    let (_, results, page) = compare(folder.path(), &["--quick", "--budget", "0s"]);
-    let released: Value = serde_json::from_str(released).unwrap();
-    for (name, case) in released["cases"].as_object().unwrap() {
-        assert_eq!(results["cases"][name], *case);
-    }
-    assert!(page.contains("How long is a round trip?"));
+/// Writes the `results.json` of a run in which the machine was busy before so many of 12 rounds.
+fn write_run(folder: &Path, busy_rounds: u32, cases: Value) {
+    let results = json!({
+        "version": 1, "machine": "old machine", "date": OLD_DATE, "rounds": 12, "busy_rounds": busy_rounds, "cases": cases,
+    });
+    std::fs::write(folder.join("results.json"), results.to_string()).unwrap();
 }

@@ -1,0 +1,115 @@
+//! `fabric-bench diff`, on results that the tests write.
+
+use super::*;
+
+/// Results in which so many figures each have 12 jobs. The first is slower by `factor`.
+fn write_results(path: &Path, first_round: u64, figures: u64, factor: f64) {
+    let record = |figure: u64| {
+        let job = |job: u64| {
+            let noise = 1.0 + ((job * 7 + figure + first_round) % 12) as f64 / 100.0;
+            json!({ "round": first_round + job, "value": noise * if figure == 0 { factor } else { 1.0 } })
+        };
+        json!({ "metric": format!("m{figure}"), "unit": "us", "jobs": (0..12).map(job).collect::<Vec<_>>() })
+    };
+    let records: Vec<_> = (0..figures).map(record).collect();
+    let results = json!({ "version": 1, "machine": "", "date": "", "cases": { "a": { "records": records } } });
+    std::fs::write(path, results.to_string()).unwrap();
+}
+
+#[test]
+fn a_diff_fails_only_for_a_figure_that_is_surely_worse() {
+    let folder = tempfile::tempdir().unwrap();
+    let [old, new] = ["old.json", "new.json"].map(|name| folder.path().join(name));
+    write_results(&old, 0, 50, 1.0);
+    for (factor, code, words) in [
+        (1.0, 0, "0 are worse"),
+        (1.05, 0, "0 are worse"),
+        (1.3, 1, "1 are worse"),
+        (0.7, 0, "1 better"),
+    ] {
+        write_results(&new, 101, 50, factor);
+        let output = run(&["diff", old.to_str().unwrap(), new.to_str().unwrap()]);
+        assert!(
+            output.status.code() == Some(code)
+                && String::from_utf8_lossy(&output.stdout).contains(words),
+            "{output:?}"
+        );
+    }
+}
+
+const MPI: &str = "summary --backend mpi --provider shm";
+const UCX: &str = "summary --backend ucx --provider shm";
+
+/// The status and the output of a diff from a run of two back ends to a run with these cases.
+fn diff_to(cases: Value, flags: &[&str]) -> (Option<i32>, String) {
+    let [old, new] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    write_run(
+        old.path(),
+        0,
+        json!({ MPI: measured_case("mpi", 2.0), UCX: measured_case("ucx", 1.0) }),
+    );
+    write_run(new.path(), 0, cases);
+    let paths = [&old, &new].map(|folder| folder.path().to_str().unwrap());
+    let output = run(&[&["diff"], &paths[..], flags].concat());
+    (output.status.code(), String::from_utf8(output.stdout).unwrap())
+}
+
+#[test]
+fn a_case_that_has_lost_its_figures_is_named_and_fails_the_diff() {
+    let mpi = measured_case("mpi", 2.0);
+    let failed = json!({ "records": [], "failure": "it failed: no device" });
+    let unrun = json!({ "records": [], "failure": "it was not run: the budget was spent" });
+    let mut flaky = measured_case("ucx", 1.0);
+    flaky["failure"] = "it hung".into();
+    let mut partial = measured_case("ucx", 1.0);
+    partial["records"].as_array_mut().unwrap().remove(0);
+    for (cases, cause, has_run) in [
+        (json!({ MPI: mpi, UCX: failed }), "no device", true),
+        (json!({ MPI: failed, UCX: failed }), "no device", true),
+        (json!({ MPI: mpi, UCX: flaky }), "it hung", true),
+        (json!({ MPI: mpi, UCX: partial }), "pingpong round_trip", true),
+        (json!({ MPI: mpi, UCX: unrun }), "budget", false),
+        (json!({ MPI: mpi }), "was not run", false),
+    ] {
+        let (code, printed) = diff_to(cases.clone(), &[]);
+        let is_named = printed.lines().any(|line| line.contains(UCX) && line.contains(cause));
+        assert!(code == Some(1) && is_named, "{cause}: {printed}");
+        assert_eq!(diff_to(cases, &["--allow-unrun"]).0, Some(has_run.into()), "{cause}");
+    }
+}
+
+#[test]
+fn a_diff_lists_each_figure_with_its_ratio_and_each_library_that_has_changed() {
+    let mut ucx = measured_case("ucx", 3.0);
+    for record in ucx["records"].as_array_mut().unwrap() {
+        record["library"] = "ucx 2.0".into();
+        record["jobs"].as_array_mut().unwrap().truncate(3);
+    }
+    let cases = json!({ MPI: measured_case("mpi", 2.0), UCX: ucx });
+    let (code, printed) = diff_to(cases.clone(), &[]);
+    let first_row: Vec<_> = printed.lines().nth(1).unwrap_or_default().split_whitespace().collect();
+    assert!(first_row.join(" ").starts_with("not known 1.00 µs 3.00 µs 3.00 ucx"), "{printed}");
+    assert!(code == Some(0) && printed.contains("from ucx 1.0 to ucx 2.0"), "{printed}");
+    assert!(!printed.contains("mpi 1.0"), "{printed}");
+
+    let diff: Value = serde_json::from_str(&diff_to(cases, &["--json"]).1).unwrap();
+    let figure = &diff["figures"][0];
+    assert_eq!([&figure["old"], &figure["new"], &figure["ratio"]], [1.0, 3.0, 3.0]);
+    assert_eq!([&figure["backend"], &figure["verdict"]], ["ucx", "not known"]);
+    assert_eq!(
+        diff["libraries"],
+        json!([{ "fabric": "ucx over shm", "old": "ucx 1.0", "new": "ucx 2.0" }])
+    );
+    assert_eq!((diff["figures"].as_array().unwrap().len(), &diff["lost"]), (6, &json!([])));
+}
+
+#[test]
+fn a_case_that_a_later_run_only_carried_over_is_not_compared_with_itself() {
+    let [old, new] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    compare(old.path(), &["--only", "wakeup,pairs"]);
+    std::fs::copy(old.path().join("results.json"), new.path().join("results.json")).unwrap();
+    compare(new.path(), &["--only", "wakeup"]);
+    let output = run(&["diff", old.path().to_str().unwrap(), new.path().to_str().unwrap()]);
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.code() == Some(1) && printed.contains("Lost: pairs"), "{printed}");
+}
