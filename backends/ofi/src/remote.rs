@@ -1,6 +1,7 @@
 //! Accesses to a peer's memory.
 
 use std::ffi::c_void;
+use std::mem::offset_of;
 
 use fabric_transport::backend::{Access, Operands, RemoteKey, RemoteSupport, Span, Support};
 use ofi_sys::*;
@@ -8,6 +9,9 @@ use ofi_sys::*;
 use crate::info::{ATOMICS, WRITING};
 use crate::quirks::Quirks;
 use crate::resources::{Region, Resources};
+
+/// The flags of an access that writes. Without them it may complete before the owner of the memory can see it.
+const DELIVERED: u64 = (FI_COMPLETION | FI_DELIVERY_COMPLETE) as u64;
 
 /// What the provider does by itself, given the capabilities that were asked of it.
 pub(crate) fn support(resources: &Resources, quirks: Quirks, asked: u64) -> RemoteSupport {
@@ -49,7 +53,6 @@ pub(crate) unsafe fn post(
     context: *mut c_void,
 ) -> isize {
     let mut descriptor = span.registration.descriptor;
-    let operands = span.start.cast::<Operands>();
     // SAFETY: the caller's duty. Arrays of one element are read during the call.
     unsafe {
         match access {
@@ -76,38 +79,35 @@ pub(crate) unsafe fn post(
                     context,
                     data: 0,
                 };
-                fi_writemsg(endpoint, &message, (FI_COMPLETION | FI_DELIVERY_COMPLETE).into())
+                fi_writemsg(endpoint, &message, DELIVERED)
             }
-            Access::FetchAdd => fi_fetch_atomic(
-                endpoint,
-                (&raw const (*operands).operand).cast(),
-                1,
-                descriptor,
-                (&raw mut (*operands).found).cast(),
-                descriptor,
-                peer,
-                address,
-                key,
-                FI_UINT64,
-                FI_SUM,
-                context,
-            ),
-            Access::CompareSwap => fi_compare_atomic(
-                endpoint,
-                (&raw const (*operands).operand).cast(),
-                1,
-                descriptor,
-                (&raw const (*operands).expected).cast(),
-                descriptor,
-                (&raw mut (*operands).found).cast(),
-                descriptor,
-                peer,
-                address,
-                key,
-                FI_UINT64,
-                FI_CSWAP,
-                context,
-            ),
+            Access::FetchAdd | Access::CompareSwap => {
+                let word_at = |offset| fi_ioc { addr: span.start.add(offset).cast(), count: 1 };
+                let operand = word_at(offset_of!(Operands, operand));
+                let expected = word_at(offset_of!(Operands, expected));
+                let mut found = word_at(offset_of!(Operands, found));
+                let target = fi_rma_ioc { addr: address, count: 1, key };
+                let desc = &raw mut descriptor;
+                let message = fi_msg_atomic {
+                    msg_iov: &operand,
+                    desc,
+                    iov_count: 1,
+                    addr: peer,
+                    rma_iov: &target,
+                    rma_iov_count: 1,
+                    datatype: FI_UINT64,
+                    op: if access == Access::FetchAdd { FI_SUM } else { FI_CSWAP },
+                    context,
+                    data: 0,
+                };
+                if access == Access::FetchAdd {
+                    fi_fetch_atomicmsg(endpoint, &message, &mut found, desc, 1, DELIVERED)
+                } else {
+                    fi_compare_atomicmsg(
+                        endpoint, &message, &expected, desc, 1, &mut found, desc, 1, DELIVERED,
+                    )
+                }
+            }
         }
     }
 }
