@@ -1,5 +1,6 @@
 //! The entries of `fi_getinfo`: one for each provider, adapter and address.
 
+use std::net::IpAddr;
 use std::ptr::{null, null_mut};
 
 use fabric_transport::Config;
@@ -16,8 +17,8 @@ pub(crate) const WRITING: u64 = READING | (FI_WRITE | FI_REMOTE_WRITE) as u64;
 /// Those that a window with native atomic accesses needs.
 pub(crate) const ATOMICS: u64 = WRITING | FI_ATOMIC as u64;
 
-/// The version of the interface that this code is written for.
-const API_VERSION: u32 = 1 << 16 | 15;
+/// The newest interface that this code is written for. From this one on, efa uses the RDMA of every device that has it.
+const NEWEST_API: u32 = 1 << 16 | 18;
 
 /// One entry of `fi_getinfo`, or hints for it.
 pub(crate) struct Info(pub(crate) *mut fi_info);
@@ -34,7 +35,7 @@ impl Info {
     pub(crate) fn all(config: &Config, ranks: u32, caps: u64) -> Vec<Self> {
         quirks::set_defaults(config, ranks);
         let largest_bytes = config.delivery_bytes.max(config.request_bytes);
-        // SAFETY: `fi_allocinfo` makes every attribute, and the list is walked only to its null end.
+        // SAFETY: the hints, and each entry, have every attribute.
         unsafe {
             let hints = Self(fi_allocinfo());
             let Some(wanted) = hints.0.as_mut() else { return Vec::new() };
@@ -44,21 +45,41 @@ impl Info {
             (*wanted.domain_attr).mr_mode =
                 (FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR)
                     as i32;
+            // Without this, opx writes no completion for a read.
+            (*wanted.tx_attr).op_flags = FI_COMPLETION.into();
             (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
             (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;
             (*wanted.ep_attr).type_ = FI_EP_RDM;
-            let mut list = Self(null_mut());
-            fabric_launch::keeping_signal_handlers(|| {
-                fi_getinfo(API_VERSION, null(), null(), 0, hints.0, &mut list.0)
-            });
-            let all = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
-            let usable = all.filter(|entry| {
-                let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *entry.ep_attr;
+            let mut entries = Self::matching(&hints);
+            entries.retain(|entry| {
+                let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *(*entry.0).ep_attr;
                 // Leading zeros are tag bits that the provider keeps for itself.
                 max_msg_size >= largest_bytes
                     && (mem_tag_format == 0 || mem_tag_format >> TagBits::BITS > 0)
             });
-            usable.map(|entry| Self(fi_dupinfo(entry))).filter(|copy| !copy.0.is_null()).collect()
+            entries
+        }
+    }
+
+    /// Every entry for connected endpoints, on which rxm builds.
+    pub(crate) fn connected() -> Vec<Self> {
+        let mut entries = Self::matching(&Self(null_mut()));
+        // SAFETY: an entry has all its attributes.
+        entries.retain(|entry| unsafe { (*(*entry.0).ep_attr).type_ } == FI_EP_MSG);
+        entries
+    }
+
+    fn matching(hints: &Self) -> Vec<Self> {
+        let mut list = Self(null_mut());
+        // SAFETY: the hints are whole or null, and the list is walked only to its null end.
+        unsafe {
+            // A library refuses an interface that is newer than itself.
+            let version = NEWEST_API.min(fi_version());
+            fabric_launch::keeping_signal_handlers(|| {
+                fi_getinfo(version, null(), null(), 0, hints.0, &mut list.0)
+            });
+            let all = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
+            all.map(|entry| Self(fi_dupinfo(entry))).filter(|copy| !copy.0.is_null()).collect()
         }
     }
 
@@ -79,6 +100,27 @@ impl Info {
     pub(crate) fn receive_queue(&self) -> usize {
         // SAFETY: an entry has all its attributes.
         unsafe { (*(*self.0).rx_attr).size }
+    }
+
+    pub(crate) fn has_shared_receive_queue(&self) -> bool {
+        // SAFETY: an entry has all its attributes.
+        unsafe { (*(*self.0).domain_attr).max_ep_srx_ctx > 0 }
+    }
+
+    /// The provider's name for the network.
+    pub(crate) fn fabric(&self) -> String {
+        // SAFETY: an entry has all its attributes.
+        unsafe { text((*(*self.0).fabric_attr).name) }
+    }
+
+    /// The address that an endpoint would have, if it is an IP address.
+    pub(crate) fn ip_address(&self) -> Option<IpAddr> {
+        // SAFETY: it is an entry, and in these formats its address is null or a socket address.
+        unsafe {
+            let is_socket =
+                [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6].contains(&(*self.0).addr_format);
+            if is_socket { crate::rail::ip_address((*self.0).src_addr.cast()) } else { None }
+        }
     }
 
     /// The adapter or interface.

@@ -14,10 +14,12 @@ mod info;
 mod open;
 mod provider;
 mod quirks;
+mod rail;
 mod raw;
 mod remote;
 mod resources;
 mod status;
+mod uuid;
 
 pub use endpoint::Endpoint;
 pub use open::{library, open};

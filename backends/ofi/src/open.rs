@@ -85,10 +85,13 @@ pub fn open(
     }
 
     let expected_shm = config.provider.is_none() && place.is_one_node();
-    let terms = format!(
+    let mut terms = format!(
         "{terms} libfabric={provider} reads={reads} puts={:?} atomics={:?}",
         remote.put, remote.atomics
     );
+    if let Some(variable) = quirks.uuid_variable {
+        terms += &format!(" {variable}={}", std::env::var(variable).unwrap_or_default());
+    }
     match bootstrap.exchange(&terms, &addresses) {
         Err(error) if expected_shm && error.to_string().contains("libfabric=shm") => {
             return Err(Error::Config(format!("{error}. {SHM_ADVICE}")));

@@ -7,6 +7,7 @@ use ofi_sys::*;
 
 use crate::info::{ATOMICS, Info, READING, WRITING};
 use crate::quirks::{RDMA, TCP};
+use crate::rail::{Rail, keep_first_rail};
 use crate::resources::Resources;
 
 /// Why shm may be missing, or missing on some ranks of a node only.
@@ -21,7 +22,8 @@ pub fn rdma_provider(config: &Config, place: Place) -> Option<&'static str> {
 fn rdma_among(entries: &[Info]) -> Option<&'static str> {
     // psm3 also offers itself on plain Ethernet.
     let real = |name| name != "psm3" || !fabric_launch::adapters().is_empty();
-    RDMA.into_iter().find(|&name| real(name) && entries.iter().any(|entry| entry.is(name)))
+    let usable = entries.iter().filter(|entry| entry.quirks().refusal.is_none());
+    RDMA.into_iter().find(|&name| real(name) && usable.clone().any(|entry| entry.is(name)))
 }
 
 /// Which of the adapters a port takes, given which are near its rank. The ports of a node take those in turn.
@@ -38,8 +40,29 @@ pub(crate) struct Choice {
     pub(crate) is_rdma: bool,
 }
 
+fn not_offered(wanted: &str, usable: &[Info], refused: &[Info]) -> Error {
+    let mut present: Vec<_> = usable.iter().map(Info::provider).collect();
+    present.sort();
+    present.dedup();
+    let present = present.join(", ");
+    if let Some(entry) = refused.iter().find(|entry| entry.is(wanted))
+        && let Some(reason) = entry.quirks().refusal
+    {
+        let provider = entry.provider();
+        return Error::Config(format!(
+            "{provider} is not supported, since {reason}. libfabric also has {present}"
+        ));
+    }
+    let advice = if wanted == "shm" { format!(". {SHM_ADVICE}") } else { String::new() };
+    Error::Config(format!(
+        "libfabric has no provider `{wanted}` that can be used here; it has {present}{advice}"
+    ))
+}
+
 pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice, Error> {
-    let mut all = Info::all(config, place.ranks, caps);
+    let entries = Info::all(config, place.ranks, caps).into_iter();
+    let (mut all, refused): (Vec<_>, Vec<_>) =
+        entries.partition(|entry| entry.quirks().refusal.is_none());
     let names = match config.provider.as_deref() {
         Some("tcp") => TCP.to_vec(),
         Some(name) => vec![name],
@@ -49,15 +72,7 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice,
     // Of a provider's forms, the one with no layer above it is the fastest.
     let matching = names.iter().flat_map(|&name| all.iter().filter(move |entry| entry.is(name)));
     let Some(provider) = matching.map(Info::provider).min_by_key(|name| name.contains(';')) else {
-        let mut present: Vec<_> = all.iter().map(Info::provider).collect();
-        present.sort();
-        present.dedup();
-        let wanted = config.provider.as_deref().unwrap_or("tcp");
-        let advice = if wanted == "shm" { format!(". {SHM_ADVICE}") } else { String::new() };
-        return Err(Error::Config(format!(
-            "libfabric has no provider `{wanted}` that can be used here; it has {}{advice}",
-            present.join(", ")
-        )));
+        return Err(not_offered(config.provider.as_deref().unwrap_or("tcp"), &all, &refused));
     };
     all.retain(|entry| entry.provider() == provider);
     let rdma = RDMA.iter().any(|name| all[0].is(name));
@@ -88,6 +103,11 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice,
     all.sort_by_key(|entry| unsafe { (*entry.0).addr_format } == FI_SOCKADDR_IN6);
     let mut seen = std::collections::HashSet::new();
     all.retain(|entry| seen.insert(entry.domain()));
+    if all[0].quirks().may_have_split_rails {
+        // Every node must take the same adapter for its first.
+        all.sort_by_key(Info::domain);
+        keep_first_rail(&mut all, Rail::of);
+    }
     let is_near: Vec<_> = all.iter().map(Info::is_near).collect();
     let mut ports = Vec::new();
     for port in 0..config.ports {

@@ -1,8 +1,13 @@
 //! What is known of each provider's ways, in one place. No other file asks which provider it has.
 
+use std::sync::Once;
+
 use fabric_launch::set_default;
 use fabric_transport::Config;
 use fabric_transport::backend::{EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, forced};
+
+use crate::info::Info;
+use crate::uuid::Uuid;
 
 /// Providers for RDMA networks, the most specific first. `verbs` also drives Omni-Path and EFA nodes'
 /// other adapters, badly.
@@ -40,6 +45,14 @@ pub(crate) struct Quirks {
     pub(crate) needs_event_queue: bool,
     /// Closing an endpoint that has lost a peer can corrupt the heap or hang.
     closes_badly_after_failure: bool,
+    /// Its adapters may have no shared receive queue.
+    may_lack_shared_receives: bool,
+    /// Its adapters may be on networks that do not reach each other.
+    pub(crate) may_have_split_rails: bool,
+    /// The variable that holds the job's UUID. Ranks that differ in it cannot reach each other.
+    pub(crate) uuid_variable: Option<&'static str>,
+    /// Why it cannot carry the protocol.
+    pub(crate) refusal: Option<&'static str>,
     /// The variables that size what `fi_enable` allocates.
     pub(crate) sizing_variables: &'static [&'static str],
 }
@@ -48,12 +61,14 @@ impl Quirks {
     /// Those of a provider such as `verbs;ofi_rxm`, which has the quirks of both its layers.
     pub(crate) fn of(provider: &str, major_version: u32) -> Self {
         // Tests give any provider the quirks of one that needs hardware.
-        let pretended = ["cxi", "efa"].into_iter().filter(|name| forced(&format!("as-{name}")));
+        let pretended =
+            ["cxi", "efa", "verbs"].into_iter().filter(|name| forced(&format!("as-{name}")));
         let mut quirks = Self::default();
         for layer in provider.split(';').chain(pretended) {
             quirks.reads_well |= ["shm", "ofi_rxm"].contains(&layer) || RDMA.contains(&layer);
             quirks.reads_alone |= layer == "shm" || OFFLOADING.contains(&layer);
             quirks.writes_alone |= OFFLOADING.contains(&layer);
+            quirks.may_have_split_rails |= ["psm3", "verbs"].contains(&layer);
             quirks.is_tcp |= TCP.contains(&layer);
             quirks.packet_bytes = match layer {
                 "shm" => Some(4096),
@@ -86,9 +101,16 @@ impl Quirks {
                     quirks.least_completions = of_site.unwrap_or(0).max(131_072);
                 }
                 "efa" => quirks.needs_event_queue = true,
-                // It sends a lost datagram again only while it is polled.
-                "ofi_rxd" => quirks.never_wakes = true,
-                "psm2" | "psm3" => quirks.never_wakes = true,
+                "ofi_rxd" => {
+                    quirks.refusal = Some("its layer rxd stalls under a flood of messages")
+                }
+                "opx" => quirks.uuid_variable = Some("FI_OPX_UUID"),
+                "psm2" | "psm3" => {
+                    quirks.never_wakes = true;
+                    quirks.uuid_variable =
+                        Some(if layer == "psm2" { "FI_PSM2_UUID" } else { "FI_PSM3_UUID" });
+                }
+                "verbs" => quirks.may_lack_shared_receives = true,
                 _ => {}
             }
         }
@@ -117,8 +139,6 @@ pub(crate) fn set_defaults(config: &Config, ranks: u32) {
     // rxm opens a queue of 256 entries for each of these, and its default of 1,024 is too long for some adapters.
     // The floor serves a process that opens a small job after it has only listed the providers.
     set_default("FI_UNIVERSE_SIZE", &ranks.saturating_mul(config.ports).max(64).to_string());
-    // Otherwise each connection pins 2 MiB, and rxm reposts those buffers on a connection that it has just freed.
-    set_default("FI_OFI_RXM_USE_SRX", "1");
     // A first send waits for its peer, and aborts when this runs out. The watchdog must come first, to name the peer.
     let seconds = (2 * config.peer_timeout.as_secs().min(1 << 20) + 10).to_string();
     set_default("FI_PSM2_CONN_TIMEOUT", &seconds);
@@ -129,5 +149,50 @@ pub(crate) fn set_defaults(config: &Config, ranks: u32) {
     // cxi ignores descriptors and searches this cache, so a pool that does not fit is mapped for each transfer.
     if fabric_launch::has_slingshot() || forced("as-cxi") {
         set_default("FI_MR_CACHE_MAX_SIZE", "-1");
+        // In the default mode, an adapter that runs out of match entries can seem to hang.
+        set_default("FI_CXI_RX_MATCH_MODE", "hybrid");
+    }
+    // Before Linux 5.13, efa otherwise aborts at a `fork`. It also aborts if it is given both of these.
+    if !is_on("FI_EFA_USE_HUGE_PAGE") {
+        set_default("FI_EFA_FORK_SAFE", "1");
+    }
+    if let Some(uuid) = Uuid::of_job(ranks) {
+        set_default("FI_OPX_UUID", &uuid.digits());
+        set_default("FI_PSM2_UUID", &uuid.hyphenated());
+        set_default("FI_PSM3_UUID", &uuid.hyphenated());
+    }
+    raise_limit_on_locked_memory();
+
+    // This asks libfabric, so it comes last.
+    static SHARING: Once = Once::new();
+    SHARING.call_once(share_receive_queue_if_possible);
+}
+
+/// Whether libfabric takes this variable for true.
+pub(crate) fn is_on(variable: &str) -> bool {
+    let value = std::env::var(variable).unwrap_or_default().to_lowercase();
+    ["1", "true", "yes", "on"].contains(&value.as_str())
+}
+
+/// RDMA providers lock their queues, and every region that is registered.
+fn raise_limit_on_locked_memory() {
+    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each call takes one `rlimit`.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limits) == 0 {
+            limits.rlim_cur = limits.rlim_max;
+            libc::setrlimit(libc::RLIMIT_MEMLOCK, &limits);
+        }
+    }
+}
+
+/// Without a shared queue each connection of rxm pins 2 MiB, and rxm reposts those buffers on a connection that it has just
+/// freed. But rxm does not offer an adapter that lacks the queue that it is told to use.
+fn share_receive_queue_if_possible() {
+    let has_adapters = !fabric_launch::adapters().is_empty() || forced("as-verbs");
+    let lacks_queue =
+        |entry: &Info| entry.quirks().may_lack_shared_receives && !entry.has_shared_receive_queue();
+    if !has_adapters || !Info::connected().iter().any(lacks_queue) {
+        set_default("FI_OFI_RXM_USE_SRX", "1");
     }
 }
