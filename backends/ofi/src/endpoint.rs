@@ -1,6 +1,6 @@
 //! One port's endpoint.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -13,9 +13,10 @@ use fabric_transport::backend::{
 };
 use ofi_sys::*;
 
+use crate::context::{Operation, Role};
 use crate::quirks::Quirks;
 use crate::remote;
-use crate::resources::{Context, FI_ADDR_UNSPEC, Region, Resources};
+use crate::resources::{FI_ADDR_UNSPEC, Region, Resources};
 use crate::status::{check, describe, text};
 
 const AGAIN: isize = -(FI_EAGAIN as isize);
@@ -40,7 +41,6 @@ pub struct Endpoint {
     resources: Resources,
     capabilities: Capabilities,
     resolver: Resolver,
-    ports: u32,
     /// By peer. `FI_ADDR_UNSPEC` until first use.
     addresses: Vec<fi_addr_t>,
     tags: TagBits,
@@ -59,7 +59,7 @@ pub struct Endpoint {
     node: NodeWatch,
 }
 
-// SAFETY: the domain is this endpoint's alone, and `FI_THREAD_DOMAIN` lets any one thread use it.
+// SAFETY: the pointers within lead to the resources, which are `Send`, and to buffers that are lent to this endpoint.
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
@@ -75,7 +75,6 @@ impl Endpoint {
         Ok(Self {
             resources,
             resolver,
-            ports,
             addresses: vec![FI_ADDR_UNSPEC; (own.ranks * ports) as usize],
             tags: TagBits {
                 me: own.rank * ports + own.port,
@@ -93,6 +92,10 @@ impl Endpoint {
             watchdog,
             node,
         })
+    }
+
+    pub(crate) fn name_job(&self, first_address: &[u8]) {
+        self.resources.membership.iter().for_each(|membership| membership.name_job(first_address));
     }
 
     /// The peer's address, or `None` while it is being looked up.
@@ -118,16 +121,24 @@ impl Endpoint {
 
     /// The context of an operation that is about to be posted.
     #[inline]
-    fn context(&mut self, post: Post, start: *mut u8, peeking: bool) -> *mut std::ffi::c_void {
-        let context = self.resources.contexts.of(post.op);
-        // SAFETY: these fields lie past the provider's part, and only this endpoint touches them.
-        unsafe {
-            (*context).op = post.op;
-            (*context).peer = post.peer;
-            (*context).start = start.addr();
-            (*context).peeking = peeking;
-        }
-        context.cast()
+    fn context(&mut self, post: Post, start: *mut u8, role: Role) -> *mut c_void {
+        let context = self.resources.contexts.of(post.op).cast();
+        let operation = Operation {
+            op: post.op,
+            peer: post.peer,
+            start: start.addr(),
+            is_sending: false,
+            role,
+        };
+        // SAFETY: it is one of this endpoint's.
+        unsafe { *Operation::of(context) = operation };
+        context
+    }
+
+    fn contexts_where(&self, is_wanted: impl Fn(&Operation) -> bool) -> Vec<*mut c_void> {
+        let all = self.resources.contexts.all().iter().map(|context| context.cast());
+        // SAFETY: each is one of this endpoint's.
+        all.filter(|&context| is_wanted(unsafe { Operation::of(context) })).collect()
     }
 
     #[inline]
@@ -152,7 +163,8 @@ impl Endpoint {
         }
         let peeking = flags & u64::from(FI_PEEK) != 0;
         let endpoint = self.resources.endpoint;
-        let context = self.context(post, span.start, peeking);
+        let context =
+            self.context(post, span.start, if peeking { Role::Peek } else { Role::Whole });
         let (tag, ignore) = TagBits::of_receive(post);
         let addr = FI_ADDR_UNSPEC;
         let buffer = iovec { iov_base: span.start.cast(), iov_len: span.len };
@@ -183,7 +195,7 @@ impl Endpoint {
             }
         });
         if code != 0 {
-            self.context(post, null_mut(), false);
+            self.context(post, null_mut(), Role::Whole);
         }
         Ok(posted("a receive", code, Posted::Pending)?)
     }
@@ -238,13 +250,11 @@ impl Endpoint {
         let multi_recv = self.capabilities.strategy == Strategy::MultiRecv;
         for index in 0..count as usize {
             let fi_cq_tagged_entry { op_context, flags, len, buf, tag, .. } = self.entries[index];
-            // SAFETY: every operation is posted with one of the contexts, and these fields are ours.
-            let (op, start, peeking) = unsafe {
-                let context = op_context.cast::<Context>();
-                ((*context).op, (*context).start, (*context).peeking)
-            };
+            // SAFETY: every operation that completes was posted with one of this endpoint's contexts.
+            let operation = unsafe { Operation::of(op_context) };
+            let Operation { op, start, role, .. } = *operation;
             let mut completion = Completion::received(op, TagBits::tag(tag), len);
-            if peeking {
+            if role == Role::Peek {
                 self.peek_ended(op, Peek::Found);
                 continue;
             } else if multi_recv && start != 0 && flags & u64::from(FI_TAGGED) == 0 {
@@ -255,8 +265,7 @@ impl Endpoint {
                 completion.last = flags & u64::from(FI_MULTI_RECV) != 0;
             }
             if completion.last {
-                // SAFETY: as above.
-                unsafe { (*op_context.cast::<Context>()).end() };
+                operation.end();
             }
             completions.push(completion);
         }
@@ -272,12 +281,13 @@ impl Endpoint {
         // The context of an inject's error is null, or the endpoint's.
         let known =
             self.resources.contexts.all().iter().find(|ours| ours.cast() == error.op_context);
-        // SAFETY: it is one of the contexts, and these fields are ours.
-        known.inspect(|&&context| unsafe { (*context).end() });
-        // SAFETY: as above.
-        let operation =
-            known.map(|&context| unsafe { ((*context).op, (*context).peer, (*context).peeking) });
-        if let Some((op, _, true)) = operation.filter(|_| error.err == FI_ENOMSG as c_int) {
+        let operation = known.map(|&context| {
+            // SAFETY: it is one of this endpoint's.
+            let operation = unsafe { Operation::of(context.cast()) };
+            operation.end();
+            (operation.op, operation.peer, operation.role)
+        });
+        if let Some((op, _, Role::Peek)) = operation.filter(|_| error.err == FI_ENOMSG as c_int) {
             self.peek_ended(op, Peek::Idle);
             return Ok(());
         }
@@ -345,7 +355,8 @@ unsafe impl Backend for Endpoint {
             return Ok(Posted::Again);
         }
         let injected = len <= self.resources.inject_bytes;
-        let context = if injected { null_mut() } else { self.context(post, null_mut(), false) };
+        let context =
+            if injected { null_mut() } else { self.context(post, null_mut(), Role::Whole) };
         // SAFETY: the caller keeps the span valid while the send is pending.
         let code = self.watchdog.watch_send(post.peer.unwrap_or_default(), || unsafe {
             match (injected, untagged) {
@@ -356,8 +367,8 @@ unsafe impl Backend for Endpoint {
             }
         });
         if code == 0 && !injected {
-            // SAFETY: this field lies past the provider's part, and only this endpoint touches it.
-            unsafe { (*context.cast::<Context>()).is_sending = true };
+            // SAFETY: the context is one of this endpoint's.
+            unsafe { Operation::of(context).is_sending = true };
         }
         let success = if injected { Posted::Done } else { Posted::Pending };
         posted("a send", code, success).map_err(lost)
@@ -393,13 +404,13 @@ unsafe impl Backend for Endpoint {
         if self.refuses() {
             return Ok(Posted::Again);
         }
-        let context = self.context(post, null_mut(), false);
+        let context = self.context(post, null_mut(), Role::Whole);
         // SAFETY: the caller's duty.
         let code = self.watchdog.watch_send(peer, || unsafe {
             remote::post(self.resources.endpoint, access, span, address, target, context)
         });
-        // SAFETY: this field lies past the provider's part, and only this endpoint touches it.
-        unsafe { (*context.cast::<Context>()).is_sending = code == 0 };
+        // SAFETY: the context is one of this endpoint's.
+        unsafe { Operation::of(context).is_sending = code == 0 };
         posted("an access to its memory", code, Posted::Pending).map_err(lost)
     }
 
@@ -420,6 +431,9 @@ unsafe impl Backend for Endpoint {
 
     #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        if self.resources.is_closed() {
+            return Err("the endpoint is closed".to_owned().into());
+        }
         if self.capabilities.strategy != Strategy::Probe {
             return self.read_queue(completions).map(drop);
         }
@@ -471,32 +485,24 @@ unsafe impl Backend for Endpoint {
     }
 
     fn close(&mut self, orderly: bool) -> bool {
-        if !orderly && self.quirks.must_leak_after_failure(self.ports) {
+        if self.resources.is_closed() || (!orderly && self.quirks.closes_badly_after_failure) {
             self.resources.abandon();
             return false;
         }
-        // SAFETY: these fields of the contexts are ours.
-        let is_receiving =
-            |&context: &*mut Context| unsafe { (*context).start != 0 && !(*context).peeking };
-        // SAFETY: as above.
-        let is_sending = |&context: &*mut Context| unsafe { (*context).is_sending };
-        for context in self.resources.contexts.all().iter().copied().filter(is_receiving) {
-            // SAFETY: the context is that of a pending receive.
-            self.watchdog
-                .watch(|| unsafe { fi_cancel(self.resources.endpoint.cast(), context.cast()) });
+        for context in self.contexts_where(Operation::is_receiving) {
+            // SAFETY: the endpoint is open, and the context is that of a pending receive.
+            self.watchdog.watch(|| unsafe { fi_cancel(self.resources.endpoint.cast(), context) });
         }
         let start = Instant::now();
-        while self.resources.contexts.all().iter().any(is_receiving) && start.elapsed() < CANCELLING
+        while !self.contexts_where(Operation::is_receiving).is_empty()
+            && start.elapsed() < CANCELLING
         {
             _ = self.read_queue(&mut Vec::new());
         }
         // After a failure, a peer on this node may still be copying directly to or from an operation's memory.
-        let is_idle = !self
-            .resources
-            .contexts
-            .all()
-            .iter()
-            .any(|context| is_receiving(context) || is_sending(context));
+        let is_idle = self
+            .contexts_where(|operation| operation.is_receiving() || operation.is_sending)
+            .is_empty();
         self.watchdog.watch(|| self.resources.close()) && (orderly || is_idle)
     }
 }

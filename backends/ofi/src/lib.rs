@@ -9,6 +9,7 @@
 //! ```
 #![allow(unsafe_code)]
 
+mod context;
 mod endpoint;
 mod info;
 mod open;
@@ -18,6 +19,7 @@ mod rail;
 mod raw;
 mod remote;
 mod resources;
+mod siblings;
 mod status;
 mod uuid;
 

@@ -6,7 +6,7 @@ use fabric_transport::{Config, Error, Strategy};
 
 use crate::provider::SHM_ADVICE;
 use crate::resources::Resources;
-
+use crate::siblings::Membership;
 use crate::{Endpoint, provider, remote};
 
 const WATCHED: WatchedLibrary = WatchedLibrary { name: "libfabric", waits_for_peers: false };
@@ -55,7 +55,8 @@ pub fn open(
     let mut reads = false;
     let mut remote = RemoteSupport::default();
     for (port, info) in (0..).zip(&choice.ports) {
-        let resources = Resources::new(info, config, place, strategy == Strategy::MultiRecv)?;
+        let mut resources = Resources::new(info, config, place, strategy == Strategy::MultiRecv)?;
+        resources.membership = is_shm.then(Membership::enter);
         addresses.push(resources.address()?);
         reads = resources.is_readable;
         remote = remote::support(&resources, quirks, asked);
@@ -97,6 +98,10 @@ pub fn open(
             return Err(Error::Config(format!("{error}. {SHM_ADVICE}")));
         }
         met => met?,
+    }
+    if is_shm {
+        let first_address = job.address(0, config.ports).map_err(Error::Fabric)?;
+        endpoints.iter().for_each(|endpoint| endpoint.name_job(&first_address));
     }
     if expected_shm && !is_shm && place.rank == 0 {
         tracing::warn!("the ranks of this node talk over {provider}. {SHM_ADVICE}");

@@ -44,7 +44,7 @@ pub(crate) struct Quirks {
     /// It aborts on an error that belongs to no operation, unless an event queue is bound.
     pub(crate) needs_event_queue: bool,
     /// Closing an endpoint that has lost a peer can corrupt the heap or hang.
-    closes_badly_after_failure: bool,
+    pub(crate) closes_badly_after_failure: bool,
     /// Its adapters may have no shared receive queue.
     may_lack_shared_receives: bool,
     /// Its adapters may be on networks that do not reach each other.
@@ -115,12 +115,6 @@ impl Quirks {
             }
         }
         quirks
-    }
-
-    /// Whether an endpoint must be left open after a failure. The ports of one process write straight into each other's
-    /// shared memory, so none may be unmapped while another runs.
-    pub(crate) fn must_leak_after_failure(&self, ports: u32) -> bool {
-        self.closes_badly_after_failure || (self.shared_memory_ports.is_some() && ports > 1)
     }
 
     pub(crate) fn packet_bytes(&self) -> usize {

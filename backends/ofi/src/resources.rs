@@ -10,38 +10,18 @@ use fabric_transport::Config;
 use fabric_transport::backend::{Contexts, Fault, MOST_ACCESSES, RemoteKey, forced};
 use ofi_sys::*;
 
+use crate::context::Context;
 use crate::info::{Info, READING, WRITING};
-use crate::status::{call, check, describe};
-
-/// What a completion points back at. A provider may use the first field until then.
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct Context {
-    provider: fi_context2,
-    pub(crate) op: u32,
-    pub(crate) peer: Option<u32>,
-    /// The start of a pending receive's buffer, or else 0.
-    pub(crate) start: usize,
-    /// The operation is a send or an access that has not completed.
-    pub(crate) is_sending: bool,
-    /// The operation is still a peek.
-    pub(crate) peeking: bool,
-}
-
-impl Context {
-    /// Notes that the operation is over.
-    #[inline]
-    pub(crate) fn end(&mut self) {
-        self.start = 0;
-        self.is_sending = false;
-    }
-}
+use crate::siblings::Membership;
+use crate::status::{call, check, describe, make};
 
 /// bindgen cannot read this macro.
 pub(crate) const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 /// The shortest message that a multi-receive buffer can hold many of.
 const SHORTEST_PACKET_BYTES: usize = 12;
 
+/// The default is closed.
+#[derive(Default)]
 pub(crate) struct Resources {
     pub(crate) fabric: *mut fid_fabric,
     domain: *mut fid_domain,
@@ -52,7 +32,7 @@ pub(crate) struct Resources {
     pub(crate) endpoint: *mut fid_ep,
     regions: Vec<*mut fid_mr>,
     windows: HashMap<u32, Region>,
-    next_key: u64,
+    last_key: u64,
     /// These outlive the endpoint, which points at them.
     pub(crate) contexts: Contexts<Context>,
     /// What to sleep on, if the provider has anything.
@@ -69,7 +49,12 @@ pub(crate) struct Resources {
     binds_regions: bool,
     /// Whether regions are bound though the provider does not ask for it, so that it may refuse.
     binding_is_forced: bool,
+    /// Set if other endpoints of this process may write into this one.
+    pub(crate) membership: Option<Membership>,
 }
+
+// SAFETY: the domain is this port's alone, and `FI_THREAD_DOMAIN` lets any one thread use it.
+unsafe impl Send for Resources {}
 
 /// Closes an object, unless it is null, and makes it null. Returns whether that went well.
 ///
@@ -99,32 +84,20 @@ impl Resources {
             let mode = (*(*info.0).domain_attr).mr_mode as u32;
             let binding_is_forced = forced("endpoint-mr") && mode & FI_MR_ENDPOINT == 0;
             let binds_regions = mode & FI_MR_ENDPOINT != 0 || binding_is_forced;
-            let mut this = Self {
-                fabric: null_mut(),
-                domain: null_mut(),
-                queue: null_mut(),
-                events: null_mut(),
-                addresses: null_mut(),
-                endpoint: null_mut(),
-                regions: Vec::new(),
-                windows: HashMap::new(),
-                next_key: 1,
-                contexts: Contexts::default(),
-                descriptor: None,
-                inject_bytes: (*(*info.0).tx_attr).inject_size,
-                largest_bytes: (*(*info.0).ep_attr).max_msg_size,
-                // cxi needs no local registration, but without one it maps every buffer anew.
-                needs_local_regions: mode & FI_MR_LOCAL != 0 || binds_regions || forced("local-mr"),
-                is_readable: quirks.reads_well
-                    && (*info.0).caps & READING == READING
-                    && !forced("grant"),
-                has_windows: (*info.0).caps & WRITING == WRITING,
-                has_virtual_addresses: mode & FI_MR_VIRT_ADDR != 0,
-                binds_regions,
-                binding_is_forced,
-            };
-            call!(fi_fabric((*info.0).fabric_attr, &mut this.fabric, null_mut()))?;
-            call!(fi_domain(this.fabric, info.0, &mut this.domain, null_mut()))?;
+            let mut this = Self::default();
+            this.inject_bytes = (*(*info.0).tx_attr).inject_size;
+            this.largest_bytes = (*(*info.0).ep_attr).max_msg_size;
+            // cxi needs no local registration, but without one it maps every buffer anew.
+            this.needs_local_regions =
+                mode & FI_MR_LOCAL != 0 || binds_regions || forced("local-mr");
+            this.is_readable =
+                quirks.reads_well && (*info.0).caps & READING == READING && !forced("grant");
+            this.has_windows = (*info.0).caps & WRITING == WRITING;
+            this.has_virtual_addresses = mode & FI_MR_VIRT_ADDR != 0;
+            this.binds_regions = binds_regions;
+            this.binding_is_forced = binding_is_forced;
+            this.fabric = make!(fi_fabric((*info.0).fabric_attr))?;
+            this.domain = make!(fi_domain(this.fabric, info.0))?;
 
             // An overrun is fatal, so there is an entry for all that can complete at once.
             let crowd =
@@ -133,7 +106,7 @@ impl Resources {
                 config.max_sends() + MOST_ACCESSES + config.max_receives(place.ranks) + crowd;
             this.open_queue(completions.max(quirks.least_completions), !quirks.never_wakes)?;
             this.open_addresses((place.ranks * config.ports) as usize)?;
-            call!(fi_endpoint(this.domain, info.0, &mut this.endpoint, null_mut()))?;
+            this.endpoint = make!(fi_endpoint(this.domain, info.0))?;
             call!(fi_ep_bind(this.endpoint, this.addresses.cast(), 0))?;
             call!(fi_ep_bind(this.endpoint, this.queue.cast(), (FI_SEND | FI_RECV).into()))?;
             if quirks.needs_event_queue {
@@ -172,13 +145,13 @@ impl Resources {
         };
         // SAFETY: the domain is open, and the queue is used only once it is made.
         unsafe {
-            if !wants_descriptor
-                || fi_cq_open(self.domain, &mut wanted, &mut self.queue, null_mut()) != 0
-            {
-                self.queue = null_mut();
+            let waking = wants_descriptor.then(|| make!(fi_cq_open(self.domain, &mut wanted)));
+            let Some(Ok(queue)) = waking else {
                 wanted.wait_obj = FI_WAIT_NONE;
-                return call!(fi_cq_open(self.domain, &mut wanted, &mut self.queue, null_mut()));
-            }
+                self.queue = make!(fi_cq_open(self.domain, &mut wanted))?;
+                return Ok(());
+            };
+            self.queue = queue;
             let mut descriptor: c_int = -1;
             if fi_control(self.queue.cast(), FI_GETWAIT as c_int, (&raw mut descriptor).cast()) == 0
             {
@@ -190,15 +163,14 @@ impl Resources {
 
     /// Opens the address vector. The manual lets a provider pick its type, but opx before 1.21 refuses to.
     fn open_addresses(&mut self, count: usize) -> Result<(), String> {
-        let mut open = |type_| {
+        let open = |type_| {
             let mut wanted = fi_av_attr { type_, count, ..Default::default() };
             // SAFETY: the domain is open.
-            let opened = unsafe {
-                call!(fi_av_open(self.domain, &mut wanted, &mut self.addresses, null_mut()))
-            };
-            opened.inspect_err(|_| self.addresses = null_mut())
+            unsafe { make!(fi_av_open(self.domain, &mut wanted)) }
         };
-        open(FI_AV_UNSPEC).or_else(|_| open(FI_AV_MAP)).or_else(|_| open(FI_AV_TABLE))
+        self.addresses =
+            open(FI_AV_UNSPEC).or_else(|_| open(FI_AV_MAP)).or_else(|_| open(FI_AV_TABLE))?;
+        Ok(())
     }
 
     /// A provider that refuses an event queue has no events for it.
@@ -206,9 +178,9 @@ impl Resources {
         let mut wanted = fi_eq_attr { wait_obj: FI_WAIT_NONE, ..Default::default() };
         // SAFETY: the fabric and the endpoint are open, and the queue is bound only once it is made.
         unsafe {
-            if fi_eq_open(self.fabric, &mut wanted, &mut self.events, null_mut()) != 0 {
-                self.events = null_mut();
-            } else if fi_ep_bind(self.endpoint, self.events.cast(), 0) != 0 {
+            let Ok(events) = make!(fi_eq_open(self.fabric, &mut wanted)) else { return };
+            self.events = events;
+            if fi_ep_bind(self.endpoint, events.cast(), 0) != 0 {
                 close(&mut self.events);
             }
         }
@@ -320,28 +292,19 @@ impl Resources {
         start: *mut u8,
         len: usize,
     ) -> Result<Region, String> {
-        let mut region = null_mut();
         // Where keys are ours to choose they must differ, and cxi has only 32 bits for them.
-        self.next_key += 1;
-        let key = self.next_key;
+        self.last_key += 1;
+        let key = self.last_key;
         // SAFETY: the caller's duty, and the region is used only once it is made.
         unsafe {
-            call!(fi_mr_reg(
-                self.domain,
-                start.cast(),
-                len,
-                access,
-                0,
-                key,
-                0,
-                &mut region,
-                null_mut()
-            ))?;
+            let region = make!(fi_mr_reg(self.domain, start.cast(), len, access, 0, key, 0))?;
             self.regions.push(region);
             if self.binds_regions {
                 let bound = call!(fi_mr_bind(region, self.endpoint.cast(), 0));
                 let enabled = bound.and_then(|()| call!(fi_mr_enable(region)));
-                if !self.binding_is_forced {
+                if enabled.is_err() && !self.binding_is_forced {
+                    // The caller is free to unmap memory that it could not register.
+                    self.deregister(Region { region, ..Region::default() });
                     enabled?;
                 }
             }
@@ -379,36 +342,46 @@ impl Resources {
         }
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        self.endpoint.is_null()
+    }
+
+    fn close_regions(&mut self) -> bool {
+        // SAFETY: the list holds open regions.
+        let is_closed = |mut region| unsafe { close(&mut region) };
+        self.regions.drain(..).map(is_closed).filter(|&closed| !closed).count() == 0
+    }
+
     /// Closes everything. Returns whether the provider has let go of all memory.
     pub(crate) fn close(&mut self) -> bool {
+        if let Some(membership) = self.membership.take() {
+            // shm touches a buffer only while it is polled.
+            let has_let_go = self.close_regions();
+            membership.park(std::mem::take(self));
+            return has_let_go;
+        }
+        self.descriptor = None;
+        // Bound regions go before their endpoint. Others go after, since efa cannot close one that has receives posted.
+        let mut has_let_go = !self.binds_regions || self.close_regions();
         // SAFETY: each is open or null, and is closed after all that depends on it.
         unsafe {
-            // Bound regions go before their endpoint. Others go after, since efa cannot close one that
-            // has receives posted.
-            let mut has_let_go = self.binds_regions || close(&mut self.endpoint);
-            for mut region in self.regions.drain(..) {
-                has_let_go &= close(&mut region);
+            if !close(&mut self.endpoint) {
+                self.abandon();
+                return false;
             }
-            has_let_go &= close(&mut self.endpoint);
+            has_let_go &= self.close_regions();
             close(&mut self.queue);
             close(&mut self.events);
             close(&mut self.addresses);
             close(&mut self.domain);
             close(&mut self.fabric);
-            has_let_go
         }
+        has_let_go
     }
 
     /// Leaves everything open, and so also the contexts that the provider points at.
     pub(crate) fn abandon(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.contexts));
-        self.regions.clear();
-        self.endpoint = null_mut();
-        self.queue = null_mut();
-        self.events = null_mut();
-        self.addresses = null_mut();
-        self.domain = null_mut();
-        self.fabric = null_mut();
+        std::mem::forget(std::mem::take(self));
     }
 }
 

@@ -34,4 +34,13 @@ macro_rules! call {
     };
 }
 
-pub(crate) use call;
+/// Calls a libfabric function whose last arguments are its result and a context, and returns the object that it has made.
+/// What a failed call leaves in place of its result may dangle, so that is never returned.
+macro_rules! make {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        let mut made = std::ptr::null_mut();
+        crate::status::call!($function($($argument),*, &mut made, std::ptr::null_mut())).map(|()| made)
+    }};
+}
+
+pub(crate) use {call, make};
