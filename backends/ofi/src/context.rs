@@ -33,6 +33,10 @@ pub(crate) enum Role {
     Whole,
     /// A peek has found a message.
     Peek,
+    /// A piece of the protocol's operation has ended, which may be its only one.
+    Piece,
+    /// A read that only made a connection has ended.
+    Contact,
 }
 
 impl Operation {

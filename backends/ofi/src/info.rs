@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::ptr::{null, null_mut};
 
 use fabric_transport::Config;
-use fabric_transport::backend::TagBits;
 use ofi_sys::*;
 
+use crate::endpoint::pieces::{LEAST_PIECE_BYTES, TAG_BITS};
 use crate::quirks::{self, Quirks};
 use crate::status::text;
 
@@ -34,7 +34,6 @@ impl Info {
     /// Every entry that can carry the protocol in a job of `ranks`, and has `caps` besides.
     pub(crate) fn all(config: &Config, ranks: u32, caps: u64) -> Vec<Self> {
         quirks::set_defaults(config, ranks);
-        let largest_bytes = config.delivery_bytes.max(config.request_bytes);
         // SAFETY: the hints, and each entry, have every attribute.
         unsafe {
             let hints = Self(fi_allocinfo());
@@ -54,8 +53,8 @@ impl Info {
             entries.retain(|entry| {
                 let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *(*entry.0).ep_attr;
                 // Leading zeros are tag bits that the provider keeps for itself.
-                max_msg_size >= largest_bytes
-                    && (mem_tag_format == 0 || mem_tag_format >> TagBits::BITS > 0)
+                max_msg_size >= LEAST_PIECE_BYTES
+                    && (mem_tag_format == 0 || mem_tag_format >> (TAG_BITS - 1) > 0)
             });
             entries
         }

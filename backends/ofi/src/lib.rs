@@ -9,6 +9,8 @@
 //! ```
 #![allow(unsafe_code)]
 
+mod card;
+mod cma;
 mod context;
 mod endpoint;
 mod info;

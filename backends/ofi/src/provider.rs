@@ -38,6 +38,8 @@ fn adapter_for(is_near: &[bool], port_on_node: usize) -> usize {
 pub(crate) struct Choice {
     pub(crate) ports: Vec<Info>,
     pub(crate) is_rdma: bool,
+    /// The adapters that the ports of this node share.
+    pub(crate) adapters: usize,
 }
 
 fn not_offered(wanted: &str, usable: &[Info], refused: &[Info]) -> Error {
@@ -120,7 +122,7 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice,
         }
         ports.push(info);
     }
-    Ok(Choice { ports, is_rdma: rdma })
+    Ok(Choice { ports, is_rdma: rdma, adapters: if rdma { all.len() } else { 1 } })
 }
 
 /// Chooses again, for as much of remote memory as the same provider has beside `needed`. Returns those capabilities.

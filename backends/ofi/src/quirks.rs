@@ -1,5 +1,6 @@
 //! What is known of each provider's ways, in one place. No other file asks which provider it has.
 
+use std::ffi::c_int;
 use std::sync::Once;
 
 use fabric_launch::set_default;
@@ -16,6 +17,10 @@ pub(crate) const RDMA: [&str; 6] = ["cxi", "efa", "opx", "psm2", "verbs", "psm3"
 const OFFLOADING: [&str; 2] = ["cxi", "verbs"];
 /// In 1.17 and 1.18 the fast TCP provider is `net`. Later it is `tcp` again.
 pub(crate) const TCP: [&str; 2] = ["net", "tcp"];
+/// Keeps shm from copying straight between processes.
+pub(crate) const SHM_DISABLE_CMA: &str = "FI_SHM_DISABLE_CMA";
+/// Headers before 1.18 lack this.
+const FI_OPT_EFA_EMULATED_READ: c_int = -(0xefa << 16) + 1;
 
 /// How a provider departs from the manual, or from what a port would assume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,15 +29,21 @@ pub(crate) struct Quirks {
     pub(crate) shared_memory_ports: Option<u32>,
     /// The most that it sends with no handshake of its own, where that is known.
     packet_bytes: Option<usize>,
-    /// It reads a peer's memory without that peer's help, or is built for a network that does.
+    /// Its gets are faster than a request and an answer.
     pub(crate) reads_well: bool,
     /// A get, or a put, ends while its target does not poll.
     pub(crate) reads_alone: bool,
     pub(crate) writes_alone: bool,
+    /// The option that tells whether software serves the reads of a device, where that varies.
+    pub(crate) emulated_read_option: Option<c_int>,
+    /// It refuses the first operation to a peer until that peer has polled.
+    pub(crate) connects_lazily: bool,
     /// It carries accesses to remote memory over sockets, which is no faster than messages but saves their copies.
     pub(crate) is_tcp: bool,
     /// The most packets that may arrive with no receive posted.
     pub(crate) most_unexpected: Option<usize>,
+    /// The ports of an adapter have that many together.
+    pub(crate) shares_unexpected: bool,
     /// The fewest entries that the completion queue may have.
     pub(crate) least_completions: usize,
     /// A receive's mask is not applied to messages that arrived before it.
@@ -69,6 +80,7 @@ impl Quirks {
             quirks.reads_alone |= layer == "shm" || OFFLOADING.contains(&layer);
             quirks.writes_alone |= OFFLOADING.contains(&layer);
             quirks.may_have_split_rails |= ["psm3", "verbs"].contains(&layer);
+            quirks.connects_lazily |= ["shm", "ofi_rxm"].contains(&layer);
             quirks.is_tcp |= TCP.contains(&layer);
             quirks.packet_bytes = match layer {
                 "shm" => Some(4096),
@@ -95,12 +107,16 @@ impl Quirks {
                 "cxi" => {
                     // Each takes events of the hardware's queue, which is as long as the completion queue.
                     quirks.most_unexpected = Some(16_384);
+                    quirks.shares_unexpected = true;
                     // A size of ours overrides the variable with which sites cure an overflow.
                     let of_site = std::env::var("FI_CXI_DEFAULT_CQ_SIZE").ok();
                     let of_site = of_site.and_then(|size| size.trim().parse().ok());
                     quirks.least_completions = of_site.unwrap_or(0).max(131_072);
                 }
-                "efa" => quirks.needs_event_queue = true,
+                "efa" => {
+                    quirks.needs_event_queue = true;
+                    quirks.emulated_read_option = Some(FI_OPT_EFA_EMULATED_READ);
+                }
                 "ofi_rxd" => {
                     quirks.refusal = Some("its layer rxd stalls under a flood of messages")
                 }

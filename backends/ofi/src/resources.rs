@@ -11,6 +11,8 @@ use fabric_transport::backend::{Contexts, Fault, MOST_ACCESSES, RemoteKey, force
 use ofi_sys::*;
 
 use crate::context::Context;
+use crate::endpoint::contact::{ContactMemory, MOST_CONTACTS};
+use crate::endpoint::pieces::LEAST_PIECE_BYTES;
 use crate::info::{Info, READING, WRITING};
 use crate::siblings::Membership;
 use crate::status::{call, check, describe, make};
@@ -35,6 +37,7 @@ pub(crate) struct Resources {
     last_key: u64,
     /// These outlive the endpoint, which points at them.
     pub(crate) contexts: Contexts<Context>,
+    pub(crate) contact: Option<ContactMemory>,
     /// What to sleep on, if the provider has anything.
     pub(crate) descriptor: Option<c_int>,
     pub(crate) inject_bytes: usize,
@@ -87,6 +90,9 @@ impl Resources {
             let mut this = Self::default();
             this.inject_bytes = (*(*info.0).tx_attr).inject_size;
             this.largest_bytes = (*(*info.0).ep_attr).max_msg_size;
+            if forced("pieces") && quirks.shared_memory_ports.is_none() {
+                this.largest_bytes = LEAST_PIECE_BYTES;
+            }
             // cxi needs no local registration, but without one it maps every buffer anew.
             this.needs_local_regions =
                 mode & FI_MR_LOCAL != 0 || binds_regions || forced("local-mr");
@@ -102,8 +108,11 @@ impl Resources {
             // An overrun is fatal, so there is an entry for all that can complete at once.
             let crowd =
                 if multi_recv { 32 * quirks.packet_bytes() / SHORTEST_PACKET_BYTES } else { 0 };
-            let completions =
-                config.max_sends() + MOST_ACCESSES + config.max_receives(place.ranks) + crowd;
+            let completions = config.max_sends()
+                + MOST_ACCESSES
+                + MOST_CONTACTS as usize
+                + config.max_receives(place.ranks)
+                + crowd;
             this.open_queue(completions.max(quirks.least_completions), !quirks.never_wakes)?;
             this.open_addresses((place.ranks * config.ports) as usize)?;
             this.endpoint = make!(fi_endpoint(this.domain, info.0))?;
@@ -212,6 +221,18 @@ impl Resources {
                 size_of::<usize>()
             ))
         }
+    }
+
+    /// The value of an option that is a `bool`, if the provider has it.
+    pub(crate) fn flag(&self, option: c_int) -> Option<bool> {
+        let mut value = 0u8;
+        let mut len = size_of_val(&value);
+        let level = FI_OPT_ENDPOINT as c_int;
+        // SAFETY: the endpoint is open, and `len` is the room.
+        let code = unsafe {
+            fi_getopt(self.endpoint.cast(), level, option, (&raw mut value).cast(), &mut len)
+        };
+        (code == 0).then_some(value != 0)
     }
 
     /// This endpoint's address, as opaque bytes.
@@ -375,6 +396,9 @@ impl Resources {
             close(&mut self.addresses);
             close(&mut self.domain);
             close(&mut self.fabric);
+        }
+        if !has_let_go {
+            std::mem::forget(self.contact.take());
         }
         has_let_go
     }

@@ -16,7 +16,14 @@ const JOB_NAMES: [&str; 8] = [
     "LSB_JOBID",
 ];
 
-/// The same on every rank of a job of so many ranks.
+/// This is FNV-1a, since the standard hash may differ between two programs of one job.
+pub(crate) fn hash(bytes: &[u8]) -> u128 {
+    const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
+    const PRIME: u128 = 1 << 88 | 0x13b;
+    bytes.iter().fold(BASIS, |hash, &byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME))
+}
+
+/// It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Uuid(u128);
 
@@ -34,14 +41,7 @@ impl Uuid {
                 JOB_NAMES.into_iter().find_map(std::env::var_os)?
             }
         };
-        Some(Self::of_name(name.as_encoded_bytes()))
-    }
-
-    /// This is FNV-1a, since the standard hash may differ between two programs of one job.
-    fn of_name(name: &[u8]) -> Self {
-        const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
-        const PRIME: u128 = 1 << 88 | 0x13b;
-        Self(name.iter().fold(BASIS, |hash, &byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME)))
+        Some(Self(hash(name.as_encoded_bytes())))
     }
 
     pub(crate) fn digits(self) -> String {
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn each_name_has_its_own_uuid_in_the_usual_form() {
-        assert_eq!(Uuid::of_name(b"a").hyphenated(), "d228cb69-6f1a-8caf-7891-2b704e4a8964");
-        assert_ne!(Uuid::of_name(b"7.0"), Uuid::of_name(b"7.1"));
+        assert_eq!(Uuid(hash(b"a")).hyphenated(), "d228cb69-6f1a-8caf-7891-2b704e4a8964");
+        assert_ne!(hash(b"7.0"), hash(b"7.1"));
     }
 }

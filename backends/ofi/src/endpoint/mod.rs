@@ -1,0 +1,455 @@
+//! One port's endpoint: the posting of operations, and the contract of a back end.
+
+pub(crate) mod contact;
+pub(crate) mod pieces;
+mod probing;
+mod queue;
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+use fabric_launch::{NodeWatch, Resolver, Watchdog};
+use fabric_transport::backend::{
+    Access, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post, Posted,
+    ProcessState, RemoteKey, Ring, Span, Spares, TagBits, forced,
+};
+use fabric_transport::{Config, Strategy};
+use ofi_sys::*;
+
+use crate::card::Card;
+use crate::context::{Operation, Role};
+use crate::quirks::Quirks;
+use crate::remote;
+use crate::resources::{FI_ADDR_UNSPEC, Region, Resources};
+use crate::status::check;
+use contact::Strangers;
+use pieces::{Kind, MORE, Pieces};
+use probing::Peek;
+
+const AGAIN: isize = -(FI_EAGAIN as isize);
+/// How long closing waits for cancelled receives, which not every provider gives back.
+const CANCELLING: Duration = Duration::from_millis(50);
+
+/// What an endpoint knows of a peer.
+#[derive(Clone, Copy)]
+struct Peer {
+    /// `FI_ADDR_UNSPEC` until first use.
+    address: fi_addr_t,
+    /// The largest transfer that both adapters take.
+    largest_bytes: usize,
+}
+
+/// One port on libfabric.
+pub struct Endpoint {
+    resources: Resources,
+    capabilities: Capabilities,
+    resolver: Resolver,
+    peers: Vec<Peer>,
+    strangers: Strangers,
+    pieces: Pieces,
+    tags: TagBits,
+    spares: Spares<Region>,
+    peeks: [Peek; 2],
+    entries: [fi_cq_tagged_entry; 32],
+    /// In tests, the state of the random numbers that refuse some posts.
+    posts: Option<u32>,
+    quirks: Quirks,
+    /// The first error that named no peer, until the protocol asks for it.
+    unattributed: Option<String>,
+    /// Sleeps since the last completion that the provider has cut short.
+    false_alarms: u32,
+    doorbell: Doorbell,
+    watchdog: Watchdog,
+    node: NodeWatch,
+}
+
+// SAFETY: the pointers within lead to the resources, which are `Send`, and to buffers that are lent to this endpoint.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    pub(crate) fn new(
+        quirks: Quirks,
+        resources: Resources,
+        own: Capabilities,
+        resolver: Resolver,
+        config: &Config,
+        watchdog: Watchdog,
+        node: NodeWatch,
+    ) -> Result<Self, Fault> {
+        let peers = own.ranks * config.ports;
+        let contacts = if resources.contact.is_some() { peers } else { 0 };
+        Ok(Self {
+            resources,
+            resolver,
+            peers: vec![Peer { address: FI_ADDR_UNSPEC, largest_bytes: 0 }; peers as usize],
+            strangers: Strangers::new(contacts, config.peer_timeout),
+            pieces: Pieces::default(),
+            tags: TagBits {
+                me: own.rank * config.ports + own.port,
+                is_per_peer: own.strategy == Strategy::PerPeer,
+            },
+            capabilities: own,
+            spares: Spares::default(),
+            peeks: [Peek::Idle; 2],
+            entries: Default::default(),
+            posts: forced("eagain").then_some(0),
+            quirks,
+            unattributed: None,
+            false_alarms: 0,
+            doorbell: Doorbell::new()?,
+            watchdog,
+            node,
+        })
+    }
+
+    /// The peer, or `None` while it is being looked up.
+    #[inline(always)]
+    fn peer(&mut self, peer: Option<u32>) -> Result<Option<Peer>, Fault> {
+        let number = peer.unwrap_or_default();
+        let known = self.peers[number as usize];
+        if known.address != FI_ADDR_UNSPEC {
+            return Ok(Some(known));
+        }
+        self.look_up(number).map_err(|cause| Fault { peer, cause })
+    }
+
+    #[cold]
+    fn look_up(&mut self, number: u32) -> Result<Option<Peer>, String> {
+        let Some(packed) = self.resolver.poll(number)? else { return Ok(None) };
+        let card = Card::unpack(&packed)?;
+        let address = self.watchdog.watch_send(number, || self.resources.insert(&card.address))?;
+        let peer =
+            Peer { address, largest_bytes: card.largest_bytes.min(self.resources.largest_bytes) };
+        self.peers[number as usize] = peer;
+        self.strangers.note_word(number, card.contact);
+        Ok(Some(peer))
+    }
+
+    /// Whether a test wants this post to meet `FI_EAGAIN`: three in seven do. They follow no period, with which a
+    /// polling loop could fall in step.
+    #[inline]
+    fn refuses(&mut self) -> bool {
+        self.posts.as_mut().is_some_and(|posts| {
+            *posts = posts.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            (*posts >> 16) % 7 < 3
+        })
+    }
+
+    /// The context of an operation that is about to be posted.
+    #[inline]
+    fn context(&mut self, post: Post, start: *mut u8, role: Role) -> *mut c_void {
+        let context = self.resources.contexts.of(post.op).cast();
+        let operation = Operation {
+            op: post.op,
+            peer: post.peer,
+            start: start.addr(),
+            is_sending: false,
+            role,
+        };
+        // SAFETY: it is one of this endpoint's.
+        unsafe { *Operation::of(context) = operation };
+        context
+    }
+
+    fn contexts_where(&self, is_wanted: impl Fn(&Operation) -> bool) -> Vec<*mut c_void> {
+        let all = self.resources.contexts.all().iter().map(|context| context.cast());
+        // SAFETY: each is one of this endpoint's.
+        all.filter(|&context| is_wanted(unsafe { Operation::of(context) })).collect()
+    }
+
+    #[inline]
+    fn is_untagged(&self, post: Post) -> bool {
+        post.lane == Lane::Packet && self.capabilities.strategy == Strategy::MultiRecv
+    }
+
+    /// Posts a send to a peer that has been looked up, and whose adapter takes so much.
+    ///
+    /// # Safety
+    /// As for [`Backend::send`].
+    #[inline(always)]
+    unsafe fn post_send(
+        &mut self,
+        post: Post,
+        span: Span<Region>,
+        tag: u64,
+        role: Role,
+    ) -> Result<Posted, Fault> {
+        if self.refuses() {
+            return Ok(Posted::Again);
+        }
+        let peer = post.peer.unwrap_or_default();
+        let to = self.peers[peer as usize].address;
+        let endpoint = self.resources.endpoint;
+        let untagged = self.is_untagged(post);
+        let start = span.start.cast();
+        let len = span.len;
+        let descriptor = span.registration.descriptor;
+        let injected = len <= self.resources.inject_bytes && role == Role::Whole;
+        let context = if injected { null_mut() } else { self.context(post, null_mut(), role) };
+        // SAFETY: the caller keeps the span valid while the send is pending.
+        let code = self.watchdog.watch_send(peer, || unsafe {
+            match (injected, untagged) {
+                (true, true) => fi_inject(endpoint, start, len, to),
+                (true, false) => fi_tinject(endpoint, start, len, to, tag),
+                (false, true) => fi_send(endpoint, start, len, descriptor, to, context),
+                (false, false) => fi_tsend(endpoint, start, len, descriptor, to, tag, context),
+            }
+        });
+        if code == 0 && !injected {
+            // SAFETY: the context is one of this endpoint's.
+            unsafe { Operation::of(context).is_sending = true };
+        }
+        let success = if injected { Posted::Done } else { Posted::Pending };
+        posted("a send", code, success).map_err(|cause| Fault { peer: post.peer, cause })
+    }
+
+    /// The same for an access.
+    ///
+    /// # Safety
+    /// As for [`Backend::access`].
+    #[inline]
+    unsafe fn post_access(
+        &mut self,
+        access: Access,
+        post: Post,
+        span: Span<Region>,
+        target: RemoteKey,
+        role: Role,
+    ) -> Result<Posted, Fault> {
+        if self.refuses() {
+            return Ok(Posted::Again);
+        }
+        let peer = post.peer.unwrap_or_default();
+        let address = self.peers[peer as usize].address;
+        let context = self.context(post, null_mut(), role);
+        // SAFETY: the caller's duty.
+        let code = self.watchdog.watch_send(peer, || unsafe {
+            remote::post(self.resources.endpoint, access, span, address, target, context)
+        });
+        // SAFETY: the context is one of this endpoint's.
+        unsafe { Operation::of(context).is_sending = code == 0 };
+        posted("an access to its memory", code, Posted::Pending)
+            .map_err(|cause| Fault { peer: post.peer, cause })
+    }
+
+    /// Posts a receive, a peek (`FI_PEEK`), or the receive of what a peek has claimed (`FI_CLAIM`).
+    ///
+    /// # Safety
+    /// As for [`Backend::receive`].
+    #[inline]
+    unsafe fn post_receive(
+        &mut self,
+        post: Post,
+        span: Span<Region>,
+        (tag, mut ignore): (u64, u64),
+        flags: u64,
+    ) -> Result<Posted, Fault> {
+        // A provider that mismatches a late exact receive never refuses one.
+        if self.refuses() && !(self.quirks.mismatches_unexpected && post.lane == Lane::Exact) {
+            return Ok(Posted::Again);
+        }
+        let peeking = flags & u64::from(FI_PEEK) != 0;
+        let role = match post.lane {
+            _ if peeking => Role::Peek,
+            Lane::Packet => Role::Whole,
+            _ => Role::Piece,
+        };
+        // The provider that mishandles masks has no limit on a transfer.
+        if post.lane != Lane::Packet && !self.quirks.mismatches_unexpected {
+            ignore |= MORE;
+        }
+        let endpoint = self.resources.endpoint;
+        let context = self.context(post, span.start, role);
+        let addr = FI_ADDR_UNSPEC;
+        let buffer = iovec { iov_base: span.start.cast(), iov_len: span.len };
+        let mut descriptor = span.registration.descriptor;
+        let msg_iov = &raw const buffer;
+        let desc = &raw mut descriptor;
+        let iov_count = usize::from(!peeking);
+        // SAFETY: the caller's duty. An array of one element is read during the call.
+        let code = self.watchdog.watch(|| unsafe {
+            if self.is_untagged(post) {
+                let message = fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 };
+                fi_recvmsg(endpoint, &message, FI_MULTI_RECV.into())
+            } else if flags == 0 {
+                fi_trecv(
+                    endpoint,
+                    buffer.iov_base,
+                    span.len,
+                    descriptor,
+                    addr,
+                    tag,
+                    ignore,
+                    context,
+                )
+            } else {
+                let message =
+                    fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data: 0 };
+                fi_trecvmsg(endpoint, &message, flags)
+            }
+        });
+        if code != 0 {
+            self.context(post, null_mut(), Role::Whole);
+        }
+        Ok(posted("a receive", code, Posted::Pending)?)
+    }
+}
+
+#[inline]
+fn posted(what: &str, code: isize, success: Posted) -> Result<Posted, String> {
+    if code == AGAIN { Ok(Posted::Again) } else { check(what, code).map(|()| success) }
+}
+
+// SAFETY: libfabric uses a buffer only until its completion, or until its endpoint is closed.
+unsafe impl Backend for Endpoint {
+    type Registration = Region;
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities.clone()
+    }
+
+    fn ring(&self) -> Ring {
+        self.doorbell.ring()
+    }
+
+    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Region, Fault> {
+        // SAFETY: the caller's duty.
+        let registered = unsafe { self.resources.register(start, len) };
+        registered.map_err(|cause| fabric_launch::registration_failure(len, &cause).into())
+    }
+
+    unsafe fn deregister(&mut self, region: Region) -> bool {
+        self.resources.deregister(region)
+    }
+
+    #[inline(always)]
+    unsafe fn send(&mut self, post: Post, span: Span<Region>) -> Result<Posted, Fault> {
+        let Some(to) = self.peer(post.peer)? else { return Ok(Posted::Again) };
+        let tag = self.tags.of_send(post);
+        // SAFETY: the caller's duty.
+        unsafe {
+            if span.len > to.largest_bytes {
+                return self.start_in_pieces(Kind::Send { tag }, post, span, to.largest_bytes);
+            }
+            self.post_send(post, span, tag, Role::Whole)
+        }
+    }
+
+    #[inline]
+    unsafe fn receive(&mut self, post: Post, mut span: Span<Region>) -> Result<Posted, Fault> {
+        let (tag, ignore) = TagBits::of_receive(post);
+        if post.lane != Lane::Packet {
+            span =
+                self.pieces.open(Kind::Receive { tag }, post, span, self.resources.largest_bytes);
+        }
+        if self.capabilities.strategy == Strategy::Probe {
+            if self.spares.keep(post, span) {
+                return Ok(Posted::Pending);
+            } else if !self.claim_finds()? {
+                return Ok(Posted::Again);
+            }
+        }
+        // SAFETY: the caller's duty.
+        unsafe { self.post_receive(post, span, (tag, ignore), 0) }
+    }
+
+    fn expose(&mut self, span: Span<Region>) -> RemoteKey {
+        span.registration.remote_key(span.start)
+    }
+
+    unsafe fn access(
+        &mut self,
+        access: Access,
+        post: Post,
+        span: Span<Region>,
+        target: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        let Some(to) = self.peer(post.peer)? else { return Ok(Posted::Again) };
+        // SAFETY: the caller's duty.
+        unsafe {
+            if span.len > to.largest_bytes {
+                return self.start_in_pieces(
+                    Kind::Access(access, target),
+                    post,
+                    span,
+                    to.largest_bytes,
+                );
+            }
+            self.post_access(access, post, span, target, Role::Whole)
+        }
+    }
+
+    unsafe fn open_window(
+        &mut self,
+        id: u32,
+        offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault> {
+        self.connect_to_all()?;
+        // SAFETY: the caller's duty.
+        let region = unsafe { self.resources.register_window(id, offered) }
+            .map_err(|cause| fabric_launch::registration_failure(offered.len(), &cause))?;
+        Ok(Some(Exposure { start: offered.cast(), key: region.remote_key(offered.cast()).pack() }))
+    }
+
+    fn close_window(&mut self, id: u32) -> bool {
+        self.resources.deregister_window(id)
+    }
+
+    #[inline(always)]
+    fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        if self.resources.is_closed() {
+            return Err("the endpoint is closed".to_owned().into());
+        }
+        if self.pieces.are_due() {
+            self.post_due_pieces()?;
+        }
+        if self.capabilities.strategy != Strategy::Probe {
+            return self.read_queue(completions).map(drop);
+        }
+        self.probe_and_read(completions)
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+        self.sleep_on_queue(timeout);
+        Ok(())
+    }
+
+    fn unattributed_error(&mut self) -> Option<String> {
+        self.unattributed.take().or_else(|| self.watchdog.watch(|| self.resources.event_error()))
+    }
+
+    fn note_lost(&mut self, peer: u32) {
+        self.watchdog.note_lost(peer);
+    }
+
+    fn note_closing(&mut self) {
+        self.watchdog.note_closing();
+    }
+
+    fn process_state(&mut self, rank: u32) -> ProcessState {
+        self.node.state(rank)
+    }
+
+    fn close(&mut self, orderly: bool) -> bool {
+        if self.resources.is_closed() || (!orderly && self.quirks.closes_badly_after_failure) {
+            self.resources.abandon();
+            return false;
+        }
+        for context in self.contexts_where(Operation::is_receiving) {
+            // SAFETY: the endpoint is open, and the context is that of a pending receive.
+            self.watchdog.watch(|| unsafe { fi_cancel(self.resources.endpoint.cast(), context) });
+        }
+        let start = Instant::now();
+        while !self.contexts_where(Operation::is_receiving).is_empty()
+            && start.elapsed() < CANCELLING
+        {
+            _ = self.read_queue(&mut Vec::new());
+        }
+        // After a failure, a peer on this node may still be copying directly to or from an operation's memory.
+        let is_idle = self
+            .contexts_where(|operation| operation.is_receiving() || operation.is_sending)
+            .is_empty();
+        self.watchdog.watch(|| self.resources.close()) && (orderly || is_idle)
+    }
+}
