@@ -1,11 +1,14 @@
 //! A layer between the back end and a real provider, which makes that provider misbehave as others do.
 //!
-//! This program's `fi_fabric` takes the place of libfabric's. Every other object is made through a table of calls in
-//! its parent, so each table is copied on the way down, with one of its calls replaced.
+//! This program's `fi_getinfo` and `fi_fabric` take the place of libfabric's. Every other object is made through a table
+//! of calls in its parent, so each table is copied on the way down, with some of its calls replaced.
 
-use std::ffi::{c_int, c_void};
+pub(crate) mod transfers;
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use ofi_sys::*;
 
@@ -23,9 +26,24 @@ pub(crate) static INJECT_FAILS: AtomicBool = AtomicBool::new(false);
 pub(crate) static ENDPOINT_FAILS: AtomicBool = AtomicBool::new(false);
 /// The size that the completion queue was asked to have.
 pub(crate) static QUEUE_SIZE: AtomicUsize = AtomicUsize::new(0);
+/// No adapter has a shared receive queue.
+pub(crate) static LACKS_SHARED_RECEIVES: AtomicBool = AtomicBool::new(false);
+/// `fi_endpoint` fails, and leaves a wild pointer in place of its result.
+pub(crate) static ENDPOINT_IS_REFUSED: AtomicBool = AtomicBool::new(false);
+/// Regions must be bound to their endpoint.
+pub(crate) static NEEDS_BINDING: AtomicBool = AtomicBool::new(false);
+/// `fi_mr_bind` fails.
+pub(crate) static BINDING_FAILS: AtomicBool = AtomicBool::new(false);
+/// The regions that are registered.
+pub(crate) static OPEN_REGIONS: AtomicUsize = AtomicUsize::new(0);
+/// The version of the interface that was asked for.
+pub(crate) static API_VERSION: AtomicU32 = AtomicU32::new(0);
+/// The flags that the endpoint gives to a transfer that names none.
+pub(crate) static DEFAULT_FLAGS: AtomicU64 = AtomicU64::new(0);
 
 static FABRIC: OnceLock<fi_ops_fabric> = OnceLock::new();
 static DOMAIN: OnceLock<fi_ops_domain> = OnceLock::new();
+static REGISTRATION: OnceLock<fi_ops_mr> = OnceLock::new();
 static QUEUE: OnceLock<fi_ops_cq> = OnceLock::new();
 static ENDPOINT: OnceLock<fi_ops> = OnceLock::new();
 
@@ -49,6 +67,41 @@ fn hang_if(flag: &AtomicBool) {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn fi_getinfo(
+    version: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    list: *mut *mut fi_info,
+) -> c_int {
+    type Real = unsafe extern "C" fn(
+        u32,
+        *const c_char,
+        *const c_char,
+        u64,
+        *const fi_info,
+        *mut *mut fi_info,
+    ) -> c_int;
+    // SAFETY: libfabric's own call gets the arguments as they came, and each entry has all its attributes.
+    unsafe {
+        let real: Real = std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"fi_getinfo".as_ptr()));
+        let code = real(version, node, service, flags, hints, list);
+        for entry in std::iter::successors((*list).as_ref(), |entry| entry.next.as_ref()) {
+            if LACKS_SHARED_RECEIVES.load(Relaxed) {
+                (*entry.domain_attr).max_ep_srx_ctx = 0;
+            }
+            if NEEDS_BINDING.load(Relaxed) {
+                (*entry.domain_attr).mr_mode |= FI_MR_ENDPOINT as c_int;
+            }
+            let largest_bytes = &mut (*entry.ep_attr).max_msg_size;
+            *largest_bytes = transfers::LARGEST_BYTES.load(Relaxed).min(*largest_bytes);
+        }
+        code
+    }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn fi_fabric(
     wanted: *mut fi_fabric_attr,
     made: *mut *mut fid_fabric,
@@ -57,15 +110,16 @@ unsafe extern "C" fn fi_fabric(
     type Real =
         unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
     // A layered provider calls this again, for the provider below it.
-    static IS_INSIDE: AtomicBool = AtomicBool::new(false);
+    thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
     // SAFETY: here and below, libfabric's own call gets the arguments as they came, and what it made is patched.
     unsafe {
         let real: Real = std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"fi_fabric".as_ptr()));
-        if IS_INSIDE.swap(true, Relaxed) {
+        if IS_INSIDE.replace(true) {
             return real(wanted, made, context);
         }
         assert_eq!(real(wanted, made, context), 0);
-        IS_INSIDE.store(false, Relaxed);
+        IS_INSIDE.set(false);
+        API_VERSION.store((*wanted).api_version, Relaxed);
         patch(&mut (**made).ops, &FABRIC, |calls| {
             calls.domain = Some(open_domain);
             calls.eq_open = Some(open_events);
@@ -87,6 +141,46 @@ unsafe extern "C" fn open_domain(
             calls.av_open = Some(open_addresses);
             calls.cq_open = Some(open_queue);
             calls.endpoint = Some(open_endpoint);
+        });
+        if NEEDS_BINDING.load(Relaxed) {
+            patch(&mut (**made).mr, &REGISTRATION, |calls| calls.reg = Some(register));
+        }
+    }
+    0
+}
+
+unsafe extern "C" fn register(
+    domain: *mut fid,
+    start: *const c_void,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    made: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    static REGION: OnceLock<fi_ops> = OnceLock::new();
+    unsafe extern "C" fn bind(_: *mut fid, _: *mut fid, _: u64) -> c_int {
+        if BINDING_FAILS.load(Relaxed) { INVALID } else { 0 }
+    }
+    unsafe extern "C" fn enable(_: *mut fid, _: c_int, _: *mut c_void) -> c_int {
+        0
+    }
+    unsafe extern "C" fn close(region: *mut fid) -> c_int {
+        OPEN_REGIONS.fetch_sub(1, Relaxed);
+        // SAFETY: as in `fi_fabric`.
+        unsafe { REGION.wait().close.unwrap()(region) }
+    }
+    OPEN_REGIONS.fetch_add(1, Relaxed);
+    // SAFETY: as in `fi_fabric`.
+    unsafe {
+        let real = REGISTRATION.wait().reg.unwrap();
+        assert_eq!(real(domain, start, len, access, offset, key, flags, made, context), 0);
+        patch(&mut (**made).fid.ops, &REGION, |calls| {
+            calls.bind = Some(bind);
+            calls.control = Some(enable);
+            calls.close = Some(close);
         });
     }
     0
@@ -196,6 +290,10 @@ unsafe extern "C" fn open_endpoint(
     }
     // SAFETY: as in `fi_fabric`.
     unsafe {
+        if ENDPOINT_IS_REFUSED.load(Relaxed) {
+            *made = std::ptr::dangling_mut();
+            return INVALID;
+        }
         assert_eq!(DOMAIN.wait().endpoint.unwrap()(domain, info, made, context), 0);
         // A provider may open connected endpoints for itself.
         if (*(*info).ep_attr).type_ != FI_EP_RDM {
@@ -205,6 +303,8 @@ unsafe extern "C" fn open_endpoint(
             calls.close = Some(close);
             calls.control = Some(control);
         });
+        DEFAULT_FLAGS.store((*(*info).tx_attr).op_flags, Relaxed);
+        transfers::patch_calls(&mut **made);
     }
     0
 }
