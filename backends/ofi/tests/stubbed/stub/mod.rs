@@ -94,8 +94,11 @@ unsafe extern "C" fn fi_getinfo(
             if NEEDS_BINDING.load(Relaxed) {
                 (*entry.domain_attr).mr_mode |= FI_MR_ENDPOINT as c_int;
             }
-            let largest_bytes = &mut (*entry.ep_attr).max_msg_size;
-            *largest_bytes = transfers::LARGEST_BYTES.load(Relaxed).min(*largest_bytes);
+            // A layered provider asks for the entries of the one below it, which checks them against its own.
+            if (*entry.ep_attr).type_ == FI_EP_RDM {
+                let largest_bytes = &mut (*entry.ep_attr).max_msg_size;
+                *largest_bytes = transfers::LARGEST_BYTES.load(Relaxed).min(*largest_bytes);
+            }
         }
         code
     }
