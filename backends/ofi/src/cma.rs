@@ -32,6 +32,7 @@ pub(crate) fn group(has_peers: bool) -> u64 {
 }
 
 /// A seccomp filter refuses the call even for this process's own memory.
+#[cfg(target_os = "linux")]
 fn may_make_the_call() -> bool {
     let mut bytes = [0u8; 2];
     let [from, to] = bytes
@@ -41,11 +42,20 @@ fn may_make_the_call() -> bool {
     unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == 1 }
 }
 
+/// Only Linux has the call.
+#[cfg(not(target_os = "linux"))]
+fn may_make_the_call() -> bool {
+    false
+}
+
 /// Lifts Yama's usual rule, by which only a process's ancestors may read it, as UCX and Open MPI do. Returns whether a
 /// process that is no ancestor then may.
 fn opens_to_peers() -> bool {
+    #[cfg(target_os = "linux")]
     // SAFETY: this takes no pointers. It fails on a kernel without Yama, which needs nothing.
-    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
+    unsafe {
+        libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY)
+    };
     // The kernel checks the opening of this file as it checks CMA. A `fork` would be slow in a large process.
     let mut child = Command::new("/bin/sh");
     child.args(["-c", "exec < /proc/$PPID/mem"]).stdin(Stdio::null()).stderr(Stdio::null());
