@@ -15,6 +15,9 @@ use crate::backend::EAGER_BYTES;
 use crate::waker::Notifier;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// A fabric pins what it registers, and the port waits meanwhile. So a pool is registered in pieces of at most this
+/// size, or of one buffer if that is larger.
+const PIECE_BYTES: usize = 64 << 20;
 
 thread_local! {
     static IS_SIMULATING: Cell<bool> = const { Cell::new(false) };
@@ -54,15 +57,30 @@ pub(crate) struct Region {
     skip: usize,
     stride: usize,
     buffer_bytes: usize,
+    /// A piece has `1 << piece_shift` chunks.
+    piece_shift: u32,
     /// For each chunk, the leases on it.
     leases: Box<[CachePadded<AtomicUsize>]>,
     free: Mutex<Free>,
 }
 
 impl Region {
-    /// The page-aligned start of the chunks, and their length.
-    pub(crate) fn bounds(&self) -> (*mut u8, usize) {
-        (self.map.as_mut_ptr().wrapping_add(self.skip), self.stride * self.leases.len())
+    fn start_of(&self, chunk: usize) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.skip + chunk * self.stride)
+    }
+
+    /// The number of pieces that are registered apart.
+    pub(crate) fn pieces(&self) -> u32 {
+        self.leases.len().div_ceil(1 << self.piece_shift) as u32
+    }
+
+    /// The page-aligned start of a piece, and its length. Its first page may also be the last of the piece before.
+    pub(crate) fn bounds(&self, piece: u32) -> (*mut u8, usize) {
+        let first_chunk = (piece as usize) << self.piece_shift;
+        let chunks = (self.leases.len() - first_chunk).min(1 << self.piece_shift);
+        let start = self.start_of(first_chunk);
+        let lead_bytes = start.addr() % rustix::param::page_size();
+        (start.wrapping_sub(lead_bytes), lead_bytes + chunks * self.stride)
     }
 
     pub(crate) fn is_mostly_taken(&self) -> bool {
@@ -91,8 +109,8 @@ impl Lease {
         unsafe { self.region.as_ref() }
     }
 
-    pub(super) fn region_id(&self) -> *const Region {
-        self.region.as_ptr()
+    pub(super) fn piece_id(&self) -> (*const Region, u32) {
+        (self.region.as_ptr(), self.chunk >> self.region().piece_shift)
     }
 
     pub(super) fn share_region(&self) -> Arc<Region> {
@@ -128,7 +146,9 @@ impl Drop for Lease {
     }
 }
 
-/// A fixed number of equal buffers, registered with a fabric as a whole and once.
+/// A fixed number of equal buffers, each registered with a fabric once.
+///
+/// A large pool is registered in pieces of up to 64 MiB, each when one of its buffers first travels.
 ///
 /// Clones share the buffers, and any thread or port may use them. Memory is taken from the system
 /// when it is first touched, in huge pages if the pool has 2 MiB or more.
@@ -196,6 +216,7 @@ impl Pool {
             skip,
             stride,
             buffer_bytes,
+            piece_shift: (PIECE_BYTES / stride).max(1).ilog2(),
             leases,
             free,
         })))
@@ -236,7 +257,7 @@ impl Pool {
         drop(free);
         self.0.leases[chunk as usize].store(1, Ordering::Relaxed);
         let region = NonNull::new(Arc::into_raw(self.0.clone()).cast_mut())?;
-        let start = self.0.bounds().0.wrapping_add(chunk as usize * self.0.stride);
+        let start = self.0.start_of(chunk as usize);
         // SAFETY: the chunk was on the free list, so nothing else refers to these mapped bytes.
         Some(unsafe { Buffer::new(Lease { region, chunk }, start, self.0.buffer_bytes) })
     }
@@ -260,5 +281,27 @@ impl Pool {
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Pool({} × {} bytes)", self.0.leases.len(), self.0.buffer_bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_buffer_lies_whole_in_a_piece_that_starts_on_a_page() {
+        for (buffer_bytes, count, pieces) in
+            [(100, 9, 1), (3_000_001, 40, 3), (PIECE_BYTES + 1, 2, 2)]
+        {
+            let pool = Pool::new(buffer_bytes, count).unwrap();
+            assert_eq!(pool.0.pieces(), pieces);
+            for buffer in std::iter::from_fn(|| pool.take_full()).collect::<Vec<_>>() {
+                let (start, len) = pool.0.bounds(buffer.view().piece_id().1);
+                let offset = buffer.as_ptr().addr() - start.addr();
+                assert!(start.addr().is_multiple_of(rustix::param::page_size()));
+                assert!(offset + buffer_bytes <= len);
+                assert!(start.addr() + len <= pool.0.map.as_ptr().addr() + pool.0.map.len());
+            }
+        }
     }
 }

@@ -40,8 +40,9 @@ impl Shared {
         self.start
     }
 
-    pub(crate) fn region_id(&self) -> *const Region {
-        self.lease.region_id()
+    /// The region, and the piece of it in which these bytes lie.
+    pub(crate) fn piece_id(&self) -> (*const Region, u32) {
+        self.lease.piece_id()
     }
 
     pub(crate) fn region(&self) -> Arc<Region> {

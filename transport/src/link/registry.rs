@@ -1,4 +1,7 @@
-//! The regions that a port has registered with its fabric.
+//! The memory of pools that a port has registered with its fabric.
+//!
+//! A pool's region is registered in pieces of whole buffers, each on first use. So no send pins gigabytes, and each
+//! buffer lies within one registration.
 
 use std::sync::{Arc, Weak};
 
@@ -8,52 +11,77 @@ use crate::Shared;
 use crate::backend::{Backend, Fault, Span};
 use crate::buffer::Region;
 
+struct Piece<R> {
+    region: Weak<Region>,
+    number: u32,
+    /// Holding the mapping keeps it while it is registered.
+    map: Arc<MmapRaw>,
+    registration: R,
+}
+
 pub(super) struct Registry<R> {
-    /// In order of address. Holding a mapping keeps it while it is registered.
-    regions: Vec<(Weak<Region>, Arc<MmapRaw>, R)>,
+    /// In order of their region's address, and then of number.
+    pieces: Vec<Piece<R>>,
 }
 
 impl<R> Default for Registry<R> {
     fn default() -> Self {
-        Self { regions: Vec::new() }
+        Self { pieces: Vec::new() }
     }
 }
 
 impl<R: Copy> Registry<R> {
-    /// The registration of the region `id`, which is made on first use.
+    /// Registers every piece of the region `id` that is not registered yet.
     pub(super) fn find<B: Backend<Registration = R>>(
         &mut self,
         backend: &mut B,
         id: *const Region,
         region: impl FnOnce() -> Arc<Region>,
+    ) -> Result<(), Fault> {
+        let region = region();
+        (0..region.pieces()).try_for_each(|number| {
+            self.find_piece(backend, (id, number), || region.clone()).map(drop)
+        })
+    }
+
+    fn position(&self, id: (*const Region, u32)) -> Result<usize, usize> {
+        self.pieces.binary_search_by_key(&id, |piece| (piece.region.as_ptr(), piece.number))
+    }
+
+    /// The registration of a piece, which is made on first use.
+    fn find_piece<B: Backend<Registration = R>>(
+        &mut self,
+        backend: &mut B,
+        id @ (_, number): (*const Region, u32),
+        region: impl FnOnce() -> Arc<Region>,
     ) -> Result<R, Fault> {
-        if let Ok(index) = self.regions.binary_search_by_key(&id, |entry| entry.0.as_ptr()) {
-            return Ok(self.regions[index].2);
+        if let Ok(index) = self.position(id) {
+            return Ok(self.pieces[index].registration);
         }
         // A program that keeps making pools must not pile up those that it has dropped.
         self.sweep(backend);
         let region = region();
-        let (start, len) = region.bounds();
+        let (start, len) = region.bounds(number);
         // A child that shared pinned pages would cut this process off from them.
         #[cfg(target_os = "linux")]
         if B::PINS_PAGES {
             _ = region.map.advise(memmap2::Advice::DontFork);
         }
-        // SAFETY: `regions` keeps the pages mapped, and the link leaks it unless the fabric lets go.
+        // SAFETY: `pieces` keeps the pages mapped, and the link leaks it unless the fabric lets go.
         let registration = unsafe { backend.register(start, len) }?;
-        let index = self.regions.partition_point(|entry| entry.0.as_ptr() < id);
-        self.regions.insert(index, (Arc::downgrade(&region), region.map.clone(), registration));
+        let (Ok(index) | Err(index)) = self.position(id);
+        let map = region.map.clone();
+        self.pieces
+            .insert(index, Piece { region: Arc::downgrade(&region), number, map, registration });
         Ok(registration)
     }
 
     /// Lets go of the regions whose pools have been dropped.
     pub(super) fn sweep<B: Backend<Registration = R>>(&mut self, backend: &mut B) {
-        for (_, map, registration) in
-            self.regions.extract_if(.., |entry| entry.0.strong_count() == 0)
-        {
+        for piece in self.pieces.extract_if(.., |piece| piece.region.strong_count() == 0) {
             // SAFETY: no pool or buffer of the region is left, so no operation uses it.
-            if !unsafe { backend.deregister(registration) } {
-                std::mem::forget(map);
+            if !unsafe { backend.deregister(piece.registration) } {
+                std::mem::forget(piece.map);
             }
         }
     }
@@ -65,7 +93,7 @@ impl<R: Copy> Registry<R> {
         view: &Shared,
         len: usize,
     ) -> Result<Span<R>, Fault> {
-        let registration = self.find(backend, view.region_id(), || view.region())?;
+        let registration = self.find_piece(backend, view.piece_id(), || view.region())?;
         Ok(Span { start: view.start(), len, registration })
     }
 }
