@@ -1,5 +1,7 @@
 //! What every launcher offers: a place where ranks leave their addresses for each other.
 
+use std::io::Write;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -38,7 +40,7 @@ pub enum Ending {
 }
 
 /// How long ranks wait for each other at the start, under a launcher that might never end them.
-pub(crate) fn join_timeout() -> Result<Duration, String> {
+pub fn join_timeout() -> Result<Duration, String> {
     let Ok(text) = std::env::var("FABRIC_JOIN_TIMEOUT") else {
         return Ok(Duration::from_secs(600));
     };
@@ -47,8 +49,34 @@ pub(crate) fn join_timeout() -> Result<Duration, String> {
     Ok(Duration::from_secs(seconds.map_err(wrong)?.get().into()))
 }
 
-pub(crate) fn not_joined(who: &str, timeout: Duration) -> String {
+/// The cause of a wait that has lasted for all of [`join_timeout`].
+pub fn not_joined(who: &str, timeout: Duration) -> String {
     format!("{who} has not joined the job within {timeout:?}, which FABRIC_JOIN_TIMEOUT sets")
+}
+
+/// Bounds a library's own wait for the other ranks. It ends the process unless it is dropped within [`join_timeout`].
+pub struct JoinTimer {
+    /// Dropping this ends the thread.
+    _leash: Sender<()>,
+}
+
+impl JoinTimer {
+    /// Starts the time of a wait inside `library`.
+    pub fn start(library: &str) -> Result<Self, String> {
+        let timeout = join_timeout()?;
+        let text = format!("error: {library} cannot start: {}\n", not_joined("a rank", timeout));
+        let (leash, dropped) = channel();
+        let wait = move || {
+            if dropped.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+                _ = std::io::stderr().write_all(text.as_bytes());
+                crate::exit_now(CANNOT_START)
+            }
+        };
+        let timer = std::thread::Builder::new().name("fabric-join".into()).spawn(wait);
+        timer
+            .map(|_| Self { _leash: leash })
+            .map_err(|error| format!("cannot time the start: {error}"))
+    }
 }
 
 /// Every rank's record, at hand. A job of one rank starts with none.

@@ -33,14 +33,15 @@ mod variables;
 mod watchdog;
 
 pub use bootstrap::{AllGather, Bootstrap};
-pub use directory::Ending;
+pub use directory::{Ending, JoinTimer, join_timeout, not_joined};
 pub use environment::{Launcher, Place};
 pub use exit::exit_now;
 pub use identity::{claim_rank, detect, is_inherited as is_child_of_a_rank};
 pub use job::{Job, disagreement};
 pub use machine::{
-    Adapter, adapters, free_shared_memory, has_slingshot, is_near, locked_memory_advice,
-    registration_failure, remove_shared_memory_at_exit,
+    Adapter, adapters, free_bytes, free_shared_memory, has_slingshot, is_near,
+    locked_memory_advice, open_files_advice, raise_limits, registration_failure, remove_at_exit,
+    remove_shared_memory_at_exit,
 };
 pub use node::NodeWatch;
 pub use pmix::has_pmix;

@@ -1,15 +1,15 @@
-//! What this node has for RDMA, and what a rank must not leave on it.
+//! What this node has for RDMA, how much of it a rank may use, and what a rank must not leave on it.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::RangeInclusive;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
 use rustix::fs::{Access, access};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// An RDMA adapter with a link that is up, and that this process may open.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,6 +104,29 @@ fn core_ranges(list: &str) -> impl Iterator<Item = RangeInclusive<u32>> {
     })
 }
 
+/// Raises the soft limits on locked memory and on open files to the hard ones. A library reads them as it starts.
+///
+/// RDMA locks every pool, and TCP takes a socket or two for each peer.
+pub fn raise_limits() {
+    // Programs that this one starts may close every possible file, and a container's hard limit can be a billion.
+    const MOST_FILES: u64 = 1 << 20;
+    let locked = getrlimit(Resource::Memlock);
+    _ = setrlimit(Resource::Memlock, Rlimit { current: locked.maximum, ..locked });
+    let files = getrlimit(Resource::Nofile);
+    let raised = files.maximum.unwrap_or(MOST_FILES).min(MOST_FILES);
+    if files.current.is_some_and(|current| current < raised) {
+        _ = setrlimit(Resource::Nofile, Rlimit { current: Some(raised), ..files });
+    }
+}
+
+/// What to tell a user whose process has run out of open files.
+pub fn open_files_advice() -> String {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    format!(
+        "`ulimit -n` is {limit}, and a rank needs files for each peer that it meets: raise the hard limit"
+    )
+}
+
 /// What to tell a user whose locked memory is limited, as RDMA needs it not to be.
 pub fn locked_memory_advice() -> Option<String> {
     let limit_kib = getrlimit(Resource::Memlock).current? >> 10;
@@ -118,22 +141,30 @@ pub fn registration_failure(bytes: usize, cause: &str) -> String {
     format!("cannot register {bytes} bytes: {cause}{advice}")
 }
 
-/// The bytes that are free in `/dev/shm`, if the system tells.
-pub fn free_shared_memory() -> Option<u64> {
-    rustix::fs::statvfs("/dev/shm").ok().map(|volume| volume.f_bavail * volume.f_frsize)
+/// The bytes that are free in a folder, if this process may write there and the system tells.
+pub fn free_bytes(folder: &Path) -> Option<u64> {
+    access(folder, Access::WRITE_OK).ok()?;
+    rustix::fs::statvfs(folder).ok().map(|volume| volume.f_bavail * volume.f_frsize)
 }
 
-/// A process that is killed cannot remove its segments in `/dev/shm`. This starts a shell that does, as
-/// soon as the pipe from this process closes. `pattern` is a glob that matches this process's alone.
+/// The same for `/dev/shm`.
+pub fn free_shared_memory() -> Option<u64> {
+    free_bytes(Path::new("/dev/shm"))
+}
+
+/// [`remove_at_exit`] for a pattern within `/dev/shm`.
 pub fn remove_shared_memory_at_exit(pattern: &str) {
-    static JANITORS: Mutex<BTreeMap<String, std::io::Result<Child>>> = Mutex::new(BTreeMap::new());
+    remove_at_exit(&Path::new("/dev/shm").join(pattern));
+}
+
+/// A process that is killed cannot remove its segments of shared memory. This starts a shell that does, as
+/// soon as the pipe from this process closes. `pattern` is a glob that matches this process's alone.
+pub fn remove_at_exit(pattern: &Path) {
+    static JANITORS: Mutex<BTreeMap<PathBuf, std::io::Result<Child>>> = Mutex::new(BTreeMap::new());
     crate::lock(&JANITORS).entry(pattern.into()).or_insert_with(|| {
         let mut shell = Command::new("/bin/sh");
-        shell.args([
-            "-c",
-            r#"trap '' HUP INT TERM USR1 ALRM; read -r _; IFS=; exec rm -f /dev/shm/$0"#,
-            pattern,
-        ]);
+        shell.args(["-c", "trap '' HUP INT TERM USR1 ALRM; read -r _; IFS=; exec rm -f $0"]);
+        shell.arg(pattern);
         shell
             .process_group(0)
             .stdin(Stdio::piped())
