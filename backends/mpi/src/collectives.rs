@@ -21,6 +21,7 @@ impl RawCollectives {
     }
 
     pub fn all_reduce(&self, own: &[f64], sums: &mut [f64]) {
+        assert_eq!(own.len(), sums.len());
         self.0.all_reduce_into(own, sums, SystemOperation::sum());
     }
 
@@ -43,6 +44,8 @@ impl RawCollectives {
         outgoing: (&[u64], &[i32]),
         incoming: (&mut [u64], &[i32]),
     ) {
+        let ranks = self.0.size() as usize;
+        assert_eq!([starts.len(), outgoing.1.len(), incoming.1.len()], [ranks; 3]);
         self.0.all_to_all_varcount_into(
             &Partition::new(outgoing.0, outgoing.1, starts),
             &mut PartitionMut::new(incoming.0, incoming.1, starts),

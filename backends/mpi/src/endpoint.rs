@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_launch::NodeWatch;
+use fabric_launch::{NodeWatch, Watchdog};
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
     Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post,
@@ -14,7 +15,7 @@ use fabric_transport::backend::{
 };
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
-use crate::remote::{Kind, Windows};
+use crate::remote::Windows;
 use crate::resources::Communicators;
 use crate::status::{call, check};
 
@@ -33,7 +34,9 @@ struct Pending {
 pub struct Endpoint {
     capabilities: Capabilities,
     ports: u32,
-    communicators: Arc<Communicators>,
+    /// These keep our own MPI from ending. They are leaked unless the endpoint has closed in good order.
+    communicators: ManuallyDrop<Arc<Communicators>>,
+    has_closed_well: bool,
     /// Wildcard receives of packets, with their operations. They match in this order, so only the first
     /// is tested.
     wildcards: VecDeque<(MPI_Request, u32)>,
@@ -51,11 +54,10 @@ pub struct Endpoint {
     synchronous: bool,
     doorbell: Doorbell,
     node: NodeWatch,
-    /// Keeps the communicators, and so MPI, from ending. It is released only by an orderly close.
-    hold: ManuallyDrop<Option<Arc<Communicators>>>,
+    watchdog: Watchdog,
 }
 
-// SAFETY: every use of MPI first checks that this thread may call it.
+// SAFETY: every use of MPI is made under a permit, which checks that this thread may call it.
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
@@ -63,8 +65,9 @@ impl Endpoint {
         capabilities: Capabilities,
         ports: u32,
         communicators: Arc<Communicators>,
-        windows: Kind,
+        windows: Windows,
         node: NodeWatch,
+        watchdog: Watchdog,
     ) -> Result<Self, Fault> {
         let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
         let synchronous = forced("synchronous");
@@ -72,11 +75,11 @@ impl Endpoint {
         Ok(Self {
             capabilities,
             ports,
-            windows: Windows::new(windows, communicators.get(0, Lane::Exact)),
+            windows,
             accesses: Vec::new(),
             flushes: 0,
-            hold: ManuallyDrop::new(Some(communicators.clone())),
-            communicators,
+            communicators: ManuallyDrop::new(communicators),
+            has_closed_well: false,
             wildcards,
             is_receiving: false,
             requests,
@@ -87,7 +90,16 @@ impl Endpoint {
             synchronous,
             doorbell,
             node,
+            watchdog,
         })
+    }
+
+    /// Orders the program's own use of its part of a window with the accesses of peers. It is due on both sides of a loan.
+    pub fn sync_window(&mut self, id: u32) -> Result<(), Fault> {
+        let _permit = self.communicators.permit()?;
+        let window = self.windows.window(id as usize)?;
+        // SAFETY: MPI may be called.
+        Ok(self.watchdog.watch(|| unsafe { window.sync() })?)
     }
 
     #[inline]
@@ -182,7 +194,7 @@ unsafe impl Backend for Endpoint {
 
     #[inline(always)]
     unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
-        self.communicators.check()?;
+        let _permit = self.communicators.permit()?;
         let peer = post.peer.unwrap_or_default();
         let (rank, port) =
             if self.ports == 1 { (peer, 0) } else { (peer / self.ports, peer % self.ports) };
@@ -209,7 +221,7 @@ unsafe impl Backend for Endpoint {
 
     #[inline]
     unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
-        self.communicators.check()?;
+        let _permit = self.communicators.permit()?;
         if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
             return Ok(Posted::Pending);
         }
@@ -250,11 +262,13 @@ unsafe impl Backend for Endpoint {
         span: Span<()>,
         target: RemoteKey,
     ) -> Result<Posted, Fault> {
-        self.communicators.check()?;
+        let _permit = self.communicators.permit()?;
         let span = std::ptr::slice_from_raw_parts_mut(span.start, span.len);
+        let peer = post.peer.unwrap_or_default();
         // SAFETY: MPI may be called, and the caller keeps the span until the flush has completed the access.
-        let posted =
-            unsafe { self.windows.post(access, span, post.peer.unwrap_or_default(), target) };
+        let start = || unsafe { self.windows.post(access, span, peer, target) };
+        // A library may connect here, or take a lock that the target holds.
+        let posted = self.watchdog.watch_send(peer, start);
         self.accesses.push(post.op);
         posted.map(|()| Posted::Pending).map_err(|cause| Fault { peer: post.peer, cause })
     }
@@ -264,28 +278,33 @@ unsafe impl Backend for Endpoint {
         id: u32,
         offered: *mut [u8],
     ) -> Result<Option<Exposure>, Fault> {
-        self.communicators.check()?;
-        // SAFETY: MPI may be called.
-        Ok(unsafe { self.windows.open(id, offered.len()) }?)
+        let _permit = self.communicators.permit()?;
+        let pages = NonNull::new(offered.cast());
+        // SAFETY: MPI may be called, and the pages are the caller's duty.
+        unsafe {
+            self.watchdog.watch(|| self.windows.open(id, offered.len(), pages))?;
+            Ok(self.windows.expose(id)?)
+        }
     }
 
     fn close_window(&mut self, id: u32) -> bool {
-        // SAFETY: MPI may be called.
-        self.communicators.check().is_ok() && unsafe { self.windows.close(id) }
+        let Ok(_permit) = self.communicators.permit() else { return false };
+        // SAFETY: MPI may be called, and no port uses the window any more.
+        self.watchdog.watch(|| unsafe { self.windows.close(id) })
     }
 
     unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<Option<Attachment>, Fault> {
-        self.communicators.check()?;
+        let _permit = self.communicators.permit()?;
         // SAFETY: MPI may be called.
         Ok(Some(unsafe { self.windows.attach(peer, RemoteKey::unpack(key)?.0) }?))
     }
 
     #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
-        self.communicators.check()?;
+        let _permit = self.communicators.permit()?;
         if !self.accesses.is_empty() {
             // SAFETY: MPI may be called.
-            unsafe { self.windows.flush() }?;
+            unsafe { self.windows.flush(|rank, flush| self.watchdog.watch_send(rank, flush)) }?;
             completions.extend(self.accesses.drain(..).map(Completion::sent));
             // A program that does nothing but access memory must still get its packets.
             self.flushes = self.flushes.wrapping_add(1);
@@ -357,28 +376,45 @@ unsafe impl Backend for Endpoint {
         Ok(())
     }
 
+    fn note_lost(&mut self, peer: u32) {
+        self.watchdog.note_lost(peer);
+    }
+
+    fn note_closing(&mut self) {
+        self.watchdog.note_closing();
+    }
+
     fn process_state(&mut self, rank: u32) -> ProcessState {
         self.node.state(rank)
     }
 
     fn close(&mut self, orderly: bool) -> bool {
         // A send cannot be cancelled, and may never end.
-        if !orderly
-            || self.communicators.check().is_err()
-            || self.pending.iter().any(|pending| !pending.receive)
-        {
+        if !orderly || self.pending.iter().any(|pending| !pending.receive) {
             return false;
         }
-        // SAFETY: these are active receives, and each is waited for after it is cancelled.
-        let released =
-            self.wildcards.iter_mut().map(|(request, _)| request).chain(&mut self.requests).all(
-                |request| unsafe {
-                    ffi::MPI_Cancel(request) == 0
-                        && ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE) == 0
-                },
-            );
-        // SAFETY: MPI may be called, and every rank is closing.
-        let released = unsafe { self.windows.close_all() } && released;
-        self.hold.take_if(|_| released).is_some()
+        let Ok(_permit) = self.communicators.permit() else { return false };
+        self.pending.clear();
+        let wildcards = self.wildcards.drain(..).map(|(request, _)| request);
+        let mut receives = wildcards.chain(self.requests.drain(..));
+        // SAFETY: MPI may be called, and every rank is closing. Each receive is waited for after it is cancelled.
+        self.has_closed_well = self.watchdog.watch(|| unsafe {
+            let are_cancelled = receives.all(|mut request| {
+                ffi::MPI_Cancel(&mut request) == 0
+                    && ffi::MPI_Wait(&mut request, ffi::RSMPI_STATUS_IGNORE) == 0
+            });
+            self.windows.close_all() && are_cancelled
+        });
+        self.has_closed_well
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if self.has_closed_well {
+            // The last endpoint frees the communicators, which is a collective call.
+            // SAFETY: the field is not used again.
+            self.watchdog.watch(|| unsafe { ManuallyDrop::drop(&mut self.communicators) });
+        }
     }
 }

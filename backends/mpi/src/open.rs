@@ -1,10 +1,11 @@
 //! Starting and ending MPI, and making a rank's endpoints.
 
+use std::cell::OnceCell;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use fabric_launch::{NodeWatch, Place, Process, disagreement};
+use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
 use fabric_transport::backend::{Capabilities, Lane, Pull};
 use fabric_transport::{Config, Error, Strategy};
 use mpi::collective::SystemOperation;
@@ -13,14 +14,20 @@ use mpi::ffi;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
-use crate::remote::Kind;
+use crate::guest::Guest;
+use crate::kind::{Kind, Setting};
+use crate::remote::Windows;
 use crate::resources::{Communicators, Lease};
 use crate::status::call;
-use crate::{Endpoint, provider};
+use crate::window::Plan;
+use crate::{Endpoint, provider, segments};
 
 /// The strategies of this back end, the default first.
 pub const STRATEGIES: &[Strategy] =
     &[Strategy::Announce, Strategy::Wildcard, Strategy::Probe, Strategy::PerPeer];
+
+/// The library, in messages.
+const NAME: &str = "MPI";
 
 /// Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
 const PACKET_BYTES: usize = 4040;
@@ -36,23 +43,15 @@ pub fn library() -> String {
     first.split_whitespace().filter(|&word| word != "Version:").collect::<Vec<_>>().join(" ")
 }
 
-/// The name of this rank's segment in Open MPI's shared memory, which a launcher that is killed leaves.
-fn own_segment(rank_on_node: u32) -> Option<String> {
-    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    let mut names = maps.lines().filter_map(|line| Some(line.split_once(" /dev/shm/")?.1));
-    let is_own = |name: &&str| {
-        ["vader_segment.", "sm_segment."].iter().any(|kind| name.starts_with(kind))
-            && name.ends_with(&format!(".{rank_on_node}"))
-    };
-    names.find(is_own).map(Into::into)
-}
-
 /// MPI, started. It stays on the thread that started it, which must also end it. If it is dropped
 /// unfinished, the launcher ends the job when this process exits.
 pub struct World {
     place: Place,
     provider: String,
     ports: u32,
+    node: NodeWatch,
+    /// What the ports were opened with, if they were.
+    config: OnceCell<Config>,
     /// The communicators hold a clone until all their endpoints have closed in good order.
     open_endpoints: Arc<()>,
     thread: PhantomData<*const ()>,
@@ -76,6 +75,12 @@ impl World {
         }
         let provider =
             provider::choose(provider, launched.is_none_or(|p| p.is_one_node()), &library())?;
+        if provider != "tcp" {
+            let ranks_on_node = launched.map_or(1, |place| place.ranks_on_node);
+            segments::make_room(&library(), ranks_on_node).map_err(Error::Config)?;
+        }
+        fabric_launch::raise_limits();
+        let _timer = JoinTimer::start(NAME).map_err(Error::Config)?;
         let distrusts_serialized = provider::mishandles_serialized(&library(), &provider);
         // SAFETY: these are constants of the library.
         let [serialized, multiple] =
@@ -95,7 +100,7 @@ impl World {
         let node = world.split_shared(0);
         let [rank, ranks, rank_on_node, ranks_on_node] =
             [world.rank(), world.size(), node.rank(), node.size()].map(|number| number as u32);
-        own_segment(rank_on_node).inspect(|name| fabric_launch::remove_shared_memory_at_exit(name));
+        segments::own_segment(rank_on_node).inspect(|path| fabric_launch::remove_at_exit(path));
         if distrusts_serialized && rank == 0 && ranks_on_node < ranks {
             tracing::warn!(
                 "{} can damage messages on UCX below MPI_THREAD_MULTIPLE, so it was asked for that. If its UCX was \
@@ -116,6 +121,8 @@ impl World {
             place: Place { rank, ranks, rank_on_node, ranks_on_node },
             provider,
             ports,
+            node: watch_node(&world, &node),
+            config: OnceCell::new(),
             open_endpoints: Arc::new(()),
             thread: PhantomData,
         })
@@ -128,6 +135,8 @@ impl World {
         if Arc::strong_count(&self.open_endpoints) > 1 || config.ports > self.ports {
             return Err(Error::Usage("MPI was started for fewer ports".into()));
         }
+        let _timer = JoinTimer::start(NAME).map_err(Error::Config)?;
+        self.config.get_or_init(|| config.clone());
         let mut first = format!("{terms:<1000.1000}").into_bytes();
         first.truncate(1000);
         world.process_at_rank(0).broadcast_into(&mut first[..]);
@@ -140,29 +149,38 @@ impl World {
             config,
             &self.provider,
             Lease::Own { _hold: self.open_endpoints.clone() },
+            &self.node,
         )
     }
 
     /// Every rank's bytes, for another back end to exchange addresses through MPI.
     pub fn all_gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
+        // A wrong timeout was refused at the start.
+        let _timer = JoinTimer::start(NAME);
         all_gather(&SimpleCommunicator::world(), own)
     }
 
     /// Ends MPI, after every port has closed.
-    pub fn finish(self) -> Result<(), Error> {
+    pub fn finish(mut self) -> Result<(), Error> {
         if Arc::strong_count(&self.open_endpoints) > 1 {
             return Err(Error::Fabric(
                 "MPI cannot end, since a port still has sends in flight".into(),
             ));
         }
+        let config = self.config.take().unwrap_or_default();
+        // A launcher may rightly take long to end a large job.
+        let watched = WatchedLibrary { name: NAME, waits_for_peers: true };
+        let watchdog =
+            Watchdog::start(watched, self.place, &config, self.node).map_err(Error::Fabric)?;
+        watchdog.note_closing();
         if self.provider == "tcp" && !library().starts_with("Open MPI") {
             // MPICH 4.0 on UCX's TCP hangs if one rank is still in an earlier call while another
             // closes its endpoints.
-            SimpleCommunicator::world().barrier();
+            watchdog.watch(|| SimpleCommunicator::world().barrier());
             std::thread::sleep(std::time::Duration::from_millis(200));
         }
-        // SAFETY: this is the thread that started MPI, and no request is active.
-        unsafe { call!(MPI_Finalize()) }.map_err(Error::Fabric)
+        // SAFETY: this is the thread that started MPI, and no request of its ports is active.
+        watchdog.watch(|| unsafe { call!(MPI_Finalize()) }).map_err(Error::Fabric)
     }
 }
 
@@ -198,8 +216,12 @@ pub fn open(
             "MPI is already running, so it cannot be steered to `{provider}`"
         )));
     }
-    let thread = (!is_multiple).then(|| std::thread::current().id());
-    endpoints(communicator, place, config, "the library's choice", Lease::Guest { thread })
+    fabric_launch::raise_limits();
+    let _timer = JoinTimer::start(NAME).map_err(Error::Config)?;
+    // SAFETY: MPI has just been called on this thread.
+    let guest = unsafe { Guest::new(!is_multiple) }.map_err(Error::Fabric)?;
+    let node = watch_node(communicator, &communicator.split_shared(0));
+    endpoints(communicator, place, config, "the library's choice", Lease::Guest(guest), &node)
 }
 
 fn is_so_on_every_rank(communicator: &impl Communicator, is_so_here: bool) -> bool {
@@ -209,14 +231,27 @@ fn is_so_on_every_rank(communicator: &impl Communicator, is_so_here: bool) -> bo
 }
 
 /// Tells the ranks of each node of each other's processes.
-fn watch_node(communicator: &impl Communicator) -> NodeWatch {
-    let node = communicator.split_shared(0);
-    let ranks = all_gather(&node, &communicator.rank().to_ne_bytes());
-    let processes = all_gather(&node, bytemuck::bytes_of(&Process::own()));
+fn watch_node(communicator: &impl Communicator, node: &SimpleCommunicator) -> NodeWatch {
+    let ranks = all_gather(node, &communicator.rank().to_ne_bytes());
+    let processes = all_gather(node, bytemuck::bytes_of(&Process::own()));
     let read = |(rank, process): (Vec<u8>, Vec<u8>)| {
         (bytemuck::pod_read_unaligned(&rank), bytemuck::pod_read_unaligned(&process))
     };
     NodeWatch::of_ranks(ranks.into_iter().zip(processes).map(read))
+}
+
+/// What MPI's messages may yet take of `/dev/shm`. It fails on every rank if any node lacks that room.
+fn check_shared_memory(communicator: &impl Communicator) -> Result<u64, Error> {
+    let free_bytes = fabric_launch::free_shared_memory();
+    let promised_bytes = segments::promised_bytes();
+    let unmet_bytes =
+        if free_bytes.is_some_and(|free| free < promised_bytes) { promised_bytes } else { 0 };
+    let mut most_unmet = 0u64;
+    communicator.all_reduce_into(&unmet_bytes, &mut most_unmet, SystemOperation::max());
+    if most_unmet > 0 {
+        return Err(Error::Config(segments::too_small(most_unmet)));
+    }
+    Ok(promised_bytes)
 }
 
 fn endpoints(
@@ -225,7 +260,21 @@ fn endpoints(
     config: &Config,
     provider: &str,
     lease: Lease,
+    node: &NodeWatch,
 ) -> Result<Vec<Endpoint>, Error> {
+    let promised_bytes = check_shared_memory(communicator)?;
+    let is_guest = matches!(lease, Lease::Guest(_));
+    let is_tied_to_thread = matches!(&lease, Lease::Guest(guest) if guest.is_tied_to_thread());
+    let kind = Kind::possible(&Setting {
+        library: &library(),
+        provider,
+        ports: config.ports,
+        is_one_node: place.is_one_node(),
+        is_whole_world: communicator.size() == SimpleCommunicator::world().size(),
+        is_tied_to_thread,
+    });
+    let is_native = is_so_on_every_rank(communicator, kind != Kind::Emulated);
+    let kind = if is_native { kind } else { Kind::Emulated };
     let own = Capabilities::new(
         place.numbers(),
         "mpi",
@@ -239,19 +288,24 @@ fn endpoints(
         pull: Pull::Rendezvous { buffered_bytes: BUFFERED_BYTES },
         // The program may be calling MPI itself, so no thread does so unasked.
         has_heartbeats: is_so_on_every_rank(communicator, config.progress_thread),
-        is_tied_to_thread: matches!(lease, Lease::Guest { thread: Some(_) }),
+        is_tied_to_thread,
+        remote: kind.support(),
         ..own
     };
     let communicators =
         Arc::new(Communicators::new(communicator, config.ports, lease).map_err(Error::Fabric)?);
-    let copy = communicators.get(0, Lane::Exact);
-    // SAFETY: the communicators have just been made, on this thread.
-    let windows = unsafe { Kind::choose(copy, config.ports, provider, place.is_one_node()) }
-        .map_err(Error::Fabric)?;
-    let node = watch_node(communicator);
+    let plan =
+        Plan { kind, communicator: communicators.get(0, Lane::Exact), is_guest, promised_bytes };
+    let watched = WatchedLibrary { name: NAME, waits_for_peers: !own.has_heartbeats };
     let endpoint = |port| {
-        let capabilities = Capabilities { port, remote: windows.support(), ..own.clone() };
-        Endpoint::new(capabilities, config.ports, communicators.clone(), windows, node.clone())
+        Endpoint::new(
+            Capabilities { port, ..own.clone() },
+            config.ports,
+            communicators.clone(),
+            Windows::new(plan),
+            node.clone(),
+            Watchdog::start(watched, place, config, node.clone())?,
+        )
     };
     Ok((0..config.ports).map(endpoint).collect::<Result<_, _>>()?)
 }

@@ -40,14 +40,18 @@ fn may_read_other_processes() -> bool {
     return true;
 }
 
+/// The version of the library, if that is Open MPI.
+pub(crate) fn open_mpi_version(library: &str) -> Option<[u32; 3]> {
+    let version = library.strip_prefix("Open MPI v")?;
+    let mut numbers = version.split(|letter: char| !letter.is_ascii_digit());
+    Some([(); 3].map(|()| numbers.next().and_then(|number| number.parse().ok()).unwrap_or(0)))
+}
+
 /// Whether this library, if it runs on UCX, would grant `MPI_THREAD_SERIALIZED` but tie its worker to one thread.
 /// mlx5 then omits a flush that a change of thread needs, and messages can be damaged.
 pub(crate) fn mishandles_serialized(library: &str, provider: &str) -> bool {
-    let Some(version) = library.strip_prefix("Open MPI v") else { return false };
-    let numbers = version.split(|letter: char| !letter.is_ascii_digit());
-    let version: Vec<u32> = numbers.take(3).map_while(|number| number.parse().ok()).collect();
-    let is_affected =
-        version[..] < [4, 1, 7][..] || (&[5, 0, 0][..]..&[5, 0, 4][..]).contains(&&version[..]);
+    let is_affected = open_mpi_version(library)
+        .is_some_and(|version| version < [4, 1, 7] || matches!(version, [5, 0, ..4]));
     let other_layer = std::env::var("OMPI_MCA_pml")
         .is_ok_and(|layers| ["ob1", "cm", "^ucx"].contains(&layers.trim()));
     is_affected && !other_layer && !["shm", "tcp", "ofi"].contains(&provider)

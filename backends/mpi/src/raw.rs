@@ -8,8 +8,10 @@ use std::ops::Range;
 use fabric_transport::backend::{Access, IDLE_TAG, Pending, Raw, RawMemory, RemoteKey};
 use mpi::ffi::{self, MPI_Request, MPI_Win};
 
-use crate::remote::{Kind, Windows};
+use crate::kind::Kind;
+use crate::remote::Windows;
 use crate::status::{call, check};
+use crate::window::Plan;
 
 /// Active requests, the oldest first.
 #[derive(Default)]
@@ -52,7 +54,8 @@ impl RawEndpoint {
     pub unsafe fn new(memory: RawMemory, synchronous: bool, shares_memory: bool) -> Self {
         let kind = if shares_memory { Kind::Shared } else { Kind::Distributed };
         // SAFETY: this is a constant of the library.
-        let windows = Windows::new(kind, unsafe { ffi::RSMPI_COMM_WORLD });
+        let communicator = unsafe { ffi::RSMPI_COMM_WORLD };
+        let windows = Windows::new(Plan { kind, communicator, is_guest: false, promised_bytes: 0 });
         Self {
             memory,
             synchronous,
@@ -166,7 +169,10 @@ impl Raw for RawEndpoint {
     fn open_window(&mut self, len: usize) -> Result<Option<Vec<u8>>, String> {
         self.window_bytes = len;
         // SAFETY: MPI may be called.
-        Ok(unsafe { self.windows.open(0, len) }?.map(|exposure| exposure.key))
+        unsafe {
+            self.windows.open(0, len, None)?;
+            Ok(self.windows.expose(0)?.map(|exposure| exposure.key))
+        }
     }
 
     unsafe fn attach(&mut self, peer: u32, _: &[u8]) -> Result<(), String> {
@@ -187,7 +193,7 @@ impl Raw for RawEndpoint {
     fn flush(&mut self) -> Result<(), String> {
         // SAFETY: MPI may be called, and only the sends in the list are then pending.
         unsafe {
-            self.windows.flush()?;
+            self.windows.flush(|_, flush| flush())?;
             self.memory.pending().sends = self.sends.0.len();
         }
         Ok(())
@@ -217,8 +223,11 @@ pub struct Window {
 
 impl Window {
     /// # Safety
-    /// MPI runs, and this thread may call it, until the window is dropped.
+    /// MPI runs, and this thread may call it, until the window is dropped. All ranks give the same `words`.
     pub unsafe fn new(words: usize) -> Result<Self, String> {
+        if !(1..=c_int::MAX as usize).contains(&words) {
+            return Err(format!("a window cannot have {words} words"));
+        }
         let mut window = MaybeUninit::uninit();
         let mut start = std::ptr::null_mut::<u64>();
         // SAFETY: the caller's duty. MPI fills in both outputs.
@@ -239,8 +248,11 @@ impl Window {
         at: usize,
         targets: impl Iterator<Item = u32>,
     ) -> Result<&[u64], String> {
-        assert!(at + data.len() <= self.words);
-        // SAFETY: `data` outlives the second fence, after which no rank writes until the next step.
+        assert!(at <= self.words && data.len() <= self.words - at);
+        // A panic between the fences would leave puts pending.
+        let targets: Vec<_> = targets.collect();
+        // SAFETY: `data` outlives the second fence, since an error on this window ends the job. After that fence no
+        // rank writes until the next step.
         unsafe {
             let len = data.len() as c_int;
             let kind = ffi::RSMPI_UINT64_T;

@@ -1,12 +1,12 @@
 //! The communicators that a rank's ports share, and their right to call MPI.
 
 use std::sync::Arc;
-use std::thread::ThreadId;
 
 use fabric_transport::backend::Lane;
 use mpi::ffi::{self, MPI_Comm};
 use mpi::traits::Communicator;
 
+use crate::guest::{Guest, Permit};
 use crate::status::call;
 
 const LANES: u32 = 4;
@@ -15,8 +15,8 @@ const LANES: u32 = 4;
 pub(crate) enum Lease {
     /// This crate has started MPI, and does not end it while this is held.
     Own { _hold: Arc<()> },
-    /// The program has, and may end it at any time. It may allow one thread only.
-    Guest { thread: Option<ThreadId> },
+    /// The program has, and may end it at any time.
+    Guest(Guest),
 }
 
 pub(crate) struct Communicators {
@@ -25,7 +25,7 @@ pub(crate) struct Communicators {
     lease: Lease,
 }
 
-// SAFETY: these are only handles, and `check` guards each use of MPI.
+// SAFETY: these are only handles, and each use of MPI is made under `permit`.
 unsafe impl Send for Communicators {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Communicators {}
@@ -37,7 +37,6 @@ impl Communicators {
         lease: Lease,
     ) -> Result<Self, String> {
         let mut this = Self { copies: Vec::new(), lease };
-        this.check()?;
         for _ in 0..ports * LANES {
             let mut copy = original.as_raw();
             // SAFETY: MPI is running, and every rank makes the same calls.
@@ -55,26 +54,19 @@ impl Communicators {
         self.copies[(port * LANES + lane as u32) as usize]
     }
 
-    /// Fails unless this thread may call MPI now.
+    /// Fails unless this thread may call MPI now. It then may for as long as it holds the result.
     #[inline]
-    pub(crate) fn check(&self) -> Result<(), String> {
-        let Lease::Guest { thread } = self.lease else { return Ok(()) };
-        let mut ended = 0;
-        // SAFETY: any thread may ask this, at any time.
-        unsafe { ffi::MPI_Finalized(&mut ended) };
-        if ended != 0 {
-            Err("MPI was ended before this port was closed".into())
-        } else if thread.is_some_and(|thread| thread != std::thread::current().id()) {
-            Err("without MPI_THREAD_MULTIPLE, a port stays on the thread that opened it".into())
-        } else {
-            Ok(())
+    pub(crate) fn permit(&self) -> Result<Option<Permit>, String> {
+        match &self.lease {
+            Lease::Own { .. } => Ok(None),
+            Lease::Guest(guest) => guest.permit().map(Some),
         }
     }
 }
 
 impl Drop for Communicators {
     fn drop(&mut self) {
-        if self.check().is_ok() {
+        if let Ok(_permit) = self.permit() {
             // SAFETY: MPI may be called, and every endpoint has closed with no request active.
             self.copies.iter_mut().for_each(|copy| _ = unsafe { ffi::MPI_Comm_free(copy) });
         }

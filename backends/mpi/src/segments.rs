@@ -1,0 +1,91 @@
+//! The files through which MPI passes messages within a node.
+//!
+//! They are sparse. One that does not fit in `/dev/shm` is made all the same, and SIGBUS kills the rank that touches a
+//! page too many. So Open MPI is pointed to another folder if `/dev/shm` is small. Where MPI cannot be steered, the job
+//! is refused.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use fabric_launch::{free_bytes, free_shared_memory, set_default};
+
+use crate::alias::page_bytes;
+use crate::provider::open_mpi_version;
+
+/// How the names of Open MPI's segments start. They end with the owner's rank on its node.
+const OPEN_MPI_NAMES: [&str; 2] = ["vader_segment.", "sm_segment."];
+const MPICH_NAME: &str = "mpich_sh";
+
+/// The refusal of a job, for a node that needs so many bytes.
+pub(crate) fn too_small(needed_bytes: u64) -> String {
+    format!(
+        "/dev/shm is too small: MPI needs {} MiB free there for the ranks of a node. Enlarge it (Docker's \
+         `--shm-size`), or run fewer ranks a node",
+        needed_bytes.div_ceil(1 << 20)
+    )
+}
+
+/// Before Open MPI starts, finds its segments a folder with room. Ranks need not pick the same one.
+pub(crate) fn make_room(library: &str, ranks_on_node: u32) -> Result<(), String> {
+    let (variable, segment_bytes) = match open_mpi_version(library) {
+        Some([..5, _, _]) => ("OMPI_MCA_btl_vader_backing_directory", 4 << 20),
+        Some(_) => ("OMPI_MCA_btl_sm_backing_directory", 16 << 20),
+        None => return Ok(()),
+    };
+    // The one segment more is room for the library's smaller files.
+    let needed_bytes = (u64::from(ranks_on_node) + 1) * segment_bytes;
+    let is_short = free_shared_memory().is_some_and(|free| free < needed_bytes);
+    if !is_short || ranks_on_node == 1 || std::env::var_os(variable).is_some() {
+        return Ok(());
+    }
+    // `TMPDIR` comes last, since it may be on a network.
+    let folders = ["/tmp".into(), "/var/tmp".into(), std::env::temp_dir()];
+    let roomy = folders.iter().find(|folder| free_bytes(folder) >= Some(needed_bytes));
+    let folder = roomy.ok_or_else(|| too_small(needed_bytes))?;
+    set_default(variable, &folder.to_string_lossy());
+    Ok(())
+}
+
+/// The addresses and the path of each shared file that this process has mapped.
+fn shared_files() -> Vec<(Range<usize>, PathBuf)> {
+    let parse = |line: &str| {
+        let (addresses, rest) = line.split_once(" rw-s ")?;
+        let (start, end) = addresses.split_once('-')?;
+        let [start, end] = [start, end].map(|digits| usize::from_str_radix(digits, 16).ok());
+        Some((start?..end?, rest[rest.find('/')?..].into()))
+    };
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
+}
+
+fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+fn is_of_open_mpi(path: &Path) -> bool {
+    OPEN_MPI_NAMES.iter().any(|start| name_of(path).starts_with(start))
+}
+
+/// This rank's segment of Open MPI's, which a launcher that is killed leaves.
+pub(crate) fn own_segment(rank_on_node: u32) -> Option<PathBuf> {
+    let mut paths = shared_files().into_iter().map(|(_, path)| path);
+    paths.find(|path| is_of_open_mpi(path) && name_of(path).ends_with(&format!(".{rank_on_node}")))
+}
+
+/// The bytes of `/dev/shm` that MPI has mapped and not touched yet. Each rank maps all segments of its node.
+pub(crate) fn promised_bytes() -> u64 {
+    let is_segment = |path: &Path| {
+        path.starts_with("/dev/shm")
+            && (is_of_open_mpi(path) || name_of(path).starts_with(MPICH_NAME))
+    };
+    let segments = shared_files().into_iter().filter(|(_, path)| is_segment(path));
+    segments.map(|(addresses, _)| untouched_bytes(addresses) as u64).sum()
+}
+
+fn untouched_bytes(addresses: Range<usize>) -> usize {
+    let mut pages = vec![0u8; addresses.len().div_ceil(page_bytes())];
+    let start = std::ptr::without_provenance_mut(addresses.start);
+    // SAFETY: the call touches no byte of the range, and writes one byte a page.
+    let is_known = unsafe { libc::mincore(start, addresses.len(), pages.as_mut_ptr().cast()) } == 0;
+    pages.iter().filter(|&&page| is_known && page & 1 == 0).count() * page_bytes()
+}

@@ -1,0 +1,148 @@
+//! Jobs in which MPI ends early, hangs, lacks shared memory, or is another version.
+#![allow(unsafe_code)]
+
+mod guest;
+mod harness;
+mod stub;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use fabric_backends::Backend;
+use harness::{Case, Outcome, PLAIN, deliver_to_all, on_each_rank, used_window};
+
+/// Whether MPI has carried out an access of this rank.
+fn is_native() -> bool {
+    stub::FLUSHES.load(Relaxed) > 0
+}
+
+fn use_window(len: usize, must_be_native: Option<bool>) -> Outcome {
+    on_each_rank(Backend::Mpi, None, |port| {
+        used_window(port, len)?.free(port)?;
+        must_be_native.inspect(|&expected| assert_eq!(is_native(), expected));
+        Ok(())
+    })
+}
+
+const GUEST: Case = Case { script: "${FABRIC_MPIRUN:-mpirun} -n 2 $0", ..PLAIN };
+
+const FROZEN: Case = Case {
+    main: || {
+        let timeout = Some(Duration::from_secs(2));
+        on_each_rank(Backend::Mpi, timeout, |port| used_window(port, 2)?.free(port))
+    },
+    failure: Some("rank 1 is lost: it has kept rank 0 inside MPI"),
+    ..PLAIN
+};
+
+const EMULATED: Case = Case { main: || use_window(2, Some(false)), ..PLAIN };
+
+const CASES: &[Case] = &[
+    Case { name: "a_lent_shared_window_outlives_mpi", main: guest::end_while_lent, ..GUEST },
+    Case {
+        name: "a_lent_distributed_window_outlives_mpi",
+        script: "FABRIC_FORCE=distributed ${FABRIC_MPIRUN:-mpirun} -n 2 $0",
+        main: guest::end_while_lent,
+        ..GUEST
+    },
+    Case {
+        name: "the_lent_window_of_a_lone_rank_outlives_mpi",
+        script: "${FABRIC_MPIRUN:-mpirun} -n 1 $0",
+        main: guest::end_while_lent,
+        ..GUEST
+    },
+    Case {
+        name: "a_put_or_get_after_mpi_has_ended_fails",
+        main: guest::end_before_access,
+        ..GUEST
+    },
+    Case {
+        name: "ending_mpi_waits_for_a_call_on_another_thread",
+        main: guest::end_during_a_call,
+        ..GUEST
+    },
+    Case {
+        name: "windows_between_nodes_are_native",
+        script: "STUB_LIBRARY='Open MPI v5.0.10' FABRIC_FORCE=distributed FABRIC_RANKS=2 $0",
+        main: || use_window(2, Some(true)),
+        ..PLAIN
+    },
+    Case {
+        name: "windows_between_nodes_are_emulated_where_open_mpi_ties_them_to_a_thread",
+        script: "STUB_LIBRARY='Open MPI v5.0.9' FABRIC_FORCE=distributed FABRIC_RANKS=2 $0",
+        ..EMULATED
+    },
+    Case {
+        name: "windows_between_nodes_are_emulated_on_a_part_of_an_open_mpi_4_job",
+        script: "STUB_LIBRARY='Open MPI v4.1.8' FABRIC_FORCE=distributed ${FABRIC_MPIRUN:-mpirun} -n 4 $0",
+        main: guest::use_windows_in_halves,
+        ..PLAIN
+    },
+    Case {
+        name: "a_window_with_a_separate_public_copy_is_emulated",
+        script: "STUB=separate FABRIC_RANKS=2 $0",
+        ..EMULATED
+    },
+    Case {
+        name: "a_window_between_nodes_may_be_larger_than_dev_shm",
+        script: "mount -t tmpfs -o size=48m none /dev/shm && FABRIC_FORCE=distributed FABRIC_RANKS=2 $0",
+        has_namespaces: true,
+        main: || use_window(4 << 20, None),
+        ..PLAIN
+    },
+    Case {
+        name: "a_job_runs_with_a_small_dev_shm",
+        script: "mount -t tmpfs -o size=1m none /dev/shm && FABRIC_RANKS=4 $0",
+        has_namespaces: true,
+        main: || on_each_rank(Backend::Mpi, None, |port| deliver_to_all(port, 500)),
+        ..PLAIN
+    },
+    Case {
+        name: "a_running_mpi_that_has_overbooked_dev_shm_is_refused",
+        script: "mount -t tmpfs -o size=5m none /dev/shm && ${FABRIC_MPIRUN:-mpirun} -n 4 $0",
+        has_namespaces: true,
+        main: guest::deliver,
+        failure: Some("/dev/shm is too small"),
+    },
+    Case {
+        name: "a_rank_frozen_in_a_flush_is_named",
+        script: "STUB=flush FABRIC_RANKS=2 $0",
+        ..FROZEN
+    },
+    Case {
+        name: "a_rank_frozen_as_a_window_opens_is_named",
+        script: "STUB=open FABRIC_RANKS=2 $0",
+        ..FROZEN
+    },
+    Case {
+        name: "a_rank_frozen_as_a_window_is_freed_is_named",
+        script: "STUB=free FABRIC_RANKS=2 $0",
+        ..FROZEN
+    },
+    Case {
+        name: "a_rank_frozen_as_its_port_closes_is_named",
+        script: "STUB=close FABRIC_RANKS=2 $0",
+        ..FROZEN
+    },
+    Case {
+        name: "a_rank_frozen_as_mpi_ends_is_named",
+        script: "STUB=finalize FABRIC_RANKS=2 $0",
+        ..FROZEN
+    },
+    Case {
+        name: "the_join_timeout_bounds_the_start_of_mpi",
+        script: "STUB=init FABRIC_JOIN_TIMEOUT=1 FABRIC_RANKS=2 $0",
+        failure: Some("has not joined the job within 1s, which FABRIC_JOIN_TIMEOUT sets"),
+        ..EMULATED
+    },
+    Case {
+        name: "soft_limits_are_raised",
+        script: "ulimit -Sl 64 && ulimit -Sn 200 && FABRIC_RANKS=2 $0",
+        main: || on_each_rank(Backend::Mpi, None, harness::check_limits_are_raised),
+        ..PLAIN
+    },
+];
+
+fn main() {
+    harness::main(CASES);
+}
