@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use fabric_launch::{NodeWatch, Resolver};
+use fabric_launch::{NodeWatch, Resolver, Watchdog};
 use fabric_transport::Strategy;
 use fabric_transport::backend::{
     Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Post, Posted,
@@ -15,7 +15,7 @@ use ucx_sys::*;
 use crate::callbacks::{self, Context, Parked};
 use crate::remote;
 use crate::resources::Resources;
-use crate::status::{check, request};
+use crate::status::{call, check, request};
 
 /// One port on UCX.
 pub struct Endpoint {
@@ -28,6 +28,10 @@ pub struct Endpoint {
     spent: Vec<*mut std::ffi::c_void>,
     /// Whether the last progress of the worker did anything.
     progressed: bool,
+    /// Where a message could pass a flushed write, this watches the fence that prevents it, which blocks.
+    fence_watchdog: Option<Watchdog>,
+    /// Whether a write has been posted that must not be reported before a fence.
+    is_fence_due: bool,
     doorbell: Doorbell,
 }
 
@@ -41,6 +45,7 @@ impl Endpoint {
         resolver: Resolver,
         node: NodeWatch,
         ports: u32,
+        fence_watchdog: Option<Watchdog>,
     ) -> Result<Self, Fault> {
         let tags = TagBits {
             me: own.rank * ports + own.port,
@@ -54,6 +59,8 @@ impl Endpoint {
             tags,
             spent: Vec::new(),
             progressed: false,
+            fence_watchdog,
+            is_fence_due: false,
             doorbell: Doorbell::new()?,
         })
     }
@@ -65,7 +72,18 @@ impl Endpoint {
         if !known.is_null() {
             return Ok(Some(known));
         }
-        self.resolver.poll(peer)?.map(|address| self.resources.connect(peer, &address)).transpose()
+        let Some(address) = self.resolver.poll(peer)? else { return Ok(None) };
+        // SAFETY: the job's records hold the addresses of its workers.
+        unsafe { self.resources.connect(peer, &address) }.map(Some)
+    }
+
+    /// Waits until every write that has been posted is in its target's memory.
+    #[cold]
+    fn fence(&mut self) -> Result<(), String> {
+        let Some(watchdog) = &self.fence_watchdog else { return Ok(()) };
+        self.is_fence_due = false;
+        // SAFETY: the worker is open, and the inbox is not borrowed.
+        watchdog.watch(|| unsafe { call!(ucp_worker_fence(self.resources.worker)) })
     }
 
     /// The context and the parameters of an operation that is about to be posted.
@@ -239,7 +257,8 @@ unsafe impl Backend for Endpoint {
     }
 
     unsafe fn deregister(&mut self, region: ucp_mem_h) -> bool {
-        self.resources.deregister(region)
+        // SAFETY: the caller's duty.
+        unsafe { self.resources.deregister(region) }
     }
 
     #[inline(always)]
@@ -311,6 +330,7 @@ unsafe impl Backend for Endpoint {
         let endpoint = self.resources.endpoints[post.peer.unwrap_or_default() as usize];
         let cb = ucp_request_param_t__bindgen_ty_1 { send: Some(callbacks::sent) };
         let (context, param) = self.prepare(post, span, cb, 0);
+        self.is_fence_due |= self.fence_watchdog.is_some() && access != Access::Get;
         // SAFETY: the caller's duty. Attaching has made the endpoint, and the context lasts as long as the worker.
         unsafe {
             let started = if access == Access::Put {
@@ -328,8 +348,17 @@ unsafe impl Backend for Endpoint {
             } else {
                 remote::post(endpoint, access, span, target, param)
             };
-            let Some(request) = started.map_err(lost)? else { return Ok(Posted::Done) };
-            (*context).request = request;
+            match started.map_err(lost)? {
+                Some(request) => (*context).request = request,
+                None if self.is_fence_due => {
+                    self.resources
+                        .inbox
+                        .borrow_mut()
+                        .ended
+                        .push((Completion::sent(post.op), UCS_OK));
+                }
+                None => return Ok(Posted::Done),
+            }
         }
         Ok(Posted::Pending)
     }
@@ -346,10 +375,12 @@ unsafe impl Backend for Endpoint {
     }
 
     fn close_window(&mut self, id: u32) -> bool {
-        self.resources.close_window(id)
+        // SAFETY: by the contract, no port uses the window any more.
+        unsafe { self.resources.close_window(id) }
     }
 
     fn export(&mut self, span: Span<ucp_mem_h>) -> Result<Vec<u8>, Fault> {
+        self.resources.check_open()?;
         // SAFETY: a span's region is registered.
         Ok(unsafe { remote::pack(self.resources.context, span.registration, span.start) }?)
     }
@@ -362,12 +393,17 @@ unsafe impl Backend for Endpoint {
     }
 
     unsafe fn detach(&mut self, attachment: Attachment) {
-        self.resources.keys.detach(attachment);
+        // SAFETY: the caller's duty.
+        unsafe { self.resources.keys.detach(attachment) };
     }
 
     #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        self.resources.check_open()?;
         self.free_spent();
+        if self.is_fence_due {
+            self.fence()?;
+        }
         // SAFETY: the worker is open, and the inbox is not borrowed.
         self.progressed = unsafe { ucp_worker_progress(self.resources.worker) } > 0;
         match self.capabilities.strategy {
@@ -380,6 +416,7 @@ unsafe impl Backend for Endpoint {
 
     /// The worker may be armed only after a progress that did nothing, and refuses if it is busy.
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+        self.resources.check_open()?;
         if self.progressed || !self.resources.inbox.borrow().ended.is_empty() {
             return Ok(());
         }
@@ -393,6 +430,14 @@ unsafe impl Backend for Endpoint {
             }
         }
         Ok(())
+    }
+
+    fn note_lost(&mut self, peer: u32) {
+        self.fence_watchdog.iter().for_each(|watchdog| watchdog.note_lost(peer));
+    }
+
+    fn note_closing(&mut self) {
+        self.fence_watchdog.iter().for_each(Watchdog::note_closing);
     }
 
     fn process_state(&mut self, rank: u32) -> ProcessState {

@@ -8,13 +8,17 @@
 //! ```
 #![allow(unsafe_code)]
 
+mod agreement;
 mod callbacks;
 mod endpoint;
+mod files;
+mod lanes;
 mod open;
 mod provider;
 mod raw;
 mod remote;
 mod resources;
+mod segments;
 mod status;
 
 pub use endpoint::Endpoint;

@@ -2,10 +2,12 @@
 
 use std::ffi::CStr;
 
-use fabric_launch::{Bootstrap, NodeWatch, Place, Resolver};
-use fabric_transport::backend::{Capabilities, Pull, RemoteSupport, Support, parent};
+use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
+use fabric_transport::backend::{Capabilities, Pull, parent};
 use fabric_transport::{Config, Error, Strategy};
 
+use crate::agreement::Agreement;
+use crate::lanes::Facts;
 use crate::resources::Resources;
 use crate::{Endpoint, provider};
 
@@ -28,30 +30,6 @@ pub fn library() -> String {
     // SAFETY: this gives a static string.
     let version = unsafe { CStr::from_ptr(ucx_sys::ucp_get_version_string()) };
     format!("UCX {}", version.to_string_lossy())
-}
-
-/// UCX picks the way of each access, and falls back on messages of its own. So this only has to be a good guess, but the
-/// same one on every port.
-fn remote_support(settings: &[(&CStr, String)], place: Place) -> RemoteSupport {
-    let transports =
-        settings.iter().find(|setting| setting.0 == c"TLS").map(|setting| &setting.1[..]);
-    match transports {
-        // Only memory that UCX has allocated can be mapped, and a published buffer is not.
-        Some("sm,self") if place.is_one_node() => {
-            RemoteSupport { published: Support::Emulated, ..RemoteSupport::all(Support::Direct) }
-        }
-        _ if transports.is_some_and(|names| names.starts_with("tcp"))
-            || provider::rdma_provider().is_none() =>
-        {
-            // UCX 1.22 has no atomic access over TCP.
-            RemoteSupport {
-                atomics: Support::Emulated,
-                published: Support::Emulated,
-                ..RemoteSupport::all(Support::Assisted)
-            }
-        }
-        _ => RemoteSupport { atomics: Support::Assisted, ..RemoteSupport::all(Support::Direct) },
-    }
 }
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
@@ -90,24 +68,26 @@ pub fn open(
     bootstrap.exchange(terms, &addresses.map_err(Error::Fabric)?)?;
 
     // The lanes are those to a neighbour in the tree, so asking makes no contact that is not due anyway.
-    // Rank 0 takes its farthest, which is the likeliest to be on another node.
-    let rank = place.rank;
-    let ranks = place.ranks;
-    let neighbour = parent(rank).unwrap_or(ranks.next_power_of_two() / 2);
-    let address = job.address(neighbour * config.ports, config.ports).map_err(Error::Fabric)?;
-    let lanes = ports[0].lanes(neighbour * config.ports, &address).map_err(refused)?;
+    // Rank 0 takes its farthest, which is the likeliest to be on another node. A lone rank takes its last port.
+    let neighbour = parent(place.rank).unwrap_or(place.ranks.next_power_of_two() / 2);
+    let peer = if place.ranks == 1 { config.ports - 1 } else { neighbour * config.ports };
+    let address = job.address(peer, config.ports).map_err(Error::Fabric)?;
+    // SAFETY: the job's records hold the addresses of its workers.
+    let lanes = unsafe { ports[0].lanes(peer, &address) }.map_err(refused)?;
     let rdma = lanes.contains(':');
-    // On TCP, or at the user's word, UCX may send a payload of any size before its receive is posted.
-    let is_unbounded = provider == Some("tcp") || std::env::var_os("UCX_RNDV_THRESH").is_some();
+    let node = NodeWatch::of_job(job.clone());
+    let agreement = Agreement { resources: &mut ports[0], job, node: &node, ports: config.ports };
+    let facts = agreement.pool(Facts::own(&lanes)).map_err(Error::Fabric)?;
     let own = Capabilities {
         packet_bytes: PACKET_BYTES,
         pull: Pull::Rendezvous {
-            buffered_bytes: if is_unbounded { usize::MAX } else { BUFFERED_BYTES },
+            buffered_bytes: if facts.buffers_any_size() { usize::MAX } else { BUFFERED_BYTES },
         },
-        remote: remote_support(&settings, place),
+        remote: facts.remote_support(),
         ..Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy)
     };
-    let node = NodeWatch::of_job(job.clone());
+    let watched = WatchedLibrary { name: "UCX", waits_for_peers: !own.has_heartbeats };
+    let watchdog = || Watchdog::start(watched, place, config, node.clone());
     let endpoint = |(port, resources)| {
         Endpoint::new(
             resources,
@@ -115,6 +95,7 @@ pub fn open(
             Resolver::new(job.clone(), config.ports),
             node.clone(),
             config.ports,
+            facts.needs_fence().then(watchdog).transpose()?,
         )
     };
     Ok(((0..).zip(ports).map(endpoint).collect::<Result<_, _>>()?, rdma))

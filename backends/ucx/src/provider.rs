@@ -9,9 +9,22 @@ fn is_driven_well(adapter: &Adapter) -> bool {
     !adapter.is_iwarp && !["hfi1", "efa"].contains(&adapter.driver.as_str())
 }
 
+/// The RDMA adapters that UCX can use on this node.
+pub(crate) fn adapters() -> impl Iterator<Item = Adapter> {
+    fabric_launch::adapters().into_iter().filter(is_driven_well)
+}
+
 /// An RDMA adapter that UCX can use on this node.
 pub fn rdma_provider() -> Option<String> {
-    fabric_launch::adapters().into_iter().find(is_driven_well).map(|adapter| adapter.name)
+    adapters().next().map(|adapter| adapter.name)
+}
+
+/// Whether `ucp_worker_fence` can wait until writes are in their target's memory.
+pub(crate) fn has_strong_fence() -> bool {
+    let [mut major, mut minor, mut release] = [0; 3];
+    // SAFETY: this only writes the three numbers.
+    unsafe { ucx_sys::ucp_get_version(&mut major, &mut minor, &mut release) };
+    (major, minor) >= (1, 14)
 }
 
 /// The settings for a provider. What the user's own `UCX_*` variables say is left alone, unless a
@@ -21,6 +34,9 @@ pub(crate) fn settings(provider: Option<&str>, place: Place) -> Vec<(&'static CS
     let by_default = (place.is_one_node() && !is_set("UCX_TLS")).then_some("shm");
     let mut settings = settings_on(provider.or(by_default), place, rdma_provider().is_some());
     settings.retain(|&(name, _)| name != c"NET_DEVICES" || !is_set("UCX_NET_DEVICES"));
+    if has_strong_fence() {
+        settings.push((c"FENCE_MODE", "strong".into()));
+    }
     settings
 }
 

@@ -69,7 +69,7 @@ impl RawEndpoint {
             .map_err(Error::Fabric)?;
         let start = memory.start(&(0..0));
         let len = memory.bytes().len();
-        // SAFETY: the worker is closed before `memory` is dropped, or never progressed again.
+        // SAFETY: `memory` is leaked if an operation is pending when it is dropped, and the worker is not used after that.
         let region = unsafe { resources.register(start, len) }.map_err(Error::Fabric)?;
         Ok(Self {
             resources,
@@ -87,11 +87,15 @@ impl RawEndpoint {
     #[inline]
     fn endpoint(&mut self, peer: u32) -> Result<ucp_ep_h, String> {
         let known = self.resources.endpoints[peer as usize];
-        if known.is_null() {
-            self.resources.connect(peer, &self.addresses[peer as usize])
-        } else {
-            Ok(known)
+        if !known.is_null() {
+            return Ok(known);
         }
+        let address = &self.addresses[peer as usize];
+        if address.is_empty() {
+            return Err(format!("rank {peer} has no address"));
+        }
+        // SAFETY: the benchmarks set what the ranks' `address` has returned.
+        unsafe { self.resources.connect(peer, address) }
     }
 
     #[inline]
@@ -150,8 +154,9 @@ impl Raw for RawEndpoint {
         if !self.has_windows {
             return Ok(None);
         }
+        let key = self.resources.open_window(0, len)?.key;
         self.window_bytes = len;
-        self.resources.open_window(0, len).map(|exposure| Some(exposure.key))
+        Ok(Some(key))
     }
 
     unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<(), String> {

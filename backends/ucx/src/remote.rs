@@ -1,8 +1,6 @@
 //! Accesses to a peer's memory, and the keys that they need.
-//!
-//! A window is memory that UCX allocates, so that the ports of one node can map each other's.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 
@@ -35,13 +33,22 @@ pub(crate) unsafe fn pack(
     Ok(packed)
 }
 
+/// An endpoint, and a key that its peer has packed.
+type PackedKey = (ucp_ep_h, Box<[u8]>);
+
 /// The keys that a port has unpacked. They must go before its endpoints do.
+///
+/// Unpacking a key maps its whole segment. So attachments within one region share a key.
 #[derive(Default)]
-pub(crate) struct Keys(HashSet<ucp_rkey_h>);
+pub(crate) struct Keys {
+    unpacked: HashMap<PackedKey, ucp_rkey_h>,
+    /// For each key, what it was unpacked from, and the number of its attachments.
+    uses: HashMap<ucp_rkey_h, (PackedKey, usize)>,
+}
 
 impl Keys {
     /// # Safety
-    /// The endpoint is open, and its peer has packed the key.
+    /// The endpoint is open, and its peer has packed the key. The peer keeps the region until it is detached.
     pub(crate) unsafe fn attach(
         &mut self,
         endpoint: ucp_ep_h,
@@ -49,32 +56,42 @@ impl Keys {
     ) -> Result<Attachment, String> {
         let (RemoteKey { address, .. }, packed) =
             RemoteKey::unpack(packed).map_err(|fault| fault.cause)?;
-        let mut key = null_mut();
+        let name = (endpoint, packed.into());
+        let mut key = self.unpacked.get(&name).copied().unwrap_or(null_mut());
+        if key.is_null() {
+            // SAFETY: the caller's duty.
+            unsafe { call!(ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut key)) }?;
+            self.unpacked.insert(name.clone(), key);
+        }
+        self.uses.entry(key).or_insert((name, 0)).1 += 1;
         let mut mapping = null_mut();
-        // SAFETY: the caller's duty.
-        let is_mapped = unsafe {
-            call!(ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut key))?;
-            ucp_rkey_ptr(key, address, &mut mapping) == UCS_OK
-        };
-        self.0.insert(key);
+        // SAFETY: the key is unpacked, and the address lies in its region.
+        let is_mapped = unsafe { ucp_rkey_ptr(key, address, &mut mapping) } == UCS_OK;
         Ok(Attachment {
             key: RemoteKey { address, key: key.expose_provenance() as u64 },
             mapping: NonNull::new(mapping.cast()).filter(|_| is_mapped),
         })
     }
 
-    /// No pending access may use it.
-    pub(crate) fn detach(&mut self, attachment: Attachment) {
-        if let Some(key) = self.0.take(&handle(attachment.key)) {
-            // SAFETY: the set holds unpacked keys.
+    /// # Safety
+    /// No pending access uses the attachment, and it is not used again.
+    pub(crate) unsafe fn detach(&mut self, attachment: Attachment) {
+        let key = handle(attachment.key);
+        let Some((name, attachments)) = self.uses.get_mut(&key) else { return };
+        *attachments -= 1;
+        if *attachments == 0 {
+            self.unpacked.remove(name);
+            self.uses.remove(&key);
+            // SAFETY: the key is unpacked, and this was its last attachment.
             unsafe { ucp_rkey_destroy(key) };
         }
     }
 
-    /// No access may be pending.
-    pub(crate) fn clear(&mut self) {
-        // SAFETY: the set holds unpacked keys.
-        self.0.drain().for_each(|key| unsafe { ucp_rkey_destroy(key) });
+    /// # Safety
+    /// No access is pending, and no attachment is used again.
+    pub(crate) unsafe fn clear(&mut self) {
+        // SAFETY: the caller's duty, and these are unpacked keys.
+        std::mem::take(self).uses.into_keys().for_each(|key| unsafe { ucp_rkey_destroy(key) });
     }
 }
 

@@ -1,9 +1,9 @@
 //! The UCX objects of one port, opened and closed in order.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{null, null_mut};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use fabric_transport::Strategy;
@@ -11,7 +11,8 @@ use fabric_transport::backend::{Contexts, Exposure};
 use ucx_sys::*;
 
 use crate::callbacks::{self, Context, Inbox};
-use crate::remote::{self, Keys};
+use crate::remote::Keys;
+use crate::segments::Segments;
 use crate::status::{call, request};
 
 /// How long closing waits for peers, which may have gone already.
@@ -24,16 +25,17 @@ const CANCELLING: Duration = Duration::from_millis(50);
 /// operations that are still pending.
 pub(crate) struct Resources {
     pub(crate) context: ucp_context_h,
+    /// Null once the port is closed.
     pub(crate) worker: ucp_worker_h,
     pub(crate) descriptor: c_int,
     /// By peer. Null until first use.
     pub(crate) endpoints: Vec<ucp_ep_h>,
     regions: Vec<ucp_mem_h>,
-    windows: HashMap<u32, ucp_mem_h>,
+    segments: Segments,
     pub(crate) keys: Keys,
     reports_failures: bool,
-    /// Callbacks point at these.
-    pub(crate) inbox: Box<RefCell<Inbox>>,
+    /// Callbacks point at these. The `Rc` is never cloned: a `Box` that moves would claim to be the only pointer.
+    pub(crate) inbox: Rc<RefCell<Inbox>>,
     pub(crate) contexts: Contexts<Context>,
 }
 
@@ -44,6 +46,8 @@ impl Resources {
         strategy: Strategy,
         reports_failures: bool,
     ) -> Result<Self, String> {
+        fabric_launch::raise_limits();
+        crate::files::watch_log();
         let active = strategy == Strategy::ActiveMessage;
         let features = UCP_FEATURE_TAG
             | UCP_FEATURE_WAKEUP
@@ -72,10 +76,10 @@ impl Resources {
             descriptor: -1,
             endpoints: vec![null_mut(); peers as usize],
             regions: Vec::new(),
-            windows: HashMap::new(),
+            segments: Segments::default(),
             keys: Keys::default(),
             reports_failures,
-            inbox: Box::default(),
+            inbox: Rc::default(),
             contexts: Contexts::default(),
         };
         // SAFETY: each object is made before it is used, and the arguments outlive the calls.
@@ -138,7 +142,10 @@ impl Resources {
     }
 
     /// Makes the endpoint to `peer`.
-    pub(crate) fn connect(&mut self, peer: u32, address: &[u8]) -> Result<ucp_ep_h, String> {
+    ///
+    /// # Safety
+    /// The address is a worker's [`address`](Self::address), since UCX reads it with no bound.
+    pub(crate) unsafe fn connect(&mut self, peer: u32, address: &[u8]) -> Result<ucp_ep_h, String> {
         // With no handler, UCX aborts when it finds a peer dead. Only the mode would change its choice of lanes.
         let mut fields = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER;
         if self.reports_failures {
@@ -155,15 +162,19 @@ impl Resources {
             ..Default::default()
         };
         let mut endpoint = null_mut();
-        // SAFETY: the address is a peer's `ucp_worker_get_address`.
+        // SAFETY: the caller's duty.
         unsafe { call!(ucp_ep_create(self.worker, &params, &mut endpoint)) }?;
         self.endpoints[peer as usize] = endpoint;
         Ok(endpoint)
     }
 
     /// Connects to `peer`, and returns the transports that UCX has picked, such as `posix/memory, cma/memory`.
-    pub(crate) fn lanes(&mut self, peer: u32, address: &[u8]) -> Result<String, String> {
-        let endpoint = self.connect(peer, address)?;
+    ///
+    /// # Safety
+    /// As for [`connect`](Self::connect).
+    pub(crate) unsafe fn lanes(&mut self, peer: u32, address: &[u8]) -> Result<String, String> {
+        // SAFETY: the caller's duty.
+        let endpoint = unsafe { self.connect(peer, address) }?;
         let mut text = null_mut();
         let mut len = 0;
         // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
@@ -211,34 +222,29 @@ impl Resources {
         Ok(region)
     }
 
+    /// Fails once the port is closed.
+    #[inline(always)]
+    pub(crate) fn check_open(&self) -> Result<(), String> {
+        if self.worker.is_null() { Err("the port is closed".into()) } else { Ok(()) }
+    }
+
     /// Has UCX allocate a window's part, which lasts until it is closed or the port is.
-    pub(crate) fn open_window(&mut self, id: u32, length: usize) -> Result<Exposure, String> {
-        let params = ucp_mem_map_params_t {
-            field_mask: (UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS).into(),
-            length,
-            flags: UCP_MEM_MAP_ALLOCATE,
-            ..Default::default()
-        };
-        let mut found =
-            ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS.into(), ..Default::default() };
-        let mut region = null_mut();
-        // SAFETY: the context is open, and the region is used only once it is made.
-        unsafe {
-            call!(ucp_mem_map(self.context, &params, &mut region))?;
-            self.regions.push(region);
-            self.windows.insert(id, region);
-            call!(ucp_mem_query(region, &mut found))?;
-            let start = found.address.cast::<u8>();
-            start.write_bytes(0, length);
-            Ok(Exposure { start, key: remote::pack(self.context, region, start)? })
-        }
+    pub(crate) fn open_window(&mut self, id: u32, len: usize) -> Result<Exposure, String> {
+        self.check_open()?;
+        // SAFETY: the context is open.
+        unsafe { self.segments.open(self.context, id, len) }
     }
 
-    pub(crate) fn close_window(&mut self, id: u32) -> bool {
-        self.windows.remove(&id).is_none_or(|region| self.deregister(region))
+    /// # Safety
+    /// No port uses the window any more.
+    pub(crate) unsafe fn close_window(&mut self, id: u32) -> bool {
+        // SAFETY: the caller's duty. Once the context is closed, there are no parts.
+        unsafe { self.segments.close(self.context, id) }
     }
 
-    pub(crate) fn deregister(&mut self, region: ucp_mem_h) -> bool {
+    /// # Safety
+    /// No pending operation uses the region, and it is not used again.
+    pub(crate) unsafe fn deregister(&mut self, region: ucp_mem_h) -> bool {
         let mut mapped = self.regions.extract_if(.., |mapped| *mapped == region);
         // SAFETY: the list holds mapped regions.
         mapped.all(|region| unsafe { ucp_mem_unmap(self.context, region) } == UCS_OK)
@@ -266,9 +272,12 @@ impl Resources {
         true
     }
 
-    /// Closes everything, and returns whether it has. After a failure, an operation that does not end leaves the
+    /// Closes everything, and returns whether this call has. After a failure, an operation that does not end leaves the
     /// worker as it is, and so also all that it points at.
     pub(crate) fn close(&mut self, orderly: bool) -> bool {
+        if self.worker.is_null() {
+            return false;
+        }
         // SAFETY: each object is open, each request is freed once, and nothing is used afterwards.
         unsafe {
             let mut requests = Vec::new();
@@ -292,11 +301,13 @@ impl Resources {
             } else if !self.await_all(&requests, CANCELLING) {
                 std::mem::forget(std::mem::take(&mut self.inbox));
                 std::mem::forget(std::mem::take(&mut self.contexts));
+                self.worker = null_mut();
                 return false;
             }
             requests.into_iter().for_each(|request| ucp_request_free(request));
             self.keys.clear();
-            ucp_worker_destroy(self.worker);
+            ucp_worker_destroy(std::mem::replace(&mut self.worker, null_mut()));
+            self.regions.extend(self.segments.take_regions());
             self.regions.drain(..).for_each(|region| _ = ucp_mem_unmap(self.context, region));
             ucp_cleanup(self.context);
         }

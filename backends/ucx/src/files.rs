@@ -1,0 +1,77 @@
+//! Running out of open files.
+//!
+//! Over TCP a rank needs sockets only for the peers that it meets, so no limit can be refused at the start. If UCX
+//! cannot open a socket, a call fails, and [`advice`] names the limit. If it cannot accept one, it closes its listener
+//! for good, and then aborts on an assertion. No call returns in between, so a hook in its log ends the process first.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::io::Write;
+use std::sync::Once;
+
+/// `UCS_LOG_FUNC_RC_CONTINUE`, which passes a message on to the next handler.
+const CONTINUE: c_int = 1;
+/// A call that has failed has closed up to so many files again.
+const SPARE_FILES: usize = 4;
+
+/// A `va_list` as an argument. It is one pointer on every 64-bit system that UCX runs on.
+type Arguments = *mut c_void;
+/// `ucs_log_func_t`: the file, line, function, level and component of a message, and then its format and arguments.
+type Handler = unsafe extern "C" fn(
+    *const c_char,
+    c_uint,
+    *const c_char,
+    c_int,
+    *const c_void,
+    *const c_char,
+    Arguments,
+) -> c_int;
+
+unsafe extern "C" {
+    fn ucs_log_push_handler(handler: Handler);
+    fn vsnprintf(
+        text: *mut c_char,
+        len: usize,
+        format: *const c_char,
+        arguments: Arguments,
+    ) -> c_int;
+}
+
+/// Sets the hook, once for the process.
+pub(crate) fn watch_log() {
+    static WATCHING: Once = Once::new();
+    // SAFETY: the handler has UCX's signature, and lasts as long as the process.
+    WATCHING.call_once(|| unsafe { ucs_log_push_handler(read_message) });
+}
+
+unsafe extern "C" fn read_message(
+    _: *const c_char,
+    _: c_uint,
+    _: *const c_char,
+    _: c_int,
+    _: *const c_void,
+    format: *const c_char,
+    arguments: Arguments,
+) -> c_int {
+    let mut start = [0u8; 16];
+    // SAFETY: UCX gives a format, and a list of its arguments that is fresh for each handler.
+    unsafe {
+        if !CStr::from_ptr(format).to_str().is_ok_and(|format| format.contains("ulimit -n")) {
+            return CONTINUE;
+        }
+        vsnprintf(start.as_mut_ptr().cast(), start.len(), format, arguments);
+    }
+    if start.starts_with(b"accept") {
+        let advice = fabric_launch::open_files_advice();
+        let text = format!("error: UCX cannot accept a peer's connection. {advice}\n");
+        _ = std::io::stderr().write_all(text.as_bytes());
+        fabric_launch::exit_now(1)
+    }
+    CONTINUE
+}
+
+/// What to add to the message of a failure, if this process is out of files or nearly so.
+pub(crate) fn advice() -> Option<String> {
+    let opened: Result<Vec<_>, _> = (0..SPARE_FILES).map(|_| std::fs::File::open("/")).collect();
+    let is_out = opened.is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE));
+    is_out.then(fabric_launch::open_files_advice)
+}
