@@ -1,8 +1,10 @@
 //! Running out of open files.
 //!
-//! Over TCP a rank needs sockets only for the peers that it meets, so no limit can be refused at the start. If UCX
-//! cannot open a socket, a call fails, and [`advice`] names the limit. If it cannot accept one, it closes its listener
-//! for good, and then aborts on an assertion. No call returns in between, so a hook in its log ends the process first.
+//! Over TCP a rank needs sockets only for the peers that it meets, so no limit can be refused at the start. But UCX
+//! does not survive a socket that it cannot open or accept: it logs the cause, and soon aborts on an assertion. No call
+//! need return in between. So a hook in its log names the limit, and ends the process first.
+//!
+//! Other calls that lack a file fail in good order, and [`advice`] names the limit in their errors.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::io::Write;
@@ -13,9 +15,8 @@ const CONTINUE: c_int = 1;
 /// A call that has failed has closed up to so many files again.
 const SPARE_FILES: usize = 4;
 
-/// A `va_list` as an argument. It is one pointer on every 64-bit system that UCX runs on.
-type Arguments = *mut c_void;
 /// `ucs_log_func_t`: the file, line, function, level and component of a message, and then its format and arguments.
+/// The last is a `va_list`, which is passed as one pointer on every 64-bit system that UCX runs on.
 type Handler = unsafe extern "C" fn(
     *const c_char,
     c_uint,
@@ -23,17 +24,11 @@ type Handler = unsafe extern "C" fn(
     c_int,
     *const c_void,
     *const c_char,
-    Arguments,
+    *mut c_void,
 ) -> c_int;
 
 unsafe extern "C" {
     fn ucs_log_push_handler(handler: Handler);
-    fn vsnprintf(
-        text: *mut c_char,
-        len: usize,
-        format: *const c_char,
-        arguments: Arguments,
-    ) -> c_int;
 }
 
 /// Sets the hook, once for the process.
@@ -50,19 +45,13 @@ unsafe extern "C" fn read_message(
     _: c_int,
     _: *const c_void,
     format: *const c_char,
-    arguments: Arguments,
+    _: *mut c_void,
 ) -> c_int {
-    let mut start = [0u8; 16];
-    // SAFETY: UCX gives a format, and a list of its arguments that is fresh for each handler.
-    unsafe {
-        if !CStr::from_ptr(format).to_str().is_ok_and(|format| format.contains("ulimit -n")) {
-            return CONTINUE;
-        }
-        vsnprintf(start.as_mut_ptr().cast(), start.len(), format, arguments);
-    }
-    if start.starts_with(b"accept") {
+    // SAFETY: UCX gives a C string.
+    let format = unsafe { CStr::from_ptr(format) };
+    if format.to_str().is_ok_and(|format| format.contains("(ulimit -n)")) {
         let advice = fabric_launch::open_files_advice();
-        let text = format!("error: UCX cannot accept a peer's connection. {advice}\n");
+        let text = format!("error: UCX cannot open a socket. {advice}\n");
         _ = std::io::stderr().write_all(text.as_bytes());
         fabric_launch::exit_now(1)
     }

@@ -9,8 +9,8 @@ use mpi::environment::Universe;
 use mpi::topology::Color;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use crate::harness::{Outcome, deliver_to_all, used_window};
-use crate::{is_native, stub};
+use crate::harness::{Outcome, used_window};
+use crate::{flood, is_native, stub};
 
 const LEN: usize = 1 << 17;
 
@@ -91,6 +91,6 @@ pub(crate) fn deliver() -> Outcome {
     // Ending MPI would wait for the other ranks, if this one fails.
     let universe = std::mem::ManuallyDrop::new(universe);
     let port = &mut join(&universe.world())?;
-    deliver_to_all(port, 500)?;
+    flood(port)?;
     port.close()
 }

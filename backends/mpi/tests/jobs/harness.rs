@@ -4,9 +4,7 @@ use std::io::Write;
 use std::process::Command;
 use std::time::Duration;
 
-use fabric_backends::{
-    AnyPort, Backend, Blocking, Collectives, Delivery, Error, Options, Transport, Window, run,
-};
+use fabric_backends::{AnyPort, Backend, Error, Event, Options, Transport, Window, run};
 use libtest_mimic::{Arguments, Trial};
 
 pub(crate) type Outcome = Result<(), Error>;
@@ -66,15 +64,8 @@ pub(crate) fn used_window(port: &mut AnyPort, len: usize) -> Result<Window<u64>,
     Ok(window)
 }
 
-/// Delivers so many messages of 4,000 bytes to each rank.
-pub(crate) fn deliver_to_all(port: &mut AnyPort, messages: usize) -> Outcome {
-    let everyone: Vec<_> = port.info().everyone().collect();
-    let discard = |_: &mut AnyPort, _| Outcome::Ok(());
-    for &to in everyone.iter().cycle().take(messages * everyone.len()) {
-        port.deliver_with(to, Delivery::new(vec![1u8; 4000]), discard)?;
-    }
-    port.finish_with(discard)?;
-    port.barrier()
+pub(crate) fn discard(_: &mut AnyPort, _: Event) -> Outcome {
+    Ok(())
 }
 
 /// Checks that this process's soft limits on open files and locked memory are its hard ones.

@@ -8,8 +8,8 @@ mod stub;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use fabric_backends::Backend;
-use harness::{Case, Outcome, PLAIN, deliver_to_all, on_each_rank, used_window};
+use fabric_backends::{AnyPort, Backend, Blocking, Delivery, Transport};
+use harness::{Case, Outcome, PLAIN, discard, on_each_rank, used_window};
 
 /// Whether MPI has carried out an access of this rank.
 fn is_native() -> bool {
@@ -22,6 +22,15 @@ fn use_window(len: usize, must_be_native: Option<bool>) -> Outcome {
         must_be_native.inspect(|&expected| assert_eq!(is_native(), expected));
         Ok(())
     })
+}
+
+/// Delivers enough to each rank to fill much of MPI's segments.
+fn flood(port: &mut AnyPort) -> Outcome {
+    let everyone: Vec<_> = port.info().everyone().collect();
+    for &to in everyone.iter().cycle().take(500 * everyone.len()) {
+        port.deliver_with(to, Delivery::new(vec![1u8; 4000]), discard)?;
+    }
+    port.finish_with(discard)
 }
 
 const GUEST: Case = Case { script: "${FABRIC_MPIRUN:-mpirun} -n 2 $0", ..PLAIN };
@@ -92,9 +101,9 @@ const CASES: &[Case] = &[
     },
     Case {
         name: "a_job_runs_with_a_small_dev_shm",
-        script: "mount -t tmpfs -o size=1m none /dev/shm && FABRIC_RANKS=4 $0",
+        script: "mount -t tmpfs -o size=8m none /dev/shm && FABRIC_RANKS=16 $0",
         has_namespaces: true,
-        main: || on_each_rank(Backend::Mpi, None, |port| deliver_to_all(port, 500)),
+        main: || on_each_rank(Backend::Mpi, None, flood),
         ..PLAIN
     },
     Case {

@@ -3,12 +3,15 @@
 //! These functions take the place of MPI's, and reach it through its profiling interface. `STUB` lists what they do.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use mpi::ffi::*;
 
 /// The calls of `MPI_Win_flush`. An emulated window makes none.
 pub(crate) static FLUSHES: AtomicU32 = AtomicU32::new(0);
+
+/// Whether the thread named `slow` has begun an `MPI_Test`, which takes it long.
+pub(crate) static IS_INSIDE: AtomicBool = AtomicBool::new(false);
 
 fn is_asked(behaviour: &str) -> bool {
     std::env::var("STUB").is_ok_and(|list| list.split(',').any(|listed| listed == behaviour))
@@ -101,7 +104,3 @@ before! {
         }
     }
 }
-
-/// Whether the thread named `slow` has begun an `MPI_Test`, which takes it long.
-pub(crate) static IS_INSIDE: std::sync::atomic::AtomicBool =
-    std::sync::atomic::AtomicBool::new(false);

@@ -7,8 +7,8 @@ mod stub;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use fabric_backends::{AnyPort, Backend, Blocking, Collectives, Delivery, Pool, Transport, Window};
-use harness::{Case, Outcome, PLAIN, deliver_to_all, used_window};
+use fabric_backends::{AnyPort, Backend, Blocking, Collective, Delivery, Pool, Transport, Window};
+use harness::{Case, Outcome, PLAIN, discard, used_window};
 
 fn on_each_rank(body: impl Fn(&mut AnyPort) -> Outcome + Sync) -> Outcome {
     harness::on_each_rank(Backend::Ucx, None, body)
@@ -26,9 +26,9 @@ fn use_many_windows(port: &mut AnyPort) -> Outcome {
     let mut kept = Vec::new();
     for _ in 0..2 {
         let windows: Result<Vec<_>, _> =
-            (0..300).map(|index| used_window(port, 2 + index % 3 * 600)).collect();
+            (0..3000).map(|index| used_window(port, 2 + index % 3 * 600)).collect();
         let mappings = shared_mappings() - before;
-        assert!(mappings < 20, "{mappings} mappings");
+        assert!(mappings < 30, "{mappings} mappings");
         let mut windows = windows?.into_iter();
         kept.extend(windows.next());
         windows.try_for_each(|window| window.free(port))?;
@@ -45,7 +45,6 @@ fn send_from_a_large_pool(port: &mut AnyPort) -> Outcome {
     let before = stub::REGISTERED_BYTES.load(Relaxed);
     let registered = || stub::REGISTERED_BYTES.load(Relaxed) - before;
     let next = port.info().address_of((port.info().index() + 1) % 2);
-    let discard = |_: &mut AnyPort, _| Outcome::Ok(());
     for buffer in buffers.into_iter().step_by(9_999) {
         port.deliver_with(next, Delivery::new(buffer), discard)?;
     }
@@ -59,6 +58,23 @@ fn send_from_a_large_pool(port: &mut AnyPort) -> Outcome {
 fn check_access(port: &mut AnyPort, expected: &str) -> Outcome {
     assert_eq!(port.info().remote_memory, expected);
     used_window(port, 2)?.free(port)
+}
+
+fn meet_in_tree(port: &mut AnyPort) -> Outcome {
+    port.collect_with(Collective::Barrier, &[], discard).map(drop)
+}
+
+/// Ranks 1 and 3 are no neighbours in the tree, so they first meet here.
+fn meet_a_rank_with_no_files(port: &mut AnyPort) -> Outcome {
+    meet_in_tree(port)?;
+    let rank = port.info().address.rank;
+    let open = || std::fs::File::open("/").ok().filter(|_| rank == 1);
+    let _all_files: Vec<_> = std::iter::from_fn(open).collect();
+    meet_in_tree(port)?;
+    if rank == 3 {
+        port.deliver_with(1, Delivery::new(()), discard)?;
+    }
+    port.finish_with(discard)
 }
 
 const OVER_TCP: &str = "put, get: native while the target polls; atomics, published get: emulated";
@@ -77,6 +93,8 @@ fn fence_puts(port: &mut AnyPort) -> Outcome {
 const CASES: &[Case] = &[
     Case {
         name: "many_windows_share_few_segments",
+        // A failure must not use up the machine's segments.
+        has_namespaces: true,
         main: || on_each_rank(use_many_windows),
         ..PLAIN
     },
@@ -119,15 +137,15 @@ const CASES: &[Case] = &[
     },
     Case {
         name: "a_rank_that_runs_out_of_files_names_the_limit",
-        script: "ulimit -n 28 && FABRIC_PROVIDER=tcp FABRIC_RANKS=10 $0",
-        main: || on_each_rank(|port| deliver_to_all(port, 1)),
-        failure: Some("`ulimit -n` is 28"),
+        script: "ulimit -n 100 && FABRIC_PROVIDER=tcp FABRIC_RANKS=4 $0",
+        main: || on_each_rank(meet_a_rank_with_no_files),
+        failure: Some("`ulimit -n` is 100"),
         ..PLAIN
     },
     Case {
         name: "a_job_that_meets_few_peers_needs_few_files",
         script: "ulimit -n 36 && FABRIC_PROVIDER=tcp FABRIC_RANKS=16 $0",
-        main: || on_each_rank(|port| port.barrier()),
+        main: || on_each_rank(meet_in_tree),
         ..PLAIN
     },
 ];
