@@ -2,21 +2,36 @@
 //!
 //! `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`. One of them is ours. Its callback waits for the
 //! calls that ports are making, and refuses all later ones. So each call into MPI is made under a [`Permit`].
+//!
+//! The callback also frees the distributed windows that are still open, since MPICH on UCX aborts if it ends with one.
+//! Their memory is the port's, and stays.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use mpi::ffi::{self, MPI_Comm};
+use mpi::ffi::{self, MPI_Comm, MPI_Win};
 
 use crate::status::call;
+use crate::window::free;
 
 /// Longer than a tick of any kernel's coarse clock.
 const COARSE_TICK: Duration = Duration::from_millis(20);
 
 static HAS_ENDED: RwLock<bool> = RwLock::new(false);
+
+/// Windows that `MPI_Finalize` must free, oldest first. That is the same order on every rank.
+pub(crate) struct OpenWindows(pub(crate) Vec<MPI_Win>);
+
+// SAFETY: these are only handles.
+unsafe impl Send for OpenWindows {}
+
+pub(crate) fn open_windows() -> MutexGuard<'static, OpenWindows> {
+    static OPEN: Mutex<OpenWindows> = Mutex::new(OpenWindows(Vec::new()));
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 thread_local! {
     /// `thread::current` would count a reference on every call.
@@ -82,6 +97,8 @@ unsafe extern "C" fn never_copy(
 
 extern "C" fn end(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     *HAS_ENDED.write().unwrap_or_else(PoisonError::into_inner) = true;
+    // SAFETY: MPI may be called from this callback, and no port uses these handles again. Every rank ends MPI.
+    open_windows().0.drain(..).for_each(|handle| _ = unsafe { free(handle) });
     // A put or a get of mapped memory polls only if the coarse clock has moved. The next one then does, and fails.
     thread::sleep(COARSE_TICK);
     0

@@ -18,6 +18,7 @@ use std::ptr::{NonNull, null, null_mut};
 use mpi::ffi::{self, MPI_Comm, MPI_Win};
 
 use crate::alias::Alias;
+use crate::guest::open_windows;
 use crate::kind::Kind;
 use crate::status::call;
 
@@ -29,6 +30,17 @@ pub(crate) struct Plan {
     pub(crate) is_guest: bool,
     /// What MPI's messages may yet take of `/dev/shm`.
     pub(crate) promised_bytes: u64,
+}
+
+/// `MPI_WIN_UNIFIED`. MPICH has it in an enum, whose bindings get another name.
+#[allow(dead_code, unused_imports, reason = "each library uses one of the two")]
+fn unified_model() -> c_int {
+    const MPI_WIN_UNIFIED: c_int = 2;
+    {
+        // The library's own constant hides MPICH's value.
+        use ffi::*;
+        MPI_WIN_UNIFIED as _
+    }
 }
 
 /// # Safety
@@ -80,6 +92,18 @@ impl Plan {
     }
 }
 
+/// Ends a window's epoch, and the window.
+///
+/// # Safety
+/// As for [`sum`]. The handle is not used again.
+pub(crate) unsafe fn free(mut handle: MPI_Win) -> Result<(), String> {
+    // SAFETY: the caller's duty.
+    unsafe {
+        call!(MPI_Win_unlock_all(handle))?;
+        call!(MPI_Win_free(&mut handle))
+    }
+}
+
 /// An open window. Each method may be called only while MPI may.
 pub(crate) struct Window {
     pub(crate) handle: MPI_Win,
@@ -109,6 +133,9 @@ impl Window {
             let is_addressable = !(plan.is_guest && this.is_shared) || this.move_to_alias(plan)?;
             let is_aligned = this.start.cast::<u64>().is_aligned();
             if plan.is_so_on_every_rank(is_addressable && is_aligned && this.is_unified()?)? {
+                if plan.is_guest && !this.is_shared {
+                    open_windows().0.push(this.handle);
+                }
                 return Ok(Some(this));
             }
             this.close().map(|()| None)
@@ -172,7 +199,7 @@ impl Window {
         // SAFETY: the window is open, and this attribute is a pointer to an integer.
         unsafe {
             call!(MPI_Win_get_attr(self.handle, key, (&raw mut model).cast(), &mut is_found))?;
-            Ok(is_found != 0 && *model == ffi::MPI_WIN_UNIFIED as c_int)
+            Ok(is_found != 0 && *model == unified_model())
         }
     }
 
@@ -237,11 +264,11 @@ impl Window {
     ///
     /// # Safety
     /// No address within the window is used again.
-    pub(crate) unsafe fn close(mut self) -> Result<(), String> {
+    pub(crate) unsafe fn close(self) -> Result<(), String> {
+        open_windows().0.retain(|&handle| handle != self.handle);
         // SAFETY: the caller's duty.
         unsafe {
-            call!(MPI_Win_unlock_all(self.handle))?;
-            call!(MPI_Win_free(&mut self.handle))?;
+            free(self.handle)?;
             if let Some(alias) = self.alias {
                 alias.unmap();
             }

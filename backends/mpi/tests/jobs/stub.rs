@@ -83,7 +83,8 @@ before! {
         }
     }
     MPI_Win_get_attr = PMPI_Win_get_attr(window: MPI_Win, key: c_int, value: *mut c_void, found: *mut c_int) {
-        static SEPARATE: c_int = MPI_WIN_SEPARATE as c_int;
+        // `MPI_WIN_SEPARATE`, in Open MPI and in MPICH.
+        static SEPARATE: c_int = 1;
         if key == MPI_WIN_MODEL as c_int && is_asked("separate") {
             // SAFETY: the caller gives room for a pointer and a flag.
             unsafe {
