@@ -39,9 +39,9 @@ pub use exit::exit_now;
 pub use identity::{claim_rank, detect, is_inherited as is_child_of_a_rank};
 pub use job::{Job, disagreement};
 pub use machine::{
-    Adapter, adapters, free_bytes, free_shared_memory, has_slingshot, is_near,
-    locked_memory_advice, open_files_advice, raise_limits, registration_failure, remove_at_exit,
-    remove_shared_memory_at_exit,
+    Adapter, adapters, free_shared_memory, has_slingshot, is_near, locked_memory_advice,
+    make_room_for_segments, make_room_for_ucx, open_files_advice, raise_limits,
+    registration_failure, remove_at_exit, remove_shared_memory_at_exit, shared_memory_shortage,
 };
 pub use node::NodeWatch;
 pub use pmix::has_pmix;

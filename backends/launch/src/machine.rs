@@ -142,7 +142,7 @@ pub fn registration_failure(bytes: usize, cause: &str) -> String {
 }
 
 /// The bytes that are free in a folder, if this process may write there and the system tells.
-pub fn free_bytes(folder: &Path) -> Option<u64> {
+fn free_bytes(folder: &Path) -> Option<u64> {
     access(folder, Access::WRITE_OK).ok()?;
     rustix::fs::statvfs(folder).ok().map(|volume| volume.f_bavail * volume.f_frsize)
 }
@@ -150,6 +150,38 @@ pub fn free_bytes(folder: &Path) -> Option<u64> {
 /// The same for `/dev/shm`.
 pub fn free_shared_memory() -> Option<u64> {
     free_bytes(Path::new("/dev/shm"))
+}
+
+/// Points a library's `variable` to a folder with room for its segments, if `/dev/shm` has none and the variable is not
+/// set. The ranks of a node need not pick the same folder.
+pub fn make_room_for_segments(variable: &'static str, needed_bytes: u64) -> Result<(), String> {
+    let is_short = free_shared_memory().is_some_and(|free| free < needed_bytes);
+    if !is_short || std::env::var_os(variable).is_some() {
+        return Ok(());
+    }
+    // `TMPDIR` comes last, since it may be on a network.
+    let folders = ["/tmp".into(), "/var/tmp".into(), std::env::temp_dir()];
+    let roomy = folders.iter().find(|folder| free_bytes(folder) >= Some(needed_bytes));
+    let folder = roomy.ok_or_else(|| shared_memory_shortage(needed_bytes))?;
+    crate::set_default(variable, &folder.to_string_lossy());
+    Ok(())
+}
+
+/// The same for so many workers of UCX on this node, be they a port's or an MPI's.
+pub fn make_room_for_ucx(workers: u32) {
+    // A worker's buffers take 4.1 MiB, and its queue a little more.
+    const WORKER_BYTES: u64 = 5 << 20;
+    // UCX takes its room at the start, and names `/dev/shm` itself if it needs more than there is.
+    _ = make_room_for_segments("UCX_POSIX_DIR", u64::from(workers) * WORKER_BYTES);
+}
+
+/// The refusal of a job whose segments take so many bytes on a node.
+pub fn shared_memory_shortage(needed_bytes: u64) -> String {
+    format!(
+        "/dev/shm is too small: the ranks of a node need {} MiB free there. Enlarge it (Docker's `--shm-size`), \
+         or run fewer ranks a node",
+        needed_bytes.div_ceil(1 << 20)
+    )
 }
 
 /// [`remove_at_exit`] for a pattern within `/dev/shm`.

@@ -249,7 +249,7 @@ fn check_shared_memory(communicator: &impl Communicator) -> Result<u64, Error> {
     let mut most_unmet = 0u64;
     communicator.all_reduce_into(&unmet_bytes, &mut most_unmet, SystemOperation::max());
     if most_unmet > 0 {
-        return Err(Error::Config(segments::too_small(most_unmet)));
+        return Err(Error::Config(fabric_launch::shared_memory_shortage(most_unmet)));
     }
     Ok(promised_bytes)
 }

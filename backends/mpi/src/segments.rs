@@ -1,13 +1,13 @@
 //! The files through which MPI passes messages within a node.
 //!
 //! They are sparse. One that does not fit in `/dev/shm` is made all the same, and SIGBUS kills the rank that touches a
-//! page too many. So Open MPI is pointed to another folder if `/dev/shm` is small. Where MPI cannot be steered, the job
-//! is refused.
+//! page too many. So Open MPI, and UCX under any MPI, are pointed to another folder if `/dev/shm` is small. Where
+//! MPI cannot be steered, the job is refused.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use fabric_launch::{free_bytes, free_shared_memory, set_default};
+use fabric_launch::{make_room_for_segments, make_room_for_ucx};
 
 use crate::alias::page_bytes;
 use crate::provider::open_mpi_version;
@@ -16,34 +16,19 @@ use crate::provider::open_mpi_version;
 const OPEN_MPI_NAMES: [&str; 2] = ["vader_segment.", "sm_segment."];
 const MPICH_NAME: &str = "mpich_sh";
 
-/// The refusal of a job, for a node that needs so many bytes.
-pub(crate) fn too_small(needed_bytes: u64) -> String {
-    format!(
-        "/dev/shm is too small: MPI needs {} MiB free there for the ranks of a node. Enlarge it (Docker's \
-         `--shm-size`), or run fewer ranks a node",
-        needed_bytes.div_ceil(1 << 20)
-    )
-}
-
-/// Before Open MPI starts, finds its segments a folder with room. Ranks need not pick the same one.
+/// Before MPI starts, finds its segments a folder with room.
 pub(crate) fn make_room(library: &str, ranks_on_node: u32) -> Result<(), String> {
+    make_room_for_ucx(ranks_on_node);
     let (variable, segment_bytes) = match open_mpi_version(library) {
         Some([..5, _, _]) => ("OMPI_MCA_btl_vader_backing_directory", 4 << 20),
         Some(_) => ("OMPI_MCA_btl_sm_backing_directory", 16 << 20),
         None => return Ok(()),
     };
-    // The one segment more is room for the library's smaller files.
-    let needed_bytes = (u64::from(ranks_on_node) + 1) * segment_bytes;
-    let is_short = free_shared_memory().is_some_and(|free| free < needed_bytes);
-    if !is_short || ranks_on_node == 1 || std::env::var_os(variable).is_some() {
+    if ranks_on_node == 1 {
         return Ok(());
     }
-    // `TMPDIR` comes last, since it may be on a network.
-    let folders = ["/tmp".into(), "/var/tmp".into(), std::env::temp_dir()];
-    let roomy = folders.iter().find(|folder| free_bytes(folder) >= Some(needed_bytes));
-    let folder = roomy.ok_or_else(|| too_small(needed_bytes))?;
-    set_default(variable, &folder.to_string_lossy());
-    Ok(())
+    // The one segment more is room for the library's smaller files.
+    make_room_for_segments(variable, (u64::from(ranks_on_node) + 1) * segment_bytes)
 }
 
 /// The addresses and the path of each shared file that this process has mapped.

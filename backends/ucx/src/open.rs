@@ -45,6 +45,7 @@ pub fn open(
     if provider == Some("shm") && !place.is_one_node() {
         return Err(Error::Config("shared memory does not reach from one node to another".into()));
     }
+    fabric_launch::make_room_for_ucx(place.ranks_on_node * config.ports);
     let settings = provider::settings(provider, place);
     let refused = |cause| match provider {
         Some(name) => Error::Config(format!(

@@ -65,14 +65,14 @@ fn meet_in_tree(port: &mut AnyPort) -> Outcome {
 }
 
 /// Ranks 1 and 3 are no neighbours in the tree, so they first meet here.
-fn meet_a_rank_with_no_files(port: &mut AnyPort) -> Outcome {
+fn meet_a_peer_with_no_file_left(port: &mut AnyPort) -> Outcome {
     meet_in_tree(port)?;
     let rank = port.info().address.rank;
     let open = || std::fs::File::open("/").ok().filter(|_| rank == 1);
     let _all_files: Vec<_> = std::iter::from_fn(open).collect();
     meet_in_tree(port)?;
-    if rank == 3 {
-        port.deliver_with(1, Delivery::new(()), discard)?;
+    if rank == 1 {
+        port.deliver_with(3, Delivery::new(()), discard)?;
     }
     port.finish_with(discard)
 }
@@ -130,6 +130,13 @@ const CASES: &[Case] = &[
         ..PLAIN
     },
     Case {
+        name: "a_job_runs_with_a_small_dev_shm",
+        script: "mount -t tmpfs -o size=8m none /dev/shm && FABRIC_RANKS=4 $0",
+        has_namespaces: true,
+        main: || on_each_rank(|port| used_window(port, 2 << 20)?.free(port)),
+        ..PLAIN
+    },
+    Case {
         name: "soft_limits_are_raised",
         script: "ulimit -Sl 64 && ulimit -Sn 200 && FABRIC_RANKS=2 $0",
         main: || on_each_rank(harness::check_limits_are_raised),
@@ -138,7 +145,7 @@ const CASES: &[Case] = &[
     Case {
         name: "a_rank_that_runs_out_of_files_names_the_limit",
         script: "ulimit -n 100 && FABRIC_PROVIDER=tcp FABRIC_RANKS=4 $0",
-        main: || on_each_rank(meet_a_rank_with_no_files),
+        main: || on_each_rank(meet_a_peer_with_no_file_left),
         failure: Some("`ulimit -n` is 100"),
         ..PLAIN
     },
