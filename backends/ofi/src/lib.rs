@@ -9,15 +9,21 @@
 //! ```
 #![allow(unsafe_code)]
 
+mod card;
+mod cma;
+mod context;
 mod endpoint;
 mod info;
 mod open;
 mod provider;
 mod quirks;
+mod rail;
 mod raw;
 mod remote;
 mod resources;
+mod siblings;
 mod status;
+mod uuid;
 
 pub use endpoint::Endpoint;
 pub use open::{library, open};
