@@ -5,7 +5,6 @@ use std::fmt::Display;
 use fabric_launch::{AllGather, Bootstrap, Place};
 use fabric_transport::{Config, Error};
 
-use crate::any::Inner;
 use crate::{AnyPort, Backend, Options};
 
 /// Opens this process's ports as rank `rank` of a job that no launcher knows of.
@@ -59,7 +58,7 @@ pub fn join_mpi(
 ) -> Result<Vec<AnyPort>, Error> {
     let all_gather = &mut |own: &[u8]| Ok(fabric_mpi::all_gather(communicator, own));
     gathered(options, communicator.rank() as u32, all_gather, |place, config| {
-        AnyPort::over(fabric_mpi::open(communicator, place, config)?, config, Inner::Mpi)
+        AnyPort::over(fabric_mpi::open(communicator, place, config)?, config)
     })
 }
 
@@ -77,9 +76,7 @@ fn gathered(
         let config = &choice.config;
         let terms = choice.terms();
         let (ports, rdma) = match backend {
-            Backend::Local => {
-                (AnyPort::over(fabric_local::open(1, config)?, config, Inner::Local)?, false)
-            }
+            Backend::Local => (AnyPort::over(fabric_local::open(1, config)?, config)?, false),
             Backend::Mpi => bootstrap
                 .exchange(&terms, &[])
                 .and_then(|()| Ok((open_mpi(place, config)?, false)))?,

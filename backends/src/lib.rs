@@ -54,9 +54,11 @@
 
 mod any;
 mod choice;
+mod errors;
 #[cfg(feature = "futures")]
 mod futures;
 mod join;
+mod limits;
 mod options;
 #[doc(hidden)]
 pub mod raw;
@@ -78,14 +80,18 @@ pub use fabric_transport::{
     Strategy, Traffic, Transport, Values, Waker, ignore,
 };
 pub use fabric_transport::{
-    Among, Collectives, Encoding, Group, Handle, Lease, Lookup, Mailbox, Max, Min, Ordered, Outbox,
-    Parts, Pending, Plain, Published, Receiving, Reduction, Sending, Sum, Window,
+    Among, Awaiting, Collectives, Encoding, Grid, Group, Handle, Lease, Located, Lookup, Mailbox,
+    Max, Min, Ordered, Outbox, Parts, Pending, Pendings, Periodic, Plain, Published, Reduction,
+    Started, Stride, Sum, Window,
 };
 #[cfg(feature = "futures")]
 pub use futures::{Client, Incoming};
 pub use join::join;
 #[cfg(feature = "mpi")]
 pub use join::join_mpi;
+/// The version of the `mpi` crate whose communicators [`join_mpi`] takes.
+#[cfg(feature = "mpi")]
+pub use mpi;
 pub use options::Options;
 pub use run::{is_launched, run};
 pub use simulate::{Simulated, simulate};

@@ -3,7 +3,7 @@
 use fabric_transport::{Config, Error, Strategy};
 use strum::VariantNames;
 
-use crate::{Backend, Tuning};
+use crate::{Backend, Tuning, limits};
 
 /// How to start a job. Start from the default and change fields.
 ///
@@ -44,6 +44,7 @@ fn misspelt(name: &str) -> Option<&'static str> {
     let distance = |known: &&str| strsim::damerau_levenshtein(rest, known);
     let nearest = VARIABLES
         .into_iter()
+        .chain(limits::VARIABLES)
         .min_by_key(distance)
         .filter(|known| distance(known) <= known.len() / 3);
     nearest
@@ -93,6 +94,7 @@ impl Options {
         this.ranks = self
             .ranks
             .or(variable("RANKS", "a number", |word| word.parse().ok())?.filter(|_| !is_launched));
+        limits::read_into(&mut this.config)?;
         this.config.check().map(|()| this)
     }
 }

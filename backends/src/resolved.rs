@@ -46,12 +46,12 @@ impl ResolvedOptions {
             #[cfg(feature = "ofi")]
             Backend::Ofi => {
                 let (endpoints, rdma) = fabric_ofi::open(bootstrap, config, terms)?;
-                Ok((AnyPort::over(endpoints, config, crate::any::Inner::Ofi)?, rdma))
+                Ok((AnyPort::over(endpoints, config)?, rdma))
             }
             #[cfg(feature = "ucx")]
             Backend::Ucx => {
                 let (endpoints, rdma) = fabric_ucx::open(bootstrap, config, terms)?;
-                Ok((AnyPort::over(endpoints, config, crate::any::Inner::Ucx)?, rdma))
+                Ok((AnyPort::over(endpoints, config)?, rdma))
             }
             other => Err(Error::Config(format!("the {other} back end cannot join a running job"))),
         }

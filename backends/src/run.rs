@@ -2,12 +2,11 @@
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use fabric_launch::{Bootstrap, Ending, Job, Launcher, Place};
-use fabric_transport::Error;
+use fabric_transport::{Error, Transport};
 
-use crate::any::Inner;
+use crate::errors::{Errors, Running};
 use crate::resolved::ResolvedOptions;
 use crate::{AnyPort, Backend, Options, Simulation};
 
@@ -67,10 +66,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         drive(ports, &body)
     };
     if resolved.backend == Backend::Local {
-        return serve(
-            AnyPort::over(fabric_local::open(ranks, config)?, config, Inner::Local)?,
-            false,
-        );
+        return serve(AnyPort::over(fabric_local::open(ranks, config)?, config)?, false);
     }
 
     let is_mpi = resolved.backend == Backend::Mpi;
@@ -99,7 +95,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         return with_mpi(place, provider, config.ports, |world| {
             let rdma = place.is_some_and(|place| !place.is_one_node())
                 && !fabric_launch::adapters().is_empty();
-            serve(AnyPort::over(world.open(config, &resolved.terms())?, config, Inner::Mpi)?, rdma)
+            serve(AnyPort::over(world.open(config, &resolved.terms())?, config)?, rdma)
         });
     }
     #[cfg(feature = "mpi")]
@@ -196,28 +192,37 @@ fn start_ranks(
     }
 }
 
-/// Runs `body` on each port, the first on this thread.
+/// Runs `body` on each port, the first on this thread. Returns the first error that is not the echo of another.
 fn drive<T: Send, E: Send + Display + From<Error>>(
     ports: Vec<AnyPort>,
     body: &(impl Fn(&mut AnyPort) -> Result<T, E> + Sync),
 ) -> Result<Vec<T>, E> {
-    let first_error = Mutex::new(None);
-    let fail =
-        |error| _ = first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
-    // A port is dropped, which fails the others, only after its own error has been kept.
-    let one = |mut port: AnyPort| port.serve(body).map_err(fail).ok();
+    let errors = Errors::new();
+    let one = |mut port: AnyPort, running: Running<'_, E>| {
+        let result = port.serve(body);
+        let is_echo = port.0.has_lost_a_peer();
+        let address = port.info().address;
+        drop(port);
+        result.map_err(|error| running.fail(address, error, is_echo)).ok()
+    };
+    let ports: Vec<_> = ports.into_iter().map(|port| (port, errors.start())).collect();
     let results: Vec<_> = std::thread::scope(|scope| {
         let mut ports = ports.into_iter();
         let first = ports.next();
-        let spawned =
-            ports.map(|port| std::thread::Builder::new().spawn_scoped(scope, || one(port)));
-        let refused =
-            |error| fail(Error::Fabric(format!("cannot start a port's thread: {error}")).into());
+        let spawned = ports.map(|(port, running)| {
+            let thread = std::thread::Builder::new().name(port.info().address.to_string());
+            thread.spawn_scoped(scope, || one(port, running))
+        });
+        let refused = |error| {
+            errors
+                .keep(Error::Fabric(format!("cannot start a port's thread: {error}")).into(), false)
+        };
         let threads: Vec<_> = spawned.filter_map(|thread| thread.map_err(refused).ok()).collect();
         let join = |thread: std::thread::ScopedJoinHandle<'_, _>| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         };
-        first.and_then(one).into_iter().chain(threads.into_iter().filter_map(join)).collect()
+        let first = first.and_then(|(port, running)| one(port, running));
+        first.into_iter().chain(threads.into_iter().filter_map(join)).collect()
     });
-    first_error.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(results), Err)
+    errors.into_cause().map_or(Ok(results), Err)
 }

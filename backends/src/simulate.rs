@@ -8,7 +8,6 @@ use fabric_transport::backend::with_small_pages;
 use fabric_transport::{Config, Error};
 
 use crate::AnyPort;
-use crate::any::Inner;
 
 /// Each port's stack takes two of the mappings that Linux allows a process.
 const MOST_PORTS: u64 = 24_576;
@@ -59,7 +58,7 @@ pub fn simulate<T, E: Display + From<Error>>(
     let (endpoints, world) = fabric_sim::open(ranks, &config, simulation)?;
     let body = &body;
     let (results, statistics) = with_small_pages(|| {
-        let ports = AnyPort::over(endpoints, &config, Inner::Sim)?;
+        let ports = AnyPort::over(endpoints, &config)?;
         world.run(ports.into_iter().map(|mut port| move || port.serve(body)))
     })?;
     Ok(Simulated { results, statistics })

@@ -38,20 +38,25 @@ impl Channel {
     /// That of the requests for remote memory. The port serves it by itself, even while it closes.
     pub(crate) const REMOTE: Self = Self(u32::MAX - 1);
     /// The mailboxes that a port can have at once. Each has two channels, since a lookup's answers need their own.
-pub(crate) const MAILBOXES: usize = 32;
+    pub(crate) const MAILBOXES: usize = 32;
 
-/// The channel with this number among those of mailboxes.
-pub(crate) const fn of_mailbox(number: usize) -> Self { Self(FIRST_OF_PATTERNS + number as u32) }
+    /// The channel with this number among those of mailboxes.
+    pub(crate) const fn of_mailbox(number: usize) -> Self {
+        Self(FIRST_OF_PATTERNS + number as u32)
+    }
 
-/// Its number among the channels of mailboxes, if it is one.
-pub(crate) fn mailbox(self) -> Option<usize> {
-(FIRST_OF_PATTERNS..Self::REMOTE.0).contains(&self.0).then(|| (self.0 - FIRST_OF_PATTERNS) as usize)
-}
+    /// Its number among the channels of mailboxes, if it is one.
+    pub(crate) fn mailbox(self) -> Option<usize> {
+        (FIRST_OF_PATTERNS..Self::REMOTE.0)
+            .contains(&self.0)
+            .then(|| (self.0 - FIRST_OF_PATTERNS) as usize)
+    }
 
-/// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column.
+    /// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column.
     pub(crate) fn most_senders(self, members: u32) -> u32 {
         let width = mailbox_width(members as usize) as u32;
-        if self.mailbox().is_some() { members.min(width + members.div_ceil(width))
+        if self.mailbox().is_some() {
+            members.min(width + members.div_ceil(width))
         } else {
             members
         }
@@ -93,4 +98,3 @@ impl fmt::Display for Channel {
         }
     }
 }
-

@@ -30,7 +30,9 @@ impl Values {
         values.try_into().ok().map(Self)
     }
 
-    pub(crate) fn as_mut_slice(&mut self) -> &mut [u64] { &mut self.0 }
+    pub(crate) fn as_mut_slice(&mut self) -> &mut [u64] {
+        &mut self.0
+    }
 }
 
 impl Deref for Values {

@@ -50,23 +50,23 @@ pub struct Config {
     /// Default: the first that the back end lists.
     pub receive: Option<Strategy>,
     /// The size of the buffers that large deliveries land in. A larger one gets memory of its own. Default: 256 KiB.
-pub delivery_bytes: usize,
-/// The number of those buffers, which is also how many large deliveries can wait for a poll. Default: 16.
-pub delivery_buffers: usize,
-/// The size of the buffers that large requests land in. Default: 64 KiB.
-pub request_bytes: usize,
-/// Their number. Default: 4.
-pub request_buffers: usize,
-/// What the program may keep of a channel's large deliveries, or of its large requests, beyond those buffers. Senders
-/// then wait. Default: 256 MiB.
-pub kept_bytes: usize,
-/// Requests of a port that can be open at once. Default: 128.
+    pub delivery_bytes: usize,
+    /// The number of those buffers, which is also how many large deliveries can wait for a poll. Default: 16.
+    pub delivery_buffers: usize,
+    /// The size of the buffers that large requests land in. Default: 64 KiB.
+    pub request_bytes: usize,
+    /// Their number. Default: 4.
+    pub request_buffers: usize,
+    /// What the program may keep of a channel's large deliveries, or of its large requests, beyond those buffers. Senders
+    /// then wait. Default: 256 MiB.
+    pub kept_bytes: usize,
+    /// Requests of a port that can be open at once. Default: 128.
     pub max_requests: usize,
     /// What all peers together may send a channel of a port unasked. Half is shared out evenly, with 512 B at least
     /// for each peer, and half is lent to the peers that are sending. Default: 8 MiB.
     pub unasked_bytes: usize,
     /// A peer that is frozen or cut off for this long is lost. One that computes never is. `Duration::MAX` waits for ever.
-/// Default: 30 s.
+    /// Default: 30 s.
     pub peer_timeout: Duration,
     /// How long an idle `poll` spins before it sleeps. Default: 100 µs.
     pub spin: Duration,
@@ -75,13 +75,13 @@ pub kept_bytes: usize,
     /// The largest delivery, request, answer or ordered message. It is below 2 GiB. Default: 1 GiB.
     pub message_bytes: usize,
     /// Whether a thread takes over each port's messages within 8 ms of the program's last poll. Otherwise that takes 200 ms,
-/// and on MPI never happens. Default: no.
-pub progress_thread: bool,
+    /// and on MPI never happens. Default: no.
+    pub progress_thread: bool,
     /// Whether a port that has waited for `peer_timeout` among live peers says why, on standard error. Default: yes.
     pub report_stalls: bool,
     /// What may wait in one [`Mailbox`](crate::Mailbox), each way. A handler that sends more fails the job. Senders wait
-/// while this much has arrived during other calls. Default: 256 MiB.
-pub mailbox_bytes: usize,
+    /// while this much has arrived during other calls. Default: 256 MiB.
+    pub mailbox_bytes: usize,
 }
 
 impl Default for Config {
@@ -92,7 +92,9 @@ impl Default for Config {
             receive: None,
             delivery_bytes: 256 << 10,
             delivery_buffers: 16,
-            request_bytes: 64 << 10, request_buffers: 4, kept_bytes: 256 << 20,
+            request_bytes: 64 << 10,
+            request_buffers: 4,
+            kept_bytes: 256 << 20,
             max_requests: 128,
             unasked_bytes: 8 << 20,
             peer_timeout: Duration::from_secs(30),
@@ -138,11 +140,11 @@ impl Config {
     }
 
     /// The limits of the channels that the library's own patterns use. Their services bound what they keep.
-pub(crate) fn for_patterns(&self) -> Self {
-Self { message_bytes: i32::MAX as usize, kept_bytes: usize::MAX, ..Self::default() }
-}
+    pub(crate) fn for_patterns(&self) -> Self {
+        Self { message_bytes: i32::MAX as usize, kept_bytes: usize::MAX, ..Self::default() }
+    }
 
-fn inbox_packets(&self) -> usize {
+    fn inbox_packets(&self) -> usize {
         if self.receive == Some(Strategy::PerPeer) { INBOX_MOST } else { INBOX_PACKETS }
     }
 
@@ -192,7 +194,11 @@ fn inbox_packets(&self) -> usize {
             ("delivery_buffers", self.delivery_buffers, tags),
             ("request_buffers", self.request_buffers, tags),
             ("max_requests", self.max_requests, tags),
-            ("peer_timeout in ms", self.peer_timeout.as_millis().try_into().unwrap_or(usize::MAX), usize::MAX),
+            (
+                "peer_timeout in ms",
+                self.peer_timeout.as_millis().try_into().unwrap_or(usize::MAX),
+                usize::MAX,
+            ),
         ];
         match limits.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value)) {
             Some((name, value, most)) => {

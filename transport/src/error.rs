@@ -13,16 +13,16 @@ pub enum Error {
     #[error("{0}")]
     Usage(String),
     /// The program has made a mistake after which its ranks can no longer agree, or has passed a limit on memory. The job
-/// has failed.
-#[error("{0}")]
-Aborted(String),
-/// Every rank waits, and no message is on its way. The text says where each waits. The job has failed.
-#[error("{0}")]
-Deadlock(String),
-/// Something that was sent has been dropped unseen: by `close`, by [`ignore`](crate::ignore), or with its mailbox.
-#[error("{0}")]
-Lost(String),
-/// A peer has died, frozen or been cut off.
+    /// has failed.
+    #[error("{0}")]
+    Aborted(String),
+    /// Every rank waits, and no message is on its way. The text says where each waits. The job has failed.
+    #[error("{0}")]
+    Deadlock(String),
+    /// Something that was sent has been dropped unseen: by `close`, by [`ignore`](crate::ignore), or with its mailbox.
+    #[error("{0}")]
+    Lost(String),
+    /// A peer has died, frozen or been cut off.
     #[error("{peer} is lost: {cause}")]
     #[non_exhaustive]
     PeerLost {

@@ -35,8 +35,8 @@ pub enum Event {
         result: Result<Payload, Failure>,
     },
     /// A delivery has arrived. A large one holds memory of the port's until it is dropped or [detached](Payload::detach).
-/// Senders wait while the program keeps [`Config::kept_bytes`](crate::Config::kept_bytes) of them.
-#[non_exhaustive]
+    /// Senders wait while the program keeps [`Config::kept_bytes`](crate::Config::kept_bytes) of them.
+    #[non_exhaustive]
     Delivery {
         /// The sender.
         from: Address,

@@ -22,13 +22,17 @@ const NAME_BYTES: usize = 1000;
 pub(crate) struct ItemType {
     pub(crate) name: &'static str,
     pub(crate) bytes: usize,
-    form: Form, }
+    form: Form,
+}
 
 /// How items travel, and how strictly their types are compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Form { Plain,
-/// An array counts as its elements, and bytes as any type.
-Loose, Serialized }
+enum Form {
+    Plain,
+    /// An array counts as its elements, and bytes as any type.
+    Loose,
+    Serialized,
+}
 
 impl ItemType {
     #[inline(always)]
@@ -43,9 +47,11 @@ impl ItemType {
         Self { form: Form::Loose, ..Self::of::<T>() }
     }
 
-    pub(crate) fn serialized_if(self, is_serialized: bool) -> Self { if is_serialized { Self { form: Form::Serialized, ..self } } else { self } }
+    pub(crate) fn serialized_if(self, is_serialized: bool) -> Self {
+        if is_serialized { Self { form: Form::Serialized, ..self } } else { self }
+    }
 
-/// The type that is compared.
+    /// The type that is compared.
     fn element(mut self) -> Self {
         while self.form == Form::Loose
             && let Some(inner) = self.name.strip_prefix('[').and_then(|name| name.strip_suffix(']'))
@@ -68,7 +74,7 @@ impl fmt::Display for ItemType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let unit = if self.bytes == 1 { "byte" } else { "bytes" };
         let form = if self.form == Form::Serialized { ", serialized" } else { "" };
-write!(f, "`{}` ({} {unit}{form})", cut(self.name, NAME_BYTES), self.bytes)
+        write!(f, "`{}` ({} {unit}{form})", cut(self.name, NAME_BYTES), self.bytes)
     }
 }
 

@@ -56,9 +56,14 @@ pub use event::{Event, Responder};
 pub use message::{Address, Delivery, Request, RequestId};
 #[cfg(feature = "serde")]
 pub use patterns::Serialized;
-pub use patterns::{Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic, Plain, Published, Stride, Window};
+pub use patterns::{
+    Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic,
+    Plain, Published, Stride, Window,
+};
 #[doc(hidden)]
 pub use patterns::{Batching, Handler};
-pub use port::{Awaiting, Blocking, Info, OnChannel, Pending, Pendings, Started, Transport, ignore};
+pub use port::{
+    Awaiting, Blocking, Info, OnChannel, Pending, Pendings, Started, Transport, ignore,
+};
 pub use schedule::{Located, Max, Min, Parts, Reduction, Sum};
 pub use waker::Waker;

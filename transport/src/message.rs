@@ -16,16 +16,25 @@ pub struct Address {
 }
 
 impl Address {
-/// The address of the port with this number, in a job of so many ports a rank.
-#[inline(always)]
-pub(crate) fn of_peer(peer: u32, ports: u32) -> Self {
-match ports { 1 => peer.into(), _ => Self { rank: peer / ports, port: peer % ports } }
-}}
+    /// The address of the port with this number, in a job of so many ports a rank.
+    #[inline(always)]
+    pub(crate) fn of_peer(peer: u32, ports: u32) -> Self {
+        match ports {
+            1 => peer.into(),
+            _ => Self { rank: peer / ports, port: peer % ports },
+        }
+    }
+}
 
 #[inline]
 pub(crate) fn check_member(member: usize, members: usize) -> Result<(), Error> {
-if member < members { return Ok(()); }
-Err(Error::Usage(format!("there is no member {member}: they are numbered from 0 to {}", members - 1)))
+    if member < members {
+        return Ok(());
+    }
+    Err(Error::Usage(format!(
+        "there is no member {member}: they are numbered from 0 to {}",
+        members - 1
+    )))
 }
 
 impl From<u32> for Address {

@@ -27,12 +27,7 @@ pub(crate) struct Notifier {
 
 impl Notifier {
     pub(crate) fn new(ring: Ring) -> Arc<Self> {
-        Arc::new(Self {
-            state: AtomicU8::new(0),
-            ring,
-            abandoned: SegQueue::new(),
-            
-        })
+        Arc::new(Self { state: AtomicU8::new(0), ring, abandoned: SegQueue::new() })
     }
 
     pub(crate) fn signal(&self, reason: u8) {
@@ -54,10 +49,10 @@ impl Notifier {
     }
 
     /// Runs `sleep`, unless one of `reasons` has been signalled. A signal meanwhile rings.
-pub(crate) fn asleep<T>(&self, reasons: u8, sleep: impl FnOnce() -> T) -> Option<T> {
-let fall_asleep = |state| (state & reasons == 0).then_some(state | ASLEEP);
-self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, fall_asleep).ok()?;
-let result = sleep();
+    pub(crate) fn asleep<T>(&self, reasons: u8, sleep: impl FnOnce() -> T) -> Option<T> {
+        let fall_asleep = |state| (state & reasons == 0).then_some(state | ASLEEP);
+        self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, fall_asleep).ok()?;
+        let result = sleep();
         self.state.fetch_and(!ASLEEP, Ordering::AcqRel);
         Some(result)
     }
@@ -85,14 +80,14 @@ impl fmt::Debug for Notifier {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Waker {
-pub(crate) notifier: Arc<Notifier>,
-/// Shows the port that another thread may still act, so that its job is not taken for deadlocked.
-pub(crate) _token: Arc<()>,
+    pub(crate) notifier: Arc<Notifier>,
+    /// Shows the port that another thread may still act, so that its job is not taken for deadlocked.
+    pub(crate) _token: Arc<()>,
 }
 
 impl Waker {
     /// Makes `poll` return `None` as soon as it has no event. Several wakes may count as one. Other calls
-/// that wait leave the wake for the next `poll`.
+    /// that wait leave the wake for the next `poll`.
     pub fn wake(&self) {
         self.notifier.signal(WOKEN);
     }

@@ -33,36 +33,50 @@ pub(crate) enum Purpose {
         id: u32,
         capacity: Option<u32>,
     },
-    Response { id: u32, },
-/// It waits for a receive that names it. Its envelope has a context in place of a channel.
-Matched { class: Class, item_type: u32 },
+    Response {
+        id: u32,
+    },
+    /// It waits for a receive that names it. Its envelope has a context in place of a channel.
+    Matched {
+        class: Class,
+        item_type: u32,
+    },
 }
 
 /// Matched messages keep their order within each class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Class { Ordered, Collective }
+pub(crate) enum Class {
+    Ordered,
+    Collective,
+}
 
 /// What a wave sums.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Tally {
-pub(crate) sent: u64,
-pub(crate) received: u64,
-pub(crate) quiescing: u64,
-/// The ports that are closing, and have nothing left to do on any channel.
-pub(crate) closing: u64,
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
+    pub(crate) quiescing: u64,
+    /// The ports that are closing, and have nothing left to do on any channel.
+    pub(crate) closing: u64,
 }
 
 impl std::ops::Add for Tally {
-type Output = Self;
+    type Output = Self;
 
-fn add(self, other: Self) -> Self {
-Self { sent: self.sent + other.sent, received: self.received + other.received, quiescing: self.quiescing + other.quiescing, closing: self.closing + other.closing }
-}}
+    fn add(self, other: Self) -> Self {
+        Self {
+            sent: self.sent + other.sent,
+            received: self.received + other.received,
+            quiescing: self.quiescing + other.quiescing,
+            closing: self.closing + other.closing,
+        }
+    }
+}
 
 /// As much of the start of `text` as fits in `most_bytes`.
 pub(crate) fn cut(text: &str, most_bytes: usize) -> &str {
-let end = (0..=text.len().min(most_bytes)).rfind(|&end| text.is_char_boundary(end));
-&text[..end.unwrap_or(0)]
+    let end = (0..=text.len().min(most_bytes)).rfind(|&end| text.is_char_boundary(end));
+    &text[..end.unwrap_or(0)]
 }
 
 /// All of a message but its payload.
@@ -113,8 +127,9 @@ pub(crate) struct Offer {
 pub(crate) enum Refusal {
     Cancelled,
     Unanswered,
-/// The program never saw the request.
-Unseen, TooLarge,
+    /// The program never saw the request.
+    Unseen,
+    TooLarge,
 }
 
 /// What a port's program is doing, for the report of a peer that waits for it.
@@ -122,7 +137,9 @@ Unseen, TooLarge,
 pub(crate) enum Activity {
     #[default]
     Working,
-    Finishing, Collecting, Receiving,
+    Finishing,
+    Collecting,
+    Receiving,
     WaitingInOpenPhase,
     WaitingBetweenPhases,
 }
@@ -182,12 +199,20 @@ pub(crate) enum Control<'a> {
     },
 
     /// A subtree's part of a wave.
-Up { channel: u32, sum: Tally },
-/// The result of a wave.
-Down { channel: u32, sum: Tally },
-/// It is passed to the matcher.
-Notice { bytes: &'a [u8] },
-/// A greeting is for `connect`. A quiet port is counting its last records, and these are not among them.
+    Up {
+        channel: u32,
+        sum: Tally,
+    },
+    /// The result of a wave.
+    Down {
+        channel: u32,
+        sum: Tally,
+    },
+    /// It is passed to the matcher.
+    Notice {
+        bytes: &'a [u8],
+    },
+    /// A greeting is for `connect`. A quiet port is counting its last records, and these are not among them.
     Ping {
         is_greeting: bool,
         is_quiet: bool,
@@ -198,23 +223,32 @@ Notice { bytes: &'a [u8] },
         activity: Activity,
     },
     /// Asks whether a debugger holds this port, which the receiver may see on its node.
-Inquiry { suspect: u32 },
-/// Says that one does.
-Vouch { suspect: u32 },
-/// Every port of the sender's subtree is stuck.
-Stuck { survey: &'a [u8] },
-/// Starts the next survey for a deadlock.
-Recount,
-/// The job has failed. If no port is lost, it is deadlocked.
-Abort { lost: Option<u32>, cause: &'a str },
+    Inquiry {
+        suspect: u32,
+    },
+    /// Says that one does.
+    Vouch {
+        suspect: u32,
+    },
+    /// Every port of the sender's subtree is stuck.
+    Stuck {
+        survey: &'a [u8],
+    },
+    /// Starts the next survey for a deadlock.
+    Recount,
+    /// The job has failed. If no port is lost, it is deadlocked.
+    Abort {
+        lost: Option<u32>,
+        cause: &'a str,
+    },
 
     /// The sender has begun to close. `calls` is what it had started on each channel.
     Closing {
         calls: &'a [u8],
     },
     /// Every port on the sender's side of the tree has begun to close.
-AllClosing,
-/// The sender's subtree has closed.
+    AllClosing,
+    /// The sender's subtree has closed.
     Bye,
 }
 
@@ -224,15 +258,19 @@ impl Control<'_> {
         match *self {
             Self::Up { .. } | Self::Down { .. } | Self::Bye | Self::Abort { .. } => false,
             Self::Ping { is_quiet, .. } | Self::Pong { is_quiet, .. } => !is_quiet,
-            _ => true, } }
+            _ => true,
+        }
+    }
 
-/// Whether this record can lead to the end of a call. The others only watch.
-pub(crate) fn is_progress(&self) -> bool {
-match *self {
-Self::Ping { is_greeting, .. } | Self::Pong { is_greeting, .. } => is_greeting,
-Self::Inquiry { .. } | Self::Vouch { .. } | Self::Stuck { .. } | Self::Recount => false,
-_ => true,
-}}}
+    /// Whether this record can lead to the end of a call. The others only watch.
+    pub(crate) fn is_progress(&self) -> bool {
+        match *self {
+            Self::Ping { is_greeting, .. } | Self::Pong { is_greeting, .. } => is_greeting,
+            Self::Inquiry { .. } | Self::Vouch { .. } | Self::Stuck { .. } | Self::Recount => false,
+            _ => true,
+        }
+    }
+}
 
 /// A record, less its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -304,12 +342,14 @@ impl Head {
                         }
                     }
                     Purpose::Response { id } => {
-                        bytes.extend_from_slice(&[RESPONSE, flags, low, high]); bytes.extend_from_slice(&id.to_le_bytes()); }
-Purpose::Matched { class, item_type } => {
-let kind = if class == Class::Ordered { ORDERED } else { COLLECTIVE };
-bytes.extend_from_slice(&[kind, flags, low, high]);
-bytes.extend_from_slice(&item_type.to_le_bytes());
-}
+                        bytes.extend_from_slice(&[RESPONSE, flags, low, high]);
+                        bytes.extend_from_slice(&id.to_le_bytes());
+                    }
+                    Purpose::Matched { class, item_type } => {
+                        let kind = if class == Class::Ordered { ORDERED } else { COLLECTIVE };
+                        bytes.extend_from_slice(&[kind, flags, low, high]);
+                        bytes.extend_from_slice(&item_type.to_le_bytes());
+                    }
                 }
                 if tag != 0 {
                     bytes.extend_from_slice(&tag.to_le_bytes());
@@ -363,8 +403,10 @@ impl Envelope {
                 capacity: if flags & HAS_CAPACITY != 0 { Some(take_u32(bytes)?) } else { None },
             },
             RESPONSE => Purpose::Response { id: take_u32(bytes)? },
-ORDERED => Purpose::Matched { class: Class::Ordered, item_type: take_u32(bytes)? },
-COLLECTIVE => Purpose::Matched { class: Class::Collective, item_type: take_u32(bytes)? },
+            ORDERED => Purpose::Matched { class: Class::Ordered, item_type: take_u32(bytes)? },
+            COLLECTIVE => {
+                Purpose::Matched { class: Class::Collective, item_type: take_u32(bytes)? }
+            }
             _ => return None,
         };
         let tag = if flags & HAS_TAG != 0 { u64::from_le_bytes(take(bytes)?) } else { 0 };

@@ -116,7 +116,7 @@ impl Judge {
         let suspect = lost.or(stopped).or(rank_in(&calls.callee)).or(only_other);
         let is_hopeless = lost.is_some() || !self.library.waits_for_peers;
         if self.frozen >= self.timeout || (is_hopeless && self.unexplained >= limit) {
-            let duration = format!(" for {:.1?}, past `Config::peer_timeout`", self.unexplained);
+            let duration = format!(" for {:.1?}, past FABRIC_PEER_TIMEOUT", self.unexplained);
             return self.exit(suspect, &duration);
         }
         if self.unexplained >= limit && self.unexplained - TICK < limit {
@@ -263,7 +263,7 @@ mod tests {
         let peer = Sleeper::start();
         assert!(matches!(verdict(&peer, true).0, Verdict::Warn(_)));
         let (Verdict::Exit(text), lasted) = verdict(&peer, false) else { panic!("no exit") };
-        assert!(text.contains("a rank is lost") && text.contains("peer_timeout"), "{text}");
+        assert!(text.contains("a rank is lost") && text.contains("FABRIC_PEER_TIMEOUT"), "{text}");
         assert_eq!(lasted, Duration::from_secs(10));
     }
 

@@ -48,7 +48,7 @@ impl Endpoint {
 unsafe impl Backend for Endpoint {
     type Registration = ();
     const PINS_PAGES: bool = false;
-const IS_SIMULATED: bool = true;
+    const IS_SIMULATED: bool = true;
 
     fn capabilities(&self) -> Capabilities {
         self.capabilities.clone()

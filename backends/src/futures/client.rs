@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use fabric_transport::{
-    Address, Delivery, Error, Event, Info, Payload, Request, RequestId, Responder, SendError,
-    Transport,
+    Address, Batching, Delivery, Error, Event, Info, Payload, Request, RequestId, Responder,
+    SendError, Transport,
 };
 
 use super::hub::{Call, Hub, Kind, State, Ticket};
+use crate::AnyPort;
 
-/// A port for tasks, from [`AnyPort::drive`](crate::AnyPort::drive). Clones share it, on any thread.
+/// A port for tasks, from [`AnyPort::drive`]. Clones share it, on any thread.
 ///
 /// A send that finds its window full is pending until there is room. Dropping its future takes it back.
 #[derive(Clone)]
@@ -87,7 +88,9 @@ impl Drop for OpenCall<'_> {
     fn drop(&mut self) {
         if !self.has_ended {
             let mut state = self.hub.lock();
-            state.calls.remove(&self.id);
+            if let Some(Call::Open(_)) = state.calls.remove(&self.id) {
+                state.calls.insert(self.id, Call::Dropped);
+            }
             // A port that has failed has nothing left to cancel.
             _ = state.port().and_then(|port| port.cancel(self.id));
         }
@@ -176,6 +179,7 @@ impl Client {
             let mut state = self.0.lock();
             state.port()?.finish()?;
             state.has_phase_ended = false;
+            state.has_finished = true;
             state.phase
         };
         poll_fn(|context| {
@@ -190,10 +194,59 @@ impl Client {
         .await
     }
 
+    /// Lends the port for calls that do not wait. Use it to start a collective, an ordered message or an access, and await the
+    /// [`Pending`](crate::Pending) that it returns. No task can use the port meanwhile, so `work` must not call this client.
+    ///
+    /// ```
+    /// use fabric_backends::{Collectives, Error, Options, Sum, run};
+    ///
+    /// run(&Options::default(), |port| {
+    ///     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    ///     runtime.block_on(port.drive(async |client| {
+    ///         let ranks = client.start(|port| port.start_all_reduce(1, Sum))?.await?;
+    ///         assert_eq!(ranks, client.info().ranks);
+    ///         Ok::<_, Error>(())
+    ///     }))
+    /// })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn start<T>(
+        &self,
+        work: impl FnOnce(&mut AnyPort) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        work(self.0.lock().port()?)
+    }
+
+    /// Sends an item to a member of a mailbox. It is pending while the mailbox is full, and handles what arrives meanwhile.
+    pub async fn send<M: Batching>(
+        &self,
+        mailbox: &mut M,
+        to: usize,
+        item: M::Item,
+    ) -> Result<(), Error> {
+        let Some(item) = mailbox.try_append(to, item) else { return Ok(()) };
+        if self.start(|port| mailbox.push(&mut port.0, to, item))? {
+            while let Some(change) = self.start(|port| mailbox.approach_room(&mut port.0))? {
+                change.await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Handles a mailbox's items until none is left anywhere. All members do this together.
+    pub async fn quiesce(&self, mailbox: &mut impl Batching) -> Result<(), Error> {
+        while let Some(change) = self.start(|port| mailbox.approach_quiet(&mut port.0))? {
+            change.await?;
+        }
+        Ok(())
+    }
+
     /// Opens the next phase, as [`Transport::begin`] does.
     pub fn begin(&self) -> Result<(), Error> {
         let mut state = self.0.lock();
         state.port()?.begin()?;
+        state.has_finished = false;
+        state.foreign.retain(|event| !matches!(event, Event::Finished));
         state.phase += u64::from(std::mem::take(&mut state.has_phase_ended));
         Ok(())
     }
@@ -227,6 +280,11 @@ impl Incoming {
             return Poll::Ready(Ok(None));
         }
         state.port()?;
+        if state.is_forsaken && !state.has_finished {
+            let cause =
+                "a task waits for messages, but every other rank has returned without `finish`";
+            return Poll::Ready(Err(Error::Deadlock(cause.into())));
+        }
         enlist(&mut state.listeners, task);
         Poll::Pending
     }

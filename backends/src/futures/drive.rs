@@ -8,17 +8,21 @@ use std::task::{Context, Poll, Waker};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use fabric_transport::{Config, Error, Transport};
+use fabric_transport::{Config, Error};
 
 use super::hub::Hub;
 use super::{Client, SPIN};
 use crate::AnyPort;
-use crate::any::Inner;
 
 /// The longest that the port is polled before other tasks get a turn.
 const SLICE: Duration = Duration::from_micros(4);
 /// Events for the driving task itself need no trip through the runtime. After so many in a row, other tasks get a turn.
 const ROUNDS_A_TURN: u32 = 32;
+
+/// After so long, the tasks that wait for messages are checked for whether any can still come.
+const LONGEST_SLEEP: Duration = Duration::from_millis(500);
+/// How long an idle port that is tied to its thread goes unpolled.
+const NAP: Duration = Duration::from_micros(200);
 
 /// A port on loan to its tasks.
 struct Driver<'a> {
@@ -35,16 +39,17 @@ struct Driver<'a> {
 
 impl<'a> Driver<'a> {
     fn new(home: &'a mut AnyPort) -> Result<Self, Error> {
-        if home.is_simulated() {
+        if home.0.is_simulated() {
             return Err(Error::Usage(
                 "a simulation has its own scheduler, so it cannot run futures".into(),
             ));
         }
         let config = Config::default();
-        let mut stand_in =
-            AnyPort::over(fabric_local::open(1, &config)?, &config, Inner::Local)?.remove(0);
+        let mut stand_in = AnyPort::over(fabric_local::open(1, &config)?, &config)?.remove(0);
         stand_in
+            .0
             .give_cause("the future of `drive` was forgotten, and took the port with it".into());
+        let is_tied_to_thread = home.0.is_tied_to_thread();
         let hub = Arc::new(Hub::new(std::mem::replace(home, stand_in)));
         let mut driver = Self {
             home,
@@ -54,18 +59,23 @@ impl<'a> Driver<'a> {
             is_asleep: Arc::default(),
             sleeping_task: Waker::noop().clone(),
         };
-        driver.start_sleeper()?;
+        driver.start_sleeper(is_tied_to_thread)?;
         Ok(driver)
     }
 
-    fn start_sleeper(&mut self) -> Result<(), Error> {
+    /// The thread may not poll a port that is tied to another, so there it only lets a moment pass.
+    fn start_sleeper(&mut self, is_tied_to_thread: bool) -> Result<(), Error> {
         let (orders, received) = mpsc::channel::<Waker>();
         let hub = self.hub.clone();
         let is_asleep = self.is_asleep.clone();
         let thread = std::thread::Builder::new().name("fabric-sleeper".into()).spawn(move || {
             for task in received {
-                // The driver meets the failure at its next pump.
-                _ = hub.lock_if_unwanted().map(|mut state| state.pump(None));
+                if is_tied_to_thread {
+                    std::thread::sleep(NAP);
+                } else {
+                    // The driver meets the failure at its next pump.
+                    _ = hub.lock_if_unwanted().map(|mut state| state.pump(Some(LONGEST_SLEEP)));
+                }
                 is_asleep.store(false, Ordering::Release);
                 task.wake();
             }

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fabric_transport::{Address, Error, Event, Failure, Info, Payload, RequestId, Transport};
 use rustc_hash::FxHashMap;
@@ -17,9 +17,14 @@ const MOST_INCOMING: usize = 256;
 /// One pump takes so many events at most, so that their tasks get to run.
 const EVENTS_A_PUMP: usize = 32;
 
+/// After every other port has begun to close, their last messages have this long to arrive.
+const LAST_ARRIVALS: Duration = Duration::from_secs(1);
+
 pub(super) enum Call {
     Open(Waker),
     Ended(Result<Payload, Failure>),
+    /// Its future is gone, so nobody wants its response.
+    Dropped,
 }
 
 /// Requests and deliveries have different limits, so each kind waits for room in a line of its own.
@@ -49,6 +54,14 @@ pub(super) struct State {
     /// The number of the latest phase, and whether it has ended.
     pub(super) phase: u64,
     pub(super) has_phase_ended: bool,
+    /// Whether a client has called `finish` in this phase.
+    pub(super) has_finished: bool,
+    /// The ends of what the program began before `drive`. They go back to the port with it.
+    pub(super) foreign: Vec<Event>,
+    /// When every other port was first seen to be closing.
+    alone_since: Option<Instant>,
+    /// Whether no other port will send anything more.
+    pub(super) is_forsaken: bool,
     /// The tasks that wait for an event, and those that wait for the end of the phase.
     pub(super) listeners: Vec<Waker>,
     pub(super) finishers: Vec<Waker>,
@@ -75,10 +88,13 @@ impl State {
             let is_full = self.incoming.len() >= MOST_INCOMING;
             let port = self.port()?;
             let polled =
-                if is_full { port.poll_past_messages(timeout) } else { port.poll(timeout) };
+                if is_full { port.0.poll_past_messages(timeout) } else { port.poll(timeout) };
+            if let Some(port) = &mut self.port {
+                port.0.take_due_tasks(&mut self.due);
+            }
             match polled.inspect_err(|error| self.fail(error.clone()))? {
                 Some(event) => self.route(event),
-                None => return Ok(taken > 0),
+                None => return self.check_not_forsaken().map(|()| taken > 0),
             }
             // Looking for more would only delay a lone call, or a lone request.
             if self.calls.len() + self.incoming.len() <= 1 {
@@ -89,21 +105,41 @@ impl State {
         Ok(true)
     }
 
+    /// Wakes the tasks that wait for messages, if every port that could send one has returned.
+    fn check_not_forsaken(&mut self) -> Result<(), Error> {
+        if self.listeners.is_empty() || self.has_finished || !self.port()?.0.is_left_alone() {
+            return Ok(());
+        }
+        if self.alone_since.get_or_insert_with(Instant::now).elapsed() < LAST_ARRIVALS {
+            return Ok(());
+        }
+        self.is_forsaken = true;
+        self.due.append(&mut self.listeners);
+        Ok(())
+    }
+
     fn route(&mut self, event: Event) {
         match event {
+            Event::Response { id, .. } if !self.calls.contains_key(&id) => self.foreign.push(event),
             Event::Response { id, result, .. } => {
-                // A call that was dropped has no entry.
-                if let Some(call) = self.calls.get_mut(&id)
-                    && let Call::Open(waker) = std::mem::replace(call, Call::Ended(result))
-                {
-                    self.due.push(waker);
+                match self.calls.insert(id, Call::Ended(result)) {
+                    Some(Call::Open(waker)) => self.due.push(waker),
+                    _ => _ = self.calls.remove(&id),
                 }
             }
             Event::Room { to, .. } => {
                 self.wake_first(to, Kind::Request);
                 self.wake_first(to, Kind::Delivery);
+                let is_same =
+                    |kept: &Event| matches!(kept, Event::Room { to: other, .. } if *other == to);
+                if self.lines.is_empty() && !self.foreign.iter().any(is_same) {
+                    self.foreign.push(event);
+                }
             }
             Event::Finished => {
+                if !self.has_finished {
+                    self.foreign.push(event);
+                }
                 self.has_phase_ended = true;
                 self.due.append(&mut self.listeners);
                 self.due.append(&mut self.finishers);
@@ -131,7 +167,11 @@ impl State {
 
     /// Makes every future end with `error`.
     fn fail(&mut self, error: Error) {
-        self.failure.get_or_insert(error);
+        let failure = self.failure.get_or_insert(error);
+        if let Some(port) = &mut self.port {
+            port.0.serve_tasks(Err(failure));
+            port.0.take_due_tasks(&mut self.due);
+        }
         for call in self.calls.values() {
             if let Call::Open(waker) = call {
                 self.due.push(waker.clone());
@@ -150,7 +190,9 @@ impl State {
         let mut port = self.port.take()?;
         // A port that has failed says so again at its next call.
         self.calls.keys().for_each(|&id| _ = port.cancel(id));
-        self.incoming.drain(..).rev().for_each(|(_, event)| port.put_back(event));
+        let untaken = self.incoming.drain(..).map(|(_, event)| event).chain(self.foreign.drain(..));
+        untaken.rev().for_each(|event| port.0.put_back(event));
+
         Some(port)
     }
 }
@@ -164,7 +206,8 @@ pub(super) struct Hub {
 }
 
 impl Hub {
-    pub(super) fn new(port: AnyPort) -> Self {
+    pub(super) fn new(mut port: AnyPort) -> Self {
+        port.0.serve_tasks(Ok(()));
         Self {
             info: port.info().clone(),
             contenders: AtomicUsize::new(0),
@@ -178,6 +221,10 @@ impl Hub {
                 incoming: VecDeque::new(),
                 phase: 0,
                 has_phase_ended: false,
+                has_finished: false,
+                foreign: Vec::new(),
+                alone_since: None,
+                is_forsaken: false,
                 listeners: Vec::new(),
                 finishers: Vec::new(),
                 due: Vec::new(),

@@ -27,6 +27,8 @@ pub fn configure(config: &mut Config) {
     config.delivery_bytes = MAX_BLOCK_BYTES;
     // The thread that polls also computes and writes files, and a write can stall for minutes.
     config.progress_thread = true;
+    // The plan has no room for copies of blocks, so a sender waits for a buffer.
+    config.kept_bytes = 0;
 }
 
 /// Solves `settings.root` with all ranks of `port`, which was opened as [`configure`] asks. Every rank

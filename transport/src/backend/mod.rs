@@ -257,9 +257,9 @@ pub unsafe trait Backend: Send {
     const PINS_PAGES: bool = true;
 
     /// Whether time is virtual, and ports take turns on one thread.
-const IS_SIMULATED: bool = false;
+    const IS_SIMULATED: bool = false;
 
-/// Who this endpoint is.
+    /// Who this endpoint is.
     fn capabilities(&self) -> Capabilities;
 
     /// See [`Ring`].

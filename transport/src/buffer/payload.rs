@@ -64,7 +64,7 @@ impl Payload {
     }
 
     /// A copy that holds no buffer of a pool, and so does not count against [`Config::kept_bytes`](crate::Config::kept_bytes).
-pub fn detach(self) -> Self {
+    pub fn detach(self) -> Self {
         match self.0 {
             Kind::Outside(Outside::Owned(_) | Outside::Shared(_)) => self[..].into(),
             _ => self,

@@ -83,10 +83,6 @@ impl Region {
         (start.wrapping_sub(lead_bytes), lead_bytes + chunks * self.stride)
     }
 
-    pub(crate) fn is_mostly_taken(&self) -> bool {
-        2 * self.free().chunks.len() < self.leases.len()
-    }
-
     fn free(&self) -> MutexGuard<'_, Free> {
         self.free.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -19,7 +19,10 @@ const FIRST_POOL_BYTES: usize = 256 << 10;
 const FIRST_LARGE_POOL_BYTES: usize = 2 << 20;
 
 /// The buffers that are out, and their capacity.
-pub(crate) struct Held { pub(crate) buffers: usize, pub(crate) bytes: usize }
+pub(crate) struct Held {
+    pub(crate) buffers: usize,
+    pub(crate) bytes: usize,
+}
 
 #[derive(Default)]
 pub(crate) struct Staging {
@@ -89,19 +92,14 @@ impl Staging {
     }
 
     /// What is out. `notifier` gets its signal when some of it comes back.
-pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> Held {
-let mut held = Held { buffers: 0, bytes: 0 };
-for pool in &self.pools {
-let buffers = pool.watch(notifier, reason);
-held.buffers += buffers;
-held.bytes += buffers * pool.buffer_bytes();
-}
-held }
-
-/// Drops the pools that hold nothing, but for the first two.
-    pub(crate) fn shrink(&mut self) {
-        let later = self.pools.split_off(self.pools.len().min(2));
-        self.pools.extend(later.into_iter().filter(|pool| !pool.is_idle()));
+    pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> Held {
+        let mut held = Held { buffers: 0, bytes: 0 };
+        for pool in &self.pools {
+            let buffers = pool.watch(notifier, reason);
+            held.buffers += buffers;
+            held.bytes += buffers * pool.buffer_bytes();
+        }
+        held
     }
 
     /// Drops the pools that hold nothing, unless a buffer was taken since the last call.

@@ -119,14 +119,26 @@ pub(crate) struct StartedCollectives {
 
 impl StartedCollectives {
     /// Starts a collective. `context` is not 0, which is that of blocking ones.
-    pub(crate) fn start(&mut self, operations: &mut Operations, context: u32, intent: Intent, schedule: impl FnOnce(SuspendingWires) -> Schedule) -> OperationId {
+    pub(crate) fn start(
+        &mut self,
+        operations: &mut Operations,
+        context: u32,
+        intent: Intent,
+        schedule: impl FnOnce(SuspendingWires) -> Schedule,
+    ) -> OperationId {
         let operation = operations.start(Goal::Collective(intent));
         self.add(context, intent, Recipient::Operation(operation), schedule);
         operation
     }
 
     /// Starts one whose result is [`Values`], for an event of `channel`.
-    pub(crate) fn collect(&mut self, channel: ChannelIndex, context: u32, intent: Intent, schedule: impl FnOnce(SuspendingWires) -> Schedule) {
+    pub(crate) fn collect(
+        &mut self,
+        channel: ChannelIndex,
+        context: u32,
+        intent: Intent,
+        schedule: impl FnOnce(SuspendingWires) -> Schedule,
+    ) {
         self.add(context, intent, Recipient::Channel(channel), schedule);
     }
 
@@ -140,11 +152,26 @@ impl StartedCollectives {
         std::mem::replace(next, next.wrapping_add(1))
     }
 
-    fn add(&mut self, context: u32, intent: Intent, recipient: Recipient, schedule: impl FnOnce(SuspendingWires) -> Schedule) {
+    fn add(
+        &mut self,
+        context: u32,
+        intent: Intent,
+        recipient: Recipient,
+        schedule: impl FnOnce(SuspendingWires) -> Schedule,
+    ) {
         let slot = Arc::<Mutex<Slot>>::default();
-        let schedule = schedule(SuspendingWires { slot: slot.clone(), memory: self.memory.clone() });
+        let schedule =
+            schedule(SuspendingWires { slot: slot.clone(), memory: self.memory.clone() });
         let number = self.next_number(context);
-        let key = self.open.insert(Started { schedule, slot, intent, context, number, recipient, awaited: None });
+        let key = self.open.insert(Started {
+            schedule,
+            slot,
+            intent,
+            context,
+            number,
+            recipient,
+            awaited: None,
+        });
         self.unfenced.push(key);
     }
 
@@ -153,9 +180,18 @@ impl StartedCollectives {
     }
 
     /// A `collect` that is open, or else any started collective, and the operation that it waits for.
-    pub(super) fn awaited(&self, operation: Option<OperationId>) -> Option<(Intent, Option<OperationId>)> {
-        let is_it = |started: &&Started| operation.is_none_or(|id| started.recipient == Recipient::Operation(id));
-        self.open.iter().map(|(_, started)| started).find(is_it).map(|started| (started.intent, started.awaited))
+    pub(super) fn awaited(
+        &self,
+        operation: Option<OperationId>,
+    ) -> Option<(Intent, Option<OperationId>)> {
+        let is_it = |started: &&Started| {
+            operation.is_none_or(|id| started.recipient == Recipient::Operation(id))
+        };
+        self.open
+            .iter()
+            .map(|(_, started)| started)
+            .find(is_it)
+            .map(|started| (started.intent, started.awaited))
     }
 
     pub(super) fn trim(&mut self) {
@@ -163,7 +199,12 @@ impl StartedCollectives {
     }
 
     /// Resumes those that can go on. Returns whether any could.
-    pub(super) fn serve(&mut self, protocol: &mut Protocol, matcher: &mut Matcher, operations: &mut Operations) -> Result<bool, Fault> {
+    pub(super) fn serve(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &mut Matcher,
+        operations: &mut Operations,
+    ) -> Result<bool, Fault> {
         if protocol.accesses() == 0 {
             operations.runnable.extend(self.unfenced.drain(..));
         }
@@ -177,14 +218,22 @@ impl StartedCollectives {
         Ok(has_work)
     }
 
-    fn hand_over(&self, result: Result<Box<dyn Any + Send>, Error>, recipient: Recipient, protocol: &mut Protocol, operations: &mut Operations) -> Result<(), Fault> {
+    fn hand_over(
+        &self,
+        result: Result<Box<dyn Any + Send>, Error>,
+        recipient: Recipient,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+    ) -> Result<(), Fault> {
         match (result, recipient) {
             (Ok(value), Recipient::Operation(id)) => operations.end(id, Outcome::Value(value)),
             (Ok(value), Recipient::Channel(channel)) => {
                 let values = value.downcast::<Values>().expect("`collect` ends with its values");
                 protocol.queue_event(channel, Event::Collected(*values));
             }
-            (Err(refusal @ Error::Usage(_)), Recipient::Operation(id)) => operations.end(id, Outcome::Failed(refusal)),
+            (Err(refusal @ Error::Usage(_)), Recipient::Operation(id)) => {
+                operations.end(id, Outcome::Failed(refusal))
+            }
             // Members that still wait for this one learn that it has closed.
             (Err(_), _) if self.is_closing => {}
             (Err(error), _) => return Err(protocol.doom(error)),
@@ -195,7 +244,13 @@ impl StartedCollectives {
 
 impl Started {
     /// Runs the schedule until it must wait. Returns its result, if it has come to its end.
-    fn resume(&mut self, key: usize, protocol: &mut Protocol, matcher: &mut Matcher, operations: &mut Operations) -> Result<Option<Result<Box<dyn Any + Send>, Error>>, Fault> {
+    fn resume(
+        &mut self,
+        key: usize,
+        protocol: &mut Protocol,
+        matcher: &mut Matcher,
+        operations: &mut Operations,
+    ) -> Result<Option<Result<Box<dyn Any + Send>, Error>>, Fault> {
         let item_type = matcher.types.id_of(self.intent.item_type);
         let mut reply = self.awaited.take().map(|id| Reply::Ended(operations.take(id)));
         loop {
@@ -205,23 +260,38 @@ impl Started {
             match catch_unwind(AssertUnwindSafe(poll)) {
                 Ok(Poll::Pending) => {}
                 Ok(Poll::Ready(result)) => return Ok(Some(result)),
-                Err(_) => return Ok(Some(Err(Error::Aborted(format!("{} has panicked", self.intent))))),
+                Err(_) => {
+                    return Ok(Some(Err(Error::Aborted(format!("{} has panicked", self.intent)))));
+                }
             }
-            let with = |peer| Selector { peer, class: Class::Collective, context: self.context, tag: self.number };
+            let with = |peer| Selector {
+                peer,
+                class: Class::Collective,
+                context: self.context,
+                tag: self.number,
+            };
             let wish = lock(&self.slot).wish.take().expect("a schedule yields only with a wish");
             let awaited = match wish {
                 Wish::Send(peer, payload) => {
-                    let sent = matcher.send(protocol, operations, with(peer), item_type, Outgoing::Owned(payload))?;
+                    let sent = matcher.send(
+                        protocol,
+                        operations,
+                        with(peer),
+                        item_type,
+                        Outgoing::Owned(payload),
+                    )?;
                     reply = Some(Reply::Sent(matcher.departure(protocol, operations, sent)));
                     continue;
                 }
-                Wish::Receive(peer) => match matcher.receive(protocol, operations, with(peer), item_type)? {
-                    Matched::Now(received) => {
-                        reply = Some(Reply::Ended(Outcome::Message(received)));
-                        continue;
+                Wish::Receive(peer) => {
+                    match matcher.receive(protocol, operations, with(peer), item_type)? {
+                        Matched::Now(received) => {
+                            reply = Some(Reply::Ended(Outcome::Message(received)));
+                            continue;
+                        }
+                        Matched::Later(operation) => operation,
                     }
-                    Matched::Later(operation) => operation,
-                },
+                }
                 Wish::Await(operation) => operation,
             };
             self.awaited = Some(awaited);

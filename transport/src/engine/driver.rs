@@ -30,68 +30,91 @@ const MOST_ABSORBING_POLLS: usize = 4096;
 
 /// How a call waits, and how far it has got.
 pub(crate) struct Wait<'a> {
-site: &'a Site<'a>,
-timeout: Option<Duration>,
-/// The signals that end it.
-pub(crate) ends_on: u8,
-/// Whether it says that the program has nothing more to send.
-pub(crate) is_program_idle: bool,
-/// The mailboxes whose own call it is.
-pub(crate) attends: Slots,
-start: Option<Instant>,
-has_ticked: bool,
+    site: &'a Site<'a>,
+    timeout: Option<Duration>,
+    /// The signals that end it.
+    pub(crate) ends_on: u8,
+    /// Whether it says that the program has nothing more to send.
+    pub(crate) is_program_idle: bool,
+    /// The mailboxes whose own call it is.
+    pub(crate) attends: Slots,
+    start: Option<Instant>,
+    has_ticked: bool,
 }
 
 impl<'a> Wait<'a> {
-#[inline(always)]
-pub(crate) fn new(site: &'a Site<'a>, timeout: Option<Duration>) -> Self {
-Self { site, timeout, ends_on: 0, is_program_idle: false, attends: 0, start: None, has_ticked: false }
-}}
+    #[inline(always)]
+    pub(crate) fn new(site: &'a Site<'a>, timeout: Option<Duration>) -> Self {
+        Self {
+            site,
+            timeout,
+            ends_on: 0,
+            is_program_idle: false,
+            attends: 0,
+            start: None,
+            has_ticked: false,
+        }
+    }
+}
 
 pub(super) struct Driver<B: Backend> {
-pub(super) protocol: Protocol,
-pub(super) services: Services,
-pub(super) link: Link<B>,
-pub(super) notifier: Arc<Notifier>,
-pub(super) remote: Remote,
-pub(super) pace: Pace,
-pub(super) polls: u32,
-pub(super) coarse_clock: u64,
-/// Why every call fails, and the peers that were told so.
-pub(super) failure: Option<Error>,
-pub(super) told: Vec<u32>,
+    pub(super) protocol: Protocol,
+    pub(super) services: Services,
+    pub(super) link: Link<B>,
+    pub(super) notifier: Arc<Notifier>,
+    pub(super) remote: Remote,
+    pub(super) pace: Pace,
+    pub(super) polls: u32,
+    pub(super) coarse_clock: u64,
+    /// Why every call fails, and the peers that were told so.
+    pub(super) failure: Option<Error>,
+    pub(super) told: Vec<u32>,
 }
 
 impl<B: Backend> Driver<B> {
-pub(super) fn new(backend: B, fabric: &Capabilities, config: &Config) -> Result<Self, Error> {
-let notifier = Notifier::new(backend.ring());
-let protocol = Protocol::new(fabric, config, notifier.clone(), backend.now())?;
-let mut driver = Self {
-services: Services::new(&protocol, fabric.ranks * config.ports, notifier.clone())?,
-protocol, link: Link::new(backend, fabric, config)?, notifier,
-remote: Remote::new(fabric.remote.unless_forced()), pace: Pace::new(config.spin, fabric.wakes), polls: 0, coarse_clock: 0, failure: None, told: Vec::new(),
-};
-driver.transmit()?;
-Ok(driver) }
+    pub(super) fn new(backend: B, fabric: &Capabilities, config: &Config) -> Result<Self, Error> {
+        let notifier = Notifier::new(backend.ring());
+        let protocol = Protocol::new(fabric, config, notifier.clone(), backend.now())?;
+        let mut driver = Self {
+            services: Services::new(&protocol, fabric.ranks * config.ports, notifier.clone())?,
+            protocol,
+            link: Link::new(backend, fabric, config)?,
+            notifier,
+            remote: Remote::new(fabric.remote.unless_forced()),
+            pace: Pace::new(config.spin, fabric.wakes),
+            polls: 0,
+            coarse_clock: 0,
+            failure: None,
+            told: Vec::new(),
+        };
+        driver.transmit()?;
+        Ok(driver)
+    }
 
-#[inline(always)]
-pub(super) fn parts(&mut self) -> Core<'_> { Core { protocol: &mut self.protocol, services: &mut self.services } }
+    #[inline(always)]
+    pub(super) fn parts(&mut self) -> Core<'_> {
+        Core { protocol: &mut self.protocol, services: &mut self.services }
+    }
 
-/// Runs every service. Returns whether any has done something.
-#[inline(always)]
-fn serve(&mut self) -> Result<bool, Fault> {
-if self.protocol.has_work_for_services() || self.services.is_restless() { self.serve_all() } else { Ok(false) }
-}
+    /// Runs every service. Returns whether any has done something.
+    #[inline(always)]
+    fn serve(&mut self) -> Result<bool, Fault> {
+        if self.protocol.has_work_for_services() || self.services.is_restless() {
+            self.serve_all()
+        } else {
+            Ok(false)
+        }
+    }
 
-#[inline(never)]
-pub(super) fn serve_all(&mut self) -> Result<bool, Fault> {
-let ended = self.services.operations.ended;
-let has_worked = self.serve_remote()? | self.services.serve(&mut self.protocol)?;
-self.transmit()?;
-Ok(has_worked || self.services.operations.ended != ended)
-}
+    #[inline(never)]
+    pub(super) fn serve_all(&mut self) -> Result<bool, Fault> {
+        let ended = self.services.operations.ended;
+        let has_worked = self.serve_remote()? | self.services.serve(&mut self.protocol)?;
+        self.transmit()?;
+        Ok(has_worked || self.services.operations.ended != ended)
+    }
 
-/// Hands the fabric what the protocol has for it.
+    /// Hands the fabric what the protocol has for it.
     #[inline(always)]
     pub(super) fn transmit(&mut self) -> Result<(), Fault> {
         if self.protocol.has_output() { self.transmit_all() } else { Ok(()) }
@@ -148,7 +171,7 @@ Ok(has_worked || self.services.operations.ended != ended)
     pub(super) fn next_event(
         &mut self,
         channel: ChannelIndex,
-        wait: &mut Wait<'_>
+        wait: &mut Wait<'_>,
     ) -> Result<Option<Event>, Error> {
         macro_rules! or_fail {
             ($result:expr) => {
@@ -191,20 +214,28 @@ Ok(has_worked || self.services.operations.ended != ended)
     }
 
     /// Waits until `is_done`, and parks the program's messages meanwhile. Returns `false` if the wait ends first.
-#[inline]
-pub(super) fn wait_until(&mut self, wait: &mut Wait<'_>, mut is_done: impl FnMut(&mut Self) -> bool) -> Result<bool, Fault> {
-self.services.mailboxes.attended = wait.attends;
-self.keep_up(Some(wait))?;
-let has_come = loop {
-self.park_arrivals()?;
-if is_done(self) { break true; }
-if !self.advance(None, wait)? { break is_done(self); }
-};
-self.services.mailboxes.attended = 0;
-Ok(has_come)
-}
+    #[inline]
+    pub(super) fn wait_until(
+        &mut self,
+        wait: &mut Wait<'_>,
+        mut is_done: impl FnMut(&mut Self) -> bool,
+    ) -> Result<bool, Fault> {
+        self.services.mailboxes.attended = wait.attends;
+        self.keep_up(Some(wait))?;
+        let has_come = loop {
+            self.park_arrivals()?;
+            if is_done(self) {
+                break true;
+            }
+            if !self.advance(None, wait)? {
+                break is_done(self);
+            }
+        };
+        self.services.mailboxes.attended = 0;
+        Ok(has_come)
+    }
 
-/// Handles a record that is no whole message.
+    /// Handles a record that is no whole message.
     #[inline(never)]
     fn take_other_record(&mut self, polling: ChannelIndex) -> Result<(), Fault> {
         let (peer, head, body) = self.link.next_record()?;
@@ -239,79 +270,116 @@ Ok(has_come)
     }
 
     /// Sends all that waits, and runs the services. Returns whether any has done something.
-#[inline(always)]
-fn work(&mut self) -> Result<bool, Fault> {
-let is_nudged = self.notifier.take(NUDGED);
-if is_nudged {
-self.protocol.handle_nudge()?;
-self.handle_drops()?;
-}
-if self.protocol.has_waiting_packets() { self.protocol.retry_packets(); }
-self.transmit()?;
-Ok(self.serve()? || is_nudged)
-}
+    #[inline(always)]
+    fn work(&mut self) -> Result<bool, Fault> {
+        let is_nudged = self.notifier.take(NUDGED);
+        if is_nudged {
+            self.protocol.handle_nudge()?;
+            self.handle_drops()?;
+        }
+        if self.protocol.has_waiting_packets() {
+            self.protocol.retry_packets();
+        }
+        self.transmit()?;
+        Ok(self.serve()? || is_nudged)
+    }
 
-/// Goes on until there is a record in hand, or an event for the channel. With no channel, anything that happens will
-/// do. Returns `false` if the wait ends first.
-#[inline(never)]
-pub(super) fn advance(&mut self, channel: Option<ChannelIndex>, wait: &mut Wait<'_>) -> Result<bool, Fault> {
-let has_event = |protocol: &Protocol| channel.is_some_and(|channel| protocol.has_event(channel));
-let idle_channel = channel.filter(|_| wait.is_program_idle);
-let mut is_spinning = self.pace.spins() && wait.timeout != Some(Duration::ZERO);
-loop {
-if self.link.has_arrivals() {
-self.take_arrival()?;
-if self.link.has_record() || channel.is_none() || has_event(&self.protocol) { return Ok(true); }
-continue;
-}
-if let Some(channel) = idle_channel { self.protocol.handle_idle(channel)?; }
-let was_sending = channel.is_none() && self.protocol.is_sending();
-if self.work()? && channel.is_none() { return Ok(true); }
-let tries = if is_spinning && !self.protocol.has_waiting_packets() { TRIES_A_POLL } else { 1 };
-let is_busy = self.link.progress(tries)?;
-self.polls = self.polls.wrapping_add(1);
-let is_reading_due = self.polls.is_multiple_of(POLLS_A_READING);
-if is_busy {
-self.pace.note_work();
-is_spinning = self.pace.spins() && wait.timeout != Some(Duration::ZERO);
-if !is_reading_due { continue; }
-} else if has_event(&self.protocol) || (was_sending && !self.protocol.is_sending()) {
-return Ok(true);
-} else if self.notifier.take(wait.ends_on) {
-return Ok(false);
-} else if is_spinning && !is_reading_due && self.protocol.next_timer().is_none() {
-continue;
-}
+    /// Goes on until there is a record in hand, or an event for the channel. With no channel, anything that happens will
+    /// do. Returns `false` if the wait ends first.
+    #[inline(never)]
+    pub(super) fn advance(
+        &mut self,
+        channel: Option<ChannelIndex>,
+        wait: &mut Wait<'_>,
+    ) -> Result<bool, Fault> {
+        let has_event =
+            |protocol: &Protocol| channel.is_some_and(|channel| protocol.has_event(channel));
+        let idle_channel = channel.filter(|_| wait.is_program_idle);
+        let mut is_spinning = self.pace.spins() && wait.timeout != Some(Duration::ZERO);
+        loop {
+            if self.link.has_arrivals() {
+                self.take_arrival()?;
+                if self.link.has_record() || channel.is_none() || has_event(&self.protocol) {
+                    return Ok(true);
+                }
+                continue;
+            }
+            if let Some(channel) = idle_channel {
+                self.protocol.handle_idle(channel)?;
+            }
+            let was_sending = channel.is_none() && self.protocol.is_sending();
+            if self.work()? && channel.is_none() {
+                return Ok(true);
+            }
+            let tries =
+                if is_spinning && !self.protocol.has_waiting_packets() { TRIES_A_POLL } else { 1 };
+            let is_busy = self.link.progress(tries)?;
+            self.polls = self.polls.wrapping_add(1);
+            let is_reading_due = self.polls.is_multiple_of(POLLS_A_READING);
+            if is_busy {
+                self.pace.note_work();
+                is_spinning = self.pace.spins() && wait.timeout != Some(Duration::ZERO);
+                if !is_reading_due {
+                    continue;
+                }
+            } else if has_event(&self.protocol) || (was_sending && !self.protocol.is_sending()) {
+                return Ok(true);
+            } else if self.notifier.take(wait.ends_on) {
+                return Ok(false);
+            } else if is_spinning && !is_reading_due && self.protocol.next_timer().is_none() {
+                continue;
+            }
 
-let now = self.link.now();
-if self.keep_time(now, Some(wait))? && channel.is_none() || has_event(&self.protocol) { return Ok(true); }
-if self.link.has_arrivals() { continue; }
-let waited = now - *wait.start.get_or_insert(now);
-let left = wait.timeout.map(|timeout| timeout.saturating_sub(waited));
-if left == Some(Duration::ZERO) { return Ok(false); }
-if let Some(channel) = idle_channel { self.protocol.handle_idle(channel)?; }
-if self.serve()? {
-if channel.is_none() { return Ok(true); }
-} else if !self.protocol.has_output() && !has_event(&self.protocol) {
-is_spinning = self.rest(now, left, wait.ends_on)?;
-}
-}}
+            let now = self.link.now();
+            if self.keep_time(now, Some(wait))? && channel.is_none() || has_event(&self.protocol) {
+                return Ok(true);
+            }
+            if self.link.has_arrivals() {
+                continue;
+            }
+            let waited = now - *wait.start.get_or_insert(now);
+            let left = wait.timeout.map(|timeout| timeout.saturating_sub(waited));
+            if left == Some(Duration::ZERO) {
+                return Ok(false);
+            }
+            if let Some(channel) = idle_channel {
+                self.protocol.handle_idle(channel)?;
+            }
+            if self.serve()? {
+                if channel.is_none() {
+                    return Ok(true);
+                }
+            } else if !self.protocol.has_output() && !has_event(&self.protocol) {
+                is_spinning = self.rest(now, left, wait.ends_on)?;
+            }
+        }
+    }
 
-/// Passes some idle time, `left` at most. Returns whether it is still time to spin.
-fn rest(&mut self, now: Instant, left: Option<Duration>, ends_on: u8) -> Result<bool, Fault> {
-let longest = match self.pace.rest(now, self.protocol.is_moving() || self.link.has_refused_work()) {
-Rest::Spin => return Ok(true),
-Rest::Yield => { self.link.yield_now(); self.pace.note_yield(now, self.link.now()); return Ok(false); }
-Rest::Nap(nap) => { self.link.sleep(nap.min(left.unwrap_or(nap))); return Ok(false); }
-Rest::Sleep(longest) => longest.min(self.protocol.next_tick().saturating_duration_since(now)),
-Rest::SleepEndlessly => Duration::MAX,
-};
-let until_timer = self.protocol.next_timer().map(|at| at.saturating_duration_since(now));
-let sleep = until_timer.into_iter().chain(left).fold(longest, Duration::min);
-self.notifier.asleep(ends_on | NUDGED, || self.link.wait(sleep)).transpose().map(|_| false)
-}
+    /// Passes some idle time, `left` at most. Returns whether it is still time to spin.
+    fn rest(&mut self, now: Instant, left: Option<Duration>, ends_on: u8) -> Result<bool, Fault> {
+        let longest =
+            match self.pace.rest(now, self.protocol.is_moving() || self.link.has_refused_work()) {
+                Rest::Spin => return Ok(true),
+                Rest::Yield => {
+                    self.link.yield_now();
+                    self.pace.note_yield(now, self.link.now());
+                    return Ok(false);
+                }
+                Rest::Nap(nap) => {
+                    self.link.sleep(nap.min(left.unwrap_or(nap)));
+                    return Ok(false);
+                }
+                Rest::Sleep(longest) => {
+                    longest.min(self.protocol.next_tick().saturating_duration_since(now))
+                }
+                Rest::SleepEndlessly => Duration::MAX,
+            };
+        let until_timer = self.protocol.next_timer().map(|at| at.saturating_duration_since(now));
+        let sleep = until_timer.into_iter().chain(left).fold(longest, Duration::min);
+        self.notifier.asleep(ends_on | NUDGED, || self.link.wait(sleep)).transpose().map(|_| false)
+    }
 
-/// Handles the arrivals in hand, and parks their messages.
+    /// Handles the arrivals in hand, and parks their messages.
     pub(super) fn park_arrivals(&mut self) -> Result<(), Fault> {
         loop {
             if self.link.has_record() {
@@ -320,7 +388,8 @@ self.notifier.asleep(ends_on | NUDGED, || self.link.wait(sleep)).transpose().map
             } else if self.link.has_arrivals() {
                 self.take_arrival()?;
             } else {
-                self.transmit()?; return self.serve().map(drop);
+                self.transmit()?;
+                return self.serve().map(drop);
             }
         }
     }
@@ -330,8 +399,8 @@ self.notifier.asleep(ends_on | NUDGED, || self.link.wait(sleep)).transpose().map
         for poll in 0..MOST_ABSORBING_POLLS {
             self.park_arrivals()?;
             self.work()?;
-// Open MPI may report what one poll has moved only to the next.
-if !self.link.progress(2)? {
+            // Open MPI may report what one poll has moved only to the next.
+            if !self.link.progress(2)? {
                 return Ok(poll > 0);
             }
         }
@@ -364,26 +433,32 @@ if !self.link.progress(2)? {
     }
 
     /// Does what cannot wait for a slow program to read all that has arrived. Every call can afford the coarse clock,
-/// however long the program takes between them.
-#[inline(always)]
-pub(super) fn keep_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
-if self.link.coarse_clock() == self.coarse_clock { Ok(()) } else { self.catch_up(wait) }
-}
+    /// however long the program takes between them.
+    #[inline(always)]
+    pub(super) fn keep_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
+        if self.link.coarse_clock() == self.coarse_clock { Ok(()) } else { self.catch_up(wait) }
+    }
 
-#[inline(never)]
-fn catch_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
-self.coarse_clock = self.link.coarse_clock();
-// A call that does not wait may be the only kind that the program makes.
-if wait.is_none() || (self.protocol.is_moving() && self.is_behind()) { self.absorb()?; }
-self.keep_time(self.link.now(), wait).map(drop)
-}
+    #[inline(never)]
+    fn catch_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
+        self.coarse_clock = self.link.coarse_clock();
+        // A call that does not wait may be the only kind that the program makes.
+        if wait.is_none() || (self.protocol.is_moving() && self.is_behind()) {
+            self.absorb()?;
+        }
+        self.keep_time(self.link.now(), wait).map(drop)
+    }
 
-fn is_behind(&self) -> bool {
+    fn is_behind(&self) -> bool {
         self.link.has_record() || self.link.has_arrivals() || self.protocol.has_any_event()
     }
 
     /// Does what has fallen due. Returns whether that has handled arrivals or ended a timer.
-    pub(super) fn keep_time(&mut self, now: Instant, wait: Option<&mut Wait<'_>>) -> Result<bool, Fault> {
+    pub(super) fn keep_time(
+        &mut self,
+        now: Instant,
+        wait: Option<&mut Wait<'_>>,
+    ) -> Result<bool, Fault> {
         let is_timer_due = self.protocol.next_timer().is_some_and(|at| at <= now);
         self.protocol.handle_time(now)?;
         let is_tick_due = self.protocol.next_tick() <= now;
@@ -397,18 +472,26 @@ fn is_behind(&self) -> bool {
     fn tick(&mut self, now: Instant, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
         self.absorb()?;
         let awaited = match wait.as_ref().map(|wait| wait.site.subject) {
-Some(Subject::Message(from, _)) => Some(from),
-_ => None,
-};
-self.services.tick(&mut self.protocol, awaited)?;
-let program = wait.map_or_else(Program::default, |wait| {
-let is_same_call = std::mem::replace(&mut wait.has_ticked, true);
-program_at(wait.site, wait.timeout.is_none().then_some(is_same_call), &self.protocol, &self.services)
-});
-let unattributed_error = self.link.unattributed_error();
-let kernel = &mut |rank| self.link.process_state(rank);
-let stall = self.protocol.handle_tick(now, &program, kernel, unattributed_error)?;
-if let Some(stall) = stall.filter(|_| self.protocol.config().report_stalls) { super::warn(&stall); }
-self.link.sweep();
-Ok(())
-}}
+            Some(Subject::Message(from, _)) => Some(from),
+            _ => None,
+        };
+        self.services.tick(&mut self.protocol, awaited)?;
+        let program = wait.map_or_else(Program::default, |wait| {
+            let is_same_call = std::mem::replace(&mut wait.has_ticked, true);
+            program_at(
+                wait.site,
+                wait.timeout.is_none().then_some(is_same_call),
+                &self.protocol,
+                &self.services,
+            )
+        });
+        let unattributed_error = self.link.unattributed_error();
+        let kernel = &mut |rank| self.link.process_state(rank);
+        let stall = self.protocol.handle_tick(now, &program, kernel, unattributed_error)?;
+        if let Some(stall) = stall.filter(|_| self.protocol.config().report_stalls) {
+            super::warn(&stall);
+        }
+        self.link.sweep();
+        Ok(())
+    }
+}

@@ -15,37 +15,43 @@ const LAST_WORD: Duration = Duration::from_millis(200);
 
 impl<B: Backend> Driver<B> {
     /// Waits until anything happens, and handles what has come.
-fn step(&mut self, wait: &mut Wait<'_>) -> Result<(), Fault> {
-if !self.link.has_record() { self.advance(None, wait)?; }
-self.park_arrivals()
-}
+    fn step(&mut self, wait: &mut Wait<'_>) -> Result<(), Fault> {
+        if !self.link.has_record() {
+            self.advance(None, wait)?;
+        }
+        self.park_arrivals()
+    }
 
-/// The same, for a moment at most.
-pub(super) fn step_briefly(&mut self) -> Result<(), Fault> {
-self.step(&mut Wait::new(&Site::served("close"), Some(STEP)))
-}
+    /// The same, for a moment at most.
+    pub(super) fn step_briefly(&mut self) -> Result<(), Fault> {
+        self.step(&mut Wait::new(&Site::served("close"), Some(STEP)))
+    }
 
-/// Closes the endpoint once every port closes, and every record has arrived.
-pub(super) fn close(&mut self, site: &Site<'_>) -> Result<(), Fault> {
-let mut wait = Wait::new(site, None);
-self.handle_drops()?;
-self.services.collectives.is_closing = true;
-self.services.mailboxes.flush_relays(&mut self.protocol, &self.services.matcher)?;
-self.wait_until(&mut wait, |driver| driver.services.is_drained() && driver.remote.is_drained(&driver.protocol))?;
-self.remote.end();
-self.services.close(&mut self.protocol)?;
-self.protocol.begin_closing()?;
-// Once all are quiet, a peer that has the last result may hang up. That is no failure if the result comes here too.
+    /// Closes the endpoint once every port closes, and every record has arrived.
+    pub(super) fn close(&mut self, site: &Site<'_>) -> Result<(), Fault> {
+        let mut wait = Wait::new(site, None);
+        self.handle_drops()?;
+        self.services.collectives.is_closing = true;
+        self.services.mailboxes.flush_relays(&mut self.protocol, &self.services.matcher)?;
+        self.wait_until(&mut wait, |driver| {
+            driver.services.is_drained() && driver.remote.is_drained(&driver.protocol)
+        })?;
+        self.remote.end();
+        self.services.close(&mut self.protocol)?;
+        self.protocol.begin_closing()?;
+        // Once all are quiet, a peer that has the last result may hang up. That is no failure if the result comes here too.
         let mut first_fault = None;
         loop {
             let was_quiet = self.protocol.is_quiet();
-if was_quiet { self.link.note_closing(); }
+            if was_quiet {
+                self.link.note_closing();
+            }
             let stepped = match self.protocol.continue_closing() {
                 Ok(true) => break,
                 // A port that is alone ends each wave at once, and must still poll for its own messages.
                 Ok(false) if self.protocol.can_close_further() => self.absorb().map(drop),
                 Ok(false) if first_fault.is_some() => self.step_briefly(),
-Ok(false) => self.step(&mut wait),
+                Ok(false) => self.step(&mut wait),
                 Err(fault) => Err(fault),
             };
             if let Err(fault) = stepped {
@@ -95,48 +101,64 @@ Ok(false) => self.step(&mut wait),
     }
 
     /// Makes a fault final.
-#[cold]
-pub(super) fn fail_with_fault(&mut self, fault: Fault) -> Error {
-fault.peer.inspect(|&peer| self.link.note_lost(peer));
-if let Some(report) = self.link.deadlock() {
-return self.fail_with(Error::Deadlock(format!("{report}, and {}", self.protocol.explain())));
-}
-let fault = self.await_cause(fault);
-let error = self.protocol.take_verdict().unwrap_or(match fault {
-Fault { peer: Some(peer), cause } => Error::PeerLost { peer: self.protocol.address(peer), cause },
-Fault { peer: None, cause } => Error::Fabric(cause),
-});
-self.fail_with(error)
-}
+    #[cold]
+    pub(super) fn fail_with_fault(&mut self, fault: Fault) -> Error {
+        fault.peer.inspect(|&peer| self.link.note_lost(peer));
+        if let Some(report) = self.link.deadlock() {
+            return self
+                .fail_with(Error::Deadlock(format!("{report}, and {}", self.protocol.explain())));
+        }
+        let fault = self.await_cause(fault);
+        let error = self.protocol.take_verdict().unwrap_or(match fault {
+            Fault { peer: Some(peer), cause } => {
+                Error::PeerLost { peer: self.protocol.address(peer), cause }
+            }
+            Fault { peer: None, cause } => Error::Fabric(cause),
+        });
+        self.fail_with(error)
+    }
 
-/// Fails the port, unless it has failed, and tells other ports why. Returns what every call now fails with.
-#[cold]
-pub(super) fn fail_with(&mut self, error: Error) -> Error {
-if let Some(failure) = &self.failure { return failure.clone(); }
-tracing::debug!(%error, "the port has failed");
-let me = self.protocol.number_of(self.protocol.own_address());
-self.told = match &error {
-Error::PeerLost { peer, cause } => self.protocol.abort(Some(self.protocol.number_of(*peer)), cause),
-Error::Deadlock(report) => self.protocol.abort(None, report),
-own => self.protocol.abort(Some(me), &own.to_string()),
-};
-self.send_last_words();
-self.services.operations.turn_tasks_away(&error);
-self.failure.insert(error).clone()
-}
+    /// Fails the port, unless it has failed, and tells other ports why. Returns what every call now fails with.
+    #[cold]
+    pub(super) fn fail_with(&mut self, error: Error) -> Error {
+        if let Some(failure) = &self.failure {
+            return failure.clone();
+        }
+        tracing::debug!(%error, "the port has failed");
+        let me = self.protocol.number_of(self.protocol.own_address());
+        self.told = match &error {
+            Error::PeerLost { peer, cause } => {
+                self.protocol.abort(Some(self.protocol.number_of(*peer)), cause)
+            }
+            Error::Deadlock(report) => self.protocol.abort(None, report),
+            own => self.protocol.abort(Some(me), &own.to_string()),
+        };
+        self.send_last_words();
+        self.services.operations.turn_tasks_away(&error);
+        self.failure.insert(error).clone()
+    }
 }
 
 impl<B: Backend> Drop for Driver<B> {
-/// The port is past reporting errors, and a peer that hears nothing finds out by itself.
-fn drop(&mut self) {
-if self.link.is_closed() { return; }
-let how = if std::thread::panicking() { "it has panicked" } else { "it stopped without closing" };
-self.fail_with(Error::Aborted(how.into()));
-let start = self.link.now();
-loop {
-let is_out = !self.told.iter().any(|&peer| self.protocol.is_sending_packets_to(peer));
-// A send that is over may still lie in the provider's buffer.
-if self.told.is_empty() || self.link.now() - start >= if is_out { LAST_WORD / 10 } else { LAST_WORD } { return; }
-self.send_last_words();
-self.link.yield_now();
-}}}
+    /// The port is past reporting errors, and a peer that hears nothing finds out by itself.
+    fn drop(&mut self) {
+        if self.link.is_closed() {
+            return;
+        }
+        let how =
+            if std::thread::panicking() { "it has panicked" } else { "it stopped without closing" };
+        self.fail_with(Error::Aborted(how.into()));
+        let start = self.link.now();
+        loop {
+            let is_out = !self.told.iter().any(|&peer| self.protocol.is_sending_packets_to(peer));
+            // A send that is over may still lie in the provider's buffer.
+            if self.told.is_empty()
+                || self.link.now() - start >= if is_out { LAST_WORD / 10 } else { LAST_WORD }
+            {
+                return;
+            }
+            self.send_last_words();
+            self.link.yield_now();
+        }
+    }
+}

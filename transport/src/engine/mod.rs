@@ -28,12 +28,14 @@ use std::time::{Duration, Instant};
 use crate::backend::{Backend, Capabilities, Fault, RemoteSupport};
 use crate::protocol::{CallError, ChannelIndex};
 use crate::waker::WOKEN;
-use crate::{Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, SendError};
+use crate::{
+    Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, SendError,
+};
 use driver::Driver;
 pub(crate) use driver::Wait;
 use operations::{Claimant, OperationId};
 use remote::Reach;
-pub(crate) use services::{Core, Services};
+pub(crate) use services::Core;
 pub(crate) use site::{Site, Subject};
 
 /// Prints a warning where a program with no `tracing` subscriber shows it too.
@@ -43,7 +45,11 @@ fn warn(text: &str) {
 }
 
 /// An engine over an endpoint that was opened with the same `config`, and how it reaches remote memory.
-pub(crate) fn open<B: Backend + 'static>(backend: B, fabric: &Capabilities, config: &Config) -> Result<(Box<dyn Engine>, RemoteSupport), Error> {
+pub(crate) fn open<B: Backend + 'static>(
+    backend: B,
+    fabric: &Capabilities,
+    config: &Config,
+) -> Result<(Box<dyn Engine>, RemoteSupport), Error> {
     let driver = Driver::new(backend, fabric, config)?;
     let support = driver.remote.support;
     Ok((Box::new(driver), support))
@@ -70,9 +76,17 @@ pub(crate) trait Engine: Reach + Send {
     fn fail(&mut self, error: Error) -> Error;
     fn failure(&self) -> Option<&Error>;
 
-    fn next_event(&mut self, channel: ChannelIndex, wait: &mut Wait<'_>) -> Result<Option<Event>, Error>;
+    fn next_event(
+        &mut self,
+        channel: ChannelIndex,
+        wait: &mut Wait<'_>,
+    ) -> Result<Option<Event>, Error>;
     /// Waits until `is_done`, and keeps the program's events. Returns `false` if the wait ends first.
-    fn wait_until(&mut self, wait: &mut Wait<'_>, is_done: &mut dyn FnMut(Core<'_>) -> bool) -> Result<bool, Error>;
+    fn wait_until(
+        &mut self,
+        wait: &mut Wait<'_>,
+        is_done: &mut dyn FnMut(Core<'_>) -> bool,
+    ) -> Result<bool, Error>;
     /// Handles all that has arrived, without waiting.
     fn absorb(&mut self) -> Result<(), Error>;
     /// The same once in a few milliseconds, for a call that may be the only kind that the program makes.
@@ -84,8 +98,18 @@ pub(crate) trait Engine: Reach + Send {
     /// Moves everything on, while the program is away.
     fn tend(&mut self) -> Tended;
 
-    fn request(&mut self, channel: ChannelIndex, peer: u32, request: Request) -> Result<RequestId, SendError<Request>>;
-    fn deliver(&mut self, channel: ChannelIndex, peer: u32, delivery: Delivery) -> Result<(), SendError<Delivery>>;
+    fn request(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        request: Request,
+    ) -> Result<RequestId, SendError<Request>>;
+    fn deliver(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        delivery: Delivery,
+    ) -> Result<(), SendError<Delivery>>;
     fn respond(&mut self, ticket: u64, payload: Payload) -> Result<(), Error>;
     fn register(&mut self, pool: &Pool) -> Result<(), Error>;
     fn close(&mut self, site: &Site<'_>) -> Result<(), Error>;
@@ -98,7 +122,10 @@ pub(crate) trait Engine: Reach + Send {
 impl dyn Engine {
     /// Makes a call on the protocol or a service, and sends what that causes.
     #[inline(always)]
-    pub(crate) fn call<T>(&mut self, call: impl FnOnce(Core<'_>) -> Result<T, CallError>) -> Result<T, Error> {
+    pub(crate) fn call<T>(
+        &mut self,
+        call: impl FnOnce(Core<'_>) -> Result<T, CallError>,
+    ) -> Result<T, Error> {
         match call(self.core()?) {
             Ok(value) => self.conclude(Ok(())).map(|()| value),
             Err(error) => Err(self.refuse(error)),
@@ -113,8 +140,14 @@ impl dyn Engine {
 
     /// Waits for an operation, and forgets it.
     #[inline]
-    pub(crate) fn await_operation(&mut self, id: OperationId, site: &Site<'_>) -> Result<operations::Outcome, Error> {
-        self.wait_until(&mut Wait::new(site, None), &mut |core| core.services.operations.has_ended(id))?;
+    pub(crate) fn await_operation(
+        &mut self,
+        id: OperationId,
+        site: &Site<'_>,
+    ) -> Result<operations::Outcome, Error> {
+        self.wait_until(&mut Wait::new(site, None), &mut |core| {
+            core.services.operations.has_ended(id)
+        })?;
         match self.core_anyway().services.operations.take(id) {
             operations::Outcome::Failed(refusal @ Error::Usage(_)) => Err(refusal),
             operations::Outcome::Failed(error) => Err(self.fail(error)),
@@ -173,12 +206,20 @@ impl<B: Backend> Engine for Driver<B> {
         self.failure.as_ref()
     }
 
-    fn next_event(&mut self, channel: ChannelIndex, wait: &mut Wait<'_>) -> Result<Option<Event>, Error> {
+    fn next_event(
+        &mut self,
+        channel: ChannelIndex,
+        wait: &mut Wait<'_>,
+    ) -> Result<Option<Event>, Error> {
         self.usable()?;
         Driver::next_event(self, channel, wait)
     }
 
-    fn wait_until(&mut self, wait: &mut Wait<'_>, is_done: &mut dyn FnMut(Core<'_>) -> bool) -> Result<bool, Error> {
+    fn wait_until(
+        &mut self,
+        wait: &mut Wait<'_>,
+        is_done: &mut dyn FnMut(Core<'_>) -> bool,
+    ) -> Result<bool, Error> {
         self.attempt(|driver| Driver::wait_until(driver, wait, |driver| is_done(driver.parts())))
     }
 
@@ -195,19 +236,20 @@ impl<B: Backend> Engine for Driver<B> {
             // A program that asks again with no poll between must not wait for ever. One that looks over many need not
             // poll for each.
             let operations = &driver.services.operations;
-let is_fresh = match operations.asked_at_poll(operation) {
-Some(poll) => poll != driver.polls,
-// An access is asked about right after its start, too soon for a poll to be worth while.
-None => matches!(operations.goal(operation), operations::Goal::Remote { .. }),
-};
-if !is_fresh && !operations.has_ended(operation) {
+            let is_fresh = match operations.asked_at_poll(operation) {
+                Some(poll) => poll != driver.polls,
+                // An access is asked about right after its start, too soon for a poll to be worth while.
+                None => matches!(operations.goal(operation), operations::Goal::Remote { .. }),
+            };
+            if !is_fresh && !operations.has_ended(operation) {
                 Driver::absorb(driver)?;
                 Driver::keep_up(driver, Some(&mut Wait::new(site, Some(Duration::ZERO))))?;
                 driver.polls = driver.polls.wrapping_add(1);
             }
             let has_ended = driver.services.operations.has_ended(operation);
             if !has_ended {
-                let claimant = Claimant::Program { signals: WOKEN, asked_at_poll: Some(driver.polls) };
+                let claimant =
+                    Claimant::Program { signals: WOKEN, asked_at_poll: Some(driver.polls) };
                 driver.services.operations.hand_to(operation, claimant);
             }
             Ok(has_ended)
@@ -240,17 +282,29 @@ if !is_fresh && !operations.has_ended(operation) {
         }
     }
 
-    fn request(&mut self, channel: ChannelIndex, peer: u32, request: Request) -> Result<RequestId, SendError<Request>> {
+    fn request(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        request: Request,
+    ) -> Result<RequestId, SendError<Request>> {
         self.usable()?;
         if !self.protocol.accept_request(channel, peer, request.payload.len())? {
             return Err(SendError::Full(request));
         }
-        let deadline = request.deadline_ns.and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
+        let deadline = request
+            .deadline_ns
+            .and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
         let id = self.protocol.request(channel, peer, request, deadline);
         Ok(self.settle(id)?)
     }
 
-    fn deliver(&mut self, channel: ChannelIndex, peer: u32, delivery: Delivery) -> Result<(), SendError<Delivery>> {
+    fn deliver(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        delivery: Delivery,
+    ) -> Result<(), SendError<Delivery>> {
         self.usable()?;
         if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
             return Err(SendError::Full(delivery));

@@ -26,7 +26,10 @@ pub(crate) enum Goal {
     Send(Selector),
     Receive(Selector),
     Collective(Intent),
-    Remote { peer: u32, errand: Errand },
+    Remote {
+        peer: u32,
+        errand: Errand,
+    },
     /// Every access to remote memory has taken effect.
     Flush,
     /// A mailbox has something to do.
@@ -43,7 +46,12 @@ pub(crate) enum Outcome {
     Buffer(Buffer),
     /// What an atomic access has found.
     Word(u64),
-    Leased { claim: Claim, peer: u32, area: AreaId, len: usize },
+    Leased {
+        claim: Claim,
+        peer: u32,
+        area: AreaId,
+        len: usize,
+    },
     /// Unless it is an [`Error::Usage`], it fails the port when the program learns of it.
     Failed(Error),
 }
@@ -52,7 +60,10 @@ pub(crate) enum Outcome {
 pub(crate) enum Claimant {
     Nobody,
     /// The program, which asks. If it has asked in vain, the port then gets these signals.
-    Program { signals: u8, asked_at_poll: Option<u32> },
+    Program {
+        signals: u8,
+        asked_at_poll: Option<u32>,
+    },
     Task(Arc<Awaiter>),
     /// The started collective with this key.
     Collective(usize),
@@ -77,7 +88,13 @@ pub(crate) struct Operations {
 
 impl Operations {
     pub(super) fn new(notifier: Arc<Notifier>) -> Self {
-        Self { table: Slab::new(), notifier, ended: 0, runnable: VecDeque::new(), due_tasks: Vec::new() }
+        Self {
+            table: Slab::new(),
+            notifier,
+            ended: 0,
+            runnable: VecDeque::new(),
+            due_tasks: Vec::new(),
+        }
     }
 
     /// Notes an operation that the program has claimed.
@@ -195,7 +212,12 @@ pub(crate) struct Home {
 
 impl Home {
     pub(super) fn new(notifier: Arc<Notifier>) -> Arc<Self> {
-        Arc::new(Self { notifier, waker_token: Arc::default(), dropped: SegQueue::new(), awaiting: Mutex::new(None) })
+        Arc::new(Self {
+            notifier,
+            waker_token: Arc::default(),
+            dropped: SegQueue::new(),
+            awaiting: Mutex::new(None),
+        })
     }
 
     /// Hands operations to the tasks that have begun to await them. From now on tasks may do so, or not, as `is_driven`
@@ -224,7 +246,9 @@ impl Claim {
     }
 
     pub(crate) fn operation(&self) -> OperationId {
-        let Some(Claimed::Operation(id)) = self.claimed else { unreachable!("an operation is claimed") };
+        let Some(Claimed::Operation(id)) = self.claimed else {
+            unreachable!("an operation is claimed")
+        };
         id
     }
 

@@ -27,8 +27,9 @@ pub(super) enum Rest {
     /// A sleep that no arrival ends.
     Nap(Duration),
     Sleep(Duration),
-/// In tests of waking, a sleep that no tick ends.
-SleepEndlessly, }
+    /// In tests of waking, a sleep that no tick ends.
+    SleepEndlessly,
+}
 
 pub(super) struct Pace {
     spin: Duration,

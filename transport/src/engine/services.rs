@@ -31,14 +31,22 @@ pub(crate) struct Core<'a> {
 }
 
 impl Services {
-    pub(super) fn new(protocol: &Protocol, members: u32, notifier: Arc<Notifier>) -> Result<Self, Error> {
+    pub(super) fn new(
+        protocol: &Protocol,
+        members: u32,
+        notifier: Arc<Notifier>,
+    ) -> Result<Self, Error> {
         let me = protocol.number_of(protocol.own_address());
         Ok(Self {
             home: Home::new(notifier.clone()),
             operations: Operations::new(notifier),
             matcher: Matcher::new(me, members)?,
             collectives: StartedCollectives::default(),
-            mailboxes: Mailboxes::new(Routes::new(me as usize, members as usize, protocol.config().mailbox_bytes)),
+            mailboxes: Mailboxes::new(Routes::new(
+                me as usize,
+                members as usize,
+                protocol.config().mailbox_bytes,
+            )),
             ticks: 0,
             is_closed: false,
         })
@@ -55,7 +63,8 @@ impl Services {
     pub(super) fn serve(&mut self, protocol: &mut Protocol) -> Result<bool, Fault> {
         let mut has_worked = self.matcher.serve(protocol, &mut self.operations)?;
         if !self.collectives.is_empty() {
-            has_worked |= self.collectives.serve(protocol, &mut self.matcher, &mut self.operations)?;
+            has_worked |=
+                self.collectives.serve(protocol, &mut self.matcher, &mut self.operations)?;
         }
         if !self.is_closed {
             has_worked |= self.mailboxes.serve(protocol, &self.matcher, &mut self.operations)?;
@@ -64,7 +73,11 @@ impl Services {
     }
 
     /// `awaited` is the message that a blocking receive waits for.
-    pub(super) fn tick(&mut self, protocol: &mut Protocol, awaited: Option<Selector>) -> Result<(), Fault> {
+    pub(super) fn tick(
+        &mut self,
+        protocol: &mut Protocol,
+        awaited: Option<Selector>,
+    ) -> Result<(), Fault> {
         self.ticks = (self.ticks + 1) % TICKS_A_TRIM;
         if self.ticks == 0 {
             self.collectives.trim();
@@ -79,14 +92,22 @@ impl Services {
 
     /// What the services hold that may explain a wait.
     pub(super) fn notes(&self, protocol: &Protocol) -> Vec<String> {
-        self.matcher.describe_unmatched(protocol).into_iter().chain(self.mailboxes.describe_full(protocol)).collect()
+        self.matcher
+            .describe_unmatched(protocol)
+            .into_iter()
+            .chain(self.mailboxes.describe_full(protocol))
+            .collect()
     }
 
     /// Whether the protocol has had all that the program has sent, and every started collective has ended.
-    pub(super) fn is_drained(&mut self) -> bool { self.has_sent_all() && self.collectives.is_empty() }
+    pub(super) fn is_drained(&mut self) -> bool {
+        self.has_sent_all() && self.collectives.is_empty()
+    }
 
-/// Whether no message waits for the protocol to have room.
-pub(crate) fn has_sent_all(&mut self) -> bool { self.matcher.is_drained() && self.mailboxes.is_drained() }
+    /// Whether no message waits for the protocol to have room.
+    pub(crate) fn has_sent_all(&mut self) -> bool {
+        self.matcher.is_drained() && self.mailboxes.is_drained()
+    }
 
     pub(super) fn close(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
         self.is_closed = true;

@@ -51,44 +51,71 @@ impl<'a> Site<'a> {
 }
 
 /// The program, as a tick finds it in this call. `is_same_call` is `None` if a timeout can end the call.
-pub(super) fn program_at(site: &Site<'_>, is_same_call: Option<bool>, protocol: &Protocol, services: &Services) -> Program {
-let name = site.name;
-        let address = |peer| protocol.address(peer);
-        let of_goal = |goal| match goal {
-            Goal::Send(to) | Goal::Receive(to) => Some(to),
-            _ => None,
-        };
-        let within = |operation: Option<OperationId>| operation.and_then(|id| of_goal(services.operations.goal(id)));
-        let (call, awaited) = match site.subject {
-            Subject::Plain | Subject::Buffer => match services.collectives.awaited(None) {
-                Some((intent, operation)) => (format!("`{name}`, with {intent} under way"), within(operation)),
-                None => (format!("`{name}`"), None),
-            },
-            Subject::Peer(peer) => (format!("`{name}` to {}", address(peer)), None),
-            Subject::Message(from, Some(intent)) => (intent.to_string(), Some(from)),
-            Subject::Message(from, None) => (format!("`{name}` from {} with tag {}", address(from.peer), from.tag), Some(from)),
-            Subject::Operation(id) => match services.operations.goal(id) {
-                Goal::Send(to) if to.class == Class::Ordered => (format!("`{name}` for its message to {} with tag {}", address(to.peer), to.tag), Some(to)),
-                Goal::Receive(from) if from.class == Class::Ordered => (format!("`{name}` for a message from {} with tag {}", address(from.peer), from.tag), Some(from)),
-                Goal::Collective(intent) => {
-                    let operation = services.collectives.awaited(Some(id)).and_then(|awaited| awaited.1);
-                    (format!("`{name}` for {intent}"), within(operation))
-                }
-                goal => (format!("`{name}`"), of_goal(goal)),
-            },
-        };
-        let activity = match awaited.map(|selector| selector.class) {
-            Some(Class::Collective) => Activity::Collecting,
-            Some(Class::Ordered) => Activity::Receiving,
-            None => Activity::WaitingInOpenPhase,
-        };
-        let caller = match is_same_call {
-            Some(is_same_call) if !matches!(site.subject, Subject::Buffer) => Caller::Blocked { activity, is_same_call },
-            _ => Caller::Polling,
-        };
-        let place = site.location.map_or("a call on the port".into(), |place| format!("{}:{}", place.file(), place.line()));
-        // Looking through the queues takes time, so it is left to a call that lasts.
-        let is_lasting = is_same_call == Some(true);
-        let notes = if is_lasting { services.notes(protocol) } else { Vec::new() };
-        Program { caller, has_waker: services.has_waker(), waiting: Waiting { call, place, notes }, awaited_peer: awaited.map(|selector| selector.peer) }
+pub(super) fn program_at(
+    site: &Site<'_>,
+    is_same_call: Option<bool>,
+    protocol: &Protocol,
+    services: &Services,
+) -> Program {
+    let name = site.name;
+    let address = |peer| protocol.address(peer);
+    let of_goal = |goal| match goal {
+        Goal::Send(to) | Goal::Receive(to) => Some(to),
+        _ => None,
+    };
+    let within = |operation: Option<OperationId>| {
+        operation.and_then(|id| of_goal(services.operations.goal(id)))
+    };
+    let (call, awaited) = match site.subject {
+        Subject::Plain | Subject::Buffer => match services.collectives.awaited(None) {
+            Some((intent, operation)) => {
+                (format!("`{name}`, with {intent} under way"), within(operation))
+            }
+            None => (format!("`{name}`"), None),
+        },
+        Subject::Peer(peer) => (format!("`{name}` to {}", address(peer)), None),
+        Subject::Message(from, Some(intent)) => (intent.to_string(), Some(from)),
+        Subject::Message(from, None) => {
+            (format!("`{name}` from {} with tag {}", address(from.peer), from.tag), Some(from))
+        }
+        Subject::Operation(id) => match services.operations.goal(id) {
+            Goal::Send(to) if to.class == Class::Ordered => (
+                format!("`{name}` for its message to {} with tag {}", address(to.peer), to.tag),
+                Some(to),
+            ),
+            Goal::Receive(from) if from.class == Class::Ordered => (
+                format!("`{name}` for a message from {} with tag {}", address(from.peer), from.tag),
+                Some(from),
+            ),
+            Goal::Collective(intent) => {
+                let operation =
+                    services.collectives.awaited(Some(id)).and_then(|awaited| awaited.1);
+                (format!("`{name}` for {intent}"), within(operation))
+            }
+            goal => (format!("`{name}`"), of_goal(goal)),
+        },
+    };
+    let activity = match awaited.map(|selector| selector.class) {
+        Some(Class::Collective) => Activity::Collecting,
+        Some(Class::Ordered) => Activity::Receiving,
+        None => Activity::WaitingInOpenPhase,
+    };
+    let caller = match is_same_call {
+        Some(is_same_call) if !matches!(site.subject, Subject::Buffer) => {
+            Caller::Blocked { activity, is_same_call }
+        }
+        _ => Caller::Polling,
+    };
+    let place = site
+        .location
+        .map_or("a call on the port".into(), |place| format!("{}:{}", place.file(), place.line()));
+    // Looking through the queues takes time, so it is left to a call that lasts.
+    let is_lasting = is_same_call == Some(true);
+    let notes = if is_lasting { services.notes(protocol) } else { Vec::new() };
+    Program {
+        caller,
+        has_waker: services.has_waker(),
+        waiting: Waiting { call, place, notes },
+        awaited_peer: awaited.map(|selector| selector.peer),
+    }
 }

@@ -40,7 +40,8 @@ static HAS_BARRIER: OnceLock<bool> = OnceLock::new();
 #[cfg(target_os = "linux")]
 fn barrier_on_every_thread() -> bool {
     use rustix::thread::{MembarrierCommand, membarrier};
-    let has_barrier = HAS_BARRIER.get_or_init(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
+    let has_barrier =
+        HAS_BARRIER.get_or_init(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
     *has_barrier && membarrier(MembarrierCommand::PrivateExpedited).is_ok()
 }
 
@@ -211,7 +212,10 @@ mod tests {
         let visiting = std::thread::spawn(move || {
             Visitor::<()>::prepare();
             let visits = std::iter::repeat_with(|| visitor.visit(count));
-            visits.filter(|visit| matches!(visit, Visit::Done(()))).take(VISITS as usize).for_each(|_| std::thread::yield_now());
+            visits
+                .filter(|visit| matches!(visit, Visit::Done(())))
+                .take(VISITS as usize)
+                .for_each(|_| std::thread::yield_now());
             visitor
         });
         let mut calls = 0;

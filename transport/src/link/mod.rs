@@ -17,7 +17,8 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use crate::backend::{
-    Access, Backend, Capabilities, Completion, Fault, Lane, Post, Posted, ProcessState, RemoteKey, Span,
+    Access, Backend, Capabilities, Completion, Fault, Lane, Post, Posted, ProcessState, RemoteKey,
+    Span,
 };
 use crate::config::PACKETS_IN_FLIGHT;
 use crate::protocol::{Packet, Target, Transfer};
@@ -345,11 +346,15 @@ impl<B: Backend> Link<B> {
         self.backend.note_lost(peer);
     }
 
-    pub(crate) fn note_closing(&mut self) { self.backend.note_closing(); }
+    pub(crate) fn note_closing(&mut self) {
+        self.backend.note_closing();
+    }
 
-pub(crate) fn process_state(&mut self, rank: u32) -> ProcessState { self.backend.process_state(rank) }
+    pub(crate) fn process_state(&mut self, rank: u32) -> ProcessState {
+        self.backend.process_state(rank)
+    }
 
-pub(crate) fn deadlock(&self) -> Option<String> {
+    pub(crate) fn deadlock(&self) -> Option<String> {
         self.backend.deadlock()
     }
 

@@ -23,16 +23,25 @@ use crate::port::Port;
 
 /// Fails the port if the program's code panics in a call that its peers cannot end without it. A program that caught the
 /// panic would otherwise go on, and its next call would be taken for this one.
-struct FailOnPanic<'a> { port: &'a mut Port, call: &'static str }
+struct FailOnPanic<'a> {
+    port: &'a mut Port,
+    call: &'static str,
+}
 
 impl<'a> FailOnPanic<'a> {
-#[inline(always)]
-fn new(port: &'a mut Port, call: &'static str) -> Self { Self { port, call } }
+    #[inline(always)]
+    fn new(port: &'a mut Port, call: &'static str) -> Self {
+        Self { port, call }
+    }
 
-#[inline(always)]
-fn disarm(self) { std::mem::forget(self); }
+    #[inline(always)]
+    fn disarm(self) {
+        std::mem::forget(self);
+    }
 }
 
 impl Drop for FailOnPanic<'_> {
-fn drop(&mut self) { self.port.engine().fail(Error::Aborted(format!("it has panicked in {}", self.call))); }
+    fn drop(&mut self) {
+        self.port.engine().fail(Error::Aborted(format!("it has panicked in {}", self.call)));
+    }
 }

@@ -37,74 +37,109 @@ use crate::{Address, Error, Payload, Pending, Transport};
 /// ```
 pub trait Ordered: Transport + Sized {
     /// Sends a copy of `items`.
-#[track_caller]
-fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
-let port = self.as_port_mut();
-let operation = send_items(port, to, tag, items, Departure::UnlessBuffered)?;
-await_departure(port, operation, Site::here("send"))
-}
+    #[track_caller]
+    fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
+        let port = self.as_port_mut();
+        let operation = send_items(port, to, tag, items, Departure::UnlessBuffered)?;
+        await_departure(port, operation, Site::here("send"))
+    }
 
-/// Waits for a message, puts it at the start of `items`, and returns the number of items that it had.
-///
-/// A message that does not fit, or has another type, is an error, and stays for the next receive.
-#[track_caller]
-fn receive<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T]) -> Result<usize, Error> {
-let port = self.as_port_mut();
-let from = selector(port, from, tag)?;
-receive_into(port, from, items, Site::here("receive"))
-}
+    /// Waits for a message, puts it at the start of `items`, and returns the number of items that it had.
+    ///
+    /// A message that does not fit, or has another type, is an error, and stays for the next receive.
+    #[track_caller]
+    fn receive<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T]) -> Result<usize, Error> {
+        let port = self.as_port_mut();
+        let from = selector(port, from, tag)?;
+        receive_into(port, from, items, Site::here("receive"))
+    }
 
-/// Sends to one member and receives from another, and returns once the message has left too.
-#[track_caller]
-fn send_receive<T: Pod>(&mut self, tag: u32, (to, outgoing): (usize, &[T]), (from, incoming): (usize, &mut [T])) -> Result<usize, Error> {
-let port = self.as_port_mut();
-let site = Site::here("send_receive");
-let from = selector(port, from, tag)?;
-let operation = send_items(port, to, tag, outgoing, Departure::Always)?;
-let count = receive_into(port, from, incoming, site).inspect_err(|_| drop(Pending::of_ending(port, operation)))?;
-await_departure(port, operation, site).map(|()| count)
-}
+    /// Sends to one member and receives from another, and returns once the message has left too.
+    #[track_caller]
+    fn send_receive<T: Pod>(
+        &mut self,
+        tag: u32,
+        (to, outgoing): (usize, &[T]),
+        (from, incoming): (usize, &mut [T]),
+    ) -> Result<usize, Error> {
+        let port = self.as_port_mut();
+        let site = Site::here("send_receive");
+        let from = selector(port, from, tag)?;
+        let operation = send_items(port, to, tag, outgoing, Departure::Always)?;
+        let count = receive_into(port, from, incoming, site)
+            .inspect_err(|_| drop(Pending::of_ending(port, operation)))?;
+        await_departure(port, operation, site).map(|()| count)
+    }
 
-/// Sends the items that `stride` picks, from the first of `items` on. A column of a matrix is `&matrix[column..]` with
-/// the length of a row.
-#[track_caller]
-fn send_strided<T: Pod>(&mut self, to: usize, tag: u32, items: &[T], stride: impl Into<Stride>) -> Result<(), Error> {
-let Stride { step, width } = stride.into().checked()?;
-let picked: Vec<T> = items.chunks(step).flat_map(|run| run.iter().take(width)).copied().collect();
-self.send(to, tag, &picked)
-}
+    /// Sends the items that `stride` picks, from the first of `items` on. A column of a matrix is `&matrix[column..]` with
+    /// the length of a row.
+    #[track_caller]
+    fn send_strided<T: Pod>(
+        &mut self,
+        to: usize,
+        tag: u32,
+        items: &[T],
+        stride: impl Into<Stride>,
+    ) -> Result<(), Error> {
+        let Stride { step, width } = stride.into().checked()?;
+        let picked: Vec<T> =
+            items.chunks(step).flat_map(|run| run.iter().take(width)).copied().collect();
+        self.send(to, tag, &picked)
+    }
 
-/// As [`receive`](Self::receive), into the places that `stride` picks.
-#[track_caller]
-fn receive_strided<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T], stride: impl Into<Stride>) -> Result<usize, Error> {
-let Stride { step, width } = stride.into().checked()?;
-let mut received = vec![T::zeroed(); items.len() / step * width + (items.len() % step).min(width)];
-let count = self.receive(from, tag, &mut received)?;
-let places = items.chunks_mut(step).flat_map(|run| run.iter_mut().take(width));
-places.zip(&received[..count]).for_each(|(place, item)| *place = *item);
-Ok(count)
-}
+    /// As [`receive`](Self::receive), into the places that `stride` picks.
+    #[track_caller]
+    fn receive_strided<T: Pod>(
+        &mut self,
+        from: usize,
+        tag: u32,
+        items: &mut [T],
+        stride: impl Into<Stride>,
+    ) -> Result<usize, Error> {
+        let Stride { step, width } = stride.into().checked()?;
+        let mut received =
+            vec![T::zeroed(); items.len() / step * width + (items.len() % step).min(width)];
+        let count = self.receive(from, tag, &mut received)?;
+        let places = items.chunks_mut(step).flat_map(|run| run.iter_mut().take(width));
+        places.zip(&received[..count]).for_each(|(place, item)| *place = *item);
+        Ok(count)
+    }
 
-/// Starts a send, and never waits. It ends when the message has left the port. A payload in a pool is not copied.
-fn start_send(&mut self, to: usize, tag: u32, payload: impl Into<Payload>) -> Result<Pending<()>, Error> {
-let port = self.as_port_mut();
-let operation = send(port, to, tag, None, Outgoing::Owned(payload.into()), Departure::Always)?;
-Ok(Pending::of_ending(port, operation))
-}
+    /// Starts a send, and never waits. It ends when the message has left the port. A payload in a pool is not copied.
+    fn start_send(
+        &mut self,
+        to: usize,
+        tag: u32,
+        payload: impl Into<Payload>,
+    ) -> Result<Pending<()>, Error> {
+        let port = self.as_port_mut();
+        let operation =
+            send(port, to, tag, None, Outgoing::Owned(payload.into()), Departure::Always)?;
+        Ok(Pending::of_ending(port, operation))
+    }
 
-/// Starts a receive into `items`, and never waits. It ends with that vector, which has taken the length of the message.
-fn start_receive<T: Pod>(&mut self, from: usize, tag: u32, items: Vec<T>) -> Result<Pending<Vec<T>>, Error> {
-let port = self.as_port_mut();
-let from = selector(port, from, tag)?;
-let mut engine = port.engine();
-let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
-let matched = matching::post(&mut **engine, from, item_type)?;
-drop(engine);
-Ok(match matched {
-Matched::Now(received) => Pending::ready(fill(items, received)),
-Matched::Later(operation) => Pending::new(port, operation, Some(items), |outcome, items| fill(items.unwrap_or_default(), matching::message_of(outcome))),
-})
-}
+    /// Starts a receive into `items`, and never waits. It ends with that vector, which has taken the length of the message.
+    fn start_receive<T: Pod>(
+        &mut self,
+        from: usize,
+        tag: u32,
+        items: Vec<T>,
+    ) -> Result<Pending<Vec<T>>, Error> {
+        let port = self.as_port_mut();
+        let from = selector(port, from, tag)?;
+        let mut engine = port.engine();
+        let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
+        let matched = matching::post(&mut **engine, from, item_type)?;
+        drop(engine);
+        Ok(match matched {
+            Matched::Now(received) => Pending::ready(fill(items, received)),
+            Matched::Later(operation) => {
+                Pending::new(port, operation, Some(items), |outcome, items| {
+                    fill(items.unwrap_or_default(), matching::message_of(outcome))
+                })
+            }
+        })
+    }
 }
 
 impl<T: Transport> Ordered for T {}
@@ -112,78 +147,126 @@ impl<T: Transport> Ordered for T {}
 /// Picks the first `width` items of every `step`. A `usize` is a step with a width of 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stride {
-/// The distance from one run of items to the next.
-pub step: usize,
-/// The length of a run.
-pub width: usize,
+    /// The distance from one run of items to the next.
+    pub step: usize,
+    /// The length of a run.
+    pub width: usize,
 }
 
-impl From<usize> for Stride { fn from(step: usize) -> Self { Self { step, width: 1 } } }
+impl From<usize> for Stride {
+    fn from(step: usize) -> Self {
+        Self { step, width: 1 }
+    }
+}
 
 impl Stride {
-fn checked(self) -> Result<Self, Error> {
-if (1..=self.step).contains(&self.width) { return Ok(self); }
-Err(Error::Usage(format!("a stride has a width from 1 to its step, but this is {self:?}")))
-}}
+    fn checked(self) -> Result<Self, Error> {
+        if (1..=self.step).contains(&self.width) {
+            return Ok(self);
+        }
+        Err(Error::Usage(format!("a stride has a width from 1 to its step, but this is {self:?}")))
+    }
+}
 
 #[inline]
 fn selector(port: &Port, member: usize, tag: u32) -> Result<Selector, Error> {
-check_member(member, port.info.members())?;
-Ok(Selector { peer: member as u32, class: Class::Ordered, context: port.channel.0, tag })
+    check_member(member, port.info.members())?;
+    Ok(Selector { peer: member as u32, class: Class::Ordered, context: port.channel.0, tag })
 }
 
 #[inline]
-fn send_items<T: Pod>(port: &mut Port, to: usize, tag: u32, items: &[T], departure: Departure) -> Result<Option<OperationId>, Error> {
-send(port, to, tag, Some(ItemType::loosely::<T>()), Outgoing::Borrowed(bytemuck::cast_slice(items)), departure)
+fn send_items<T: Pod>(
+    port: &mut Port,
+    to: usize,
+    tag: u32,
+    items: &[T],
+    departure: Departure,
+) -> Result<Option<OperationId>, Error> {
+    send(
+        port,
+        to,
+        tag,
+        Some(ItemType::loosely::<T>()),
+        Outgoing::Borrowed(bytemuck::cast_slice(items)),
+        departure,
+    )
 }
 
-fn send(port: &mut Port, to: usize, tag: u32, item_type: Option<ItemType>, data: Outgoing<'_>, departure: Departure) -> Result<Option<OperationId>, Error> {
-let to = selector(port, to, tag)?;
-let mut engine = port.engine();
-let core = engine.core()?;
-check_size("a message", data.bytes().len(), core.protocol.config().message_bytes)?;
-let item_type = item_type.map_or(ANY_TYPE, |item_type| core.services.matcher.types.id_of(item_type));
-let operation = matching::send(&mut **engine, to, item_type, data, departure)?;
-engine.keep_up().map(|()| operation)
+fn send(
+    port: &mut Port,
+    to: usize,
+    tag: u32,
+    item_type: Option<ItemType>,
+    data: Outgoing<'_>,
+    departure: Departure,
+) -> Result<Option<OperationId>, Error> {
+    let to = selector(port, to, tag)?;
+    let mut engine = port.engine();
+    let core = engine.core()?;
+    check_size("a message", data.bytes().len(), core.protocol.config().message_bytes)?;
+    let item_type =
+        item_type.map_or(ANY_TYPE, |item_type| core.services.matcher.types.id_of(item_type));
+    let operation = matching::send(&mut **engine, to, item_type, data, departure)?;
+    engine.keep_up().map(|()| operation)
 }
 
 #[inline]
-fn await_departure(port: &mut Port, operation: Option<OperationId>, site: Site<'_>) -> Result<(), Error> {
-let Some(operation) = operation else { return Ok(()) };
-port.polling_engine().await_operation(operation, &site.about(Subject::Operation(operation))).map(drop)
+fn await_departure(
+    port: &mut Port,
+    operation: Option<OperationId>,
+    site: Site<'_>,
+) -> Result<(), Error> {
+    let Some(operation) = operation else { return Ok(()) };
+    port.polling_engine()
+        .await_operation(operation, &site.about(Subject::Operation(operation)))
+        .map(drop)
 }
 
-fn receive_into<T: Pod>(port: &mut Port, from: Selector, items: &mut [T], site: Site<'_>) -> Result<usize, Error> {
-let sender = port.info.address_of(from.peer as usize);
-let mut engine = port.polling_engine();
-let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
-let site = site.about(Subject::Message(from, None));
-let check = |preview| count_of::<T>(Some(sender), preview, items.len()).map(drop);
-let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site, check)?;
-drop(engine);
-let count = payload.len() / size_of::<T>();
-crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
-Ok(count)
+fn receive_into<T: Pod>(
+    port: &mut Port,
+    from: Selector,
+    items: &mut [T],
+    site: Site<'_>,
+) -> Result<usize, Error> {
+    let sender = port.info.address_of(from.peer as usize);
+    let mut engine = port.polling_engine();
+    let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
+    let site = site.about(Subject::Message(from, None));
+    let check = |preview| count_of::<T>(Some(sender), preview, items.len()).map(drop);
+    let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site, check)?;
+    drop(engine);
+    let count = payload.len() / size_of::<T>();
+    crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
+    Ok(count)
 }
 
-fn fill<T: Pod>(mut items: Vec<T>, Received { payload, foreign_type }: Received) -> Result<Vec<T>, Error> {
-let count = count_of::<T>(None, Preview { len: payload.len(), foreign_type }, usize::MAX)?;
-items.resize(count, T::zeroed());
-crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items), &payload);
-Ok(items)
+fn fill<T: Pod>(
+    mut items: Vec<T>,
+    Received { payload, foreign_type }: Received,
+) -> Result<Vec<T>, Error> {
+    let count = count_of::<T>(None, Preview { len: payload.len(), foreign_type }, usize::MAX)?;
+    items.resize(count, T::zeroed());
+    crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items), &payload);
+    Ok(items)
 }
 
 /// The items in a message, if they are of this type, and there is a whole number of them and no more than `most`.
 #[inline]
-fn count_of<T>(sender: Option<Address>, Preview { len, foreign_type }: Preview, most: usize) -> Result<usize, Error> {
-let count = len / size_of::<T>();
-let fault = if let Some(foreign_type) = foreign_type {
-format!("has items of {foreign_type}, but its receive has {}", ItemType::of::<T>())
-} else if !len.is_multiple_of(size_of::<T>()) {
-format!("is no whole number of `{}`", std::any::type_name::<T>())
-} else if count > most {
-format!("does not fit the {} bytes of its receive", most * size_of::<T>())
-} else { return Ok(count); };
-let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
-Err(Error::Usage(format!("a message of {len} bytes{from} {fault}")))
+fn count_of<T>(
+    sender: Option<Address>,
+    Preview { len, foreign_type }: Preview,
+    most: usize,
+) -> Result<usize, Error> {
+    let count = len / size_of::<T>();
+    let fault = if let Some(foreign_type) = foreign_type {
+        format!("has items of {foreign_type}, but its receive has {}", ItemType::of::<T>())
+    } else if !len.is_multiple_of(size_of::<T>()) {
+        format!("is no whole number of `{}`", std::any::type_name::<T>())
+    } else if count > most {
+        format!("does not fit the {} bytes of its receive", most * size_of::<T>())
+    } else {
+        return Ok(count);
+    };
+    let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
+    Err(Error::Usage(format!("a message of {len} bytes{from} {fault}")))
 }

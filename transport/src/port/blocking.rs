@@ -6,7 +6,10 @@ use std::time::Duration;
 use super::{Awaited, Pendings, Started, Transport};
 use crate::engine::{Site, Subject};
 use crate::waker::READY;
-use crate::{Address, Buffer, Channel, Collective, Delivery, Error, Event, Failure, Payload, Pool, Request, RequestId, SendError, Values};
+use crate::{
+    Address, Buffer, Channel, Collective, Delivery, Error, Event, Failure, Payload, Pool, Request,
+    RequestId, SendError, Values,
+};
 
 /// What holds a peer up may be no event of this channel, so `flush_with` waits only this long for one.
 const FLUSH_NAP: Duration = Duration::from_micros(100);
@@ -41,44 +44,58 @@ pub trait Blocking: Transport + Sized {
     /// This port, with all its calls turned to `channel` until the result is dropped.
     fn on(&mut self, channel: Channel) -> Result<OnChannel<'_, Self>, Error> {
         let before = self.as_port_mut().select(channel)?;
-Ok(OnChannel { port: self, before })
+        Ok(OnChannel { port: self, before })
     }
 
     /// The next event.
     #[inline(always)]
     #[track_caller]
-fn wait(&mut self) -> Result<Event, Error> {
-        next_event(self, &Site::here("wait")) }
+    fn wait(&mut self) -> Result<Event, Error> {
+        next_event(self, &Site::here("wait"))
+    }
 
-/// Waits until one of these has ended, and returns its position. The program's events are kept for its next poll.
-#[track_caller]
-fn wait_any(&mut self, pendings: &[&dyn Started]) -> Result<usize, Error> { self.as_port_mut().wait_any(pendings) }
+    /// Waits until one of these has ended, and returns its position. The program's events are kept for its next poll.
+    #[track_caller]
+    fn wait_any(&mut self, pendings: &[&dyn Started]) -> Result<usize, Error> {
+        self.as_port_mut().wait_any(pendings)
+    }
 
-/// As [`wait_any`](Self::wait_any), with a handler.
-#[track_caller]
-fn wait_any_with<E: From<Error>>(&mut self, pendings: &[&dyn Started], mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>) -> Result<usize, E> {
-loop { match self.as_port_mut().wait_any_or_event(pendings)? {
-Ok(position) => return Ok(position),
-Err(event) => handle(self, event)?,
-}}}
+    /// As [`wait_any`](Self::wait_any), with a handler.
+    #[track_caller]
+    fn wait_any_with<E: From<Error>>(
+        &mut self,
+        pendings: &[&dyn Started],
+        mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        loop {
+            match self.as_port_mut().wait_any_or_event(pendings)? {
+                Ok(position) => return Ok(position),
+                Err(event) => handle(self, event)?,
+            }
+        }
+    }
 
-/// Waits for a tuple or a vector of operations, and returns their results. The program's events are kept for its next
-/// poll.
-#[track_caller]
-fn wait_all<P: Pendings>(&mut self, pendings: P) -> Result<P::Results, Error> {
-pendings.wait_each(self, &mut None::<fn(&mut Self, Event) -> Result<(), Error>>)
-}
+    /// Waits for a tuple or a vector of operations, and returns their results. The program's events are kept for its next
+    /// poll.
+    #[track_caller]
+    fn wait_all<P: Pendings>(&mut self, pendings: P) -> Result<P::Results, Error> {
+        pendings.wait_each(self, &mut None::<fn(&mut Self, Event) -> Result<(), Error>>)
+    }
 
-/// As [`wait_all`](Self::wait_all), with a handler.
-#[track_caller]
-fn wait_all_with<P: Pendings, E: From<Error>>(&mut self, pendings: P, handle: impl FnMut(&mut Self, Event) -> Result<(), E>) -> Result<P::Results, E> {
-pendings.wait_each(self, &mut Some(handle))
-}
+    /// As [`wait_all`](Self::wait_all), with a handler.
+    #[track_caller]
+    fn wait_all_with<P: Pendings, E: From<Error>>(
+        &mut self,
+        pendings: P,
+        handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
+    ) -> Result<P::Results, E> {
+        pendings.wait_each(self, &mut Some(handle))
+    }
 
     /// Delivers, as soon as there is room.
     #[inline(always)]
     #[track_caller]
-fn deliver_with<E: From<Error>>(
+    fn deliver_with<E: From<Error>>(
         &mut self,
         to: impl Into<Address>,
         delivery: Delivery,
@@ -87,16 +104,20 @@ fn deliver_with<E: From<Error>>(
         let to = to.into();
         match self.deliver(to, delivery) {
             Ok(()) => Ok(()),
-            Err(refusal) => {
-                insist(self, site_to(self, "deliver_with", to), refusal, |port, delivery| port.deliver(to, delivery), handle)
-            }
+            Err(refusal) => insist(
+                self,
+                site_to(self, "deliver_with", to),
+                refusal,
+                |port, delivery| port.deliver(to, delivery),
+                handle,
+            ),
         }
     }
 
     /// Sends a request, as soon as there is room. Its [`Event::Response`] follows.
     #[inline(always)]
     #[track_caller]
-fn request_with<E: From<Error>>(
+    fn request_with<E: From<Error>>(
         &mut self,
         to: impl Into<Address>,
         request: Request,
@@ -105,24 +126,29 @@ fn request_with<E: From<Error>>(
         let to = to.into();
         match self.request(to, request) {
             Ok(id) => Ok(id),
-            Err(refusal) => {
-                insist(self, site_to(self, "request_with", to), refusal, |port, request| port.request(to, request), handle)
-            }
+            Err(refusal) => insist(
+                self,
+                site_to(self, "request_with", to),
+                refusal,
+                |port, request| port.request(to, request),
+                handle,
+            ),
         }
     }
 
     /// Sends a request, and waits for its answer or its failure.
     #[track_caller]
-fn call_with<E: From<Error>>(
+    fn call_with<E: From<Error>>(
         &mut self,
         to: impl Into<Address>,
         request: Request,
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<Result<Payload, Failure>, E> {
         let to = to.into();
-let asked = self.request_with(to, request, &mut handle)?;
-let site = site_to(self, "call_with", to);
-loop { match next_event(self, &site)? {
+        let asked = self.request_with(to, request, &mut handle)?;
+        let site = site_to(self, "call_with", to);
+        loop {
+            match next_event(self, &site)? {
                 Event::Response { id, result, .. } if id == asked => return Ok(result),
                 event => reserving(self, Awaited::Response(asked), |port| handle(port, event))?,
             }
@@ -131,17 +157,22 @@ loop { match next_event(self, &site)? {
 
     /// An empty buffer of `pool`, as soon as one is free.
     #[track_caller]
-fn take_with<E: From<Error>>(
+    fn take_with<E: From<Error>>(
         &mut self,
         pool: &Pool,
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<Buffer, E> {
         let site = Site::here("take_with").about(Subject::Buffer);
-loop { if let Some(mut buffer) = pool.take_or_wait(Some((&self.as_port().home.notifier, READY))) {
+        loop {
+            if let Some(mut buffer) =
+                pool.take_or_wait(Some((&self.as_port().home.notifier, READY)))
+            {
                 buffer.set_len(0);
                 return Ok(buffer);
             }
-            if let Some(event) = self.as_port_mut().next_event(&site, None, READY)? { handle(self, event)?; }
+            if let Some(event) = self.as_port_mut().next_event(&site, None, READY)? {
+                handle(self, event)?;
+            }
         }
     }
 
@@ -149,33 +180,37 @@ loop { if let Some(mut buffer) = pool.take_or_wait(Some((&self.as_port().home.no
     /// the next, and until then no request or delivery comes.
     #[inline(always)]
     #[track_caller]
-fn finish_with<E: From<Error>>(
+    fn finish_with<E: From<Error>>(
         &mut self,
         handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.finish()?; await_end_of_phase(self, &Site::here("finish_with"), handle)
+        self.finish()?;
+        await_end_of_phase(self, &Site::here("finish_with"), handle)
     }
 
     /// Waits until no message is left anywhere, and ends the phase. The handler may send.
     #[inline(always)]
     #[track_caller]
-fn quiesce_with<E: From<Error>>(
+    fn quiesce_with<E: From<Error>>(
         &mut self,
         handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.quiesce()?; await_end_of_phase(self, &Site::here("quiesce_with"), handle)
+        self.quiesce()?;
+        await_end_of_phase(self, &Site::here("quiesce_with"), handle)
     }
 
     /// Waits until every message that the port has accepted has left it.
     #[track_caller]
-fn flush_with<E: From<Error>>(
+    fn flush_with<E: From<Error>>(
         &mut self,
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
         let site = Site::here("flush_with");
-while !self.flush()? {
+        while !self.flush()? {
             let mut timeout = FLUSH_NAP;
-            while let Some(event) = self.as_port_mut().next_event(&site, Some(std::mem::take(&mut timeout)), 0)? {
+            while let Some(event) =
+                self.as_port_mut().next_event(&site, Some(std::mem::take(&mut timeout)), 0)?
+            {
                 handle(self, event)?;
             }
         }
@@ -184,15 +219,16 @@ while !self.flush()? {
 
     /// Combines `values` with those of every other port, and waits for the result.
     #[track_caller]
-fn collect_with<E: From<Error>>(
+    fn collect_with<E: From<Error>>(
         &mut self,
         collective: Collective,
         values: &[u64],
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<Values, E> {
         self.collect(collective, values)?;
-let site = Site::here("collect_with");
-loop { match next_event(self, &site)? {
+        let site = Site::here("collect_with");
+        loop {
+            match next_event(self, &site)? {
                 Event::Collected(values) => return Ok(values),
                 event => reserving(self, Awaited::Collected, |port| handle(port, event))?,
             }
@@ -208,24 +244,36 @@ impl<T: Transport> Blocking for T {}
 /// A request, a delivery, or word that one of the port's own was never seen, is an [`Error::Lost`]. A program that means
 /// to drop those can pass `|_, _| Ok(())`.
 pub fn ignore<T>(_: &mut T, event: Event) -> Result<(), Error> {
-let what = match event {
-Event::Request { from, .. } | Event::Delivery { from, .. } => format!("a message from {from}"),
-Event::Undelivered { to, .. } => format!("word that {to} never saw a delivery"),
-Event::Response { from, result: Err(failure @ (Failure::Unanswered | Failure::TooLarge)), .. } => format!("the failure of a request to {from}: {failure}"),
-_ => return Ok(()),
-};
-Err(Error::Lost(format!("the handler `ignore` has dropped {what}. Pass a handler that takes it")))
+    let what = match event {
+        Event::Request { from, .. } | Event::Delivery { from, .. } => {
+            format!("a message from {from}")
+        }
+        Event::Undelivered { to, .. } => format!("word that {to} never saw a delivery"),
+        Event::Response {
+            from,
+            result: Err(failure @ (Failure::Unanswered | Failure::TooLarge)),
+            ..
+        } => format!("the failure of a request to {from}: {failure}"),
+        _ => return Ok(()),
+    };
+    Err(Error::Lost(format!(
+        "the handler `ignore` has dropped {what}. Pass a handler that takes it"
+    )))
 }
 
 #[track_caller]
 #[inline(always)]
 fn site_to(port: &impl Transport, name: &'static str, to: Address) -> Site<'static> {
-Site::here(name).about(Subject::Peer(port.info().index_of(to) as u32))
+    Site::here(name).about(Subject::Peer(port.info().index_of(to) as u32))
 }
 
 #[inline(always)]
 fn next_event(port: &mut impl Transport, site: &Site<'_>) -> Result<Event, Error> {
-loop { if let Some(event) = port.as_port_mut().next_event(site, None, 0)? { return Ok(event); } }
+    loop {
+        if let Some(event) = port.as_port_mut().next_event(site, None, 0)? {
+            return Ok(event);
+        }
+    }
 }
 
 /// Runs a handler, which must not get the event that its caller waits for.
@@ -242,7 +290,10 @@ fn reserving<T: Transport, R>(
 }
 
 #[inline(always)]
-fn await_end_of_phase<T: Transport, E: From<Error>>(port: &mut T, site: &Site<'_>, mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
+fn await_end_of_phase<T: Transport, E: From<Error>>(
+    port: &mut T,
+    site: &Site<'_>,
+    mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
 ) -> Result<(), E> {
     loop {
         let polled = port.as_port_mut().next_event(site, None, 0);
@@ -265,7 +316,9 @@ fn await_end_of_phase<T: Transport, E: From<Error>>(port: &mut T, site: &Site<'_
 /// loop, so that the message is built in place rather than moved.
 #[cold]
 fn insist<T: Transport, M, R, E: From<Error>>(
-    port: &mut T, site: Site<'_>, mut refusal: SendError<M>,
+    port: &mut T,
+    site: Site<'_>,
+    mut refusal: SendError<M>,
     send: impl Fn(&mut T, M) -> Result<R, SendError<M>>,
     mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
 ) -> Result<R, E> {
@@ -284,14 +337,28 @@ fn insist<T: Transport, M, R, E: From<Error>>(
 }
 
 /// A port whose calls are turned to one [`Channel`]. Dropping it turns them back.
-pub struct OnChannel<'a, T: Transport> { port: &'a mut T, before: Channel, }
+pub struct OnChannel<'a, T: Transport> {
+    port: &'a mut T,
+    before: Channel,
+}
 
-impl<T: Transport> Deref for OnChannel<'_, T> { type Target = T;
+impl<T: Transport> Deref for OnChannel<'_, T> {
+    type Target = T;
 
-fn deref(&self) -> &T { self.port } }
+    fn deref(&self) -> &T {
+        self.port
+    }
+}
 
-impl<T: Transport> DerefMut for OnChannel<'_, T> { fn deref_mut(&mut self) -> &mut T { self.port } }
+impl<T: Transport> DerefMut for OnChannel<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.port
+    }
+}
 
-impl<T: Transport> Drop for OnChannel<'_, T> { fn drop(&mut self) {
-// Only a channel that is new can be refused.
-_ = self.port.as_port_mut().select(self.before); } }
+impl<T: Transport> Drop for OnChannel<'_, T> {
+    fn drop(&mut self) {
+        // Only a channel that is new can be refused.
+        _ = self.port.as_port_mut().select(self.before);
+    }
+}

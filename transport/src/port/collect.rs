@@ -18,10 +18,19 @@ impl Port {
     /// All members of the job.
     #[inline]
     pub(crate) fn roster(&self) -> Roster {
-        Roster { peers: None, me: self.info.index(), size: self.info.members(), ports_a_rank: self.info.ports }
+        Roster {
+            peers: None,
+            me: self.info.index(),
+            size: self.info.members(),
+            ports_a_rank: self.info.ports,
+        }
     }
 
-    pub(super) fn start_collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error> {
+    pub(super) fn start_collect(
+        &mut self,
+        collective: Collective,
+        values: &[u64],
+    ) -> Result<(), Error> {
         let values = Values::new(if collective == Collective::Barrier { &[] } else { values });
         let context = context_of_started([COLLECT, self.channel.0]);
         let channel = self.channel_index;
@@ -39,14 +48,22 @@ impl Port {
             Collective::Barrier => Intent::of::<u64>(Kind::Barrier),
             Collective::Sum => Intent::reducing::<u64, _>(Kind::AllReduce, values.len(), &Sum),
             Collective::Max => Intent::reducing::<u64, _>(Kind::AllReduce, values.len(), &Max),
-            Collective::ExclusiveScan => Intent::reducing::<u64, _>(Kind::ExclusiveScan, values.len(), &Sum),
+            Collective::ExclusiveScan => {
+                Intent::reducing::<u64, _>(Kind::ExclusiveScan, values.len(), &Sum)
+            }
         };
-        collectives.collect(channel, context, intent, |wires| schedule(Team::new(wires, roster, intent), collective, values));
+        collectives.collect(channel, context, intent, |wires| {
+            schedule(Team::new(wires, roster, intent), collective, values)
+        });
         engine.absorb()
     }
 }
 
-fn schedule(mut team: Team<SuspendingWires>, collective: Collective, mut values: Values) -> Schedule {
+fn schedule(
+    mut team: Team<SuspendingWires>,
+    collective: Collective,
+    mut values: Values,
+) -> Schedule {
     Box::pin(async move {
         let items = values.as_mut_slice();
         let result = match collective {

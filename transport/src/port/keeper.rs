@@ -72,10 +72,14 @@ impl Ward {
 }
 
 /// Starts a keeper for these ports. It ends when they have all been dropped, and looks at once if it is unparked.
-pub(super) fn start(visitors: Vec<Visitor<Box<dyn Engine>>>, config: &Config) -> Result<Thread, Error> {
+pub(super) fn start(
+    visitors: Vec<Visitor<Box<dyn Engine>>>,
+    config: &Config,
+) -> Result<Thread, Error> {
     let cadence = Cadence::new(config);
     let due = Instant::now() + cadence.nap;
-    let mut wards: Vec<_> = visitors.into_iter().map(|visitor| Ward { visitor, cadence, due }).collect();
+    let mut wards: Vec<_> =
+        visitors.into_iter().map(|visitor| Ward { visitor, cadence, due }).collect();
     let keep = move || {
         Visitor::<()>::prepare();
         while let Some(due) = wards.iter().map(|ward| ward.due).min() {
@@ -86,6 +90,7 @@ pub(super) fn start(visitors: Vec<Visitor<Box<dyn Engine>>>, config: &Config) ->
         }
     };
     let started = std::thread::Builder::new().name("fabric-keeper".into()).spawn(keep);
-    let started = started.map_err(|error| Error::Fabric(format!("cannot start a thread: {error}")))?;
+    let started =
+        started.map_err(|error| Error::Fabric(format!("cannot start a thread: {error}")))?;
     Ok(started.thread().clone())
 }

@@ -69,7 +69,10 @@ pub struct Port {
 
 impl Port {
     /// Runs the protocol over endpoints that were opened with the same `config`.
-    pub fn open<B: Backend + 'static>(backends: Vec<B>, config: &Config) -> Result<Vec<Self>, Error> {
+    pub fn open<B: Backend + 'static>(
+        backends: Vec<B>,
+        config: &Config,
+    ) -> Result<Vec<Self>, Error> {
         config.check()?;
         let mut ports = Vec::new();
         let mut visitors = Vec::new();
@@ -147,7 +150,9 @@ impl Port {
     fn number(&self, address: Address) -> Result<u32, Error> {
         #[cold]
         fn no_such(address: Address, ranks: u32, ports: u32) -> Error {
-            Error::Usage(format!("there is no {address}: the job has {ranks} ranks of {ports} ports"))
+            Error::Usage(format!(
+                "there is no {address}: the job has {ranks} ranks of {ports} ports"
+            ))
         }
         let Info { ranks, ports, .. } = self.info;
         if address.rank < ranks && address.port < ports {
@@ -165,7 +170,12 @@ impl Port {
 
     /// The next event. Returns `None` after `timeout`, or on one of the signals `ends_on`.
     #[inline(always)]
-    fn next_event(&mut self, site: &Site<'_>, timeout: Option<Duration>, ends_on: u8) -> Result<Option<Event>, Error> {
+    fn next_event(
+        &mut self,
+        site: &Site<'_>,
+        timeout: Option<Duration>,
+        ends_on: u8,
+    ) -> Result<Option<Event>, Error> {
         let mut wait = Wait::new(site, timeout);
         wait.ends_on = ends_on;
         if !self.reservations.is_empty() {
@@ -181,12 +191,20 @@ impl Port {
     fn next_event_past_reservations(&mut self, mut wait: Wait<'_>) -> Result<Option<Event>, Error> {
         let channel = self.channel_index;
         // The handler of `quiesce_with` may yet send.
-        wait.is_program_idle = !self.reservations.iter().any(|its| its.channel == channel && its.awaited == Awaited::Finished);
+        wait.is_program_idle = !self
+            .reservations
+            .iter()
+            .any(|its| its.channel == channel && its.awaited == Awaited::Finished);
         loop {
-            let Some(event) = self.polling_engine().next_event(channel, &mut wait)? else { return Ok(None) };
+            let Some(event) = self.polling_engine().next_event(channel, &mut wait)? else {
+                return Ok(None);
+            };
             let is_for = |its: &Reservation| its.channel == channel && its.awaited.is(&event);
-            let is_unmet = |position: usize| self.reserved.iter().all(|reserved| reserved.0 != position);
-            match (0..self.reservations.len()).find(|&position| is_for(&self.reservations[position]) && is_unmet(position)) {
+            let is_unmet =
+                |position: usize| self.reserved.iter().all(|reserved| reserved.0 != position);
+            match (0..self.reservations.len())
+                .find(|&position| is_for(&self.reservations[position]) && is_unmet(position))
+            {
                 Some(position) => self.reserved.push((position, event)),
                 None => return Ok(Some(event)),
             }
@@ -203,14 +221,20 @@ impl Port {
     #[inline(always)]
     fn release(&mut self) {
         let Some(Reservation { channel, .. }) = self.reservations.pop() else { return };
-        if let Some(index) = self.reserved.iter().position(|reserved| reserved.0 == self.reservations.len()) {
+        if let Some(index) =
+            self.reserved.iter().position(|reserved| reserved.0 == self.reservations.len())
+        {
             let (_, event) = self.reserved.swap_remove(index);
             self.engine().core_anyway().protocol.return_event(channel, event);
         }
     }
 
     fn now(&self) -> Instant {
-        if self.is_simulated() { self.engine.inspect(|engine| engine.now()) } else { Instant::now() }
+        if self.is_simulated() {
+            self.engine.inspect(|engine| engine.now())
+        } else {
+            Instant::now()
+        }
     }
 }
 
@@ -231,7 +255,9 @@ impl Port {
         let Some(mut cadence) = self.simulated_keeper else { return std::thread::sleep(duration) };
         let mut engine = self.engine();
         let start = engine.now();
-        while let Some(left) = duration.checked_sub(engine.now() - start).filter(|left| !left.is_zero()) {
+        while let Some(left) =
+            duration.checked_sub(engine.now() - start).filter(|left| !left.is_zero())
+        {
             engine.sleep(left.min(cadence.nap));
             if cadence.nap < left {
                 cadence.after(engine.tend());
@@ -256,7 +282,10 @@ impl Port {
 
     /// As `poll`, but requests, deliveries and the end of the phase are left for later.
     #[track_caller]
-    pub fn poll_past_messages(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
+    pub fn poll_past_messages(
+        &mut self,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Event>, Error> {
         let site = Site::here("poll");
         let mut wait = Wait::new(&site, timeout);
         wait.ends_on = WOKEN;

@@ -44,7 +44,12 @@ impl<T> Pending<T> {
     }
 
     #[inline]
-    pub(crate) fn new(port: &Port, operation: OperationId, kept: Option<T>, finish: Finish<T>) -> Self {
+    pub(crate) fn new(
+        port: &Port,
+        operation: OperationId,
+        kept: Option<T>,
+        finish: Finish<T>,
+    ) -> Self {
         Self::of_claim(Claim::new(&port.home, Claimed::Operation(operation)), kept, finish)
     }
 
@@ -78,7 +83,11 @@ impl<T> Pending<T> {
         let site = Site::here("wait").about(Subject::Operation(operation));
         let mut engine = port.polling_engine();
         // Its end is no reason to wake a later poll.
-        engine.core()?.services.operations.hand_to(operation, Claimant::Program { signals: 0, asked_at_poll: None });
+        engine
+            .core()?
+            .services
+            .operations
+            .hand_to(operation, Claimant::Program { signals: 0, asked_at_poll: None });
         let outcome = engine.await_operation(operation, &site)?;
         drop(engine);
         finish(outcome, kept)
@@ -86,7 +95,11 @@ impl<T> Pending<T> {
 
     /// Waits for the result, and gives the handler every event that comes meanwhile.
     #[track_caller]
-    pub fn wait_with<P: Transport, E: From<Error>>(self, port: &mut P, mut handle: impl FnMut(&mut P, Event) -> Result<(), E>) -> Result<T, E> {
+    pub fn wait_with<P: Transport, E: From<Error>>(
+        self,
+        port: &mut P,
+        mut handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+    ) -> Result<T, E> {
         while let Some(operation) = self.operation(port.as_port())?
             && !port.as_port_mut().watch(operation)?
         {
@@ -110,7 +123,9 @@ impl Pending<()> {
     /// One that has no result, and that has ended unless it has an operation.
     #[inline]
     pub(crate) fn of_ending(port: &Port, operation: Option<OperationId>) -> Self {
-        operation.map_or(Self::ready(Ok(())), |operation| Self::new(port, operation, None, |_, _| Ok(())))
+        operation.map_or(Self::ready(Ok(())), |operation| {
+            Self::new(port, operation, None, |_, _| Ok(()))
+        })
     }
 }
 
@@ -121,18 +136,29 @@ impl Port {
         let operations = &mut engine.core()?.services.operations;
         let has_ended = operations.has_ended(operation);
         if !has_ended {
-            operations.hand_to(operation, Claimant::Program { signals: READY, asked_at_poll: None });
+            operations
+                .hand_to(operation, Claimant::Program { signals: READY, asked_at_poll: None });
         }
         Ok(has_ended)
     }
 
     /// The operations of those that are under way, or else the position of one whose result is at hand.
-    fn operations_of(&self, pendings: &[&dyn Started]) -> Result<Result<Vec<OperationId>, usize>, Error> {
+    fn operations_of(
+        &self,
+        pendings: &[&dyn Started],
+    ) -> Result<Result<Vec<OperationId>, usize>, Error> {
         if pendings.is_empty() {
             return Err(Error::Usage("there is no operation to wait for".into()));
         }
-        let operations = pendings.iter().map(|pending| pending.operation_at(self)).collect::<Result<Vec<_>, _>>()?;
-        Ok(operations.into_iter().enumerate().map(|(position, operation)| operation.ok_or(position)).collect())
+        let operations = pendings
+            .iter()
+            .map(|pending| pending.operation_at(self))
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok(operations
+            .into_iter()
+            .enumerate()
+            .map(|(position, operation)| operation.ok_or(position))
+            .collect())
     }
 
     #[track_caller]
@@ -156,7 +182,10 @@ impl Port {
 
     /// The position of one that has ended, or else the next event.
     #[track_caller]
-    pub(super) fn wait_any_or_event(&mut self, pendings: &[&dyn Started]) -> Result<Result<usize, Event>, Error> {
+    pub(super) fn wait_any_or_event(
+        &mut self,
+        pendings: &[&dyn Started],
+    ) -> Result<Result<usize, Event>, Error> {
         let operations = match self.operations_of(pendings)? {
             Ok(operations) => operations,
             Err(position) => return Ok(Ok(position)),
@@ -201,13 +230,21 @@ pub trait Pendings {
     /// Waits for each in turn. All move meanwhile, so the order does not matter.
     #[doc(hidden)]
     #[track_caller]
-    fn wait_each<P: Transport, E: From<Error>>(self, port: &mut P, handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>) -> Result<Self::Results, E>;
+    fn wait_each<P: Transport, E: From<Error>>(
+        self,
+        port: &mut P,
+        handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>,
+    ) -> Result<Self::Results, E>;
 }
 
 impl<T> Pendings for Pending<T> {
     type Results = T;
 
-    fn wait_each<P: Transport, E: From<Error>>(self, port: &mut P, handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>) -> Result<T, E> {
+    fn wait_each<P: Transport, E: From<Error>>(
+        self,
+        port: &mut P,
+        handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>,
+    ) -> Result<T, E> {
         match handle {
             Some(handle) => self.wait_with(port, handle),
             None => Ok(self.wait(port)?),
@@ -218,7 +255,11 @@ impl<T> Pendings for Pending<T> {
 impl<T: Pendings> Pendings for Vec<T> {
     type Results = Vec<T::Results>;
 
-    fn wait_each<P: Transport, E: From<Error>>(self, port: &mut P, handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>) -> Result<Self::Results, E> {
+    fn wait_each<P: Transport, E: From<Error>>(
+        self,
+        port: &mut P,
+        handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>,
+    ) -> Result<Self::Results, E> {
         let mut results = Vec::with_capacity(self.len());
         for pending in self {
             results.push(pending.wait_each(port, handle)?);
@@ -230,7 +271,11 @@ impl<T: Pendings> Pendings for Vec<T> {
 impl<T: Pendings, const N: usize> Pendings for [T; N] {
     type Results = Vec<T::Results>;
 
-    fn wait_each<P: Transport, E: From<Error>>(self, port: &mut P, handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>) -> Result<Self::Results, E> {
+    fn wait_each<P: Transport, E: From<Error>>(
+        self,
+        port: &mut P,
+        handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>,
+    ) -> Result<Self::Results, E> {
         Vec::from(self).wait_each(port, handle)
     }
 }
@@ -283,12 +328,16 @@ impl<T> Future for Awaiting<T> {
         match self.pending.take().map(|pending| pending.0) {
             Some(State::Ready(result)) => return Poll::Ready(result),
             Some(State::UnderWay { claim, finish, kept }) => {
-                let undriven = || Error::Usage("an operation is awaited while `drive` runs its port. Otherwise call `wait`".into());
-                self.awaited = Some((claim.into_awaiter(context.waker()).ok_or_else(undriven)?, finish, kept));
+                let undriven = || {
+                    Error::Usage("an operation is awaited while `drive` runs its port. Otherwise call `wait`".into())
+                };
+                self.awaited =
+                    Some((claim.into_awaiter(context.waker()).ok_or_else(undriven)?, finish, kept));
             }
             None => {}
         }
-        let (awaiter, finish, kept) = self.awaited.as_mut().expect("a future is not polled after its end");
+        let (awaiter, finish, kept) =
+            self.awaited.as_mut().expect("a future is not polled after its end");
         Poll::Ready(match ready!(awaiter.poll(context.waker())) {
             Outcome::Failed(error) => Err(error),
             outcome => finish(outcome, kept.take()),

@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 use super::Port;
 use crate::engine::{Site, Wait};
 use crate::waker::WOKEN;
-use crate::{Address, Collective, Counters, Delivery, Error, Event, Failure, Payload, Pool, Request, RequestId, Responder, SendError, Strategy, Waker};
+use crate::{
+    Address, Collective, Counters, Delivery, Error, Event, Failure, Payload, Pool, Request,
+    RequestId, Responder, SendError, Strategy, Waker,
+};
 
 /// Who a port is, and what it runs on.
 #[derive(Clone, Debug)]
@@ -63,7 +66,9 @@ impl Info {
     /// The address of the member with this number. A send refuses that of a number that is too large.
     #[inline(always)]
     pub fn address_of(&self, member: usize) -> Address {
-        Address::of_peer(u32::try_from(member).unwrap_or(u32::MAX), self.ports) } }
+        Address::of_peer(u32::try_from(member).unwrap_or(u32::MAX), self.ports)
+    }
+}
 
 /// Keeps other crates from implementing [`Transport`], so that it can gain methods.
 pub trait Sealed {}
@@ -95,121 +100,116 @@ pub trait Sealed {}
 pub trait Transport: Sealed + Send {
     /// Who this port is.
     #[inline]
-fn info(&self) -> &Info {
-&self.as_port().info
-}
-
+    fn info(&self) -> &Info {
+        &self.as_port().info
+    }
 
     /// What this port has done so far.
     fn counters(&self) -> Counters {
-self.as_port().engine.inspect(|engine| engine.counters())
-}
-
+        self.as_port().engine.inspect(|engine| engine.counters())
+    }
 
     /// The time on the port's clock, which is the system's except in a simulation.
     fn now(&self) -> Instant {
-self.as_port().now()
-}
-
+        self.as_port().now()
+    }
 
     /// A handle that ends a [`poll`](Self::poll) from any thread.
     fn waker(&self) -> Waker {
-let home = &self.as_port().home;
-Waker { notifier: home.notifier.clone(), _token: home.waker_token.clone() }
-}
-
+        let home = &self.as_port().home;
+        Waker { notifier: home.notifier.clone(), _token: home.waker_token.clone() }
+    }
 
     /// Registers a pool with the fabric now, rather than when one of its buffers first travels.
     fn register(&mut self, pool: &Pool) -> Result<(), Error> {
-self.as_port_mut().engine().register(pool)
-}
-
+        self.as_port_mut().engine().register(pool)
+    }
 
     /// Makes first contact with `peers` now, rather than with the first message.
     /// [`Event::Connected`] follows when all have answered.
     fn connect(&mut self, peers: &[Address]) -> Result<(), Error> {
-let port = self.as_port_mut();
-let peers = peers.iter().map(|&peer| port.number(peer)).collect::<Result<Vec<_>, _>>()?;
-let channel = port.channel_index;
-port.engine().call(|core| { core.protocol.greet(channel, &peers); Ok(()) })
-}
-
+        let port = self.as_port_mut();
+        let peers = peers.iter().map(|&peer| port.number(peer)).collect::<Result<Vec<_>, _>>()?;
+        let channel = port.channel_index;
+        port.engine().call(|core| {
+            core.protocol.greet(channel, &peers);
+            Ok(())
+        })
+    }
 
     /// Sends a request. Exactly one [`Event::Response`] follows.
     #[inline]
-fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>> {
-let port = self.as_port_mut();
-let peer = port.number(to)?;
-let channel = port.channel_index;
-port.engine().request(channel, peer, request)
-}
-
+    fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>> {
+        let port = self.as_port_mut();
+        let peer = port.number(to)?;
+        let channel = port.channel_index;
+        port.engine().request(channel, peer, request)
+    }
 
     /// Gives up on a request, unless it has been answered. Its response is then
     /// [`Failure::Cancelled`](crate::Failure::Cancelled).
     fn cancel(&mut self, id: RequestId) -> Result<(), Error> {
-let now = self.now();
-self.as_port_mut().engine().call(|core| { core.protocol.give_up(id, Failure::Cancelled, now); Ok(()) })
-}
-
+        let now = self.now();
+        self.as_port_mut().engine().call(|core| {
+            core.protocol.give_up(id, Failure::Cancelled, now);
+            Ok(())
+        })
+    }
 
     /// Answers a request. This is never refused for lack of room.
     #[inline]
-fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
-let port = self.as_port_mut();
-// The count is released only after the answer has left.
-let notifier = responder.notifier.take_if(|notifier| Arc::ptr_eq(notifier, &port.home.notifier));
-if notifier.is_none() { return Err(Error::Usage("a request is answered on the port that received it".into())); }
-port.engine().respond(responder.ticket, payload)
-}
-
+    fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
+        let port = self.as_port_mut();
+        // The count is released only after the answer has left.
+        let notifier =
+            responder.notifier.take_if(|notifier| Arc::ptr_eq(notifier, &port.home.notifier));
+        if notifier.is_none() {
+            return Err(Error::Usage("a request is answered on the port that received it".into()));
+        }
+        port.engine().respond(responder.ticket, payload)
+    }
 
     /// Sends data that the receiver does not expect.
     #[inline]
-fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
-let port = self.as_port_mut();
-let peer = port.number(to)?;
-let channel = port.channel_index;
-port.engine().deliver(channel, peer, delivery)
-}
-
+    fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
+        let port = self.as_port_mut();
+        let peer = port.number(to)?;
+        let channel = port.channel_index;
+        port.engine().deliver(channel, peer, delivery)
+    }
 
     /// Makes progress, and returns the next event. Returns `None` after `timeout`, or when woken.
     #[track_caller]
-#[inline]
-fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-self.as_port_mut().next_event(&Site::here("poll"), timeout, WOKEN)
-}
-
+    #[inline]
+    fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
+        self.as_port_mut().next_event(&Site::here("poll"), timeout, WOKEN)
+    }
 
     /// Opens the next phase, and lets in what faster ranks have already sent in it. A new port is
     /// in an open phase, and then this does nothing.
     fn begin(&mut self) -> Result<(), Error> {
-let port = self.as_port_mut();
-let channel = port.channel_index;
-port.engine().call(|core| core.protocol.begin(channel))
-}
-
+        let port = self.as_port_mut();
+        let channel = port.channel_index;
+        port.engine().call(|core| core.protocol.begin(channel))
+    }
 
     /// Declares that this port sends no more requests or deliveries in this phase. It goes on
     /// serving. [`Event::Finished`] follows when every port has finished, every request and delivery of the phase
-/// has arrived, and every put has taken effect.
+    /// has arrived, and every put has taken effect.
     fn finish(&mut self) -> Result<(), Error> {
-let port = self.as_port_mut();
-let channel = port.channel_index;
-port.engine().call(|core| core.protocol.end_phase(channel, false))
-}
-
+        let port = self.as_port_mut();
+        let channel = port.channel_index;
+        port.engine().call(|core| core.protocol.end_phase(channel, false))
+    }
 
     /// As [`finish`](Self::finish), but the port may go on sending in response to events. [`Event::Finished`] follows
     /// when no message is left anywhere. From now on, a poll declares that the port has nothing more to send unless
     /// an event gives it cause.
     fn quiesce(&mut self) -> Result<(), Error> {
-let port = self.as_port_mut();
-let channel = port.channel_index;
-port.engine().call(|core| core.protocol.end_phase(channel, true))
-}
-
+        let port = self.as_port_mut();
+        let channel = port.channel_index;
+        port.engine().call(|core| core.protocol.end_phase(channel, true))
+    }
 
     /// Waits until every message that the port has accepted has left it, so that the program can compute or block
     /// without holding them up. Events are kept for the next poll.
@@ -217,39 +217,39 @@ port.engine().call(|core| core.protocol.end_phase(channel, true))
     /// Returns `false` early if those events have come to hold a peer up, since two ports could then wait for each
     /// other. Handle them and flush again, as [`flush_with`](crate::Blocking::flush_with) does.
     #[track_caller]
-fn flush(&mut self) -> Result<bool, Error> {
-let site = Site::here("flush");
-let mut engine = self.as_port_mut().polling_engine();
-engine.absorb()?;
-let mut verdict = None;
-engine.wait_until(&mut Wait::new(&site, None), &mut |core| {
-verdict = core.protocol.flush_verdict().filter(|&has_left| !has_left || core.services.has_sent_all());
-verdict.is_some()
-})?;
-Ok(verdict == Some(true))
-}
-
+    fn flush(&mut self) -> Result<bool, Error> {
+        let site = Site::here("flush");
+        let mut engine = self.as_port_mut().polling_engine();
+        engine.absorb()?;
+        let mut verdict = None;
+        engine.wait_until(&mut Wait::new(&site, None), &mut |core| {
+            verdict = core
+                .protocol
+                .flush_verdict()
+                .filter(|&has_left| !has_left || core.services.has_sent_all());
+            verdict.is_some()
+        })?;
+        Ok(verdict == Some(true))
+    }
 
     /// Combines up to [`Values::MAX`](crate::Values::MAX) numbers with those of every other port,
     /// one collective at a time. [`Event::Collected`] follows.
     fn collect(&mut self, collective: Collective, values: &[u64]) -> Result<(), Error> {
-self.as_port_mut().start_collect(collective, values)
-}
-
+        self.as_port_mut().start_collect(collective, values)
+    }
 
     /// Waits until every port closes. What this port has sent still arrives, and its open requests are cancelled.
-///
-/// If a message for this port is left unseen, and its sender is not told so, the result is [`Error::Lost`]. The port is
-/// closed all the same.
+    ///
+    /// If a message for this port is left unseen, and its sender is not told so, the result is [`Error::Lost`]. The port is
+    /// closed all the same.
     #[track_caller]
-fn close(&mut self) -> Result<(), Error> {
-self.as_port_mut().polling_engine().close(&Site::here("close"))
-}
-
+    fn close(&mut self) -> Result<(), Error> {
+        self.as_port_mut().polling_engine().close(&Site::here("close"))
+    }
 
     #[doc(hidden)]
-fn as_port(&self) -> &Port;
+    fn as_port(&self) -> &Port;
 
-#[doc(hidden)]
-fn as_port_mut(&mut self) -> &mut Port;
+    #[doc(hidden)]
+    fn as_port_mut(&mut self) -> &mut Port;
 }

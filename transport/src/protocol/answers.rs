@@ -99,10 +99,10 @@ impl Protocol {
         sum: u32,
     ) -> Result<(), Fault> {
         if refusal == Some(Refusal::Unseen) && self.client.find(peer, id)?.is_orphaned {
-let to = self.address(peer);
-self.closing.note_loss(|| format!("its request to {to}, which that never saw"));
-}
-match (
+            let to = self.address(peer);
+            self.closing.note_loss(|| format!("its request to {to}, which that never saw"));
+        }
+        match (
             std::mem::replace(
                 &mut self.client.find(peer, id)?.answer,
                 Answer::Told { refusal, sum },

@@ -65,13 +65,15 @@ impl Parked {
 pub(super) struct Queued {
     pub(super) event: Event,
     /// The sender of a delivery that is acknowledged once the program has it.
-pub(super) acknowledge_to: Option<u32>,
-/// Whether its payload has landed in one of the channel's pools.
-pub(super) has_landed: bool,
+    pub(super) acknowledge_to: Option<u32>,
+    /// Whether its payload has landed in one of the channel's pools.
+    pub(super) has_landed: bool,
 }
 
 impl From<Event> for Queued {
-fn from(event: Event) -> Self { Self { event, acknowledge_to: None, has_landed: false } }
+    fn from(event: Event) -> Self {
+        Self { event, acknowledge_to: None, has_landed: false }
+    }
 }
 
 pub(super) struct ChannelState {
@@ -85,7 +87,7 @@ pub(super) struct ChannelState {
     pub(super) waves: Waves,
     pub(super) lender: Lender,
     /// The longest message.
-pub(super) message_bytes: usize,
+    pub(super) message_bytes: usize,
     pub(super) requests: ReceivePool,
     pub(super) deliveries: ReceivePool,
     /// Large deliveries that have not left yet.
@@ -114,10 +116,17 @@ impl ChannelState {
             waves: Waves::default(),
             lender: Lender::default(),
             message_bytes: config.message_bytes,
-            requests: ReceivePool::new(config.request_bytes, config.request_buffers, config.kept_bytes, false)?,
+            requests: ReceivePool::new(
+                config.request_bytes,
+                config.request_buffers,
+                config.kept_bytes,
+                false,
+            )?,
             deliveries: ReceivePool::new(
                 config.delivery_bytes,
-                config.delivery_buffers, config.kept_bytes, posts_deliveries,
+                config.delivery_buffers,
+                config.kept_bytes,
+                posts_deliveries,
             )?,
             offers: 0,
             refusals: 0,
@@ -126,9 +135,11 @@ impl ChannelState {
         })
     }
 
-    pub(super) fn pool(&mut self, of_requests: bool) -> &mut ReceivePool { if of_requests { &mut self.requests } else { &mut self.deliveries } }
+    pub(super) fn pool(&mut self, of_requests: bool) -> &mut ReceivePool {
+        if of_requests { &mut self.requests } else { &mut self.deliveries }
+    }
 
-pub(super) fn queue(&mut self, event: Event) {
+    pub(super) fn queue(&mut self, event: Event) {
         self.events.push_back(event.into());
     }
 

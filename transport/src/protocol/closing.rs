@@ -15,7 +15,7 @@ use bytemuck::{Pod, Zeroable};
 #[repr(C)]
 pub(super) struct Calls {
     pub(super) channel: u64,
-    
+
     pub(super) endings: u64,
 }
 
@@ -29,26 +29,25 @@ pub(super) struct Closing {
     pub(super) is_doomed: bool,
     /// The neighbours that are closing, and their calls.
     neighbours: Vec<(u32, Vec<Calls>)>,
-/// The neighbours on whose side of the tree every port is closing, and those that were told so of this side.
-pub(super) closed_sides: Vec<u32>,
-pub(super) told_sides: Vec<u32>,
-/// The first loss, in words, and how many there have been.
-losses: Option<(String, u64)>,
+    /// The neighbours on whose side of the tree every port is closing, and those that were told so of this side.
+    pub(super) closed_sides: Vec<u32>,
+    pub(super) told_sides: Vec<u32>,
+    /// The first loss, in words, and how many there have been.
+    losses: Option<(String, u64)>,
 }
 
 impl Closing {
-pub(super) fn note_loss(&mut self, describe: impl FnOnce() -> String) {
-self.losses.get_or_insert_with(|| (describe(), 0)).1 += 1;
-}
+    pub(super) fn note_loss(&mut self, describe: impl FnOnce() -> String) {
+        self.losses.get_or_insert_with(|| (describe(), 0)).1 += 1;
+    }
 
-/// What was lost, if anything.
-pub(super) fn losses(&self) -> Option<String> {
-self.losses.as_ref().map(|(first, count)| match count {
-1 => first.clone(),
-_ => format!("{first}, and {} more", count - 1),
-})
-}
-
+    /// What was lost, if anything.
+    pub(super) fn losses(&self) -> Option<String> {
+        self.losses.as_ref().map(|(first, count)| match count {
+            1 => first.clone(),
+            _ => format!("{first}, and {} more", count - 1),
+        })
+    }
 
     pub(super) fn handle_neighbour(&mut self, peer: u32, calls: &[u8]) {
         let calls = calls.chunks_exact(size_of::<Calls>()).map(bytemuck::pod_read_unaligned);
@@ -71,7 +70,7 @@ _ => format!("{first}, and {} more", count - 1),
                     .find(|its| its.channel == own.channel)
                     .copied()
                     .unwrap_or_default();
-                if  own.endings > its.endings {
+                if own.endings > its.endings {
                     return Some(*peer);
                 }
             }

@@ -1,11 +1,11 @@
 //! The protocol's own records, each passed to its mechanism.
 
 use super::credit::Lending;
+use super::matched::MatcherInput;
 use super::{ChannelIndex, Protocol, fault, out_of_turn};
-use crate::{Error, Event};
 use crate::backend::{Fault, Lane};
 use crate::wire::Control;
-use super::matched::MatcherInput;
+use crate::{Error, Event};
 
 impl Protocol {
     /// Handles `Credit`, `Lend` or `Recall`, which the sender of messages gets.
@@ -95,8 +95,8 @@ impl Protocol {
         let control = Control::decode(body).ok_or_else(|| out_of_turn(peer))?;
         tracing::trace!(peer, ?control, "received");
         self.closing.records_received += u64::from(control.is_counted());
-self.watching_records_received += u64::from(control.is_counted() && !control.is_progress());
-self.other_progress_received += u64::from(!control.is_counted() && control.is_progress());
+        self.watching_records_received += u64::from(control.is_counted() && !control.is_progress());
+        self.other_progress_received += u64::from(!control.is_counted() && control.is_progress());
         let allowed = |handled: Option<()>| handled.ok_or_else(|| out_of_turn(peer));
         match control {
             Control::ReadyToSend(offer) => self.handle_offer(peer, offer, body),
@@ -132,18 +132,20 @@ self.other_progress_received += u64::from(!control.is_counted() && control.is_pr
             Control::Answered { id, refusal, sum } => self.handle_answered(peer, id, refusal, sum),
             Control::Cancel { id } => self.handle_cancel(peer, id),
             Control::Up { channel, sum } => {
-let channel = self.channel_index(channel).map_err(fault)?;
-self.handle_up(channel, peer, sum); Ok(())
-}
-Control::Down { channel, sum } => {
-let channel = self.channel_index(channel).map_err(fault)?;
-self.handle_down(channel, sum); Ok(())
-}
-Control::Notice { bytes } => {
-self.matcher_inputs.push_back(MatcherInput::Notice { peer, bytes: bytes.into() });
-Ok(())
-}
-Control::Ping { is_greeting, is_quiet } => {
+                let channel = self.channel_index(channel).map_err(fault)?;
+                self.handle_up(channel, peer, sum);
+                Ok(())
+            }
+            Control::Down { channel, sum } => {
+                let channel = self.channel_index(channel).map_err(fault)?;
+                self.handle_down(channel, sum);
+                Ok(())
+            }
+            Control::Notice { bytes } => {
+                self.matcher_inputs.push_back(MatcherInput::Notice { peer, bytes: bytes.into() });
+                Ok(())
+            }
+            Control::Ping { is_greeting, is_quiet } => {
                 let is_quiet = is_quiet || self.out.is_quiet;
                 self.out.tell(
                     peer,
@@ -166,20 +168,27 @@ Control::Ping { is_greeting, is_quiet } => {
                 Ok(())
             }
             Control::Inquiry { suspect } => {
-allowed((suspect < self.size).then(|| self.inquiries.push((peer, suspect))))
-}
-Control::Vouch { suspect } => {
-allowed((suspect < self.size).then(|| self.out.peers.get(suspect).silence.handle_vouch()))
-}
-Control::Stuck { survey } => allowed(self.deadlock.handle_stuck(survey)),
-Control::Recount => { self.deadlock.handle_recount(&mut self.out, self.tree); Ok(()) }
-Control::Abort { lost: Some(lost), cause } => {
-self.closing.is_doomed = true;
-Err(Fault { peer: Some(lost.min(self.size - 1)), cause: cause.into() })
-}
-Control::Abort { lost: None, cause } => Err(self.doom(Error::Deadlock(cause.into()))),
-Control::AllClosing => { self.closing.closed_sides.push(peer); self.pass_on_closing(); Ok(()) }
-Control::Closing { calls } => {
+                allowed((suspect < self.size).then(|| self.inquiries.push((peer, suspect))))
+            }
+            Control::Vouch { suspect } => allowed(
+                (suspect < self.size).then(|| self.out.peers.get(suspect).silence.handle_vouch()),
+            ),
+            Control::Stuck { survey } => allowed(self.deadlock.handle_stuck(survey)),
+            Control::Recount => {
+                self.deadlock.handle_recount(&mut self.out, self.tree);
+                Ok(())
+            }
+            Control::Abort { lost: Some(lost), cause } => {
+                self.closing.is_doomed = true;
+                Err(Fault { peer: Some(lost.min(self.size - 1)), cause: cause.into() })
+            }
+            Control::Abort { lost: None, cause } => Err(self.doom(Error::Deadlock(cause.into()))),
+            Control::AllClosing => {
+                self.closing.closed_sides.push(peer);
+                self.pass_on_closing();
+                Ok(())
+            }
+            Control::Closing { calls } => {
                 self.closing.handle_neighbour(peer, calls);
                 self.check_not_stranded()
             }

@@ -78,8 +78,9 @@ pub(super) struct SendWindow {
     /// Messages that were accepted, and wait for credit.
     pub(super) held: VecDeque<Page>,
     pub(super) held_cost: u32,
-/// The cost of all that has been held, and has left since.
-released_cost: u64, }
+    /// The cost of all that has been held, and has left since.
+    released_cost: u64,
+}
 
 impl SendWindow {
     #[inline(always)]
@@ -104,11 +105,15 @@ impl SendWindow {
     }
 
     /// What is held now has left once [`ever_released`](Self::ever_released) reaches this.
-pub(super) fn ever_held(&self) -> u64 { self.released_cost + u64::from(self.held_cost) }
+    pub(super) fn ever_held(&self) -> u64 {
+        self.released_cost + u64::from(self.held_cost)
+    }
 
-pub(super) fn ever_released(&self) -> u64 { self.released_cost }
+    pub(super) fn ever_released(&self) -> u64 {
+        self.released_cost
+    }
 
-pub(super) fn has_loan_for_ahead(&self) -> bool {
+    pub(super) fn has_loan_for_ahead(&self) -> bool {
         self.loan == Loan::Granted && self.loan_covers_ahead
     }
 
@@ -119,7 +124,8 @@ pub(super) fn has_loan_for_ahead(&self) -> bool {
             return None;
         }
         self.debt += cost;
-        self.held_cost -= cost;self.released_cost += u64::from(cost);
+        self.held_cost -= cost;
+        self.released_cost += u64::from(cost);
         self.held.pop_front()
     }
 

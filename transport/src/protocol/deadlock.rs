@@ -68,7 +68,9 @@ impl Line {
         ranges.sort_by_key(|range| *range.start());
         for range in ranges {
             match self.ports.last_mut() {
-                Some(last) if last.end() + 1 >= *range.start() => *last = *last.start()..=*range.end().max(last.end()),
+                Some(last) if last.end() + 1 >= *range.start() => {
+                    *last = *last.start()..=*range.end().max(last.end())
+                }
                 _ => self.ports.push(range),
             }
         }
@@ -94,7 +96,9 @@ impl Line {
         }
         let noun = if ports_a_rank == 1 { "ranks" } else { "members" };
         match parts.split_last() {
-            Some((last, others)) if !others.is_empty() => format!("{noun} {} and {last}", others.join(", ")),
+            Some((last, others)) if !others.is_empty() => {
+                format!("{noun} {} and {last}", others.join(", "))
+            }
             _ => format!("{noun} {}", parts.concat()),
         }
     }
@@ -130,7 +134,8 @@ impl Survey {
         };
         // The end of a path says more than its start.
         let place = &waiting.place;
-        let start = (place.len().saturating_sub(TEXT_BYTES)..).find(|&start| place.is_char_boundary(start));
+        let start =
+            (place.len().saturating_sub(TEXT_BYTES)..).find(|&start| place.is_char_boundary(start));
         let mut survey = Self { sums, ..Self::default() };
         survey.add(line(&waiting.call, Some(place[start.unwrap_or(0)..].into())));
         waiting.notes.iter().for_each(|note| survey.add(line(note, None)));
@@ -149,8 +154,11 @@ impl Survey {
         let at_place = |its: &Line| line.place.is_some() && its.place == line.place;
         let is_crowded = line.is_mixed
             || self.lines.iter().any(|its| at_place(its) && its.is_mixed)
-            || self.lines.iter().filter(|its| at_place(its) && its.text != line.text).count() == MOST_VARIANTS;
-        let joins = |its: &mut Line| its.place == line.place && (its.text == line.text || is_crowded && at_place(its));
+            || self.lines.iter().filter(|its| at_place(its) && its.text != line.text).count()
+                == MOST_VARIANTS;
+        let joins = |its: &mut Line| {
+            its.place == line.place && (its.text == line.text || is_crowded && at_place(its))
+        };
         let joined: Vec<_> = self.lines.extract_if(.., joins).collect();
         joined.into_iter().for_each(|other| line.absorb(other));
         self.lines.push(line);
@@ -158,7 +166,8 @@ impl Survey {
         // Calls come before notes, so a note is the first to be left out.
         self.lines.sort_by_key(|line| (line.place.is_none(), *line.ports[0].start()));
         let left_out = self.lines.drain(MOST_LINES.min(self.lines.len())..);
-        self.unlisted += left_out.filter(|line| line.place.is_some()).map(|line| line.count).sum::<u32>();
+        self.unlisted +=
+            left_out.filter(|line| line.place.is_some()).map(|line| line.count).sum::<u32>();
     }
 
     fn report(&self, ports_a_rank: u32) -> String {
@@ -168,7 +177,9 @@ impl Survey {
             let call = &line.text;
             let verb = if line.count == 1 { "waits" } else { "wait" };
             _ = match &line.place {
-                Some(place) if line.is_mixed => write!(text, "\n  {who} wait at {place}, the first of them in {call}"),
+                Some(place) if line.is_mixed => {
+                    write!(text, "\n  {who} wait at {place}, the first of them in {call}")
+                }
                 Some(place) => write!(text, "\n  {who} {verb} in {call}, at {place}"),
                 None => write!(text, "\n  at {who}, {call}"),
             };
@@ -199,16 +210,26 @@ impl DeadlockDetector {
     pub(super) fn tick(&mut self, tree: Tree, counts: Counts, elapsed: Duration) -> bool {
         let is_still = std::mem::replace(&mut self.counts, counts) == counts;
         self.still_for = if is_still { self.still_for + elapsed } else { Duration::ZERO };
-        self.still_for >= STUCK_AFTER && !self.has_reported && self.reports == tree.children().count()
+        self.still_for >= STUCK_AFTER
+            && !self.has_reported
+            && self.reports == tree.children().count()
     }
 
     /// Reports this port as stuck. At the root, returns the report of a deadlock if there is one.
-    pub(super) fn report(&mut self, out: &mut Outbound, tree: Tree, me: u32, ports_a_rank: u32, waiting: Waiting) -> Option<String> {
+    pub(super) fn report(
+        &mut self,
+        out: &mut Outbound,
+        tree: Tree,
+        me: u32,
+        ports_a_rank: u32,
+        waiting: Waiting,
+    ) -> Option<String> {
         let mut survey = Survey::of_port(me, self.counts, waiting);
         survey.absorb(std::mem::take(&mut self.subtree));
         if let Some(parent) = tree.parent() {
             let mut room = [0; CONTROL_BYTES];
-            let survey = postcard::to_slice(&survey, &mut room).expect("a survey's lines are bounded");
+            let survey =
+                postcard::to_slice(&survey, &mut room).expect("a survey's lines are bounded");
             out.tell(parent, &Control::Stuck { survey });
             self.has_reported = true;
             return None;

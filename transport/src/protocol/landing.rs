@@ -2,10 +2,10 @@
 
 use super::channel::Queued;
 use super::credit::cost;
+use super::matched::{Label, MATCHED};
 use super::receiving::Role;
 use super::rendezvous::{Incoming, Landings};
 use super::rpc::{Answer, slot};
-use super::matched::{Label, MATCHED};
 use super::{ChannelIndex, Protocol, Target, fault};
 use crate::Buffer;
 use crate::backend::Fault;
@@ -34,7 +34,7 @@ impl Protocol {
             Target::Answer(slot) => slot,
         };
         self.other_progress_received += 1;
-let asked = self.client.in_slot(slot);
+        let asked = self.client.in_slot(slot);
         self.out.peers.get(asked.peer).silence.was_heard = true;
         match asked.answer {
             Answer::Told { refusal, sum } => self.end_posted(slot, buffer, refusal, sum),
@@ -58,18 +58,21 @@ let asked = self.client.in_slot(slot);
             return self.end_request(slot(id), Ok(buffer.into()));
         }
         if let Some(label) = Label::of(&offer.envelope) {
-self.handle_pulled(peer, label, buffer.into());
-return Ok(());
-}
-if incoming.is_unwanted {
-let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
-self.channels[channel].pool(is_request).unseen -= usize::from(incoming.is_in_pool);
-return self.drop_unseen(incoming); }
+            self.handle_pulled(peer, label, buffer.into());
+            return Ok(());
+        }
+        if incoming.is_unwanted {
+            let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
+            self.channels[channel].pool(is_request).unseen -= usize::from(incoming.is_in_pool);
+            return self.drop_unseen(incoming);
+        }
         let event = self.admit(channel, peer, &offer.envelope, buffer.len()).with(buffer.into());
         let is_acknowledged = offer.envelope.purpose == Purpose::Delivery { is_acknowledged: true };
-        self.channels[channel]
-            .events
-            .push_back(Queued { event, acknowledge_to: is_acknowledged.then_some(peer), has_landed: true });
+        self.channels[channel].events.push_back(Queued {
+            event,
+            acknowledge_to: is_acknowledged.then_some(peer),
+            has_landed: true,
+        });
         Ok(())
     }
 
@@ -86,13 +89,13 @@ return self.drop_unseen(incoming); }
             return self.land_anywhere(Incoming::new(peer, channel, offer));
         }
         if let Some(label) = Label::of(&offer.envelope) {
-self.landings.admit(peer, &offer, self.channels[MATCHED].message_bytes)?;
-self.handle_matched_offer(label, Incoming::new(peer, MATCHED, offer));
-return Ok(());
-}
-let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
-self.landings.admit(peer, &offer, self.channels[channel].message_bytes)?;
-if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
+            self.landings.admit(peer, &offer, self.channels[MATCHED].message_bytes)?;
+            self.handle_matched_offer(label, Incoming::new(peer, MATCHED, offer));
+            return Ok(());
+        }
+        let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
+        self.landings.admit(peer, &offer, self.channels[channel].message_bytes)?;
+        if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
             self.channels[channel].early.push(peer, &Head::Control, body);
             return Ok(());
         }

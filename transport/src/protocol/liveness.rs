@@ -86,7 +86,12 @@ impl Silence {
     }
 
     /// Counts one more tick of silence, which has lasted for `elapsed`.
-    fn tick(&mut self, elapsed: Duration, rules: Rules, ask: impl FnOnce() -> ProcessState) -> Verdict {
+    fn tick(
+        &mut self,
+        elapsed: Duration,
+        rules: Rules,
+        ask: impl FnOnce() -> ProcessState,
+    ) -> Verdict {
         if self.state == Some(ProcessState::Ended) {
             return Verdict::Lost(ProcessState::Ended);
         }
@@ -105,7 +110,8 @@ impl Silence {
         let before = self.unexplained;
         self.unexplained += elapsed;
         let has_just_passed = |mark| before < mark && mark <= self.unexplained;
-        let is_time_to_inquire = has_just_passed(rules.timeout / 2) || has_just_passed(rules.timeout / 4 * 3);
+        let is_time_to_inquire =
+            has_just_passed(rules.timeout / 2) || has_just_passed(rules.timeout / 4 * 3);
         if self.unexplained >= rules.timeout {
             Verdict::Lost(state)
         } else if state == ProcessState::Elsewhere && is_time_to_inquire {
@@ -172,9 +178,20 @@ fn ping(out: &mut Outbound, peer: u32) {
 }
 
 impl FailureDetector {
-    pub(super) fn new(me: u32, tree: Tree, fabric: &Capabilities, config: &Config, now: Instant) -> Self {
-        let layout = Layout { ranks: fabric.ranks, ranks_on_node: fabric.ranks_on_node, ports: config.ports };
-        let node_mates = if fabric.ranks_on_node > 1 { layout.beside(fabric.rank) } else { Vec::new() };
+    pub(super) fn new(
+        me: u32,
+        tree: Tree,
+        fabric: &Capabilities,
+        config: &Config,
+        now: Instant,
+    ) -> Self {
+        let layout = Layout {
+            ranks: fabric.ranks,
+            ranks_on_node: fabric.ranks_on_node,
+            ports: config.ports,
+        };
+        let node_mates =
+            if fabric.ranks_on_node > 1 { layout.beside(fabric.rank) } else { Vec::new() };
         Self {
             me,
             rules: Rules { timeout: config.peer_timeout, has_heartbeats: fabric.has_heartbeats },
@@ -193,7 +210,8 @@ impl FailureDetector {
 
     /// The first port of each rank that is known to run on this node.
     pub(super) fn node_mates(&self) -> impl Iterator<Item = u32> {
-        let running = self.node_mates.iter().filter(|mate| mate.1.state == Some(ProcessState::Running));
+        let running =
+            self.node_mates.iter().filter(|mate| mate.1.state == Some(ProcessState::Running));
         running.map(|mate| mate.0 * self.layout.ports)
     }
 
@@ -210,7 +228,12 @@ impl FailureDetector {
         (now - std::mem::replace(&mut self.last_tick, now)).min(LATEST_TICK * self.period)
     }
 
-    pub(super) fn tick(&mut self, out: &mut Outbound, elapsed: Duration, kernel: Kernel<'_>) -> Result<(), Fault> {
+    pub(super) fn tick(
+        &mut self,
+        out: &mut Outbound,
+        elapsed: Duration,
+        kernel: Kernel<'_>,
+    ) -> Result<(), Fault> {
         // Once this port is quiet, a peer may exit in good order.
         let is_quiet = out.is_quiet;
         let mut ask = |rank| match kernel(rank) {
@@ -230,7 +253,8 @@ impl FailureDetector {
             let is_suspect = self.held_error.is_some() && record.silence.is_pinged;
             all_have_answered &= !is_suspect;
             let is_wanted = std::mem::take(&mut record.silence.is_wanted);
-            let is_watched = is_suspect || is_wanted || record.is_awaited() || self.neighbours.contains(&peer);
+            let is_watched =
+                is_suspect || is_wanted || record.is_awaited() || self.neighbours.contains(&peer);
             let silence = &mut record.silence;
             if std::mem::take(&mut silence.was_heard) || !is_watched || peer == self.me {
                 silence.reset();
@@ -239,7 +263,8 @@ impl FailureDetector {
             let rank = peer / self.layout.ports;
             let verdict = silence.tick(elapsed, self.rules, || ask(rank));
             // A send to a process that has ended or stopped can trap its sender.
-            let can_answer = matches!(silence.state, Some(ProcessState::Running | ProcessState::Elsewhere));
+            let can_answer =
+                matches!(silence.state, Some(ProcessState::Running | ProcessState::Elsewhere));
             if can_answer && !silence.is_pinged && self.period * silence.ticks >= ping_after {
                 ping(out, peer);
             }
@@ -254,9 +279,14 @@ impl FailureDetector {
 
     fn watch_node_mates(&mut self, elapsed: Duration, kernel: Kernel<'_>) -> Result<(), Fault> {
         let rules = Rules { has_heartbeats: false, ..self.rules };
-        let mut verdicts = self.node_mates.iter_mut().map(|(rank, silence)| (*rank, silence.tick(elapsed, rules, || kernel(*rank))));
+        let mut verdicts = self
+            .node_mates
+            .iter_mut()
+            .map(|(rank, silence)| (*rank, silence.tick(elapsed, rules, || kernel(*rank))));
         match verdicts.find(|(_, verdict)| matches!(verdict, Verdict::Lost(_))) {
-            Some((rank, Verdict::Lost(state))) => Err(self.loss_of(rank * self.layout.ports, state)),
+            Some((rank, Verdict::Lost(state))) => {
+                Err(self.loss_of(rank * self.layout.ports, state))
+            }
             _ => Ok(()),
         }
     }
@@ -274,7 +304,9 @@ impl FailureDetector {
         let timeout = self.rules.timeout;
         let cause = match state {
             ProcessState::Ended => "its process has ended".into(),
-            ProcessState::Stopped => format!("it has been frozen for {timeout:.1?}, which FABRIC_PEER_TIMEOUT sets"),
+            ProcessState::Stopped => {
+                format!("it has been frozen for {timeout:.1?}, which FABRIC_PEER_TIMEOUT sets")
+            }
             _ => format!("it has not answered for {timeout:.1?}, which FABRIC_PEER_TIMEOUT sets"),
         };
         Fault { peer: Some(peer), cause }
@@ -289,7 +321,8 @@ mod tests {
     fn lost_at(state: ProcessState, has_heartbeats: bool) -> Option<u32> {
         let rules = Rules { timeout: Duration::from_secs(2), has_heartbeats };
         let mut silence = Silence::default();
-        (1..1000).find(|_| matches!(silence.tick(LONGEST_PERIOD, rules, || state), Verdict::Lost(_)))
+        (1..1000)
+            .find(|_| matches!(silence.tick(LONGEST_PERIOD, rules, || state), Verdict::Lost(_)))
     }
 
     #[test]
@@ -320,7 +353,9 @@ mod tests {
         let dealings: [fn(u32) -> u32; 2] = [|rank| rank / 8, |rank| rank % 128];
         for node_of in dealings {
             for rank in 0..layout.ranks {
-                assert!(layout.witnesses(rank).into_iter().any(|other| node_of(other) == node_of(rank)));
+                assert!(
+                    layout.witnesses(rank).into_iter().any(|other| node_of(other) == node_of(rank))
+                );
             }
         }
     }

@@ -48,13 +48,32 @@ impl Label {
 
 /// What has happened to a matched message, or a notice.
 pub(crate) enum MatcherInput {
-    Arrived { peer: u32, label: Label, payload: Payload },
-    Announced { peer: u32, label: Label, offer: Incoming },
+    Arrived {
+        peer: u32,
+        label: Label,
+        payload: Payload,
+    },
+    Announced {
+        peer: u32,
+        label: Label,
+        offer: Incoming,
+    },
     /// The payload of one that was pulled has come.
-    Pulled { peer: u32, label: Label, payload: Payload },
+    Pulled {
+        peer: u32,
+        label: Label,
+        payload: Payload,
+    },
     /// The peer has pulled one of this port's, of so many bytes.
-    Taken { peer: u32, label: Label, len: usize },
-    Notice { peer: u32, bytes: Vec<u8> },
+    Taken {
+        peer: u32,
+        label: Label,
+        len: usize,
+    },
+    Notice {
+        peer: u32,
+        bytes: Vec<u8>,
+    },
 }
 
 /// A point in the stream of what a peer's window has held back.
@@ -65,7 +84,10 @@ impl Protocol {
     /// Takes the room for a message or an announcement. If there is none, `Event::Room` follows on [`MATCHED`].
     #[inline]
     pub(crate) fn accept_matched(&mut self, peer: u32, len: usize) -> bool {
-        self.out.accept(peer, MATCHED, len).inspect_err(|&full| self.note_refusal(MATCHED, peer, full)).is_ok()
+        self.out
+            .accept(peer, MATCHED, len)
+            .inspect_err(|&full| self.note_refusal(MATCHED, peer, full))
+            .is_ok()
     }
 
     /// Sends an accepted message of up to `eager_bytes`.
@@ -82,7 +104,12 @@ impl Protocol {
     }
 
     /// Announces a message that is not empty, once an empty one was accepted. [`MatcherInput::Taken`] follows.
-    pub(crate) fn announce_matched(&mut self, peer: u32, label: Label, payload: Payload) -> Result<(), Fault> {
+    pub(crate) fn announce_matched(
+        &mut self,
+        peer: u32,
+        label: Label,
+        payload: Payload,
+    ) -> Result<(), Fault> {
         let envelope = self.count_matched(peer, label, payload.len());
         self.offer(MATCHED, peer, envelope, payload)
     }

@@ -50,17 +50,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub(crate) use packets::Packet;
-pub(crate) use peer::ChannelIndex;
 pub(crate) use deadlock::Waiting;
 pub(crate) use liveness::tick_period;
 pub(crate) use matched::{Label, MATCHED, MatcherInput, Watermark};
+pub(crate) use packets::Packet;
+pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::CallError;
 pub(crate) use rendezvous::Incoming;
 pub(crate) use sending::check_size;
-pub(crate) use watch::{Caller, Program};
 pub(crate) use transfers::Transfer;
 pub use tree::parent;
+pub(crate) use watch::{Caller, Program};
 
 use crate::backend::{Capabilities, Fault, Lane, Pull, RemoteKey};
 use crate::buffer::Staging;
@@ -116,29 +116,29 @@ pub(crate) struct Protocol {
     staging: Staging,
 
     tree: tree::Tree,
-deadlock: deadlock::DeadlockDetector,
-/// The channels whose phases have ended, until that has left for this port's children.
-ended_phases: Vec<ChannelIndex>,
-matcher_inputs: VecDeque<MatcherInput>,
-/// Each port that has asked whether a debugger holds another, and that other.
-inquiries: Vec<(u32, u32)>,
-/// The mirrors of what [`Outbound`] counts beside its records.
-watching_records_received: u64,
-other_progress_received: u64,
-/// The ticks at which the program was not in the same wait as at the one before.
-moves: u64,
-/// The ticks since memory was last given back.
-untrimmed_ticks: u32,
-verdict: Option<Error>,
-/// The pongs that `connect` waits for, and the channel that it was called on.
+    deadlock: deadlock::DeadlockDetector,
+    /// The channels whose phases have ended, until that has left for this port's children.
+    ended_phases: Vec<ChannelIndex>,
+    matcher_inputs: VecDeque<MatcherInput>,
+    /// Each port that has asked whether a debugger holds another, and that other.
+    inquiries: Vec<(u32, u32)>,
+    /// The mirrors of what [`Outbound`] counts beside its records.
+    watching_records_received: u64,
+    other_progress_received: u64,
+    /// The ticks at which the program was not in the same wait as at the one before.
+    moves: u64,
+    /// The ticks since memory was last given back.
+    untrimmed_ticks: u32,
+    verdict: Option<Error>,
+    /// The pongs that `connect` waits for, and the channel that it was called on.
     greetings: usize,
     greeting_channel: ChannelIndex,
     /// The channels whose events the port's services take, and not the program.
-service_channels: Vec<ChannelIndex>,
-/// The accesses to remote memory that have not taken effect, and those among them that the fabric is carrying out.
-accesses: usize,
-native_accesses: usize,
-counters: Counters,
+    service_channels: Vec<ChannelIndex>,
+    /// The accesses to remote memory that have not taken effect, and those among them that the fabric is carrying out.
+    accesses: usize,
+    native_accesses: usize,
+    counters: Counters,
 }
 
 /// A record that the state of this port does not allow.
@@ -166,7 +166,7 @@ impl Protocol {
         let policy = rendezvous::Policy::new(pull, config.unasked_bytes, size);
         let out = Outbound::new(me, size, fabric, config)?;
         let tree = tree::Tree::new(me, size);
-let mut protocol = Self {
+        let mut protocol = Self {
             me,
             size,
             config: config.clone(),
@@ -181,19 +181,30 @@ let mut protocol = Self {
             client: rpc::Client::default(),
             server: rpc::Server::default(),
             detector: liveness::FailureDetector::new(me, tree, fabric, config, now),
-channels: Vec::new(),
-closing: closing::Closing::default(),
+            channels: Vec::new(),
+            closing: closing::Closing::default(),
             stall: stall::StallClock::default(),
             staging: Staging::default(),
-            tree, deadlock: deadlock::DeadlockDetector::default(), ended_phases: Vec::new(), matcher_inputs: VecDeque::new(), inquiries: Vec::new(), watching_records_received: 0, other_progress_received: 0, moves: 0, untrimmed_ticks: 0, verdict: None,
+            tree,
+            deadlock: deadlock::DeadlockDetector::default(),
+            ended_phases: Vec::new(),
+            matcher_inputs: VecDeque::new(),
+            inquiries: Vec::new(),
+            watching_records_received: 0,
+            other_progress_received: 0,
+            moves: 0,
+            untrimmed_ticks: 0,
+            verdict: None,
             greetings: 0,
             greeting_channel: 0,
-            service_channels: Vec::new(), accesses: 0, native_accesses: 0,
+            service_channels: Vec::new(),
+            accesses: 0,
+            native_accesses: 0,
             counters: Counters::default(),
         };
         protocol.open_channel(Channel::MAIN, is_pooled)?;
-protocol.open_channel(Channel::MATCHED, false)?;
-protocol.handle_nudge()?;
+        protocol.open_channel(Channel::MATCHED, false)?;
+        protocol.handle_nudge()?;
         Ok(protocol)
     }
 
@@ -207,13 +218,18 @@ protocol.handle_nudge()?;
 
     #[inline(always)]
     pub(crate) fn address(&self, peer: u32) -> Address {
-        Address::of_peer(peer, self.config.ports) }
+        Address::of_peer(peer, self.config.ports)
+    }
 
-pub(crate) fn own_address(&self) -> Address { self.address(self.me) }
+    pub(crate) fn own_address(&self) -> Address {
+        self.address(self.me)
+    }
 
-pub(crate) fn number_of(&self, address: Address) -> u32 { address.rank * self.config.ports + address.port }
+    pub(crate) fn number_of(&self, address: Address) -> u32 {
+        address.rank * self.config.ports + address.port
+    }
 
-pub(crate) fn counters(&self) -> Counters {
+    pub(crate) fn counters(&self) -> Counters {
         Counters {
             first_contacts: self
                 .out
@@ -240,21 +256,34 @@ pub(crate) fn counters(&self) -> Counters {
     }
 
     #[cold]
-    fn open_channel(&mut self, channel: Channel, posts_deliveries: bool) -> Result<ChannelIndex, Error> {
-let index = self.channels.len();
-// The answers of lookups have channels beyond those that programs count.
-if index == Channel::MAX + Channel::MAILBOXES {
-return Err(Error::Usage(format!("a job can use {} channels at most", Channel::MAX)));
-}
-let config = if channel.is_of_pattern() { self.config.for_patterns() } else { self.config.clone() };
-self.channels.push(ChannelState::new(ChannelName { index, id: channel.0 }, &config, posts_deliveries)?);
-self.service_channels.extend(channel.is_of_pattern().then_some(index));
-let senders = channel.most_senders(self.size);
-self.out.terms.push(credit::Terms::new(self.config.unasked_bytes, senders, self.eager_bytes));
-Ok(index)
-}
+    fn open_channel(
+        &mut self,
+        channel: Channel,
+        posts_deliveries: bool,
+    ) -> Result<ChannelIndex, Error> {
+        let index = self.channels.len();
+        // The answers of lookups have channels beyond those that programs count.
+        if index == Channel::MAX + Channel::MAILBOXES {
+            return Err(Error::Usage(format!("a job can use {} channels at most", Channel::MAX)));
+        }
+        let config =
+            if channel.is_of_pattern() { self.config.for_patterns() } else { self.config.clone() };
+        self.channels.push(ChannelState::new(
+            ChannelName { index, id: channel.0 },
+            &config,
+            posts_deliveries,
+        )?);
+        self.service_channels.extend(channel.is_of_pattern().then_some(index));
+        let senders = channel.most_senders(self.size);
+        self.out.terms.push(credit::Terms::new(
+            self.config.unasked_bytes,
+            senders,
+            self.eager_bytes,
+        ));
+        Ok(index)
+    }
 
-#[inline]
+    #[inline]
     pub(crate) fn channel_at(&self, index: ChannelIndex) -> Channel {
         Channel(self.channels[index].name.id)
     }
@@ -337,28 +366,34 @@ Ok(index)
     }
 
     /// The fabric has started an access to the memory of `peer`, whose life is watched until that ends.
-    pub(crate) fn handle_native_access_started(&mut self, peer: u32) { self.native_accesses += 1;
+    pub(crate) fn handle_native_access_started(&mut self, peer: u32) {
+        self.native_accesses += 1;
         self.out.peers.get(peer).due += 1;
     }
 
-    pub(crate) fn handle_native_access_ended(&mut self, peer: u32) { self.native_accesses -= 1;
+    pub(crate) fn handle_native_access_ended(&mut self, peer: u32) {
+        self.native_accesses -= 1;
         self.out.peers.get(peer).due -= 1;
     }
 
     /// Whether anything waits for the port's services.
-#[inline(always)]
-pub(crate) fn has_work_for_services(&self) -> bool {
-!self.matcher_inputs.is_empty() || self.service_channels.iter().any(|&channel| self.has_event(channel))
-}
+    #[inline(always)]
+    pub(crate) fn has_work_for_services(&self) -> bool {
+        !self.matcher_inputs.is_empty()
+            || self.service_channels.iter().any(|&channel| self.has_event(channel))
+    }
 
-pub(crate) fn service_channels(&self) -> &[ChannelIndex] { &self.service_channels }
+    pub(crate) fn service_channels(&self) -> &[ChannelIndex] {
+        &self.service_channels
+    }
 
-/// Whether what arrives on this channel is turned down, since the program has closed the port.
-fn is_turning_down(&self, channel: ChannelIndex) -> bool {
-self.closing.has_begun && ![Channel::REMOTE, Channel::MATCHED].contains(&self.channel_at(channel))
-}
+    /// Whether what arrives on this channel is turned down, since the program has closed the port.
+    fn is_turning_down(&self, channel: ChannelIndex) -> bool {
+        self.closing.has_begun
+            && ![Channel::REMOTE, Channel::MATCHED].contains(&self.channel_at(channel))
+    }
 
-/// When `handle_time` next has something to do, beside the tick.
+    /// When `handle_time` next has something to do, beside the tick.
     #[inline(always)]
     pub(crate) fn next_timer(&self) -> Option<Instant> {
         self.channels
@@ -369,7 +404,8 @@ self.closing.has_begun && ![Channel::REMOTE, Channel::MATCHED].contains(&self.ch
     }
 
     pub(crate) fn next_tick(&self) -> Instant {
-        self.detector.next_tick() }
+        self.detector.next_tick()
+    }
 
     /// Does what has fallen due, but for the tick.
     pub(crate) fn handle_time(&mut self, now: Instant) -> Result<(), Fault> {
@@ -388,5 +424,4 @@ self.closing.has_begun && ![Channel::REMOTE, Channel::MATCHED].contains(&self.ch
         }
         Ok(())
     }
-
-    }
+}

@@ -44,11 +44,11 @@ pub(super) struct Outbound {
     fragmented: u32,
     /// The messages and control records that closing counts.
     pub(super) records: u64,
-/// The messages that are held, and the control records that closing counts but that only watch.
-held_messages: u64,
-watching_records: u64,
-/// What can end a call and is not among `records`: waves, and answers that go to a posted receive.
-pub(super) other_progress: u64,
+    /// The messages that are held, and the control records that closing counts but that only watch.
+    held_messages: u64,
+    watching_records: u64,
+    /// What can end a call and is not among `records`: waves, and answers that go to a posted receive.
+    pub(super) other_progress: u64,
     /// The port is counting its last records, and sends no more of them.
     pub(super) is_quiet: bool,
     scratch: Vec<u8>,
@@ -72,16 +72,21 @@ impl Outbound {
                 as u32,
             overdrafts: 0,
             fragmented: 0,
-            records: 0, held_messages: 0, watching_records: 0, other_progress: 0,
+            records: 0,
+            held_messages: 0,
+            watching_records: 0,
+            other_progress: 0,
             is_quiet: false,
             scratch: vec![0; CONTROL_BYTES],
         })
     }
 
     /// The records that have left, and that can lead to the end of a peer's call.
-pub(super) fn progress_sent(&self) -> u64 { self.records + self.other_progress - self.held_messages - self.watching_records }
+    pub(super) fn progress_sent(&self) -> u64 {
+        self.records + self.other_progress - self.held_messages - self.watching_records
+    }
 
-#[inline(always)]
+    #[inline(always)]
     pub(super) fn has_room(&self) -> bool {
         self.packets.pages.queued_bytes < self.queue_bytes
     }
@@ -193,8 +198,9 @@ pub(super) fn progress_sent(&self) -> u64 { self.records + self.other_progress -
         let may_share = |page: &Page| cost > 0 && page.cost > 0 && page.cost + cost <= largest_cost;
         let page = self.packets.pages.append(&mut window.held, head, body, may_share);
         page.cost += cost;
-// Of a message in fragments, only the first has a cost.
-page.messages += u32::from(cost > 0); self.held_messages += u64::from(cost > 0);
+        // Of a message in fragments, only the first has a cost.
+        page.messages += u32::from(cost > 0);
+        self.held_messages += u64::from(cost > 0);
         window.held_cost += cost;
         self.borrow(peer, channel);
     }
@@ -245,8 +251,8 @@ page.messages += u32::from(cost > 0); self.held_messages += u64::from(cost > 0);
         }
         tracing::trace!(peer, ?control, "sent");
         self.records += u64::from(control.is_counted());
-self.watching_records += u64::from(control.is_counted() && !control.is_progress());
-self.other_progress += u64::from(!control.is_counted() && control.is_progress());
+        self.watching_records += u64::from(control.is_counted() && !control.is_progress());
+        self.other_progress += u64::from(!control.is_counted() && control.is_progress());
         let queue = &mut self.peers.get(peer).packets;
         self.packets.push(
             peer,
@@ -265,7 +271,7 @@ self.other_progress += u64::from(!control.is_counted() && control.is_progress())
         let record = self.peers.get(peer);
         while let Some(page) = record.flow(channel).send.release(&self.terms[channel]) {
             self.held_messages -= u64::from(page.messages);
-self.packets.push_page(peer, &mut record.packets, page);
+            self.packets.push_page(peer, &mut record.packets, page);
         }
         let flow = record.flow(channel);
         if flow.send.held_cost == 0 {

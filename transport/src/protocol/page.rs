@@ -19,8 +19,8 @@ pub(crate) struct Contents {
     pub(crate) bytes: Vec<u8>,
     /// What its records take of a window, while it waits for credit.
     pub(crate) cost: u32,
-/// The messages that start in it, while it waits for credit.
-pub(crate) messages: u32,
+    /// The messages that start in it, while it waits for credit.
+    pub(crate) messages: u32,
     /// Whether it holds the result of a wave, which some event waits for.
     pub(crate) holds_result: bool,
 }
@@ -66,7 +66,8 @@ impl Pages {
         if self.spare_bytes < SPARE_BYTES {
             self.spare_bytes += page.bytes.capacity();
             page.bytes.truncate(HEADER_BYTES);
-            page.cost = 0; page.messages = 0;
+            page.cost = 0;
+            page.messages = 0;
             page.holds_result = false;
             self.spare.push(page);
         }

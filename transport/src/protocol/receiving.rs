@@ -95,12 +95,12 @@ impl Protocol {
             return self.end_request(slot(id), Ok(payload.into()));
         }
         if let Some(label) = Label::of(&envelope) {
-self.closing.records_received += 1;
-self.trace("received", peer, &envelope);
-self.handle_matched(peer, label, payload.into());
-return Ok(());
-}
-if let Some((admitted, channel)) =
+            self.closing.records_received += 1;
+            self.trace("received", peer, &envelope);
+            self.handle_matched(peer, label, payload.into());
+            return Ok(());
+        }
+        if let Some((admitted, channel)) =
             self.handle_message(peer, envelope, &payload, polling)?.zip(polling)
         {
             self.channels[channel].queue(admitted.with(payload.into()));
@@ -124,11 +124,11 @@ if let Some((admitted, channel)) =
             return self.handle_response(peer, id, body, polling);
         }
         if let Some(label) = Label::of(&envelope) {
-let payload = self.copy_body(body)?;
-self.handle_matched(peer, label, payload);
-return Ok(None);
-}
-let channel = self.channel_index(envelope.channel).map_err(fault)?;
+            let payload = self.copy_body(body)?;
+            self.handle_matched(peer, label, payload);
+            return Ok(None);
+        }
+        let channel = self.channel_index(envelope.channel).map_err(fault)?;
         let state = &mut self.channels[channel];
         if envelope.is_odd != state.phase.is_odd {
             state.early.push_message(peer, envelope, body);
@@ -177,8 +177,10 @@ let channel = self.channel_index(envelope.channel).map_err(fault)?;
     ) -> Admitted {
         self.channels[channel].phase.received += 1;
         self.counters.received.bytes += len as u64;
-        if self.closing.has_begun { self.note_dropped(channel, peer, envelope); }
-let role = if let Purpose::Request { id, capacity } = envelope.purpose {
+        if self.closing.has_begun {
+            self.note_dropped(channel, peer, envelope);
+        }
+        let role = if let Purpose::Request { id, capacity } = envelope.purpose {
             self.counters.received.requests += 1;
             let ticket = self.server.open(peer, channel, id, capacity);
             Role::Request(Responder { ticket, notifier: Some(self.notifier.clone()) })
@@ -210,8 +212,13 @@ let role = if let Purpose::Request { id, capacity } = envelope.purpose {
         if self.channels[channel].may_have_room && self.channels[channel].events.is_empty() {
             self.give_turn(channel);
         }
-        if let Some(Queued { event, acknowledge_to, has_landed }) = self.channels[channel].events.pop_front() { self.stall.note_event();
-if has_landed { self.note_seen(channel, &event); }
+        if let Some(Queued { event, acknowledge_to, has_landed }) =
+            self.channels[channel].events.pop_front()
+        {
+            self.stall.note_event();
+            if has_landed {
+                self.note_seen(channel, &event);
+            }
             if let (Some(peer), Event::Delivery { tag, .. }) = (acknowledge_to, &event) {
                 self.acknowledge(channel, peer, *tag);
             }
@@ -226,13 +233,15 @@ if has_landed { self.note_seen(channel, &event); }
     }
 
     /// The program has had a payload that landed, so the next may.
-fn note_seen(&mut self, channel: ChannelIndex, event: &Event) {
-let pool = self.channels[channel].pool(matches!(event, Event::Request { .. }));
-pool.unseen -= 1;
-if !pool.waiting.is_empty() { self.notifier.signal(NUDGED); }
-}
+    fn note_seen(&mut self, channel: ChannelIndex, event: &Event) {
+        let pool = self.channels[channel].pool(matches!(event, Event::Request { .. }));
+        pool.unseen -= 1;
+        if !pool.waiting.is_empty() {
+            self.notifier.signal(NUDGED);
+        }
+    }
 
-/// The same, but for requests, deliveries, and the end of their phase.
+    /// The same, but for requests, deliveries, and the end of their phase.
     pub(crate) fn poll_event_past_messages(&mut self, channel: ChannelIndex) -> Option<Event> {
         if self.channels[channel].may_have_room {
             self.give_turn(channel);
@@ -248,9 +257,11 @@ if !pool.waiting.is_empty() { self.notifier.signal(NUDGED); }
     }
 
     /// Adds an event that a service has made.
-pub(crate) fn queue_event(&mut self, channel: ChannelIndex, event: Event) { self.channels[channel].queue(event); }
+    pub(crate) fn queue_event(&mut self, channel: ChannelIndex, event: Event) {
+        self.channels[channel].queue(event);
+    }
 
-/// Puts an event back, as the next of its channel.
+    /// Puts an event back, as the next of its channel.
     pub(crate) fn return_event(&mut self, channel: ChannelIndex, event: Event) {
         self.channels[channel].events.push_front(event.into());
     }

@@ -248,19 +248,25 @@ impl Drop for Offers {
 
 /// An offer that has come here.
 #[derive(Clone, Copy)]
-pub(crate) struct Incoming { pub(super) peer: u32,
+pub(crate) struct Incoming {
+    pub(super) peer: u32,
     pub(super) channel: ChannelIndex,
     pub(super) offer: Offer,
     /// The program is not to see it: its request was cancelled, or the port is closing.
     pub(super) is_unwanted: bool,
-/// Whether it counts among the unseen payloads of its channel's pool.
-pub(super) is_in_pool: bool,
+    /// Whether it counts among the unseen payloads of its channel's pool.
+    pub(super) is_in_pool: bool,
 }
 
 impl Incoming {
-pub(super) fn new(peer: u32, channel: ChannelIndex, offer: Offer) -> Self { Self { peer, channel, offer, is_unwanted: false, is_in_pool: false } }
+    pub(super) fn new(peer: u32, channel: ChannelIndex, offer: Offer) -> Self {
+        Self { peer, channel, offer, is_unwanted: false, is_in_pool: false }
+    }
 
- pub(crate) fn len(&self) -> usize { self.offer.len as usize } }
+    pub(crate) fn len(&self) -> usize {
+        self.offer.len as usize
+    }
+}
 
 /// One channel's buffers for one kind of message, and the offers that wait for one.
 ///
@@ -268,54 +274,78 @@ pub(super) fn new(peer: u32, channel: ChannelIndex, offer: Offer) -> Self { Self
 /// is behind. A payload that finds the pool empty, because the program keeps what it has had, gets memory of its own. So
 /// does one that is larger than a buffer.
 pub(super) struct ReceivePool {
-pub(super) pool: Pool,
-buffers: usize,
-/// Memory for the payloads that find no buffer, and its limit.
-pub(super) overflow: Staging,
-kept_bytes: usize,
-/// The payloads that have memory, and that the program has not had.
-pub(super) unseen: usize,
-pub(super) waiting: VecDeque<Incoming>,
-/// If every free buffer is kept posted as a wildcard receive, how many of them are promised to nobody.
-unpromised: Option<usize>,
+    pub(super) pool: Pool,
+    buffers: usize,
+    /// Memory for the payloads that find no buffer, and its limit.
+    pub(super) overflow: Staging,
+    kept_bytes: usize,
+    /// The payloads that have memory, and that the program has not had.
+    pub(super) unseen: usize,
+    pub(super) waiting: VecDeque<Incoming>,
+    /// If every free buffer is kept posted as a wildcard receive, how many of them are promised to nobody.
+    unpromised: Option<usize>,
 }
 
 /// Where a payload lands.
 enum Room {
-Buffer(Buffer),
-/// In a wildcard receive that is posted already.
-Posted,
+    Buffer(Buffer),
+    /// In a wildcard receive that is posted already.
+    Posted,
 }
 
 impl ReceivePool {
-pub(super) fn new(buffer_bytes: usize, buffers: usize, kept_bytes: usize, is_posted: bool) -> Result<Self, Error> {
-Ok(Self { pool: Pool::for_port(buffer_bytes, buffers)?, buffers, overflow: Staging::default(), kept_bytes, unseen: 0, waiting: VecDeque::new(), unpromised: is_posted.then_some(0) })
-}
+    pub(super) fn new(
+        buffer_bytes: usize,
+        buffers: usize,
+        kept_bytes: usize,
+        is_posted: bool,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            pool: Pool::for_port(buffer_bytes, buffers)?,
+            buffers,
+            overflow: Staging::default(),
+            kept_bytes,
+            unseen: 0,
+            waiting: VecDeque::new(),
+            unpromised: is_posted.then_some(0),
+        })
+    }
 
-/// Whether an offer waits for room that only the program can make.
-pub(super) fn is_exhausted(&self, landings: &Landings) -> bool { !self.waiting.is_empty() && landings.is_empty() }
+    /// Whether an offer waits for room that only the program can make.
+    pub(super) fn is_exhausted(&self, landings: &Landings) -> bool {
+        !self.waiting.is_empty() && landings.is_empty()
+    }
 
-/// Whether that is because the program keeps the payloads that it has had.
-pub(super) fn is_kept(&self, landings: &Landings) -> bool { self.is_exhausted(landings) && self.unseen == 0 }
+    /// Whether that is because the program keeps the payloads that it has had.
+    pub(super) fn is_kept(&self, landings: &Landings) -> bool {
+        self.is_exhausted(landings) && self.unseen == 0
+    }
 
-/// Room for a payload. If there is none, `notifier` is nudged when some comes back.
-fn take(&mut self, len: usize, notifier: &Arc<Notifier>) -> Result<Option<Room>, Fault> {
-let fits = len <= self.pool.buffer_bytes();
-match &mut self.unpromised {
-_ if !fits => {}
-Some(0) => {}
-Some(unpromised) => { *unpromised -= 1; return Ok(Some(Room::Posted)); }
-None => {
-if let Some(buffer) = self.pool.take_or_wait(Some((notifier, NUDGED))) { return Ok(Some(Room::Buffer(buffer))); }
-}
-}
-let held = self.overflow.watch(notifier, NUDGED);
-let is_within_limit = held.bytes.saturating_add(len) <= self.kept_bytes;
-// However long they are, as many can be held as the pool has buffers.
-let is_assured = !fits && held.buffers < self.buffers;
-if !is_within_limit && !is_assured { return Ok(None); }
-Ok(Some(Room::Buffer(self.overflow.take(len).map_err(super::fault)?)))
-}
+    /// Room for a payload. If there is none, `notifier` is nudged when some comes back.
+    fn take(&mut self, len: usize, notifier: &Arc<Notifier>) -> Result<Option<Room>, Fault> {
+        let fits = len <= self.pool.buffer_bytes();
+        match &mut self.unpromised {
+            _ if !fits => {}
+            Some(0) => {}
+            Some(unpromised) => {
+                *unpromised -= 1;
+                return Ok(Some(Room::Posted));
+            }
+            None => {
+                if let Some(buffer) = self.pool.take_or_wait(Some((notifier, NUDGED))) {
+                    return Ok(Some(Room::Buffer(buffer)));
+                }
+            }
+        }
+        let held = self.overflow.watch(notifier, NUDGED);
+        let is_within_limit = held.bytes.saturating_add(len) <= self.kept_bytes;
+        // However long they are, as many can be held as the pool has buffers.
+        let is_assured = !fits && held.buffers < self.buffers;
+        if !is_within_limit && !is_assured {
+            return Ok(None);
+        }
+        Ok(Some(Room::Buffer(self.overflow.take(len).map_err(super::fault)?)))
+    }
 }
 
 /// The receiver's side.
@@ -387,7 +417,9 @@ impl Landings {
             });
         }
         let mut next = 0;
-        while pool.unseen < pool.buffers && let Some(&incoming) = pool.waiting.get(next) {
+        while pool.unseen < pool.buffers
+            && let Some(&incoming) = pool.waiting.get(next)
+        {
             let flow = out.peers.get(incoming.peer).flow(incoming.channel);
             // Half of the buffers go one to a peer, so that peers which stall leave some for the others. And more than
             // half a megabyte on its way would only spread a peer's payloads over colder buffers.
@@ -402,12 +434,12 @@ impl Landings {
                 continue;
             }
             let buffer = match pool.take(incoming.len(), &self.notifier)? {
-Some(Room::Buffer(buffer)) => Some(buffer),
-Some(Room::Posted) => None,
-None => break,
-};
-pool.unseen += 1;
-pool.waiting.remove(next);
+                Some(Room::Buffer(buffer)) => Some(buffer),
+                Some(Room::Posted) => None,
+                None => break,
+            };
+            pool.unseen += 1;
+            pool.waiting.remove(next);
             operations.extend(self.land(out, Incoming { is_in_pool: true, ..incoming }, buffer));
         }
         Ok(())

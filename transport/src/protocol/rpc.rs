@@ -67,8 +67,8 @@ pub(super) struct Asked {
     timer: Option<Instant>,
     /// Once the program has been told of a failure, the time between cancels.
     repeat: Option<Duration>,
-/// The program has closed the port, and will never learn how the request has ended.
-pub(super) is_orphaned: bool,
+    /// The program has closed the port, and will never learn how the request has ended.
+    pub(super) is_orphaned: bool,
 }
 
 impl Asked {
@@ -108,7 +108,16 @@ impl Client {
     ) -> RequestId {
         self.serial += 1;
         let id = RequestId(self.serial << 16 | self.open.vacant_key() as u64);
-        self.open.insert(Asked { id, peer, channel, tag, answer, timer: deadline, repeat: None, is_orphaned: false });
+        self.open.insert(Asked {
+            id,
+            peer,
+            channel,
+            tag,
+            answer,
+            timer: deadline,
+            repeat: None,
+            is_orphaned: false,
+        });
         if let Some(deadline) = deadline {
             self.set_timer(deadline);
         }
@@ -116,9 +125,11 @@ impl Client {
     }
 
     /// Whether an open request has a deadline, or is being cancelled.
-pub(super) fn has_timer(&self) -> bool { self.iter().any(|asked| asked.timer.is_some()) }
+    pub(super) fn has_timer(&self) -> bool {
+        self.iter().any(|asked| asked.timer.is_some())
+    }
 
-fn set_timer(&mut self, at: Instant) {
+    fn set_timer(&mut self, at: Instant) {
         self.next_timer = Some(self.next_timer.map_or(at, |next| next.min(at)));
     }
 
@@ -217,9 +228,11 @@ impl Server {
             .map(|(_, served)| served.ticket)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Served> { self.open.iter().map(|(_, served)| served) }
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Served> {
+        self.open.iter().map(|(_, served)| served)
+    }
 
-/// The tickets of the open requests on the channels that `is_wanted` picks.
+    /// The tickets of the open requests on the channels that `is_wanted` picks.
     pub(super) fn tickets(&self, is_wanted: impl Fn(ChannelIndex) -> bool) -> Vec<u64> {
         let open = self.open.iter().filter(|(_, served)| is_wanted(served.channel));
         open.map(|(_, served)| served.ticket).collect()

@@ -12,19 +12,19 @@ use super::rpc::{Answer, Served, slot};
 use super::transfers::Transfer;
 use super::{ChannelIndex, Operation, Protocol, Target};
 use crate::backend::{Fault, Lane};
-use crate::config::{
-    OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
-};
+use crate::config::{OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER};
 use crate::wire::{Control, Envelope, Purpose, Refusal};
 use crate::{Buffer, Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
 
 #[inline(always)]
 pub(crate) fn check_size(what: &str, len: usize, limit_bytes: usize) -> Result<(), Error> {
-#[cold]
-fn too_large(what: &str, len: usize, limit_bytes: usize) -> Error {
-Error::Usage(format!("{what} of {len} bytes is above the limit, `Config::message_bytes` = {limit_bytes} (FABRIC_MESSAGE_BYTES)"))
-}
-if len <= limit_bytes { Ok(()) } else { Err(too_large(what, len, limit_bytes)) }
+    #[cold]
+    fn too_large(what: &str, len: usize, limit_bytes: usize) -> Error {
+        Error::Usage(format!(
+            "{what} of {len} bytes is above the limit, `Config::message_bytes` = {limit_bytes} (FABRIC_MESSAGE_BYTES)"
+        ))
+    }
+    if len <= limit_bytes { Ok(()) } else { Err(too_large(what, len, limit_bytes)) }
 }
 
 impl Protocol {
@@ -263,11 +263,18 @@ impl Protocol {
             );
             return Ok(());
         }
-        self.offer(channel, peer, envelope, payload) }
+        self.offer(channel, peer, envelope, payload)
+    }
 
-/// Announces a payload, and keeps it until the peer takes it.
-pub(super) fn offer(&mut self, channel: ChannelIndex, peer: u32, envelope: Envelope, payload: Payload) -> Result<(), Fault> {
-let staged = self.stage(payload)?;
+    /// Announces a payload, and keeps it until the peer takes it.
+    pub(super) fn offer(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        envelope: Envelope,
+        payload: Payload,
+    ) -> Result<(), Fault> {
+        let staged = self.stage(payload)?;
         self.operations.extend(self.offers.start(
             &mut self.out,
             peer,
@@ -281,10 +288,10 @@ let staged = self.stage(payload)?;
     /// A large payload has left, or was declined.
     pub(super) fn end_offer(&mut self, outgoing: Outgoing) -> Result<(), Fault> {
         if let Some(label) = Label::of(&outgoing.offer.envelope) {
-let len = outgoing.offer.len as usize;
-self.matcher_inputs.push_back(MatcherInput::Taken { peer: outgoing.peer, label, len });
-}
-if !matches!(outgoing.offer.envelope.purpose, Purpose::Delivery { .. }) {
+            let len = outgoing.offer.len as usize;
+            self.matcher_inputs.push_back(MatcherInput::Taken { peer: outgoing.peer, label, len });
+        }
+        if !matches!(outgoing.offer.envelope.purpose, Purpose::Delivery { .. }) {
             return Ok(());
         }
         let channel = outgoing.channel.index;
@@ -377,7 +384,7 @@ if !matches!(outgoing.offer.envelope.purpose, Purpose::Delivery { .. }) {
             offer: None,
         };
         self.out.other_progress += 1;
-self.offers.transfers.push(&mut self.out.peers, transfer);
+        self.offers.transfers.push(&mut self.out.peers, transfer);
         Ok(())
     }
 

@@ -66,17 +66,26 @@ reduce_by!(Max, max: u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, is
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C, packed)]
-pub struct Located<T: Pod> { value: T, place: u64 }
+pub struct Located<T: Pod> {
+    value: T,
+    place: u64,
+}
 
 impl<T: Pod> Located<T> {
-/// `place` is any number of the program's, such as a member or an index.
-pub fn new(value: T, place: usize) -> Self { Self { value, place: place as u64 } }
+    /// `place` is any number of the program's, such as a member or an index.
+    pub fn new(value: T, place: usize) -> Self {
+        Self { value, place: place as u64 }
+    }
 
-/// The value.
-pub fn value(self) -> T { self.value }
+    /// The value.
+    pub fn value(self) -> T {
+        self.value
+    }
 
-/// Its place.
-pub fn place(self) -> usize { self.place as usize }
+    /// Its place.
+    pub fn place(self) -> usize {
+        self.place as usize
+    }
 }
 
 macro_rules! reduce_located_by {

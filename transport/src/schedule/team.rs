@@ -68,7 +68,15 @@ pub(crate) struct Team<W: Wires> {
 impl<W: Wires> Team<W> {
     #[inline]
     pub(crate) fn new(wires: W, roster: Roster, intent: Intent) -> Self {
-        Self { wires, me: roster.me, size: roster.size, roster, intent, chunks: VecDeque::new(), others: Vec::new() }
+        Self {
+            wires,
+            me: roster.me,
+            size: roster.size,
+            roster,
+            intent,
+            chunks: VecDeque::new(),
+            others: Vec::new(),
+        }
     }
 
     /// Passes an algorithm's result on once its messages have left, so that the program can compute and keep nobody
@@ -124,16 +132,29 @@ impl<W: Wires> Team<W> {
     }
 
     /// The next chunk, whose length the members have agreed on.
-    pub(super) async fn receive_chunk(&mut self, from: usize, len: usize) -> Result<Payload, Error> {
+    pub(super) async fn receive_chunk(
+        &mut self,
+        from: usize,
+        len: usize,
+    ) -> Result<Payload, Error> {
         let Received { payload, .. } = self.wires.receive(self.peer(from)).await?;
         if payload.len() == len {
             return Ok(payload);
         }
-        Err(Error::Aborted(format!("{} sent {} bytes in a collective, where {len} were due", self.address(from), payload.len())))
+        Err(Error::Aborted(format!(
+            "{} sent {} bytes in a collective, where {len} were due",
+            self.address(from),
+            payload.len()
+        )))
     }
 
     /// Receives `items`, and has `merge` put each chunk's bytes in their place.
-    pub(super) async fn receive<T: Pod>(&mut self, from: usize, items: &mut [T], merge: impl Fn(&mut [T], &[u8])) -> Result<(), Error> {
+    pub(super) async fn receive<T: Pod>(
+        &mut self,
+        from: usize,
+        items: &mut [T],
+        merge: impl Fn(&mut [T], &[u8]),
+    ) -> Result<(), Error> {
         self.exchange((from, &[]), (from, items), merge).await
     }
 

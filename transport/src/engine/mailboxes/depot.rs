@@ -46,7 +46,11 @@ struct Arrived {
 pub(crate) enum Next {
     Batch(Payload),
     /// A peer's mailbox has items of the type with this id.
-    Foreign { from: Address, own_type: u32, their_type: u32 },
+    Foreign {
+        from: Address,
+        own_type: u32,
+        their_type: u32,
+    },
     /// The mailbox has quiesced everywhere, and can be used again.
     Quiet,
     Nothing,
@@ -81,7 +85,6 @@ pub(crate) struct Depot {
     pub(crate) is_idle: bool,
     is_quiescing: bool,
     has_quiesced: bool,
-    
 }
 
 impl Depot {
@@ -105,7 +108,6 @@ impl Depot {
             is_idle: false,
             is_quiescing: false,
             has_quiesced: false,
-            
         }
     }
 
@@ -131,7 +133,9 @@ impl Depot {
             protocol.note_loss(|| "items that a mailbox had not sent".into());
         }
         for batch in self.inbox.iter().chain(&self.early) {
-            protocol.note_loss(|| format!("items from {} for a mailbox, which it never handled", batch.from));
+            protocol.note_loss(|| {
+                format!("items from {} for a mailbox, which it never handled", batch.from)
+            });
         }
     }
 
@@ -156,7 +160,9 @@ impl Depot {
 
     /// Whether [`next`](Self::next) may find something.
     pub(crate) fn has_work(&self, protocol: &Protocol) -> bool {
-        !self.inbox.is_empty() || self.has_quiesced || (protocol.has_event(self.channel) && !self.is_full(protocol))
+        !self.inbox.is_empty()
+            || self.has_quiesced
+            || (protocol.has_event(self.channel) && !self.is_full(protocol))
     }
 
     #[inline(always)]
@@ -165,7 +171,12 @@ impl Depot {
     }
 
     /// Takes a batch of the live mailbox, for one of the [ways out](Routes::ways_out).
-    pub(crate) fn submit(&mut self, protocol: &mut Protocol, way: usize, batch: Buffer) -> Result<(), Fault> {
+    pub(crate) fn submit(
+        &mut self,
+        protocol: &mut Protocol,
+        way: usize,
+        batch: Buffer,
+    ) -> Result<(), Fault> {
         let tag = tag(self.item_type.expect("the mailbox is live"), self.generation);
         match self.routes.lane_of_way(way) {
             Some(lane) => self.enqueue(protocol, lane, tag, batch),
@@ -173,16 +184,28 @@ impl Depot {
         }
     }
 
-    fn enqueue(&mut self, protocol: &mut Protocol, index: usize, tag: u64, batch: Buffer) -> Result<(), Fault> {
+    fn enqueue(
+        &mut self,
+        protocol: &mut Protocol,
+        index: usize,
+        tag: u64,
+        batch: Buffer,
+    ) -> Result<(), Fault> {
         if self.routes.is_own(index) {
             // A batch that is nearly empty must not hold all its memory while it waits.
-            let items = if batch.len() < batch.capacity() / 2 { protocol.copy_body(&batch)? } else { batch.into() };
+            let items = if batch.len() < batch.capacity() / 2 {
+                protocol.copy_body(&batch)?
+            } else {
+                batch.into()
+            };
             self.own_bytes += items.len();
             return self.accept(protocol, Arrived { from: protocol.own_address(), tag, items });
         }
         let queue = &mut self.lanes[index].queue;
         match queue.back_mut() {
-            Some((its_tag, last)) if *its_tag == tag && last.len() + batch.len() <= last.capacity() => {
+            Some((its_tag, last))
+                if *its_tag == tag && last.len() + batch.len() <= last.capacity() =>
+            {
                 last.extend_from_slice(&batch);
                 return Ok(());
             }
@@ -209,11 +232,16 @@ impl Depot {
     fn close_relay(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
         let mut full = Vec::new();
         self.relay.close_all(&mut full);
-        full.into_iter().try_for_each(|(row, batch)| self.enqueue(protocol, row, self.relay.tag, batch))
+        full.into_iter()
+            .try_for_each(|(row, batch)| self.enqueue(protocol, row, self.relay.tag, batch))
     }
 
     /// Sends the items that wait at this relay for their batch to fill.
-    pub(crate) fn flush_relay(&mut self, protocol: &mut Protocol, matcher: &Matcher) -> Result<(), Fault> {
+    pub(crate) fn flush_relay(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+    ) -> Result<(), Fault> {
         self.close_relay(protocol)?;
         self.transmit(protocol, matcher)
     }
@@ -224,13 +252,22 @@ impl Depot {
         match (batch.tag as u32).wrapping_sub(self.generation) as i32 {
             0 if self.item_type.is_some() => self.inbox.push_back(batch),
             1.. => self.early.push(batch),
-            _ => return Err(lost(protocol, &format!("items from {} still on their way to it", batch.from))),
+            _ => {
+                return Err(lost(
+                    protocol,
+                    &format!("items from {} still on their way to it", batch.from),
+                ));
+            }
         }
         Ok(())
     }
 
     /// Hands the protocol every batch that it has room for.
-    pub(crate) fn transmit(&mut self, protocol: &mut Protocol, matcher: &Matcher) -> Result<(), Fault> {
+    pub(crate) fn transmit(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+    ) -> Result<(), Fault> {
         let mut position = 0;
         while let Some(&lane) = self.backed_up.get(position) {
             self.transmit_lane(protocol, matcher, lane)?;
@@ -248,10 +285,16 @@ impl Depot {
         Ok(())
     }
 
-    fn transmit_lane(&mut self, protocol: &mut Protocol, matcher: &Matcher, index: usize) -> Result<(), Fault> {
+    fn transmit_lane(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+        index: usize,
+    ) -> Result<(), Fault> {
         let peer = self.routes.end_of(index) as u32;
         let is_for_relay = self.routes.leads_to_relay(index);
-        let accept = if is_for_relay { Protocol::accept_request } else { Protocol::accept_delivery };
+        let accept =
+            if is_for_relay { Protocol::accept_request } else { Protocol::accept_delivery };
         let lane = &mut self.lanes[index];
         while lane.unanswered < BATCHES_TO_RELAY
             && let Some((_, next)) = lane.queue.front()
@@ -272,7 +315,12 @@ impl Depot {
         Ok(())
     }
 
-    fn handle_event(&mut self, protocol: &mut Protocol, matcher: &Matcher, event: Event) -> Result<(), Fault> {
+    fn handle_event(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+        event: Event,
+    ) -> Result<(), Fault> {
         match event {
             Event::Delivery { from, tag, payload } => {
                 return self.accept(protocol, Arrived { from, tag, items: payload });
@@ -283,7 +331,8 @@ impl Depot {
             }
             // One that has failed was for a member that closed, which reports the loss.
             Event::Response { from, .. } => {
-                self.lanes[self.routes.lane_to_relay(protocol.number_of(from) as usize)].unanswered -= 1;
+                self.lanes[self.routes.lane_to_relay(protocol.number_of(from) as usize)]
+                    .unanswered -= 1;
             }
             Event::Finished => self.has_quiesced = true,
             _ => {}
@@ -292,7 +341,12 @@ impl Depot {
     }
 
     /// Sends what there is room for. Unless the mailbox's own call is waiting, it also takes what has arrived.
-    pub(super) fn serve(&mut self, protocol: &mut Protocol, matcher: &Matcher, is_attended: bool) -> Result<bool, Fault> {
+    pub(super) fn serve(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+        is_attended: bool,
+    ) -> Result<bool, Fault> {
         let mut has_worked = false;
         while protocol.has_event(self.channel) {
             let event = if is_attended || self.is_full(protocol) {
@@ -304,7 +358,8 @@ impl Depot {
             self.handle_event(protocol, matcher, event)?;
             has_worked = true;
         }
-        if self.is_idle && self.inbox.is_empty() && self.queued_bytes == 0 && self.relay.is_empty() {
+        if self.is_idle && self.inbox.is_empty() && self.queued_bytes == 0 && self.relay.is_empty()
+        {
             protocol.handle_idle(self.channel)?;
         }
         Ok(has_worked)
@@ -312,11 +367,19 @@ impl Depot {
 
     /// Starts to quiesce, unless that has begun.
     pub(crate) fn quiesce(&mut self, protocol: &mut Protocol) -> Result<(), CallError> {
-        if std::mem::replace(&mut self.is_quiescing, true) { Ok(()) } else { protocol.end_phase(self.channel, true) }
+        if std::mem::replace(&mut self.is_quiescing, true) {
+            Ok(())
+        } else {
+            protocol.end_phase(self.channel, true)
+        }
     }
 
     /// The next piece of work for the live mailbox.
-    pub(crate) fn next(&mut self, protocol: &mut Protocol, matcher: &Matcher) -> Result<Next, CallError> {
+    pub(crate) fn next(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+    ) -> Result<Next, CallError> {
         while self.inbox.is_empty()
             && !self.is_full(protocol)
             && let Some(event) = protocol.poll_event(self.channel)?
@@ -331,7 +394,11 @@ impl Depot {
                 self.own_bytes -= items.len();
             }
             let their_type = type_in(tag);
-            return Ok(if their_type == own_type { Next::Batch(items) } else { Next::Foreign { from, own_type, their_type } });
+            return Ok(if their_type == own_type {
+                Next::Batch(items)
+            } else {
+                Next::Foreign { from, own_type, their_type }
+            });
         }
         if !std::mem::take(&mut self.has_quiesced) {
             return Ok(Next::Nothing);
@@ -349,5 +416,7 @@ impl Depot {
 #[cold]
 fn lost(protocol: &mut Protocol, what: &str) -> Fault {
     let me = protocol.own_address();
-    protocol.doom(Error::Lost(format!("a mailbox was dropped with {what}, at {me}: call `quiesce` first")))
+    protocol.doom(Error::Lost(format!(
+        "a mailbox was dropped with {what}, at {me}: call `quiesce` first"
+    )))
 }

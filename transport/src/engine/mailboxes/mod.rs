@@ -52,22 +52,37 @@ pub(crate) struct Mailboxes {
     pub(super) attended: Slots,
     /// The service channels that have been looked at.
     known_channels: usize,
-/// By slot, an operation that ends when anything happens to its mailbox.
-watchers: [Option<OperationId>; Channel::MAILBOXES],
+    /// By slot, an operation that ends when anything happens to its mailbox.
+    watchers: [Option<OperationId>; Channel::MAILBOXES],
     /// The memory of batches, which outboxes share.
     pub(crate) memory: Arc<Mutex<Staging>>,
 }
 
 impl Mailboxes {
     pub(super) fn new(routes: Routes) -> Self {
-        Self { routes, depots: Vec::new(), taken: 0, attended: 0, known_channels: 0, watchers: [None; Channel::MAILBOXES], memory: Arc::default() }
+        Self {
+            routes,
+            depots: Vec::new(),
+            taken: 0,
+            attended: 0,
+            known_channels: 0,
+            watchers: [None; Channel::MAILBOXES],
+            memory: Arc::default(),
+        }
     }
 
     /// Takes the first free slot, and opens a channel of it for items of each of these types.
-    pub(crate) fn open(&mut self, protocol: &mut Protocol, item_types: &[u32]) -> Result<usize, Error> {
+    pub(crate) fn open(
+        &mut self,
+        protocol: &mut Protocol,
+        item_types: &[u32],
+    ) -> Result<usize, Error> {
         let slot = self.taken.trailing_ones() as usize;
         if slot == Channel::MAILBOXES {
-            return Err(Error::Usage(format!("a port can have {} mailboxes at once", Channel::MAILBOXES)));
+            return Err(Error::Usage(format!(
+                "a port can have {} mailboxes at once",
+                Channel::MAILBOXES
+            )));
         }
         for number in (2 * slot..).take(item_types.len()) {
             protocol.channel_index(Channel::of_mailbox(number).0)?;
@@ -86,9 +101,15 @@ impl Mailboxes {
     }
 
     /// Sets the operation that ends when anything happens to a mailbox, and returns the one that did.
-pub(crate) fn watch(&mut self, slot: usize, watcher: Option<OperationId>) -> Option<OperationId> { std::mem::replace(&mut self.watchers[slot], watcher) }
+    pub(crate) fn watch(
+        &mut self,
+        slot: usize,
+        watcher: Option<OperationId>,
+    ) -> Option<OperationId> {
+        std::mem::replace(&mut self.watchers[slot], watcher)
+    }
 
-fn all(&mut self) -> impl Iterator<Item = &mut Depot> {
+    fn all(&mut self) -> impl Iterator<Item = &mut Depot> {
         self.depots.iter_mut().flatten().map(|depot| &mut **depot)
     }
 
@@ -99,15 +120,25 @@ fn all(&mut self) -> impl Iterator<Item = &mut Depot> {
             self.known_channels += 1;
             if let Some(number) = protocol.channel_at(index).mailbox() {
                 self.depots.resize_with(self.depots.len().max(number + 1), || None);
-                self.depots[number] = Some(Box::new(Depot::new(index, self.routes, self.memory.clone())));
+                self.depots[number] =
+                    Some(Box::new(Depot::new(index, self.routes, self.memory.clone())));
             }
         }
     }
 
     /// The program has dropped the mailbox in this slot.
-    pub(super) fn handle_drop(&mut self, protocol: &mut Protocol, slot: usize) -> Result<(), Fault> {
+    pub(super) fn handle_drop(
+        &mut self,
+        protocol: &mut Protocol,
+        slot: usize,
+    ) -> Result<(), Fault> {
         self.taken &= !(1 << slot);
-        self.depots.iter_mut().skip(2 * slot).take(2).flatten().try_for_each(|depot| depot.handle_drop(protocol))
+        self.depots
+            .iter_mut()
+            .skip(2 * slot)
+            .take(2)
+            .flatten()
+            .try_for_each(|depot| depot.handle_drop(protocol))
     }
 
     /// Whether [`serve`](Self::serve) may have work that no event announces.
@@ -118,22 +149,33 @@ fn all(&mut self) -> impl Iterator<Item = &mut Depot> {
 
     /// Returns whether anything has happened.
     #[inline]
-    pub(super) fn serve(&mut self, protocol: &mut Protocol, matcher: &Matcher, operations: &mut Operations) -> Result<bool, Fault> {
+    pub(super) fn serve(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+        operations: &mut Operations,
+    ) -> Result<bool, Fault> {
         self.add_new_channels(protocol);
         let mut has_worked = false;
         for (number, depot) in self.depots.iter_mut().enumerate() {
             let Some(depot) = depot else { continue };
             let is_attended = self.attended >> (number / 2) & 1 == 1;
             if depot.serve(protocol, matcher, is_attended)? {
-has_worked = true;
-if let Some(watcher) = self.watchers[number / 2].take() { operations.end(watcher, Outcome::Nothing); }
-}
+                has_worked = true;
+                if let Some(watcher) = self.watchers[number / 2].take() {
+                    operations.end(watcher, Outcome::Nothing);
+                }
+            }
         }
         Ok(has_worked)
     }
 
     /// Sends the items that wait at this relay for their batch to fill.
-    pub(super) fn flush_relays(&mut self, protocol: &mut Protocol, matcher: &Matcher) -> Result<(), Fault> {
+    pub(super) fn flush_relays(
+        &mut self,
+        protocol: &mut Protocol,
+        matcher: &Matcher,
+    ) -> Result<(), Fault> {
         self.all().try_for_each(|depot| depot.flush_relay(protocol, matcher))
     }
 

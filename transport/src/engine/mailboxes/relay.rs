@@ -50,7 +50,13 @@ impl Relay {
     }
 
     /// Sorts the items of a batch by row. Appends the batches that fill to `full`, each with its row.
-    pub(super) fn split(&mut self, mut batch: &[u8], routes: Routes, memory: &mut Staging, full: &mut Vec<(usize, Buffer)>) -> Result<(), Error> {
+    pub(super) fn split(
+        &mut self,
+        mut batch: &[u8],
+        routes: Routes,
+        memory: &mut Staging,
+        full: &mut Vec<(usize, Buffer)>,
+    ) -> Result<(), Error> {
         self.open.resize_with(routes.rows(), || None);
         self.is_busy |= batch.len() > super::PACKET_BYTES / 8;
         while !batch.is_empty() {
@@ -62,10 +68,15 @@ impl Relay {
             if open.is_none() {
                 self.open_rows.push(row);
             }
-            full.extend(open.take_if(|open| open.len() + item.len() > open.capacity()).map(|batch| (row, batch)));
+            full.extend(
+                open.take_if(|open| open.len() + item.len() > open.capacity())
+                    .map(|batch| (row, batch)),
+            );
             let open = match open {
                 Some(open) => open,
-                none => none.insert(super::empty_batch(memory, item.len().max(routes.batch_bytes()))?),
+                none => {
+                    none.insert(super::empty_batch(memory, item.len().max(routes.batch_bytes()))?)
+                }
             };
             open.extend_from_slice(item);
         }
@@ -85,9 +96,17 @@ mod tests {
 
     #[test]
     fn items_of_every_length_are_found_again() {
-        let items: Vec<_> = [1, 254, 255, 256, 70_000].map(|len| (len % 300, vec![len as u8; len])).into();
-        let batch: Vec<_> = items.iter().flat_map(|(member, item)| [&header(*member, item.len())[..], item].concat()).collect();
+        let items: Vec<_> =
+            [1, 254, 255, 256, 70_000].map(|len| (len % 300, vec![len as u8; len])).into();
+        let batch: Vec<_> = items
+            .iter()
+            .flat_map(|(member, item)| [&header(*member, item.len())[..], item].concat())
+            .collect();
         let mut rest = &batch[..];
-        assert!(std::iter::from_fn(|| next_item(&mut rest)).map(|(member, item)| (member, item.to_vec())).eq(items));
+        assert!(
+            std::iter::from_fn(|| next_item(&mut rest))
+                .map(|(member, item)| (member, item.to_vec()))
+                .eq(items)
+        );
     }
 }

@@ -20,7 +20,9 @@ pub(crate) struct Routes {
     pub(crate) members: usize,
     me: usize,
     width: usize,
-    rows: usize, limit_bytes: usize }
+    rows: usize,
+    limit_bytes: usize,
+}
 
 impl Routes {
     pub(crate) fn new(me: usize, members: usize, limit_bytes: usize) -> Self {
@@ -38,32 +40,45 @@ impl Routes {
         if self.is_direct() { self.rows } else { self.rows + self.width }
     }
 
-    pub(crate) fn rows(&self) -> usize { self.rows }
+    pub(crate) fn rows(&self) -> usize {
+        self.rows
+    }
 
-pub(crate) fn row_of(&self, member: usize) -> usize { member / self.width }
+    pub(crate) fn row_of(&self, member: usize) -> usize {
+        member / self.width
+    }
 
-pub(crate) fn ways_out(&self) -> usize { if self.is_direct() { self.members } else { self.width } }
+    pub(crate) fn ways_out(&self) -> usize {
+        if self.is_direct() { self.members } else { self.width }
+    }
 
-pub(crate) fn way_to(&self, member: usize) -> usize { if self.is_direct() { member } else { member % self.width } }
+    pub(crate) fn way_to(&self, member: usize) -> usize {
+        if self.is_direct() { member } else { member % self.width }
+    }
 
-/// The lane that a way out takes. It has none if this member is its own relay.
-pub(crate) fn lane_of_way(&self, way: usize) -> Option<usize> {
-if self.is_direct() { return Some(way); }
-(way != self.me % self.width).then_some(self.rows + way)
-}
+    /// The lane that a way out takes. It has none if this member is its own relay.
+    pub(crate) fn lane_of_way(&self, way: usize) -> Option<usize> {
+        if self.is_direct() {
+            return Some(way);
+        }
+        (way != self.me % self.width).then_some(self.rows + way)
+    }
 
-pub(crate) fn lane_to_relay(&self, relay: usize) -> usize { self.rows + relay % self.width }
+    pub(crate) fn lane_to_relay(&self, relay: usize) -> usize {
+        self.rows + relay % self.width
+    }
 
-/// The usual capacity of a batch.
-pub(crate) fn batch_bytes(&self) -> usize {
-let share = 1 << (OPEN_BYTES / self.lanes()).max(PACKET_BYTES).ilog2();
-let whole_packets = (share / PACKET_BYTES).max(1) * PACKET_BYTES;
-let batch_bytes = if share <= EAGER_BYTES { whole_packets } else { share.min(LARGEST_BATCH_BYTES) };
-// Closing all batches at once must stay well within the limit.
-batch_bytes.min(self.limit_bytes / 2 / self.lanes())
-}
+    /// The usual capacity of a batch.
+    pub(crate) fn batch_bytes(&self) -> usize {
+        let share = 1 << (OPEN_BYTES / self.lanes()).max(PACKET_BYTES).ilog2();
+        let whole_packets = (share / PACKET_BYTES).max(1) * PACKET_BYTES;
+        let batch_bytes =
+            if share <= EAGER_BYTES { whole_packets } else { share.min(LARGEST_BATCH_BYTES) };
+        // Closing all batches at once must stay well within the limit.
+        batch_bytes.min(self.limit_bytes / 2 / self.lanes())
+    }
 
-pub(crate) fn leads_to_relay(&self, lane: usize) -> bool {
+    pub(crate) fn leads_to_relay(&self, lane: usize) -> bool {
         lane >= self.rows
     }
 
@@ -96,12 +111,19 @@ mod tests {
         for members in [1, 2, 256, 257, 272, 273, 289, 290, 500] {
             for (from, to) in (0..members).flat_map(|from| (0..members).map(move |to| (from, to))) {
                 let routes_of = |member| Routes::new(member, members, usize::MAX);
-let first = routes_of(from);
-assert!(first.lanes() <= 256);
-let after_one = first.lane_of_way(first.way_to(to)).map_or(from, |lane| first.end_of(lane));
-if first.is_direct() { assert_eq!(after_one, to); continue; }
-assert!(after_one < members);
-let relay = routes_of(after_one);
-assert!(!relay.leads_to_relay(relay.row_of(to)));
-assert_eq!(relay.end_of(relay.row_of(to)), to);
-}}}}
+                let first = routes_of(from);
+                assert!(first.lanes() <= 256);
+                let after_one =
+                    first.lane_of_way(first.way_to(to)).map_or(from, |lane| first.end_of(lane));
+                if first.is_direct() {
+                    assert_eq!(after_one, to);
+                    continue;
+                }
+                assert!(after_one < members);
+                let relay = routes_of(after_one);
+                assert!(!relay.leads_to_relay(relay.row_of(to)));
+                assert_eq!(relay.end_of(relay.row_of(to)), to);
+            }
+        }
+    }
+}

@@ -30,10 +30,10 @@ use crate::protocol::{Label, MATCHED, MatcherInput, Protocol, fault};
 use crate::wire::{CONTROL_BYTES, Class};
 use crate::{Error, Event};
 use queues::Queues;
-pub(crate) use receiving::{Matched, Preview};
 use receiving::{Inflow, Message, PostedReceive};
-pub(crate) use sending::{Outgoing, Sent};
+pub(crate) use receiving::{Matched, Preview};
 use sending::Outflow;
+pub(crate) use sending::Outgoing;
 
 /// How far a receiver may be behind one sender before that only announces. It lets 2 MiB pass, whatever the sizes.
 const ALLOWANCE_BYTES: u64 = 5 << 19;
@@ -125,19 +125,31 @@ struct Receipt {
 /// What matchers tell each other outside their streams.
 #[derive(Serialize, Deserialize)]
 enum Notice<'a> {
-    Receipt { class: Class, receipt: Receipt },
-    Probe { class: Class },
+    Receipt {
+        class: Class,
+        receipt: Receipt,
+    },
+    Probe {
+        class: Class,
+    },
     /// The sender has closed, and this would be the number of its next message.
-    Closed { class: Class, next_number: u32 },
+    Closed {
+        class: Class,
+        next_number: u32,
+    },
     /// Declares a type for a mailbox.
-    Type { id: u32, description: &'a str },
+    Type {
+        id: u32,
+        description: &'a str,
+    },
 }
 
 impl Notice<'_> {
     #[inline(never)]
     fn send(&self, protocol: &mut Protocol, peer: u32) {
         let mut room = [0; CONTROL_BYTES / 2];
-        protocol.send_notice(peer, postcard::to_slice(self, &mut room).expect("every notice is short"));
+        protocol
+            .send_notice(peer, postcard::to_slice(self, &mut room).expect("every notice is short"));
     }
 }
 
@@ -193,22 +205,38 @@ impl Matcher {
 
     /// Takes what the protocol has for it. Returns whether there was anything.
     #[inline]
-    pub(crate) fn serve(&mut self, protocol: &mut Protocol, operations: &mut Operations) -> Result<bool, Fault> {
+    pub(crate) fn serve(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+    ) -> Result<bool, Fault> {
         let mut has_worked = false;
         while let Some(input) = protocol.poll_matcher_input() {
             has_worked = true;
             match input {
                 MatcherInput::Arrived { peer, label, payload } => {
-                    self.handle_message(protocol, operations, Message::arrived(peer, label, payload))?;
+                    self.handle_message(
+                        protocol,
+                        operations,
+                        Message::arrived(peer, label, payload),
+                    )?;
                 }
                 MatcherInput::Announced { peer, label, offer } => {
-                    self.handle_message(protocol, operations, Message::announced(peer, label, offer))?;
+                    self.handle_message(
+                        protocol,
+                        operations,
+                        Message::announced(peer, label, offer),
+                    )?;
                 }
                 MatcherInput::Pulled { peer, label, payload } => {
                     self.handle_pulled(protocol, operations, key_of(peer, label), payload)?;
                 }
-                MatcherInput::Taken { peer, label, len } => self.handle_taken(operations, key_of(peer, label), len),
-                MatcherInput::Notice { peer, bytes } => self.handle_notice(protocol, operations, peer, &bytes)?,
+                MatcherInput::Taken { peer, label, len } => {
+                    self.handle_taken(operations, key_of(peer, label), len)
+                }
+                MatcherInput::Notice { peer, bytes } => {
+                    self.handle_notice(protocol, operations, peer, &bytes)?
+                }
             }
         }
         while protocol.has_event(MATCHED)
@@ -228,8 +256,16 @@ impl Matcher {
     }
 
     #[inline(never)]
-    fn handle_notice(&mut self, protocol: &mut Protocol, operations: &mut Operations, peer: u32, bytes: &[u8]) -> Result<(), Fault> {
-        let malformed = |_| fault(Error::Fabric(format!("{} has sent a malformed notice", protocol.address(peer))));
+    fn handle_notice(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        peer: u32,
+        bytes: &[u8],
+    ) -> Result<(), Fault> {
+        let malformed = |_| {
+            fault(Error::Fabric(format!("{} has sent a malformed notice", protocol.address(peer))))
+        };
         match postcard::from_bytes(bytes).map_err(malformed)? {
             Notice::Receipt { class, receipt } => {
                 self.streams.get(StreamId::new(peer, class)).outflow.handle_receipt(receipt);
@@ -259,7 +295,8 @@ impl Matcher {
     fn answer_probe(&mut self, protocol: &mut Protocol, id: StreamId) {
         let outflow = &self.streams.get(id).outflow;
         if self.is_closed && outflow.is_probed {
-            Notice::Closed { class: id.class(), next_number: outflow.next_number }.send(protocol, id.peer());
+            Notice::Closed { class: id.class(), next_number: outflow.next_number }
+                .send(protocol, id.peer());
         }
     }
 
@@ -271,7 +308,10 @@ impl Matcher {
             let id = self.streams.known[index];
             let inflow = &mut self.streams.get(id).inflow;
             let is_awaited = inflow.receives > 0 || awaited == Some(id);
-            if is_awaited && id.peer() != self.me && !std::mem::replace(&mut inflow.has_probed, true) {
+            if is_awaited
+                && id.peer() != self.me
+                && !std::mem::replace(&mut inflow.has_probed, true)
+            {
                 Notice::Probe { class: id.class() }.send(protocol, id.peer());
             }
         }

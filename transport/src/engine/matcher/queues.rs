@@ -79,7 +79,9 @@ mod tests {
         (0..30).for_each(|value| queues.push_back(with_tag(value % 3), value));
         assert_eq!(queues.front(with_tag(2)), Some(2));
         for tag in [1, 2, 0] {
-            assert!(std::iter::from_fn(|| queues.pop_front(with_tag(tag))).eq((tag..30).step_by(3)));
+            assert!(
+                std::iter::from_fn(|| queues.pop_front(with_tag(tag))).eq((tag..30).step_by(3))
+            );
         }
         assert_eq!(queues.selectors().count(), 0);
     }

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, Notice, PADDED, Receipt, Selector, StreamId, cost};
+use super::{
+    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, Notice, PADDED, Receipt,
+    Selector, StreamId, cost,
+};
 use crate::backend::Fault;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::item_type::ANY_TYPE;
@@ -26,7 +29,9 @@ enum Body {
 #[derive(Clone, Copy)]
 enum Fate {
     /// It waits for a receive. If it is held, its payload counts against the bounds.
-    Unexpected { is_held: bool },
+    Unexpected {
+        is_held: bool,
+    },
     Matched(PostedReceive),
     /// The port has closed.
     Discarded,
@@ -43,12 +48,24 @@ pub(super) struct Message {
 impl Message {
     #[inline]
     pub(super) fn arrived(peer: u32, label: Label, payload: Payload) -> Self {
-        Self { peer, label, len: payload.len(), body: Body::Here(payload), fate: Fate::Unexpected { is_held: false } }
+        Self {
+            peer,
+            label,
+            len: payload.len(),
+            body: Body::Here(payload),
+            fate: Fate::Unexpected { is_held: false },
+        }
     }
 
     pub(super) fn announced(peer: u32, label: Label, offer: Incoming) -> Self {
         let len = if label.item_type == PADDED { 0 } else { offer.len() };
-        Self { peer, label, len, body: Body::Announced(offer), fate: Fate::Unexpected { is_held: false } }
+        Self {
+            peer,
+            label,
+            len,
+            body: Body::Announced(offer),
+            fate: Fate::Unexpected { is_held: false },
+        }
     }
 
     #[inline]
@@ -123,7 +140,12 @@ pub(crate) enum Matched {
 impl Matcher {
     /// Takes a message or its announcement, in any order.
     #[inline]
-    pub(super) fn handle_message(&mut self, protocol: &mut Protocol, operations: &mut Operations, mut message: Message) -> Result<(), Fault> {
+    pub(super) fn handle_message(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        mut message: Message,
+    ) -> Result<(), Fault> {
         let id = message.selector().stream();
         let inflow = &mut self.streams.get(id).inflow;
         if message.label.number != inflow.next_number {
@@ -147,7 +169,12 @@ impl Matcher {
 
     /// Takes a message in its turn.
     #[inline]
-    fn admit(&mut self, protocol: &mut Protocol, operations: &mut Operations, message: Message) -> Result<(), Fault> {
+    fn admit(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        message: Message,
+    ) -> Result<(), Fault> {
         if let (DECLARATION, Body::Here(text)) = (message.label.item_type, &message.body) {
             self.types.declare(message.label.tag, String::from_utf8_lossy(text).into());
             return Ok(());
@@ -203,22 +230,30 @@ impl Matcher {
         }
         inflow.taken.cost += cost(message.len);
         inflow.taken.messages += 1;
-        let is_throttled = inflow.taken.is_throttled && inflow.held_messages > 0 && self.held_cost > HELD_BYTES / 2;
-        let is_due = inflow.taken.cost - inflow.told_cost >= RECEIPT_EVERY_BYTES || is_throttled != inflow.taken.is_throttled;
+        let is_throttled = inflow.taken.is_throttled
+            && inflow.held_messages > 0
+            && self.held_cost > HELD_BYTES / 2;
+        let is_due = inflow.taken.cost - inflow.told_cost >= RECEIPT_EVERY_BYTES
+            || is_throttled != inflow.taken.is_throttled;
         if is_due && id.peer() != self.me {
             inflow.send_receipt(protocol, id, is_throttled);
         }
         if matches!(message.body, Body::Announced(_)) {
             inflow.wanted.push_back(key);
         }
-        if inflow.wanted.is_empty() && inflow.unpulled.is_empty() { Ok(()) } else { self.pull(protocol, id) }
+        if inflow.wanted.is_empty() && inflow.unpulled.is_empty() {
+            Ok(())
+        } else {
+            self.pull(protocol, id)
+        }
     }
 
     /// Pulls the payloads that receives wait for, and then the oldest others that there is room for.
     #[inline(never)]
     fn pull(&mut self, protocol: &mut Protocol, id: StreamId) -> Result<(), Fault> {
         while self.streams.get(id).inflow.pulls < MOST_PULLS
-            && let Some(key) = self.streams.get(id).inflow.wanted.pop_front().or_else(|| self.next_to_hold(id))
+            && let Some(key) =
+                self.streams.get(id).inflow.wanted.pop_front().or_else(|| self.next_to_hold(id))
         {
             let message = &mut self.messages[key];
             let Body::Announced(offer) = std::mem::replace(&mut message.body, Body::Pulling) else {
@@ -253,7 +288,13 @@ impl Matcher {
         Some(key)
     }
 
-    pub(super) fn handle_pulled(&mut self, protocol: &mut Protocol, operations: &mut Operations, (id, number): (StreamId, u32), payload: Payload) -> Result<(), Fault> {
+    pub(super) fn handle_pulled(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        (id, number): (StreamId, u32),
+        payload: Payload,
+    ) -> Result<(), Fault> {
         let key = self.pulling.remove(&(id, number)).expect("only what was pulled comes");
         let message = &mut self.messages[key];
         message.body = Body::Here(if message.len == 0 { ().into() } else { payload });
@@ -293,16 +334,27 @@ impl Matcher {
     #[inline]
     pub(crate) fn preview(&self, from: Selector, item_type: u32) -> Option<Preview> {
         let message = &self.messages[self.unexpected.front(from)?];
-        Some(Preview { len: message.len, foreign_type: self.foreign_type(message.label.item_type, item_type) })
+        Some(Preview {
+            len: message.len,
+            foreign_type: self.foreign_type(message.label.item_type, item_type),
+        })
     }
 
     /// Whether the sender has closed, and its last message has come.
-#[inline] pub(crate) fn has_ended(&mut self, from: Selector) -> bool { self.streams.get(from.stream()).inflow.has_ended()
+    #[inline]
+    pub(crate) fn has_ended(&mut self, from: Selector) -> bool {
+        self.streams.get(from.stream()).inflow.has_ended()
     }
 
     /// Claims the next message that fits, whether it has arrived or not.
     #[inline]
-    pub(crate) fn receive(&mut self, protocol: &mut Protocol, operations: &mut Operations, from: Selector, item_type: u32) -> Result<Matched, Fault> {
+    pub(crate) fn receive(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        from: Selector,
+        item_type: u32,
+    ) -> Result<Matched, Fault> {
         let key = self.unexpected.pop_front(from);
         if let Some(key) = key
             && matches!(self.messages[key].body, Body::Here(_))
@@ -324,18 +376,28 @@ impl Matcher {
     }
 
     /// Ends the posted receives of a stream, if its sender has closed and its last message has come.
-    pub(super) fn fail_hopeless_receives(&mut self, protocol: &Protocol, operations: &mut Operations, id: StreamId) {
+    pub(super) fn fail_hopeless_receives(
+        &mut self,
+        protocol: &Protocol,
+        operations: &mut Operations,
+        id: StreamId,
+    ) {
         let inflow = &mut self.streams.get(id).inflow;
         if !inflow.has_ended() || std::mem::take(&mut inflow.receives) == 0 {
             return;
         }
-        let selectors: Vec<_> = self.posted.selectors().filter(|selector| selector.stream() == id).collect();
+        let selectors: Vec<_> =
+            self.posted.selectors().filter(|selector| selector.stream() == id).collect();
         for selector in selectors {
             let what = match id.class() {
                 Class::Ordered => format!("its message with tag {}", selector.tag),
                 Class::Collective => "it in a collective".into(),
             };
-            let cause = format!("{} has closed, while {} waits for {what}", protocol.address(id.peer()), protocol.address(self.me));
+            let cause = format!(
+                "{} has closed, while {} waits for {what}",
+                protocol.address(id.peer()),
+                protocol.address(self.me)
+            );
             while let Some(receive) = self.posted.pop_front(selector) {
                 operations.end(receive.operation, Outcome::Failed(Error::Aborted(cause.clone())));
             }
@@ -344,9 +406,14 @@ impl Matcher {
 
     /// Names an ordered message that no receive has matched, if there is one.
     pub(crate) fn describe_unmatched(&self, protocol: &Protocol) -> Option<String> {
-        let ordered = self.unexpected.selectors().filter(|selector| selector.class == Class::Ordered);
-let first = ordered.min_by_key(|selector| (selector.peer, selector.tag))?;
-        Some(format!("it holds a message from {} with tag {} that no receive has matched", protocol.address(first.peer), first.tag))
+        let ordered =
+            self.unexpected.selectors().filter(|selector| selector.class == Class::Ordered);
+        let first = ordered.min_by_key(|selector| (selector.peer, selector.tag))?;
+        Some(format!(
+            "it holds a message from {} with tag {} that no receive has matched",
+            protocol.address(first.peer),
+            first.tag
+        ))
     }
 
     pub(super) fn discard_unexpected(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
@@ -364,7 +431,9 @@ let first = ordered.min_by_key(|selector| (selector.peer, selector.tag))?;
         let Selector { peer, class, tag, .. } = self.messages[key].selector();
         if class == Class::Ordered {
             let from = protocol.address(peer);
-            protocol.note_loss(|| format!("a message with tag {tag} from {from}, which it never received"));
+            protocol.note_loss(|| {
+                format!("a message with tag {tag} from {from}, which it never received")
+            });
         }
         self.claim(protocol, key, Fate::Discarded)?;
         if matches!(self.messages[key].body, Body::Here(_)) {

@@ -3,7 +3,10 @@
 use std::collections::VecDeque;
 
 use super::receiving::Message;
-use super::{ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, PADDED, Receipt, Selector, StreamId, cost};
+use super::{
+    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, PADDED, Receipt, Selector,
+    StreamId, cost,
+};
 use crate::Payload;
 use crate::backend::Fault;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
@@ -65,7 +68,8 @@ impl Outflow {
 
     #[inline]
     fn has_allowance(&self) -> bool {
-        let is_near = self.cost - self.receipt.cost < ALLOWANCE_BYTES || self.messages - self.receipt.messages < ALLOWED_MESSAGES;
+        let is_near = self.cost - self.receipt.cost < ALLOWANCE_BYTES
+            || self.messages - self.receipt.messages < ALLOWED_MESSAGES;
         is_near && !self.receipt.is_throttled
     }
 
@@ -108,11 +112,20 @@ impl Sent {
 impl Matcher {
     /// Sends a message of items with this type's id. It never waits.
     #[inline]
-    pub(crate) fn send(&mut self, protocol: &mut Protocol, operations: &mut Operations, to: Selector, item_type: u32, data: Outgoing<'_>) -> Result<Sent, Fault> {
+    pub(crate) fn send(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        to: Selector,
+        item_type: u32,
+        data: Outgoing<'_>,
+    ) -> Result<Sent, Fault> {
         if to.peer == self.me {
             return self.send_to_self(protocol, operations, to, item_type, data);
         }
-        if item_type != ANY_TYPE && !self.streams.get(to.stream()).outflow.declared.contains(&item_type) {
+        if item_type != ANY_TYPE
+            && !self.streams.get(to.stream()).outflow.declared.contains(&item_type)
+        {
             self.declare(protocol, to, item_type)?;
         }
         let len = data.bytes().len();
@@ -122,14 +135,25 @@ impl Matcher {
         outflow.messages += 1;
         let is_buffered = has_allowance && self.kept_cost < HELD_BYTES;
         let is_announced = !has_allowance || len > protocol.eager_bytes();
-        let (item_type, data) = if is_announced && len == 0 { (PADDED, Outgoing::Borrowed(&[0])) } else { (item_type, data) };
+        let (item_type, data) = if is_announced && len == 0 {
+            (PADDED, Outgoing::Borrowed(&[0]))
+        } else {
+            (item_type, data)
+        };
         let label = outflow.label(to, item_type);
         let stage = self.start(protocol, to.stream(), label, data, is_announced)?;
         Ok(Sent { to, number: label.number, stage, is_buffered })
     }
 
     #[inline(never)]
-    fn send_to_self(&mut self, protocol: &mut Protocol, operations: &mut Operations, to: Selector, item_type: u32, data: Outgoing<'_>) -> Result<Sent, Fault> {
+    fn send_to_self(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        to: Selector,
+        item_type: u32,
+        data: Outgoing<'_>,
+    ) -> Result<Sent, Fault> {
         let label = self.streams.get(to.stream()).outflow.label(to, item_type);
         let message = Message::arrived(self.me, label, data.into_payload(protocol)?);
         self.handle_message(protocol, operations, message)?;
@@ -138,7 +162,12 @@ impl Matcher {
 
     /// The declaration is a message of the stream, so it is known by the time the type is compared.
     #[cold]
-    fn declare(&mut self, protocol: &mut Protocol, to: Selector, item_type: u32) -> Result<(), Fault> {
+    fn declare(
+        &mut self,
+        protocol: &mut Protocol,
+        to: Selector,
+        item_type: u32,
+    ) -> Result<(), Fault> {
         let outflow = &mut self.streams.get(to.stream()).outflow;
         outflow.declared.push(item_type);
         let label = outflow.label(Selector { tag: item_type, ..to }, DECLARATION);
@@ -148,10 +177,18 @@ impl Matcher {
 
     /// Hands a message to the protocol, or else queues it.
     #[inline]
-    fn start(&mut self, protocol: &mut Protocol, id: StreamId, label: Label, data: Outgoing<'_>, is_announced: bool) -> Result<Stage, Fault> {
+    fn start(
+        &mut self,
+        protocol: &mut Protocol,
+        id: StreamId,
+        label: Label,
+        data: Outgoing<'_>,
+        is_announced: bool,
+    ) -> Result<Stage, Fault> {
         let len = data.bytes().len();
         let outflow = &mut self.streams.get(id).outflow;
-        let is_accepted = outflow.unsent.is_empty() && protocol.accept_matched(id.peer(), if is_announced { 0 } else { len });
+        let is_accepted = outflow.unsent.is_empty()
+            && protocol.accept_matched(id.peer(), if is_announced { 0 } else { len });
         if is_accepted && !is_announced {
             return Ok(Stage::InPackets(protocol.send_matched(id.peer(), label, data.bytes())));
         }
@@ -166,11 +203,17 @@ impl Matcher {
     }
 
     /// Sends what the protocol now has room for.
-    pub(super) fn send_unsent(&mut self, protocol: &mut Protocol, id: StreamId) -> Result<(), Fault> {
+    pub(super) fn send_unsent(
+        &mut self,
+        protocol: &mut Protocol,
+        id: StreamId,
+    ) -> Result<(), Fault> {
         while let Some(stream) = &mut self.streams.table[id.0 as usize]
             && let Some(next) = stream.outflow.unsent.front()
-            && protocol.accept_matched(id.peer(), if next.is_announced { 0 } else { next.payload.len() })
-            && let Some(Unsent { label, payload, is_announced, departure }) = stream.outflow.unsent.pop_front()
+            && protocol
+                .accept_matched(id.peer(), if next.is_announced { 0 } else { next.payload.len() })
+            && let Some(Unsent { label, payload, is_announced, departure }) =
+                stream.outflow.unsent.pop_front()
         {
             self.unsent -= 1;
             let stage = if is_announced {
@@ -189,7 +232,12 @@ impl Matcher {
 
     /// An operation that ends when the message has left, unless it has. No input may have been served since it was sent.
     #[inline]
-    pub(crate) fn departure(&mut self, protocol: &mut Protocol, operations: &mut Operations, sent: Sent) -> Option<OperationId> {
+    pub(crate) fn departure(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        sent: Sent,
+    ) -> Option<OperationId> {
         match sent.stage {
             Stage::Arrived => return None,
             Stage::InPackets(mark) if protocol.has_left(sent.to.peer, mark) => return None,
@@ -200,11 +248,20 @@ impl Matcher {
         Some(operation)
     }
 
-    fn end_on_departure(&mut self, id: StreamId, number: u32, stage: Stage, operation: OperationId) {
+    fn end_on_departure(
+        &mut self,
+        id: StreamId,
+        number: u32,
+        stage: Stage,
+        operation: OperationId,
+    ) {
         let outflow = &mut self.streams.get(id).outflow;
         match stage {
             Stage::Arrived => unreachable!("a message that has arrived needs no operation"),
-            Stage::Queued => outflow.unsent.back_mut().expect("the message is the last in its queue").departure = Some(operation),
+            Stage::Queued => {
+                outflow.unsent.back_mut().expect("the message is the last in its queue").departure =
+                    Some(operation)
+            }
             Stage::Announced => _ = self.offered.insert((id, number), operation),
             Stage::InPackets(mark) => {
                 self.departing.extend(outflow.departing.is_empty().then_some(id));
@@ -213,7 +270,12 @@ impl Matcher {
         }
     }
 
-    pub(super) fn handle_taken(&mut self, operations: &mut Operations, key: (StreamId, u32), len: usize) {
+    pub(super) fn handle_taken(
+        &mut self,
+        operations: &mut Operations,
+        key: (StreamId, u32),
+        len: usize,
+    ) {
         self.kept_cost -= cost(len);
         if let Some(operation) = self.offered.remove(&key) {
             operations.end(operation, Outcome::Nothing);

@@ -6,13 +6,13 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::operations::Errand;
 use super::{Ask, OFFSET_BITS, Place};
-use crate::engine::operations::{Claim, Claimed, Goal, OperationId, Outcome};
 use crate::backend::{Access, Backend, Fault, Operands, Support};
-use crate::link::{AreaId, Loan, Local, Publication};
 use crate::engine::driver::Driver;
+use crate::engine::operations::{Claim, Claimed, Goal, OperationId, Outcome};
+use crate::link::{AreaId, Loan, Local, Publication};
 
-use crate::{Buffer, Shared};
 use super::Handle;
+use crate::{Buffer, Shared};
 
 /// A slice that the fabric cannot use where it lies is copied in chunks of this size. It is also the size of the
 /// buffers that emulated puts land in.
@@ -22,8 +22,6 @@ const CHUNKS_AHEAD: usize = 8;
 
 /// A [`Driver`] on any back end. A fault is final.
 pub(crate) trait Reach {
-    
-
     /// The id of the next window.
     fn next_window(&self) -> u32;
     /// Reserves this port's part of that window, or says why it cannot.
@@ -59,12 +57,11 @@ pub(crate) trait Reach {
         operands: Operands,
     ) -> Result<usize, Fault>;
 
-    
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault>;
     /// Waits until every access of this port has taken effect.
     fn flush(&mut self) -> Result<(), Fault>;
-/// An operation that ends when they have, unless that is now.
-fn start_flush(&mut self) -> Option<OperationId>;
+    /// An operation that ends when they have, unless that is now.
+    fn start_flush(&mut self) -> Option<OperationId>;
 }
 
 impl<B: Backend> Driver<B> {
@@ -130,8 +127,6 @@ impl<B: Backend> Driver<B> {
 }
 
 impl<B: Backend> Reach for Driver<B> {
-    
-
     fn next_window(&self) -> u32 {
         self.link.next_window()
     }
@@ -241,17 +236,18 @@ impl<B: Backend> Reach for Driver<B> {
     }
 
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault> {
-self.await_remote(|driver| driver.services.operations.has_ended(key))?;
-Ok(self.services.operations.take(key))
-}
+        self.await_remote(|driver| driver.services.operations.has_ended(key))?;
+        Ok(self.services.operations.take(key))
+    }
 
-fn start_flush(&mut self) -> Option<OperationId> {
-fence(Ordering::SeqCst);
-let flush = (self.protocol.accesses() > 0).then(|| self.services.operations.start(Goal::Flush));
-flush.inspect(|&flush| self.remote.flushes.push(flush))
-}
+    fn start_flush(&mut self) -> Option<OperationId> {
+        fence(Ordering::SeqCst);
+        let flush =
+            (self.protocol.accesses() > 0).then(|| self.services.operations.start(Goal::Flush));
+        flush.inspect(|&flush| self.remote.flushes.push(flush))
+    }
 
-#[inline(always)]
+    #[inline(always)]
     fn flush(&mut self) -> Result<(), Fault> {
         // Copies into mapped memory may still be in this core's store buffer.
         fence(Ordering::SeqCst);

@@ -17,18 +17,17 @@ mod serving;
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
-
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 pub(crate) use calls::Reach;
 
-pub(crate) use operations::Errand;
 use super::operations::OperationId;
+use crate::Request;
 use crate::backend::{Access, RemoteSupport};
 use crate::link::AreaId;
 use crate::protocol::Protocol;
-use crate::Request;
+pub(crate) use operations::Errand;
 
 /// Names a [`Published`](crate::Published) buffer to other ports. It is plain data, so it can travel in any message. The default names none.
 #[derive(
@@ -128,11 +127,11 @@ struct Held {
 
 pub(super) struct Remote {
     pub(super) support: RemoteSupport,
-/// The position of its channel, once that is in use.
-channel: Option<crate::protocol::ChannelIndex>,
+    /// The position of its channel, once that is in use.
+    channel: Option<crate::protocol::ChannelIndex>,
     /// The operations that end when every access has taken effect.
-flushes: Vec<OperationId>,
-/// Requests for which the protocol has had no room, with their operations.
+    flushes: Vec<OperationId>,
+    /// Requests for which the protocol has had no room, with their operations.
     unsent: VecDeque<(usize, Request)>,
     /// The operation of each request that is open.
     asked: std::collections::HashMap<crate::RequestId, usize>,
@@ -150,18 +149,26 @@ impl Remote {
     pub(super) fn new(support: RemoteSupport) -> Self {
         Self {
             support,
-            flushes: Vec::new(), channel: None,
+            flushes: Vec::new(),
+            channel: None,
             unsent: VecDeque::new(),
             asked: Default::default(),
             leases: Slab::new(),
             roused: HashSet::new(),
             roused_at: 0,
             nonce: RandomState::new().hash_one(()) >> 2 | 1 << 63,
-            is_ended: false, } }
+            is_ended: false,
+        }
+    }
 
-/// Whether this port's own accesses have ended.
-pub(super) fn is_drained(&self, protocol: &Protocol) -> bool { protocol.accesses() == 0 && self.unsent.is_empty() }
+    /// Whether this port's own accesses have ended.
+    pub(super) fn is_drained(&self, protocol: &Protocol) -> bool {
+        protocol.accesses() == 0 && self.unsent.is_empty()
+    }
 
-/// The port closes, and forgets its releases. It goes on serving its peers.
-pub(super) fn end(&mut self) { self.asked.clear(); self.is_ended = true; }
+    /// The port closes, and forgets its releases. It goes on serving its peers.
+    pub(super) fn end(&mut self) {
+        self.asked.clear();
+        self.is_ended = true;
+    }
 }

@@ -13,26 +13,36 @@ const SITE: Site<'_> = Site::served("an access to remote memory");
 
 /// What an operation on remote memory does.
 #[derive(Clone, Copy)]
-pub(crate) enum Errand { Access(Access, Place), Lease { publication: u32 },
-/// Nothing waits for a release, since its target may be busy.
-Release }
-
-impl<B: Backend> Driver<B> {
-#[inline]
-pub(super) fn await_remote(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
-if !is_done(self) { self.wait_until(&mut Wait::new(&SITE, None), |driver| is_done(driver))?; }
-Ok(()) }
-
-fn errand_of(&self, key: OperationId) -> (u32, Errand) {
-let Goal::Remote { peer, errand } = self.services.operations.goal(key) else { unreachable!("the operation is on remote memory") };
-(peer, errand)
+pub(crate) enum Errand {
+    Access(Access, Place),
+    Lease {
+        publication: u32,
+    },
+    /// Nothing waits for a release, since its target may be busy.
+    Release,
 }
 
-/// Makes the area ready, if the fabric can reach it.
+impl<B: Backend> Driver<B> {
+    #[inline]
+    pub(super) fn await_remote(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
+        if !is_done(self) {
+            self.wait_until(&mut Wait::new(&SITE, None), |driver| is_done(driver))?;
+        }
+        Ok(())
+    }
+
+    fn errand_of(&self, key: OperationId) -> (u32, Errand) {
+        let Goal::Remote { peer, errand } = self.services.operations.goal(key) else {
+            unreachable!("the operation is on remote memory")
+        };
+        (peer, errand)
+    }
+
+    /// Makes the area ready, if the fabric can reach it.
     pub(super) fn attach(&mut self, place: Place) -> Result<(), Fault> {
         while self.link.is_native(place.area) && !self.link.attach(place.area)? {
             // No arrival tells that a peer's address has been looked up.
-self.step_briefly()?;
+            self.step_briefly()?;
         }
         Ok(())
     }
@@ -44,14 +54,17 @@ self.step_briefly()?;
     /// Notes a new operation, as soon as there is room for one. Returns its key.
     pub(super) fn begin_operation(&mut self, peer: u32, errand: Errand) -> Result<usize, Fault> {
         if !matches!(errand, Errand::Release) {
-self.await_remote(|driver| driver.protocol.accesses() < MOST_ACCESSES)?;
-self.protocol.handle_access_started();
-}
-let key = self.services.operations.start(Goal::Remote { peer, errand });
-if matches!(errand, Errand::Release | Errand::Access(Access::Put, _)) { self.services.operations.hand_to(key, Claimant::Nobody); }
-Ok(key) }
+            self.await_remote(|driver| driver.protocol.accesses() < MOST_ACCESSES)?;
+            self.protocol.handle_access_started();
+        }
+        let key = self.services.operations.start(Goal::Remote { peer, errand });
+        if matches!(errand, Errand::Release | Errand::Access(Access::Put, _)) {
+            self.services.operations.hand_to(key, Claimant::Nobody);
+        }
+        Ok(key)
+    }
 
-pub(super) fn support(&self, access: Access, place: Place) -> Support {
+    pub(super) fn support(&self, access: Access, place: Place) -> Support {
         match place.memory {
             _ if !self.link.is_native(place.area) => Support::Emulated,
             Memory::Window(_) => self.remote.support.of_window(access),
@@ -178,7 +191,9 @@ pub(super) fn support(&self, access: Access, place: Place) -> Support {
     /// Takes up the lease that `answer` grants, if it does.
     fn hold(&mut self, peer: u32, publication: u32, answer: &[u8]) -> Outcome {
         let Some((grant, key)) = answer.split_at_checked(size_of::<Grant>()) else {
-            return Outcome::Failed(Error::Usage(format!("member {peer} has no buffer with this handle: it has dropped the `Published`, or never made it")));
+            return Outcome::Failed(Error::Usage(format!(
+                "member {peer} has no buffer with this handle: it has dropped the `Published`, or never made it"
+            )));
         };
         let grant: Grant = bytemuck::pod_read_unaligned(grant);
         let len = grant.len as usize;
@@ -189,18 +204,25 @@ pub(super) fn support(&self, access: Access, place: Place) -> Support {
 
     fn end_operation(&mut self, key: usize, outcome: Outcome) -> Result<(), Fault> {
         let (_, errand) = self.errand_of(key);
-if let Errand::Access(_, place @ Place { memory: Memory::Lease(lease), .. }) = errand {
-if let Outcome::Buffer(bytes) = &outcome {
+        if let Errand::Access(_, place @ Place { memory: Memory::Lease(lease), .. }) = errand {
+            if let Outcome::Buffer(bytes) = &outcome {
                 self.check_published(place, bytes)?;
             }
             self.leave_lease(lease)?;
         }
         self.services.operations.end(key, outcome);
-if !matches!(errand, Errand::Release) { self.protocol.handle_access_ended()?; }
-while self.protocol.accesses() == 0 && let Some(flush) = self.remote.flushes.pop() { self.services.operations.end(flush, Outcome::Nothing); }
-Ok(()) }
+        if !matches!(errand, Errand::Release) {
+            self.protocol.handle_access_ended()?;
+        }
+        while self.protocol.accesses() == 0
+            && let Some(flush) = self.remote.flushes.pop()
+        {
+            self.services.operations.end(flush, Outcome::Nothing);
+        }
+        Ok(())
+    }
 
-/// Checks what a get has brought, if that is a whole published buffer.
+    /// Checks what a get has brought, if that is a whole published buffer.
     #[inline(always)]
     pub(super) fn check_published(&self, place: Place, bytes: &[u8]) -> Result<(), Fault> {
         let Memory::Lease(lease) = place.memory else { return Ok(()) };
@@ -225,16 +247,20 @@ Ok(()) }
     }
 
     /// Lets go of what the program has dropped, and takes on the tasks that have begun to await an operation.
-#[inline(never)]
-pub(in crate::engine) fn handle_drops(&mut self) -> Result<(), Fault> {
-self.services.home.admit_tasks(&mut self.services.operations, None);
-while let Some(claimed) = self.services.home.dropped.pop() {
-match claimed {
-_ if self.remote.is_ended => {}
-Claimed::Operation(key) => self.services.operations.hand_to(key, Claimant::Nobody),
-Claimed::Lease(lease) => self.leave_lease(lease)?,
-Claimed::Publication(id) => self.withdraw(id),
-Claimed::Mailbox(slot) => self.services.mailboxes.handle_drop(&mut self.protocol, slot)?,
-}}
-Ok(()) }
+    #[inline(never)]
+    pub(in crate::engine) fn handle_drops(&mut self) -> Result<(), Fault> {
+        self.services.home.admit_tasks(&mut self.services.operations, None);
+        while let Some(claimed) = self.services.home.dropped.pop() {
+            match claimed {
+                _ if self.remote.is_ended => {}
+                Claimed::Operation(key) => self.services.operations.hand_to(key, Claimant::Nobody),
+                Claimed::Lease(lease) => self.leave_lease(lease)?,
+                Claimed::Publication(id) => self.withdraw(id),
+                Claimed::Mailbox(slot) => {
+                    self.services.mailboxes.handle_drop(&mut self.protocol, slot)?
+                }
+            }
+        }
+        Ok(())
+    }
 }

@@ -8,16 +8,21 @@ use crate::{Channel, Event, Payload};
 
 impl<B: Backend> Driver<B> {
     /// Handles the events of the channel of remote memory. Returns whether there were any.
-#[inline]
-pub(in crate::engine) fn serve_remote(&mut self) -> Result<bool, Fault> {
-let is_remote = |channel: &ChannelIndex| self.protocol.channel_at(*channel) == Channel::REMOTE;
-self.remote.channel = self.remote.channel.or_else(|| self.protocol.service_channels().iter().copied().find(is_remote));
-match self.remote.channel.filter(|&channel| self.protocol.has_event(channel)) {
-Some(channel) => self.serve_channel(channel).map(|()| true),
-None => Ok(false),
-}}
+    #[inline]
+    pub(in crate::engine) fn serve_remote(&mut self) -> Result<bool, Fault> {
+        let is_remote =
+            |channel: &ChannelIndex| self.protocol.channel_at(*channel) == Channel::REMOTE;
+        self.remote.channel = self
+            .remote
+            .channel
+            .or_else(|| self.protocol.service_channels().iter().copied().find(is_remote));
+        match self.remote.channel.filter(|&channel| self.protocol.has_event(channel)) {
+            Some(channel) => self.serve_channel(channel).map(|()| true),
+            None => Ok(false),
+        }
+    }
 
-#[inline(never)]
+    #[inline(never)]
     fn serve_channel(&mut self, channel: ChannelIndex) -> Result<(), Fault> {
         while let Some(event) = self.protocol.poll_event(channel)? {
             match event {

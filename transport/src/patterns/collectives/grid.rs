@@ -36,9 +36,15 @@ pub struct Grid<const N: usize = 2> {
 impl<const N: usize> Grid<N> {
     /// A grid of this shape. An extent of 0 is chosen, so that those are as equal as they can be, and the longest comes
     /// first. No message is sent.
-    pub fn new(port: &impl Transport, shape: [usize; N], periodic: Periodic<N>) -> Result<Self, Error> {
+    pub fn new(
+        port: &impl Transport,
+        shape: [usize; N],
+        periodic: Periodic<N>,
+    ) -> Result<Self, Error> {
         let members = port.info().members();
-        let shape = complete(shape, members).ok_or_else(|| Error::Usage(format!("{members} members cannot form a grid of {shape:?}")))?;
+        let shape = complete(shape, members).ok_or_else(|| {
+            Error::Usage(format!("{members} members cannot form a grid of {shape:?}"))
+        })?;
         let is_periodic = match periodic {
             Periodic::No => [false; N],
             Periodic::Yes => [true; N],
@@ -72,7 +78,10 @@ impl<const N: usize> Grid<N> {
 
     /// The member at these coordinates, unless they are off the grid.
     pub fn member_at(&self, coordinates: [usize; N]) -> Option<usize> {
-        let step = |member: usize, axis: usize| (coordinates[axis] < self.shape[axis]).then(|| member * self.shape[axis] + coordinates[axis]);
+        let step = |member: usize, axis: usize| {
+            (coordinates[axis] < self.shape[axis])
+                .then(|| member * self.shape[axis] + coordinates[axis])
+        };
         (0..N).try_fold(0, step)
     }
 
@@ -112,9 +121,16 @@ impl Grid<2> {
 
 /// The shape with each 0 filled in, if it can have this many members.
 fn complete<const N: usize>(mut shape: [usize; N], members: usize) -> Option<[usize; N]> {
-    let given = shape.iter().filter(|&&extent| extent > 0).try_fold(1usize, |product, &extent| product.checked_mul(extent))?;
+    let given = shape
+        .iter()
+        .filter(|&&extent| extent > 0)
+        .try_fold(1usize, |product, &extent| product.checked_mul(extent))?;
     let open: Vec<_> = shape.iter_mut().filter(|extent| **extent == 0).collect();
-    let factors = evenest_factors(members.is_multiple_of(given).then_some(members / given)?, open.len(), usize::MAX)?;
+    let factors = evenest_factors(
+        members.is_multiple_of(given).then_some(members / given)?,
+        open.len(),
+        usize::MAX,
+    )?;
     open.into_iter().zip(factors).for_each(|(extent, factor)| *extent = factor);
     Some(shape)
 }

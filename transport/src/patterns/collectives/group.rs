@@ -23,8 +23,9 @@ use crate::{Error, Info, Transport};
 pub struct Group {
     members: Arc<[u32]>,
     position: usize,
-/// The highest member.
-last: usize, pub(super) hash: u32,
+    /// The highest member.
+    last: usize,
+    pub(super) hash: u32,
 }
 
 impl Group {
@@ -54,7 +55,10 @@ impl Group {
             )));
         };
         Ok(Self {
-            hash: crate::channel::hash(bytemuck::cast_slice(&members)) | 1, members: members.into(), position, last: sorted[sorted.len() - 1] as usize,
+            hash: crate::channel::hash(bytemuck::cast_slice(&members)) | 1,
+            members: members.into(),
+            position,
+            last: sorted[sorted.len() - 1] as usize,
         })
     }
 
@@ -69,16 +73,24 @@ impl Group {
     }
 
     /// The member of the job at a position, if there is one.
-pub fn member_at(&self, position: usize) -> Option<usize> { self.members.get(position).map(|&member| member as usize) }
+    pub fn member_at(&self, position: usize) -> Option<usize> {
+        self.members.get(position).map(|&member| member as usize)
+    }
 
-/// Its members, unless it was made for another port.
-#[inline]
-pub(super) fn roster(&self, info: &Info) -> Option<Roster> {
-let is_own = self.members[self.position] as usize == info.index() && self.last < info.members();
-is_own.then(|| Roster { peers: Some(self.members.clone()), me: self.position, size: self.members.len(), ports_a_rank: info.ports })
-}
+    /// Its members, unless it was made for another port.
+    #[inline]
+    pub(super) fn roster(&self, info: &Info) -> Option<Roster> {
+        let is_own =
+            self.members[self.position] as usize == info.index() && self.last < info.members();
+        is_own.then(|| Roster {
+            peers: Some(self.members.clone()),
+            me: self.position,
+            size: self.members.len(),
+            ports_a_rank: info.ports,
+        })
+    }
 
-/// The [`Collectives`](super::Collectives) of this group, over the port that it was made for.
+    /// The [`Collectives`](super::Collectives) of this group, over the port that it was made for.
     pub fn over<'a, T: Transport>(&'a self, port: &'a mut T) -> Among<'a, T> {
         Among { port, group: self }
     }

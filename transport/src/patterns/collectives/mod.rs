@@ -40,292 +40,459 @@ use crate::{Error, Pending, Transport};
 /// }
 /// ```
 pub trait Collectives: Members {
-/// Waits until every member has called.
-#[track_caller]
-fn barrier(&mut self) -> Result<(), Error> {
-run(self, Intent::of::<u8>(Kind::Barrier), async |team| team.agree().await)
-}
+    /// Waits until every member has called.
+    #[track_caller]
+    fn barrier(&mut self) -> Result<(), Error> {
+        run(self, Intent::of::<u8>(Kind::Barrier), async |team| team.agree().await)
+    }
 
-/// Copies the root's `items` over every other member's, which have the same length.
-#[track_caller]
-fn broadcast<T: Pod>(&mut self, root: usize, items: &mut [T]) -> Result<(), Error> {
-run(self, Intent::of::<T>(Kind::Broadcast).with_root(root).with_len(items.len()), async |team| team.broadcast(root, bytemuck::cast_slice_mut(items)).await)
-}
+    /// Copies the root's `items` over every other member's, which have the same length.
+    #[track_caller]
+    fn broadcast<T: Pod>(&mut self, root: usize, items: &mut [T]) -> Result<(), Error> {
+        run(
+            self,
+            Intent::of::<T>(Kind::Broadcast).with_root(root).with_len(items.len()),
+            async |team| team.broadcast(root, bytemuck::cast_slice_mut(items)).await,
+        )
+    }
 
-/// Combines every member's value.
-#[track_caller]
-#[inline]
-fn all_reduce<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
-let mut items = [value];
-self.all_reduce_each(&mut items, reduction).map(|()| items[0])
-}
+    /// Combines every member's value.
+    #[track_caller]
+    #[inline]
+    fn all_reduce<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
+        let mut items = [value];
+        self.all_reduce_each(&mut items, reduction).map(|()| items[0])
+    }
 
-/// Combines the members' `items` position by position, in place.
-#[inline]
-#[track_caller]
-fn all_reduce_each<T: Pod>(&mut self, items: &mut [T], reduction: impl Reduction<T>) -> Result<(), Error> {
-run(self, Intent::reducing(Kind::AllReduce, items.len(), &reduction), async |team| team.all_reduce(items, &reduction).await)
-}
+    /// Combines the members' `items` position by position, in place.
+    #[inline]
+    #[track_caller]
+    fn all_reduce_each<T: Pod>(
+        &mut self,
+        items: &mut [T],
+        reduction: impl Reduction<T>,
+    ) -> Result<(), Error> {
+        run(self, Intent::reducing(Kind::AllReduce, items.len(), &reduction), async |team| {
+            team.all_reduce(items, &reduction).await
+        })
+    }
 
-/// As [`all_reduce`](Self::all_reduce), but only the root gets the result.
-#[track_caller]
-#[inline]
-fn reduce<T: Pod>(&mut self, root: usize, value: T, reduction: impl Reduction<T>) -> Result<Option<T>, Error> {
-let mut items = [value];
-let is_root = run(self, Intent::reducing(Kind::Reduce, 1, &reduction).with_root(root), async |team| team.reduce(root, &mut items, &reduction).await)?;
-Ok(is_root.then_some(items[0]))
-}
+    /// As [`all_reduce`](Self::all_reduce), but only the root gets the result.
+    #[track_caller]
+    #[inline]
+    fn reduce<T: Pod>(
+        &mut self,
+        root: usize,
+        value: T,
+        reduction: impl Reduction<T>,
+    ) -> Result<Option<T>, Error> {
+        let mut items = [value];
+        let is_root = run(
+            self,
+            Intent::reducing(Kind::Reduce, 1, &reduction).with_root(root),
+            async |team| team.reduce(root, &mut items, &reduction).await,
+        )?;
+        Ok(is_root.then_some(items[0]))
+    }
 
-/// As [`all_reduce_each`](Self::all_reduce_each), but only the root's `items` change.
-#[track_caller]
-fn reduce_each<T: Pod>(&mut self, root: usize, items: &mut [T], reduction: impl Reduction<T>) -> Result<(), Error> {
-run(self, Intent::reducing(Kind::Reduce, items.len(), &reduction).with_root(root), async |team| team.reduce(root, items, &reduction).await).map(drop)
-}
+    /// As [`all_reduce_each`](Self::all_reduce_each), but only the root's `items` change.
+    #[track_caller]
+    fn reduce_each<T: Pod>(
+        &mut self,
+        root: usize,
+        items: &mut [T],
+        reduction: impl Reduction<T>,
+    ) -> Result<(), Error> {
+        run(
+            self,
+            Intent::reducing(Kind::Reduce, items.len(), &reduction).with_root(root),
+            async |team| team.reduce(root, items, &reduction).await,
+        )
+        .map(drop)
+    }
 
-/// Combines the members' `parts` position by position, and returns the part for this member. There is one for each
-/// member, and the members agree on their lengths.
-#[track_caller]
-fn reduce_scatter<T: Pod>(&mut self, parts: &[impl AsRef<[T]>], reduction: impl Reduction<T>) -> Result<Vec<T>, Error> {
-let (items, lens) = end_to_end(parts);
-run(self, Intent::reducing(Kind::ReduceScatter, items.len(), &reduction).with_layout(&lens), async |team| team.reduce_scatter(items, &lens, &reduction).await)
-}
+    /// Combines the members' `parts` position by position, and returns the part for this member. There is one for each
+    /// member, and the members agree on their lengths.
+    #[track_caller]
+    fn reduce_scatter<T: Pod>(
+        &mut self,
+        parts: &[impl AsRef<[T]>],
+        reduction: impl Reduction<T>,
+    ) -> Result<Vec<T>, Error> {
+        let (items, lens) = end_to_end(parts);
+        run(
+            self,
+            Intent::reducing(Kind::ReduceScatter, items.len(), &reduction).with_layout(&lens),
+            async |team| team.reduce_scatter(items, &lens, &reduction).await,
+        )
+    }
 
-/// Combines the values of the members up to this one, which is included.
-#[track_caller]
-#[inline]
-fn scan<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
-let mut items = [value];
-self.scan_each(&mut items, reduction).map(|()| items[0])
-}
+    /// Combines the values of the members up to this one, which is included.
+    #[track_caller]
+    #[inline]
+    fn scan<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<T, Error> {
+        let mut items = [value];
+        self.scan_each(&mut items, reduction).map(|()| items[0])
+    }
 
-/// As [`scan`](Self::scan), position by position and in place.
-#[track_caller]
-fn scan_each<T: Pod>(&mut self, items: &mut [T], reduction: impl Reduction<T>) -> Result<(), Error> {
-run(self, Intent::reducing(Kind::Scan, items.len(), &reduction), async |team| team.scan(items, &reduction).await)
-}
+    /// As [`scan`](Self::scan), position by position and in place.
+    #[track_caller]
+    fn scan_each<T: Pod>(
+        &mut self,
+        items: &mut [T],
+        reduction: impl Reduction<T>,
+    ) -> Result<(), Error> {
+        run(self, Intent::reducing(Kind::Scan, items.len(), &reduction), async |team| {
+            team.scan(items, &reduction).await
+        })
+    }
 
-/// Combines the values of the members before this one. The first gets `None`.
-#[track_caller]
-#[inline]
-fn exclusive_scan<T: Pod>(&mut self, value: T, reduction: impl Reduction<T>) -> Result<Option<T>, Error> {
-let mut items = [value];
-let has_result = self.exclusive_scan_each(&mut items, reduction)?;
-Ok(has_result.then_some(items[0]))
-}
+    /// Combines the values of the members before this one. The first gets `None`.
+    #[track_caller]
+    #[inline]
+    fn exclusive_scan<T: Pod>(
+        &mut self,
+        value: T,
+        reduction: impl Reduction<T>,
+    ) -> Result<Option<T>, Error> {
+        let mut items = [value];
+        let has_result = self.exclusive_scan_each(&mut items, reduction)?;
+        Ok(has_result.then_some(items[0]))
+    }
 
-/// As [`exclusive_scan`](Self::exclusive_scan), position by position and in place. The first member gets `false`, and
-/// its `items` do not change.
-#[track_caller]
-fn exclusive_scan_each<T: Pod>(&mut self, items: &mut [T], reduction: impl Reduction<T>) -> Result<bool, Error> {
-run(self, Intent::reducing(Kind::ExclusiveScan, items.len(), &reduction), async |team| team.exclusive_scan(items, &reduction).await)
-}
+    /// As [`exclusive_scan`](Self::exclusive_scan), position by position and in place. The first member gets `false`, and
+    /// its `items` do not change.
+    #[track_caller]
+    fn exclusive_scan_each<T: Pod>(
+        &mut self,
+        items: &mut [T],
+        reduction: impl Reduction<T>,
+    ) -> Result<bool, Error> {
+        run(self, Intent::reducing(Kind::ExclusiveScan, items.len(), &reduction), async |team| {
+            team.exclusive_scan(items, &reduction).await
+        })
+    }
 
-/// Every member's `items`, of any lengths, in order. All but the root get none.
-#[track_caller]
-fn gather<T: Pod>(&mut self, root: usize, items: &[T]) -> Result<Vec<T>, Error> {
-let mut received = Parts::default();
-self.gather_into(root, items, &mut received).map(|()| received.into_vec())
-}
+    /// Every member's `items`, of any lengths, in order. All but the root get none.
+    #[track_caller]
+    fn gather<T: Pod>(&mut self, root: usize, items: &[T]) -> Result<Vec<T>, Error> {
+        let mut received = Parts::default();
+        self.gather_into(root, items, &mut received).map(|()| received.into_vec())
+    }
 
-/// As [`gather`](Self::gather), into memory that is reused and tells whose each item is.
-#[track_caller]
-fn gather_into<T: Pod>(&mut self, root: usize, items: &[T], gathered: &mut Parts<T>) -> Result<(), Error> {
-run(self, Intent::of::<T>(Kind::Gather).with_root(root), async |team| team.gather(root, items, gathered).await)
-}
+    /// As [`gather`](Self::gather), into memory that is reused and tells whose each item is.
+    #[track_caller]
+    fn gather_into<T: Pod>(
+        &mut self,
+        root: usize,
+        items: &[T],
+        gathered: &mut Parts<T>,
+    ) -> Result<(), Error> {
+        run(self, Intent::of::<T>(Kind::Gather).with_root(root), async |team| {
+            team.gather(root, items, gathered).await
+        })
+    }
 
-/// Every member's `items`, of any lengths, in order.
-#[track_caller]
-fn all_gather<T: Pod>(&mut self, items: &[T]) -> Result<Vec<T>, Error> {
-let mut received = Parts::default();
-self.all_gather_into(items, &mut received).map(|()| received.into_vec())
-}
+    /// Every member's `items`, of any lengths, in order.
+    #[track_caller]
+    fn all_gather<T: Pod>(&mut self, items: &[T]) -> Result<Vec<T>, Error> {
+        let mut received = Parts::default();
+        self.all_gather_into(items, &mut received).map(|()| received.into_vec())
+    }
 
-/// As [`all_gather`](Self::all_gather), into memory that is reused and tells whose each item is.
-#[track_caller]
-fn all_gather_into<T: Pod>(&mut self, items: &[T], gathered: &mut Parts<T>) -> Result<(), Error> {
-run(self, Intent::of::<T>(Kind::AllGather), async |team| team.all_gather(items, gathered).await)
-}
+    /// As [`all_gather`](Self::all_gather), into memory that is reused and tells whose each item is.
+    #[track_caller]
+    fn all_gather_into<T: Pod>(
+        &mut self,
+        items: &[T],
+        gathered: &mut Parts<T>,
+    ) -> Result<(), Error> {
+        run(self, Intent::of::<T>(Kind::AllGather), async |team| {
+            team.all_gather(items, gathered).await
+        })
+    }
 
-/// This member's part of the root's `parts`, which has one of any length for each. The others' are not read.
-#[track_caller]
-fn scatter<T: Pod>(&mut self, root: usize, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
-run(self, Intent::of::<T>(Kind::Scatter).with_root(root), async |team| team.scatter(root, parts).await)
-}
+    /// This member's part of the root's `parts`, which has one of any length for each. The others' are not read.
+    #[track_caller]
+    fn scatter<T: Pod>(&mut self, root: usize, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
+        run(self, Intent::of::<T>(Kind::Scatter).with_root(root), async |team| {
+            team.scatter(root, parts).await
+        })
+    }
 
-/// Sends each member its part, of any length. Returns what the members have sent here, in their order.
-#[track_caller]
-fn all_to_all<T: Pod>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
-let mut received = Parts::default();
-self.all_to_all_into(parts, &mut received).map(|()| received.into_vec())
-}
+    /// Sends each member its part, of any length. Returns what the members have sent here, in their order.
+    #[track_caller]
+    fn all_to_all<T: Pod>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
+        let mut received = Parts::default();
+        self.all_to_all_into(parts, &mut received).map(|()| received.into_vec())
+    }
 
-/// As [`all_to_all`](Self::all_to_all), into memory that is reused and tells whose each item is.
-#[track_caller]
-fn all_to_all_into<T: Pod>(&mut self, parts: &[impl AsRef<[T]>], received: &mut Parts<T>) -> Result<(), Error> {
-run(self, Intent::of::<T>(Kind::AllToAll).with_len(parts.len()), async |team| team.all_to_all(parts, received).await)
-}
+    /// As [`all_to_all`](Self::all_to_all), into memory that is reused and tells whose each item is.
+    #[track_caller]
+    fn all_to_all_into<T: Pod>(
+        &mut self,
+        parts: &[impl AsRef<[T]>],
+        received: &mut Parts<T>,
+    ) -> Result<(), Error> {
+        run(self, Intent::of::<T>(Kind::AllToAll).with_len(parts.len()), async |team| {
+            team.all_to_all(parts, received).await
+        })
+    }
 
-/// The group of the members that give the same `colour`. They are in the order of their `key`s, and then as they were.
-#[track_caller]
-fn split(&mut self, colour: usize, key: usize) -> Result<Group, Error> {
-let own = [colour, key, self.port_and_group().0.info().index()];
-let mut all = Parts::default();
-run(self, Intent::of::<u8>(Kind::Split), async |team| team.all_gather(&[own], &mut all).await)?;
-let mut alike = all.into_vec();
-alike.retain(|&[its_colour, ..]| its_colour == colour);
-alike.sort_by_key(|&[_, key, _]| key);
-Group::new(self.port_and_group().0, alike.into_iter().map(|[.., member]| member))
-}
+    /// The group of the members that give the same `colour`. They are in the order of their `key`s, and then as they were.
+    #[track_caller]
+    fn split(&mut self, colour: usize, key: usize) -> Result<Group, Error> {
+        let own = [colour, key, self.port_and_group().0.info().index()];
+        let mut all = Parts::default();
+        run(self, Intent::of::<u8>(Kind::Split), async |team| {
+            team.all_gather(&[own], &mut all).await
+        })?;
+        let mut alike = all.into_vec();
+        alike.retain(|&[its_colour, ..]| its_colour == colour);
+        alike.sort_by_key(|&[_, key, _]| key);
+        Group::new(self.port_and_group().0, alike.into_iter().map(|[.., member]| member))
+    }
 
-/// The group of the members that are on this one's node.
-#[track_caller]
-fn split_by_node(&mut self) -> Result<Group, Error> {
-let info = self.port_and_group().0.info();
-let mut hasher = DefaultHasher::new();
-// The ranks of a simulation have one host name, and a node each.
-match info.ranks_on_node {
-1 => info.address.rank.hash(&mut hasher),
-_ => rustix::system::uname().nodename().hash(&mut hasher),
-}
-self.split(hasher.finish() as usize, 0)
-}
+    /// The group of the members that are on this one's node.
+    #[track_caller]
+    fn split_by_node(&mut self) -> Result<Group, Error> {
+        let info = self.port_and_group().0.info();
+        let mut hasher = DefaultHasher::new();
+        // The ranks of a simulation have one host name, and a node each.
+        match info.ranks_on_node {
+            1 => info.address.rank.hash(&mut hasher),
+            _ => rustix::system::uname().nodename().hash(&mut hasher),
+        }
+        self.split(hasher.finish() as usize, 0)
+    }
 
-/// Starts [`barrier`](Self::barrier).
-fn start_barrier(&mut self) -> Result<Pending<()>, Error> {
-start(self, Intent::of::<u8>(Kind::Barrier), move |mut team| async move {
-let result = team.agree().await;
-team.end(result).await
-})
-}
+    /// Starts [`barrier`](Self::barrier).
+    fn start_barrier(&mut self) -> Result<Pending<()>, Error> {
+        start(self, Intent::of::<u8>(Kind::Barrier), move |mut team| async move {
+            let result = team.agree().await;
+            team.end(result).await
+        })
+    }
 
-/// Starts [`broadcast`](Self::broadcast). It ends with `items`.
-fn start_broadcast<T: Pod + Send + Sync>(&mut self, root: usize, mut items: Vec<T>) -> Result<Pending<Vec<T>>, Error> {
-start(self, Intent::of::<T>(Kind::Broadcast).with_root(root).with_len(items.len()), move |mut team| async move {
-let result = team.broadcast(root, bytemuck::cast_slice_mut(&mut items)).await;
-team.end(result).await.map(|()| items)
-})
-}
+    /// Starts [`broadcast`](Self::broadcast). It ends with `items`.
+    fn start_broadcast<T: Pod + Send + Sync>(
+        &mut self,
+        root: usize,
+        mut items: Vec<T>,
+    ) -> Result<Pending<Vec<T>>, Error> {
+        start(
+            self,
+            Intent::of::<T>(Kind::Broadcast).with_root(root).with_len(items.len()),
+            move |mut team| async move {
+                let result = team.broadcast(root, bytemuck::cast_slice_mut(&mut items)).await;
+                team.end(result).await.map(|()| items)
+            },
+        )
+    }
 
-/// Starts [`all_reduce`](Self::all_reduce).
-fn start_all_reduce<T: Pod + Send + Sync>(&mut self, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<T>, Error> {
-start(self, Intent::reducing(Kind::AllReduce, 1, &reduction), move |mut team| async move {
-let mut items = [value];
-let result = team.all_reduce(&mut items, &reduction).await;
-team.end(result).await.map(|()| items[0])
-})
-}
+    /// Starts [`all_reduce`](Self::all_reduce).
+    fn start_all_reduce<T: Pod + Send + Sync>(
+        &mut self,
+        value: T,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<T>, Error> {
+        start(self, Intent::reducing(Kind::AllReduce, 1, &reduction), move |mut team| async move {
+            let mut items = [value];
+            let result = team.all_reduce(&mut items, &reduction).await;
+            team.end(result).await.map(|()| items[0])
+        })
+    }
 
-/// Starts [`all_reduce_each`](Self::all_reduce_each). It ends with `items`.
-fn start_all_reduce_each<T: Pod + Send + Sync>(&mut self, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
-start(self, Intent::reducing(Kind::AllReduce, items.len(), &reduction), move |mut team| async move {
-let result = team.all_reduce(&mut items, &reduction).await;
-team.end(result).await.map(|()| items)
-})
-}
+    /// Starts [`all_reduce_each`](Self::all_reduce_each). It ends with `items`.
+    fn start_all_reduce_each<T: Pod + Send + Sync>(
+        &mut self,
+        mut items: Vec<T>,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<Vec<T>>, Error> {
+        start(
+            self,
+            Intent::reducing(Kind::AllReduce, items.len(), &reduction),
+            move |mut team| async move {
+                let result = team.all_reduce(&mut items, &reduction).await;
+                team.end(result).await.map(|()| items)
+            },
+        )
+    }
 
-/// Starts [`reduce`](Self::reduce).
-fn start_reduce<T: Pod + Send + Sync>(&mut self, root: usize, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Option<T>>, Error> {
-start(self, Intent::reducing(Kind::Reduce, 1, &reduction).with_root(root), move |mut team| async move {
-let mut items = [value];
-let result = team.reduce(root, &mut items, &reduction).await;
-team.end(result).await.map(|is_root| is_root.then_some(items[0]))
-})
-}
+    /// Starts [`reduce`](Self::reduce).
+    fn start_reduce<T: Pod + Send + Sync>(
+        &mut self,
+        root: usize,
+        value: T,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<Option<T>>, Error> {
+        start(
+            self,
+            Intent::reducing(Kind::Reduce, 1, &reduction).with_root(root),
+            move |mut team| async move {
+                let mut items = [value];
+                let result = team.reduce(root, &mut items, &reduction).await;
+                team.end(result).await.map(|is_root| is_root.then_some(items[0]))
+            },
+        )
+    }
 
-/// Starts [`reduce_each`](Self::reduce_each). It ends with `items`.
-fn start_reduce_each<T: Pod + Send + Sync>(&mut self, root: usize, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
-start(self, Intent::reducing(Kind::Reduce, items.len(), &reduction).with_root(root), move |mut team| async move {
-let result = team.reduce(root, &mut items, &reduction).await;
-team.end(result).await.map(|_| items)
-})
-}
+    /// Starts [`reduce_each`](Self::reduce_each). It ends with `items`.
+    fn start_reduce_each<T: Pod + Send + Sync>(
+        &mut self,
+        root: usize,
+        mut items: Vec<T>,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<Vec<T>>, Error> {
+        start(
+            self,
+            Intent::reducing(Kind::Reduce, items.len(), &reduction).with_root(root),
+            move |mut team| async move {
+                let result = team.reduce(root, &mut items, &reduction).await;
+                team.end(result).await.map(|_| items)
+            },
+        )
+    }
 
-/// Starts [`reduce_scatter`](Self::reduce_scatter).
-fn start_reduce_scatter<T: Pod + Send + Sync>(&mut self, parts: &[impl AsRef<[T]>], reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
-let (items, lens) = end_to_end(parts);
-start(self, Intent::reducing(Kind::ReduceScatter, items.len(), &reduction).with_layout(&lens), move |mut team| async move {
-let result = team.reduce_scatter(items, &lens, &reduction).await;
-team.end(result).await
-})
-}
+    /// Starts [`reduce_scatter`](Self::reduce_scatter).
+    fn start_reduce_scatter<T: Pod + Send + Sync>(
+        &mut self,
+        parts: &[impl AsRef<[T]>],
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<Vec<T>>, Error> {
+        let (items, lens) = end_to_end(parts);
+        start(
+            self,
+            Intent::reducing(Kind::ReduceScatter, items.len(), &reduction).with_layout(&lens),
+            move |mut team| async move {
+                let result = team.reduce_scatter(items, &lens, &reduction).await;
+                team.end(result).await
+            },
+        )
+    }
 
-/// Starts [`scan`](Self::scan).
-fn start_scan<T: Pod + Send + Sync>(&mut self, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<T>, Error> {
-start(self, Intent::reducing(Kind::Scan, 1, &reduction), move |mut team| async move {
-let mut items = [value];
-let result = team.scan(&mut items, &reduction).await;
-team.end(result).await.map(|()| items[0])
-})
-}
+    /// Starts [`scan`](Self::scan).
+    fn start_scan<T: Pod + Send + Sync>(
+        &mut self,
+        value: T,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<T>, Error> {
+        start(self, Intent::reducing(Kind::Scan, 1, &reduction), move |mut team| async move {
+            let mut items = [value];
+            let result = team.scan(&mut items, &reduction).await;
+            team.end(result).await.map(|()| items[0])
+        })
+    }
 
-/// Starts [`scan_each`](Self::scan_each). It ends with `items`.
-fn start_scan_each<T: Pod + Send + Sync>(&mut self, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Vec<T>>, Error> {
-start(self, Intent::reducing(Kind::Scan, items.len(), &reduction), move |mut team| async move {
-let result = team.scan(&mut items, &reduction).await;
-team.end(result).await.map(|()| items)
-})
-}
+    /// Starts [`scan_each`](Self::scan_each). It ends with `items`.
+    fn start_scan_each<T: Pod + Send + Sync>(
+        &mut self,
+        mut items: Vec<T>,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<Vec<T>>, Error> {
+        start(
+            self,
+            Intent::reducing(Kind::Scan, items.len(), &reduction),
+            move |mut team| async move {
+                let result = team.scan(&mut items, &reduction).await;
+                team.end(result).await.map(|()| items)
+            },
+        )
+    }
 
-/// Starts [`exclusive_scan`](Self::exclusive_scan).
-fn start_exclusive_scan<T: Pod + Send + Sync>(&mut self, value: T, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Option<T>>, Error> {
-start(self, Intent::reducing(Kind::ExclusiveScan, 1, &reduction), move |mut team| async move {
-let mut items = [value];
-let result = team.exclusive_scan(&mut items, &reduction).await;
-team.end(result).await.map(|has_result| has_result.then_some(items[0]))
-})
-}
+    /// Starts [`exclusive_scan`](Self::exclusive_scan).
+    fn start_exclusive_scan<T: Pod + Send + Sync>(
+        &mut self,
+        value: T,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<Option<T>>, Error> {
+        start(
+            self,
+            Intent::reducing(Kind::ExclusiveScan, 1, &reduction),
+            move |mut team| async move {
+                let mut items = [value];
+                let result = team.exclusive_scan(&mut items, &reduction).await;
+                team.end(result).await.map(|has_result| has_result.then_some(items[0]))
+            },
+        )
+    }
 
-/// Starts [`exclusive_scan_each`](Self::exclusive_scan_each). It ends with `items`, or at the first member with `None`.
-fn start_exclusive_scan_each<T: Pod + Send + Sync>(&mut self, mut items: Vec<T>, reduction: impl Reduction<T> + Send + Sync + 'static) -> Result<Pending<Option<Vec<T>>>, Error> {
-start(self, Intent::reducing(Kind::ExclusiveScan, items.len(), &reduction), move |mut team| async move {
-let result = team.exclusive_scan(&mut items, &reduction).await;
-team.end(result).await.map(|has_result| has_result.then_some(items))
-})
-}
+    /// Starts [`exclusive_scan_each`](Self::exclusive_scan_each). It ends with `items`, or at the first member with `None`.
+    fn start_exclusive_scan_each<T: Pod + Send + Sync>(
+        &mut self,
+        mut items: Vec<T>,
+        reduction: impl Reduction<T> + Send + Sync + 'static,
+    ) -> Result<Pending<Option<Vec<T>>>, Error> {
+        start(
+            self,
+            Intent::reducing(Kind::ExclusiveScan, items.len(), &reduction),
+            move |mut team| async move {
+                let result = team.exclusive_scan(&mut items, &reduction).await;
+                team.end(result).await.map(|has_result| has_result.then_some(items))
+            },
+        )
+    }
 
-/// Starts [`gather`](Self::gather).
-fn start_gather<T: Pod + Send + Sync>(&mut self, root: usize, items: Vec<T>) -> Result<Pending<Parts<T>>, Error> {
-start(self, Intent::of::<T>(Kind::Gather).with_root(root), move |mut team| async move {
-let mut received = Parts::default();
-let result = team.gather(root, &items, &mut received).await;
-team.end(result).await.map(|()| received)
-})
-}
+    /// Starts [`gather`](Self::gather).
+    fn start_gather<T: Pod + Send + Sync>(
+        &mut self,
+        root: usize,
+        items: Vec<T>,
+    ) -> Result<Pending<Parts<T>>, Error> {
+        start(self, Intent::of::<T>(Kind::Gather).with_root(root), move |mut team| async move {
+            let mut received = Parts::default();
+            let result = team.gather(root, &items, &mut received).await;
+            team.end(result).await.map(|()| received)
+        })
+    }
 
-/// Starts [`all_gather`](Self::all_gather).
-fn start_all_gather<T: Pod + Send + Sync>(&mut self, items: Vec<T>) -> Result<Pending<Parts<T>>, Error> {
-start(self, Intent::of::<T>(Kind::AllGather), move |mut team| async move {
-let mut received = Parts::default();
-let result = team.all_gather(&items, &mut received).await;
-team.end(result).await.map(|()| received)
-})
-}
+    /// Starts [`all_gather`](Self::all_gather).
+    fn start_all_gather<T: Pod + Send + Sync>(
+        &mut self,
+        items: Vec<T>,
+    ) -> Result<Pending<Parts<T>>, Error> {
+        start(self, Intent::of::<T>(Kind::AllGather), move |mut team| async move {
+            let mut received = Parts::default();
+            let result = team.all_gather(&items, &mut received).await;
+            team.end(result).await.map(|()| received)
+        })
+    }
 
-/// Starts [`scatter`](Self::scatter).
-fn start_scatter<T: Pod + Send + Sync>(&mut self, root: usize, parts: Vec<Vec<T>>) -> Result<Pending<Vec<T>>, Error> {
-start(self, Intent::of::<T>(Kind::Scatter).with_root(root), move |mut team| async move {
-let result = team.scatter(root, &parts).await;
-team.end(result).await
-})
-}
+    /// Starts [`scatter`](Self::scatter).
+    fn start_scatter<T: Pod + Send + Sync>(
+        &mut self,
+        root: usize,
+        parts: Vec<Vec<T>>,
+    ) -> Result<Pending<Vec<T>>, Error> {
+        start(self, Intent::of::<T>(Kind::Scatter).with_root(root), move |mut team| async move {
+            let result = team.scatter(root, &parts).await;
+            team.end(result).await
+        })
+    }
 
-/// Starts [`all_to_all`](Self::all_to_all).
-fn start_all_to_all<T: Pod + Send + Sync>(&mut self, parts: Vec<Vec<T>>) -> Result<Pending<Parts<T>>, Error> {
-start(self, Intent::of::<T>(Kind::AllToAll).with_len(parts.len()), move |mut team| async move {
-let mut received = Parts::default();
-let result = team.all_to_all(&parts, &mut received).await;
-team.end(result).await.map(|()| received)
-})
-}
-
+    /// Starts [`all_to_all`](Self::all_to_all).
+    fn start_all_to_all<T: Pod + Send + Sync>(
+        &mut self,
+        parts: Vec<Vec<T>>,
+    ) -> Result<Pending<Parts<T>>, Error> {
+        start(
+            self,
+            Intent::of::<T>(Kind::AllToAll).with_len(parts.len()),
+            move |mut team| async move {
+                let mut received = Parts::default();
+                let result = team.all_to_all(&parts, &mut received).await;
+                team.end(result).await.map(|()| received)
+            },
+        )
+    }
 }
 
 impl<T: Members> Collectives for T {}
 
 /// The items of all parts, and the length of each.
 fn end_to_end<T: Pod>(parts: &[impl AsRef<[T]>]) -> (Vec<T>, Vec<usize>) {
-let parts: Vec<&[T]> = parts.iter().map(AsRef::as_ref).collect();
-(parts.concat(), parts.iter().map(|part| part.len()).collect())
+    let parts: Vec<&[T]> = parts.iter().map(AsRef::as_ref).collect();
+    (parts.concat(), parts.iter().map(|part| part.len()).collect())
 }
 
 /// A port, and the group that its collectives are over, unless that is the whole job.
@@ -345,4 +512,3 @@ impl<T: Transport> Members for T {
         (self, None)
     }
 }
-

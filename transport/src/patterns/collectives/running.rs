@@ -35,7 +35,13 @@ impl Wires for BlockingWires<'_> {
 
     #[inline]
     async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<OperationId>, Error> {
-        matching::send(&mut **self.port.engine(), with(peer), self.item_type, Outgoing::Borrowed(bytes), Departure::Always)
+        matching::send(
+            &mut **self.port.engine(),
+            with(peer),
+            self.item_type,
+            Outgoing::Borrowed(bytes),
+            Departure::Always,
+        )
     }
 
     async fn await_departure(&mut self, departure: OperationId) -> Result<(), Error> {
@@ -45,7 +51,13 @@ impl Wires for BlockingWires<'_> {
     #[inline]
     async fn receive(&mut self, peer: u32) -> Result<Received, Error> {
         let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
-        matching::receive(&mut **self.port.polling_engine(), with(peer), self.item_type, &site, |_| Ok(()))
+        matching::receive(
+            &mut **self.port.polling_engine(),
+            with(peer),
+            self.item_type,
+            &site,
+            |_| Ok(()),
+        )
     }
 }
 
@@ -62,14 +74,20 @@ fn assemble(members: &mut impl Members) -> Result<(&mut Port, Roster, u32), Erro
     match group.roster(&port.info) {
         Some(roster) => Ok((port, roster, context_of_started([group.hash, channel]))),
         // The other members would take this port's next collective for this one.
-        None => Err(port.engine().fail(Error::Aborted("a group is used on the port that it was made for".into()))),
+        None => Err(port
+            .engine()
+            .fail(Error::Aborted("a group is used on the port that it was made for".into()))),
     }
 }
 
 /// Runs a collective to its end. Like every collective, it first completes the port's accesses to remote memory.
 #[track_caller]
 #[inline]
-pub(in crate::patterns) fn run<R>(members: &mut impl Members, intent: Intent, body: impl AsyncFnOnce(&mut Team<BlockingWires<'_>>) -> Result<R, Error>) -> Result<R, Error> {
+pub(in crate::patterns) fn run<R>(
+    members: &mut impl Members,
+    intent: Intent,
+    body: impl AsyncFnOnce(&mut Team<BlockingWires<'_>>) -> Result<R, Error>,
+) -> Result<R, Error> {
     let site = Site::here("a collective");
     let (port, roster, context) = assemble(members)?;
     let intent = intent.in_context(context);
@@ -101,22 +119,29 @@ pub(in crate::patterns) fn run<R>(members: &mut impl Members, intent: Intent, bo
 }
 
 /// Hands a collective to the engine. `body` ends with [`Team::end`].
-pub(super) fn start<R: Send + 'static, F>(members: &mut impl Members, intent: Intent, body: impl FnOnce(Team<SuspendingWires>) -> F) -> Result<Pending<R>, Error>
+pub(super) fn start<R: Send + 'static, F>(
+    members: &mut impl Members,
+    intent: Intent,
+    body: impl FnOnce(Team<SuspendingWires>) -> F,
+) -> Result<Pending<R>, Error>
 where
     F: Future<Output = Result<R, Error>> + Send + 'static,
 {
     let (port, roster, context) = assemble(members)?;
     let mut engine = port.engine();
     let services = engine.core()?.services;
-    let operation = services.collectives.start(&mut services.operations, context, intent, |wires| {
-        let schedule = body(Team::new(wires, roster, intent));
-        Box::pin(async { Ok(Box::new(schedule.await?) as _) })
-    });
+    let operation =
+        services.collectives.start(&mut services.operations, context, intent, |wires| {
+            let schedule = body(Team::new(wires, roster, intent));
+            Box::pin(async { Ok(Box::new(schedule.await?) as _) })
+        });
     // Its first message leaves now, and travels while the program computes.
     engine.absorb()?;
     drop(engine);
     Ok(Pending::new(port, operation, None, |outcome, _| match outcome {
-        Outcome::Value(value) => Ok(*value.downcast().expect("a collective ends with its own result")),
+        Outcome::Value(value) => {
+            Ok(*value.downcast().expect("a collective ends with its own result"))
+        }
         _ => unreachable!("a collective ends with a value"),
     }))
 }

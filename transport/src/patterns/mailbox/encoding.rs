@@ -7,9 +7,9 @@ pub trait Sealed {}
 /// The form in which a mailbox's items travel: [`Plain`], or `Serialized` with the cargo feature `serde`.
 pub trait Encoding<T>: Sealed {
     #[doc(hidden)]
-const IS_SERIALIZED: bool = false;
+    const IS_SERIALIZED: bool = false;
 
-/// The bytes that the item takes, which is at least one.
+    /// The bytes that the item takes, which is at least one.
     #[doc(hidden)]
     fn len(item: &T) -> Result<usize, String>;
 
@@ -61,34 +61,39 @@ const LONG: u8 = u8::MAX;
 /// Each item follows its length. So one whose `Serialize` and `Deserialize` disagree is found out, and harms no other.
 #[cfg(feature = "serde")]
 impl<T: serde::Serialize + serde::de::DeserializeOwned> Encoding<T> for Serialized {
-const IS_SERIALIZED: bool = true;
+    const IS_SERIALIZED: bool = true;
 
-fn len(item: &T) -> Result<usize, String> {
-let refusal = |cause: &dyn std::fmt::Display| format!("a `{}` cannot be serialized: {cause}", std::any::type_name::<T>());
-item.serialize(super::skipping::Finder).map_err(|cause| refusal(&cause))?;
-let len = postcard::serialize_with_flavor(item, postcard::ser_flavors::Size::default());
-let len = len.map_err(|cause| refusal(&cause))?;
-Ok(len + if len < LONG.into() { 1 } else { 5 })
+    fn len(item: &T) -> Result<usize, String> {
+        let refusal = |cause: &dyn std::fmt::Display| {
+            format!("a `{}` cannot be serialized: {cause}", std::any::type_name::<T>())
+        };
+        item.serialize(super::skipping::Finder).map_err(|cause| refusal(&cause))?;
+        let len = postcard::serialize_with_flavor(item, postcard::ser_flavors::Size::default());
+        let len = len.map_err(|cause| refusal(&cause))?;
+        Ok(len + if len < LONG.into() { 1 } else { 5 })
+    }
+
+    #[inline]
+    fn write(item: &T, room: &mut [u8]) -> Option<usize> {
+        item.serialize(super::skipping::Finder).ok()?;
+        let (first, rest) = room.split_first_mut()?;
+        let len = postcard::to_slice(item, rest).ok()?.len();
+        *first = len.min(LONG.into()) as u8;
+        if *first < LONG {
+            return Some(1 + len);
+        }
+        rest.get_mut(..4 + len)?.copy_within(..len, 4);
+        rest[..4].copy_from_slice(&(len as u32).to_le_bytes());
+        Some(5 + len)
+    }
+
+    #[inline]
+    fn read(bytes: &mut &[u8]) -> Option<T> {
+        let len = match *bytes.split_off_first()? {
+            LONG => u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?) as usize,
+            len => len.into(),
+        };
+        let (item, rest) = postcard::take_from_bytes(bytes.split_off(..len)?).ok()?;
+        rest.is_empty().then_some(item)
+    }
 }
-
-#[inline]
-fn write(item: &T, room: &mut [u8]) -> Option<usize> {
-item.serialize(super::skipping::Finder).ok()?;
-let (first, rest) = room.split_first_mut()?;
-let len = postcard::to_slice(item, rest).ok()?.len();
-*first = len.min(LONG.into()) as u8;
-if *first < LONG { return Some(1 + len); }
-rest.get_mut(..4 + len)?.copy_within(..len, 4);
-rest[..4].copy_from_slice(&(len as u32).to_le_bytes());
-Some(5 + len)
-}
-
-#[inline]
-fn read(bytes: &mut &[u8]) -> Option<T> {
-let len = match *bytes.split_off_first()? {
-LONG => u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?) as usize,
-len => len.into(),
-};
-let (item, rest) = postcard::take_from_bytes(bytes.split_off(..len)?).ok()?;
-rest.is_empty().then_some(item)
-}}

@@ -66,7 +66,8 @@ impl<T, E: Encoding<T>, F: FnMut(&mut Outbox<T, E>, T)> Handler<T, E> for F {
 pub struct Mailbox<T, H, E = Plain> {
     outbox: Outbox<T, E>,
     handler: H,
-    tenancy: Tenancy, }
+    tenancy: Tenancy,
+}
 
 impl<T: Pod, H: FnMut(&mut Outbox<T>, T)> Mailbox<T, H> {
     /// A mailbox for plain data. No message is sent.
@@ -86,84 +87,132 @@ impl<T: serde::Serialize + serde::de::DeserializeOwned, H: FnMut(&mut Outbox<T, 
 }
 
 impl<T, H: Handler<T, E>, E: Encoding<T>> Mailbox<T, H, E> {
-fn open(port: &mut impl Transport, handler: H) -> Result<Self, Error> {
-let item_type = ItemType::of::<T>().serialized_if(E::IS_SERIALIZED);
-let (tenancy, [batches]) = Tenancy::open(port.as_port_mut(), item_type)?;
-Ok(Self { outbox: Outbox::new(batches), handler, tenancy })
-}
+    fn open(port: &mut impl Transport, handler: H) -> Result<Self, Error> {
+        let item_type = ItemType::of::<T>().serialized_if(E::IS_SERIALIZED);
+        let (tenancy, [batches]) = Tenancy::open(port.as_port_mut(), item_type)?;
+        Ok(Self { outbox: Outbox::new(batches), handler, tenancy })
+    }
 
-/// Sends an item to a member. When that fills a batch, this handles what has arrived, and waits until there is room.
-#[track_caller]
-#[inline(always)]
-pub fn send(&mut self, port: &mut impl Transport, to: usize, item: T) -> Result<(), Error> {
-if self.outbox.append(to, &item) { Ok(()) } else { self.send_slowly(port, to, item, None) }
-}
+    /// Sends an item to a member. When that fills a batch, this handles what has arrived, and waits until there is room.
+    #[track_caller]
+    #[inline(always)]
+    pub fn send(&mut self, port: &mut impl Transport, to: usize, item: T) -> Result<(), Error> {
+        if self.outbox.append(to, &item) { Ok(()) } else { self.send_slowly(port, to, item, None) }
+    }
 
-/// As [`send`](Self::send), and calls `meanwhile` often while it waits.
-///
-/// What arrives for the port's other mailboxes during a wait is kept for them, up to
-/// [`Config::mailbox_bytes`](crate::Config::mailbox_bytes). To have it handled instead, [`poll`](Self::poll) them here.
-/// To serve requests, poll the port here.
-#[track_caller]
-#[inline(always)]
-pub fn send_with<P: Transport>(&mut self, port: &mut P, to: usize, item: T, mut meanwhile: impl FnMut(&mut P) -> Result<(), Error>) -> Result<(), Error> {
-if self.outbox.append(to, &item) { Ok(()) } else { self.send_slowly(port, to, item, Some(&mut meanwhile)) }
-}
+    /// As [`send`](Self::send), and calls `meanwhile` often while it waits.
+    ///
+    /// What arrives for the port's other mailboxes during a wait is kept for them, up to
+    /// [`Config::mailbox_bytes`](crate::Config::mailbox_bytes). To have it handled instead, [`poll`](Self::poll) them here.
+    /// To serve requests, poll the port here.
+    #[track_caller]
+    #[inline(always)]
+    pub fn send_with<P: Transport>(
+        &mut self,
+        port: &mut P,
+        to: usize,
+        item: T,
+        mut meanwhile: impl FnMut(&mut P) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if self.outbox.append(to, &item) {
+            Ok(())
+        } else {
+            self.send_slowly(port, to, item, Some(&mut meanwhile))
+        }
+    }
 
-/// Sends the items that wait for their batch to fill, and handles what has arrived. This never waits.
-#[track_caller]
-pub fn poll(&mut self, port: &mut impl Transport) -> Result<(), Error> { Pump::poll(self, port.as_port_mut(), &Site::here("Mailbox::poll")) }
+    /// Sends the items that wait for their batch to fill, and handles what has arrived. This never waits.
+    #[track_caller]
+    pub fn poll(&mut self, port: &mut impl Transport) -> Result<(), Error> {
+        Pump::poll(self, port.as_port_mut(), &Site::here("Mailbox::poll"))
+    }
 
-/// Waits until every member has called this, and no item is left anywhere. The mailbox can then be used again.
-#[track_caller]
-pub fn quiesce(&mut self, port: &mut impl Transport) -> Result<(), Error> { self.reach(port, Aim::Quiet, &Site::here("Mailbox::quiesce"), None) }
+    /// Waits until every member has called this, and no item is left anywhere. The mailbox can then be used again.
+    #[track_caller]
+    pub fn quiesce(&mut self, port: &mut impl Transport) -> Result<(), Error> {
+        self.reach(port, Aim::Quiet, &Site::here("Mailbox::quiesce"), None)
+    }
 
-/// As [`quiesce`](Self::quiesce), and calls `meanwhile` as [`send_with`](Self::send_with) does.
-#[track_caller]
-pub fn quiesce_with<P: Transport>(&mut self, port: &mut P, mut meanwhile: impl FnMut(&mut P) -> Result<(), Error>) -> Result<(), Error> {
-self.reach(port, Aim::Quiet, &Site::here("Mailbox::quiesce_with"), Some(&mut meanwhile))
-}
+    /// As [`quiesce`](Self::quiesce), and calls `meanwhile` as [`send_with`](Self::send_with) does.
+    #[track_caller]
+    pub fn quiesce_with<P: Transport>(
+        &mut self,
+        port: &mut P,
+        mut meanwhile: impl FnMut(&mut P) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.reach(port, Aim::Quiet, &Site::here("Mailbox::quiesce_with"), Some(&mut meanwhile))
+    }
 
-#[track_caller]
-#[inline(never)]
-fn send_slowly<P: Transport>(&mut self, port: &mut P, to: usize, item: T, meanwhile: Meanwhile<'_, P>) -> Result<(), Error> {
-if self.push(port.as_port_mut(), to, item)? { self.reach(port, Aim::Room, &Site::here("Mailbox::send"), meanwhile)?; }
-Ok(()) }
+    #[track_caller]
+    #[inline(never)]
+    fn send_slowly<P: Transport>(
+        &mut self,
+        port: &mut P,
+        to: usize,
+        item: T,
+        meanwhile: Meanwhile<'_, P>,
+    ) -> Result<(), Error> {
+        if self.push(port.as_port_mut(), to, item)? {
+            self.reach(port, Aim::Room, &Site::here("Mailbox::send"), meanwhile)?;
+        }
+        Ok(())
+    }
 }
 
 impl<T, H: Handler<T, E>, E: Encoding<T>> Pump for Mailbox<T, H, E> {
-const STAGES: usize = 1;
+    const STAGES: usize = 1;
 
-fn tenancy(&self) -> &Tenancy { &self.tenancy }
+    fn tenancy(&self) -> &Tenancy {
+        &self.tenancy
+    }
 
-fn tenancy_mut(&mut self) -> &mut Tenancy { &mut self.tenancy }
+    fn tenancy_mut(&mut self) -> &mut Tenancy {
+        &mut self.tenancy
+    }
 
-fn batches(&mut self, _: usize) -> &mut Batches { &mut self.outbox.batches }
+    fn batches(&mut self, _: usize) -> &mut Batches {
+        &mut self.outbox.batches
+    }
 
-fn step(&mut self, port: &mut Port) -> Result<bool, Error> {
-if self.tenancy.quiet_stages > 0 { return Ok(false); }
-let Some(items) = self.tenancy.exchange(port, &mut self.outbox.batches)? else { return Ok(false) };
-let guard = FailOnPanic::new(port, "a mailbox's handler");
-if self.handler.handle(&mut self.outbox, &items).is_none() { self.outbox.batches.note_unreadable::<T>(); }
-guard.disarm();
-Ok(true) }
+    fn step(&mut self, port: &mut Port) -> Result<bool, Error> {
+        if self.tenancy.quiet_stages > 0 {
+            return Ok(false);
+        }
+        let Some(items) = self.tenancy.exchange(port, &mut self.outbox.batches)? else {
+            return Ok(false);
+        };
+        let guard = FailOnPanic::new(port, "a mailbox's handler");
+        if self.handler.handle(&mut self.outbox, &items).is_none() {
+            self.outbox.batches.note_unreadable::<T>();
+        }
+        guard.disarm();
+        Ok(true)
+    }
 
-fn has_work(&self, core: &mut Core<'_>) -> bool {
-self.tenancy.quiet_stages == 0 && core.services.mailboxes.depot(self.outbox.batches.channel).has_work(core.protocol)
-}}
-
-impl<T, H: Handler<T, E>, E: Encoding<T>> Batching for Mailbox<T, H, E> {
-type Item = T;
-
-#[inline(always)]
-fn try_append(&mut self, to: usize, item: T) -> Option<T> { (!self.outbox.append(to, &item)).then_some(item) }
-
-fn push(&mut self, port: &mut Port, to: usize, item: T) -> Result<bool, Error> {
-self.outbox.send_slowly(to, item)?;
-self.needs_room(port)
+    fn has_work(&self, core: &mut Core<'_>) -> bool {
+        self.tenancy.quiet_stages == 0
+            && core.services.mailboxes.depot(self.outbox.batches.channel).has_work(core.protocol)
+    }
 }
 
-fn approach_room(&mut self, port: &mut Port) -> Result<Option<Pending<()>>, Error> { self.approach(port, Aim::Room) }
+impl<T, H: Handler<T, E>, E: Encoding<T>> Batching for Mailbox<T, H, E> {
+    type Item = T;
 
-fn approach_quiet(&mut self, port: &mut Port) -> Result<Option<Pending<()>>, Error> { self.approach(port, Aim::Quiet) }
+    #[inline(always)]
+    fn try_append(&mut self, to: usize, item: T) -> Option<T> {
+        (!self.outbox.append(to, &item)).then_some(item)
+    }
+
+    fn push(&mut self, port: &mut Port, to: usize, item: T) -> Result<bool, Error> {
+        self.outbox.send_slowly(to, item)?;
+        self.needs_room(port)
+    }
+
+    fn approach_room(&mut self, port: &mut Port) -> Result<Option<Pending<()>>, Error> {
+        self.approach(port, Aim::Room)
+    }
+
+    fn approach_quiet(&mut self, port: &mut Port) -> Result<Option<Pending<()>>, Error> {
+        self.approach(port, Aim::Quiet)
+    }
 }

@@ -45,13 +45,18 @@ pub(super) struct Tenancy {
 
 impl Tenancy {
     /// Takes a slot, and returns an outbox for each stage.
-    pub(super) fn open<const STAGES: usize>(port: &mut Port, item_type: ItemType) -> Result<(Self, [Batches; STAGES]), Error> {
+    pub(super) fn open<const STAGES: usize>(
+        port: &mut Port,
+        item_type: ItemType,
+    ) -> Result<(Self, [Batches; STAGES]), Error> {
         let mut engine = port.engine();
         engine.take_drops()?;
         let Core { protocol, services } = engine.core()?;
         let id = services.matcher.types.id_of(item_type);
         let slot = services.mailboxes.open(protocol, &[id; STAGES])?;
-        let batches = std::array::from_fn(|stage| Batches::new(&services.mailboxes, 2 * slot + stage, protocol.config().mailbox_bytes));
+        let batches = std::array::from_fn(|stage| {
+            Batches::new(&services.mailboxes, 2 * slot + stage, protocol.config().mailbox_bytes)
+        });
         let claim = Claim::new(&services.home, Claimed::Mailbox(slot));
         Ok((Self { claim, slot, quiet_stages: 0 }, batches))
     }
@@ -63,12 +68,20 @@ impl Tenancy {
     }
 
     /// Hands a stage's full batches to the port, and returns the next that has arrived for it.
-    pub(super) fn exchange(&mut self, port: &mut Port, batches: &mut Batches) -> Result<Option<Payload>, Error> {
+    pub(super) fn exchange(
+        &mut self,
+        port: &mut Port,
+        batches: &mut Batches,
+    ) -> Result<Option<Payload>, Error> {
         batches.hand_over(port)?;
-        let next = port.engine().call(|Core { protocol, services }| services.mailboxes.depot(batches.channel).next(protocol, &services.matcher))?;
+        let next = port.engine().call(|Core { protocol, services }| {
+            services.mailboxes.depot(batches.channel).next(protocol, &services.matcher)
+        })?;
         match next {
             Next::Batch(items) => return Ok(Some(items)),
-            Next::Foreign { from, own_type, their_type } => return Err(self.mismatch(port, from, [own_type, their_type])),
+            Next::Foreign { from, own_type, their_type } => {
+                return Err(self.mismatch(port, from, [own_type, their_type]));
+            }
             Next::Quiet => self.quiet_stages += 1,
             Next::Nothing => {}
         }
@@ -80,12 +93,18 @@ impl Tenancy {
         let me = port.info.address;
         let mut engine = port.polling_engine();
         let site = Site::served("a mailbox");
-        _ = engine.wait_until(&mut self.wait(&site, Some(AWAITING_A_NAME)), &mut |core| core.services.matcher.types.find(their_type).is_some());
+        _ = engine.wait_until(&mut self.wait(&site, Some(AWAITING_A_NAME)), &mut |core| {
+            core.services.matcher.types.find(their_type).is_some()
+        });
         let types = &engine.core_anyway().services.matcher.types;
         let difference = if own_type == their_type {
             String::new()
         } else {
-            format!(", with items of {} and of {}", types.describe(own_type), types.describe(their_type))
+            format!(
+                ", with items of {} and of {}",
+                types.describe(own_type),
+                types.describe(their_type)
+            )
         };
         engine.fail(Error::Aborted(format!(
             "the mailboxes of {me} and {from} differ{difference}: every member makes and drops the same ones, in the same order"
@@ -122,7 +141,10 @@ pub(super) trait Pump {
         loop {
             while self.step(port)? {}
             let mut wait = self.tenancy().wait(site, Some(Duration::ZERO));
-            if !port.polling_engine().wait_until(&mut wait, &mut |mut core| self.has_work(&mut core))? {
+            if !port
+                .polling_engine()
+                .wait_until(&mut wait, &mut |mut core| self.has_work(&mut core))?
+            {
                 return Ok(());
             }
         }
@@ -157,12 +179,19 @@ pub(super) trait Pump {
         (aim == Aim::Room && has_room) || self.has_work(core)
     }
 
-    fn advance(&mut self, port: &mut Port, aim: Aim, may_linger: bool, site: &Site<'_>) -> Result<Progress, Error> {
+    fn advance(
+        &mut self,
+        port: &mut Port,
+        aim: Aim,
+        may_linger: bool,
+        site: &Site<'_>,
+    ) -> Result<Progress, Error> {
         loop {
             self.work(port, site)?;
             if aim == Aim::Room {
                 let channel = self.batches(0).channel;
-                let has_room = port.engine().core()?.services.mailboxes.depot(channel).backlog_bytes() == 0;
+                let has_room =
+                    port.engine().core()?.services.mailboxes.depot(channel).backlog_bytes() == 0;
                 return Ok(if has_room { Progress::Done } else { Progress::Blocked });
             }
             let stage = self.tenancy().quiet_stages;
@@ -187,7 +216,13 @@ pub(super) trait Pump {
     }
 
     /// Advances, and waits in place, until the aim is reached.
-    fn reach<P: Transport>(&mut self, port: &mut P, aim: Aim, site: &Site<'_>, mut meanwhile: Meanwhile<'_, P>) -> Result<(), Error> {
+    fn reach<P: Transport>(
+        &mut self,
+        port: &mut P,
+        aim: Aim,
+        site: &Site<'_>,
+        mut meanwhile: Meanwhile<'_, P>,
+    ) -> Result<(), Error> {
         let mut endless = self.tenancy().wait(site, None);
         let mut nap = SHORTEST_NAP;
         let mut may_linger = true;
@@ -197,12 +232,16 @@ pub(super) trait Pump {
                 Progress::Done => return Ok(()),
                 Progress::Blocked if meanwhile.is_none() => &mut endless,
                 progress => {
-                    let timeout = if matches!(progress, Progress::Lingering) { LINGER } else { nap };
+                    let timeout =
+                        if matches!(progress, Progress::Lingering) { LINGER } else { nap };
                     brief = self.tenancy().wait(site, Some(timeout));
                     &mut brief
                 }
             };
-            let has_come = port.as_port_mut().polling_engine().wait_until(wait, &mut |mut core| self.can_advance(aim, &mut core))?;
+            let has_come = port
+                .as_port_mut()
+                .polling_engine()
+                .wait_until(wait, &mut |mut core| self.can_advance(aim, &mut core))?;
             may_linger = has_come;
             nap = if has_come { SHORTEST_NAP } else { LONGEST_NAP.min(2 * nap) };
             if let Some(meanwhile) = meanwhile.as_mut().filter(|_| !has_come) {
@@ -218,7 +257,8 @@ pub(super) trait Pump {
         }
         let mut engine = port.engine();
         let mut core = engine.core()?;
-        let watcher = (!self.can_advance(aim, &mut core)).then(|| core.services.operations.start(Goal::Mailbox));
+        let watcher = (!self.can_advance(aim, &mut core))
+            .then(|| core.services.operations.start(Goal::Mailbox));
         if let Some(earlier) = core.services.mailboxes.watch(self.tenancy().slot, watcher) {
             core.services.operations.end(earlier, Outcome::Nothing);
         }

@@ -33,25 +33,39 @@ use crate::{Buffer, Error, Pending, Transport};
 
 /// Makes a call on a port's remote memory.
 #[inline(always)]
-pub(super) fn reach<R>(port: &mut (impl Transport + ?Sized), call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>) -> Result<R, Error> {
-let mut engine = port.as_port_mut().engine();
-engine.core()?;
-call(&mut **engine).map_err(|fault| engine.refuse(fault.into()))
+pub(super) fn reach<R>(
+    port: &mut (impl Transport + ?Sized),
+    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
+) -> Result<R, Error> {
+    let mut engine = port.as_port_mut().engine();
+    engine.core()?;
+    call(&mut **engine).map_err(|fault| engine.refuse(fault.into()))
 }
 
 /// The same, for something that belongs to the port `home`.
 #[inline(always)]
-fn reach_home<R>(port: &mut (impl Transport + ?Sized), home: &Arc<Home>, call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>) -> Result<R, Error> {
-port.as_port().check_home(home, "a window, a lease or an operation")?;
-reach(port, call)
+fn reach_home<R>(
+    port: &mut (impl Transport + ?Sized),
+    home: &Arc<Home>,
+    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
+) -> Result<R, Error> {
+    port.as_port().check_home(home, "a window, a lease or an operation")?;
+    reach(port, call)
 }
 
 #[inline(always)]
-fn start_get(port: &mut (impl Transport + ?Sized), home: &Arc<Home>, place: Place, mut buffer: Buffer) -> Result<Pending<Buffer>, Error> {
-if reach_home(port, home, |reach| reach.try_get(place, &mut buffer))? { return Ok(Pending::ready(Ok(buffer))); }
-let claim = reach_home(port, home, |reach| reach.start_get(place, buffer))?;
-Ok(Pending::of_claim(claim, None, |outcome, _| match outcome {
-Outcome::Buffer(buffer) => Ok(buffer),
-_ => unreachable!("a get ends with its buffer"),
-}))
+fn start_get(
+    port: &mut (impl Transport + ?Sized),
+    home: &Arc<Home>,
+    place: Place,
+    mut buffer: Buffer,
+) -> Result<Pending<Buffer>, Error> {
+    if reach_home(port, home, |reach| reach.try_get(place, &mut buffer))? {
+        return Ok(Pending::ready(Ok(buffer)));
+    }
+    let claim = reach_home(port, home, |reach| reach.start_get(place, buffer))?;
+    Ok(Pending::of_claim(claim, None, |outcome, _| match outcome {
+        Outcome::Buffer(buffer) => Ok(buffer),
+        _ => unreachable!("a get ends with its buffer"),
+    }))
 }

@@ -61,7 +61,7 @@ pub struct Lease {
 impl Lease {
     /// Takes a lease. A handle that is stale, or was never given out, is an [`Error::Usage`].
     #[track_caller]
-pub fn new(port: &mut (impl Transport + ?Sized), handle: Handle) -> Result<Self, Error> {
+    pub fn new(port: &mut (impl Transport + ?Sized), handle: Handle) -> Result<Self, Error> {
         Self::start(port, handle)?.wait(port)
     }
 
@@ -73,15 +73,18 @@ pub fn new(port: &mut (impl Transport + ?Sized), handle: Handle) -> Result<Self,
         if handle.owner as usize >= port.info().members() {
             return Err(Error::Usage("the handle was not given out in this job".into()));
         }
-        reach(port, |reach| reach.start_lease(handle)).map(|claim| Pending::of_claim(claim, None, Self::from_outcome))
+        reach(port, |reach| reach.start_lease(handle))
+            .map(|claim| Pending::of_claim(claim, None, Self::from_outcome))
     }
 
     fn from_outcome(outcome: Outcome, _: Option<Self>) -> Result<Self, Error> {
-let Outcome::Leased { claim, peer, area, len } = outcome else { unreachable!("a lease is granted or refused") };
-Ok(Self { claim, peer, area, len })
-}
+        let Outcome::Leased { claim, peer, area, len } = outcome else {
+            unreachable!("a lease is granted or refused")
+        };
+        Ok(Self { claim, peer, area, len })
+    }
 
-/// The length of the buffer, in bytes.
+    /// The length of the buffer, in bytes.
     pub fn len(&self) -> usize {
         self.len
     }

@@ -15,18 +15,21 @@ use crate::message::check_member;
 use crate::patterns::FailOnPanic;
 use crate::patterns::collectives::run;
 use crate::schedule::{Intent, Kind};
-use crate::{Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Pending, Shared, Transport};
+use crate::{
+    Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Pending, Shared, Transport,
+};
 
 /// Waits until every member has made the same call on the window `id`, and has completed its accesses.
 #[track_caller]
 fn agree_on_window<T>(port: &mut impl Transport, kind: Kind, id: u32) -> Result<(), Error> {
-run(port, Intent::of::<T>(kind).with_len(id as usize), async |team| team.agree().await)
+    run(port, Intent::of::<T>(kind).with_len(id as usize), async |team| team.agree().await)
 }
 
 /// What an atomic access has found.
 fn word_of(outcome: Outcome) -> u64 {
-let Outcome::Word(word) = outcome else { unreachable!("an atomic access ends with a word") };
-word }
+    let Outcome::Word(word) = outcome else { unreachable!("an atomic access ends with a word") };
+    word
+}
 
 /// One member's part.
 struct Part {
@@ -70,32 +73,37 @@ pub struct Window<T> {
 impl<T: Pod> Window<T> {
     /// Makes a window with `len` zeroed items at this member. All members call this together, each with its own `len`.
     #[track_caller]
-pub fn new(port: &mut impl Transport, len: usize) -> Result<Self, Error> {
+    pub fn new(port: &mut impl Transport, len: usize) -> Result<Self, Error> {
         const { assert!(align_of::<T>() <= 8, "windows are aligned to 8 bytes") };
         let id = reach(port, |reach| Ok(reach.next_window()))?;
-let home = port.as_port().home.clone();
+        let home = port.as_port().home.clone();
         agree_on_window::<T>(port, Kind::NewWindow, id)?;
         Self::map(port, id, len)?;
 
         let key = reach(port, |reach| reach.expose_window(id))?;
         let mut terms = Parts::default();
-        port.all_gather_into(&[&((len * size_of::<T>()) as u64).to_le_bytes()[..], &key].concat(), &mut terms)?;
+        port.all_gather_into(
+            &[&((len * size_of::<T>()) as u64).to_le_bytes()[..], &key].concat(),
+            &mut terms,
+        )?;
         let terms: Vec<_> = terms.by_member().filter_map(<[u8]>::split_first_chunk).collect();
         // An adapter's atomic accesses are not atomic with emulated ones.
         let is_native = terms.iter().all(|(_, key)| !key.is_empty());
         let parts = reach(port, |reach| {
             // Each part's bounds are in its owner's bytes, so no disagreement on a type can lead outside it.
-let part = |(member, &(&bytes, key)): (u32, &(&[u8; 8], &[u8]))| {
-let bytes = u64::from_le_bytes(bytes) as usize;
-let area = reach.add_area(member, bytes, if is_native { key } else { &[] });
-Part { len: bytes / size_of::<T>(), area } };
-Ok((0..).zip(&terms).map(part).collect()) })?;
-Ok(Self { id, home, parts,  items: PhantomData })
+            let part = |(member, &(&bytes, key)): (u32, &(&[u8; 8], &[u8]))| {
+                let bytes = u64::from_le_bytes(bytes) as usize;
+                let area = reach.add_area(member, bytes, if is_native { key } else { &[] });
+                Part { len: bytes / size_of::<T>(), area }
+            };
+            Ok((0..).zip(&terms).map(part).collect())
+        })?;
+        Ok(Self { id, home, parts, items: PhantomData })
     }
 
     /// Reserves this member's memory. If any member has none, all fail alike and no port is harmed.
     #[track_caller]
-fn map(port: &mut impl Transport, id: u32, len: usize) -> Result<(), Error> {
+    fn map(port: &mut impl Transport, id: u32, len: usize) -> Result<(), Error> {
         let mapped = reach(port, |reach| Ok(reach.map_window(len.saturating_mul(size_of::<T>()))))?;
         let me = port.info().address;
         let complaint = mapped.as_ref().map_or_else(
@@ -174,7 +182,7 @@ fn map(port: &mut impl Transport, id: u32, len: usize) -> Result<(), Error> {
     }
 
     /// Starts a put of a copy of `items`. It has taken effect by the end of the next [`flush`](Self::flush), collective or
-/// phase.
+    /// phase.
     #[inline]
     pub fn start_put(
         &self,
@@ -209,15 +217,15 @@ fn map(port: &mut impl Transport, id: u32, len: usize) -> Result<(), Error> {
     }
 
     /// Starts a [`flush`](Self::flush).
-pub fn start_flush(&self, port: &mut impl Transport) -> Result<Pending<()>, Error> {
-let operation = reach_home(port, &self.home, |reach| Ok(reach.start_flush()))?;
-Ok(Pending::of_ending(port.as_port(), operation))
-}
+    pub fn start_flush(&self, port: &mut impl Transport) -> Result<Pending<()>, Error> {
+        let operation = reach_home(port, &self.home, |reach| Ok(reach.start_flush()))?;
+        Ok(Pending::of_ending(port.as_port(), operation))
+    }
 
-/// Notifies a member of the puts that this port has started. It gets `notice` as an [`Event::Delivery`], and by
+    /// Notifies a member of the puts that this port has started. It gets `notice` as an [`Event::Delivery`], and by
     /// then their data is there. The notice counts in the phase, and waits for room, as any delivery does.
     #[track_caller]
-pub fn notify<P: Transport, E: From<Error>>(
+    pub fn notify<P: Transport, E: From<Error>>(
         &self,
         port: &mut P,
         member: usize,
@@ -257,29 +265,27 @@ pub fn notify<P: Transport, E: From<Error>>(
     /// Closes the window to accesses, and lends this member its part. All members call this together, and it opens again
     /// when all have returned. Accesses that were started before have taken effect.
     #[track_caller]
-pub fn with_own_part<R>(
+    pub fn with_own_part<R>(
         &mut self,
         port: &mut impl Transport,
         work: impl FnOnce(&mut [T]) -> R,
     ) -> Result<R, Error> {
-        
         self.flush(port)?;
-        
+
         agree_on_window::<T>(port, Kind::LendWindow, self.id)?;
         let mut loan = reach(port, |reach| Ok(reach.lend_window(self.id)))?;
         // Other members may hold references to their parts, so after a panic this port must make no further access.
-let guard = FailOnPanic::new(port.as_port_mut(), "`with_own_part`");
-let result = work(bytemuck::cast_slice_mut(loan.bytes()));
-guard.disarm();
+        let guard = FailOnPanic::new(port.as_port_mut(), "`with_own_part`");
+        let result = work(bytemuck::cast_slice_mut(loan.bytes()));
+        guard.disarm();
         agree_on_window::<T>(port, Kind::ReopenWindow, self.id)?;
-        
+
         Ok(result)
     }
 
     /// Gives the memory back. All members call this together.
     #[track_caller]
-pub fn free(self, port: &mut impl Transport) -> Result<(), Error> {
-        
+    pub fn free(self, port: &mut impl Transport) -> Result<(), Error> {
         self.flush(port)?;
         reach(port, |reach| {
             self.parts.iter().for_each(|part| reach.remove_area(part.area));
@@ -367,7 +373,9 @@ impl Window<u64> {
     ) -> Result<Pending<u64>, Error> {
         let key =
             reach_home(port, &self.home, |reach| reach.start_atomic(access, place, operands))?;
-        Ok(Pending::new(port.as_port(), key, None, |outcome, _| Ok(word_of(outcome)))) } }
+        Ok(Pending::new(port.as_port(), key, None, |outcome, _| Ok(word_of(outcome))))
+    }
+}
 
 impl<T> fmt::Debug for Window<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
