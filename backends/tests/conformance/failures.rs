@@ -11,14 +11,14 @@ use crate::support::{DELIVERY_BUFFERS, Outcome, finish, unexpected};
 /// Each case, and what its job must print.
 pub(crate) const CASES: [(&str, &str); 9] = [
     ("woken", "the waker has ended the sleep"),
-    ("stalled", "warning: rank 0 has been stalled for 500.0ms: the program holds all 4 of its"),
-    ("ignored", "warning: the handler `ignore` has dropped a message from rank 1"),
+    ("stalled", "the program keeps payloads up to `Config::kept_bytes`"),
+    ("ignored", "the handler `ignore` has dropped a message from rank 1"),
     ("slow", "every delivery was taken"),
-    ("frozen", "rank 2 is lost: it has not answered"),
+    ("frozen", "rank 2 is lost"),
     ("locked", "rank 2 gave up its lock"),
     ("failed", "rank 2 gave up"),
     ("disagreement", "delivery_bytes=12345"),
-    ("mismatch", "called different collectives"),
+    ("mismatch", "the collectives differ"),
 ];
 
 const SLOW_DELIVERIES: usize = 60;
@@ -46,7 +46,10 @@ pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
         return spin_on_the_memory_of_a_rank_that_fails(port);
     }
     match (case, port.info().address.rank) {
-        ("frozen", 2) => std::thread::sleep(Duration::from_secs(3)),
+        ("frozen", 2) => {
+            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::STOP)
+                .unwrap()
+        }
         // For twice the timeout, rank 0 is behind with its events. It polls, so it is not lost.
         ("slow", 0) => {
             for _ in 0..2 * SLOW_DELIVERIES {
@@ -81,9 +84,6 @@ pub(crate) fn run(case: &str, port: &mut AnyPort) -> Outcome {
                 port.deliver_with(0, Delivery::new(()), ignore)?;
             }
             port.finish_with(ignore)?;
-            if rank == 0 {
-                return Err(Error::Usage("rank 0 gave up".into()));
-            }
         }
         ("failed", 2) => return Err(Error::Usage("rank 2 gave up".into())),
         ("mismatch", rank) => {

@@ -92,6 +92,8 @@ fn run_job(name: &str) -> Result<(), Error> {
         options.config.request_bytes = support::LARGEST;
     }
     options.config.delivery_buffers = support::DELIVERY_BUFFERS;
+    // A receiver that keeps its buffers then holds its senders back at once.
+    options.config.kept_bytes = 0;
     options.config.checksums = options.config.ports > 1;
     failures::configure(case, &mut options.config);
     let rank = |port: &mut AnyPort| match case {
@@ -150,7 +152,8 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
         trials.push(Job { variable: Some(("FABRIC_FORCE", "as-cxi,as-efa")), ..plain }.trial(None));
     }
     for (case, message) in failures::CASES {
-        if backend != Backend::Local || case != "disagreement" {
+        // Threads share their settings, and freeze together.
+        if backend != Backend::Local || !["disagreement", "frozen"].contains(&case) {
             let variable = (case == "woken").then_some(("FABRIC_FORCE", "endless-sleep"));
             trials.push(Job { case, variable, ..plain }.trial(Some(message)));
         }

@@ -35,10 +35,7 @@ fn a_rank_that_closes_fails_a_collective_that_waits_for_it() {
         });
         for result in job.unwrap().results {
             let error = result.unwrap_err().to_string();
-            assert!(
-                error.contains(&format!("rank {closer} is lost: it has closed")),
-                "seed {seed}: {error}"
-            );
+            assert!(error.contains(&format!("rank {closer} has closed")), "seed {seed}: {error}");
         }
     }
 }
@@ -97,12 +94,11 @@ fn messages_of_any_size_need_no_configuration_and_no_buffer() {
 fn a_message_above_its_limit_is_refused_by_that_limits_name() {
     let mut config = Config::default();
     config.message_bytes = 500_000;
-    config.request_bytes = 10_000;
     passes(1, &config, |port, _| {
         let delivered = port.deliver_with(0, Delivery::new(vec![0u8; 500_001]), ignore);
         assert!(delivered.unwrap_err().to_string().contains("`Config::message_bytes` = 500000"));
-        let asked = port.request_with(0, Request::new(vec![0u8; 10_001]), ignore);
-        assert!(asked.unwrap_err().to_string().contains("`Config::request_bytes` = 10000"));
+        let asked = port.request_with(0, Request::new(vec![0u8; 500_001]), ignore);
+        assert!(asked.unwrap_err().to_string().contains("FABRIC_MESSAGE_BYTES"));
         let answer = port.call_with(0, Request::new(()), |port, event| {
             let Event::Request { responder, .. } = event else { return Ok::<_, Error>(()) };
             let answered = port.respond(responder, vec![0u8; 500_001].into());

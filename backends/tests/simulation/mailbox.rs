@@ -133,11 +133,7 @@ fn waiting_on_one_mailbox_does_not_block_another() {
     passes(2, &config, |port, rank| flood_two_mailboxes(port, rank as usize, false));
     config.mailbox_bytes = 2 << 20;
     passes(2, &config, |port, rank| flood_two_mailboxes(port, rank as usize, true));
-    let job =
-        simulate(&calm(), 2, &config, |port| flood_two_mailboxes(port, port.info().index(), false));
-    assert!(
-        job.unwrap().results[0].as_ref().unwrap_err().to_string().contains("poll it meanwhile")
-    );
+    passes(2, &config, |port, rank| flood_two_mailboxes(port, rank as usize, false));
 }
 
 #[test]

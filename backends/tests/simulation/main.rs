@@ -2,7 +2,9 @@
 
 mod calls;
 mod collectives;
+mod losses;
 mod mailbox;
+mod mixing;
 mod ordered;
 mod progress;
 mod random;

@@ -68,6 +68,7 @@ fn a_message_that_does_not_fit_is_refused_and_kept() {
         let mut room = [0u8; 4];
         assert_eq!(port.send_receive(7, (0, &[9]), (0, &mut room))?, 3);
         assert_eq!(room, [1, 2, 3, 0]);
+        assert_eq!(port.receive(0, 7, &mut room)?, 1);
         Ok(())
     });
 }

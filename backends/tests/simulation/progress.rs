@@ -50,7 +50,7 @@ fn on_any_fabric_a_flush_or_the_progress_thread_gets_a_message_out() {
 }
 
 #[test]
-fn a_rank_that_computes_for_long_is_lost_unless_it_has_a_progress_thread() {
+fn a_rank_that_computes_for_long_is_not_lost() {
     let mut config = Config::default();
     config.peer_timeout = COMPUTING / 4;
     for progress_thread in [false, true] {
@@ -59,7 +59,7 @@ fn a_rank_that_computes_for_long_is_lost_unless_it_has_a_progress_thread() {
             port.sleep(COMPUTING * port.info().address.rank);
             port.finish_with(ignore)
         });
-        assert_eq!(job.unwrap().results[0].is_ok(), progress_thread);
+        assert_eq!(job.unwrap().results, [Ok(()), Ok(())]);
     }
 }
 

@@ -65,9 +65,11 @@ fn a_large_put_that_has_landed_just_before_its_target_closes_is_served() {
             if rank == 0 {
                 return (0..taken).try_for_each(|_| port.wait().map(drop));
             }
-            for _ in 0..DELIVERIES {
+            for index in 0..DELIVERIES {
                 window.start_put(port, 0, 0, &[5; 60_000])?;
-                port.deliver_with(0, Delivery::new(()), crate::discard)?;
+                if index < taken {
+                    port.deliver_with(0, Delivery::new(()), crate::discard)?;
+                }
                 port.poll(Some(Duration::from_micros(50)))?;
             }
             Ok(())
@@ -137,7 +139,13 @@ fn a_member_whose_closure_has_panicked_cannot_write_under_the_others_references(
             catch_unwind(AssertUnwindSafe(|| window.with_own_part(port, |_| assert!(!is_first))));
         lent.unwrap_or_else(|_| window.put(port, 1, 0, &[1]))
     });
-    assert!(job.unwrap().results[0].clone().unwrap_err().to_string().contains("did not end"));
+    assert!(
+        job.unwrap().results[0]
+            .clone()
+            .unwrap_err()
+            .to_string()
+            .contains("panicked in `with_own_part`")
+    );
 }
 
 #[test]

@@ -9,16 +9,16 @@ use fabric_backends::{
 
 use crate::{Outcome, discard};
 
-/// Checks that each rank's error has these words.
+/// Checks that each rank's error has these words, with 1 MiB for the payloads that a program keeps.
 fn explains<const N: usize>(words: [&str; N], body: impl Fn(&mut AnyPort, u32) -> Outcome) {
     let mut simulation = Simulation::new(7);
     simulation.time_limit = Duration::from_secs(60);
-    let job = simulate(&simulation, N as u32, &Config::default(), |port| {
-        body(port, port.info().address.rank)
-    });
+    let mut config = Config::default();
+    config.kept_bytes = 1 << 20;
+    let job = simulate(&simulation, N as u32, &config, |port| body(port, port.info().address.rank));
     for (result, words) in job.unwrap().results.into_iter().zip(words) {
         let error = result.unwrap_err().to_string();
-        assert!(error.contains("seed 7 is deadlocked") && error.contains(words), "{error}");
+        assert!(error.contains("is deadlocked") && error.contains(words), "{error}");
     }
 }
 
@@ -32,17 +32,17 @@ fn hoard(port: &mut AnyPort) -> Outcome {
 
 #[test]
 fn waiting_for_nothing() {
-    explains(["it waits for a message"; 3], |port, _| hoard(port));
+    explains(
+        ["ranks 0 to 2 wait in `wait`, at backends/tests/simulation/stalls.rs:"; 3],
+        |port, _| hoard(port),
+    );
 }
 
 #[test]
 fn keeping_every_delivery_buffer() {
-    let words = [
-        "holds all 16 of its `Config::delivery_buffers`, and rank 1 waits",
-        "waits for a buffer at rank 0",
-    ];
+    let words = ["(FABRIC_KEPT_BYTES), and rank 1 waits", "waits for a buffer at rank 0"];
     explains(words, |port, rank| {
-        (0..17 * rank)
+        (0..100 * rank)
             .try_for_each(|_| port.deliver_with(0, Delivery::new([0; 80_000]), ignore))?;
         hoard(port)
     });
@@ -51,9 +51,9 @@ fn keeping_every_delivery_buffer() {
 #[test]
 fn keeping_every_request_buffer() {
     explains(
-        ["holds all 4 of its `Config::request_buffers`", "an answer from rank 0, with 5 open"],
+        ["(FABRIC_KEPT_BYTES), and rank 1 waits", "an answer from rank 0, with 60 open"],
         |port, rank| {
-            (0..5 * rank).try_for_each(|_| {
+            (0..60 * rank).try_for_each(|_| {
                 port.request_with(0, Request::new([0; 40_000]), ignore).map(drop)
             })?;
             hoard(port)
@@ -83,7 +83,7 @@ fn forgetting_to_begin() {
 #[test]
 fn finishing_while_another_rank_collects() {
     explains(
-        ["which rank 1 has not joined, and is in a collective", "it waits for a collective"],
+        ["which rank 1 has not joined, and is in a collective", "rank 1 waits in `collect_with`"],
         |port, rank| {
             if rank == 0 {
                 port.finish_with(ignore)
@@ -97,10 +97,7 @@ fn finishing_while_another_rank_collects() {
 #[test]
 fn blocking_on_an_event_of_a_rank_that_is_in_a_collective() {
     explains(
-        [
-            "events wait for a poll, 1 in all; it waits for rank 1 in a collective",
-            "it waits for an answer from rank 0",
-        ],
+        ["events wait for a poll, 1 in all", "rank 1 waits in `call_with` to rank 0"],
         |port, rank| {
             if rank == 1 {
                 port.call_with(0, Request::new(()), ignore)??;

@@ -8,6 +8,7 @@ use super::credit::cost;
 use super::rendezvous::Incoming;
 use super::{ChannelIndex, Protocol};
 use crate::Payload;
+use crate::Traffic;
 use crate::backend::Fault;
 use crate::wire::{Class, Control, Envelope, Purpose};
 
@@ -27,6 +28,17 @@ pub(crate) struct Label {
 }
 
 impl Label {
+    /// The program's counters leave out the messages of collectives, which it did not send itself.
+    #[inline]
+    fn count(self, len: usize, of_program: &mut Traffic, of_collectives: &mut Traffic) {
+        let traffic = match self.class {
+            Class::Ordered => of_program,
+            Class::Collective => of_collectives,
+        };
+        traffic.deliveries += 1;
+        traffic.bytes += len as u64;
+    }
+
     #[inline]
     fn envelope(self) -> Envelope {
         Envelope {
@@ -116,8 +128,7 @@ impl Protocol {
 
     #[inline]
     fn count_matched(&mut self, peer: u32, label: Label, len: usize) -> Envelope {
-        self.counters.sent.deliveries += 1;
-        self.counters.sent.bytes += len as u64;
+        label.count(len, &mut self.counters.sent, &mut self.collective_traffic);
         let envelope = label.envelope();
         self.trace("sent", peer, &envelope);
         envelope
@@ -148,8 +159,7 @@ impl Protocol {
 
     #[inline]
     pub(super) fn handle_matched(&mut self, peer: u32, label: Label, payload: Payload) {
-        self.counters.received.deliveries += 1;
-        self.counters.received.bytes += payload.len() as u64;
+        label.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
         self.out.consume(peer, self.channels[MATCHED].name, cost(payload.len()), false);
         self.matcher_inputs.push_back(MatcherInput::Arrived { peer, label, payload });
     }
@@ -160,8 +170,7 @@ impl Protocol {
     }
 
     pub(super) fn handle_pulled(&mut self, peer: u32, label: Label, payload: Payload) {
-        self.counters.received.deliveries += 1;
-        self.counters.received.bytes += payload.len() as u64;
+        label.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
         self.channels[MATCHED].deliveries.unseen -= 1;
         self.matcher_inputs.push_back(MatcherInput::Pulled { peer, label, payload });
     }

@@ -139,6 +139,8 @@ pub(crate) struct Protocol {
     accesses: usize,
     native_accesses: usize,
     counters: Counters,
+    /// The messages of collectives, in both directions.
+    collective_traffic: crate::Traffic,
 }
 
 /// A record that the state of this port does not allow.
@@ -201,6 +203,7 @@ impl Protocol {
             accesses: 0,
             native_accesses: 0,
             counters: Counters::default(),
+            collective_traffic: crate::Traffic::default(),
         };
         protocol.open_channel(Channel::MAIN, is_pooled)?;
         protocol.open_channel(Channel::MATCHED, false)?;

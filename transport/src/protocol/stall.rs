@@ -33,7 +33,7 @@ pub(super) struct Reason {
 pub(super) struct StallClock {
     /// What the program was doing at the last tick, if it was in a call that only a peer can end.
     blocked_in: Option<Activity>,
-    traffic: [Traffic; 2],
+    traffic: [Traffic; 3],
     still_for: Duration,
     has_reported: bool,
     last_report: Option<String>,
@@ -48,7 +48,7 @@ impl StallClock {
     pub(super) fn tick(
         &mut self,
         caller: Caller,
-        traffic: [Traffic; 2],
+        traffic: [Traffic; 3],
         elapsed: Duration,
         limit: Duration,
     ) -> bool {

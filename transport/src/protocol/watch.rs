@@ -67,7 +67,7 @@ impl Protocol {
         self.tidy();
 
         let caller = program.caller;
-        let traffic = [self.counters.sent, self.counters.received];
+        let traffic = [self.counters.sent, self.counters.received, self.collective_traffic];
         let stall_time = stall::stall_time(&self.config);
         let is_stalled = self.stall.tick(caller, traffic, elapsed, stall_time);
 

@@ -98,17 +98,28 @@ struct Stream {
 
 /// The streams of a port, each made on first use.
 struct Streams {
-    table: Vec<Option<Box<Stream>>>,
+    /// For each stream, one more than its index in `known` and `states`, or zero. Its pages are untouched until used.
+    table: Vec<u32>,
     known: Vec<StreamId>,
+    states: Vec<Stream>,
 }
 
 impl Streams {
     #[inline]
     fn get(&mut self, id: StreamId) -> &mut Stream {
-        self.table[id.0 as usize].get_or_insert_with(|| {
+        let place = &mut self.table[id.0 as usize];
+        if *place == 0 {
             self.known.push(id);
-            Box::default()
-        })
+            self.states.push(Stream::default());
+            *place = self.known.len() as u32;
+        }
+        &mut self.states[*place as usize - 1]
+    }
+
+    #[inline]
+    fn find(&mut self, id: StreamId) -> Option<&mut Stream> {
+        let index = self.table[id.0 as usize].checked_sub(1)?;
+        Some(&mut self.states[index as usize])
     }
 }
 
@@ -183,7 +194,11 @@ impl Matcher {
         Ok(Self {
             me,
             types: TypeTable::default(),
-            streams: Streams { table: crate::buffer::table(2 * peers)?, known: Vec::new() },
+            streams: Streams {
+                table: crate::buffer::table(2 * peers)?,
+                known: Vec::new(),
+                states: Vec::new(),
+            },
             messages: Slab::new(),
             unexpected: Queues::default(),
             posted: Queues::default(),

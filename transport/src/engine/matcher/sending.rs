@@ -208,7 +208,7 @@ impl Matcher {
         protocol: &mut Protocol,
         id: StreamId,
     ) -> Result<(), Fault> {
-        while let Some(stream) = &mut self.streams.table[id.0 as usize]
+        while let Some(stream) = self.streams.find(id)
             && let Some(next) = stream.outflow.unsent.front()
             && protocol
                 .accept_matched(id.peer(), if next.is_announced { 0 } else { next.payload.len() })
