@@ -56,8 +56,6 @@ fn rank(port: &mut AnyPort) -> Result<(), Error> {
         port.begin()?;
         match (me + 1 == ranks, port.info().backend) {
             (false, _) => {}
-            // MPI's launcher ends the job when a rank dies, so there the server freezes.
-            (true, "mpi") => std::thread::sleep(Duration::from_secs(5)),
             (true, "ofi" | "ucx") => std::process::exit(0),
             (true, _) => return Err(Error::Usage("the server has crashed".into())),
         }

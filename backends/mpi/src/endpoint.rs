@@ -94,14 +94,6 @@ impl Endpoint {
         })
     }
 
-    /// Orders the program's own use of its part of a window with the accesses of peers. It is due on both sides of a loan.
-    pub fn sync_window(&mut self, id: u32) -> Result<(), Fault> {
-        let _permit = self.communicators.permit()?;
-        let window = self.windows.window(id as usize)?;
-        // SAFETY: MPI may be called.
-        Ok(self.watchdog.watch(|| unsafe { window.sync() })?)
-    }
-
     #[inline]
     fn track(&mut self, request: MPI_Request, post: Post, receive: bool) -> Posted {
         self.requests.push(request);
@@ -285,6 +277,13 @@ unsafe impl Backend for Endpoint {
             self.watchdog.watch(|| self.windows.open(id, offered.len(), pages))?;
             Ok(self.windows.expose(id)?)
         }
+    }
+
+    fn sync_window(&mut self, id: u32) -> Result<(), Fault> {
+        let _permit = self.communicators.permit()?;
+        let window = self.windows.window(id as usize)?;
+        // SAFETY: MPI may be called.
+        Ok(self.watchdog.watch(|| unsafe { window.sync() })?)
     }
 
     fn close_window(&mut self, id: u32) -> bool {

@@ -492,16 +492,18 @@ fn closing_with_work_in_flight_ends_well(port: &mut AnyPort) -> Outcome {
     let pool = Pool::new(300_000, all.len())?;
     for &to in &all {
         port.request(to, Request::new(payload(me, 70_000)).answer_into(pool.take_full().unwrap()))?;
-        for len in [8, 300_000, 300_000] {
-            port.deliver(to, Delivery::new(payload(me, len)).acknowledged())?;
-        }
     }
-    // One port keeps whatever it is given, and goes on while the others are closing.
+    for len in [8, 300_000, 300_000] {
+        port.deliver(all[1], Delivery::new(payload(me, len)).acknowledged())?;
+    }
+    // One port takes the deliveries, keeps all else, and goes on while the others are closing.
     let mut kept = Vec::new();
-    while index == 1
-        && let Some(event) = port.poll(Some(A_WHILE))?
-    {
-        kept.push(event);
+    let mut due_deliveries = if index == 1 { 3 * all.len() } else { 0 };
+    while due_deliveries > 0 {
+        match port.wait()? {
+            Event::Delivery { .. } => due_deliveries -= 1,
+            event => kept.push(event),
+        }
     }
     port.close()?;
     drop(kept);

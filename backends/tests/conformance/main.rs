@@ -86,11 +86,11 @@ fn run_job(name: &str) -> Result<(), Error> {
         // This job also has the default buffers, which its larger messages do not fit.
         options.config.progress_thread = true;
         options.config.peer_timeout = Duration::from_secs(2);
-        options.config.message_bytes = support::LARGEST;
     } else {
         options.config.delivery_bytes = support::LARGEST;
         options.config.request_bytes = support::LARGEST;
     }
+    options.config.message_bytes = support::LARGEST;
     options.config.delivery_buffers = support::DELIVERY_BUFFERS;
     // A receiver that keeps its buffers then holds its senders back at once.
     options.config.kept_bytes = 0;

@@ -63,35 +63,26 @@ fn keeping_every_request_buffer() {
 
 #[test]
 fn forgetting_to_begin() {
-    explains(
-        [
-            "rank 1 has not joined, and is waiting for an event without having called `begin`",
-            "until it calls `begin`",
-        ],
-        |port, rank| {
-            port.finish_with(ignore)?;
-            if rank == 1 {
-                return hoard(port);
-            }
-            port.begin()?;
-            port.deliver_with(1, Delivery::new(()), ignore)?;
-            port.finish_with(discard)
-        },
-    );
+    explains(["rank 0 waits in `finish_with`", "until it calls `begin`"], |port, rank| {
+        port.finish_with(ignore)?;
+        if rank == 1 {
+            return hoard(port);
+        }
+        port.begin()?;
+        port.deliver_with(1, Delivery::new(()), ignore)?;
+        port.finish_with(discard)
+    });
 }
 
 #[test]
 fn finishing_while_another_rank_collects() {
-    explains(
-        ["which rank 1 has not joined, and is in a collective", "rank 1 waits in `collect_with`"],
-        |port, rank| {
-            if rank == 0 {
-                port.finish_with(ignore)
-            } else {
-                port.collect_with(Collective::Barrier, &[], ignore).map(drop)
-            }
-        },
-    );
+    explains(["rank 0 waits in `finish_with`", "rank 1 waits in `collect_with`"], |port, rank| {
+        if rank == 0 {
+            port.finish_with(ignore)
+        } else {
+            port.collect_with(Collective::Barrier, &[], ignore).map(drop)
+        }
+    });
 }
 
 #[test]

@@ -340,6 +340,11 @@ pub unsafe trait Backend: Send {
         true
     }
 
+    /// Orders the program's own use of its part of a native window with the accesses of peers. It comes on both sides of a loan.
+    fn sync_window(&mut self, _id: u32) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// What peers attach with, to get these bytes.
     fn export(&mut self, span: Span<Self::Registration>) -> Result<Vec<u8>, Fault> {
         Ok(self.expose(span).pack())

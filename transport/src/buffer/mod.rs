@@ -23,3 +23,9 @@ pub(crate) fn table<T: bytemuck::Zeroable>(peers: u32) -> Result<Vec<T>, crate::
         crate::Error::Fabric(format!("there is no memory for a table of {peers} peers"))
     })
 }
+
+/// As `Vec::resize` with zeroes, but no item is ever on the stack, which a large one would overflow.
+pub(crate) fn resize_zeroed<T: bytemuck::Zeroable>(items: &mut Vec<T>, len: usize) {
+    items.truncate(len);
+    items.append(&mut bytemuck::zeroed_vec(len - items.len()));
+}

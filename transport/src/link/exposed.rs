@@ -102,6 +102,14 @@ impl<B: Backend> Link<B> {
         Loan(std::ptr::slice_from_raw_parts_mut(part.start, part.len))
     }
 
+    /// See [`Backend::sync_window`].
+    pub(crate) fn sync_window(&mut self, id: u32) -> Result<(), Fault> {
+        if self.lent.exposed.windows[id as usize].is_native {
+            self.backend.sync_window(id)?;
+        }
+        Ok(())
+    }
+
     /// Where `len` bytes of a window start, if there are such bytes.
     fn window_bytes(&self, id: u32, offset: usize, len: usize) -> Option<*mut u8> {
         let part = self.lent.exposed.windows.get(id as usize)?;

@@ -98,7 +98,7 @@ pub trait Ordered: Transport + Sized {
     ) -> Result<usize, Error> {
         let Stride { step, width } = stride.into().checked()?;
         let mut received =
-            vec![T::zeroed(); items.len() / step * width + (items.len() % step).min(width)];
+            bytemuck::zeroed_vec(items.len() / step * width + (items.len() % step).min(width));
         let count = self.receive(from, tag, &mut received)?;
         let places = items.chunks_mut(step).flat_map(|run| run.iter_mut().take(width));
         places.zip(&received[..count]).for_each(|(place, item)| *place = *item);
@@ -245,7 +245,7 @@ fn fill<T: Pod>(
     Received { payload, foreign_type }: Received,
 ) -> Result<Vec<T>, Error> {
     let count = count_of::<T>(None, Preview { len: payload.len(), foreign_type }, usize::MAX)?;
-    items.resize(count, T::zeroed());
+    crate::buffer::resize_zeroed(&mut items, count);
     crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items), &payload);
     Ok(items)
 }

@@ -38,7 +38,7 @@ impl<T: Pod> Parts<T> {
         if total > self.items.capacity() {
             self.items = zeroed(total)?;
         }
-        self.items.resize(total, T::zeroed());
+        crate::buffer::resize_zeroed(&mut self.items, total);
         Ok(())
     }
 

@@ -33,6 +33,7 @@ pub(crate) trait Reach {
     fn lend_window(&mut self, id: u32) -> Loan;
     fn remove_area(&mut self, area: AreaId);
     fn close_window(&mut self, id: u32);
+    fn sync_window(&mut self, id: u32) -> Result<(), Fault>;
 
     fn publish(&mut self, me: u32, bytes: Shared) -> Result<(Claim, Handle), Fault>;
     fn start_lease(&mut self, handle: Handle) -> Result<Claim, Fault>;
@@ -156,6 +157,10 @@ impl<B: Backend> Reach for Driver<B> {
 
     fn remove_area(&mut self, area: AreaId) {
         self.link.remove_area(area);
+    }
+
+    fn sync_window(&mut self, id: u32) -> Result<(), Fault> {
+        self.link.sync_window(id)
     }
 
     fn close_window(&mut self, id: u32) {

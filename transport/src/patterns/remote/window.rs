@@ -273,11 +273,13 @@ impl<T: Pod> Window<T> {
         self.flush(port)?;
 
         agree_on_window::<T>(port, Kind::LendWindow, self.id)?;
-        let mut loan = reach(port, |reach| Ok(reach.lend_window(self.id)))?;
+        let mut loan =
+            reach(port, |reach| reach.sync_window(self.id).map(|()| reach.lend_window(self.id)))?;
         // Other members may hold references to their parts, so after a panic this port must make no further access.
         let guard = FailOnPanic::new(port.as_port_mut(), "`with_own_part`");
         let result = work(bytemuck::cast_slice_mut(loan.bytes()));
         guard.disarm();
+        reach(port, |reach| reach.sync_window(self.id))?;
         agree_on_window::<T>(port, Kind::ReopenWindow, self.id)?;
 
         Ok(result)
