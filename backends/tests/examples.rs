@@ -38,6 +38,9 @@ fn examples_pass_on(backend: Backend) {
     says(&job, "shortest_paths", &[], true, "member 2: the distances are right");
     says(&job, "sample_sort", &[], true, "300000 keys are in the right order");
     says(&job, "conjugate_gradient", &[], true, "the solution is right at all 960 points");
+    says(&job, "pipelined_cg", &[], true, "the pipelined solution is right at all 3000 points");
+    says(&job, "matrix_product", &[], true, "all 2500 entries are right on a grid of 3 by 1");
+    says(&job, "kmer_count", &[], true, "member 2: the k-mer counts are right");
     says(&job, "first", &[], true, "rank 2 got: hello from rank 0");
     says(&job, "kv", &[], true, "rank 2: 500 values were right");
     says(&job, "kv", &["lose"], false, "the server at rank 2 is lost");
@@ -68,6 +71,15 @@ fn examples_pass_on(backend: Backend) {
 #[test]
 fn the_examples_pass_on_threads_and_in_a_simulation() {
     [Backend::Local, Backend::Sim].into_iter().for_each(examples_pass_on);
+}
+
+#[test]
+fn matrices_are_multiplied_on_a_grid_of_any_shape() {
+    for (ranks, shape) in [(1, "1 by 1"), (4, "2 by 2"), (12, "4 by 3"), (53, "53 by 1")] {
+        let job = format!("FABRIC_BACKEND=sim FABRIC_RANKS={ranks}");
+        let expected = format!("all 2500 entries are right on a grid of {shape}");
+        says(&job, "matrix_product", &[], true, &expected);
+    }
 }
 
 #[test]
