@@ -7,8 +7,8 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Backend, Blocking, Client, Error, Event, Failure, Options, Pool, Request, Transport,
-    ignore, run,
+    AnyPort, Backend, Blocking, Client, Collectives, Error, Event, Failure, Group, Lookup, Mailbox,
+    Options, Ordered, Pool, Request, Sum, Transport, Window, ignore, run,
 };
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -217,4 +217,227 @@ fn a_lost_peer_ends_the_future_and_a_forgotten_future_leaves_a_port_that_says_so
         Ok(())
     });
     assert!(lost.unwrap_err().to_string().contains("rank 1 gave up"));
+}
+
+/// Drives the port with a task that only sleeps.
+fn drive_idly(port: &mut AnyPort) -> Outcome {
+    block_on(
+        1,
+        port.drive(async |_| {
+            sleep(4 * A_WHILE).await;
+            Ok(())
+        }),
+    )
+}
+
+#[test]
+fn the_answer_to_a_request_from_before_comes_back_with_the_port() {
+    on_two_ports(|port| {
+        if port.info().index() == 1 {
+            let Event::Request { responder, .. } = port.wait()? else { panic!("no request") };
+            return port.respond(responder, "answer".into());
+        }
+        let asked = port.request_with(1, Request::new(()), ignore)?;
+        drive_idly(port)?;
+        let event = port.poll(Some(DEADLINE))?;
+        assert!(matches!(event, Some(Event::Response { id, result: Ok(_), .. }) if id == asked));
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn the_end_of_a_phase_that_was_finished_before_comes_back_with_the_port() {
+    on_two_ports(|port| {
+        port.finish()?;
+        drive_idly(port)?;
+        assert!(matches!(port.poll(Some(DEADLINE))?, Some(Event::Finished)));
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_task_that_waits_for_messages_fails_when_every_other_rank_has_returned() {
+    let ended = on_two_ports(|port| {
+        if port.info().index() == 1 {
+            return Ok(());
+        }
+        block_on(1, port.drive(async |client| client.incoming().receive().await.map(drop)))
+    });
+    assert!(ended.unwrap_err().to_string().contains("has returned without `finish`"));
+}
+
+#[test]
+fn collectives_are_awaited_by_many_tasks_over_the_job_and_a_group() {
+    passes(async |client, me| {
+        let backwards = client.start(|port| Group::new(port, [1, 0]))?;
+        let mut tasks = JoinSet::new();
+        for len in [0, 1, 1000, 300_000] {
+            let sums = client.start(|port| port.start_all_reduce_each(vec![me + 1; len], Sum))?;
+            let all = client.start(|port| backwards.over(port).start_all_gather(vec![me; len]))?;
+            tasks.spawn(async move { assert!(sums.await.unwrap() == vec![3; len]) });
+            tasks.spawn(async move {
+                assert!(all.await.unwrap().by_member().eq([vec![1; len], vec![0; len]]));
+            });
+        }
+        tasks.join_all().await;
+        Ok(())
+    });
+}
+
+#[test]
+fn ordered_messages_are_awaited_by_a_task_for_each_tag() {
+    passes(async |client, me| {
+        let peer = 1 - me as usize;
+        let exchange = |client: Client, tag: u32| async move {
+            for len in [1, 0, 500_000, 1000] {
+                let send = client.start(|port| port.start_send(peer, tag, vec![tag + me; len]))?;
+                let receive =
+                    client.start(|port| port.start_receive::<u32>(peer, tag, Vec::new()))?;
+                assert!(receive.await? == vec![tag + 1 - me; len]);
+                send.await?;
+            }
+            Ok(())
+        };
+        let tasks: JoinSet<_> = (0..4).map(|tag| exchange(client.clone(), tag)).collect();
+        tasks.join_all().await.into_iter().collect()
+    });
+}
+
+#[test]
+fn a_task_fills_and_quiesces_a_mailbox_while_another_makes_calls() {
+    const ITEMS: u64 = 600_000;
+    passes(async |client, me| {
+        let peer = 1 - me as usize;
+        let server = tokio::spawn(echo(client.clone()));
+        let caller = client.clone();
+        let call = tokio::spawn(async move { caller.call(1 - me, "meanwhile").await });
+
+        let mut sum = 0;
+        let mut mailbox = client.start(|port| {
+            Mailbox::new(port, |outbox, item: u64| {
+                sum += item;
+                if item == ITEMS {
+                    outbox.send(peer, 1);
+                }
+            })
+        })?;
+        for item in 1..=ITEMS {
+            client.send(&mut mailbox, peer, item).await?;
+        }
+        client.quiesce(&mut mailbox).await?;
+        assert_eq!(sum, ITEMS * (ITEMS + 1) / 2 + 1);
+
+        assert_eq!(*call.await.unwrap()?, *b"meanwhile");
+        client.finish().await?;
+        server.await.unwrap()
+    });
+}
+
+#[test]
+fn a_task_asks_a_lookup_and_gets_every_value() {
+    const KEYS: usize = 100_000;
+    passes(async |client, me| {
+        let mut values = vec![0; KEYS];
+        let find = |key: usize| [2 * key + me as usize; 16];
+        let take = |index: usize, value: [usize; 16]| values[index] = value[15];
+        let mut table = client.start(|port| Lookup::new(port, find, take))?;
+        for key in 0..KEYS {
+            client.send(&mut table, key % 2, (key, key)).await?;
+        }
+        client.quiesce(&mut table).await?;
+        assert!(values.into_iter().eq((0..KEYS).map(|key| 2 * key + key % 2)));
+        Ok(())
+    });
+}
+
+#[test]
+fn accesses_to_remote_memory_are_awaited() {
+    const LEN: usize = 50_000;
+    on_two_ports(|port| {
+        let me = port.info().index();
+        let window = Window::<u64>::new(port, 1 + LEN)?;
+        let buffer = Pool::new(8 * LEN, 1)?.take_full().unwrap();
+        let accesses = port.drive(async |client| {
+            let items = vec![me as u64 + 1; LEN];
+            client.start(|port| window.start_put(port, 1 - me, 1, &items))?;
+            client.start(|port| window.start_flush(port))?.await?;
+            let got = client.start(|port| window.start_get(port, 1 - me, 1, buffer))?.await?;
+            assert!(got[..] == *bytemuck::cast_slice::<_, u8>(&items));
+
+            let found = client.start(|port| window.start_fetch_add(port, 0, 0, 1))?.await?;
+            assert_eq!(client.start(|port| port.start_all_reduce(found, Sum))?.await?, 1);
+            let swap = client.start(|port| window.start_compare_swap(port, 0, 0, 2, 9))?;
+            let found = swap.await?;
+            assert_eq!(client.start(|port| port.start_all_reduce(found, Sum))?.await?, 2 + 9);
+            Ok::<_, Error>(())
+        });
+        block_on(1, accesses)?;
+        window.free(port)
+    })
+    .unwrap();
+}
+
+#[test]
+fn dropping_the_future_of_an_operation_does_not_cancel_it() {
+    passes(async |client, me| {
+        if me == 0 {
+            let sum = client.start(|port| port.start_all_reduce(1, Sum))?;
+            assert!(timeout(A_WHILE, sum).await.is_err());
+            client.start(|port| port.start_send(1, 0, ()))?.await?;
+        } else {
+            client.start(|port| port.start_receive::<u8>(0, 0, Vec::new()))?.await?;
+            assert_eq!(client.start(|port| port.start_all_reduce(2, Sum))?.await?, 3);
+        }
+        client.start(|port| port.start_barrier())?.await
+    });
+}
+
+#[test]
+fn an_operation_from_before_is_awaited_and_one_that_outlives_the_future_is_waited_for() {
+    on_two_ports(|port| {
+        let before = port.start_all_reduce(1, Sum)?;
+        let after = port.drive(async |client| {
+            let ranks = before.await?;
+            client.start(|port| port.start_all_reduce(ranks, Sum))
+        });
+        assert_eq!(block_on(1, after)?.wait(port)?, 4);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn awaiting_an_operation_of_a_port_that_is_not_driven_is_refused() {
+    on_two_ports(|port| {
+        let me = port.info().index();
+        let message = port.start_receive::<u8>(me, 0, Vec::new())?;
+        assert!(matches!(block_on(1, message.into_future()), Err(Error::Usage(_))));
+        port.send(me, 0, &[0u8])
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_job_is_no_deadlock_while_another_thread_holds_a_client() {
+    /// Longer than it takes to find a deadlock.
+    const THINKING: Duration = Duration::from_millis(2500);
+    on_two_ports(|port| {
+        if port.info().index() == 1 {
+            port.wait()?;
+            return port.send(0, 0, &[7u8]);
+        }
+        let driven = port.drive(async |client| {
+            let reply = client.start(|port| port.start_receive::<u8>(1, 0, Vec::new()))?;
+            std::thread::spawn(move || {
+                std::thread::sleep(THINKING);
+                block_on(1, client.deliver(1, ()))
+            });
+            reply.await
+        });
+        assert_eq!(block_on(1, driven)?, [7]);
+        Ok(())
+    })
+    .unwrap();
 }

@@ -1,5 +1,7 @@
 //! Starting and ending jobs. Each test runs this program again as one of [`programs`], under `timeout`.
 
+mod limits;
+mod liveness;
 mod programs;
 
 use std::io::{BufRead, BufReader, Write};
@@ -11,6 +13,9 @@ use fabric_backends::Backend;
 use libtest_mimic::{Arguments, Trial};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+
+use limits::*;
+use liveness::*;
 
 /// `prefix` is variables and then any wrapper, as `env` takes them.
 fn start(prefix: &str, program: &str) -> Child {
@@ -29,6 +34,19 @@ fn ends(child: Child, code: Option<i32>, expected: &str) -> String {
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.code() == code && text.contains(expected), "{}:\n{text}", output.status);
     text
+}
+
+/// Reads the standard error of a job that is still running, up to a line with this text.
+#[track_caller]
+fn await_warning(child: &mut Child, expected: &str) -> String {
+    let mut before = Vec::new();
+    for line in BufReader::new(child.stderr.as_mut().unwrap()).lines().map(Result::unwrap) {
+        if line.contains(expected) {
+            return line;
+        }
+        before.push(line);
+    }
+    panic!("the job has ended without `{expected}`:\n{}", before.join("\n"));
 }
 
 fn a_batch_script_or_an_interactive_step_can_start_ranks(job: &str) {
@@ -123,6 +141,26 @@ fn a_stack_overflow_has_rusts_own_message(job: &str) {
     ends(start(job, "overflows"), None, "has overflowed its stack");
 }
 
+fn a_rank_that_panics_is_named(job: &str) {
+    ends(start(job, "panics"), Some(101), "thread 'rank 2'");
+}
+
+fn an_error_is_shown_while_the_other_ranks_still_compute(job: &str) {
+    let mut child = start(job, "gives-up");
+    assert!(await_warning(&mut child, "the input is bad").contains("rank 1"));
+    ends(child, Some(1), "");
+}
+
+fn the_ranks_of_one_machine_are_the_group_of_its_node(job: &str) {
+    ends(start(job, "node"), Some(0), "rank 2 is member 2 of 3 on its node");
+}
+
+fn tasks_sleep_on_a_port_of_an_mpi_that_allows_one_thread(job: &str) {
+    let mpirun = std::env::var("FABRIC_MPIRUN").unwrap_or("mpirun".into());
+    let here = "OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader";
+    ends(start(&format!("{job} {here} {mpirun} -n 3"), "drives"), Some(0), "3 ranks have met");
+}
+
 fn a_filter_on_process_vm_readv_is_met_in_silence(job: &str) {
     let filter = "strace -f -o /dev/null --seccomp-bpf -e trace=process_vm_readv -e inject=process_vm_readv:error=EPERM";
     assert_eq!(ends(start(&format!("{job} {filter}"), "streams"), Some(0), ""), "");
@@ -161,7 +199,15 @@ fn main() {
             trials.push(trial.with_ignored_flag(!Backend::compiled().any(|compiled| compiled == backend)));
         })*};
     }
-    test!(Backend::Local, ""; a_stack_overflow_has_rusts_own_message);
+    test!(Backend::Local, "";
+        a_stack_overflow_has_rusts_own_message,
+        a_rank_that_panics_is_named,
+        an_error_is_shown_while_the_other_ranks_still_compute,
+        the_ranks_of_one_machine_are_the_group_of_its_node,
+        a_limit_that_is_mistyped_is_refused_by_name,
+        a_limit_from_the_environment_is_named_by_the_error_that_it_causes,
+        a_limit_from_the_environment_is_named_by_the_stall_that_it_causes
+    );
     for backend in [Backend::Mpi, Backend::Ofi, Backend::Ucx] {
         test!(backend, "";
             a_batch_script_or_an_interactive_step_can_start_ranks,
@@ -170,10 +216,19 @@ fn main() {
             a_second_job_at_once_is_refused,
             the_child_of_a_rank_is_no_rank,
             a_signal_that_the_program_handles_harms_nothing,
-            ctrl_z_stops_every_rank_until_the_job_is_continued
+            ctrl_z_stops_every_rank_until_the_job_is_continued,
+            the_ranks_of_one_machine_are_the_group_of_its_node
+        );
+        test!(backend, "FABRIC_PEER_TIMEOUT=1";
+            a_rank_that_computes_or_runs_a_slow_handler_is_waited_for,
+            a_job_that_is_stopped_as_a_whole_goes_on,
+            a_rank_that_a_debugger_holds_is_waited_for,
+            a_rank_that_alone_is_frozen_is_named_with_the_limit
         );
     }
+    test!(Backend::Mpi, "FABRIC_PEER_TIMEOUT=never"; a_death_ends_the_job);
     for backend in [Backend::Ofi, Backend::Ucx] {
+        test!(backend, "FABRIC_PEER_TIMEOUT=never"; a_death_is_noticed_on_its_node_with_no_launcher);
         for provider in ["FABRIC_PROVIDER=shm", "FABRIC_PROVIDER=tcp"] {
             test!(backend, provider;
                 the_survivors_of_a_killed_rank_name_it,
@@ -188,5 +243,8 @@ fn main() {
         a_filter_on_process_vm_readv_is_met_in_silence,
         an_open_mpi_that_mishandles_serialized_on_ucx_is_asked_for_multiple
     );
+    if cfg!(feature = "futures") {
+        test!(Backend::Mpi, ""; tasks_sleep_on_a_port_of_an_mpi_that_allows_one_thread);
+    }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

@@ -6,12 +6,15 @@ use std::process::Command;
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collective, Delivery, Error, Event, Options, Pool, Request, Transport,
-    ignore, run,
+    AnyPort, Blocking, Collective, Collectives, Delivery, Error, Event, Mailbox, Options, Outbox,
+    Pool, Request, Transport, ignore, run,
 };
 use nix::sys::signal::{Signal, raise};
 
 type Outcome = Result<(), Error>;
+
+/// Twice the `FABRIC_PEER_TIMEOUT` of the jobs that must outlast it.
+pub(crate) const PAUSE: Duration = Duration::from_secs(2);
 
 fn job(body: impl Fn(&mut AnyPort, u32) -> Outcome + Sync) -> Outcome {
     let mut options = Options::default();
@@ -69,11 +72,11 @@ fn overflow(depth: u64) -> u64 {
     if black_box(depth) == u64::MAX { 0 } else { black_box([overflow(depth + 1); 64])[7] }
 }
 
-/// Delivers large payloads to every other rank, for so many rounds.
 fn discard(_: &mut AnyPort, _: Event) -> Outcome {
     Ok(())
 }
 
+/// Delivers large payloads to every other rank, for so many rounds.
 fn stream(port: &mut AnyPort, rank: u32, rounds: u32) -> Outcome {
     let data = Pool::new(200_000, 1)?.take_full().unwrap().freeze();
     for _ in 0..rounds {
@@ -106,11 +109,120 @@ fn count_descriptors_around_a_death() -> Outcome {
     lost
 }
 
+/// Rank 0 waits for a rank that computes, and for one whose mailbox's handler is slow.
+fn keep_waiting(port: &mut AnyPort, rank: u32) -> Outcome {
+    const ITEMS: u32 = 100;
+    let mut handled = 0;
+    let mut mailbox = Mailbox::new(port, |_, _: u32| {
+        std::thread::sleep(PAUSE / ITEMS);
+        handled += 1;
+    })?;
+    barrier(port)?;
+    match rank {
+        0 => (0..ITEMS).try_for_each(|item| mailbox.send(port, 2, item))?,
+        1 => std::thread::sleep(PAUSE),
+        _ => {}
+    }
+    mailbox.quiesce(port)?;
+    assert_eq!(handled, if rank == 2 { ITEMS } else { 0 });
+    count(port, rank)
+}
+
+fn read_to_the_end() {
+    std::io::stdin().lines().for_each(drop);
+}
+
+/// Prints its rank and its process id, and then meets the others again and again until rank 0's input ends.
+fn meet_until_the_input_ends(port: &mut AnyPort, rank: u32) -> Outcome {
+    let reader = (rank == 0).then(|| std::thread::spawn(read_to_the_end));
+    barrier(port)?;
+    println!("{rank} {}", std::process::id());
+    loop {
+        let has_ended = reader.as_ref().is_some_and(|reader| reader.is_finished());
+        if port.collect_with(Collective::Max, &[has_ended.into()], ignore)?[0] == 1 {
+            return count(port, rank);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Rank 1 sends, and no rank takes its messages before a barrier.
+fn send_before_a_barrier(send: fn(&mut AnyPort) -> Outcome) -> Outcome {
+    job(|port, rank| {
+        if rank == 1 {
+            (0..1000).try_for_each(|_| send(port))?;
+        }
+        port.barrier()
+    })
+}
+
+fn multiply_items_without_end(port: &mut AnyPort, _: u32) -> Outcome {
+    let send_to_all = |outbox: &mut Outbox<u64>, _| (0..3).for_each(|to| outbox.send(to, 0));
+    let mut mailbox = Mailbox::new(port, send_to_all)?;
+    mailbox.send(port, 0, 0)?;
+    mailbox.quiesce(port)
+}
+
+fn keep_every_delivery(port: &mut AnyPort, rank: u32) -> Outcome {
+    if rank == 1 {
+        (0..100).try_for_each(|_| port.deliver_with(0, Delivery::new([0; 80_000]), ignore))?;
+    }
+    let mut kept = Vec::new();
+    port.finish_with(|_, event| {
+        kept.push(event);
+        Ok(())
+    })
+}
+
+/// Starts MPI with no support for threads, and leaves the port idle for long enough that it sleeps.
+#[cfg(all(feature = "mpi", feature = "futures"))]
+fn drive_a_port_of_its_own_mpi() -> Outcome {
+    let universe = fabric_backends::mpi::initialize().unwrap();
+    let mut port = fabric_backends::join_mpi(&Options::default(), &universe.world())?.remove(0);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(port.drive(async |client| {
+        tokio::time::sleep(Duration::from_millis(100) * (1 + client.info().address.rank)).await;
+        client.finish().await
+    }))?;
+    let rank = port.info().address.rank;
+    count(&mut port, rank)?;
+    port.close()
+}
+
 pub(crate) fn run_named(name: &str) -> Outcome {
     match name {
         "count" => job(count),
         "killed" => end_early(|| raise(Signal::SIGKILL).unwrap()),
         "exits" => end_early(|| std::process::exit(3)),
+        "exits-well" => end_early(|| std::process::exit(0)),
+        "panics" => job(|port, rank| {
+            assert!(rank != 2, "the input is bad");
+            barrier(port)
+        }),
+        "gives-up" => job(|port, rank| {
+            if rank == 1 {
+                return Err(Error::Usage("the input is bad".into()));
+            }
+            read_to_the_end();
+            barrier(port)
+        }),
+        "node" => job(|port, rank| {
+            let node = port.split_by_node()?;
+            println!("rank {rank} is member {} of {} on its node", node.index(), node.members());
+            Ok(())
+        }),
+        "keeps-waiting" => job(keep_waiting),
+        "meets" => job(meet_until_the_input_ends),
+        "asks" => {
+            send_before_a_barrier(|port| port.request_with(0, Request::new(()), ignore).map(drop))
+        }
+        "delivers" => {
+            send_before_a_barrier(|port| port.deliver_with(0, Delivery::new([0; 1000]), ignore))
+        }
+        "multiplies" => job(multiply_items_without_end),
+        "keeps" => job(keep_every_delivery),
+        #[cfg(all(feature = "mpi", feature = "futures"))]
+        "drives" => drive_a_port_of_its_own_mpi(),
         "reads" => job(|port, rank| {
             let line = std::io::stdin().lines().next().transpose().unwrap();
             println!("rank {rank} has read {line:?}");

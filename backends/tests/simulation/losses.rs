@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Channel, Collectives, Config, Delivery, Mailbox, Ordered, Outbox, Sum,
-    Transport, Window, ignore, simulate,
+    AnyPort, Blocking, Channel, Collectives, Config, Delivery, Error, Mailbox, Ordered, Outbox,
+    Sum, Transport, Window, ignore, simulate,
 };
 
 use crate::{Outcome, calm, discard, passes};
@@ -55,6 +55,44 @@ fn a_mailbox_is_refused_if_its_items_differ_only_in_size() {
     fails(2, &["Item", "8 bytes", "16 bytes"], |port, rank| match rank {
         0 => with_item_of!(1, exchange::<Item>(port, 1)),
         _ => with_item_of!(2, exchange::<Item>(port, 0)),
+    });
+}
+
+/// Sends six copies of an item to rank 1, which must get them unchanged.
+fn send_serialized<T>(port: &mut AnyPort, rank: usize, item: T) -> Outcome
+where
+    T: Clone + PartialEq + serde::Serialize + serde::de::DeserializeOwned,
+{
+    let mut mailbox = Mailbox::serialized(port, |_, arrived: T| assert!(arrived == item))?;
+    if rank == 0 {
+        (0..6).try_for_each(|_| mailbox.send(port, 1, item.clone()))?;
+    }
+    mailbox.quiesce(port)
+}
+
+#[test]
+fn an_item_whose_field_is_not_written_is_refused_by_that_name() {
+    #[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Item {
+        id: u32,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        note: Option<u32>,
+    }
+    fails(2, &["Item", "`note` is skipped"], |port, rank| {
+        send_serialized(port, rank, Item { id: 1, note: None })
+    });
+}
+
+#[test]
+fn a_field_that_is_not_read_is_never_taken_for_the_next_item() {
+    #[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Item {
+        id: u32,
+        #[serde(skip_deserializing)]
+        cache: u32,
+    }
+    fails(2, &["Item", "cannot be read"], |port, rank| {
+        send_serialized(port, rank, Item { id: 1, cache: 0 })
     });
 }
 
@@ -188,4 +226,31 @@ fn receives_that_wait_for_each_other_are_named_with_their_line() {
         &["the job is deadlocked", "`receive` from rank 1 with tag 4711", file!()],
         |port, rank| port.receive(1 - rank, 4711, &mut [0u8]).map(drop),
     );
+}
+
+#[test]
+fn a_wake_outlasts_a_barrier_and_ends_the_next_poll() {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    passes(2, &Config::default(), |port, rank| {
+        port.waker().wake();
+        port.sleep(Duration::from_millis(300) * rank);
+        port.barrier()?;
+        let start = port.now();
+        assert!(port.poll(Some(TIMEOUT))?.is_none());
+        assert!(port.now() - start < TIMEOUT / 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mistake_that_fails_the_port_is_not_reported_as_a_harmless_one() {
+    let job = simulate(&calm(), 2, &Config::default(), |port| {
+        let mut items = vec![0u32; 1 + port.info().index()];
+        let mistake = port.all_reduce_each(&mut items, Sum).unwrap_err();
+        assert!(port.poll(Some(Duration::ZERO)).is_err());
+        Err::<(), _>(mistake)
+    });
+    for result in job.unwrap().results {
+        assert!(matches!(result, Err(Error::Aborted(_) | Error::PeerLost { .. })), "{result:?}");
+    }
 }

@@ -1,9 +1,14 @@
 //! The protocol on the simulated back end. `SEEDS=100..200` picks the seeds, and a failure names its own.
 
+mod bounds;
 mod calls;
 mod collectives;
+mod groups;
 mod losses;
 mod mailbox;
+mod mixed;
+#[path = "../shared/mixed/mod.rs"]
+mod mixed_programs;
 mod mixing;
 mod ordered;
 mod progress;
@@ -12,16 +17,17 @@ mod remote;
 #[path = "../shared/remote.rs"]
 mod remote_cases;
 mod scale;
+#[path = "../shared/seeds.rs"]
+mod seeds;
 mod stalls;
+mod started;
 
 use fabric_backends::{AnyPort, Config, Error, Event, Simulation, Transport, simulate};
 
 type Outcome<T = ()> = Result<T, Error>;
 
 fn seeds() -> impl Iterator<Item = u64> {
-    let range = std::env::var("SEEDS").unwrap_or("0..300".into());
-    let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 100..200");
-    first.parse().unwrap()..end.parse().unwrap()
+    seeds::seeds("0..300")
 }
 
 fn calm() -> Simulation {

@@ -4,23 +4,28 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use fabric_backends::{
-    Blocking, Collectives, Config, Delivery, Mailbox, Ordered, Outbox, Sum, Transport, Window,
-    ignore, simulate,
+    AnyPort, Blocking, Collectives, Config, Delivery, Mailbox, Ordered, Outbox, Sum, Transport,
+    Window, ignore, simulate,
 };
 
 use crate::{Outcome, calm};
 
-const MIB: usize = 1 << 20;
+pub(crate) const MIB: usize = 1 << 20;
 
 /// Runs two ranks, for a minute of virtual time at most.
-fn ends(body: impl Fn(&mut fabric_backends::AnyPort, usize) -> Outcome) {
+pub(crate) fn ends_with(config: &Config, body: impl Fn(&mut AnyPort, usize) -> Outcome) {
     let mut simulation = calm();
     simulation.time_limit = Duration::from_secs(60);
-    let job = simulate(&simulation, 2, &Config::default(), |port| body(port, port.info().index()));
+    let job = simulate(&simulation, 2, config, |port| body(port, port.info().index()));
     assert_eq!(job.unwrap().results, [Ok(()), Ok(())]);
 }
 
-fn receive_all(port: &mut impl Transport, count: usize, len: usize) -> Outcome {
+pub(crate) fn ends(body: impl Fn(&mut AnyPort, usize) -> Outcome) {
+    ends_with(&Config::default(), body);
+}
+
+/// Receives messages of rank 0, each of which is filled with its number.
+pub(crate) fn receive_all(port: &mut impl Transport, count: usize, len: usize) -> Outcome {
     let mut room = vec![0u8; len];
     for index in 0..count {
         assert_eq!(port.receive(0, 0, &mut room)?, len);
@@ -70,6 +75,26 @@ fn started_sends_move_while_their_sender_finishes() {
             sends.into_iter().try_for_each(|send| send.wait(port))
         });
     }
+}
+
+#[test]
+fn a_progress_thread_moves_started_sends_while_their_sender_computes() {
+    const COMPUTING: Duration = Duration::from_secs(3);
+    let mut config = Config::default();
+    config.progress_thread = true;
+    ends_with(&config, |port, rank| {
+        if rank == 1 {
+            let start = port.now();
+            receive_all(port, 400, 8000)?;
+            assert!(port.now() - start < COMPUTING / 2);
+            return Ok(());
+        }
+        let sends: Vec<_> = (0..400)
+            .map(|index| port.start_send(1, 0, vec![index as u8; 8000]))
+            .collect::<Outcome<_>>()?;
+        port.sleep(COMPUTING);
+        sends.into_iter().try_for_each(|send| send.wait(port))
+    });
 }
 
 #[test]

@@ -1,13 +1,16 @@
-//! A job that can never end says, for each rank, what that waits for.
+//! A job that can never end says, for each rank, what that waits for. One that may yet go on is left alone.
 
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collective, Collectives, Config, Delivery, Request, Simulation, Transport,
-    ignore, simulate,
+    AnyPort, Blocking, Collective, Collectives, Config, Delivery, Error, Event, Failure, Group,
+    Ordered, Request, Simulation, Sum, Transport, ignore, simulate,
 };
 
-use crate::{Outcome, discard};
+use crate::{Outcome, calm, discard, passes};
+
+/// Far longer than it takes to find a deadlock.
+const LONG: Duration = Duration::from_secs(10);
 
 /// Checks that each rank's error has these words, with 1 MiB for the payloads that a program keeps.
 fn explains<const N: usize>(words: [&str; N], body: impl Fn(&mut AnyPort, u32) -> Outcome) {
@@ -96,4 +99,112 @@ fn blocking_on_an_event_of_a_rank_that_is_in_a_collective() {
             port.barrier()
         },
     );
+}
+
+#[test]
+fn waiting_for_a_started_collective_that_a_member_never_starts() {
+    let words =
+        ["ranks 0 and 1 wait in `wait` for `all_reduce`", "rank 2 waits in `receive`", file!()];
+    explains(words, |port, rank| match rank {
+        2 => port.receive(0, 0, &mut [0u8]).map(drop),
+        _ => port.start_all_reduce(1.0, Sum)?.wait(port).map(drop),
+    });
+}
+
+#[test]
+fn waiting_in_groups_that_form_a_circle() {
+    explains(["`barrier`", "group", file!()], |port, rank| {
+        let me = rank as usize;
+        let pair = Group::new(port, [me, (me + 1) % 3])?;
+        pair.over(port).start_barrier()?.wait(port)
+    });
+}
+
+#[test]
+fn sending_far_ahead_of_a_rank_that_waits_for_the_last_tag() {
+    let words = ["`receive` from rank 1 with tag 1", "`send` for its message to rank 0 with tag 0"];
+    explains(words, |port, rank| {
+        if rank == 0 {
+            return port.receive(1, 1, &mut [0u8]).map(drop);
+        }
+        (0..20).try_for_each(|_| port.send(0, 0, &vec![0u8; 1 << 20]))?;
+        port.send(0, 1, &[0u8])
+    });
+}
+
+#[test]
+fn a_rank_that_computes_is_no_deadlock() {
+    passes(3, &Config::default(), |port, rank| {
+        for late in 0..3 {
+            if rank == late {
+                port.sleep(LONG);
+            }
+            port.barrier()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_polls_with_a_timeout_is_no_deadlock() {
+    passes(3, &Config::default(), |port, rank| {
+        if rank == 2 {
+            assert!(port.poll(Some(LONG))?.is_none());
+        }
+        port.barrier()
+    });
+}
+
+#[test]
+fn a_rank_whose_request_has_a_deadline_is_no_deadlock() {
+    passes(3, &Config::default(), |port, rank| {
+        if rank == 2 {
+            let answer = port.call_with(0, Request::new(()).deadline(LONG), ignore)?;
+            assert_eq!(answer.err(), Some(Failure::Deadline));
+        }
+        port.barrier()?;
+        port.finish_with(discard)
+    });
+}
+
+/// Whether three ranks that wait for ever are found deadlocked before the simulation gives up.
+fn is_found_deadlocked(body: impl Fn(&mut AnyPort, usize) -> Outcome) -> bool {
+    let mut simulation = calm();
+    simulation.time_limit = LONG;
+    let job = simulate(&simulation, 3, &Config::default(), |port| body(port, port.info().index()));
+    let job = job.unwrap();
+    let is_found = job.statistics.elapsed < LONG;
+    assert!(!is_found || matches!(job.results[0], Err(Error::Deadlock(_))), "{job:?}");
+    is_found
+}
+
+#[test]
+fn a_job_is_no_deadlock_for_as_long_as_a_rank_holds_a_waker() {
+    for is_held in [true, false] {
+        let is_found = is_found_deadlocked(|port, rank| {
+            let _waker = Some(port.waker()).filter(|_| is_held && rank == 2);
+            port.poll(None).map(drop)
+        });
+        assert_eq!(is_found, !is_held);
+    }
+}
+
+#[test]
+fn a_job_is_no_deadlock_for_as_long_as_a_rank_holds_a_responder() {
+    for is_held in [true, false] {
+        let is_found = is_found_deadlocked(|port, rank| {
+            let mut responders = Vec::new();
+            if rank == 1 {
+                port.request_with(2, Request::new(()), ignore)?;
+            }
+            loop {
+                if let Event::Request { responder, .. } = port.wait()?
+                    && is_held
+                {
+                    responders.push(responder);
+                }
+            }
+        });
+        assert_eq!(is_found, !is_held);
+    }
 }
