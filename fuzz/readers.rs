@@ -6,7 +6,7 @@ mod any_bytes;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for checksums in [false, true] {
-        fabric_transport::backend::reread(bytes, checksums);
+        fabric_transport::internal::reread(bytes, checksums);
     }
     any_bytes::read(bytes);
 });

@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
-use fabric_transport::backend::{Backend, Port, Sealed};
+use fabric_contract::Fabric;
+use fabric_transport::internal::{Port, Sealed};
 use fabric_transport::{Config, Error, Transport};
 
 /// A [`Transport`] on any back end. Each call costs one indirect jump, and below that the protocol is compiled for
@@ -19,7 +20,7 @@ impl AnyPort {
     }
 
     /// Runs the protocol over each endpoint.
-    pub(crate) fn over<B: Backend + 'static>(
+    pub(crate) fn over<B: Fabric + 'static>(
         endpoints: Vec<B>,
         config: &Config,
     ) -> Result<Vec<Self>, Error> {

@@ -12,24 +12,24 @@ use fabric_transport::Address;
 /// How long a cause waits to be returned, before it is printed.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-struct State<E> {
+struct Endings<E> {
     first_cause: Option<E>,
     first_echo: Option<E>,
     running_ports: usize,
 }
 
 pub(crate) struct Errors<E> {
-    state: Mutex<State<E>>,
+    state: Mutex<Endings<E>>,
     port_ended: Condvar,
 }
 
 impl<E> Errors<E> {
     pub(crate) fn new() -> Self {
-        let state = State { first_cause: None, first_echo: None, running_ports: 0 };
+        let state = Endings { first_cause: None, first_echo: None, running_ports: 0 };
         Self { state: Mutex::new(state), port_ended: Condvar::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State<E>> {
+    fn lock(&self) -> MutexGuard<'_, Endings<E>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -35,8 +35,8 @@ pub fn join<E: Display>(
 /// Opens this process's ports as a rank of `communicator`, on any back end. All its ranks call this together.
 ///
 /// The program's own MPI calls go on working, since the mpi back end uses copies of the communicator, and
-/// the others use it only here. Ports move only while they poll, so end a phase or
-/// [`flush`](crate::Transport::flush) before a blocking MPI call.
+/// the others use it only here. No thread may call MPI unasked, so a port on the mpi back end moves only in its own
+/// calls. End a phase or [`flush`](crate::Transport::flush) before a blocking MPI call, or else set `Config::progress_thread`.
 ///
 /// [`close`](crate::Transport::close) each port before MPI ends. On the mpi back end, several ports, a progress
 /// thread or a port on another thread need `MPI_THREAD_MULTIPLE`.

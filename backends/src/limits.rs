@@ -19,21 +19,44 @@ pub(crate) const VARIABLES: [&str; 6] = [
     "UNASKED_BYTES",
 ];
 
+const A_SIZE: &str = "a size such as `512MiB`";
+
 /// Replaces each limit whose variable is set.
 pub(crate) fn read_into(config: &mut Config) -> Result<(), Error> {
-    let timeout =
-        variable("PEER_TIMEOUT", "seconds, a time such as `10min`, or `never`", parse_timeout)?;
-    config.peer_timeout = timeout.unwrap_or(config.peer_timeout);
-    let requests = variable("MAX_REQUESTS", "a number", |word| word.parse().ok())?;
-    config.max_requests = requests.unwrap_or(config.max_requests);
-    for (name, limit) in [
-        ("MESSAGE_BYTES", &mut config.message_bytes),
-        ("MAILBOX_BYTES", &mut config.mailbox_bytes),
-        ("KEPT_BYTES", &mut config.kept_bytes),
-        ("UNASKED_BYTES", &mut config.unasked_bytes),
-    ] {
-        *limit = variable(name, "a size such as `512MiB`", parse_size)?.unwrap_or(*limit);
-    }
+    read(
+        config,
+        "PEER_TIMEOUT",
+        "seconds, a time such as `10min`, or `never`",
+        parse_timeout,
+        |config| &mut config.peer_timeout,
+    )?;
+    read(
+        config,
+        "MAX_REQUESTS",
+        "a number",
+        |word| word.parse().ok(),
+        |config| &mut config.max_requests,
+    )?;
+    read(config, "MESSAGE_BYTES", A_SIZE, parse_size, |config| &mut config.message_bytes)?;
+    read(config, "MAILBOX_BYTES", A_SIZE, parse_size, |config| &mut config.mailbox_bytes)?;
+    read(config, "KEPT_BYTES", A_SIZE, parse_size, |config| &mut config.kept_bytes)?;
+    read(config, "UNASKED_BYTES", A_SIZE, parse_size, |config| &mut config.unasked_bytes)
+}
+
+fn read<T>(
+    config: &mut Config,
+    name: &str,
+    wanted: &str,
+    parse: fn(&str) -> Option<T>,
+    limit: fn(&mut Config) -> &mut T,
+) -> Result<(), Error> {
+    let Some(value) = variable(name, wanted, parse)? else { return Ok(()) };
+    let mut alone = Config::default();
+    *limit(&mut alone) = value;
+    alone
+        .check()
+        .map_err(|error| Error::Config(format!("FABRIC_{name} is out of range: {error}")))?;
+    std::mem::swap(limit(config), limit(&mut alone));
     Ok(())
 }
 
@@ -41,10 +64,12 @@ fn parse_timeout(word: &str) -> Option<Duration> {
     if word == "never" {
         return Some(Duration::MAX);
     }
-    match word.parse() {
+    let timeout = match word.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(word).ok(),
-    }
+    };
+    // Some mean `never` by 0, and others mean at once.
+    timeout.filter(|timeout| !timeout.is_zero())
 }
 
 fn parse_size(word: &str) -> Option<usize> {

@@ -8,7 +8,7 @@ use crate::{Backend, Tuning, limits};
 /// How to start a job. Start from the default and change fields.
 ///
 /// What a program leaves open is taken from `FABRIC_BACKEND`, `FABRIC_PROVIDER`, `FABRIC_RECEIVE` and
-/// `FABRIC_RANKS`, and then from the tuning.
+/// `FABRIC_RANKS`, and then from the tuning. The variables of limits, such as `FABRIC_PEER_TIMEOUT`, overrule the program.
 ///
 /// ```
 /// use fabric_backends::{Backend, Error, Options, Transport, run};

@@ -1,10 +1,10 @@
 //! The libraries under a port with none of the protocol, for benchmarks. No part of the public interface.
 #![allow(unsafe_code)]
 
+use fabric_contract::RawMemory;
+pub use fabric_contract::{Access, IDLE_TAG, InFlight, Operands, Raw, parent};
 #[cfg(feature = "mpi")]
 pub use fabric_mpi::{RawCollectives, Window};
-use fabric_transport::backend::RawMemory;
-pub use fabric_transport::backend::{Access, IDLE_TAG, Operands, Pending, Raw, parent};
 use fabric_transport::{Config, Error};
 
 use crate::{AnyPort, Backend};

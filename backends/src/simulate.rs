@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use fabric_sim::{Simulation, Statistics};
-use fabric_transport::backend::with_small_pages;
+use fabric_transport::internal::with_small_pages;
 use fabric_transport::{Config, Error};
 
 use crate::AnyPort;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use fabric_backends::raw::{Access, Pending, Raw};
+use fabric_backends::raw::{Access, InFlight, Raw};
 use fabric_backends::{Collectives, Delivery, Error, Event, Transport};
 
 use crate::bench::{Bench, LARGEST, Outcome, ensure};
@@ -70,12 +70,12 @@ impl Direct<'_> {
 
     /// The bytes in this range. Nothing may be pending.
     pub(crate) fn bytes(&mut self, range: Range<usize>) -> &mut [u8] {
-        &mut self.library.memory().bytes()[range]
+        &mut self.library.bytes()[range]
     }
 
     /// Drives the library, once at least, until `done`.
     #[inline]
-    pub(crate) fn until(&mut self, done: impl Fn(Pending) -> bool) -> Outcome<Pending> {
+    pub(crate) fn until(&mut self, done: impl Fn(InFlight) -> bool) -> Outcome<InFlight> {
         let mut polls = 0u32;
         loop {
             let pending = self.library.progress().map_err(Error::Fabric)?;
@@ -90,12 +90,12 @@ impl Direct<'_> {
     }
 
     pub(crate) fn drain(&mut self) -> Outcome {
-        self.until(|pending| pending == Pending::default()).map(drop)
+        self.until(|pending| pending == InFlight::default()).map(drop)
     }
 
     /// Checks that the first slot holds the pattern, and clears it. Nothing may be pending.
     pub(crate) fn check(&mut self, bytes: usize) -> Outcome {
-        let (sent, received) = self.library.memory().bytes().split_at_mut(LARGEST);
+        let (sent, received) = self.library.bytes().split_at_mut(LARGEST);
         ensure(sent[..bytes] == received[..bytes])?;
         received[..bytes].fill(0);
         Ok(())
@@ -115,7 +115,7 @@ impl Bench<'_> {
             fabric_backends::raw::open(self.port, self.config, MEMORY_BYTES, synchronous)
         }?;
         let Some(mut raw) = raw else { return Ok(()) };
-        raw.memory().bytes()[..LARGEST].copy_from_slice(&self.data);
+        raw.bytes()[..LARGEST].copy_from_slice(&self.data);
         let own = raw.address();
         let mut addresses = vec![Vec::new(); self.ranks as usize];
         let mut keep = |_: &mut Self, event| {

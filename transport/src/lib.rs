@@ -25,35 +25,41 @@
 //! }
 //! ```
 
-#[doc(hidden)]
-pub mod backend;
-mod buffer;
-mod channel;
-mod collective;
-mod config;
-mod counters;
-mod engine;
-mod error;
-mod event;
-mod item_type;
-mod link;
-mod message;
-mod patterns;
-mod port;
-mod protocol;
-mod schedule;
+// The layers, from the bottom. Each imports only those before it, and the contract.
 mod waker;
-mod wire;
+
+mod buffer;
+
+mod message;
+
+mod protocol;
+
+mod link;
+
+mod schedule;
+
+mod engine;
+
+mod port;
+
+mod patterns;
+
+/// What `fabric-backends` and the fuzzer need beside the interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::buffer::with_small_pages;
+    pub use crate::port::{Port, Sealed};
+    pub use crate::protocol::wire::reread;
+}
 
 pub use buffer::{Buffer, Payload, Pool, Shared};
-pub use channel::Channel;
-pub use collective::{Collective, Values};
-pub use config::{Config, Strategy};
-pub use counters::{Counters, Traffic};
 pub use engine::remote::Handle;
-pub use error::{Error, Failure, SendError};
-pub use event::{Event, Responder};
-pub use message::{Address, Delivery, Request, RequestId};
+pub use fabric_contract::{Address, Config, Error, Failure, Strategy};
+pub use message::channel::Channel;
+pub use message::collective::{Collective, Values};
+pub use message::counters::{Counters, Traffic};
+pub use message::event::{Event, Responder};
+pub use message::outgoing::{Delivery, Request, RequestId, SendError};
 #[cfg(feature = "serde")]
 pub use patterns::Serialized;
 pub use patterns::{

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use crossbeam::queue::SegQueue;
 
-use crate::backend::Ring;
+use fabric_contract::Ring;
 
 const ASLEEP: u8 = 1;
 /// The program wants `poll` to return.

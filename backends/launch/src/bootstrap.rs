@@ -1,6 +1,6 @@
 //! How ranks swap their address records: through the launcher's directory, or all at once through the program.
 
-use fabric_transport::Error;
+use fabric_contract::Error;
 
 use crate::directory::{Joined, Table};
 use crate::record::{self, Field};

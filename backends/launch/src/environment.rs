@@ -6,7 +6,7 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
-use fabric_transport::Error;
+use fabric_contract::Error;
 
 /// Holds the starter's process id, or under `mpirun` the path of its socket.
 pub(crate) const STARTER_VARIABLE: &str = "FABRIC_STARTER";
@@ -28,9 +28,10 @@ impl Place {
     /// The only rank of its job.
     pub const ALONE: Self = Self { rank: 0, ranks: 1, rank_on_node: 0, ranks_on_node: 1 };
 
-    /// The rank, the ranks, and the ranks on this node.
-    pub fn numbers(&self) -> [u32; 3] {
-        [self.rank, self.ranks, self.ranks_on_node]
+    /// This rank, as a back end of this name describes it.
+    pub fn identity(self, backend: &'static str) -> fabric_contract::Identity {
+        let Self { rank, ranks, ranks_on_node, .. } = self;
+        fabric_contract::Identity { rank, ranks, ranks_on_node, backend }
     }
 
     /// Whether the whole job runs on this machine, so that nothing needs to leave it.

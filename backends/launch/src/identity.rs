@@ -5,7 +5,7 @@
 //! with the same hash under an ancestor's id is no rank. A wrapper script claims nothing, so the program that it
 //! starts is still the rank.
 
-use fabric_transport::Error;
+use fabric_contract::Error;
 
 use crate::environment::{self, Launcher, Place};
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use fabric_transport::Error;
+use fabric_contract::Error;
 
 use crate::directory::{Directory, Ending, Joined, SharedDirectory, Table};
 use crate::record::{self, Field};

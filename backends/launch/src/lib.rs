@@ -8,7 +8,7 @@
 //! let mut bootstrap = fabric_launch::Bootstrap::from(fabric_launch::Job::join(None)?);
 //! bootstrap.exchange("colour=red", &[b"here".to_vec()])?;
 //! assert_eq!(bootstrap.job.address(0, 1).unwrap(), b"here");
-//! # Ok::<(), fabric_transport::Error>(())
+//! # Ok::<(), fabric_contract::Error>(())
 //! ```
 
 mod bootstrap;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use fabric_transport::backend::ProcessState;
+use fabric_contract::ProcessState;
 
 use crate::{Job, Process, Resolver, lock};
 

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 
 use bytemuck::{Pod, Zeroable};
-use fabric_transport::backend::ProcessState;
+use fabric_contract::ProcessState;
 
 /// Names a process to the other ranks of its job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

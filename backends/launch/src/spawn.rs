@@ -10,7 +10,7 @@ use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_transport::Error;
+use fabric_contract::Error;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::environment::STARTER_VARIABLE;

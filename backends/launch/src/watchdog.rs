@@ -20,8 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-use fabric_transport::Config;
-use fabric_transport::backend::ProcessState;
+use fabric_contract::{Config, ProcessState};
 
 use crate::{NodeWatch, Place};
 

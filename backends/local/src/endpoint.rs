@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crossbeam::sync::{Parker, Unparker};
 use crossbeam::utils::CachePadded;
-use fabric_transport::backend::{
-    Access, Attachment, Backend, Capabilities, Completion, Exposure, Fault, Lane, MAX_TAG, Post,
+use fabric_contract::{
+    Access, Attachment, Capabilities, Completion, Exposure, Fabric, Fault, Lane, MAX_TAG, Post,
     Posted, ProcessState, RemoteKey, Ring, Span, Spares,
 };
 
@@ -98,7 +98,7 @@ impl Endpoint {
 
 // SAFETY: receives are written only in `progress`, as they complete. A send is read by its receiver
 // before it completes; since that may still happen after a disorderly close, that returns `false`.
-unsafe impl Backend for Endpoint {
+unsafe impl Fabric for Endpoint {
     type Registration = ();
 
     fn capabilities(&self) -> Capabilities {

@@ -5,7 +5,7 @@
 //!
 //! ```
 //! assert_eq!(fabric_local::open(3, &Default::default())?.len(), 3);
-//! # Ok::<(), fabric_transport::Error>(())
+//! # Ok::<(), fabric_contract::Error>(())
 //! ```
 #![allow(unsafe_code)]
 

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use crossbeam::sync::Parker;
-use fabric_transport::backend::{Capabilities, LARGEST_PACKET_BYTES, Pull, RemoteSupport, Support};
-use fabric_transport::{Config, Error, Strategy};
+use fabric_contract::{
+    Capabilities, Config, Error, Identity, LARGEST_PACKET_BYTES, Pull, RemoteSupport, Strategy,
+    Support,
+};
 
 use crate::endpoint::{Endpoint, Mailbox};
 
@@ -22,9 +24,12 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
     let parkers: Vec<_> = (0..ranks * config.ports).map(|_| Parker::new()).collect();
     let mailboxes: Arc<[_]> = parkers.iter().map(Mailbox::new).collect();
     let endpoint = |(me, parker)| {
-        let names = ["threads".into(), "shm".into()];
-        let rank = Capabilities::new([me / config.ports, ranks, ranks], "local", names, strategy);
+        let identity =
+            Identity { rank: me / config.ports, ranks, ranks_on_node: ranks, backend: "local" };
+        let rank = Capabilities::new(identity, strategy);
         let capabilities = Capabilities {
+            library: "threads".into(),
+            provider: "shm".into(),
             port: me % config.ports,
             packet_bytes: LARGEST_PACKET_BYTES,
             pull: Pull::Rendezvous { buffered_bytes: 0 },

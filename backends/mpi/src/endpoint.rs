@@ -7,12 +7,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_launch::{NodeWatch, Watchdog};
-use fabric_transport::Strategy;
-use fabric_transport::backend::{
-    Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post,
-    Posted, ProcessState, RemoteKey, Ring, Span, Spares, forced,
+use fabric_contract::{
+    Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, Lane, Post,
+    Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, forced,
 };
+use fabric_launch::{NodeWatch, Watchdog};
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
 use crate::remote::Windows;
@@ -25,7 +24,7 @@ const INLINE_BYTES: usize = 256;
 const FLUSHES_A_POLL: u32 = 16;
 
 #[derive(Clone, Copy)]
-struct Pending {
+struct PostedOperation {
     post: Post,
     receive: bool,
 }
@@ -43,7 +42,7 @@ pub struct Endpoint {
     is_receiving: bool,
     /// The other active requests, with no gaps, and what each is for.
     requests: Vec<MPI_Request>,
-    pending: Vec<Pending>,
+    pending: Vec<PostedOperation>,
     indices: Vec<c_int>,
     statuses: Vec<MPI_Status>,
     spares: Spares<()>,
@@ -97,7 +96,7 @@ impl Endpoint {
     #[inline]
     fn track(&mut self, request: MPI_Request, post: Post, receive: bool) -> Posted {
         self.requests.push(request);
-        self.pending.push(Pending { post, receive });
+        self.pending.push(PostedOperation { post, receive });
         Posted::Pending
     }
 
@@ -168,7 +167,7 @@ impl Endpoint {
 }
 
 // SAFETY: MPI uses a buffer only until its request completes, and `close` waits for every request.
-unsafe impl Backend for Endpoint {
+unsafe impl Fabric for Endpoint {
     type Registration = ();
 
     fn capabilities(&self) -> Capabilities {
@@ -348,7 +347,7 @@ unsafe impl Backend for Endpoint {
         let ended = &mut self.indices[..count.max(0) as usize];
         let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));
         for (&index, status) in ended.iter().zip(&self.statuses) {
-            let Pending { post, receive } = self.pending[index as usize];
+            let PostedOperation { post, receive } = self.pending[index as usize];
             let mut len = 0;
             // A status holds an error only when the call itself has failed.
             if let Err(cause) =

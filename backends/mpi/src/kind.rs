@@ -1,6 +1,6 @@
 //! Which kind of window a job gets.
 
-use fabric_transport::backend::{RemoteSupport, Support, forced};
+use fabric_contract::{RemoteSupport, Support, forced};
 
 use crate::provider::open_mpi_version;
 

@@ -5,9 +5,8 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use fabric_contract::{Capabilities, Config, Error, Lane, Pull, Strategy};
 use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
-use fabric_transport::backend::{Capabilities, Lane, Pull};
-use fabric_transport::{Config, Error, Strategy};
 use mpi::collective::SystemOperation;
 use mpi::ffi;
 
@@ -275,13 +274,10 @@ fn endpoints(
     });
     let is_native = is_so_on_every_rank(communicator, kind != Kind::Emulated);
     let kind = if is_native { kind } else { Kind::Emulated };
-    let own = Capabilities::new(
-        place.numbers(),
-        "mpi",
-        [library(), provider.into()],
-        config.strategy("MPI", STRATEGIES)?,
-    );
+    let own = Capabilities::new(place.identity("mpi"), config.strategy("MPI", STRATEGIES)?);
     let own = Capabilities {
+        library: library(),
+        provider: provider.into(),
         wakes: false,
         packet_bytes: PACKET_BYTES,
         eager_bytes: EAGER_BYTES,

@@ -1,7 +1,7 @@
 //! Steering an MPI library to a provider, which only its environment variables can do.
 
+use fabric_contract::Error;
 use fabric_launch::{set_default, set_variable};
-use fabric_transport::Error;
 
 type Settings = &'static [(&'static str, &'static str)];
 

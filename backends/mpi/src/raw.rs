@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use fabric_transport::backend::{Access, IDLE_TAG, Pending, Raw, RawMemory, RemoteKey};
+use fabric_contract::{Access, IDLE_TAG, InFlight, Raw, RawMemory, RemoteKey};
 use mpi::ffi::{self, MPI_Request, MPI_Win};
 
 use crate::kind::Kind;
@@ -199,8 +199,8 @@ impl Raw for RawEndpoint {
         Ok(())
     }
 
-    fn progress(&mut self) -> Result<Pending, String> {
-        let pending = Pending {
+    fn progress(&mut self) -> Result<InFlight, String> {
+        let pending = InFlight {
             sends: self.sends.test()?,
             receives: self.receives.test()? + self.idle_receives.test()?,
         };
@@ -209,8 +209,8 @@ impl Raw for RawEndpoint {
         Ok(pending)
     }
 
-    fn memory(&mut self) -> &mut RawMemory {
-        &mut self.memory
+    fn bytes(&mut self) -> &mut [u8] {
+        self.memory.bytes()
     }
 }
 

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use fabric_transport::backend::{Access, Attachment, Exposure, Operands, RemoteKey};
+use fabric_contract::{Access, Attachment, Exposure, Operands, RemoteKey};
 use mpi::ffi;
 
 use crate::status::{call, check};

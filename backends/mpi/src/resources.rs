@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_transport::backend::Lane;
+use fabric_contract::Lane;
 use mpi::ffi::{self, MPI_Comm};
 use mpi::traits::Communicator;
 

@@ -1,6 +1,6 @@
 //! What a port publishes for its peers: a few numbers, and then the provider's address.
 
-use fabric_transport::backend::RemoteKey;
+use fabric_contract::RemoteKey;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Card {

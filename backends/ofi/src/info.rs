@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::ptr::{null, null_mut};
 
-use fabric_transport::Config;
+use fabric_contract::Config;
 use ofi_sys::*;
 
 use crate::endpoint::pieces::{LEAST_PIECE_BYTES, TAG_BITS};

@@ -3,9 +3,8 @@
 //! A rank opens its ports, and publishes a [`Card`] for each. What the ports can do is settled after that, since some of it
 //! depends on other ranks' cards.
 
+use fabric_contract::{Capabilities, Config, Error, Pull, RemoteKey, RemoteSupport, Strategy};
 use fabric_launch::{Bootstrap, Job, NodeWatch, Resolver, Watchdog, WatchedLibrary};
-use fabric_transport::backend::{Capabilities, Pull, RemoteKey, RemoteSupport};
-use fabric_transport::{Config, Error, Strategy};
 
 use crate::card::Card;
 use crate::endpoint::contact::{self, MOST_CONTACTS};
@@ -160,7 +159,9 @@ pub fn open(
             registers_packets: resources.needs_local_regions,
             pull: if reads { Pull::Read } else { Pull::Never },
             remote,
-            ..Capabilities::new(place.numbers(), "ofi", [library(), info.name()], strategy)
+            library: library(),
+            provider: info.name(),
+            ..Capabilities::new(place.identity("ofi"), strategy)
         };
         let watchdog = Watchdog::start(WATCHED, place, config, node.clone())?;
         let resolver = Resolver::new(job.clone(), config.ports);

@@ -1,8 +1,7 @@
 //! Choosing a provider, and an adapter for each port.
 
+use fabric_contract::{Config, Error, Strategy, forced};
 use fabric_launch::Place;
-use fabric_transport::backend::forced;
-use fabric_transport::{Config, Error, Strategy};
 use ofi_sys::*;
 
 use crate::info::{ATOMICS, Info, READING, WRITING};

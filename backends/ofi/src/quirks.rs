@@ -3,9 +3,8 @@
 use std::ffi::c_int;
 use std::sync::Once;
 
+use fabric_contract::{Config, EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, forced};
 use fabric_launch::set_default;
-use fabric_transport::Config;
-use fabric_transport::backend::{EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, forced};
 
 use crate::info::Info;
 use crate::uuid::Uuid;

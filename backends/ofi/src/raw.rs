@@ -3,11 +3,10 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use fabric_launch::Place;
-use fabric_transport::backend::{
-    Access, Pending, RAW_PENDING, Raw, RawMemory, RemoteKey, Span, raw_bits,
+use fabric_contract::{
+    Access, Config, Error, InFlight, RAW_PENDING, Raw, RawMemory, RemoteKey, Span, raw_bits,
 };
-use fabric_transport::{Config, Error};
+use fabric_launch::Place;
 use ofi_sys::*;
 
 use crate::info::ATOMICS;
@@ -195,7 +194,7 @@ impl Raw for RawEndpoint {
         Ok(())
     }
 
-    fn progress(&mut self) -> Result<Pending, String> {
+    fn progress(&mut self) -> Result<InFlight, String> {
         // SAFETY: the entries are room for that many, and each ends one counted operation.
         unsafe {
             let count = fi_cq_read(
@@ -219,7 +218,7 @@ impl Raw for RawEndpoint {
         }
     }
 
-    fn memory(&mut self) -> &mut RawMemory {
-        &mut self.memory
+    fn bytes(&mut self) -> &mut [u8] {
+        self.memory.bytes()
     }
 }

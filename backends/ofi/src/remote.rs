@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 
-use fabric_transport::backend::{Access, Operands, RemoteKey, RemoteSupport, Span, Support};
+use fabric_contract::{Access, Operands, RemoteKey, RemoteSupport, Span, Support};
 use ofi_sys::*;
 
 use crate::info::{ATOMICS, WRITING};
@@ -42,7 +42,7 @@ pub(crate) fn has_atomics(resources: &Resources) -> bool {
 /// Posts an access, whose completion means that it has taken effect. Returns libfabric's code.
 ///
 /// # Safety
-/// As for [`Backend::access`](fabric_transport::backend::Backend::access). The endpoint is open, and the context is free.
+/// As for [`Fabric::access`](fabric_contract::Fabric::access). The endpoint is open, and the context is free.
 #[inline]
 pub(crate) unsafe fn post(
     endpoint: *mut fid_ep,

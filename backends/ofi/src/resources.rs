@@ -5,9 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
+use fabric_contract::{Config, Contexts, Fault, MOST_ACCESSES, RemoteKey, forced};
 use fabric_launch::Place;
-use fabric_transport::Config;
-use fabric_transport::backend::{Contexts, Fault, MOST_ACCESSES, RemoteKey, forced};
 use ofi_sys::*;
 
 use crate::context::Context;

@@ -4,9 +4,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_transport::backend::{
-    Access, Backend, Capabilities, Completion, Exposure, Fault, Lane, Post, Posted, RemoteKey,
-    Ring, Span, Spares,
+use fabric_contract::{
+    Access, Capabilities, Completion, Exposure, Fabric, Fault, Lane, Post, Posted, RemoteKey, Ring,
+    Span, Spares,
 };
 
 use crate::World;
@@ -45,7 +45,7 @@ impl Endpoint {
 }
 
 // SAFETY: a send is read only during its call, and a receive is written only as it completes.
-unsafe impl Backend for Endpoint {
+unsafe impl Fabric for Endpoint {
     type Registration = ();
     const PINS_PAGES: bool = false;
     const IS_SIMULATED: bool = true;

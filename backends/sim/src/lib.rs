@@ -6,7 +6,7 @@
 //! ```
 //! let (_endpoints, world) = fabric_sim::open(2, &Default::default(), &fabric_sim::Simulation::new(1))?;
 //! assert_eq!(world.run([0, 1].map(|port| move || port + 5))?.0, [5, 6]);
-//! # Ok::<(), fabric_transport::Error>(())
+//! # Ok::<(), fabric_contract::Error>(())
 //! ```
 #![allow(unsafe_code)]
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use fabric_transport::backend::{EAGER_BYTES, Lane, Post, Pull, RemoteSupport, Support};
+use fabric_contract::{EAGER_BYTES, Lane, Post, Pull, RemoteSupport, Support};
 use fastrand::Rng;
 
 /// A simulated run. Start from [`Simulation::new`] and change fields.

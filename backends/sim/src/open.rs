@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_transport::backend::Capabilities;
-use fabric_transport::{Config, Error, Strategy};
+use fabric_contract::{Capabilities, Config, Error, Identity, Strategy};
 
 use crate::network::{Network, Weather};
 use crate::{Endpoint, Simulation, World};
@@ -23,9 +22,12 @@ pub fn open(
         network.weather;
     let world = Arc::new(World::new(network));
     let endpoint = |me| {
-        let names = ["a simulation".into(), format!("seed {}", simulation.seed)];
-        let rank = Capabilities::new([me / config.ports, ranks, 1], "sim", names, strategy);
+        let identity =
+            Identity { rank: me / config.ports, ranks, ranks_on_node: 1, backend: "sim" };
+        let rank = Capabilities::new(identity, strategy);
         let capabilities = Capabilities {
+            library: "a simulation".into(),
+            provider: format!("seed {}", simulation.seed),
             port: me % config.ports,
             wakes,
             most_unexpected,

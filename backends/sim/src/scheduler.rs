@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, Yielder};
-use fabric_transport::Error;
+use fabric_contract::Error;
 
 use crate::Statistics;
 use crate::network::{Network, Pause};

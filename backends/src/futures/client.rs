@@ -11,7 +11,7 @@ use fabric_transport::{
     SendError, Transport,
 };
 
-use super::hub::{Call, Hub, Kind, State, Ticket};
+use super::hub::{CallState, Hub, Line, State, Ticket};
 use crate::AnyPort;
 
 /// A port for tasks, from [`AnyPort::drive`]. Clones share it, on any thread.
@@ -21,14 +21,14 @@ use crate::AnyPort;
 pub struct Client(Arc<Hub>);
 
 /// A send's place in the line for room, once it has been refused. Dropping it leaves the line.
-struct Place<'a> {
+struct PlaceInLine<'a> {
     hub: &'a Hub,
     to: Address,
-    kind: Kind,
+    kind: Line,
     ticket: Option<Ticket>,
 }
 
-impl Place<'_> {
+impl PlaceInLine<'_> {
     /// Tries to send the message, and keeps it if there is no room.
     fn offer<M, R>(
         &mut self,
@@ -51,7 +51,7 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for PlaceInLine<'_> {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {
             let mut state = self.hub.lock();
@@ -71,12 +71,12 @@ struct OpenCall<'a> {
 impl OpenCall<'_> {
     fn poll(&mut self, task: &Waker) -> Poll<Result<Payload, Error>> {
         let mut state = self.hub.lock();
-        if let Some(Call::Open(waker)) = state.calls.get_mut(&self.id) {
+        if let Some(CallState::Open(waker)) = state.calls.get_mut(&self.id) {
             waker.clone_from(task);
             state.port()?;
             return Poll::Pending;
         }
-        let Some(Call::Ended(result)) = state.calls.remove(&self.id) else {
+        let Some(CallState::Ended(result)) = state.calls.remove(&self.id) else {
             unreachable!("a call keeps its entry until its end")
         };
         self.has_ended = true;
@@ -88,8 +88,8 @@ impl Drop for OpenCall<'_> {
     fn drop(&mut self) {
         if !self.has_ended {
             let mut state = self.hub.lock();
-            if let Some(Call::Open(_)) = state.calls.remove(&self.id) {
-                state.calls.insert(self.id, Call::Dropped);
+            if let Some(CallState::Open(_)) = state.calls.remove(&self.id) {
+                state.calls.insert(self.id, CallState::Dropped);
             }
             // A port that has failed has nothing left to cancel.
             _ = state.port().and_then(|port| port.cancel(self.id));
@@ -122,7 +122,7 @@ impl Client {
     ) -> Result<Payload, Error> {
         let to = to.into();
         let mut request = Some(request.into());
-        let mut place = Some(Place { hub: &self.0, to, kind: Kind::Request, ticket: None });
+        let mut place = Some(PlaceInLine { hub: &self.0, to, kind: Line::Request, ticket: None });
         let mut call: Option<OpenCall<'_>> = None;
         poll_fn(|context| {
             let task = context.waker();
@@ -132,7 +132,7 @@ impl Client {
             let sending = place.as_mut().expect("a call that has not left has its place");
             let id = ready!(sending.offer(task, &mut request, |state, request| {
                 let id = state.port()?.request(to, request)?;
-                state.calls.insert(id, Call::Open(task.clone()));
+                state.calls.insert(id, CallState::Open(task.clone()));
                 Ok(id)
             }))?;
             call = Some(OpenCall { hub: &self.0, id, has_ended: false });
@@ -150,7 +150,7 @@ impl Client {
     ) -> Result<(), Error> {
         let to = to.into();
         let mut delivery = Some(delivery.into());
-        let mut place = Place { hub: &self.0, to, kind: Kind::Delivery, ticket: None };
+        let mut place = PlaceInLine { hub: &self.0, to, kind: Line::Delivery, ticket: None };
         poll_fn(|context| {
             place.offer(context.waker(), &mut delivery, |state, delivery| {
                 state.port()?.deliver(to, delivery)

@@ -25,7 +25,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 const NAP: Duration = Duration::from_micros(200);
 
 /// A port on loan to its tasks.
-struct Driver<'a> {
+struct Poller<'a> {
     /// Where the port goes back to. A stand-in is there meanwhile, in case this is forgotten.
     home: &'a mut AnyPort,
     hub: Arc<Hub>,
@@ -37,7 +37,7 @@ struct Driver<'a> {
     sleeping_task: Waker,
 }
 
-impl<'a> Driver<'a> {
+impl<'a> Poller<'a> {
     fn new(home: &'a mut AnyPort) -> Result<Self, Error> {
         if home.0.is_simulated() {
             return Err(Error::Usage(
@@ -121,7 +121,7 @@ impl<'a> Driver<'a> {
     }
 }
 
-impl Drop for Driver<'_> {
+impl Drop for Poller<'_> {
     fn drop(&mut self) {
         if let Some(port) = self.hub.lock().take_port() {
             *self.home = port;
@@ -163,7 +163,7 @@ impl AnyPort {
         &mut self,
         body: impl AsyncFnOnce(Client) -> Result<T, E>,
     ) -> Result<T, E> {
-        let mut driver = Driver::new(self)?;
+        let mut driver = Poller::new(self)?;
         let mut body = pin!(body(Client::new(driver.hub.clone())));
         poll_fn(|context: &mut Context<'_>| {
             for _ in 0..ROUNDS_A_TURN {

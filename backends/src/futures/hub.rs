@@ -20,7 +20,7 @@ const EVENTS_A_PUMP: usize = 32;
 /// After every other port has begun to close, their last messages have this long to arrive.
 const LAST_ARRIVALS: Duration = Duration::from_secs(1);
 
-pub(super) enum Call {
+pub(super) enum CallState {
     Open(Waker),
     Ended(Result<Payload, Failure>),
     /// Its future is gone, so nobody wants its response.
@@ -29,7 +29,7 @@ pub(super) enum Call {
 
 /// Requests and deliveries have different limits, so each kind waits for room in a line of its own.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(super) enum Line {
     Request,
     Delivery,
 }
@@ -38,7 +38,7 @@ pub(super) enum Kind {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket {
     pub(super) to: Address,
-    pub(super) kind: Kind,
+    pub(super) kind: Line,
     pub(super) number: u64,
 }
 
@@ -46,7 +46,7 @@ pub(super) struct State {
     port: Option<AnyPort>,
     /// It is set once the port has failed, or is no longer driven.
     failure: Option<Error>,
-    pub(super) calls: FxHashMap<RequestId, Call>,
+    pub(super) calls: FxHashMap<RequestId, CallState>,
     pub(super) lines: BTreeMap<Ticket, Waker>,
     pub(super) tickets: u64,
     /// Events for the program, each with the number of its phase.
@@ -122,14 +122,14 @@ impl State {
         match event {
             Event::Response { id, .. } if !self.calls.contains_key(&id) => self.foreign.push(event),
             Event::Response { id, result, .. } => {
-                match self.calls.insert(id, Call::Ended(result)) {
-                    Some(Call::Open(waker)) => self.due.push(waker),
+                match self.calls.insert(id, CallState::Ended(result)) {
+                    Some(CallState::Open(waker)) => self.due.push(waker),
                     _ => _ = self.calls.remove(&id),
                 }
             }
             Event::Room { to, .. } => {
-                self.wake_first(to, Kind::Request);
-                self.wake_first(to, Kind::Delivery);
+                self.wake_first(to, Line::Request);
+                self.wake_first(to, Line::Delivery);
                 let is_same =
                     |kept: &Event| matches!(kept, Event::Room { to: other, .. } if *other == to);
                 if self.lines.is_empty() && !self.foreign.iter().any(is_same) {
@@ -151,7 +151,7 @@ impl State {
         }
     }
 
-    pub(super) fn wake_first(&mut self, to: Address, kind: Kind) {
+    pub(super) fn wake_first(&mut self, to: Address, kind: Line) {
         let line = Ticket { to, kind, number: 0 }..Ticket { to, kind, number: u64::MAX };
         self.due.extend(self.lines.range(line).next().map(|(_, waker)| waker.clone()));
     }
@@ -173,7 +173,7 @@ impl State {
             port.0.take_due_tasks(&mut self.due);
         }
         for call in self.calls.values() {
-            if let Call::Open(waker) = call {
+            if let CallState::Open(waker) = call {
                 self.due.push(waker.clone());
             }
         }

@@ -36,8 +36,20 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         patterns_work_between_ports,
         remote_memory_works_between_ports,
         a_wrong_call_is_refused_and_harms_nothing,
-        closing_with_work_in_flight_ends_well
+        closing_with_work_in_flight_ends_and_says_what_was_lost
     );
+    println!("{PASSED}");
+    Ok(())
+}
+
+/// Runs the seeds in `SEEDS`, or else a few.
+pub(crate) fn mixed_programs(port: &mut AnyPort) -> Outcome {
+    for seed in crate::seeds::seeds("0..12") {
+        if port.info().index() == 0 {
+            println!("seed {seed}");
+        }
+        crate::mixed::execute(port, &crate::mixed::generate(seed, port.info().members()), true)?;
+    }
     println!("{PASSED}");
     Ok(())
 }
@@ -486,7 +498,7 @@ fn a_wrong_call_is_refused_and_harms_nothing(port: &mut AnyPort) -> Outcome {
     port.begin()
 }
 
-fn closing_with_work_in_flight_ends_well(port: &mut AnyPort) -> Outcome {
+fn closing_with_work_in_flight_ends_and_says_what_was_lost(port: &mut AnyPort) -> Outcome {
     let me = port.info().address;
     let (all, index) = everyone(port);
     let pool = Pool::new(300_000, all.len())?;
@@ -505,7 +517,10 @@ fn closing_with_work_in_flight_ends_well(port: &mut AnyPort) -> Outcome {
             event => kept.push(event),
         }
     }
-    port.close()?;
+    // Port 0 has polled for none of the requests.
+    assert!(
+        matches!(port.close(), Err(Error::Lost(what)) if what.contains("which that never saw"))
+    );
     drop(kept);
     assert_eq!(pool.available(), all.len());
     assert_eq!(port.poll(None).unwrap_err().to_string(), "the port is closed");

@@ -8,8 +8,12 @@
 
 mod cases;
 mod failures;
+#[path = "../shared/mixed/mod.rs"]
+mod mixed;
 #[path = "../shared/remote.rs"]
 mod remote;
+#[path = "../shared/seeds.rs"]
+mod seeds;
 mod support;
 
 use std::io::Write;
@@ -82,6 +86,9 @@ fn run_job(name: &str) -> Result<(), Error> {
     options.config.provider = Some(provider.into());
     options.config.receive = strategy.parse().ok();
     options.config.ports = ports.trim_end_matches("-port").parse().unwrap();
+    if case == "mixed" {
+        return run(&options, cases::mixed_programs).map(drop);
+    }
     if case == "threaded" {
         // This job also has the default buffers, which its larger messages do not fit.
         options.config.progress_thread = true;
@@ -138,6 +145,7 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
         }
     }
     trials.push(Job { case: "threaded", ..plain }.trial(None));
+    trials.push(Job { case: "mixed", ..plain }.trial(None));
     if is_chief_provider {
         trials.push(Job { variable: Some(("FABRIC_FORCE", "emulate")), ..plain }.trial(None));
     }
@@ -147,6 +155,7 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
     }
     if provider.ends_with("ofi_rxm") {
         trials.push(Job { variable: Some(("FI_OFI_RXM_USE_SRX", "0")), ..plain }.trial(None));
+        trials.push(Job { variable: Some(("FABRIC_FORCE", "as-verbs")), ..plain }.trial(None));
     }
     if (backend, provider) == (Backend::Ofi, "tcp") {
         trials.push(Job { variable: Some(("FABRIC_FORCE", "as-cxi,as-efa")), ..plain }.trial(None));

@@ -22,13 +22,18 @@ fn sixteen_thousand_ranks_have_the_eager_limit_and_the_batching_of_two() {
                 while port.info().index() == 0 && port.counters().received.deliveries < count {
                     port.wait()?;
                 }
-                port.collect_with(Collective::Barrier, &[], ignore)?;
-                Ok::<_, Error>(port.info().eager_bytes)
+                port.close()?;
+                Ok::<_, Error>((port.info().eager_bytes, port.counters().waves))
             })
             .unwrap()
         });
-        assert!(busy.results.iter().all(|eager_bytes| *eager_bytes == Ok(32 << 10)));
-        busy.statistics.messages - idle.statistics.messages
+        assert!(busy.results.iter().all(|result| matches!(result, Ok((32_768, _)))));
+        // How many waves closing takes is a matter of timing.
+        let [idle, busy] = [idle, busy].map(|job| {
+            let (_, waves) = job.results[0].clone().unwrap();
+            job.statistics.messages - waves * 2 * u64::from(ranks - 1)
+        });
+        busy - idle
     };
     for packets in [observe(2), observe(16_384)] {
         assert!(packets < DELIVERIES / 50, "{packets} packets");

@@ -7,8 +7,8 @@
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
+use fabric_contract::{ProcessState, parent};
 use fabric_launch::{Job, NodeWatch, join_timeout, not_joined};
-use fabric_transport::backend::{ProcessState, parent};
 use ucx_sys::*;
 
 use crate::lanes::Facts;

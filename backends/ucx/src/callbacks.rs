@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
-use fabric_transport::backend::{Completion, Spares, TagBits};
+use fabric_contract::{Completion, Spares, TagBits};
 use ucx_sys::*;
 
 /// An active message that came when no spare buffer could take it.

@@ -4,12 +4,11 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use fabric_launch::{NodeWatch, Resolver, Watchdog};
-use fabric_transport::Strategy;
-use fabric_transport::backend::{
-    Access, Attachment, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Post, Posted,
-    ProcessState, RemoteKey, Ring, Span, Spares, TagBits,
+use fabric_contract::{
+    Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, Post, Posted,
+    ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits,
 };
+use fabric_launch::{NodeWatch, Resolver, Watchdog};
 use ucx_sys::*;
 
 use crate::callbacks::{self, Context, Parked};
@@ -112,7 +111,7 @@ impl Endpoint {
     /// Posts a tagged receive, or the receive of a `message` that a probe has found.
     ///
     /// # Safety
-    /// As for [`Backend::receive`].
+    /// As for [`Fabric::receive`].
     #[inline]
     unsafe fn post_receive(
         &mut self,
@@ -239,7 +238,7 @@ impl Endpoint {
 }
 
 // SAFETY: UCX uses a buffer only until its request completes or its worker is destroyed.
-unsafe impl Backend for Endpoint {
+unsafe impl Fabric for Endpoint {
     type Registration = ucp_mem_h;
 
     fn capabilities(&self) -> Capabilities {

@@ -6,7 +6,7 @@
 
 use std::ops::BitOr;
 
-use fabric_transport::backend::{RemoteSupport, Support, forced};
+use fabric_contract::{RemoteSupport, Support, forced};
 
 use crate::provider;
 

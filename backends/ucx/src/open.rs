@@ -2,9 +2,8 @@
 
 use std::ffi::CStr;
 
+use fabric_contract::{Capabilities, Config, Error, Pull, Strategy, parent};
 use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
-use fabric_transport::backend::{Capabilities, Pull, parent};
-use fabric_transport::{Config, Error, Strategy};
 
 use crate::agreement::Agreement;
 use crate::lanes::Facts;
@@ -85,7 +84,9 @@ pub fn open(
             buffered_bytes: if facts.buffers_any_size() { usize::MAX } else { BUFFERED_BYTES },
         },
         remote: facts.remote_support(),
-        ..Capabilities::new(place.numbers(), "ucx", [library(), lanes], strategy)
+        library: library(),
+        provider: lanes,
+        ..Capabilities::new(place.identity("ucx"), strategy)
     };
     let watched = WatchedLibrary { name: "UCX", waits_for_peers: !own.has_heartbeats };
     let watchdog = || Watchdog::start(watched, place, config, node.clone());

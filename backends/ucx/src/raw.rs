@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::Range;
 
+use fabric_contract::{
+    Access, Config, Error, InFlight, Raw, RawMemory, RemoteKey, Span, Strategy, raw_bits,
+};
 use fabric_launch::Place;
-use fabric_transport::backend::{Access, Pending, Raw, RawMemory, RemoteKey, Span, raw_bits};
-use fabric_transport::{Config, Error, Strategy};
 use ucx_sys::*;
 
 use crate::resources::Resources;
@@ -18,7 +19,7 @@ const SMALL_BYTES: usize = 128;
 const PATIENCE: usize = 64;
 
 /// Operations whose callback has run, and the last status that was not good.
-type Ended = Cell<(Pending, ucs_status_t)>;
+type Ended = Cell<(InFlight, ucs_status_t)>;
 
 /// Tagged messages on a worker with the settings that a port would use.
 pub struct RawEndpoint {
@@ -44,9 +45,12 @@ unsafe extern "C" fn end<const RECEIVE: bool>(
         ucp_request_free(request);
         &*ended.cast::<Ended>()
     };
-    let (Pending { sends, receives }, worst) = ended.get();
+    let (InFlight { sends, receives }, worst) = ended.get();
     ended.set((
-        Pending { sends: sends + usize::from(!RECEIVE), receives: receives + usize::from(RECEIVE) },
+        InFlight {
+            sends: sends + usize::from(!RECEIVE),
+            receives: receives + usize::from(RECEIVE),
+        },
         worst.min(status),
     ));
 }
@@ -192,7 +196,7 @@ impl Raw for RawEndpoint {
         Ok(())
     }
 
-    fn progress(&mut self) -> Result<Pending, String> {
+    fn progress(&mut self) -> Result<InFlight, String> {
         // SAFETY: the worker is open, and the callbacks have counted what has ended.
         unsafe {
             ucp_worker_progress(self.resources.worker);
@@ -204,7 +208,7 @@ impl Raw for RawEndpoint {
         }
     }
 
-    fn memory(&mut self) -> &mut RawMemory {
-        &mut self.memory
+    fn bytes(&mut self) -> &mut [u8] {
+        self.memory.bytes()
     }
 }

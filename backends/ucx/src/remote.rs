@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 
-use fabric_transport::backend::{Access, Attachment, Operands, RemoteKey, Span};
+use fabric_contract::{Access, Attachment, Operands, RemoteKey, Span};
 use ucx_sys::*;
 
 use crate::status::{call, request};
@@ -102,7 +102,7 @@ fn handle(key: RemoteKey) -> ucp_rkey_h {
 /// Posts an access. A put then still needs a [`flush`] to take effect. Returns the request, unless it has ended.
 ///
 /// # Safety
-/// As for [`Backend::access`](fabric_transport::backend::Backend::access), with a key that was attached on this endpoint.
+/// As for [`Fabric::access`](fabric_contract::Fabric::access), with a key that was attached on this endpoint.
 #[inline]
 pub(crate) unsafe fn post(
     endpoint: ucp_ep_h,

@@ -6,8 +6,7 @@ use std::ptr::{null, null_mut};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use fabric_transport::Strategy;
-use fabric_transport::backend::{Contexts, Exposure};
+use fabric_contract::{Contexts, Exposure, Strategy};
 use ucx_sys::*;
 
 use crate::callbacks::{self, Context, Inbox};

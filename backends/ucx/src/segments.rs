@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use fabric_transport::backend::Exposure;
+use fabric_contract::Exposure;
 use ucx_sys::*;
 
 use crate::remote;

@@ -19,7 +19,7 @@ mod summary;
 mod wakeup;
 mod wildcard;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fabric_backends::{Error, Options, Payload, Strategy, Transport};
 
@@ -95,8 +95,6 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
     config.receive = job.strategy();
     config.ports = ports;
     config.progress_thread = job.progress_thread;
-    // A port is not polled during a raw run, or while criterion thinks.
-    config.peer_timeout = Duration::from_secs(600);
     if job.strategy().is_some_and(Strategy::pools_bulk) {
         // A delivery that fits no buffer of the pool would not meet the strategy's receives.
         config.delivery_bytes = LARGEST;

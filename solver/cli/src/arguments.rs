@@ -221,8 +221,8 @@ pub(crate) struct Solve {
     /// Take the back end, provider and strategy from the results.json of `fabric-bench compare`
     #[arg(long, value_name = "FILE", value_parser = |path: &str| Tuning::read(path.as_ref()), help_heading = "Fabric")]
     pub(crate) tuning: Option<Tuning>,
-    /// End the job when a rank has been killed, frozen or cut off for this long
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration, help_heading = "Fabric")]
+    /// End the job when a rank has been frozen or cut off for this long, or `never`. FABRIC_PEER_TIMEOUT overrules it
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration_or_never, help_heading = "Fabric")]
     pub(crate) peer_timeout: Duration,
     /// Check every message with a CRC-32
     #[arg(long, value_name = "on|off", default_value = "on", action = ArgAction::Set, hide_possible_values = true)]
@@ -253,6 +253,10 @@ pub(crate) struct Solve {
     _meaningless: Option<()>,
     #[arg(long = "test", hide = true, value_name = "NAME", value_parser = test_hook)]
     _test: Option<()>,
+}
+
+fn duration_or_never(text: &str) -> Result<Duration, String> {
+    if text.trim().eq_ignore_ascii_case("never") { Ok(Duration::MAX) } else { duration(text) }
 }
 
 /// As in the original solver and in Slurm, every unit is a power of two.

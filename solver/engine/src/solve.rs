@@ -53,7 +53,7 @@ pub fn solve(
         Solver { settings, plan: &plan, folder: folder.into(), comm, pool, writer, observe };
     let mut solved = solver.all_slices();
     if matches!(solved, Err(Error::Stopped(_))) {
-        solved = solver.writer.wait().and(solved);
+        solved = solver.writer.wait().and(solver.comm.close_after_stop()).and(solved);
     }
     // A trace is kept however the solve ends, since that is when it is wanted most.
     let traced = solver.pool.finish_trace();

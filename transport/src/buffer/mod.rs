@@ -4,13 +4,11 @@
 //! Dropping a buffer only puts it back on its pool's list, on any thread.
 #![allow(unsafe_code)]
 
-mod copying;
 mod payload;
 mod pool;
 mod staging;
 mod view;
 
-pub(crate) use copying::{copy_out, piece_bytes};
 pub use payload::Payload;
 pub(crate) use pool::Region;
 pub use pool::{Pool, with_small_pages};

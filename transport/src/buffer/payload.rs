@@ -10,12 +10,12 @@ use crate::Error;
 
 /// Whole words throughout, so that a payload is built in registers and moved with no stall.
 #[repr(u64)]
-enum Kind {
+enum Storage {
     Inline(usize, [u64; Payload::INLINE_BYTES / 8]),
     Outside(Outside),
 }
 
-/// Apart from `Kind`, so that an inline payload is told by one comparison rather than a jump table.
+/// Apart from `Storage`, so that an inline payload is told by one comparison rather than a jump table.
 enum Outside {
     Owned(Buffer),
     Shared(Shared),
@@ -38,7 +38,7 @@ impl Outside {
 /// A [`Buffer`] or a [`Shared`] slice becomes a payload with no copy. A slice of plain data or a string is
 /// copied: inline up to [`INLINE_BYTES`](Self::INLINE_BYTES), and else to the heap. That suits small or
 /// rare messages, since the port copies it once more, into registered memory.
-pub struct Payload(Kind);
+pub struct Payload(Storage);
 
 impl Payload {
     /// The most bytes that a payload holds without a pool.
@@ -66,7 +66,7 @@ impl Payload {
     /// A copy that holds no buffer of a pool, and so does not count against [`Config::kept_bytes`](crate::Config::kept_bytes).
     pub fn detach(self) -> Self {
         match self.0 {
-            Kind::Outside(Outside::Owned(_) | Outside::Shared(_)) => self[..].into(),
+            Storage::Outside(Outside::Owned(_) | Outside::Shared(_)) => self[..].into(),
             _ => self,
         }
     }
@@ -81,7 +81,10 @@ impl Payload {
             buffer.copy_from_slice(bytes);
             return buffer.into();
         }
-        Self(Kind::Outside(Outside::Heap(bytes.len(), bytemuck::pod_collect_to_vec(bytes).into())))
+        Self(Storage::Outside(Outside::Heap(
+            bytes.len(),
+            bytemuck::pod_collect_to_vec(bytes).into(),
+        )))
     }
 
     /// A copy of bytes that fit inline.
@@ -89,18 +92,18 @@ impl Payload {
     pub(crate) fn short(bytes: &[u8]) -> Self {
         // One word is the usual request, and needs none of the tests below.
         if let Ok(word) = bytes.try_into() {
-            return Self(Kind::Inline(8, [u64::from_ne_bytes(word), 0, 0, 0, 0, 0]));
+            return Self(Storage::Inline(8, [u64::from_ne_bytes(word), 0, 0, 0, 0, 0]));
         }
         let (whole, rest) = bytes.as_chunks();
         let rest = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)).to_le();
         let word = |i: usize| whole.get(i).map_or(rest, |&word| u64::from_ne_bytes(word));
-        Self(Kind::Inline(bytes.len(), [word(0), word(1), word(2), word(3), word(4), word(5)]))
+        Self(Storage::Inline(bytes.len(), [word(0), word(1), word(2), word(3), word(4), word(5)]))
     }
 
     /// The buffer, if the payload is one.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
         match self.0 {
-            Kind::Outside(Outside::Owned(buffer)) => Ok(buffer),
+            Storage::Outside(Outside::Owned(buffer)) => Ok(buffer),
             other => Err(Self(other)),
         }
     }
@@ -108,8 +111,8 @@ impl Payload {
     /// The bytes as a shared slice, if they lie in a pool.
     pub fn into_shared(self) -> Result<Shared, Self> {
         match self.0 {
-            Kind::Outside(Outside::Owned(buffer)) => Ok(buffer.freeze()),
-            Kind::Outside(Outside::Shared(shared)) => Ok(shared),
+            Storage::Outside(Outside::Owned(buffer)) => Ok(buffer.freeze()),
+            Storage::Outside(Outside::Shared(shared)) => Ok(shared),
             loose => Err(Self(loose)),
         }
     }
@@ -133,8 +136,8 @@ impl Deref for Payload {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Kind::Inline(len, words) => &bytemuck::bytes_of(words)[..*len],
-            Kind::Outside(outside) => outside.bytes(),
+            Storage::Inline(len, words) => &bytemuck::bytes_of(words)[..*len],
+            Storage::Outside(outside) => outside.bytes(),
         }
     }
 }
@@ -190,14 +193,14 @@ impl From<&str> for Payload {
 impl From<Buffer> for Payload {
     #[inline]
     fn from(buffer: Buffer) -> Self {
-        Self(Kind::Outside(Outside::Owned(buffer)))
+        Self(Storage::Outside(Outside::Owned(buffer)))
     }
 }
 
 impl From<Shared> for Payload {
     #[inline]
     fn from(shared: Shared) -> Self {
-        Self(Kind::Outside(Outside::Shared(shared)))
+        Self(Storage::Outside(Outside::Shared(shared)))
     }
 }
 

@@ -11,8 +11,8 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::Buffer;
 use crate::Error;
-use crate::backend::EAGER_BYTES;
 use crate::waker::Notifier;
+use fabric_contract::EAGER_BYTES;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// A fabric pins what it registers, and the port waits meanwhile. So a pool is registered in pieces of at most this
@@ -89,17 +89,17 @@ impl Region {
 }
 
 /// Keeps one chunk off the free list. The leases on a chunk share one count of the region's `Arc`.
-pub(super) struct Lease {
+pub(super) struct ChunkRef {
     region: NonNull<Region>,
     chunk: u32,
 }
 
 // SAFETY: a lease is a counted reference to a `Region`, which is `Send` and `Sync`.
-unsafe impl Send for Lease {}
+unsafe impl Send for ChunkRef {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Lease {}
+unsafe impl Sync for ChunkRef {}
 
-impl Lease {
+impl ChunkRef {
     fn region(&self) -> &Region {
         // SAFETY: the chunk's count of the `Arc` is held until its last lease is dropped.
         unsafe { self.region.as_ref() }
@@ -118,7 +118,7 @@ impl Lease {
     }
 }
 
-impl Clone for Lease {
+impl Clone for ChunkRef {
     #[inline]
     fn clone(&self) -> Self {
         self.region().leases[self.chunk as usize].fetch_add(1, Ordering::Relaxed);
@@ -126,7 +126,7 @@ impl Clone for Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for ChunkRef {
     fn drop(&mut self) {
         if self.region().leases[self.chunk as usize].fetch_sub(1, Ordering::Release) > 1 {
             return;
@@ -255,7 +255,7 @@ impl Pool {
         let region = NonNull::new(Arc::into_raw(self.0.clone()).cast_mut())?;
         let start = self.0.start_of(chunk as usize);
         // SAFETY: the chunk was on the free list, so nothing else refers to these mapped bytes.
-        Some(unsafe { Buffer::new(Lease { region, chunk }, start, self.0.buffer_bytes) })
+        Some(unsafe { Buffer::new(ChunkRef { region, chunk }, start, self.0.buffer_bytes) })
     }
 
     /// The number of free buffers.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::{Buffer, Payload, Pool};
 use crate::Error;
-use crate::backend::EAGER_BYTES;
 use crate::waker::Notifier;
+use fabric_contract::EAGER_BYTES;
 
 /// Copies of up to this size share a chunk.
 const SHARING_BYTES: usize = 4 << 10;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use bytemuck::{NoUninit, Pod};
 
-use super::pool::{Lease, Region};
+use super::pool::{ChunkRef, Region};
 
 /// Read-only bytes of a [`Pool`](crate::Pool). Clones share them, and can be in flight together.
 #[derive(Clone)]
 pub struct Shared {
-    lease: Lease,
+    lease: ChunkRef,
     start: *mut u8,
     len: usize,
 }
@@ -71,7 +71,7 @@ pub struct Buffer {
 impl Buffer {
     /// # Safety
     /// The bytes lie in the lease's chunk, and no other view has them.
-    pub(super) unsafe fn new(lease: Lease, start: *mut u8, capacity: usize) -> Self {
+    pub(super) unsafe fn new(lease: ChunkRef, start: *mut u8, capacity: usize) -> Self {
         Self { view: Shared { lease, start, len: capacity }, capacity }
     }
 

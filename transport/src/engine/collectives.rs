@@ -18,12 +18,12 @@ use slab::Slab;
 
 use super::matcher::{Matched, Matcher, Outgoing, Selector};
 use super::operations::{Claimant, Goal, OperationId, Operations, Outcome};
-use crate::backend::Fault;
 use crate::buffer::Staging;
+use crate::protocol::wire::Class;
 use crate::protocol::{ChannelIndex, Protocol};
 use crate::schedule::{Intent, Received, Wires};
-use crate::wire::Class;
 use crate::{Error, Event, Payload, Values};
+use fabric_contract::Fault;
 
 enum Wish {
     Send(u32, Payload),
@@ -84,8 +84,10 @@ impl Wires for SuspendingWires {
     }
 }
 
+type CollectiveResult = Result<Box<dyn Any + Send>, Error>;
+
 /// A schedule that owns its data.
-pub(crate) type Schedule = Pin<Box<dyn Future<Output = Result<Box<dyn Any + Send>, Error>> + Send>>;
+pub(crate) type Schedule = Pin<Box<dyn Future<Output = CollectiveResult> + Send>>;
 
 /// Where the result of a collective goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -95,7 +97,7 @@ enum Recipient {
     Channel(ChannelIndex),
 }
 
-struct Started {
+struct RunningCollective {
     schedule: Schedule,
     slot: Arc<Mutex<Slot>>,
     intent: Intent,
@@ -107,7 +109,7 @@ struct Started {
 
 #[derive(Default)]
 pub(crate) struct StartedCollectives {
-    open: Slab<Started>,
+    open: Slab<RunningCollective>,
     /// Those that wait for the port's accesses to remote memory to take effect.
     unfenced: Vec<usize>,
     /// The next number, by context.
@@ -163,7 +165,7 @@ impl StartedCollectives {
         let schedule =
             schedule(SuspendingWires { slot: slot.clone(), memory: self.memory.clone() });
         let number = self.next_number(context);
-        let key = self.open.insert(Started {
+        let key = self.open.insert(RunningCollective {
             schedule,
             slot,
             intent,
@@ -184,7 +186,7 @@ impl StartedCollectives {
         &self,
         operation: Option<OperationId>,
     ) -> Option<(Intent, Option<OperationId>)> {
-        let is_it = |started: &&Started| {
+        let is_it = |started: &&RunningCollective| {
             operation.is_none_or(|id| started.recipient == Recipient::Operation(id))
         };
         self.open
@@ -220,7 +222,7 @@ impl StartedCollectives {
 
     fn hand_over(
         &self,
-        result: Result<Box<dyn Any + Send>, Error>,
+        result: CollectiveResult,
         recipient: Recipient,
         protocol: &mut Protocol,
         operations: &mut Operations,
@@ -242,7 +244,7 @@ impl StartedCollectives {
     }
 }
 
-impl Started {
+impl RunningCollective {
     /// Runs the schedule until it must wait. Returns its result, if it has come to its end.
     fn resume(
         &mut self,
@@ -250,7 +252,7 @@ impl Started {
         protocol: &mut Protocol,
         matcher: &mut Matcher,
         operations: &mut Operations,
-    ) -> Result<Option<Result<Box<dyn Any + Send>, Error>>, Fault> {
+    ) -> Result<Option<CollectiveResult>, Fault> {
         let item_type = matcher.types.id_of(self.intent.item_type);
         let mut reply = self.awaited.take().map(|id| Reply::Ended(operations.take(id)));
         loop {

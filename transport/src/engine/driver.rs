@@ -10,16 +10,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::mailboxes::Slots;
+use super::mailboxes::MailboxSet;
 use super::pace::{Pace, Rest};
 use super::remote::Remote;
 use super::services::{Core, Services};
 use super::site::{Site, Subject, program_at};
-use crate::backend::{Backend, Capabilities, Completion, Fault};
-use crate::link::{Arrival, Bulk, Ended, Link, Sending};
-use crate::protocol::{ChannelIndex, Operation, Program, Protocol};
+use crate::link::{Arrival, Ended, Link, PayloadOperation, Sending};
+use crate::protocol::{ChannelIndex, Command, Program, Protocol};
 use crate::waker::{NUDGED, Notifier};
 use crate::{Config, Error, Event, Payload};
+use fabric_contract::{Capabilities, Completion, Fabric, Fault};
 
 /// A spinning port asks the fabric this many times before it looks at anything else.
 const TRIES_A_POLL: u32 = 4;
@@ -37,7 +37,7 @@ pub(crate) struct Wait<'a> {
     /// Whether it says that the program has nothing more to send.
     pub(crate) is_program_idle: bool,
     /// The mailboxes whose own call it is.
-    pub(crate) attends: Slots,
+    pub(crate) attends: MailboxSet,
     start: Option<Instant>,
     has_ticked: bool,
 }
@@ -57,7 +57,7 @@ impl<'a> Wait<'a> {
     }
 }
 
-pub(super) struct Driver<B: Backend> {
+pub(super) struct Driver<B: Fabric> {
     pub(super) protocol: Protocol,
     pub(super) services: Services,
     pub(super) link: Link<B>,
@@ -71,7 +71,7 @@ pub(super) struct Driver<B: Backend> {
     pub(super) told: Vec<u32>,
 }
 
-impl<B: Backend> Driver<B> {
+impl<B: Fabric> Driver<B> {
     pub(super) fn new(backend: B, fabric: &Capabilities, config: &Config) -> Result<Self, Error> {
         let notifier = Notifier::new(backend.ring());
         let protocol = Protocol::new(fabric, config, notifier.clone(), backend.now())?;
@@ -123,14 +123,14 @@ impl<B: Backend> Driver<B> {
     /// Receives are posted before the packets that ask for their payloads, and payloads follow their announcements.
     #[inline(never)]
     fn transmit_all(&mut self) -> Result<(), Fault> {
-        while let Some(operation) = self.protocol.poll_operation() {
+        while let Some(operation) = self.protocol.poll_command() {
             self.perform(operation)?;
         }
         if !self.link.has_unposted_wildcard() {
             self.transmit_packets()?;
         }
         while let Some(transfer) = self.protocol.poll_transfer() {
-            self.link.start(Bulk::Send(transfer))?;
+            self.link.start(PayloadOperation::Send(transfer))?;
         }
         Ok(())
     }
@@ -148,15 +148,15 @@ impl<B: Backend> Driver<B> {
     }
 
     #[inline(never)]
-    fn perform(&mut self, operation: Operation) -> Result<(), Fault> {
+    fn perform(&mut self, operation: Command) -> Result<(), Fault> {
         match operation {
-            Operation::Receive { peer, lane, tag, buffer, target } => {
-                self.link.start(Bulk::Receive { peer, lane, tag, buffer, target })
+            Command::Receive { peer, lane, tag, buffer, target } => {
+                self.link.start(PayloadOperation::Receive { peer, lane, tag, buffer, target })
             }
-            Operation::Read { peer, from, len, buffer, target } => {
-                self.link.start(Bulk::Read { peer, from, len, buffer, target })
+            Command::Read { peer, from, len, buffer, target } => {
+                self.link.start(PayloadOperation::Read { peer, from, len, buffer, target })
             }
-            Operation::Expose { key, payload } => {
+            Command::Expose { key, payload } => {
                 self.protocol.handle_exposed(key, self.link.expose(&payload)?);
                 Ok(())
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::driver::{Driver, Wait};
 use super::site::Site;
 use crate::Error;
-use crate::backend::{Backend, Fault};
+use fabric_contract::{Fabric, Fault};
 
 /// How long a port waits for the last records, which nothing can acknowledge.
 const LINGER: Duration = Duration::from_secs(2);
@@ -13,7 +13,7 @@ const STEP: Duration = Duration::from_micros(200);
 /// How long a failing port tries to get its last word out, and how long one that is hung up on waits for such a word.
 const LAST_WORD: Duration = Duration::from_millis(200);
 
-impl<B: Backend> Driver<B> {
+impl<B: Fabric> Driver<B> {
     /// Waits until anything happens, and handles what has come.
     fn step(&mut self, wait: &mut Wait<'_>) -> Result<(), Fault> {
         if !self.link.has_record() {
@@ -111,7 +111,7 @@ impl<B: Backend> Driver<B> {
         let fault = self.await_cause(fault);
         let error = self.protocol.take_verdict().unwrap_or(match fault {
             Fault { peer: Some(peer), cause } => {
-                Error::PeerLost { peer: self.protocol.address(peer), cause }
+                Error::peer_lost(self.protocol.address(peer), cause)
             }
             Fault { peer: None, cause } => Error::Fabric(cause),
         });
@@ -127,7 +127,7 @@ impl<B: Backend> Driver<B> {
         tracing::debug!(%error, "the port has failed");
         let me = self.protocol.number_of(self.protocol.own_address());
         self.told = match &error {
-            Error::PeerLost { peer, cause } => {
+            Error::PeerLost { peer, cause, .. } => {
                 self.protocol.abort(Some(self.protocol.number_of(*peer)), cause)
             }
             Error::Deadlock(report) => self.protocol.abort(None, report),
@@ -139,7 +139,7 @@ impl<B: Backend> Driver<B> {
     }
 }
 
-impl<B: Backend> Drop for Driver<B> {
+impl<B: Fabric> Drop for Driver<B> {
     /// The port is past reporting errors, and a peer that hears nothing finds out by itself.
     fn drop(&mut self) {
         if self.link.is_closed() {

@@ -25,7 +25,6 @@ mod site;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use crate::backend::{Backend, Capabilities, Fault, RemoteSupport};
 use crate::protocol::{CallError, ChannelIndex};
 use crate::waker::WOKEN;
 use crate::{
@@ -33,8 +32,9 @@ use crate::{
 };
 use driver::Driver;
 pub(crate) use driver::Wait;
+use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport};
 use operations::{Claimant, OperationId};
-use remote::Reach;
+use remote::RemoteAccess;
 pub(crate) use services::Core;
 pub(crate) use site::{Site, Subject};
 
@@ -45,7 +45,7 @@ fn warn(text: &str) {
 }
 
 /// An engine over an endpoint that was opened with the same `config`, and how it reaches remote memory.
-pub(crate) fn open<B: Backend + 'static>(
+pub(crate) fn open<B: Fabric + 'static>(
     backend: B,
     fabric: &Capabilities,
     config: &Config,
@@ -65,7 +65,7 @@ pub(crate) enum Tended {
 }
 
 /// An engine on any back end. Once it has failed, every call fails in the same way.
-pub(crate) trait Engine: Reach + Send {
+pub(crate) trait Engine: RemoteAccess + Send {
     /// The protocol and the services. [`conclude`](Self::conclude) must follow whatever makes them send.
     fn core(&mut self) -> Result<Core<'_>, Error>;
     /// The same even after a failure, for calls that send nothing.
@@ -156,7 +156,7 @@ impl dyn Engine {
     }
 }
 
-impl<B: Backend> Driver<B> {
+impl<B: Fabric> Driver<B> {
     #[inline(always)]
     fn usable(&self) -> Result<(), Error> {
         match &self.failure {
@@ -181,7 +181,7 @@ impl<B: Backend> Driver<B> {
     }
 }
 
-impl<B: Backend> Engine for Driver<B> {
+impl<B: Fabric> Engine for Driver<B> {
     fn core(&mut self) -> Result<Core<'_>, Error> {
         self.usable().map(|()| self.parts())
     }
@@ -268,7 +268,7 @@ impl<B: Backend> Engine for Driver<B> {
             self.send_last_words();
             return Tended::Idle;
         }
-        self.services.mailboxes.attended = mailboxes::Slots::MAX;
+        self.services.mailboxes.attended = mailboxes::MailboxSet::MAX;
         // The program learns of a failure at its next call.
         let has_moved = self.attempt(|driver| {
             let has_moved = Driver::absorb(driver)?;

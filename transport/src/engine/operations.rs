@@ -13,6 +13,7 @@ use slab::Slab;
 
 use super::matcher::Selector;
 use super::remote::Errand;
+use super::site::{Site, Subject};
 use crate::link::AreaId;
 use crate::schedule::{Intent, Received};
 use crate::waker::{NUDGED, Notifier, WOKEN};
@@ -158,6 +159,14 @@ impl Operations {
         }
     }
 
+    /// Where some task awaits an operation, if any does.
+    pub(super) fn awaited_by_task(&self) -> Option<Site<'static>> {
+        self.table.iter().find_map(|(id, operation)| match &operation.claimant {
+            Claimant::Task(awaiter) => Some(awaiter.site.about(Subject::Operation(id))),
+            _ => None,
+        })
+    }
+
     /// Ends every task's wait with `error`. Their operations go on.
     pub(crate) fn turn_tasks_away(&mut self, error: &Error) {
         for (_, operation) in &mut self.table {
@@ -174,18 +183,22 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Where the outcome of an operation is left for the task that awaits it.
-pub(crate) struct Awaiter(Mutex<(Option<Outcome>, task::Waker)>);
+pub(crate) struct Awaiter {
+    slot: Mutex<(Option<Outcome>, task::Waker)>,
+    /// The program's `await`.
+    site: Site<'static>,
+}
 
 impl Awaiter {
     /// Returns the task to wake.
     pub(super) fn fill(&self, outcome: Outcome) -> task::Waker {
-        let mut slot = lock(&self.0);
+        let mut slot = lock(&self.slot);
         slot.0 = Some(outcome);
         slot.1.clone()
     }
 
     pub(crate) fn poll(&self, task: &task::Waker) -> task::Poll<Outcome> {
-        let mut slot = lock(&self.0);
+        let mut slot = lock(&self.slot);
         slot.1.clone_from(task);
         slot.0.take().map_or(task::Poll::Pending, task::Poll::Ready)
     }
@@ -200,6 +213,9 @@ pub(crate) enum Claimed {
     Mailbox(usize),
 }
 
+/// An operation, and the task that awaits it.
+type TaskClaim = (OperationId, Arc<Awaiter>);
+
 /// The part of an engine that the program's values reach from any thread. It also tells one port from another.
 pub(crate) struct Home {
     pub(crate) notifier: Arc<Notifier>,
@@ -207,7 +223,7 @@ pub(crate) struct Home {
     pub(crate) waker_token: Arc<()>,
     pub(super) dropped: SegQueue<Claimed>,
     /// The tasks that have begun to await an operation. It is `None` unless the port is being driven.
-    awaiting: Mutex<Option<Vec<(OperationId, Arc<Awaiter>)>>>,
+    awaiting: Mutex<Option<Vec<TaskClaim>>>,
 }
 
 impl Home {
@@ -253,8 +269,12 @@ impl Claim {
     }
 
     /// Gives the operation to a task, unless nothing drives the port.
-    pub(crate) fn into_awaiter(mut self, task: &task::Waker) -> Option<Arc<Awaiter>> {
-        let awaiter = Arc::new(Awaiter(Mutex::new((None, task.clone()))));
+    pub(crate) fn into_awaiter(
+        mut self,
+        task: &task::Waker,
+        site: Site<'static>,
+    ) -> Option<Arc<Awaiter>> {
+        let awaiter = Arc::new(Awaiter { slot: Mutex::new((None, task.clone())), site });
         lock(&self.home.awaiting).as_mut()?.push((self.operation(), awaiter.clone()));
         self.claimed = None;
         self.home.notifier.signal(NUDGED);

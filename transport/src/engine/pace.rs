@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::backend::forced;
+use fabric_contract::forced;
 
 /// Two ranks that spin on one core take a time slice a message, unless they yield.
 const BEFORE_YIELDING: Duration = Duration::from_micros(5);

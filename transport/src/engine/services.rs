@@ -7,9 +7,9 @@ use super::mailboxes::{Mailboxes, Routes};
 use super::matcher::{Matcher, Selector};
 use super::operations::{Home, Operations};
 use crate::Error;
-use crate::backend::Fault;
 use crate::protocol::Protocol;
 use crate::waker::Notifier;
+use fabric_contract::Fault;
 
 /// Memory that has been idle for this many ticks goes back to the system.
 const TICKS_A_TRIM: u32 = 16;

@@ -5,9 +5,9 @@ use std::panic::Location;
 use super::matcher::Selector;
 use super::operations::{Goal, OperationId};
 use super::services::Services;
+use crate::protocol::wire::{Activity, Class};
 use crate::protocol::{Caller, Program, Protocol, Waiting};
 use crate::schedule::Intent;
-use crate::wire::{Activity, Class};
 
 /// What a call waits for.
 #[derive(Clone, Copy)]
@@ -57,6 +57,10 @@ pub(super) fn program_at(
     protocol: &Protocol,
     services: &Services,
 ) -> Program {
+    // A port that is polled for its tasks waits for what they do.
+    let of_task =
+        services.operations.awaited_by_task().filter(|_| matches!(site.subject, Subject::Plain));
+    let site = of_task.as_ref().unwrap_or(site);
     let name = site.name;
     let address = |peer| protocol.address(peer);
     let of_goal = |goal| match goal {

@@ -2,9 +2,9 @@
 
 use slab::Slab;
 
-use super::{Bulk, Link};
-use crate::backend::{Access, Attachment, Backend, Fault, Operands, RemoteKey};
+use super::{Link, PayloadOperation};
 use crate::{Buffer, Shared};
+use fabric_contract::{Access, Attachment, Fabric, Fault, Operands, RemoteKey};
 
 /// A peer's part of a window, or a buffer that it has published.
 struct Area {
@@ -52,7 +52,7 @@ pub(super) fn is_well_formed(access: Access, offset: usize, span: &[u8]) -> bool
             && bytemuck::try_from_bytes::<Operands>(span).is_ok()
 }
 
-impl<B: Backend> Link<B> {
+impl<B: Fabric> Link<B> {
     pub(crate) fn add_area(&mut self, peer: u32, len: usize, key: &[u8]) -> AreaId {
         self.lent.attached.0.insert(Area { peer, len, key: key.into(), attachment: None })
     }
@@ -126,6 +126,6 @@ impl<B: Backend> Link<B> {
         assert!(is_well_formed(local.access(), offset, local.view()));
         let start = area.attachment.expect("an area is attached before it is accessed").key;
         let target = RemoteKey { address: start.address + offset as u64, ..start };
-        self.start(Bulk::Access { peer: area.peer, target, local, ticket })
+        self.start(PayloadOperation::Access { peer: area.peer, target, local, ticket })
     }
 }

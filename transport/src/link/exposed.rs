@@ -7,8 +7,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use slab::Slab;
 
 use super::Link;
-use crate::backend::{Access, Backend, Fault};
 use crate::{Buffer, Shared};
+use fabric_contract::{Access, Fabric, Fault};
 
 /// Windows are mapped in multiples of this.
 const PAGE_BYTES: usize = 4096;
@@ -41,16 +41,16 @@ pub(super) struct Exposed {
 }
 
 /// This port's part of a window, for the program to use as ordinary memory.
-pub(crate) struct Loan(*mut [u8]);
+pub(crate) struct LentPart(*mut [u8]);
 
-impl Loan {
+impl LentPart {
     pub(crate) fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: see `Link::lend_window`.
         unsafe { &mut *self.0 }
     }
 }
 
-impl<B: Backend> Link<B> {
+impl<B: Fabric> Link<B> {
     /// The id that the next window gets.
     pub(crate) fn next_window(&self) -> u32 {
         self.lent.exposed.windows.vacant_key() as u32
@@ -60,7 +60,7 @@ impl<B: Backend> Link<B> {
     pub(crate) fn map_window(&mut self, len: usize) -> Result<(), String> {
         let room = len.max(1).next_multiple_of(PAGE_BYTES);
         let map = MmapOptions::new().len(room).map_anon().map_err(|error| error.to_string())?;
-        // These are only advice. The reason for the second is in `Registry::find`.
+        // These are only advice. The reason for the second is in `Registry::find_piece`.
         #[cfg(target_os = "linux")]
         {
             _ = map.advise(memmap2::Advice::HugePage);
@@ -97,12 +97,12 @@ impl<B: Backend> Link<B> {
 
     /// Every port must have ended its accesses to the window. Until the loan is dropped none may start another, and this
     /// port must stay open. `Window::with_own_part`, the only caller, sees to that with a collective call on either side.
-    pub(crate) fn lend_window(&mut self, id: u32) -> Loan {
+    pub(crate) fn lend_window(&mut self, id: u32) -> LentPart {
         let part = &self.lent.exposed.windows[id as usize];
-        Loan(std::ptr::slice_from_raw_parts_mut(part.start, part.len))
+        LentPart(std::ptr::slice_from_raw_parts_mut(part.start, part.len))
     }
 
-    /// See [`Backend::sync_window`].
+    /// See [`Fabric::sync_window`].
     pub(crate) fn sync_window(&mut self, id: u32) -> Result<(), Fault> {
         if self.lent.exposed.windows[id as usize].is_native {
             self.backend.sync_window(id)?;

@@ -159,7 +159,7 @@ pub(crate) enum Visit<R> {
 }
 
 impl<T> Visitor<T> {
-    /// Lets owners go without the mutex, if the kernel allows. Entered it once, on the visiting thread.
+    /// Lets owners go without the mutex, if the kernel allows. Call it once, on the visiting thread.
     pub(crate) fn prepare() {
         barrier_on_every_thread();
     }

@@ -4,10 +4,10 @@
 //! where the senders' windows bound them.
 
 use super::registry::{Registry, Slots};
-use crate::backend::{Backend, Capabilities, Completion, Fault, Lane, Post, Posted};
-use crate::config::{INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER};
-use crate::wire::{Envelope, Head, Header};
+use crate::protocol::wire::{Envelope, Head, Header};
 use crate::{Error, Strategy};
+use fabric_contract::limits::{INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER};
+use fabric_contract::{Capabilities, Completion, Fabric, Fault, Lane, Post, Posted};
 
 /// The buffers that take the inbox's memory under [`Strategy::MultiRecv`].
 const MULTI_RECV_BUFFERS: usize = 4;
@@ -55,7 +55,7 @@ impl<R: Copy> Inbox<R> {
         })
     }
 
-    pub(super) fn open<B: Backend<Registration = R>>(
+    pub(super) fn open<B: Fabric<Registration = R>>(
         &mut self,
         backend: &mut B,
         registry: &mut Registry<R>,
@@ -81,7 +81,7 @@ impl<R: Copy> Inbox<R> {
 
     /// Hands used buffers back to the fabric, unless one is still being read.
     #[inline]
-    pub(super) fn repost<B: Backend<Registration = R>>(
+    pub(super) fn repost<B: Fabric<Registration = R>>(
         &mut self,
         backend: &mut B,
     ) -> Result<(), Fault> {

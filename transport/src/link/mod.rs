@@ -16,18 +16,18 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use crate::backend::{
-    Access, Backend, Capabilities, Completion, Fault, Lane, Post, Posted, ProcessState, RemoteKey,
-    Span,
-};
-use crate::config::PACKETS_IN_FLIGHT;
+use crate::protocol::wire::{Envelope, Head, Header};
 use crate::protocol::{Packet, Target, Transfer};
-use crate::wire::{Envelope, Head, Header};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
 use exposed::Exposed;
-pub(crate) use exposed::{Loan, Publication};
+pub(crate) use exposed::{LentPart, Publication};
+use fabric_contract::limits::PACKETS_IN_FLIGHT;
+use fabric_contract::{
+    Access, Capabilities, Completion, Fabric, Fault, Lane, Post, Posted, ProcessState, RemoteKey,
+    Span,
+};
 pub(crate) use handoff::{Entered, Owner, Visit, Visitor};
 use inbox::Inbox;
 use registry::{Registry, Slots};
@@ -58,7 +58,7 @@ pub(crate) enum Sending {
 }
 
 /// An operation on a payload.
-pub(crate) enum Bulk {
+pub(crate) enum PayloadOperation {
     Send(Transfer),
     Receive { peer: Option<u32>, lane: Lane, tag: u32, buffer: Buffer, target: Target },
     Read { peer: u32, from: RemoteKey, len: usize, buffer: Buffer, target: Target },
@@ -66,18 +66,18 @@ pub(crate) enum Bulk {
 }
 
 /// All memory that the fabric may be touching. It is leaked unless the back end lets go of it.
-struct Lent<B: Backend> {
+struct Lent<B: Fabric> {
     registry: Registry<B::Registration>,
     inbox: Inbox<B::Registration>,
     packets: Slab<Packet>,
     /// Registered copies of those packets, if the fabric needs them.
     copies: Option<Slots<B::Registration>>,
-    bulks: Slab<Bulk>,
+    bulks: Slab<PayloadOperation>,
     exposed: Exposed,
     attached: Attached,
 }
 
-pub(crate) struct Link<B: Backend> {
+pub(crate) struct Link<B: Fabric> {
     backend: B,
     lent: ManuallyDrop<Lent<B>>,
     /// Operations are numbered: the inbox's buffers, then packets, then payloads.
@@ -95,9 +95,9 @@ pub(crate) struct Link<B: Backend> {
 
 // SAFETY: the raw pointers within refer to memory that the link owns, and registrations are used
 // only through the back end, which is `Send` and moves with them.
-unsafe impl<B: Backend> Send for Link<B> {}
+unsafe impl<B: Fabric> Send for Link<B> {}
 
-impl<B: Backend> Link<B> {
+impl<B: Fabric> Link<B> {
     pub(crate) fn new(backend: B, fabric: &Capabilities, config: &Config) -> Result<Self, Error> {
         let inbox = Inbox::new(fabric.ranks * config.ports, fabric, config.checksums)?;
         let copies = fabric
@@ -134,8 +134,7 @@ impl<B: Backend> Link<B> {
     }
 
     pub(crate) fn register(&mut self, pool: &Pool) -> Result<(), Fault> {
-        let region = std::sync::Arc::as_ptr(&pool.0);
-        self.lent.registry.find(&mut self.backend, region, || pool.0.clone()).map(drop)
+        self.lent.registry.register_all(&mut self.backend, &pool.0)
     }
 
     /// Lets go of pools that have been dropped.
@@ -185,7 +184,7 @@ impl<B: Backend> Link<B> {
     }
 
     /// Starts an operation on a payload, now or as soon as the fabric takes it.
-    pub(crate) fn start(&mut self, bulk: Bulk) -> Result<(), Fault> {
+    pub(crate) fn start(&mut self, bulk: PayloadOperation) -> Result<(), Fault> {
         let key = self.lent.bulks.insert(bulk);
         self.post(key)
     }
@@ -195,23 +194,23 @@ impl<B: Backend> Link<B> {
         let backend = &mut self.backend;
         let op = self.first_bulk + key as u32;
         let posted = match bulks[key] {
-            Bulk::Send(Transfer { peer, lane, tag, ref payload, .. }) => {
+            PayloadOperation::Send(Transfer { peer, lane, tag, ref payload, .. }) => {
                 let span = registry.span(backend, payload, payload.len())?;
                 // SAFETY: `bulks` keeps the read-only payload until the operation completes.
                 unsafe { backend.send(Post { op, lane, peer: Some(peer), tag }, span) }?
             }
-            Bulk::Receive { peer, lane, tag, ref buffer, .. } => {
+            PayloadOperation::Receive { peer, lane, tag, ref buffer, .. } => {
                 let span = registry.span(backend, buffer.view(), buffer.capacity())?;
                 // SAFETY: `bulks` keeps the buffer, unread, until the operation completes.
                 unsafe { backend.receive(Post { op, lane, peer, tag }, span) }?
             }
-            Bulk::Read { peer, from, len, ref buffer, .. } => {
+            PayloadOperation::Read { peer, from, len, ref buffer, .. } => {
                 let span = registry.span(backend, buffer.view(), len.min(buffer.capacity()))?;
                 let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
                 // SAFETY: as for a receive, and the sender keeps its payload until it hears of the end.
                 unsafe { backend.access(Access::Get, post, span, from) }?
             }
-            Bulk::Access { peer, target, ref local, .. } => {
+            PayloadOperation::Access { peer, target, ref local, .. } => {
                 let span = registry.span(backend, local.view(), local.view().len())?;
                 let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
                 // SAFETY: `bulks` keeps the span until the operation completes, and `start_access` has checked the target.
@@ -300,10 +299,12 @@ impl<B: Backend> Link<B> {
             );
         };
         let (target, mut buffer, len) = match self.lent.bulks.remove(key as usize) {
-            Bulk::Send(transfer) => return Ended::TransferSent(transfer),
-            Bulk::Access { ticket, local, .. } => return Ended::Accessed(ticket, local),
-            Bulk::Receive { buffer, target, .. } => (target, buffer, completion.len),
-            Bulk::Read { buffer, target, len, .. } => (target, buffer, len),
+            PayloadOperation::Send(transfer) => return Ended::TransferSent(transfer),
+            PayloadOperation::Access { ticket, local, .. } => {
+                return Ended::Accessed(ticket, local);
+            }
+            PayloadOperation::Receive { buffer, target, .. } => (target, buffer, completion.len),
+            PayloadOperation::Read { buffer, target, len, .. } => (target, buffer, len),
         };
         buffer.set_len(len.min(buffer.capacity()));
         Ended::Landed(target, completion.tag, buffer)
@@ -318,9 +319,9 @@ impl<B: Backend> Link<B> {
     /// libfabric 1.17's shm fails to match a wildcard with a message that came first.
     #[inline(always)]
     pub(crate) fn has_unposted_wildcard(&self) -> bool {
-        self.unposted
-            .iter()
-            .any(|&key| matches!(self.lent.bulks[key], Bulk::Receive { lane: Lane::Pooled, .. }))
+        self.unposted.iter().any(|&key| {
+            matches!(self.lent.bulks[key], PayloadOperation::Receive { lane: Lane::Pooled, .. })
+        })
     }
 
     /// Whether something waits to be posted.
@@ -385,7 +386,7 @@ impl<B: Backend> Link<B> {
     }
 }
 
-impl<B: Backend> Drop for Link<B> {
+impl<B: Fabric> Drop for Link<B> {
     fn drop(&mut self) {
         self.close(false);
         if self.released == Some(true) {

@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use memmap2::MmapRaw;
 
 use crate::Shared;
-use crate::backend::{Backend, Fault, Span};
 use crate::buffer::Region;
+use fabric_contract::{Fabric, Fault, Span};
 
 struct Piece<R> {
     region: Weak<Region>,
@@ -31,14 +31,13 @@ impl<R> Default for Registry<R> {
 }
 
 impl<R: Copy> Registry<R> {
-    /// Registers every piece of the region `id` that is not registered yet.
-    pub(super) fn find<B: Backend<Registration = R>>(
+    /// Registers every piece of the region that is not registered yet.
+    pub(super) fn register_all<B: Fabric<Registration = R>>(
         &mut self,
         backend: &mut B,
-        id: *const Region,
-        region: impl FnOnce() -> Arc<Region>,
+        region: &Arc<Region>,
     ) -> Result<(), Fault> {
-        let region = region();
+        let id = Arc::as_ptr(region);
         (0..region.pieces()).try_for_each(|number| {
             self.find_piece(backend, (id, number), || region.clone()).map(drop)
         })
@@ -49,7 +48,7 @@ impl<R: Copy> Registry<R> {
     }
 
     /// The registration of a piece, which is made on first use.
-    fn find_piece<B: Backend<Registration = R>>(
+    fn find_piece<B: Fabric<Registration = R>>(
         &mut self,
         backend: &mut B,
         id @ (_, number): (*const Region, u32),
@@ -77,7 +76,7 @@ impl<R: Copy> Registry<R> {
     }
 
     /// Lets go of the regions whose pools have been dropped.
-    pub(super) fn sweep<B: Backend<Registration = R>>(&mut self, backend: &mut B) {
+    pub(super) fn sweep<B: Fabric<Registration = R>>(&mut self, backend: &mut B) {
         for piece in self.pieces.extract_if(.., |piece| piece.region.strong_count() == 0) {
             // SAFETY: no pool or buffer of the region is left, so no operation uses it.
             if !unsafe { backend.deregister(piece.registration) } {
@@ -87,7 +86,7 @@ impl<R: Copy> Registry<R> {
     }
 
     /// The first `len` bytes from the start of `view`.
-    pub(super) fn span<B: Backend<Registration = R>>(
+    pub(super) fn span<B: Fabric<Registration = R>>(
         &mut self,
         backend: &mut B,
         view: &Shared,
@@ -114,7 +113,7 @@ impl<R: Copy> Slots<R> {
         Ok(Self { memory, stride, registration: None })
     }
 
-    pub(super) fn register<B: Backend<Registration = R>>(
+    pub(super) fn register<B: Fabric<Registration = R>>(
         &mut self,
         backend: &mut B,
         registry: &mut Registry<R>,

@@ -6,13 +6,14 @@ use super::matching::{self, Departure};
 use crate::engine::matcher::{Matched, Outgoing, Preview, Selector};
 use crate::engine::operations::OperationId;
 use crate::engine::{Site, Subject};
-use crate::item_type::{ANY_TYPE, ItemType};
 use crate::message::check_member;
+use crate::message::item_type::{ANY_TYPE, ItemType};
 use crate::port::Port;
 use crate::protocol::check_size;
+use crate::protocol::wire::Class;
 use crate::schedule::Received;
-use crate::wire::Class;
 use crate::{Address, Error, Payload, Pending, Transport};
+use fabric_contract::copying::copy_out;
 
 /// Sends and receives in the manner of MPI, between the members of a job, for every [`Transport`].
 ///
@@ -236,7 +237,7 @@ fn receive_into<T: Pod>(
     let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site, check)?;
     drop(engine);
     let count = payload.len() / size_of::<T>();
-    crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
+    copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
     Ok(count)
 }
 
@@ -244,9 +245,10 @@ fn fill<T: Pod>(
     mut items: Vec<T>,
     Received { payload, foreign_type }: Received,
 ) -> Result<Vec<T>, Error> {
-    let count = count_of::<T>(None, Preview { len: payload.len(), foreign_type }, usize::MAX)?;
+    let count = count_of::<T>(None, Preview { len: payload.len(), foreign_type }, usize::MAX)
+        .map_err(|error| Error::Usage(format!("{error}, and is dropped")))?;
     crate::buffer::resize_zeroed(&mut items, count);
-    crate::buffer::copy_out(bytemuck::cast_slice_mut(&mut items), &payload);
+    copy_out(bytemuck::cast_slice_mut(&mut items), &payload);
     Ok(items)
 }
 

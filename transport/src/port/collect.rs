@@ -1,8 +1,8 @@
 //! `collect`, which is a started collective whose result is an event.
 
 use super::Port;
-use crate::channel::hash;
 use crate::engine::collectives::{Schedule, SuspendingWires};
+use crate::message::channel::hash;
 use crate::schedule::{Intent, Kind, Max, Roster, Sum, Team};
 use crate::{Collective, Error, Values};
 

@@ -15,13 +15,13 @@ pub(crate) use collect::context_of_started;
 pub use pending::{Awaiting, Pending, Pendings, Started};
 pub use transport::{Info, Sealed, Transport};
 
-use crate::backend::Backend;
 use crate::engine::operations::Home;
 use crate::engine::{self, Engine, Site, Wait};
 use crate::link::{Entered, Owner};
 use crate::protocol::ChannelIndex;
 use crate::waker::WOKEN;
 use crate::{Address, Channel, Config, Error, Event, RequestId};
+use fabric_contract::Fabric;
 use keeper::Cadence;
 
 /// The event that ends a waiting call.
@@ -69,7 +69,7 @@ pub struct Port {
 
 impl Port {
     /// Runs the protocol over endpoints that were opened with the same `config`.
-    pub fn open<B: Backend + 'static>(
+    pub fn open<B: Fabric + 'static>(
         backends: Vec<B>,
         config: &Config,
     ) -> Result<Vec<Self>, Error> {
@@ -94,7 +94,7 @@ impl Port {
         Ok(ports)
     }
 
-    fn new<B: Backend + 'static>(backend: B, config: &Config) -> Result<Self, Error> {
+    fn new<B: Fabric + 'static>(backend: B, config: &Config) -> Result<Self, Error> {
         let fabric = backend.capabilities();
         let (mut engine, remote) = engine::open(backend, &fabric, config)?;
         let info = Info {

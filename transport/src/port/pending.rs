@@ -14,7 +14,7 @@ use crate::{Error, Event};
 /// Makes the result of an operation from its outcome, and from what its call has set aside.
 type Finish<T> = fn(Outcome, Option<T>) -> Result<T, Error>;
 
-enum State<T> {
+enum PendingState<T> {
     Ready(Result<T, Error>),
     UnderWay { claim: Claim, finish: Finish<T>, kept: Option<T> },
 }
@@ -35,12 +35,12 @@ enum State<T> {
 /// }
 /// ```
 #[must_use = "the result comes from `wait`"]
-pub struct Pending<T>(State<T>);
+pub struct Pending<T>(PendingState<T>);
 
 impl<T> Pending<T> {
     #[inline(always)]
     pub(crate) fn ready(result: Result<T, Error>) -> Self {
-        Self(State::Ready(result))
+        Self(PendingState::Ready(result))
     }
 
     #[inline]
@@ -55,7 +55,7 @@ impl<T> Pending<T> {
 
     #[inline]
     pub(crate) fn of_claim(claim: Claim, kept: Option<T>, finish: Finish<T>) -> Self {
-        Self(State::UnderWay { claim, finish, kept })
+        Self(PendingState::UnderWay { claim, finish, kept })
     }
 
     /// Makes progress, and says whether [`wait`](Self::wait) would return at once. If not, the end of the operation makes
@@ -73,8 +73,8 @@ impl<T> Pending<T> {
     #[inline]
     pub fn wait(self, port: &mut (impl Transport + ?Sized)) -> Result<T, Error> {
         let (mut claim, finish, kept) = match self.0 {
-            State::Ready(result) => return result,
-            State::UnderWay { claim, finish, kept } => (claim, finish, kept),
+            PendingState::Ready(result) => return result,
+            PendingState::UnderWay { claim, finish, kept } => (claim, finish, kept),
         };
         let port = port.as_port_mut();
         port.check_home(&claim.home, "an operation")?;
@@ -114,7 +114,7 @@ impl<T> Pending<T> {
     /// Its operation, unless the result is at hand.
     #[inline]
     fn operation(&self, port: &Port) -> Result<Option<OperationId>, Error> {
-        let State::UnderWay { claim, .. } = &self.0 else { return Ok(None) };
+        let PendingState::UnderWay { claim, .. } = &self.0 else { return Ok(None) };
         port.check_home(&claim.home, "an operation").map(|()| Some(claim.operation()))
     }
 }
@@ -306,6 +306,7 @@ pendings_for_tuple!(A 0, B 1, C 2, D 3, F 4, G 5);
 #[must_use = "a future does nothing unless it is awaited"]
 pub struct Awaiting<T> {
     pending: Option<Pending<T>>,
+    site: Site<'static>,
     awaited: Option<(Arc<Awaiter>, Finish<T>, Option<T>)>,
 }
 
@@ -316,8 +317,9 @@ impl<T> IntoFuture for Pending<T> {
     type Output = Result<T, Error>;
     type IntoFuture = Awaiting<T>;
 
+    #[track_caller]
     fn into_future(self) -> Awaiting<T> {
-        Awaiting { pending: Some(self), awaited: None }
+        Awaiting { pending: Some(self), site: Site::here("await"), awaited: None }
     }
 }
 
@@ -326,13 +328,11 @@ impl<T> Future for Awaiting<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match self.pending.take().map(|pending| pending.0) {
-            Some(State::Ready(result)) => return Poll::Ready(result),
-            Some(State::UnderWay { claim, finish, kept }) => {
-                let undriven = || {
-                    Error::Usage("an operation is awaited while `drive` runs its port. Otherwise call `wait`".into())
-                };
-                self.awaited =
-                    Some((claim.into_awaiter(context.waker()).ok_or_else(undriven)?, finish, kept));
+            Some(PendingState::Ready(result)) => return Poll::Ready(result),
+            Some(PendingState::UnderWay { claim, finish, kept }) => {
+                let awaiter =
+                    claim.into_awaiter(context.waker(), self.site).ok_or_else(undriven)?;
+                self.awaited = Some((awaiter, finish, kept));
             }
             None => {}
         }
@@ -343,4 +343,10 @@ impl<T> Future for Awaiting<T> {
             outcome => finish(outcome, kept.take()),
         })
     }
+}
+
+fn undriven() -> Error {
+    Error::Usage(
+        "an operation can be awaited only while `drive` runs its port: call `wait` instead".into(),
+    )
 }

@@ -1,12 +1,12 @@
 //! How this port's requests end, and how a peer cancels its own. [`super::rpc`] has the states.
 
-use super::receiving::{Admitted, Role};
-use super::rendezvous::Incoming;
+use super::receiving::{Admitted, AdmittedAs};
+use super::rendezvous::IncomingOffer;
 use super::rpc::{Answer, Asked, slot};
+use super::wire::{Purpose, Refusal};
 use super::{ChannelIndex, Protocol, out_of_turn};
-use crate::backend::Fault;
-use crate::wire::{Purpose, Refusal};
 use crate::{Buffer, Event, Failure, Payload};
+use fabric_contract::Fault;
 
 impl Protocol {
     #[inline(always)]
@@ -27,7 +27,7 @@ impl Protocol {
         let Asked { id: request, channel, tag, .. } = *asked;
         self.client.close(slot(id));
         self.retire(channel, peer, body.len())?;
-        Ok(Some(Admitted { from: self.address(peer), tag, role: Role::Response(request) }))
+        Ok(Some(Admitted { from: self.address(peer), tag, role: AdmittedAs::Response(request) }))
     }
 
     #[inline(never)]
@@ -122,7 +122,7 @@ impl Protocol {
         if let Some(ticket) = self.server.ticket_of(peer, id) {
             return self.refuse_ticket(ticket, Refusal::Cancelled);
         }
-        let is_it = |incoming: &Incoming| {
+        let is_it = |incoming: &IncomingOffer| {
             incoming.peer == peer
                 && matches!(incoming.offer.envelope.purpose, Purpose::Request { id: its, .. } if its == id)
         };

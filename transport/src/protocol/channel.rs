@@ -12,7 +12,7 @@ use super::rendezvous::ReceivePool;
 use super::termination::Phase;
 use super::tree::Waves;
 
-use crate::wire::{Envelope, Head};
+use super::wire::{Envelope, Head};
 use crate::{Config, Error, Event};
 
 /// An empty queue of parked records keeps this much memory at most.

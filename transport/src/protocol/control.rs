@@ -2,10 +2,10 @@
 
 use super::credit::Lending;
 use super::matched::MatcherInput;
+use super::wire::Control;
 use super::{ChannelIndex, Protocol, fault, out_of_turn};
-use crate::backend::{Fault, Lane};
-use crate::wire::Control;
 use crate::{Error, Event};
+use fabric_contract::{Fault, Lane};
 
 impl Protocol {
     /// Handles `Credit`, `Lend` or `Recall`, which the sender of messages gets.

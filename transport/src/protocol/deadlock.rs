@@ -20,8 +20,9 @@ use serde::{Deserialize, Serialize};
 
 use super::outbound::Outbound;
 use super::tree::Tree;
+use super::wire::{CONTROL_BYTES, Control};
 use crate::Address;
-use crate::wire::{CONTROL_BYTES, Control, cut};
+use crate::message::cut;
 
 const STUCK_AFTER: Duration = Duration::from_millis(500);
 

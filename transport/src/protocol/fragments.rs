@@ -5,9 +5,9 @@
 //! window never holds back part of a message.
 
 use super::out_of_turn;
+use super::wire::{Envelope, Fragment, Head};
 use crate::Buffer;
-use crate::backend::Fault;
-use crate::wire::{Envelope, Fragment, Head};
+use fabric_contract::Fault;
 
 /// The records of a message, each with up to `most_bytes` of its payload. `key` tells it from the sender's others.
 pub(super) fn split(
@@ -74,7 +74,7 @@ impl Reassembly {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::Purpose;
+    use crate::protocol::wire::Purpose;
 
     #[test]
     fn the_fragments_of_two_messages_may_arrive_mixed_and_backwards() {

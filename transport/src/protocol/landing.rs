@@ -3,14 +3,14 @@
 use super::channel::Queued;
 use super::credit::cost;
 use super::matched::{Label, MATCHED};
-use super::receiving::Role;
-use super::rendezvous::{Incoming, Landings};
+use super::receiving::AdmittedAs;
+use super::rendezvous::{IncomingOffer, Landings};
 use super::rpc::{Answer, slot};
+use super::wire::{Control, Head, Offer, Purpose, Refusal, Route};
 use super::{ChannelIndex, Protocol, Target, fault};
 use crate::Buffer;
-use crate::backend::Fault;
 use crate::waker::NUDGED;
-use crate::wire::{Control, Head, Offer, Purpose, Refusal, Route};
+use fabric_contract::Fault;
 
 impl Protocol {
     pub(crate) fn check_sum(&self, peer: u32, payload: &[u8], sum: u32) -> Result<(), Fault> {
@@ -48,7 +48,7 @@ impl Protocol {
 
     fn handle_payload(&mut self, key: usize, buffer: Buffer) -> Result<(), Fault> {
         let incoming = self.landings.handle_landed(&mut self.out, key, buffer.len())?;
-        let Incoming { peer, channel, offer, .. } = incoming;
+        let IncomingOffer { peer, channel, offer, .. } = incoming;
         self.out.peers.get(peer).silence.was_heard = true;
         self.check_sum(peer, &buffer, offer.sum)?;
         // The next landing waits until the program has had the chance to give this buffer back.
@@ -86,11 +86,11 @@ impl Protocol {
         if let Purpose::Response { id } = offer.envelope.purpose {
             self.landings.admit(peer, &offer, self.config.message_bytes)?;
             let channel = self.client.find(peer, id)?.channel;
-            return self.land_anywhere(Incoming::new(peer, channel, offer));
+            return self.land_anywhere(IncomingOffer::new(peer, channel, offer));
         }
         if let Some(label) = Label::of(&offer.envelope) {
             self.landings.admit(peer, &offer, self.channels[MATCHED].message_bytes)?;
-            self.handle_matched_offer(label, Incoming::new(peer, MATCHED, offer));
+            self.handle_matched_offer(label, IncomingOffer::new(peer, MATCHED, offer));
             return Ok(());
         }
         let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
@@ -110,7 +110,7 @@ impl Protocol {
         offer: Offer,
     ) -> Result<(), Fault> {
         self.out.consume(peer, self.channels[channel].name, cost(0), false);
-        let incoming = Incoming::new(peer, channel, offer);
+        let incoming = IncomingOffer::new(peer, channel, offer);
         if self.is_turning_down(channel) {
             return self.decline(incoming);
         }
@@ -121,17 +121,17 @@ impl Protocol {
     }
 
     /// Lands a payload at once, in the port's own memory.
-    fn land_anywhere(&mut self, incoming: Incoming) -> Result<(), Fault> {
+    fn land_anywhere(&mut self, incoming: IncomingOffer) -> Result<(), Fault> {
         let buffer = self.staging.take(incoming.offer.len as usize).map_err(fault)?;
         self.operations.extend(self.landings.land(&mut self.out, incoming, Some(buffer)));
         Ok(())
     }
 
     /// Turns down an offer that has no buffer yet.
-    pub(super) fn decline(&mut self, incoming: Incoming) -> Result<(), Fault> {
+    pub(super) fn decline(&mut self, incoming: IncomingOffer) -> Result<(), Fault> {
         // A send that has been posted cannot be taken back, so it has to be received.
         if matches!(incoming.offer.route, Route::Ahead { .. }) {
-            return self.land_anywhere(Incoming { is_unwanted: true, ..incoming });
+            return self.land_anywhere(IncomingOffer { is_unwanted: true, ..incoming });
         }
         self.out.tell(incoming.peer, &Control::Taken { key: incoming.offer.key });
         self.drop_unseen(incoming)
@@ -140,10 +140,10 @@ impl Protocol {
     /// Counts a large message that the program will not see, and tells its sender if that waits for word.
     fn drop_unseen(
         &mut self,
-        Incoming { peer, channel, offer, .. }: Incoming,
+        IncomingOffer { peer, channel, offer, .. }: IncomingOffer,
     ) -> Result<(), Fault> {
         match self.admit(channel, peer, &offer.envelope, 0).role {
-            Role::Request(mut responder) => {
+            AdmittedAs::Request(mut responder) => {
                 responder.notifier = None;
                 return self.refuse_ticket(responder.ticket, Refusal::Unseen);
             }

@@ -23,9 +23,9 @@ use std::time::{Duration, Instant};
 
 use super::outbound::Outbound;
 use super::tree::Tree;
+use super::wire::{Activity, Control};
 use crate::Config;
-use crate::backend::{Capabilities, Fault, ProcessState};
-use crate::wire::{Activity, Control};
+use fabric_contract::{Capabilities, Fault, ProcessState};
 
 /// Tells what the kernel knows of a rank.
 pub(crate) type Kernel<'a> = &'a mut dyn FnMut(u32) -> ProcessState;

@@ -5,12 +5,12 @@
 //! a short one announced, which is how it bounds what a receiver holds. Beside them go *notices*, which need no credit.
 
 use super::credit::cost;
-use super::rendezvous::Incoming;
+use super::rendezvous::IncomingOffer;
+use super::wire::{Class, Control, Envelope, Purpose};
 use super::{ChannelIndex, Protocol};
 use crate::Payload;
 use crate::Traffic;
-use crate::backend::Fault;
-use crate::wire::{Class, Control, Envelope, Purpose};
+use fabric_contract::Fault;
 
 /// The position of the matcher's channel.
 pub(crate) const MATCHED: ChannelIndex = 1;
@@ -68,7 +68,7 @@ pub(crate) enum MatcherInput {
     Announced {
         peer: u32,
         label: Label,
-        offer: Incoming,
+        offer: IncomingOffer,
     },
     /// The payload of one that was pulled has come.
     Pulled {
@@ -142,7 +142,7 @@ impl Protocol {
     }
 
     /// Fetches an announced payload. [`MatcherInput::Pulled`] follows.
-    pub(crate) fn pull(&mut self, offer: Incoming) -> Result<(), Fault> {
+    pub(crate) fn pull(&mut self, offer: IncomingOffer) -> Result<(), Fault> {
         let pool = &mut self.channels[MATCHED].deliveries;
         pool.waiting.push_back(offer);
         self.landings.schedule(&mut self.out, pool, &mut self.operations)
@@ -164,7 +164,7 @@ impl Protocol {
         self.matcher_inputs.push_back(MatcherInput::Arrived { peer, label, payload });
     }
 
-    pub(super) fn handle_matched_offer(&mut self, label: Label, offer: Incoming) {
+    pub(super) fn handle_matched_offer(&mut self, label: Label, offer: IncomingOffer) {
         self.out.consume(offer.peer, self.channels[MATCHED].name, cost(0), false);
         self.matcher_inputs.push_back(MatcherInput::Announced { peer: offer.peer, label, offer });
     }

@@ -1,13 +1,13 @@
 //! The protocol, as a state machine. It calls no fabric, reads no clock, and has no `unsafe`.
 //!
 //! Its driver feeds it the program's calls, the records that arrive, the ends of operations and the time. In return it
-//! is drained of [`Operation`]s, [`Packet`]s and [`Transfer`]s for the fabric, and of events for the program.
+//! is drained of [`Command`]s, [`Packet`]s and [`Transfer`]s for the fabric, and of events for the program.
 //!
 //! Each mechanism is a type that owns its state:
 //!
 //! | Module | Mechanism |
 //! |---|---|
-//! | [`page`], [`packets`] | Records share packets, and packets leave |
+//! | [`wire`], [`page`], [`packets`] | Records share packets, and packets leave |
 //! | [`fragments`] | Medium messages span packets |
 //! | [`credit`], [`outbound`] | Flow control |
 //! | [`rendezvous`], [`transfers`] | Large messages |
@@ -34,6 +34,8 @@ mod matched;
 mod outbound;
 mod packets;
 mod page;
+#[cfg(test)]
+mod pair;
 mod peer;
 mod phases;
 mod receiving;
@@ -45,6 +47,7 @@ mod termination;
 mod transfers;
 mod tree;
 mod watch;
+pub(crate) mod wire;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -56,19 +59,18 @@ pub(crate) use matched::{Label, MATCHED, MatcherInput, Watermark};
 pub(crate) use packets::Packet;
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::CallError;
-pub(crate) use rendezvous::Incoming;
+pub(crate) use rendezvous::IncomingOffer;
 pub(crate) use sending::check_size;
 pub(crate) use transfers::Transfer;
-pub use tree::parent;
 pub(crate) use watch::{Caller, Program};
 
-use crate::backend::{Capabilities, Fault, Lane, Pull, RemoteKey};
 use crate::buffer::Staging;
 use crate::waker::Notifier;
-use crate::wire::{Control, Route};
 use crate::{Address, Buffer, Channel, Config, Counters, Error, Failure, Shared};
 use channel::ChannelState;
+use fabric_contract::{Capabilities, Fault, Lane, Pull, RemoteKey};
 use outbound::{ChannelName, Outbound};
+use wire::{Control, Route};
 
 /// What a payload that lands is for.
 #[derive(Clone, Copy)]
@@ -82,7 +84,7 @@ pub(crate) enum Target {
 }
 
 /// What the fabric must do before the packets that were queued with it leave.
-pub(crate) enum Operation {
+pub(crate) enum Command {
     /// [`Protocol::handle_landed`] follows.
     Receive { peer: Option<u32>, lane: Lane, tag: u32, buffer: Buffer, target: Target },
     /// [`Protocol::handle_landed`] follows.
@@ -104,12 +106,12 @@ pub(crate) struct Protocol {
     notifier: Arc<Notifier>,
 
     out: Outbound,
-    operations: VecDeque<Operation>,
+    operations: VecDeque<Command>,
     channels: Vec<ChannelState>,
     offers: rendezvous::Offers,
     landings: rendezvous::Landings,
-    client: rpc::Client,
-    server: rpc::Server,
+    client: rpc::OpenRequests,
+    server: rpc::ServedRequests,
     detector: liveness::FailureDetector,
     closing: closing::Closing,
     stall: stall::StallClock,
@@ -180,8 +182,8 @@ impl Protocol {
             offers: rendezvous::Offers::new(policy),
             landings: rendezvous::Landings::new(policy, notifier.clone()),
             notifier,
-            client: rpc::Client::default(),
-            server: rpc::Server::default(),
+            client: rpc::OpenRequests::default(),
+            server: rpc::ServedRequests::default(),
             detector: liveness::FailureDetector::new(me, tree, fabric, config, now),
             channels: Vec::new(),
             closing: closing::Closing::default(),
@@ -300,7 +302,7 @@ impl Protocol {
     }
 
     #[inline(always)]
-    pub(crate) fn poll_operation(&mut self) -> Option<Operation> {
+    pub(crate) fn poll_command(&mut self) -> Option<Command> {
         self.operations.pop_front()
     }
 

@@ -8,10 +8,10 @@ use super::fragments;
 use super::packets::Packets;
 use super::page::Page;
 use super::peer::{ChannelIndex, Peers};
-use crate::backend::Capabilities;
-use crate::config::{OFFERS, OFFERS_TO_PEER};
-use crate::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer};
+use super::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer};
 use crate::{Config, Error};
+use fabric_contract::Capabilities;
+use fabric_contract::limits::{OFFERS, OFFERS_TO_PEER};
 
 /// What may be held for one peer on one channel.
 const HELD_BYTES: u32 = 64 << 10;

@@ -11,8 +11,8 @@ use std::collections::VecDeque;
 
 use super::page::{Page, Pages};
 use super::peer::Peers;
-use crate::config::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
-use crate::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header};
+use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header};
+use fabric_contract::limits::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
 
 /// Each bare header returns half a window, so no more than this many are on their way.
 const BARE_HEADERS: usize = 2;

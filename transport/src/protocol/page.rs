@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, RECORD_BYTES};
+use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, RECORD_BYTES};
 
 /// What the pages that wait for reuse may come to.
 const SPARE_BYTES: usize = 2 << 20;

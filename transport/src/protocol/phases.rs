@@ -4,11 +4,12 @@
 //! for them, so that a program which then stops polling, to compute or to call MPI, leaves no child waiting.
 
 use super::closing::Calls;
-use super::termination::State;
+use super::termination::PhaseState;
+use super::wire::{CONTROL_BYTES, Control, Envelope, Purpose, Refusal, Tally};
 use super::{ChannelIndex, Protocol};
-use crate::backend::Fault;
-use crate::wire::{CONTROL_BYTES, Control, Envelope, Purpose, Refusal, Tally, cut};
+use crate::message::cut;
 use crate::{Channel, Error, Event, Failure};
+use fabric_contract::Fault;
 
 /// A failing port tells this many peers at most, beside its neighbours.
 const ABORT_CONTACTS: usize = 32;
@@ -48,7 +49,7 @@ impl Protocol {
         channel: ChannelIndex,
         may_go_on_sending: bool,
     ) -> Result<(), CallError> {
-        let ending = if may_go_on_sending { State::Quiescing } else { State::Finishing };
+        let ending = if may_go_on_sending { PhaseState::Quiescing } else { PhaseState::Finishing };
         self.channels[channel].phase.end(ending)?;
         self.check_not_stranded()?;
         Ok(self.join_wave(channel, false)?)
@@ -74,7 +75,7 @@ impl Protocol {
     #[inline(always)]
     pub(crate) fn handle_idle(&mut self, channel: ChannelIndex) -> Result<(), Fault> {
         let state = &self.channels[channel];
-        if state.phase.state != State::Quiescing || state.has_backlog() || state.refusals > 0 {
+        if state.phase.state != PhaseState::Quiescing || state.has_backlog() || state.refusals > 0 {
             return Ok(());
         }
         self.join_wave(channel, true)
@@ -262,7 +263,7 @@ impl Protocol {
 
     fn drop_events(&mut self) -> Result<(), Fault> {
         for channel in self.channels_of_program() {
-            if self.channels[channel].phase.state == State::Ended && !self.out.is_quiet {
+            if self.channels[channel].phase.state == PhaseState::Ended && !self.out.is_quiet {
                 self.channels[channel].phase.begin().map_err(super::fault)?;
                 self.admit_early(channel)?;
             }
@@ -298,11 +299,11 @@ impl Protocol {
         self.drop_events()?;
         let phase = &mut self.channels[0].phase;
         match phase.state {
-            State::Open => phase.end(State::Finishing).map_err(super::fault)?,
-            State::Ended if self.closing.is_counting => return Ok(true),
-            State::Ended if self.out.is_quiet => {
+            PhaseState::Open => phase.end(PhaseState::Finishing).map_err(super::fault)?,
+            PhaseState::Ended if self.closing.is_counting => return Ok(true),
+            PhaseState::Ended if self.out.is_quiet => {
                 self.closing.is_counting = true;
-                phase.count_again(State::Finishing);
+                phase.count_again(PhaseState::Finishing);
             }
             _ => return Ok(false),
         }

@@ -8,20 +8,20 @@ use super::channel::Queued;
 use super::credit::cost;
 use super::matched::Label;
 use super::rpc::{Answer, slot};
+use super::wire::{Control, Envelope, Fragment, Head, Header, Purpose};
 use super::{ChannelIndex, Protocol, fault};
-use crate::backend::Fault;
 use crate::waker::NUDGED;
-use crate::wire::{Control, Envelope, Fragment, Head, Header, Purpose};
 use crate::{Address, Event, Payload, RequestId, Responder};
+use fabric_contract::Fault;
 
 /// The event of a message, but for its payload. It is small enough to stay in registers, where an event is not.
 pub(crate) struct Admitted {
     pub(super) from: Address,
     pub(super) tag: u64,
-    pub(super) role: Role,
+    pub(super) role: AdmittedAs,
 }
 
-pub(super) enum Role {
+pub(super) enum AdmittedAs {
     Delivery,
     Request(Responder),
     Response(RequestId),
@@ -32,9 +32,9 @@ impl Admitted {
     pub(crate) fn with(self, payload: Payload) -> Event {
         let Self { from, tag, role } = self;
         match role {
-            Role::Delivery => Event::Delivery { from, tag, payload },
-            Role::Request(responder) => Event::Request { from, tag, payload, responder },
-            Role::Response(id) => Event::Response { from, id, tag, result: Ok(payload) },
+            AdmittedAs::Delivery => Event::Delivery { from, tag, payload },
+            AdmittedAs::Request(responder) => Event::Request { from, tag, payload, responder },
+            AdmittedAs::Response(id) => Event::Response { from, id, tag, result: Ok(payload) },
         }
     }
 }
@@ -183,10 +183,10 @@ impl Protocol {
         let role = if let Purpose::Request { id, capacity } = envelope.purpose {
             self.counters.received.requests += 1;
             let ticket = self.server.open(peer, channel, id, capacity);
-            Role::Request(Responder { ticket, notifier: Some(self.notifier.clone()) })
+            AdmittedAs::Request(Responder { ticket, notifier: Some(self.notifier.clone()) })
         } else {
             self.counters.received.deliveries += 1;
-            Role::Delivery
+            AdmittedAs::Delivery
         };
         Admitted { from: self.address(peer), tag: envelope.tag, role }
     }

@@ -18,15 +18,15 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::outbound::{ChannelName, Outbound};
-use super::peer::ChannelIndex;
+use super::peer::{ChannelIndex, Peers};
 use super::transfers::{Transfer, Transfers};
-use super::{Operation, Target, out_of_turn};
-use crate::backend::{AHEAD_TAGS, Fault, Lane, MAX_TAG, Pull};
+use super::wire::{Control, Envelope, Offer, Purpose, Route};
+use super::{Command, Target, out_of_turn};
 use crate::buffer::Staging;
-use crate::config::BULK_BYTES_TO_PEER;
 use crate::waker::{NUDGED, Notifier};
-use crate::wire::{Control, Envelope, Offer, Purpose, Route};
 use crate::{Buffer, Error, Pool, Shared};
+use fabric_contract::limits::BULK_BYTES_TO_PEER;
+use fabric_contract::{AHEAD_TAGS, Fault, Lane, MAX_TAG, Pull};
 
 /// Lower tags belong to the answers of requests.
 const FIRST_TAG: u32 = MAX_TAG / 4 + 1;
@@ -92,7 +92,7 @@ impl Policy {
 }
 
 /// A payload that this port has offered.
-pub(super) struct Outgoing {
+pub(super) struct OutgoingOffer {
     pub(super) peer: u32,
     pub(super) channel: ChannelName,
     pub(super) offer: Offer,
@@ -103,7 +103,7 @@ pub(super) struct Outgoing {
 /// The sender's side.
 pub(super) struct Offers {
     policy: Policy,
-    open: Slab<Outgoing>,
+    open: Slab<OutgoingOffer>,
     pub(super) transfers: Transfers,
 }
 
@@ -112,12 +112,23 @@ impl Offers {
         Self { policy, open: Slab::new(), transfers: Transfers::default() }
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Outgoing> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &OutgoingOffer> {
         self.open.iter().map(|(_, outgoing)| outgoing)
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.open.is_empty()
+    }
+
+    /// Whether a send that went ahead has landed at its peer, so that its completion is on its way. A port that has yet to tell
+    /// its peer of such a landing answers for that peer.
+    pub(super) fn has_ending_send(&self, peers: &Peers) -> bool {
+        let has_landed =
+            |outgoing: &OutgoingOffer| match (outgoing.offer.route, peers.find(outgoing.peer)) {
+                (Route::Ahead { tag }, Some(peer)) => peer.ahead.used >> tag & 1 == 0,
+                _ => false,
+            };
+        self.iter().any(has_landed) || peers.iter().any(|(_, peer)| peer.ahead.owed != 0)
     }
 
     /// Starts a large message. Returns what the fabric must do first, if the announcement has to wait for that.
@@ -128,16 +139,21 @@ impl Offers {
         channel: ChannelName,
         envelope: Envelope,
         (payload, sum): (Shared, u32),
-    ) -> Option<Operation> {
+    ) -> Option<Command> {
         let key = self.open.vacant_key() as u32;
         let len = payload.len() as u32;
         let offer = Offer { envelope, key, len, sum, route: Route::Push };
         out.peers.get(peer).due += 1;
         if self.policy.pull == Pull::Read {
-            self.open.insert(Outgoing { peer, channel, offer, payload: Some(payload.clone()) });
-            return Some(Operation::Expose { key, payload });
+            self.open.insert(OutgoingOffer {
+                peer,
+                channel,
+                offer,
+                payload: Some(payload.clone()),
+            });
+            return Some(Command::Expose { key, payload });
         }
-        self.open.insert(Outgoing { peer, channel, offer, payload: Some(payload) });
+        self.open.insert(OutgoingOffer { peer, channel, offer, payload: Some(payload) });
         let Some(tag) = self.ahead_tag(out, peer, channel, len) else {
             self.announce(out, key, Route::Push);
             return None;
@@ -216,7 +232,7 @@ impl Offers {
         out: &mut Outbound,
         peer: u32,
         key: u32,
-    ) -> Result<Outgoing, Fault> {
+    ) -> Result<OutgoingOffer, Fault> {
         self.check(peer, key)?;
         Ok(self.end(out, key))
     }
@@ -226,12 +242,12 @@ impl Offers {
         &mut self,
         out: &mut Outbound,
         transfer: Transfer,
-    ) -> Option<Outgoing> {
+    ) -> Option<OutgoingOffer> {
         self.transfers.handle_sent(&mut out.peers, &transfer);
         Some(self.end(out, transfer.offer?))
     }
 
-    fn end(&mut self, out: &mut Outbound, key: u32) -> Outgoing {
+    fn end(&mut self, out: &mut Outbound, key: u32) -> OutgoingOffer {
         let outgoing = self.open.remove(key as usize);
         out.peers.get(outgoing.peer).due -= 1;
         outgoing
@@ -241,14 +257,14 @@ impl Offers {
 impl Drop for Offers {
     /// A peer may still read what was exposed to it, so those bytes must never be reused.
     fn drop(&mut self) {
-        let is_exposed = |outgoing: &Outgoing| matches!(outgoing.offer.route, Route::Read(_));
+        let is_exposed = |outgoing: &OutgoingOffer| matches!(outgoing.offer.route, Route::Read(_));
         self.open.drain().filter(is_exposed).for_each(std::mem::forget);
     }
 }
 
 /// An offer that has come here.
 #[derive(Clone, Copy)]
-pub(crate) struct Incoming {
+pub(crate) struct IncomingOffer {
     pub(super) peer: u32,
     pub(super) channel: ChannelIndex,
     pub(super) offer: Offer,
@@ -258,7 +274,7 @@ pub(crate) struct Incoming {
     pub(super) is_in_pool: bool,
 }
 
-impl Incoming {
+impl IncomingOffer {
     pub(super) fn new(peer: u32, channel: ChannelIndex, offer: Offer) -> Self {
         Self { peer, channel, offer, is_unwanted: false, is_in_pool: false }
     }
@@ -281,7 +297,7 @@ pub(super) struct ReceivePool {
     kept_bytes: usize,
     /// The payloads that have memory, and that the program has not had.
     pub(super) unseen: usize,
-    pub(super) waiting: VecDeque<Incoming>,
+    pub(super) waiting: VecDeque<IncomingOffer>,
     /// If every free buffer is kept posted as a wildcard receive, how many of them are promised to nobody.
     unpromised: Option<usize>,
 }
@@ -353,7 +369,7 @@ pub(super) struct Landings {
     policy: Policy,
     notifier: Arc<Notifier>,
     /// Payloads that have a buffer, and have not arrived.
-    open: Slab<Incoming>,
+    open: Slab<IncomingOffer>,
     /// What libraries may be holding of payloads that wait for a buffer here.
     pub(super) waiting_charge: usize,
 }
@@ -367,7 +383,7 @@ impl Landings {
         self.open.is_empty()
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Incoming> {
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut IncomingOffer> {
         self.open.iter_mut().map(|(_, incoming)| incoming)
     }
 
@@ -402,13 +418,13 @@ impl Landings {
         &mut self,
         out: &mut Outbound,
         pool: &mut ReceivePool,
-        operations: &mut VecDeque<Operation>,
+        operations: &mut VecDeque<Command>,
     ) -> Result<(), Fault> {
         while let Some(unpromised) = &mut pool.unpromised
             && let Some(buffer) = pool.pool.take_or_wait(Some((&self.notifier, NUDGED)))
         {
             *unpromised += 1;
-            operations.push_back(Operation::Receive {
+            operations.push_back(Command::Receive {
                 peer: None,
                 lane: Lane::Pooled,
                 tag: 0,
@@ -440,7 +456,11 @@ impl Landings {
             };
             pool.unseen += 1;
             pool.waiting.remove(next);
-            operations.extend(self.land(out, Incoming { is_in_pool: true, ..incoming }, buffer));
+            operations.extend(self.land(
+                out,
+                IncomingOffer { is_in_pool: true, ..incoming },
+                buffer,
+            ));
         }
         Ok(())
     }
@@ -449,10 +469,10 @@ impl Landings {
     pub(super) fn land(
         &mut self,
         out: &mut Outbound,
-        incoming: Incoming,
+        incoming: IncomingOffer,
         buffer: Option<Buffer>,
-    ) -> Option<Operation> {
-        let Incoming { peer, offer, .. } = incoming;
+    ) -> Option<Command> {
+        let IncomingOffer { peer, offer, .. } = incoming;
         let flow = out.peers.get(peer).flow(incoming.channel);
         flow.landings += 1;
         flow.landing_bytes += offer.len as usize;
@@ -461,7 +481,7 @@ impl Landings {
         let target = Target::Landing(key);
         let (lane, tag) = match offer.route {
             Route::Read(from) => {
-                return Some(Operation::Read {
+                return Some(Command::Read {
                     peer,
                     from,
                     len: offer.len as usize,
@@ -479,7 +499,7 @@ impl Landings {
                 (Lane::Exact, tag)
             }
         };
-        Some(Operation::Receive { peer: Some(peer), lane, tag, buffer: buffer?, target })
+        Some(Command::Receive { peer: Some(peer), lane, tag, buffer: buffer?, target })
     }
 
     /// The key of the landing that a wildcard receive has matched.
@@ -493,12 +513,12 @@ impl Landings {
         out: &mut Outbound,
         key: usize,
         len: usize,
-    ) -> Result<Incoming, Fault> {
+    ) -> Result<IncomingOffer, Fault> {
         let incoming = self
             .open
             .try_remove(key)
             .ok_or_else(|| "a payload has arrived with no offer".to_owned())?;
-        let Incoming { peer, offer, .. } = incoming;
+        let IncomingOffer { peer, offer, .. } = incoming;
         if len != offer.len as usize {
             return Err(Fault {
                 peer: Some(peer),

@@ -17,9 +17,9 @@ use slab::Slab;
 
 use super::out_of_turn;
 use super::peer::ChannelIndex;
-use crate::backend::Fault;
-use crate::wire::Refusal;
+use super::wire::Refusal;
 use crate::{Buffer, Failure, RequestId};
+use fabric_contract::Fault;
 
 const FIRST_REPEAT: Duration = Duration::from_millis(1);
 const SLOWEST_REPEAT: Duration = Duration::from_secs(1);
@@ -80,14 +80,14 @@ impl Asked {
 
 /// The asker's side.
 #[derive(Default)]
-pub(super) struct Client {
+pub(super) struct OpenRequests {
     open: Slab<Asked>,
     serial: u64,
     /// No timer is earlier than this.
     pub(super) next_timer: Option<Instant>,
 }
 
-impl Client {
+impl OpenRequests {
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.open.len()
@@ -192,12 +192,12 @@ pub(super) struct Served {
 
 /// The responder's side. The askers' slots bound how many requests can be open here.
 #[derive(Default)]
-pub(super) struct Server {
+pub(super) struct ServedRequests {
     open: Slab<Served>,
     serial: u64,
 }
 
-impl Server {
+impl ServedRequests {
     /// Returns the request's ticket.
     #[inline(always)]
     pub(super) fn open(
@@ -247,7 +247,7 @@ mod tests {
     fn a_late_request_is_given_up_once_and_its_cancel_repeats_ever_more_slowly() {
         let start = Instant::now();
         let at = |ms| start + Duration::from_millis(ms);
-        let mut client = Client::default();
+        let mut client = OpenRequests::default();
         let id = client.open(1, 0, 0, Answer::Anywhere, Some(at(10)));
         assert_eq!([client.expire(at(9)), client.expire(at(10))], [vec![], vec![id]]);
         assert!(client.give_up(id, at(10)).is_some() && client.give_up(id, at(10)).is_none());
@@ -257,7 +257,7 @@ mod tests {
 
     #[test]
     fn a_slot_that_is_used_again_takes_no_late_answer() {
-        let mut server = Server::default();
+        let mut server = ServedRequests::default();
         let first = server.open(1, 0, 7, None);
         assert!(server.close(first).is_some());
         let second = server.open(1, 0, 8, None);

@@ -7,14 +7,16 @@ use std::time::Instant;
 
 use super::matched::{Label, MatcherInput};
 use super::outbound::Full;
-use super::rendezvous::Outgoing;
+use super::rendezvous::OutgoingOffer;
 use super::rpc::{Answer, Served, slot};
 use super::transfers::Transfer;
-use super::{ChannelIndex, Operation, Protocol, Target};
-use crate::backend::{Fault, Lane};
-use crate::config::{OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER};
-use crate::wire::{Control, Envelope, Purpose, Refusal};
+use super::wire::{Control, Envelope, Purpose, Refusal};
+use super::{ChannelIndex, Command, Protocol, Target};
 use crate::{Buffer, Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
+use fabric_contract::limits::{
+    OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
+};
+use fabric_contract::{Fault, Lane};
 
 #[inline(always)]
 pub(crate) fn check_size(what: &str, len: usize, limit_bytes: usize) -> Result<(), Error> {
@@ -199,7 +201,7 @@ impl Protocol {
                 let id = self.client.open(peer, channel, request.tag, Answer::Posted, deadline);
                 let slot = slot(id.0 as u32);
                 let target = Target::Answer(slot);
-                self.operations.push_back(Operation::Receive {
+                self.operations.push_back(Command::Receive {
                     peer: Some(peer),
                     lane: Lane::Exact,
                     tag: slot as u32,
@@ -286,7 +288,7 @@ impl Protocol {
     }
 
     /// A large payload has left, or was declined.
-    pub(super) fn end_offer(&mut self, outgoing: Outgoing) -> Result<(), Fault> {
+    pub(super) fn end_offer(&mut self, outgoing: OutgoingOffer) -> Result<(), Fault> {
         if let Some(label) = Label::of(&outgoing.offer.envelope) {
             let len = outgoing.offer.len as usize;
             self.matcher_inputs.push_back(MatcherInput::Taken { peer: outgoing.peer, label, len });

@@ -10,9 +10,9 @@ use std::time::Duration;
 use super::Protocol;
 use super::channel::ChannelState;
 use super::rendezvous::ReceivePool;
-use super::termination::State;
+use super::termination::PhaseState;
 use super::watch::Caller;
-use crate::wire::{Activity, Purpose};
+use super::wire::{Activity, Purpose};
 use crate::{Channel, Config, Traffic};
 
 /// A stall is reported after this long, if `peer_timeout` is longer still.
@@ -97,7 +97,9 @@ pub(super) fn activity(protocol: &Protocol) -> Activity {
         {
             Activity::Finishing
         }
-        Some(Activity::WaitingInOpenPhase) if protocol.channels[0].phase.state == State::Ended => {
+        Some(Activity::WaitingInOpenPhase)
+            if protocol.channels[0].phase.state == PhaseState::Ended =>
+        {
             Activity::WaitingBetweenPhases
         }
         Some(activity) => activity,
@@ -126,9 +128,11 @@ impl Reasons<'_> {
         {
             let peer = self.protocol.address(first.peer);
             let limit_bytes = self.protocol.config.kept_bytes;
-            self.add(true, format!(
-"the program keeps payloads up to `Config::kept_bytes` = {limit_bytes} (FABRIC_KEPT_BYTES), and {peer} waits to \
- send another: drop some, keep `Payload::detach` of them instead, or raise the limit"));
+            let text = format!(
+                "the program keeps payloads up to `Config::kept_bytes` = {limit_bytes} (FABRIC_KEPT_BYTES), and {peer} \
+                 waits to send another: drop some, keep `Payload::detach` of them instead, or raise the limit"
+            );
+            self.add(true, text);
         }
     }
 
@@ -178,7 +182,7 @@ impl Reasons<'_> {
         self.add_pool(&channel.deliveries);
         self.add_pool(&channel.requests);
         let is_blocked = self.protocol.stall.is_blocked();
-        if channel.phase.state == State::Ended {
+        if channel.phase.state == PhaseState::Ended {
             let is_awaited = channel.early.len() > 0 || channel.waves.early_child().is_some();
             if is_awaited || channel.name.index == 0 {
                 self.add(
@@ -189,7 +193,7 @@ impl Reasons<'_> {
         }
         if channel.has_backlog() {
             self.add(
-                is_blocked,
+                is_blocked || channel.phase.is_ending(),
                 format!(
                     "events wait for a poll, {} in all",
                     channel.events.len() + channel.parked.len()

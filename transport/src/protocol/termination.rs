@@ -10,11 +10,11 @@
 
 use std::time::{Duration, Instant};
 
+use super::wire::Tally;
 use crate::Error;
-use crate::wire::Tally;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum PhaseState {
     Open,
     Finishing,
     Quiescing,
@@ -30,7 +30,7 @@ enum Wave {
 
 /// The phases of one channel.
 pub(super) struct Phase {
-    pub(super) state: State,
+    pub(super) state: PhaseState,
     pub(super) is_odd: bool,
     /// Requests and deliveries, since the port opened.
     pub(super) sent: u64,
@@ -48,7 +48,7 @@ pub(super) struct Phase {
 impl Phase {
     pub(super) fn new() -> Self {
         Self {
-            state: State::Open,
+            state: PhaseState::Open,
             is_odd: false,
             sent: 0,
             received: 0,
@@ -62,7 +62,7 @@ impl Phase {
 
     #[inline(always)]
     pub(super) fn check_may_send(&self) -> Result<(), Error> {
-        if matches!(self.state, State::Open | State::Quiescing) {
+        if matches!(self.state, PhaseState::Open | PhaseState::Quiescing) {
             Ok(())
         } else {
             Err(self.not_open())
@@ -72,7 +72,7 @@ impl Phase {
     #[cold]
     fn not_open(&self) -> Error {
         Error::Usage(match self.state {
-            State::Ended => "the phase has ended: call `begin` first".into(),
+            PhaseState::Ended => "the phase has ended: call `begin` first".into(),
             _ => "the phase is finishing: poll for `Event::Finished`. To let handlers send, end it with `quiesce`".into(),
         })
     }
@@ -80,9 +80,9 @@ impl Phase {
     /// Returns whether that has opened a new phase.
     pub(super) fn begin(&mut self) -> Result<bool, Error> {
         match self.state {
-            State::Open => Ok(false),
-            State::Ended => {
-                self.state = State::Open;
+            PhaseState::Open => Ok(false),
+            PhaseState::Ended => {
+                self.state = PhaseState::Open;
                 self.is_odd = !self.is_odd;
                 Ok(true)
             }
@@ -91,8 +91,8 @@ impl Phase {
     }
 
     /// `ending` is `Finishing` or `Quiescing`.
-    pub(super) fn end(&mut self, ending: State) -> Result<(), Error> {
-        if self.state != State::Open {
+    pub(super) fn end(&mut self, ending: PhaseState) -> Result<(), Error> {
+        if self.state != PhaseState::Open {
             return Err(self.not_open());
         }
         self.endings += 1;
@@ -101,7 +101,7 @@ impl Phase {
     }
 
     /// Starts a series of waves.
-    pub(super) fn count_again(&mut self, ending: State) {
+    pub(super) fn count_again(&mut self, ending: PhaseState) {
         debug_assert_ne!(self.wave, Wave::Joined);
         self.state = ending;
         self.wave = Wave::Due;
@@ -111,7 +111,7 @@ impl Phase {
 
     #[inline(always)]
     pub(super) fn is_ending(&self) -> bool {
-        matches!(self.state, State::Finishing | State::Quiescing)
+        matches!(self.state, PhaseState::Finishing | PhaseState::Quiescing)
     }
 
     pub(super) fn next_wave(&self) -> Option<Instant> {
@@ -127,13 +127,13 @@ impl Phase {
     /// This port's part of the next wave, if it is to join one now.
     #[inline(always)]
     pub(super) fn join(&mut self, is_program_idle: bool) -> Option<Tally> {
-        let may_join =
-            self.state == State::Finishing || (self.state == State::Quiescing && is_program_idle);
+        let may_join = self.state == PhaseState::Finishing
+            || (self.state == PhaseState::Quiescing && is_program_idle);
         if !may_join || self.wave != Wave::Due || self.awaited > 0 {
             return None;
         }
         self.wave = Wave::Joined;
-        let quiescing = (self.state == State::Quiescing).into();
+        let quiescing = (self.state == PhaseState::Quiescing).into();
         Some(Tally { sent: self.sent, received: self.received, quiescing, closing: 0 })
     }
 
@@ -144,7 +144,7 @@ impl Phase {
         let is_even = sums.sent == sums.received;
         let is_steady = self.last.replace(sums).is_some_and(|last| last.received == sums.sent);
         if is_even && (sums.quiescing == 0 || is_steady) {
-            self.state = State::Ended;
+            self.state = PhaseState::Ended;
             return true;
         }
         // Pause for longer each time, so that a slow receiver keeps nobody busy.
@@ -160,7 +160,7 @@ mod tests {
     use super::*;
 
     /// Whether each of these waves, of messages sent and received, ends the phase.
-    fn verdicts<const N: usize>(ending: State, waves: [[u64; 2]; N]) -> [bool; N] {
+    fn verdicts<const N: usize>(ending: PhaseState, waves: [[u64; 2]; N]) -> [bool; N] {
         let now = Instant::now();
         let mut phase = Phase::new();
         phase.end(ending).unwrap();
@@ -173,14 +173,14 @@ mod tests {
 
     #[test]
     fn one_even_wave_ends_a_finish_and_quiescence_needs_two_alike() {
-        assert_eq!(verdicts(State::Finishing, [[5, 4], [5, 5]]), [false, true]);
-        assert_eq!(verdicts(State::Quiescing, [[5, 5], [6, 6], [6, 6]]), [false, false, true]);
+        assert_eq!(verdicts(PhaseState::Finishing, [[5, 4], [5, 5]]), [false, true]);
+        assert_eq!(verdicts(PhaseState::Quiescing, [[5, 5], [6, 6], [6, 6]]), [false, false, true]);
     }
 
     #[test]
     fn a_port_joins_only_when_it_awaits_nothing_and_a_quiescing_one_when_it_is_idle() {
         let mut phase = Phase::new();
-        phase.end(State::Quiescing).unwrap();
+        phase.end(PhaseState::Quiescing).unwrap();
         assert!(phase.check_may_send().is_ok() && phase.join(false).is_none());
         phase.awaited = 1;
         assert!(phase.join(true).is_none());

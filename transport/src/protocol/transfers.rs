@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 
 use super::peer::Peers;
 use crate::Shared;
-use crate::backend::Lane;
-use crate::config::{BULK_BYTES_TO_PEER, BULK_IN_FLIGHT, BULK_TO_PEER};
+use fabric_contract::Lane;
+use fabric_contract::limits::{BULK_BYTES_TO_PEER, BULK_IN_FLIGHT, BULK_TO_PEER};
 
 /// A payload, and the receive that it is for.
 pub(crate) struct Transfer {

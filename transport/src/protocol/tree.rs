@@ -3,12 +3,9 @@
 //! A port adds its own tally to its children's, and reports that to its parent. The root's sum then goes down the same
 //! way. A child reports for the next wave only after it has the result of the last, so waves need no numbers.
 
-use crate::wire::Tally;
+use fabric_contract::parent;
 
-/// The port above `port` in the tree.
-pub fn parent(port: u32) -> Option<u32> {
-    port.checked_sub(1).map(|before| before & port)
-}
+use super::wire::Tally;
 
 /// One port's place in the tree.
 #[derive(Clone, Copy)]

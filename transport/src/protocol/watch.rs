@@ -6,9 +6,9 @@ use super::Protocol;
 use super::deadlock::{Counts, Waiting};
 use super::liveness::Kernel;
 use super::stall::{self, Reason};
-use crate::backend::{Fault, ProcessState};
-use crate::wire::{Activity, Control};
+use super::wire::{Activity, Control};
 use crate::{Error, Event};
+use fabric_contract::{Fault, ProcessState};
 
 /// Memory that has been idle for this many ticks goes back to the system.
 const TICKS_A_TRIM: u32 = 16;
@@ -116,8 +116,11 @@ impl Protocol {
 
     /// Whether something other than a record may yet end the program's call, or a peer's.
     fn may_still_act(&self, program: &Program) -> bool {
-        let is_fabric_busy =
-            self.is_sending() || !self.landings.is_empty() || self.native_accesses > 0;
+        // Records on their way need no mention here, since the survey counts them.
+        let is_fabric_busy = self.offers.transfers.is_busy()
+            || self.offers.has_ending_send(&self.out.peers)
+            || !self.landings.is_empty()
+            || self.native_accesses > 0;
         if is_fabric_busy || self.client.has_timer() || self.out.is_quiet {
             return true;
         }

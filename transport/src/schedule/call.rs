@@ -1,11 +1,12 @@
 //! What the members of a collective must agree on.
 
 use std::fmt;
+use std::num::NonZeroU32;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Reduction;
-use crate::item_type::ItemType;
+use super::{Reduction, Roster};
+use crate::message::item_type::ItemType;
 
 #[derive(Clone, Copy, strum::Display, strum::FromRepr)]
 #[strum(serialize_all = "snake_case")]
@@ -72,6 +73,16 @@ pub(crate) struct Call {
 pub(crate) struct Intent {
     pub(crate) call: Call,
     pub(crate) item_type: ItemType,
+    /// Its group, unless that is the whole job.
+    group: Option<GroupOutline>,
+}
+
+/// As much of a group as a report needs to tell it from others.
+#[derive(Clone, Copy)]
+struct GroupOutline {
+    size: NonZeroU32,
+    first: u32,
+    last: u32,
 }
 
 impl Intent {
@@ -87,7 +98,7 @@ impl Intent {
             kind: kind as u8,
             operator: Operator::None as u8,
         };
-        Self { call, item_type: ItemType::of::<T>() }
+        Self { call, item_type: ItemType::of::<T>(), group: None }
     }
 
     /// A reduction of `len` items.
@@ -110,8 +121,20 @@ impl Intent {
     }
 
     pub(crate) fn with_layout(mut self, lens: &[usize]) -> Self {
-        let hash = crate::channel::hash(bytemuck::cast_slice(lens));
+        let hash = crate::message::channel::hash(bytemuck::cast_slice(lens));
         self.call.layout = (hash ^ hash >> 16) as u16;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn over(mut self, roster: &Roster) -> Self {
+        self.group = roster.peers.as_deref().and_then(|peers| {
+            Some(GroupOutline {
+                size: NonZeroU32::new(peers.len() as u32)?,
+                first: *peers.first()?,
+                last: *peers.last()?,
+            })
+        });
         self
     }
 
@@ -161,6 +184,9 @@ impl fmt::Display for Call {
 
 impl fmt::Display for Intent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.call.describe(format_args!("{}", self.item_type.name), f)
+        self.call.describe(format_args!("{}", self.item_type.name), f)?;
+        self.group.map_or(Ok(()), |GroupOutline { size, first, last }| {
+            write!(f, " over a group of {size}, from member {first} to {last}")
+        })
     }
 }

@@ -66,7 +66,7 @@ reduce_by!(Max, max: u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, is
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C, packed)]
-pub struct Located<T: Pod> {
+pub struct Located<T> {
     value: T,
     place: u64,
 }

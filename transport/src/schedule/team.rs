@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use super::Intent;
 use crate::{Address, Error, Payload};
+use fabric_contract::copying::copy_out;
 
 /// Long data travels in chunks of this size, so that copying it out, moving it and copying it in overlap.
 pub(super) const CHUNK_BYTES: usize = 128 << 10;
@@ -181,5 +182,5 @@ impl<W: Wires> Team<W> {
 /// The `merge` that replaces.
 #[inline(always)]
 pub(super) fn overwrite<T: Pod>(items: &mut [T], bytes: &[u8]) {
-    crate::buffer::copy_out(bytemuck::cast_slice_mut(items), bytes);
+    copy_out(bytemuck::cast_slice_mut(items), bytes);
 }

@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use fabric_transport::backend::{Access, Contexts, Fault, Posted, RemoteKey, Span};
-use fabric_transport::{Buffer, Pool};
+use fabric_contract::{Access, Contexts, Fault, Mapping, Posted, RemoteKey, Span};
 use ofi_sys::fi_cq_read;
 
 use super::{Endpoint, posted};
@@ -25,18 +24,17 @@ const WORD_BYTES: usize = size_of::<u64>();
 /// What the provider uses of the reads. The resources keep it for as long as the endpoint is open.
 pub(crate) struct ContactMemory {
     /// Peers read its first word, and this port's reads land in the second. The program never looks at either.
-    _page: Buffer,
+    _page: Mapping,
     landing: Span<Region>,
     pub(super) contexts: Contexts<Context>,
 }
 
 /// Registers the word that peers read, and returns its key.
 pub(crate) fn expose_word(resources: &mut Resources) -> Result<RemoteKey, String> {
-    let pool = Pool::new(2 * WORD_BYTES, 1).map_err(|error| error.to_string())?;
-    let mut page = pool.take_full().expect("a new pool has a buffer");
-    let start = page.as_mut_ptr();
+    let page = Mapping::new(2 * WORD_BYTES).map_err(|error| error.to_string())?;
+    let start = page.bytes().cast::<u8>();
     // SAFETY: the resources keep the page until they have closed its region.
-    let registration = unsafe { resources.register(start, page.len()) }?;
+    let registration = unsafe { resources.register(start, page.bytes().len()) }?;
     let landing = Span { start: start.wrapping_add(WORD_BYTES), len: WORD_BYTES, registration };
     resources.contact = Some(ContactMemory { _page: page, landing, contexts: Contexts::default() });
     Ok(registration.remote_key(start))

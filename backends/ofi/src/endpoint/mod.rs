@@ -9,12 +9,11 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use fabric_launch::{NodeWatch, Resolver, Watchdog};
-use fabric_transport::backend::{
-    Access, Backend, Capabilities, Completion, Doorbell, Exposure, Fault, Lane, Post, Posted,
-    ProcessState, RemoteKey, Ring, Span, Spares, TagBits, forced,
+use fabric_contract::{
+    Access, Capabilities, Completion, Config, Doorbell, Exposure, Fabric, Fault, Lane, Post,
+    Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits, forced,
 };
-use fabric_transport::{Config, Strategy};
+use fabric_launch::{NodeWatch, Resolver, Watchdog};
 use ofi_sys::*;
 
 use crate::card::Card;
@@ -166,7 +165,7 @@ impl Endpoint {
     /// Posts a send to a peer that has been looked up, and whose adapter takes so much.
     ///
     /// # Safety
-    /// As for [`Backend::send`].
+    /// As for [`Fabric::send`].
     #[inline(always)]
     unsafe fn post_send(
         &mut self,
@@ -207,7 +206,7 @@ impl Endpoint {
     /// The same for an access.
     ///
     /// # Safety
-    /// As for [`Backend::access`].
+    /// As for [`Fabric::access`].
     #[inline]
     unsafe fn post_access(
         &mut self,
@@ -236,7 +235,7 @@ impl Endpoint {
     /// Posts a receive, a peek (`FI_PEEK`), or the receive of what a peek has claimed (`FI_CLAIM`).
     ///
     /// # Safety
-    /// As for [`Backend::receive`].
+    /// As for [`Fabric::receive`].
     #[inline]
     unsafe fn post_receive(
         &mut self,
@@ -302,7 +301,7 @@ fn posted(what: &str, code: isize, success: Posted) -> Result<Posted, String> {
 }
 
 // SAFETY: libfabric uses a buffer only until its completion, or until its endpoint is closed.
-unsafe impl Backend for Endpoint {
+unsafe impl Fabric for Endpoint {
     type Registration = Region;
 
     fn capabilities(&self) -> Capabilities {

@@ -9,7 +9,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use fabric_transport::backend::{
+use fabric_contract::{
     Access, Completion, Fault, LARGEST_PACKET_BYTES, Post, Posted, RemoteKey, Span, TagBits,
 };
 

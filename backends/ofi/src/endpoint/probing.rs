@@ -1,9 +1,9 @@
-//! Receiving by [`Strategy::Probe`](fabric_transport::Strategy::Probe).
+//! Receiving by [`Strategy::Probe`](fabric_contract::Strategy::Probe).
 //!
 //! Buffers for packets and for pooled payloads wait unposted, in a queue each. The first of a queue is posted as a peek that
 //! claims a message. If that finds one, the buffer is posted again, to receive it.
 
-use fabric_transport::backend::{Completion, Fault, Posted, TagBits};
+use fabric_contract::{Completion, Fault, Posted, TagBits};
 use ofi_sys::{FI_CLAIM, FI_PEEK};
 
 use super::Endpoint;

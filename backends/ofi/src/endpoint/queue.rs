@@ -5,8 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use fabric_transport::Strategy;
-use fabric_transport::backend::{Completion, Fault, TagBits};
+use fabric_contract::{Completion, Fault, Strategy, TagBits};
 use ofi_sys::*;
 
 use super::probing::Peek;

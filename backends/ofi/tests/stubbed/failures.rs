@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use fabric_backends::{AnyPort, Blocking, Pool, Transport};
-use fabric_transport::backend::Backend;
+use fabric_contract::Fabric;
 
 use crate::{Case, FAILING, Outcome, PASSING, open_alone, stub};
 

@@ -150,6 +150,14 @@ impl<'a> Communicator<'a> {
         Err(Error::Stopped(stop))
     }
 
+    /// Closes the port. A solve that stops gives up the work that is on its way, and does that again when it resumes.
+    pub(crate) fn close_after_stop(&mut self) -> Result<(), Error> {
+        match self.port.close() {
+            Ok(()) | Err(fabric_transport::Error::Lost(_)) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     /// Waits for the open collective. Requests are held until then, so that their askers see no failure.
     fn result(&mut self) -> Result<Values, Error> {
         let mut held = Vec::new();

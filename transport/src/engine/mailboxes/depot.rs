@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::relay::Relay;
 use super::routes::Routes;
-use crate::backend::Fault;
 use crate::buffer::Staging;
 use crate::engine::matcher::Matcher;
+use fabric_contract::Fault;
 
 use crate::protocol::{CallError, ChannelIndex, Protocol, fault};
 use crate::{Address, Buffer, Delivery, Error, Event, Payload, Request, Responder};
@@ -28,7 +28,7 @@ fn type_in(tag: u64) -> u32 {
 
 /// The batches for one peer.
 #[derive(Default)]
-struct Lane {
+struct LaneQueue {
     queue: VecDeque<(u64, Buffer)>,
     /// The batches that a relay has not answered yet.
     unanswered: usize,
@@ -64,7 +64,7 @@ pub(crate) struct Depot {
     generation: u32,
     item_type: Option<u32>,
 
-    lanes: Vec<Lane>,
+    lanes: Vec<LaneQueue>,
     /// The lanes that have batches, and the memory of those.
     backed_up: Vec<usize>,
     queued_bytes: usize,
@@ -95,7 +95,7 @@ impl Depot {
             memory,
             generation: 0,
             item_type: None,
-            lanes: (0..routes.lanes()).map(|_| Lane::default()).collect(),
+            lanes: (0..routes.lanes()).map(|_| LaneQueue::default()).collect(),
             backed_up: Vec::new(),
             queued_bytes: 0,
             relay: Relay::default(),

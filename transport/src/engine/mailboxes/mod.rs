@@ -21,11 +21,11 @@ use std::sync::{Arc, Mutex};
 
 use super::matcher::Matcher;
 use super::operations::{OperationId, Operations, Outcome};
-use crate::backend::Fault;
 use crate::buffer::Staging;
 use crate::protocol::Protocol;
 use crate::{Buffer, Channel, Error};
 pub(crate) use depot::{Depot, Next};
+use fabric_contract::Fault;
 pub(crate) use relay::header as relay_header;
 pub(crate) use routes::Routes;
 
@@ -33,8 +33,8 @@ pub(crate) use routes::Routes;
 const PACKET_BYTES: usize = 3900;
 
 /// A set of mailboxes, a bit for each slot.
-pub(crate) type Slots = u32;
-const _: () = assert!(Channel::MAILBOXES <= Slots::BITS as usize);
+pub(crate) type MailboxSet = u32;
+const _: () = assert!(Channel::MAILBOXES <= MailboxSet::BITS as usize);
 
 pub(crate) fn empty_batch(memory: &mut Staging, capacity: usize) -> Result<Buffer, Error> {
     let mut batch = memory.take(capacity)?.split_to(capacity);
@@ -47,9 +47,9 @@ pub(crate) struct Mailboxes {
     pub(crate) routes: Routes,
     /// By the number of their channel.
     depots: Vec<Option<Box<Depot>>>,
-    taken: Slots,
+    taken: MailboxSet,
     /// The mailboxes whose own calls are waiting. While the program computes, that is all.
-    pub(super) attended: Slots,
+    pub(super) attended: MailboxSet,
     /// The service channels that have been looked at.
     known_channels: usize,
     /// By slot, an operation that ends when anything happens to its mailbox.

@@ -8,8 +8,8 @@
 //! An outbox sorts its items by *way out*: in a small job that is their member, and in a large one their column.
 
 use super::PACKET_BYTES;
-use crate::backend::EAGER_BYTES;
-use crate::channel::mailbox_width;
+use crate::message::channel::mailbox_width;
+use fabric_contract::EAGER_BYTES;
 
 /// What all open batches may come to, unless each would then be less than a packet.
 const OPEN_BYTES: usize = 1 << 20;

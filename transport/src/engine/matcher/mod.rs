@@ -24,11 +24,11 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::operations::{OperationId, Operations};
-use crate::backend::Fault;
-use crate::item_type::TypeTable;
+use crate::message::item_type::TypeTable;
+use crate::protocol::wire::{CONTROL_BYTES, Class};
 use crate::protocol::{Label, MATCHED, MatcherInput, Protocol, fault};
-use crate::wire::{CONTROL_BYTES, Class};
 use crate::{Error, Event};
+use fabric_contract::Fault;
 use queues::Queues;
 use receiving::{Inflow, Message, PostedReceive};
 pub(crate) use receiving::{Matched, Preview};

@@ -70,7 +70,7 @@ impl<T: Copy> Queues<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::Class;
+    use crate::protocol::wire::Class;
 
     #[test]
     fn each_selector_keeps_its_own_order() {

@@ -6,13 +6,13 @@ use super::{
     ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, Notice, PADDED, Receipt,
     Selector, StreamId, cost,
 };
-use crate::backend::Fault;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
-use crate::item_type::ANY_TYPE;
-use crate::protocol::{Incoming, Label, Protocol};
+use crate::message::item_type::ANY_TYPE;
+use crate::protocol::wire::Class;
+use crate::protocol::{IncomingOffer, Label, Protocol};
 use crate::schedule::Received;
-use crate::wire::Class;
 use crate::{Error, Payload};
+use fabric_contract::Fault;
 
 /// A receipt is sent once so much has been taken since the last.
 const RECEIPT_EVERY_BYTES: u64 = 256 << 10;
@@ -21,7 +21,7 @@ const MOST_PULLS: usize = 16;
 
 enum Body {
     Here(Payload),
-    Announced(Incoming),
+    Announced(IncomingOffer),
     Pulling,
 }
 
@@ -57,7 +57,7 @@ impl Message {
         }
     }
 
-    pub(super) fn announced(peer: u32, label: Label, offer: Incoming) -> Self {
+    pub(super) fn announced(peer: u32, label: Label, offer: IncomingOffer) -> Self {
         let len = if label.item_type == PADDED { 0 } else { offer.len() };
         Self {
             peer,

@@ -8,10 +8,10 @@ use super::{
     StreamId, cost,
 };
 use crate::Payload;
-use crate::backend::Fault;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
-use crate::item_type::ANY_TYPE;
+use crate::message::item_type::ANY_TYPE;
 use crate::protocol::{Label, Protocol, Watermark};
+use fabric_contract::Fault;
 
 /// The data of a message that is being sent.
 pub(crate) enum Outgoing<'a> {

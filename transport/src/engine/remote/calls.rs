@@ -5,11 +5,12 @@ use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
 use super::operations::Errand;
-use super::{Ask, OFFSET_BITS, Place};
-use crate::backend::{Access, Backend, Fault, Operands, Support};
+use super::{Ask, OFFSET_BITS, RemoteAddress};
 use crate::engine::driver::Driver;
 use crate::engine::operations::{Claim, Claimed, Goal, OperationId, Outcome};
-use crate::link::{AreaId, Loan, Local, Publication};
+use crate::link::{AreaId, LentPart, Local, Publication};
+use fabric_contract::copying::copy_out;
+use fabric_contract::{Access, Fabric, Fault, Operands, Support};
 
 use super::Handle;
 use crate::{Buffer, Shared};
@@ -21,7 +22,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 const CHUNKS_AHEAD: usize = 8;
 
 /// A [`Driver`] on any back end. A fault is final.
-pub(crate) trait Reach {
+pub(crate) trait RemoteAccess {
     /// The id of the next window.
     fn next_window(&self) -> u32;
     /// Reserves this port's part of that window, or says why it cannot.
@@ -30,7 +31,7 @@ pub(crate) trait Reach {
     fn expose_window(&mut self, id: u32) -> Result<Vec<u8>, Fault>;
     fn add_area(&mut self, peer: u32, len: usize, key: &[u8]) -> AreaId;
     /// See [`Link::lend_window`](crate::link::Link::lend_window).
-    fn lend_window(&mut self, id: u32) -> Loan;
+    fn lend_window(&mut self, id: u32) -> LentPart;
     fn remove_area(&mut self, area: AreaId);
     fn close_window(&mut self, id: u32);
     fn sync_window(&mut self, id: u32) -> Result<(), Fault>;
@@ -41,20 +42,20 @@ pub(crate) trait Reach {
     /// `shared` is the same bytes, if they lie in a pool.
     fn start_put(
         &mut self,
-        place: Place,
+        place: RemoteAddress,
         bytes: &[u8],
         shared: Option<&Shared>,
     ) -> Result<(), Fault>;
     /// Fills `bytes` at once, and says so, if that needs no operation.
-    fn try_get(&mut self, place: Place, bytes: &mut [u8]) -> Result<bool, Fault>;
+    fn try_get(&mut self, place: RemoteAddress, bytes: &mut [u8]) -> Result<bool, Fault>;
     /// Follows a `try_get` that has declined.
-    fn start_get(&mut self, place: Place, buffer: Buffer) -> Result<Claim, Fault>;
-    fn get(&mut self, place: Place, bytes: &mut [u8]) -> Result<(), Fault>;
+    fn start_get(&mut self, place: RemoteAddress, buffer: Buffer) -> Result<Claim, Fault>;
+    fn get(&mut self, place: RemoteAddress, bytes: &mut [u8]) -> Result<(), Fault>;
     /// Returns the key of the operation, which the caller claims or awaits.
     fn start_atomic(
         &mut self,
         access: Access,
-        place: Place,
+        place: RemoteAddress,
         operands: Operands,
     ) -> Result<usize, Fault>;
 
@@ -65,7 +66,7 @@ pub(crate) trait Reach {
     fn start_flush(&mut self) -> Option<OperationId>;
 }
 
-impl<B: Backend> Driver<B> {
+impl<B: Fabric> Driver<B> {
     /// The span of an atomic access.
     pub(super) fn operands(&mut self, operand: u64, expected: u64) -> Result<Buffer, Fault> {
         let mut span = self.protocol.scratch(size_of::<Operands>())?;
@@ -77,7 +78,7 @@ impl<B: Backend> Driver<B> {
     #[inline(never)]
     fn put_apart(
         &mut self,
-        place: Place,
+        place: RemoteAddress,
         bytes: &[u8],
         shared: Option<&Shared>,
     ) -> Result<(), Fault> {
@@ -98,7 +99,7 @@ impl<B: Backend> Driver<B> {
                 }
             };
             self.start_access(
-                Place { offset: place.offset + start, ..place },
+                RemoteAddress { offset: place.offset + start, ..place },
                 Local::Source(source),
             )?;
         }
@@ -106,28 +107,28 @@ impl<B: Backend> Driver<B> {
     }
 
     #[inline(never)]
-    fn get_in_chunks(&mut self, place: Place, bytes: &mut [u8]) -> Result<(), Fault> {
+    fn get_in_chunks(&mut self, place: RemoteAddress, bytes: &mut [u8]) -> Result<(), Fault> {
         let len = bytes.len();
         let mut unasked = (0..len).step_by(CHUNK_BYTES);
         let mut keys = VecDeque::new();
         for chunk in bytes.chunks_mut(CHUNK_BYTES) {
             for start in unasked.by_ref().take(CHUNKS_AHEAD - keys.len()) {
                 let buffer = self.protocol.scratch(CHUNK_BYTES.min(len - start))?;
-                let part = Place { offset: place.offset + start, ..place };
+                let part = RemoteAddress { offset: place.offset + start, ..place };
                 keys.push_back(self.start_access(part, Local::Buffer(Access::Get, buffer))?);
             }
             let key = keys.pop_front().expect("every chunk is asked for");
             let Outcome::Buffer(buffer) = self.await_outcome(key)? else {
                 unreachable!("a get ends with its buffer")
             };
-            crate::buffer::copy_out(chunk, &buffer);
+            copy_out(chunk, &buffer);
         }
         // A single chunk has been checked as it came.
         if len > CHUNK_BYTES { self.check_published(place, bytes) } else { Ok(()) }
     }
 }
 
-impl<B: Backend> Reach for Driver<B> {
+impl<B: Fabric> RemoteAccess for Driver<B> {
     fn next_window(&self) -> u32 {
         self.link.next_window()
     }
@@ -151,7 +152,7 @@ impl<B: Backend> Reach for Driver<B> {
         self.link.add_area(peer, len, key)
     }
 
-    fn lend_window(&mut self, id: u32) -> Loan {
+    fn lend_window(&mut self, id: u32) -> LentPart {
         self.link.lend_window(id)
     }
 
@@ -194,7 +195,7 @@ impl<B: Backend> Reach for Driver<B> {
     #[inline(always)]
     fn start_put(
         &mut self,
-        place: Place,
+        place: RemoteAddress,
         bytes: &[u8],
         shared: Option<&Shared>,
     ) -> Result<(), Fault> {
@@ -206,7 +207,7 @@ impl<B: Backend> Reach for Driver<B> {
     }
 
     #[inline(always)]
-    fn try_get(&mut self, place: Place, bytes: &mut [u8]) -> Result<bool, Fault> {
+    fn try_get(&mut self, place: RemoteAddress, bytes: &mut [u8]) -> Result<bool, Fault> {
         self.keep_up(None)?;
         if !self.link.get_mapped(place.area, place.offset, bytes) {
             self.attach(place)?;
@@ -218,20 +219,20 @@ impl<B: Backend> Reach for Driver<B> {
         self.check_published(place, bytes).map(|()| true)
     }
 
-    fn start_get(&mut self, place: Place, buffer: Buffer) -> Result<Claim, Fault> {
+    fn start_get(&mut self, place: RemoteAddress, buffer: Buffer) -> Result<Claim, Fault> {
         let key = self.start_access(place, Local::Buffer(Access::Get, buffer))?;
         Ok(self.claim(Claimed::Operation(key)))
     }
 
     #[inline(always)]
-    fn get(&mut self, place: Place, bytes: &mut [u8]) -> Result<(), Fault> {
+    fn get(&mut self, place: RemoteAddress, bytes: &mut [u8]) -> Result<(), Fault> {
         if self.try_get(place, bytes)? { Ok(()) } else { self.get_in_chunks(place, bytes) }
     }
 
     fn start_atomic(
         &mut self,
         access: Access,
-        place: Place,
+        place: RemoteAddress,
         operands: Operands,
     ) -> Result<usize, Fault> {
         self.keep_up(None)?;

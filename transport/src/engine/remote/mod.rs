@@ -20,13 +20,13 @@ use std::hash::{BuildHasher, RandomState};
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
-pub(crate) use calls::Reach;
+pub(crate) use calls::RemoteAccess;
 
 use super::operations::OperationId;
 use crate::Request;
-use crate::backend::{Access, RemoteSupport};
 use crate::link::AreaId;
 use crate::protocol::Protocol;
+use fabric_contract::{Access, RemoteSupport};
 pub(crate) use operations::Errand;
 
 /// Names a [`Published`](crate::Published) buffer to other ports. It is plain data, so it can travel in any message. The default names none.
@@ -61,7 +61,7 @@ pub(crate) enum Memory {
 
 /// The first byte of an access. The access must lie within its area.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct RemoteAddress {
     pub(crate) memory: Memory,
     pub(crate) peer: u32,
     pub(crate) area: AreaId,
@@ -116,7 +116,7 @@ struct Grant {
 const OFFSET_BITS: u32 = 40;
 
 /// This port's lease on a peer's buffer.
-struct Held {
+struct HeldLease {
     peer: u32,
     publication: u32,
     area: AreaId,
@@ -135,7 +135,7 @@ pub(super) struct Remote {
     unsent: VecDeque<(usize, Request)>,
     /// The operation of each request that is open.
     asked: std::collections::HashMap<crate::RequestId, usize>,
-    leases: Slab<Held>,
+    leases: Slab<HeldLease>,
     /// The peers that have been told to keep polling, and the tick of the coarse clock in which they were.
     roused: HashSet<u32>,
     roused_at: u64,

@@ -1,20 +1,20 @@
 //! Accesses and leases, from their start to their outcome.
 
-use super::{Ask, Grant, Held, Memory, OFFSET_BITS, Place};
-use crate::backend::{Access, Backend, Fault, MOST_ACCESSES, Operands, Support};
+use super::{Ask, Grant, HeldLease, Memory, OFFSET_BITS, RemoteAddress};
 use crate::engine::driver::{Driver, Wait};
 use crate::engine::operations::{Claim, Claimant, Claimed, Goal, OperationId, Outcome};
 use crate::engine::site::Site;
 use crate::link::Local;
 use crate::protocol::{ChannelIndex, fault};
 use crate::{Channel, Delivery, Error, Failure, Payload, Request, RequestId};
+use fabric_contract::{Access, Fabric, Fault, MOST_ACCESSES, Operands, Support};
 
 const SITE: Site<'_> = Site::served("an access to remote memory");
 
 /// What an operation on remote memory does.
 #[derive(Clone, Copy)]
 pub(crate) enum Errand {
-    Access(Access, Place),
+    Access(Access, RemoteAddress),
     Lease {
         publication: u32,
     },
@@ -22,7 +22,7 @@ pub(crate) enum Errand {
     Release,
 }
 
-impl<B: Backend> Driver<B> {
+impl<B: Fabric> Driver<B> {
     #[inline]
     pub(super) fn await_remote(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<(), Fault> {
         if !is_done(self) {
@@ -39,7 +39,7 @@ impl<B: Backend> Driver<B> {
     }
 
     /// Makes the area ready, if the fabric can reach it.
-    pub(super) fn attach(&mut self, place: Place) -> Result<(), Fault> {
+    pub(super) fn attach(&mut self, place: RemoteAddress) -> Result<(), Fault> {
         while self.link.is_native(place.area) && !self.link.attach(place.area)? {
             // No arrival tells that a peer's address has been looked up.
             self.step_briefly()?;
@@ -64,7 +64,7 @@ impl<B: Backend> Driver<B> {
         Ok(key)
     }
 
-    pub(super) fn support(&self, access: Access, place: Place) -> Support {
+    pub(super) fn support(&self, access: Access, place: RemoteAddress) -> Support {
         match place.memory {
             _ if !self.link.is_native(place.area) => Support::Emulated,
             Memory::Window(_) => self.remote.support.of_window(access),
@@ -73,7 +73,11 @@ impl<B: Backend> Driver<B> {
     }
 
     /// Starts an access to an attached area, natively or not. Returns the key of its operation.
-    pub(super) fn start_access(&mut self, place: Place, local: Local) -> Result<usize, Fault> {
+    pub(super) fn start_access(
+        &mut self,
+        place: RemoteAddress,
+        local: Local,
+    ) -> Result<usize, Fault> {
         let access = local.access();
         let key = self.begin_operation(place.peer, Errand::Access(access, place))?;
         if let Memory::Lease(lease) = place.memory {
@@ -89,7 +93,11 @@ impl<B: Backend> Driver<B> {
     }
 
     /// The request that stands for an access.
-    fn emulate(&self, Place { memory, offset, .. }: Place, local: Local) -> Request {
+    fn emulate(
+        &self,
+        RemoteAddress { memory, offset, .. }: RemoteAddress,
+        local: Local,
+    ) -> Request {
         match (memory, local) {
             (Memory::Window(window), Local::Source(bytes)) => {
                 Request::new(bytes).tag(u64::from(window + 1) << OFFSET_BITS | offset as u64)
@@ -198,13 +206,16 @@ impl<B: Backend> Driver<B> {
         let grant: Grant = bytemuck::pod_read_unaligned(grant);
         let len = grant.len as usize;
         let area = self.link.add_area(peer, len, key);
-        let lease = self.remote.leases.insert(Held { peer, publication, area, grant, users: 1 });
+        let lease =
+            self.remote.leases.insert(HeldLease { peer, publication, area, grant, users: 1 });
         Outcome::Leased { claim: self.claim(Claimed::Lease(lease)), peer, area, len }
     }
 
     fn end_operation(&mut self, key: usize, outcome: Outcome) -> Result<(), Fault> {
         let (_, errand) = self.errand_of(key);
-        if let Errand::Access(_, place @ Place { memory: Memory::Lease(lease), .. }) = errand {
+        if let Errand::Access(_, place @ RemoteAddress { memory: Memory::Lease(lease), .. }) =
+            errand
+        {
             if let Outcome::Buffer(bytes) = &outcome {
                 self.check_published(place, bytes)?;
             }
@@ -224,7 +235,7 @@ impl<B: Backend> Driver<B> {
 
     /// Checks what a get has brought, if that is a whole published buffer.
     #[inline(always)]
-    pub(super) fn check_published(&self, place: Place, bytes: &[u8]) -> Result<(), Fault> {
+    pub(super) fn check_published(&self, place: RemoteAddress, bytes: &[u8]) -> Result<(), Fault> {
         let Memory::Lease(lease) = place.memory else { return Ok(()) };
         let Grant { len, sum } = self.remote.leases[lease].grant;
         if bytes.len() == len as usize {
@@ -240,7 +251,7 @@ impl<B: Backend> Driver<B> {
         if self.remote.leases[lease].users > 0 {
             return Ok(());
         }
-        let Held { peer, publication, area, .. } = self.remote.leases.remove(lease);
+        let HeldLease { peer, publication, area, .. } = self.remote.leases.remove(lease);
         self.link.remove_area(area);
         let key = self.begin_operation(peer, Errand::Release)?;
         self.ask(key, Ask::Release { publication }.into_request())

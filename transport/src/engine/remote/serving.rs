@@ -1,12 +1,12 @@
 //! Answering peers' requests for this port's memory. Each is checked as if its sender had checked nothing.
 
 use super::{Ask, Grant, OFFSET_BITS};
-use crate::backend::{Access, Backend, Fault, Operands};
 use crate::engine::driver::Driver;
 use crate::protocol::{ChannelIndex, fault};
 use crate::{Channel, Event, Payload};
+use fabric_contract::{Access, Fabric, Fault, Operands};
 
-impl<B: Backend> Driver<B> {
+impl<B: Fabric> Driver<B> {
     /// Handles the events of the channel of remote memory. Returns whether there were any.
     #[inline]
     pub(in crate::engine) fn serve_remote(&mut self) -> Result<bool, Fault> {

@@ -35,27 +35,28 @@ impl Group {
         port: &impl Transport,
         members: impl IntoIterator<Item = usize>,
     ) -> Result<Self, Error> {
-        let info = port.info();
-        let checked = |member| check_member(member, info.members()).map(|()| member as u32);
-        let members = members
-            .into_iter()
-            .take(info.members() + 1)
-            .map(checked)
-            .collect::<Result<Vec<_>, _>>()?;
+        Self::of_member(port.info().index(), port.info().members(), members)
+    }
+
+    /// The same for the member `me` of a job of this size.
+    pub(super) fn of_member(
+        me: usize,
+        job_size: usize,
+        members: impl IntoIterator<Item = usize>,
+    ) -> Result<Self, Error> {
+        let checked = |member| check_member(member, job_size).map(|()| member as u32);
+        let members =
+            members.into_iter().take(job_size + 1).map(checked).collect::<Result<Vec<_>, _>>()?;
         let mut sorted = members.clone();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
             return Err(Error::Usage(format!("a group lists member {} twice", pair[0])));
         }
-        let Some(position) = members.iter().position(|&member| member as usize == info.index())
-        else {
-            return Err(Error::Usage(format!(
-                "member {} makes a group that it is not in",
-                info.index()
-            )));
+        let Some(position) = members.iter().position(|&member| member as usize == me) else {
+            return Err(Error::Usage(format!("member {me} makes a group that it is not in")));
         };
         Ok(Self {
-            hash: crate::channel::hash(bytemuck::cast_slice(&members)) | 1,
+            hash: crate::message::channel::hash(bytemuck::cast_slice(&members)) | 1,
             members: members.into(),
             position,
             last: sorted[sorted.len() - 1] as usize,

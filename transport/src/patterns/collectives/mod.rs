@@ -5,8 +5,7 @@
 mod grid;
 mod group;
 mod running;
-
-use std::hash::{DefaultHasher, Hash, Hasher};
+mod split;
 
 use bytemuck::Pod;
 
@@ -14,6 +13,7 @@ pub use grid::{Grid, Periodic};
 pub use group::{Among, Group};
 pub(super) use running::run;
 use running::start;
+use split::{Split, colour_of_node};
 
 use crate::schedule::{Intent, Kind, Parts, Reduction};
 use crate::{Error, Pending, Transport};
@@ -242,28 +242,30 @@ pub trait Collectives: Members {
     /// The group of the members that give the same `colour`. They are in the order of their `key`s, and then as they were.
     #[track_caller]
     fn split(&mut self, colour: usize, key: usize) -> Result<Group, Error> {
-        let own = [colour, key, self.port_and_group().0.info().index()];
-        let mut all = Parts::default();
-        run(self, Intent::of::<u8>(Kind::Split), async |team| {
-            team.all_gather(&[own], &mut all).await
-        })?;
-        let mut alike = all.into_vec();
-        alike.retain(|&[its_colour, ..]| its_colour == colour);
-        alike.sort_by_key(|&[_, key, _]| key);
-        Group::new(self.port_and_group().0, alike.into_iter().map(|[.., member]| member))
+        let split = Split::new(self.port_and_group().0.info(), colour, key);
+        run(self, Intent::of::<u8>(Kind::Split), async |team| split.run(team).await)
     }
 
     /// The group of the members that are on this one's node.
     #[track_caller]
     fn split_by_node(&mut self) -> Result<Group, Error> {
-        let info = self.port_and_group().0.info();
-        let mut hasher = DefaultHasher::new();
-        // The ranks of a simulation have one host name, and a node each.
-        match info.ranks_on_node {
-            1 => info.address.rank.hash(&mut hasher),
-            _ => rustix::system::uname().nodename().hash(&mut hasher),
-        }
-        self.split(hasher.finish() as usize, 0)
+        let colour = colour_of_node(self.port_and_group().0.info());
+        self.split(colour, 0)
+    }
+
+    /// Starts [`split`](Self::split).
+    fn start_split(&mut self, colour: usize, key: usize) -> Result<Pending<Group>, Error> {
+        let split = Split::new(self.port_and_group().0.info(), colour, key);
+        start(self, Intent::of::<u8>(Kind::Split), move |mut team| async move {
+            let result = split.run(&mut team).await;
+            team.end(result).await
+        })
+    }
+
+    /// Starts [`split_by_node`](Self::split_by_node).
+    fn start_split_by_node(&mut self) -> Result<Pending<Group>, Error> {
+        let colour = colour_of_node(self.port_and_group().0.info());
+        self.start_split(colour, 0)
     }
 
     /// Starts [`barrier`](Self::barrier).

@@ -11,8 +11,8 @@ use crate::engine::{Site, Subject};
 use crate::patterns::matching::{self, Departure};
 use crate::patterns::{FailOnPanic, remote};
 use crate::port::{Port, context_of_started};
+use crate::protocol::wire::Class;
 use crate::schedule::{Intent, Received, Roster, Team, Wires};
-use crate::wire::Class;
 use crate::{Error, Pending, Transport};
 
 /// The wires of a blocking collective, which wait in place.
@@ -90,7 +90,7 @@ pub(in crate::patterns) fn run<R>(
 ) -> Result<R, Error> {
     let site = Site::here("a collective");
     let (port, roster, context) = assemble(members)?;
-    let intent = intent.in_context(context);
+    let intent = intent.in_context(context).over(&roster);
     let mut engine = port.engine();
     let core = engine.core()?;
     let item_type = core.services.matcher.types.id_of(intent.item_type);
@@ -128,6 +128,7 @@ where
     F: Future<Output = Result<R, Error>> + Send + 'static,
 {
     let (port, roster, context) = assemble(members)?;
+    let intent = intent.over(&roster);
     let mut engine = port.engine();
     let services = engine.core()?.services;
     let operation =

@@ -2,10 +2,10 @@
 
 use bytemuck::Pod;
 
-pub trait Sealed {}
+pub trait SealedEncoding {}
 
 /// The form in which a mailbox's items travel: [`Plain`], or `Serialized` with the cargo feature `serde`.
-pub trait Encoding<T>: Sealed {
+pub trait Encoding<T>: SealedEncoding {
     #[doc(hidden)]
     const IS_SERIALIZED: bool = false;
 
@@ -26,7 +26,7 @@ pub trait Encoding<T>: Sealed {
 #[derive(Debug)]
 pub struct Plain;
 
-impl Sealed for Plain {}
+impl SealedEncoding for Plain {}
 
 impl<T: Pod> Encoding<T> for Plain {
     fn len(_: &T) -> Result<usize, String> {
@@ -52,7 +52,7 @@ impl<T: Pod> Encoding<T> for Plain {
 pub struct Serialized;
 
 #[cfg(feature = "serde")]
-impl Sealed for Serialized {}
+impl SealedEncoding for Serialized {}
 
 /// The first byte of an item is its length, unless it is this. The length is then in the next four.
 #[cfg(feature = "serde")]

@@ -9,11 +9,11 @@ use bytemuck::Pod;
 
 #[cfg(feature = "serde")]
 use super::Serialized;
-use super::encoding::{Encoding, Plain, Sealed};
+use super::encoding::{Encoding, Plain, SealedEncoding};
 use super::outbox::{Batches, Outbox};
 use super::pumping::{Aim, Batching, Pump, Tenancy};
 use crate::engine::{Core, Site};
-use crate::item_type::ItemType;
+use crate::message::item_type::ItemType;
 use crate::patterns::FailOnPanic;
 use crate::port::Port;
 use crate::{Error, Payload, Pending, Transport};
@@ -24,7 +24,7 @@ const ANSWER_BYTES: usize = 2 << 20;
 /// An answer is its label and its value. A question is its asker, its label and its key.
 struct Fields<E>(PhantomData<E>);
 
-impl<E> Sealed for Fields<E> {}
+impl<E> SealedEncoding for Fields<E> {}
 
 impl<L, V, E: Encoding<L> + Encoding<V>> Encoding<(L, V)> for Fields<E> {
     fn len((label, value): &(L, V)) -> Result<usize, String> {

@@ -24,7 +24,7 @@ use pumping::{Aim, Meanwhile, Pump, Tenancy};
 
 use super::FailOnPanic;
 use crate::engine::{Core, Site};
-use crate::item_type::ItemType;
+use crate::message::item_type::ItemType;
 use crate::port::Port;
 use crate::{Error, Pending, Transport};
 

@@ -11,7 +11,7 @@ use super::outbox::Batches;
 use crate::engine::mailboxes::Next;
 use crate::engine::operations::{Claim, Claimed, Goal, Outcome};
 use crate::engine::{Core, Site, Wait};
-use crate::item_type::ItemType;
+use crate::message::item_type::ItemType;
 use crate::port::Port;
 use crate::{Address, Error, Payload, Pending, Transport};
 

@@ -26,16 +26,16 @@ use std::sync::Arc;
 pub use published::{Lease, Published};
 pub use window::Window;
 
-use crate::backend::Fault;
 use crate::engine::operations::{Home, Outcome};
-use crate::engine::remote::{Place, Reach};
+use crate::engine::remote::{RemoteAccess, RemoteAddress};
 use crate::{Buffer, Error, Pending, Transport};
+use fabric_contract::Fault;
 
 /// Makes a call on a port's remote memory.
 #[inline(always)]
 pub(super) fn reach<R>(
     port: &mut (impl Transport + ?Sized),
-    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
+    call: impl FnOnce(&mut dyn RemoteAccess) -> Result<R, Fault>,
 ) -> Result<R, Error> {
     let mut engine = port.as_port_mut().engine();
     engine.core()?;
@@ -47,7 +47,7 @@ pub(super) fn reach<R>(
 fn reach_home<R>(
     port: &mut (impl Transport + ?Sized),
     home: &Arc<Home>,
-    call: impl FnOnce(&mut dyn Reach) -> Result<R, Fault>,
+    call: impl FnOnce(&mut dyn RemoteAccess) -> Result<R, Fault>,
 ) -> Result<R, Error> {
     port.as_port().check_home(home, "a window, a lease or an operation")?;
     reach(port, call)
@@ -57,7 +57,7 @@ fn reach_home<R>(
 fn start_get(
     port: &mut (impl Transport + ?Sized),
     home: &Arc<Home>,
-    place: Place,
+    place: RemoteAddress,
     mut buffer: Buffer,
 ) -> Result<Pending<Buffer>, Error> {
     if reach_home(port, home, |reach| reach.try_get(place, &mut buffer))? {

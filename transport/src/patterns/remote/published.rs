@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::{reach, reach_home};
 use crate::engine::operations::{Claim, Claimed, Outcome};
-use crate::engine::remote::{Memory, Place};
+use crate::engine::remote::{Memory, RemoteAddress};
 use crate::link::AreaId;
 use crate::{Buffer, Error, Handle, Pending, Shared, Transport};
 
@@ -94,7 +94,7 @@ impl Lease {
         self.len == 0
     }
 
-    fn place(&self, offset: usize, len: usize) -> Result<Place, Error> {
+    fn place(&self, offset: usize, len: usize) -> Result<RemoteAddress, Error> {
         let Some(Claimed::Lease(key)) = self.claim.claimed else {
             unreachable!("a lease is claimed")
         };
@@ -104,7 +104,7 @@ impl Lease {
                 self.len
             )));
         }
-        Ok(Place { memory: Memory::Lease(key), peer: self.peer, area: self.area, offset })
+        Ok(RemoteAddress { memory: Memory::Lease(key), peer: self.peer, area: self.area, offset })
     }
 
     /// Fills `items` from the buffer, from the byte `offset_bytes` on.

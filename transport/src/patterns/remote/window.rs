@@ -7,9 +7,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::{reach, reach_home};
-use crate::backend::{Access, Operands};
 use crate::engine::operations::{Home, Outcome};
-use crate::engine::remote::{Memory, Place};
+use crate::engine::remote::{Memory, RemoteAddress};
 use crate::link::AreaId;
 use crate::message::check_member;
 use crate::patterns::FailOnPanic;
@@ -18,6 +17,7 @@ use crate::schedule::{Intent, Kind};
 use crate::{
     Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Pending, Shared, Transport,
 };
+use fabric_contract::{Access, Operands};
 
 /// Waits until every member has made the same call on the window `id`, and has completed its accesses.
 #[track_caller]
@@ -131,7 +131,7 @@ impl<T: Pod> Window<T> {
 
     /// Where an access of `bytes` starts, if it may be made.
     #[inline(always)]
-    fn place(&self, member: usize, offset: usize, bytes: usize) -> Result<Place, Error> {
+    fn place(&self, member: usize, offset: usize, bytes: usize) -> Result<RemoteAddress, Error> {
         match self.parts.get(member) {
             Some(part)
                 if bytes.is_multiple_of(size_of::<T>())
@@ -139,7 +139,7 @@ impl<T: Pod> Window<T> {
                     && bytes / size_of::<T>() <= part.len - offset =>
             {
                 let memory = Memory::Window(self.id);
-                Ok(Place {
+                Ok(RemoteAddress {
                     memory,
                     peer: member as u32,
                     area: part.area,
@@ -357,7 +357,7 @@ impl Window<u64> {
         &self,
         port: &mut impl Transport,
         access: Access,
-        place: Place,
+        place: RemoteAddress,
         operands: Operands,
     ) -> Result<u64, Error> {
         reach_home(port, &self.home, |reach| {
@@ -370,7 +370,7 @@ impl Window<u64> {
         &self,
         port: &mut impl Transport,
         access: Access,
-        place: Place,
+        place: RemoteAddress,
         operands: Operands,
     ) -> Result<Pending<u64>, Error> {
         let key =

@@ -1,4 +1,5 @@
 //! What several back ends need.
+#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::{Fault, Lane, MAX_TAG, Post, Ring, Span};
+use crate::{Fault, Lane, MAX_TAG, Post, Ring, Span};
 
 /// Whether `FABRIC_FORCE` lists `path`. Tests use it to reach code that only hardware would reach.
 pub fn forced(path: &str) -> bool {

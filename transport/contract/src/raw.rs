@@ -1,25 +1,25 @@
 //! A fabric library with none of the protocol, as the baseline of benchmarks.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 
-use super::Access;
-use crate::{Buffer, Error, Pool};
+use crate::{Access, Error, Mapping};
 
 /// The most sends, and the most receives, that may be pending at once.
 pub const RAW_PENDING: usize = 5000;
 /// The tag of receives that stand idle for long. A library that is asked about each receive is asked about few of these.
-pub const IDLE_TAG: u32 = super::MAX_TAG;
+pub const IDLE_TAG: u32 = crate::MAX_TAG;
 
 /// Operations that are pending.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct Pending {
+pub struct InFlight {
     pub sends: usize,
     pub receives: usize,
 }
 
 /// Tagged sends and receives within one registered buffer, written as a vendor's benchmark would.
-/// Peers are ranks, and tags are at most [`MAX_TAG`](super::MAX_TAG).
+/// Peers are ranks, and tags are at most [`MAX_TAG`](crate::MAX_TAG).
 pub trait Raw {
     /// What peers need to reach this endpoint. It is empty if the library knows the way by itself.
     fn address(&self) -> Vec<u8>;
@@ -67,37 +67,43 @@ pub trait Raw {
     /// Waits until the accesses have taken effect.
     fn flush(&mut self) -> Result<(), String>;
     /// Drives the library once.
-    fn progress(&mut self) -> Result<Pending, String>;
-    /// The buffer.
-    fn memory(&mut self) -> &mut RawMemory;
+    fn progress(&mut self) -> Result<InFlight, String>;
+    /// The buffer, which no operation may be using.
+    fn bytes(&mut self) -> &mut [u8];
 }
 
 /// The buffer of a [`Raw`] endpoint, and the count of operations on it. It is leaked if any is pending
 /// when it is dropped.
 pub struct RawMemory {
-    buffer: Option<Buffer>,
-    pending: Pending,
+    buffer: Option<Mapping>,
+    pending: InFlight,
 }
 
 impl RawMemory {
     /// Page-aligned memory.
     pub fn new(bytes: usize) -> Result<Self, Error> {
-        Ok(Self { buffer: Pool::new(bytes, 1)?.take_full(), pending: Pending::default() })
+        Ok(Self { buffer: Some(Mapping::new(bytes)?), pending: InFlight::default() })
     }
 
     /// The bytes, which no operation may be using.
     pub fn bytes(&mut self) -> &mut [u8] {
-        assert_eq!(self.pending, Pending::default());
-        self.buffer.as_deref_mut().unwrap_or_default()
+        assert_eq!(self.pending, InFlight::default());
+        // SAFETY: the pages are this value's own, and no operation is using them.
+        unsafe { &mut *self.pages() }
+    }
+
+    #[inline]
+    fn pages(&self) -> *mut [u8] {
+        self.buffer.as_ref().expect("the buffer stays until the drop").bytes()
     }
 
     /// The start of `bytes`.
     #[inline]
     pub fn start(&self, bytes: &Range<usize>) -> *mut u8 {
-        let buffer = self.buffer.as_ref().expect("the buffer stays until the drop");
-        assert!(bytes.start <= bytes.end && bytes.end <= buffer.capacity());
+        let pages = self.pages();
+        assert!(bytes.start <= bytes.end && bytes.end <= pages.len());
         assert!(self.pending.sends < RAW_PENDING && self.pending.receives < RAW_PENDING);
-        buffer.view().start().wrapping_add(bytes.start)
+        pages.cast::<u8>().wrapping_add(bytes.start)
     }
 
     /// The start of the span of an access to a window of `window_bytes`.
@@ -111,7 +117,7 @@ impl RawMemory {
         let is_atomic = matches!(access, Access::FetchAdd | Access::CompareSwap);
         assert!(
             !is_atomic
-                || bytes.len() == size_of::<super::Operands>() && bytes.start.is_multiple_of(8)
+                || bytes.len() == size_of::<crate::Operands>() && bytes.start.is_multiple_of(8)
         );
         assert!(bytes.len() <= window_bytes);
         self.start(bytes)
@@ -122,14 +128,14 @@ impl RawMemory {
     /// # Safety
     /// The caller keeps it true.
     #[inline]
-    pub unsafe fn pending(&mut self) -> &mut Pending {
+    pub unsafe fn pending(&mut self) -> &mut InFlight {
         &mut self.pending
     }
 }
 
 impl Drop for RawMemory {
     fn drop(&mut self) {
-        std::mem::forget(self.buffer.take_if(|_| self.pending != Pending::default()));
+        std::mem::forget(self.buffer.take_if(|_| self.pending != InFlight::default()));
     }
 }
 

@@ -1,9 +1,11 @@
-//! The ways in which a port, a send and a request fail.
+//! The ways in which a port and a request fail.
+
+use std::fmt;
 
 use crate::Address;
 
 /// Why a call failed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error, strum::IntoStaticStr)]
 #[non_exhaustive]
 pub enum Error {
     /// The job cannot start as it was asked for.
@@ -19,7 +21,7 @@ pub enum Error {
     /// Every rank waits, and no message is on its way. The text says where each waits. The job has failed.
     #[error("{0}")]
     Deadlock(String),
-    /// Something that was sent has been dropped unseen: by `close`, by [`ignore`](crate::ignore), or with its mailbox.
+    /// Something that was sent has been dropped unseen: by `close`, by the handler `ignore`, or with its mailbox.
     #[error("{0}")]
     Lost(String),
     /// A peer has died, frozen or been cut off.
@@ -39,24 +41,17 @@ pub enum Error {
     Fabric(String),
 }
 
-/// Why a request or a delivery was not sent.
-#[derive(Debug, thiserror::Error)]
-pub enum SendError<T> {
-    /// A window is full. Here is the message back; [`Event::Room`](crate::Event::Room) follows.
-    #[error("the window is full")]
-    Full(T),
-    /// The call failed.
-    #[error(transparent)]
-    Failed(#[from] Error),
+/// A `main` that returns an error prints this, so it leaves the lines of a report as they are.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {self}", <&str>::from(self))
+    }
 }
 
-impl<T> From<SendError<T>> for Error {
-    fn from(error: SendError<T>) -> Self {
-        match error {
-            SendError::Full(_) => Self::Usage(
-"a window is full, and the message was dropped: `deliver_with` and `request_with` wait for room".into()),
-            SendError::Failed(error) => error,
-        }
+impl Error {
+    #[doc(hidden)]
+    pub fn peer_lost(peer: Address, cause: String) -> Self {
+        Self::PeerLost { peer, cause }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::Error;
-use crate::backend::{LARGEST_PACKET_BYTES, MAX_TAG};
+use crate::limits::{BULK_IN_FLIGHT, INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER, PACKETS_IN_FLIGHT};
+use crate::{Error, LARGEST_PACKET_BYTES, MAX_TAG};
 
 /// How a port receives what it does not expect.
 ///
@@ -79,7 +79,7 @@ pub struct Config {
     pub progress_thread: bool,
     /// Whether a port that has waited for `peer_timeout` among live peers says why, on standard error. Default: yes.
     pub report_stalls: bool,
-    /// What may wait in one [`Mailbox`](crate::Mailbox), each way. A handler that sends more fails the job. Senders wait
+    /// What may wait in one mailbox, each way. A handler that sends more fails the job. Senders wait
     /// while this much has arrived during other calls. Default: 256 MiB.
     pub mailbox_bytes: usize,
 }
@@ -108,28 +108,6 @@ impl Default for Config {
     }
 }
 
-/// Packets that a port can have in the fabric's hands, in all and to one peer.
-pub(crate) const PACKETS_IN_FLIGHT: usize = 128;
-pub(crate) const PACKETS_TO_PEER: usize = 64;
-/// Large payloads that a port can have in the fabric's hands, in all and to one peer. cxi can
-/// deadlock above 256 rendezvous sends.
-pub(crate) const BULK_IN_FLIGHT: usize = 96;
-pub(crate) const BULK_TO_PEER: usize = 8;
-/// No further payload leaves for a peer while this much is in flight to it, so that a packet never
-/// queues behind more.
-pub(crate) const BULK_BYTES_TO_PEER: usize = 512 << 10;
-/// Large deliveries that a port can have waiting or in flight, in all and to one peer.
-pub(crate) const OFFERS: usize = 256;
-pub(crate) const OFFERS_TO_PEER: usize = 16;
-/// Shorter ones need a deeper pipeline, so a peer may have up to this many while they come to less than this much.
-pub(crate) const SHORT_OFFERS_TO_PEER: usize = 64;
-pub(crate) const SHORT_OFFER_BYTES_TO_PEER: usize = 1 << 20;
-/// Packet buffers that a port keeps posted, unless they are posted for each peer.
-pub(crate) const INBOX_PACKETS: usize = 32;
-/// Packet buffers for each peer under [`Strategy::PerPeer`], and the most in all.
-pub(crate) const INBOX_PER_PEER: usize = 2;
-pub(crate) const INBOX_MOST: usize = 512;
-
 impl Config {
     /// The memory that the pools of one port with one channel can come to.
     pub fn pool_bytes(&self) -> usize {
@@ -140,7 +118,8 @@ impl Config {
     }
 
     /// The limits of the channels that the library's own patterns use. Their services bound what they keep.
-    pub(crate) fn for_patterns(&self) -> Self {
+    #[doc(hidden)]
+    pub fn for_patterns(&self) -> Self {
         Self { message_bytes: i32::MAX as usize, kept_bytes: usize::MAX, ..Self::default() }
     }
 
@@ -213,7 +192,7 @@ impl Config {
     pub fn terms(&self) -> String {
         format!(
             "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} message_bytes={} unasked_bytes={} checksums={}",
-            crate::wire::VERSION,
+            crate::WIRE_VERSION,
             self.ports,
             self.provider.as_deref().unwrap_or("default").replace(' ', ""),
             self.receive.map_or("default".into(), |strategy| strategy.to_string()),

@@ -8,8 +8,8 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
-use crate::channel::hash;
-use crate::wire::cut;
+use crate::message::channel::hash;
+use crate::message::cut;
 
 /// The id of bytes and of a `Payload`, which match any type.
 pub(crate) const ANY_TYPE: u32 = 0;

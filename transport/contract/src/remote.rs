@@ -1,4 +1,5 @@
 //! The part of the contract that reaches a peer's memory.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::fmt;
@@ -7,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Fault, forced};
+use crate::{Fault, forced};
 
 /// The most accesses to remote memory that a port has under way.
 pub const MOST_ACCESSES: usize = 64;
@@ -69,11 +70,12 @@ impl RemoteSupport {
     }
 
     /// This, unless a test asks for emulation.
-    pub(crate) fn unless_forced(self) -> Self {
+    pub fn unless_forced(self) -> Self {
         if forced("emulate") { Self::default() } else { self }
     }
 
-    pub(crate) fn of_window(self, access: Access) -> Support {
+    /// Who carries out this access to a window.
+    pub fn of_window(self, access: Access) -> Support {
         match access {
             Access::Put => self.put,
             Access::Get => self.get,
@@ -184,7 +186,7 @@ static FOREIGN_COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> 
 /// Both are valid for `len` bytes, and no reference to `to` is live.
 #[inline(always)]
 unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
-    let piece_bytes = crate::buffer::piece_bytes(to, from, len);
+    let piece_bytes = crate::copying::piece_bytes(to, from, len);
     let mut start = 0;
     while start < len {
         let piece_bytes = piece_bytes.min(len - start);

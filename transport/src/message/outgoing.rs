@@ -1,55 +1,9 @@
-//! What a program sends, and where to.
+//! What a program sends.
 
-use std::fmt;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
 use crate::{Buffer, Error, Payload};
-
-/// A rank, and one of its ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Address {
-    /// The rank, from 0.
-    pub rank: u32,
-    /// The port, from 0.
-    pub port: u32,
-}
-
-impl Address {
-    /// The address of the port with this number, in a job of so many ports a rank.
-    #[inline(always)]
-    pub(crate) fn of_peer(peer: u32, ports: u32) -> Self {
-        match ports {
-            1 => peer.into(),
-            _ => Self { rank: peer / ports, port: peer % ports },
-        }
-    }
-}
-
-#[inline]
-pub(crate) fn check_member(member: usize, members: usize) -> Result<(), Error> {
-    if member < members {
-        return Ok(());
-    }
-    Err(Error::Usage(format!(
-        "there is no member {member}: they are numbered from 0 to {}",
-        members - 1
-    )))
-}
-
-impl From<u32> for Address {
-    /// Port 0 of `rank`.
-    fn from(rank: u32) -> Self {
-        Self { rank, port: 0 }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {}", self.rank)?;
-        if self.port > 0 { write!(f, ", port {}", self.port) } else { Ok(()) }
-    }
-}
 
 /// Names a request at the port that made it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,5 +103,26 @@ impl Delivery {
 impl<T: Into<Payload>> From<T> for Delivery {
     fn from(payload: T) -> Self {
         Self::new(payload)
+    }
+}
+
+/// Why a request or a delivery was not sent.
+#[derive(Debug, thiserror::Error)]
+pub enum SendError<T> {
+    /// A window is full. Here is the message back; [`Event::Room`](crate::Event::Room) follows.
+    #[error("the window is full")]
+    Full(T),
+    /// The call failed.
+    #[error(transparent)]
+    Failed(#[from] Error),
+}
+
+impl<T> From<SendError<T>> for Error {
+    fn from(error: SendError<T>) -> Self {
+        match error {
+            SendError::Full(_) => Self::Usage(
+"a window is full, and the message was dropped: `deliver_with` and `request_with` wait for room".into()),
+            SendError::Failed(error) => error,
+        }
     }
 }

@@ -1,30 +1,12 @@
-//! The contract between the protocol and a fabric. It is no part of the public interface.
-//!
-//! A back end moves bytes between buffers that the protocol owns, and reports completions. It keeps no
-//! window, promises no order, and may refuse any post for the moment. Peers are numbered
-//! `rank * ports + port`.
+//! The endpoint of a fabric, and the operations that are posted to it.
 #![allow(unsafe_code)]
-
-mod raw;
-mod remote;
-mod support;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-pub use crate::buffer::with_small_pages;
-pub use crate::port::{Port, Sealed};
-pub use crate::protocol::parent;
-
-pub use crate::wire::reread;
-use crate::{Error, Strategy};
-pub use raw::{IDLE_TAG, Pending, RAW_PENDING, Raw, RawMemory, raw_bits};
-pub use remote::{
-    Access, Attachment, Exposure, MOST_ACCESSES, Operands, RemoteKey, RemoteSupport, Support,
-};
-pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
+use crate::{Access, Attachment, Error, Exposure, RemoteKey, RemoteSupport, Strategy};
 
 /// The usual size of packets. It is below the size at which any library turns to rendezvous.
 pub const PACKET_BYTES: usize = 4000;
@@ -177,6 +159,19 @@ pub enum ProcessState {
     Ended,
 }
 
+/// A rank, and the job that it is in.
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    /// This rank.
+    pub rank: u32,
+    /// The ranks in the job.
+    pub ranks: u32,
+    /// The ranks that share this machine, this one included.
+    pub ranks_on_node: u32,
+    /// The name of the back end.
+    pub backend: &'static str,
+}
+
 /// Who a back end's endpoint is, and what it can do.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "these are the fields of `Info`")]
@@ -213,9 +208,7 @@ pub struct Capabilities {
 impl Capabilities {
     /// Port 0 of a rank, on a fabric that wakes a sleeper and holds any number of unexpected packets.
     pub fn new(
-        [rank, ranks, ranks_on_node]: [u32; 3],
-        backend: &'static str,
-        [library, provider]: [String; 2],
+        Identity { rank, ranks, ranks_on_node, backend }: Identity,
         strategy: Strategy,
     ) -> Self {
         Self {
@@ -224,8 +217,8 @@ impl Capabilities {
             port: 0,
             ranks_on_node,
             backend,
-            library,
-            provider,
+            library: String::new(),
+            provider: String::new(),
             strategy,
             wakes: true,
             most_unexpected: None,
@@ -248,7 +241,7 @@ pub type Ring = Arc<dyn Fn() + Send + Sync>;
 /// # Safety
 /// A back end touches a [`Span`] only within its bounds, only reads one that is sent, and stops at the
 /// operation's last completion or when `close` returns `true`. It completes only what is pending.
-pub unsafe trait Backend: Send {
+pub unsafe trait Fabric: Send {
     /// A handle to registered memory.
     type Registration: Copy + Default;
 

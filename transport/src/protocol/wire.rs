@@ -10,9 +10,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::RemoteKey;
+use fabric_contract::{RemoteKey, WIRE_VERSION};
 
-pub(crate) const VERSION: u8 = 3;
 pub(crate) const HEADER_BYTES: usize = 8;
 pub(crate) const CHECKSUM_BYTES: usize = 4;
 /// The most that a record adds to its body.
@@ -71,12 +70,6 @@ impl std::ops::Add for Tally {
             closing: self.closing + other.closing,
         }
     }
-}
-
-/// As much of the start of `text` as fits in `most_bytes`.
-pub(crate) fn cut(text: &str, most_bytes: usize) -> &str {
-    let end = (0..=text.len().min(most_bytes)).rfind(|&end| text.is_char_boundary(end));
-    &text[..end.unwrap_or(0)]
 }
 
 /// All of a message but its payload.
@@ -448,7 +441,7 @@ impl Header {
     #[inline(always)]
     pub(crate) fn seal(self, packet: &mut Vec<u8>, checksums: bool) {
         let len = packet.len() + if checksums { CHECKSUM_BYTES } else { 0 };
-        let high = len as u32 | u32::from(self.credit) << 16 | u32::from(VERSION) << 24;
+        let high = len as u32 | u32::from(self.credit) << 16 | u32::from(WIRE_VERSION) << 24;
         let header = u64::from(self.sender) | u64::from(high) << 32;
         packet[..HEADER_BYTES].copy_from_slice(&header.to_le_bytes());
         if checksums {
@@ -468,7 +461,7 @@ impl Header {
         let header = u64::from_le_bytes(take(&mut rest)?);
         let whole = usize::from((header >> 32) as u16) == packet.len();
         let this = Self { sender: header as u32, credit: (header >> 48) as u8 };
-        (whole && (header >> 56) as u8 == VERSION).then_some((this, rest))
+        (whole && (header >> 56) as u8 == WIRE_VERSION).then_some((this, rest))
     }
 }
 
