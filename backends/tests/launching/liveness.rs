@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Child;
 use std::ptr::null_mut;
 
+use fabric_backends::Backend;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -92,11 +93,14 @@ pub(crate) fn a_rank_that_alone_is_frozen_is_named_with_the_limit(job: &str) {
     assert!(text.contains("FABRIC_PEER_TIMEOUT"), "{text}");
 }
 
-pub(crate) fn a_death_ends_the_job(job: &str) {
-    let (mut child, ranks) = start_meeting(job);
-    let _input = child.stdin.take();
-    kill(ranks[1], Signal::SIGKILL).unwrap();
-    ends(child, Some(1), "rank 1 ");
+pub(crate) fn a_death_is_noticed_on_its_node_though_mpirun_lets_the_job_go_on(job: &str) {
+    if !Backend::Mpi.library().unwrap().starts_with("Open MPI v4") {
+        return eprintln!("skipped, since this is how Open MPI 4 is told to go on");
+    }
+    // The exit code is then `mpirun`'s own choice, so it is not checked.
+    let child = start(&format!("{job} OMPI_MCA_orte_enable_recovery=1"), "killed");
+    let text = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+    assert!(text.contains("rank 1 is lost: its process has ended"), "{text}");
 }
 
 pub(crate) fn a_death_is_noticed_on_its_node_with_no_launcher(job: &str) {

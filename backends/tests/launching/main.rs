@@ -155,6 +155,11 @@ fn the_ranks_of_one_machine_are_the_group_of_its_node(job: &str) {
     ends(start(job, "node"), Some(0), "rank 2 is member 2 of 3 on its node");
 }
 
+fn a_window_is_freed_between_sends_and_their_receives(job: &str) {
+    let two_ranks = format!("{job} FABRIC_RANKS=2");
+    ends(start(&two_ranks, "frees"), Some(0), "2 ranks have met");
+}
+
 fn tasks_sleep_on_a_port_of_an_mpi_that_allows_one_thread(job: &str) {
     let mpirun = std::env::var("FABRIC_MPIRUN").unwrap_or("mpirun".into());
     let here = "OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader";
@@ -226,7 +231,9 @@ fn main() {
             a_rank_that_alone_is_frozen_is_named_with_the_limit
         );
     }
-    test!(Backend::Mpi, "FABRIC_PEER_TIMEOUT=never"; a_death_ends_the_job);
+    test!(Backend::Mpi, "FABRIC_PEER_TIMEOUT=never";
+        a_death_is_noticed_on_its_node_though_mpirun_lets_the_job_go_on
+    );
     for backend in [Backend::Ofi, Backend::Ucx] {
         test!(backend, "FABRIC_PEER_TIMEOUT=never"; a_death_is_noticed_on_its_node_with_no_launcher);
         for provider in ["FABRIC_PROVIDER=shm", "FABRIC_PROVIDER=tcp"] {
@@ -240,6 +247,7 @@ fn main() {
         test!(Backend::Ofi, rxm; the_survivors_of_a_killed_rank_name_it);
     }
     test!(Backend::Mpi, "";
+        a_window_is_freed_between_sends_and_their_receives,
         a_filter_on_process_vm_readv_is_met_in_silence,
         an_open_mpi_that_mishandles_serialized_on_ucx_is_asked_for_multiple
     );

@@ -6,8 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collective, Collectives, Delivery, Error, Event, Mailbox, Options, Outbox,
-    Pool, Request, Transport, ignore, run,
+    AnyPort, Blocking, Collective, Collectives, Delivery, Error, Event, Mailbox, Options, Ordered,
+    Outbox, Pool, Request, Transport, Window, ignore, run,
 };
 use nix::sys::signal::{Signal, raise};
 
@@ -128,6 +128,25 @@ fn keep_waiting(port: &mut AnyPort, rank: u32) -> Outcome {
     count(port, rank)
 }
 
+/// On MPI, freeing a window blocks inside the library, where no message of the port moves.
+fn free_a_window_before_receiving(port: &mut AnyPort, rank: u32) -> Outcome {
+    const MESSAGES: u8 = 25;
+    let window = Window::<u8>::new(port, 1)?;
+    match rank {
+        0 => (0..MESSAGES).try_for_each(|index| port.send(1, 0, &[index; 40_000]))?,
+        _ => std::thread::sleep(Duration::from_millis(300)),
+    }
+    window.free(port)?;
+    if rank == 1 {
+        let mut items = [0; 40_000];
+        for index in 0..MESSAGES {
+            port.receive(0, 0, &mut items)?;
+            assert!(items == [index; 40_000]);
+        }
+    }
+    count(port, rank)
+}
+
 fn read_to_the_end() {
     std::io::stdin().lines().for_each(drop);
 }
@@ -212,6 +231,7 @@ pub(crate) fn run_named(name: &str) -> Outcome {
             Ok(())
         }),
         "keeps-waiting" => job(keep_waiting),
+        "frees" => job(free_a_window_before_receiving),
         "meets" => job(meet_until_the_input_ends),
         "asks" => {
             send_before_a_barrier(|port| port.request_with(0, Request::new(()), ignore).map(drop))
