@@ -1,10 +1,12 @@
 //! Turns the Rust in the README and the manual into code.
 //!
 //! A `rust` block is a whole program, and becomes a module. A `rust,continued` block adds to the one before. A `console`
-//! block that runs `cargo run` after a program says what that prints.
+//! block that runs `cargo run` after a program says what that prints. The programs of the current release's manual are
+//! added too, since they must keep working.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag};
 
@@ -21,9 +23,25 @@ fn pages_in(folder: &Path) -> Vec<PathBuf> {
     pages
 }
 
-fn add_programs(page: &Path, programs: &mut Vec<Program>) {
-    let text = std::fs::read_to_string(page).unwrap();
-    let mut events = Parser::new(&text);
+/// What git prints at the root of the repository, unless it fails.
+fn git(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("git").args(["-C", "../.."]).args(arguments).output().ok()?;
+    String::from_utf8(output.stdout).ok().filter(|_| output.status.success())
+}
+
+fn released_programs() -> Option<Vec<Program>> {
+    let release = include_str!("release").trim();
+    let files = git(&["ls-tree", "-r", "--name-only", release, "README.md", "docs"])?;
+    let mut programs = Vec::new();
+    for file in files.lines().filter(|file| file.ends_with(".md")) {
+        let page = format!("{release}:{file}");
+        add_programs(page.as_ref(), &git(&["show", &page])?, &mut programs);
+    }
+    Some(programs)
+}
+
+fn add_programs(page: &Path, text: &str, programs: &mut Vec<Program>) {
+    let mut events = Parser::new(text);
     while let Some(event) = events.next() {
         let Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(language))) = event else { continue };
         let mut code = String::new();
@@ -46,10 +64,18 @@ fn main() {
     for folder in ["../..", "..", "../patterns"] {
         for page in pages_in(folder.as_ref()) {
             println!("cargo::rerun-if-changed={}", page.display());
-            add_programs(&page, &mut programs);
+            add_programs(&page, &std::fs::read_to_string(&page).unwrap(), &mut programs);
         }
     }
     println!("cargo::rerun-if-changed=..");
+    let mut released = released_programs().unwrap_or_else(|| {
+        println!("cargo::warning=skipped the release's programs: this copy lacks the history");
+        Vec::new()
+    });
+    released.retain(|old| {
+        !programs.iter().any(|new| new.source == old.source && new.transcript == old.transcript)
+    });
+    programs.extend(released);
 
     let mut modules = String::new();
     let mut mains = String::new();

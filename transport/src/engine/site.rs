@@ -115,7 +115,10 @@ pub(super) fn program_at(
         .map_or("a call on the port".into(), |place| format!("{}:{}", place.file(), place.line()));
     // Looking through the queues takes time, so it is left to a call that lasts.
     let is_lasting = is_same_call == Some(true);
-    let notes = if is_lasting { services.notes(protocol) } else { Vec::new() };
+    let mut notes = if is_lasting { services.notes(protocol) } else { Vec::new() };
+    if is_lasting && awaited.is_none() {
+        notes.extend(services.matcher.describe_posted(protocol));
+    }
     Program {
         caller,
         has_waker: services.has_waker(),

@@ -238,7 +238,7 @@ pub trait Transport: Sealed + Send {
         self.as_port_mut().start_collect(collective, values)
     }
 
-    /// Waits until every port closes. What this port has sent still arrives, and its open requests are cancelled.
+    /// Waits until every port closes. What this port has sent still arrives, and the answers to its requests are dropped.
     ///
     /// If a message for this port is left unseen, and its sender is not told so, the result is [`Error::Lost`]. The port is
     /// closed all the same.

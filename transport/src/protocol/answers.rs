@@ -118,6 +118,16 @@ impl Protocol {
         }
     }
 
+    /// The asker has closed, and wants no answer. Its request still reaches the program, or else is reported as unseen.
+    pub(super) fn handle_orphan(&mut self, peer: u32, id: u32) -> Result<(), Fault> {
+        let Some(ticket) = self.server.ticket_of(peer, id) else { return Ok(()) };
+        let mut unseen = self.channels.iter().flat_map(|channel| &channel.events);
+        if unseen.any(|queued| matches!(&queued.event, Event::Request { responder, .. } if responder.ticket == ticket)) {
+            return Ok(());
+        }
+        self.refuse_ticket(ticket, Refusal::Cancelled)
+    }
+
     pub(super) fn handle_cancel(&mut self, peer: u32, id: u32) -> Result<(), Fault> {
         if let Some(ticket) = self.server.ticket_of(peer, id) {
             return self.refuse_ticket(ticket, Refusal::Cancelled);

@@ -130,7 +130,8 @@ impl Protocol {
                 self.handle_acknowledgement(channel, peer, tag, was_seen)
             }
             Control::Answered { id, refusal, sum } => self.handle_answered(peer, id, refusal, sum),
-            Control::Cancel { id } => self.handle_cancel(peer, id),
+            Control::Cancel { id, is_orphaned: false } => self.handle_cancel(peer, id),
+            Control::Cancel { id, is_orphaned: true } => self.handle_orphan(peer, id),
             Control::Up { channel, sum } => {
                 let channel = self.channel_index(channel).map_err(fault)?;
                 self.handle_up(channel, peer, sum);

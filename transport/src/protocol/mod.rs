@@ -418,7 +418,10 @@ impl Protocol {
         for id in self.client.expire(now) {
             let asked = self.client.in_slot(rpc::slot(id.0 as u32));
             if asked.is_given_up() {
-                self.out.tell(asked.peer, &Control::Cancel { id: id.0 as u32 });
+                self.out.tell(
+                    asked.peer,
+                    &Control::Cancel { id: id.0 as u32, is_orphaned: asked.is_orphaned },
+                );
             } else {
                 self.give_up(id, Failure::Deadline, now);
             }

@@ -409,13 +409,14 @@ impl Protocol {
 
     /// Fails a request now, and asks its peer to let go of it.
     pub(crate) fn give_up(&mut self, id: RequestId, failure: Failure, now: Instant) {
-        let Some(&super::rpc::Asked { peer, channel, tag, .. }) = self.client.give_up(id, now)
+        let Some(&super::rpc::Asked { peer, channel, tag, is_orphaned, .. }) =
+            self.client.give_up(id, now)
         else {
             return;
         };
         let from = self.address(peer);
         self.channels[channel].queue(Event::Response { from, id, tag, result: Err(failure) });
-        self.out.tell(peer, &Control::Cancel { id: id.0 as u32 });
+        self.out.tell(peer, &Control::Cancel { id: id.0 as u32, is_orphaned });
     }
 
     /// Makes first contact with these peers.

@@ -187,8 +187,10 @@ pub(crate) enum Control<'a> {
         refusal: Option<Refusal>,
         sum: u32,
     },
+    /// If its asker has closed, the request is cancelled only once the program has seen it.
     Cancel {
         id: u32,
+        is_orphaned: bool,
     },
 
     /// A subtree's part of a wave.

@@ -406,13 +406,19 @@ impl Matcher {
 
     /// Names an ordered message that no receive has matched, if there is one.
     pub(crate) fn describe_unmatched(&self, protocol: &Protocol) -> Option<String> {
-        let ordered =
-            self.unexpected.selectors().filter(|selector| selector.class == Class::Ordered);
-        let first = ordered.min_by_key(|selector| (selector.peer, selector.tag))?;
+        let Selector { peer, tag, .. } = first_ordered(self.unexpected.selectors())?;
         Some(format!(
-            "it holds a message from {} with tag {} that no receive has matched",
-            protocol.address(first.peer),
-            first.tag
+            "it holds a message from {} with tag {tag} that no receive has matched",
+            protocol.address(peer)
+        ))
+    }
+
+    /// Names a started receive that no message has matched, if there is one.
+    pub(crate) fn describe_posted(&self, protocol: &Protocol) -> Option<String> {
+        let Selector { peer, tag, .. } = first_ordered(self.posted.selectors())?;
+        Some(format!(
+            "it has started a receive from {} with tag {tag} that no message has matched",
+            protocol.address(peer)
         ))
     }
 
@@ -441,4 +447,11 @@ impl Matcher {
         }
         Ok(())
     }
+}
+
+/// The selector of ordered messages with the lowest peer and tag.
+fn first_ordered(selectors: impl Iterator<Item = Selector>) -> Option<Selector> {
+    selectors
+        .filter(|selector| selector.class == Class::Ordered)
+        .min_by_key(|selector| (selector.peer, selector.tag))
 }
