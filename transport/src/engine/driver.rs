@@ -98,7 +98,7 @@ impl<B: Fabric> Driver<B> {
 
     /// Runs every service. Returns whether any has done something.
     #[inline(always)]
-    fn serve(&mut self) -> Result<bool, Fault> {
+    pub(super) fn serve(&mut self) -> Result<bool, Fault> {
         if self.protocol.has_work_for_services() || self.services.is_restless() {
             self.serve_all()
         } else {
@@ -195,7 +195,7 @@ impl<B: Fabric> Driver<B> {
                 return Ok(None);
             }
             let Some((peer, envelope, body)) = self.link.next_message() else {
-                or_fail!(self.take_other_record(channel));
+                or_fail!(self.take_other_record(Some(channel)));
                 continue;
             };
             let Some(admitted) =
@@ -237,9 +237,9 @@ impl<B: Fabric> Driver<B> {
 
     /// Handles a record that is no whole message.
     #[inline(never)]
-    fn take_other_record(&mut self, polling: ChannelIndex) -> Result<(), Fault> {
+    pub(super) fn take_other_record(&mut self, polling: Option<ChannelIndex>) -> Result<(), Fault> {
         let (peer, head, body) = self.link.next_record()?;
-        self.protocol.handle_record(peer, head, body, Some(polling))?;
+        self.protocol.handle_record(peer, head, body, polling)?;
         self.transmit()
     }
 

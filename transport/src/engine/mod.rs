@@ -5,6 +5,7 @@
 //! | [`driver`], [`pace`] | The wait loop, and how it passes idle time |
 //! | [`services`], [`operations`] | What every wait runs, and the table of what is under way |
 //! | [`matcher`], [`collectives`], [`mailboxes`], [`remote`] | The services |
+//! | [`matching`] | The short way for a matched message |
 //! | [`site`] | Where the program waits, for reports |
 //! | [`ending`] | Closing, and failing |
 //!
@@ -16,6 +17,7 @@ mod driver;
 mod ending;
 pub(crate) mod mailboxes;
 pub(crate) mod matcher;
+mod matching;
 pub(crate) mod operations;
 mod pace;
 pub(crate) mod remote;
@@ -33,6 +35,8 @@ use crate::{
 use driver::Driver;
 pub(crate) use driver::Wait;
 use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport};
+use matcher::{Outgoing, Selector};
+pub(crate) use matching::Departure;
 use operations::{Claimant, OperationId};
 use remote::RemoteAccess;
 pub(crate) use services::Core;
@@ -87,6 +91,24 @@ pub(crate) trait Engine: RemoteAccess + Send {
         wait: &mut Wait<'_>,
         is_done: &mut dyn FnMut(Core<'_>) -> bool,
     ) -> Result<bool, Error>;
+    /// See [`Driver::send_matched`].
+    fn send_matched(
+        &mut self,
+        to: Selector,
+        item_type: u32,
+        data: Outgoing<'_>,
+        departure: Departure,
+    ) -> Result<Option<OperationId>, Error>;
+
+    /// See [`Driver::receive_in_place`].
+    fn receive_in_place(
+        &mut self,
+        from: Selector,
+        item_type: u32,
+        wait: &mut Wait<'_>,
+        take: &mut dyn FnMut(&[u8]) -> bool,
+    ) -> Result<bool, Error>;
+
     /// Handles all that has arrived, without waiting.
     fn absorb(&mut self) -> Result<(), Error>;
     /// The same once in a few milliseconds, for a call that may be the only kind that the program makes.
@@ -221,6 +243,28 @@ impl<B: Fabric> Engine for Driver<B> {
         is_done: &mut dyn FnMut(Core<'_>) -> bool,
     ) -> Result<bool, Error> {
         self.attempt(|driver| Driver::wait_until(driver, wait, |driver| is_done(driver.parts())))
+    }
+
+    fn send_matched(
+        &mut self,
+        to: Selector,
+        item_type: u32,
+        data: Outgoing<'_>,
+        departure: Departure,
+    ) -> Result<Option<OperationId>, Error> {
+        self.usable()?;
+        Driver::send_matched(self, to, item_type, data, departure)
+            .map_err(|fault| self.fail_with_fault(fault))
+    }
+
+    fn receive_in_place(
+        &mut self,
+        from: Selector,
+        item_type: u32,
+        wait: &mut Wait<'_>,
+        take: &mut dyn FnMut(&[u8]) -> bool,
+    ) -> Result<bool, Error> {
+        self.attempt(|driver| Driver::receive_in_place(driver, from, item_type, wait, take))
     }
 
     fn absorb(&mut self) -> Result<(), Error> {

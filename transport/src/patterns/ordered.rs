@@ -2,10 +2,10 @@
 
 use bytemuck::Pod;
 
-use super::matching::{self, Departure};
+use super::matching;
 use crate::engine::matcher::{Matched, Outgoing, Preview, Selector};
 use crate::engine::operations::OperationId;
-use crate::engine::{Site, Subject};
+use crate::engine::{Departure, Site, Subject, Wait};
 use crate::message::check_member;
 use crate::message::item_type::{ANY_TYPE, ItemType};
 use crate::port::Port;
@@ -193,6 +193,7 @@ fn send_items<T: Pod>(
     )
 }
 
+#[inline]
 fn send(
     port: &mut Port,
     to: usize,
@@ -207,7 +208,7 @@ fn send(
     check_size("a message", data.bytes().len(), core.protocol.config().message_bytes)?;
     let item_type =
         item_type.map_or(ANY_TYPE, |item_type| core.services.matcher.types.id_of(item_type));
-    let operation = matching::send(&mut **engine, to, item_type, data, departure)?;
+    let operation = engine.send_matched(to, item_type, data, departure)?;
     engine.keep_up().map(|()| operation)
 }
 
@@ -233,6 +234,15 @@ fn receive_into<T: Pod>(
     let mut engine = port.polling_engine();
     let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
     let site = site.about(Subject::Message(from, None));
+    let mut count = 0;
+    let mut take = |bytes: &[u8]| {
+        count = bytes.len() / size_of::<T>();
+        let room = items.get_mut(..count).filter(|room| size_of_val(*room) == bytes.len());
+        room.map(|room| copy_out(bytemuck::cast_slice_mut(room), bytes)).is_some()
+    };
+    if engine.receive_in_place(from, item_type, &mut Wait::new(&site, None), &mut take)? {
+        return Ok(count);
+    }
     let check = |preview| count_of::<T>(Some(sender), preview, items.len()).map(drop);
     let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site, check)?;
     drop(engine);

@@ -51,7 +51,7 @@ impl Label {
 
     /// The label in an envelope, if that is of a matched message.
     #[inline]
-    pub(super) fn of(envelope: &Envelope) -> Option<Self> {
+    pub(crate) fn of(envelope: &Envelope) -> Option<Self> {
         let Purpose::Matched { class, item_type } = envelope.purpose else { return None };
         let number = (envelope.tag >> 32) as u32;
         Some(Self { class, number, context: envelope.channel, tag: envelope.tag as u32, item_type })
@@ -158,9 +158,28 @@ impl Protocol {
     }
 
     #[inline]
+    fn count_arrival(&mut self, peer: u32, label: Label, len: usize) {
+        label.count(len, &mut self.counters.received, &mut self.collective_traffic);
+        self.out.consume(peer, self.channels[MATCHED].name, cost(len), false);
+    }
+
+    /// Stands in for `handle_message`, if a receive has read the message from its packet.
+    #[inline]
+    pub(crate) fn count_taken_in_place(
+        &mut self,
+        peer: u32,
+        envelope: &Envelope,
+        label: Label,
+        len: usize,
+    ) {
+        self.closing.records_received += 1;
+        self.trace("received", peer, envelope);
+        self.count_arrival(peer, label, len);
+    }
+
+    #[inline]
     pub(super) fn handle_matched(&mut self, peer: u32, label: Label, payload: Payload) {
-        label.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
-        self.out.consume(peer, self.channels[MATCHED].name, cost(payload.len()), false);
+        self.count_arrival(peer, label, payload.len());
         self.matcher_inputs.push_back(MatcherInput::Arrived { peer, label, payload });
     }
 

@@ -5,14 +5,17 @@
 //! reduction here, short or long, combines in that one order.
 
 use bytemuck::Pod;
+use smallvec::SmallVec;
 
 use super::team::{Received, Team, Wires, chunk_items, overwrite};
 use super::{Call, Reduction};
+use crate::Error;
 use crate::message::check_member;
-use crate::{Error, Payload};
 
 /// A reduction of up to this much travels in the first exchange.
 const SHORT_BYTES: usize = 8 << 10;
+/// A copy of up to this much needs no allocation.
+const STACK_BYTES: usize = 1 << 10;
 
 /// What a member does before and after the players' rounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,12 +83,19 @@ fn combining_alike<T: Pod>(
     is_peer_earlier: bool,
 ) -> impl Fn(&mut [T], &[u8]) {
     move |items, theirs| {
-        if !is_peer_earlier {
-            return combine(items, theirs, reduction);
+        let block_items = (STACK_BYTES / size_of::<T>()).max(1);
+        for (items, theirs) in
+            items.chunks_mut(block_items).zip(theirs.chunks(block_items * size_of::<T>()))
+        {
+            if !is_peer_earlier {
+                combine(items, theirs, reduction);
+                continue;
+            }
+            let mut own = SmallVec::<[u8; STACK_BYTES]>::new();
+            own.extend_from_slice(bytemuck::cast_slice(items));
+            overwrite(items, theirs);
+            combine(items, &own, reduction);
         }
-        let own = Payload::from(&*items);
-        overwrite(items, theirs);
-        combine(items, &own, reduction);
     }
 }
 
@@ -104,6 +114,12 @@ fn combining<T: Pod>(
             .zip(earlier)
             .for_each(|(own, earlier)| *own = reduction.combine(earlier, *own));
     }
+}
+
+/// Merges a message into `items`, unless its length is another.
+#[inline]
+fn merging<T: Pod>(items: &mut [T], merge: impl Fn(&mut [T], &[u8])) -> impl FnMut(&[u8]) -> bool {
+    move |bytes| (bytes.len() == size_of_val(items)).then(|| merge(items, bytes)).is_some()
 }
 
 impl<W: Wires> Team<W> {
@@ -126,16 +142,16 @@ impl<W: Wires> Team<W> {
         let pairing = Pairing::new(self.size);
         let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
             self.send_with_call(self.me + 1, bytemuck::cast_slice(items)).await?;
-            return self.receive_with_call(self.me + 1, items, overwrite).await;
+            return self.receive_with_call(self.me + 1, merging(items, overwrite)).await;
         };
         if stands_for_two {
-            self.receive_with_call(self.me - 1, items, combining(reduction, true)).await?;
+            self.receive_with_call(self.me - 1, merging(items, combining(reduction, true))).await?;
         }
         for distance in pairing.distances() {
             let partner = pairing.member(index ^ distance);
             self.send_with_call(partner, bytemuck::cast_slice(items)).await?;
-            self.receive_with_call(partner, items, combining_alike(reduction, partner < self.me))
-                .await?;
+            let merge = combining_alike(reduction, partner < self.me);
+            self.receive_with_call(partner, merging(items, merge)).await?;
         }
         if stands_for_two {
             self.send_with_call(self.me - 1, bytemuck::cast_slice(items)).await?;
@@ -147,33 +163,31 @@ impl<W: Wires> Team<W> {
     async fn send_with_call(&mut self, to: usize, bytes: &[u8]) -> Result<(), Error> {
         let call = self.intent.call;
         let call = bytemuck::bytes_of(&call);
-        let mut room = [0; Payload::INLINE_BYTES];
-        let Some(message) = room.get_mut(..bytes.len() + call.len()) else {
-            return self.post(to, &[bytes, call].concat()).await;
-        };
-        message[..bytes.len()].copy_from_slice(bytes);
-        message[bytes.len()..].copy_from_slice(call);
-        self.post(to, message).await
+        let mut message = SmallVec::<[u8; STACK_BYTES]>::new();
+        message.extend_from_slice(bytes);
+        message.extend_from_slice(call);
+        self.post(to, &message).await
     }
 
+    /// `take` gets what has come with the peer's call, if the calls are the same. It returns whether that is as it should be.
     #[inline]
-    async fn receive_with_call<T: Pod>(
+    async fn receive_with_call(
         &mut self,
         from: usize,
-        items: &mut [T],
-        merge: impl Fn(&mut [T], &[u8]),
+        mut take: impl FnMut(&[u8]) -> bool,
     ) -> Result<(), Error> {
-        let Received { payload, foreign_type } = self.wires.receive(self.peer(from)).await?;
-        let (bytes, theirs) = payload
-            .split_last_chunk::<{ size_of::<Call>() }>()
-            .unwrap_or((&[], &[0; size_of::<Call>()]));
-        let theirs: Call = bytemuck::pod_read_unaligned(theirs);
-        if theirs != self.intent.call || foreign_type.is_some() || bytes.len() != size_of_val(items)
-        {
-            return Err(self.mismatch(from, theirs, foreign_type));
+        let own = self.intent.call;
+        let mut take =
+            |message: &[u8]| message.strip_suffix(bytemuck::bytes_of(&own)).is_some_and(&mut take);
+        if self.wires.receive_in_place(self.peer(from), &mut take).await? {
+            return Ok(());
         }
-        merge(items, bytes);
-        Ok(())
+        let Received { payload, foreign_type } = self.wires.receive(self.peer(from)).await?;
+        if foreign_type.is_none() && take(&payload) {
+            return Ok(());
+        }
+        let theirs = payload.last_chunk().unwrap_or(&[0; size_of::<Call>()]);
+        Err(self.mismatch(from, bytemuck::pod_read_unaligned(theirs), foreign_type))
     }
 
     #[cold]

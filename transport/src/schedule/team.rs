@@ -40,6 +40,16 @@ pub(crate) trait Wires {
     /// Waits until the message needs no more polling here.
     async fn await_departure(&mut self, departure: Self::Departure) -> Result<(), Error>;
 
+    /// Lends `take` the next message where it has arrived, if that can be done and its type is right. Returns whether `take`
+    /// has accepted it. If not, it stays for [`receive`](Self::receive).
+    async fn receive_in_place(
+        &mut self,
+        _peer: u32,
+        _take: impl FnMut(&[u8]) -> bool,
+    ) -> Result<bool, Error> {
+        Ok(false)
+    }
+
     async fn receive(&mut self, peer: u32) -> Result<Received, Error>;
 }
 
@@ -173,7 +183,11 @@ impl<W: Wires> Team<W> {
             let (chunk, rest) = unsent.split_at(unsent.len().min(chunk_items::<T>()));
             unsent = rest;
             self.send(to, chunk).await?;
-            merge(place, &self.receive_chunk(from, size_of_val(place)).await?);
+            let len = size_of_val(place);
+            let take = |bytes: &[u8]| (bytes.len() == len).then(|| merge(place, bytes)).is_some();
+            if !self.wires.receive_in_place(self.peer(from), take).await? {
+                merge(place, &self.receive_chunk(from, len).await?);
+            }
         }
         self.send(to, unsent).await
     }

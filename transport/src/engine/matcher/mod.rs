@@ -65,6 +65,11 @@ pub(crate) struct Selector {
 
 impl Selector {
     #[inline]
+    fn of(peer: u32, Label { class, context, tag, .. }: Label) -> Self {
+        Self { peer, class, context, tag }
+    }
+
+    #[inline]
     fn stream(self) -> StreamId {
         StreamId::new(self.peer, self.class)
     }
@@ -107,13 +112,17 @@ struct Streams {
 impl Streams {
     #[inline]
     fn get(&mut self, id: StreamId) -> &mut Stream {
-        let place = &mut self.table[id.0 as usize];
-        if *place == 0 {
-            self.known.push(id);
-            self.states.push(Stream::default());
-            *place = self.known.len() as u32;
+        if self.table[id.0 as usize] == 0 {
+            self.add(id);
         }
-        &mut self.states[*place as usize - 1]
+        &mut self.states[self.table[id.0 as usize] as usize - 1]
+    }
+
+    #[cold]
+    fn add(&mut self, id: StreamId) {
+        self.known.push(id);
+        self.states.push(Stream::default());
+        self.table[id.0 as usize] = self.known.len() as u32;
     }
 
     #[inline]

@@ -70,8 +70,7 @@ impl Message {
 
     #[inline]
     fn selector(&self) -> Selector {
-        let Label { class, context, tag, .. } = self.label;
-        Selector { peer: self.peer, class, context, tag }
+        Selector::of(self.peer, self.label)
     }
 }
 
@@ -113,6 +112,27 @@ impl Inflow {
     #[inline]
     fn has_ended(&self) -> bool {
         self.end == Some(self.next_number)
+    }
+
+    /// A receive has had a message of `len` bytes. `held_cost` is that of the whole port.
+    #[inline]
+    fn count_taken(
+        &mut self,
+        protocol: &mut Protocol,
+        id: StreamId,
+        len: usize,
+        is_own: bool,
+        held_cost: u64,
+    ) {
+        self.taken.cost += cost(len);
+        self.taken.messages += 1;
+        let is_throttled =
+            self.taken.is_throttled && self.held_messages > 0 && held_cost > HELD_BYTES / 2;
+        let is_due = self.taken.cost - self.told_cost >= RECEIPT_EVERY_BYTES
+            || is_throttled != self.taken.is_throttled;
+        if is_due && !is_own {
+            self.send_receipt(protocol, id, is_throttled);
+        }
     }
 
     fn send_receipt(&mut self, protocol: &mut Protocol, id: StreamId, is_throttled: bool) {
@@ -228,16 +248,7 @@ impl Matcher {
             inflow.held_messages -= 1;
             self.held_cost -= cost(message.len);
         }
-        inflow.taken.cost += cost(message.len);
-        inflow.taken.messages += 1;
-        let is_throttled = inflow.taken.is_throttled
-            && inflow.held_messages > 0
-            && self.held_cost > HELD_BYTES / 2;
-        let is_due = inflow.taken.cost - inflow.told_cost >= RECEIPT_EVERY_BYTES
-            || is_throttled != inflow.taken.is_throttled;
-        if is_due && id.peer() != self.me {
-            inflow.send_receipt(protocol, id, is_throttled);
-        }
+        inflow.count_taken(protocol, id, message.len, id.peer() == self.me, self.held_cost);
         if matches!(message.body, Body::Announced(_)) {
             inflow.wanted.push_back(key);
         }
@@ -326,8 +337,46 @@ impl Matcher {
 
     #[inline]
     fn foreign_type(&self, sent: u32, wanted: u32) -> Option<Box<str>> {
-        let is_match = sent == wanted || wanted == ANY_TYPE || [ANY_TYPE, PADDED].contains(&sent);
-        (!is_match).then(|| self.types.describe(sent).into())
+        (!types_match(sent, wanted)).then(|| self.types.describe(sent).into())
+    }
+
+    /// Whether a receive would wait for the next message that fits, with no other before it.
+    #[inline]
+    pub(crate) fn is_clear(&mut self, from: Selector) -> bool {
+        self.unexpected.front(from).is_none()
+            && self.posted.front(from).is_none()
+            && !self.has_ended(from)
+    }
+
+    /// Whether a message that is arriving is the one for such a receive, and ends nothing else's wait.
+    #[inline]
+    pub(crate) fn is_next(
+        &mut self,
+        from: Selector,
+        item_type: u32,
+        peer: u32,
+        label: Label,
+    ) -> bool {
+        let inflow = &self.streams.get(from.stream()).inflow;
+        let fits = Selector::of(peer, label) == from
+            && label.item_type != DECLARATION
+            && types_match(label.item_type, item_type);
+        fits && label.number == inflow.next_number
+            && inflow.overtaking.is_empty()
+            && inflow.end.is_none()
+    }
+
+    /// The receive has read that message from its packet.
+    #[inline]
+    pub(crate) fn count_taken_in_place(
+        &mut self,
+        protocol: &mut Protocol,
+        from: Selector,
+        len: usize,
+    ) {
+        let inflow = &mut self.streams.get(from.stream()).inflow;
+        inflow.next_number = inflow.next_number.wrapping_add(1);
+        inflow.count_taken(protocol, from.stream(), len, false, self.held_cost);
     }
 
     /// The oldest message that fits and that no receive has matched, if there is one.
@@ -454,4 +503,9 @@ fn first_ordered(selectors: impl Iterator<Item = Selector>) -> Option<Selector> 
     selectors
         .filter(|selector| selector.class == Class::Ordered)
         .min_by_key(|selector| (selector.peer, selector.tag))
+}
+
+#[inline]
+fn types_match(sent: u32, wanted: u32) -> bool {
+    sent == wanted || wanted == ANY_TYPE || [ANY_TYPE, PADDED].contains(&sent)
 }

@@ -66,6 +66,18 @@ impl Outflow {
         }
     }
 
+    /// Whether the receiver needs no declaration of the type.
+    #[inline]
+    fn knows(&self, item_type: u32) -> bool {
+        item_type == ANY_TYPE || self.declared.contains(&item_type)
+    }
+
+    #[inline]
+    fn count(&mut self, len: usize) {
+        self.cost += cost(len);
+        self.messages += 1;
+    }
+
     #[inline]
     fn has_allowance(&self) -> bool {
         let is_near = self.cost - self.receipt.cost < ALLOWANCE_BYTES
@@ -110,8 +122,34 @@ impl Sent {
 }
 
 impl Matcher {
-    /// Sends a message of items with this type's id. It never waits.
+    /// Sends a message straight into packets, unless it is long or anything holds it up.
     #[inline]
+    pub(crate) fn send_at_once(
+        &mut self,
+        protocol: &mut Protocol,
+        to: Selector,
+        item_type: u32,
+        bytes: &[u8],
+    ) -> Option<Sent> {
+        let outflow = &mut self.streams.get(to.stream()).outflow;
+        let is_clear = to.peer != self.me
+            && outflow.unsent.is_empty()
+            && outflow.has_allowance()
+            && outflow.knows(item_type);
+        if !is_clear
+            || bytes.len() > protocol.eager_bytes()
+            || !protocol.accept_matched(to.peer, bytes.len())
+        {
+            return None;
+        }
+        outflow.count(bytes.len());
+        let label = outflow.label(to, item_type);
+        let stage = Stage::InPackets(protocol.send_matched(to.peer, label, bytes));
+        Some(Sent { to, number: label.number, stage, is_buffered: true })
+    }
+
+    /// Sends a message of items with this type's id. It never waits.
+    #[inline(never)]
     pub(crate) fn send(
         &mut self,
         protocol: &mut Protocol,
@@ -123,16 +161,13 @@ impl Matcher {
         if to.peer == self.me {
             return self.send_to_self(protocol, operations, to, item_type, data);
         }
-        if item_type != ANY_TYPE
-            && !self.streams.get(to.stream()).outflow.declared.contains(&item_type)
-        {
+        if !self.streams.get(to.stream()).outflow.knows(item_type) {
             self.declare(protocol, to, item_type)?;
         }
         let len = data.bytes().len();
         let outflow = &mut self.streams.get(to.stream()).outflow;
         let has_allowance = outflow.has_allowance();
-        outflow.cost += cost(len);
-        outflow.messages += 1;
+        outflow.count(len);
         let is_buffered = has_allowance && self.kept_cost < HELD_BYTES;
         let is_announced = !has_allowance || len > protocol.eager_bytes();
         let (item_type, data) = if is_announced && len == 0 {

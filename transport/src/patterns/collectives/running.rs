@@ -7,9 +7,8 @@ use super::Members;
 use crate::engine::collectives::SuspendingWires;
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{OperationId, Outcome};
-use crate::engine::{Site, Subject};
-use crate::patterns::matching::{self, Departure};
-use crate::patterns::{FailOnPanic, remote};
+use crate::engine::{Departure, Site, Subject, Wait};
+use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
 use crate::protocol::wire::Class;
 use crate::schedule::{Intent, Received, Roster, Team, Wires};
@@ -35,8 +34,7 @@ impl Wires for BlockingWires<'_> {
 
     #[inline]
     async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<OperationId>, Error> {
-        matching::send(
-            &mut **self.port.engine(),
+        self.port.engine().send_matched(
             with(peer),
             self.item_type,
             Outgoing::Borrowed(bytes),
@@ -46,6 +44,21 @@ impl Wires for BlockingWires<'_> {
 
     async fn await_departure(&mut self, departure: OperationId) -> Result<(), Error> {
         self.port.polling_engine().await_operation(departure, &self.site).map(drop)
+    }
+
+    #[inline]
+    async fn receive_in_place(
+        &mut self,
+        peer: u32,
+        mut take: impl FnMut(&[u8]) -> bool,
+    ) -> Result<bool, Error> {
+        let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
+        self.port.polling_engine().receive_in_place(
+            with(peer),
+            self.item_type,
+            &mut Wait::new(&site, None),
+            &mut take,
+        )
     }
 
     #[inline]
