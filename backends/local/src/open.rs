@@ -34,6 +34,7 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
             packet_bytes: LARGEST_PACKET_BYTES,
             pull: Pull::Rendezvous { buffered_bytes: 0 },
             remote: RemoteSupport::all(Support::Direct),
+            has_cpu_atomics: true,
             ..rank
         };
         Endpoint::new(me, capabilities, mailboxes.clone(), parker)

@@ -286,6 +286,8 @@ fn endpoints(
         has_heartbeats: is_so_on_every_rank(communicator, config.progress_thread),
         is_tied_to_thread,
         remote: kind.support(),
+        // Every rank maps every part, so none asks MPI.
+        has_cpu_atomics: kind == Kind::Shared,
         ..own
     };
     let communicators =

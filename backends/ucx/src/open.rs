@@ -84,6 +84,7 @@ pub fn open(
             buffered_bytes: if facts.buffers_any_size() { usize::MAX } else { BUFFERED_BYTES },
         },
         remote: facts.remote_support(),
+        has_cpu_atomics: provider::is_shared_memory_alone(&settings),
         library: library(),
         provider: lanes,
         ..Capabilities::new(place.identity("ucx"), strategy)

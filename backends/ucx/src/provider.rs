@@ -4,6 +4,8 @@ use std::ffi::CStr;
 
 use fabric_launch::{Adapter, Place};
 
+const SHARED_MEMORY: &str = "sm,self";
+
 /// UCX has no transport for iWARP, and Omni-Path and EFA are libfabric's.
 fn is_driven_well(adapter: &Adapter) -> bool {
     !adapter.is_iwarp && !["hfi1", "efa"].contains(&adapter.driver.as_str())
@@ -40,6 +42,10 @@ pub(crate) fn settings(provider: Option<&str>, place: Place) -> Vec<(&'static CS
     settings
 }
 
+pub(crate) fn is_shared_memory_alone(settings: &[(&CStr, String)]) -> bool {
+    settings.iter().any(|(name, value)| *name == c"TLS" && value == SHARED_MEMORY)
+}
+
 fn settings_on(
     provider: Option<&str>,
     place: Place,
@@ -48,7 +54,7 @@ fn settings_on(
     let mut settings = Vec::new();
     match provider {
         None => {}
-        Some("shm") => settings.push((c"TLS", "sm,self".into())),
+        Some("shm") => settings.push((c"TLS", SHARED_MEMORY.into())),
         Some("tcp") => settings.push((c"TLS", "tcp,self".into())),
         // The ranks of a node still share memory, unless they are the whole job and so mean to try this transport.
         Some(name) if place.is_one_node() => settings.push((c"TLS", format!("{name},self"))),

@@ -198,6 +198,9 @@ pub struct Capabilities {
     pub pull: Pull,
     /// Who carries out accesses to remote memory.
     pub remote: RemoteSupport,
+    /// Whether no adapter ever makes an atomic access to a window, and no library under a lock of its own. One that is mapped
+    /// is then made by the processor, through [`Fabric::access_mapped`]. This must be the same on every port.
+    pub has_cpu_atomics: bool,
     /// Whether, on every rank, a thread of the port's own may call the fabric while the program does not. Silence then
     /// means that a peer is lost. This must be the same on every port.
     pub has_heartbeats: bool,
@@ -227,6 +230,7 @@ impl Capabilities {
             registers_packets: false,
             pull: Pull::Never,
             remote: RemoteSupport::default(),
+            has_cpu_atomics: false,
             has_heartbeats: true,
             is_tied_to_thread: false,
         }
@@ -307,7 +311,7 @@ pub unsafe trait Fabric: Send {
         target: RemoteKey,
     ) -> Result<Posted, Fault>;
 
-    /// Carries out a put or a get within an [`Attachment::mapping`] of `peer`.
+    /// Carries out an access within an [`Attachment::mapping`] of `peer`.
     ///
     /// # Safety
     /// As for [`Access::apply`].

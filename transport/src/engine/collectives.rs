@@ -1,12 +1,13 @@
 //! Collectives that have been started, and advance during any call.
 //!
-//! Each is a suspended [schedule](crate::schedule). Whenever it needs the port, it leaves a [`Wish`] in a slot and
+//! Each is a suspended [schedule](crate::schedule). Whenever it needs the port, it leaves a [`Wish`] and
 //! yields. The service carries that out, at once or when an operation ends, and resumes it with a [`Reply`].
 //!
 //! The collectives of one group and channel are numbered as they start, and that number is the tag of their messages. So
 //! any number can be under way, beside a blocking one.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
@@ -36,10 +37,10 @@ enum Reply {
     Ended(Outcome),
 }
 
-#[derive(Default)]
-struct Slot {
-    wish: Option<Wish>,
-    reply: Option<Reply>,
+thread_local! {
+    /// What a schedule and the service hand each other, within one poll. So neither is ever here between polls.
+    static WISH: Cell<Option<Wish>> = const { Cell::new(None) };
+    static REPLY: Cell<Option<Reply>> = const { Cell::new(None) };
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -48,35 +49,36 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The wires of a started collective.
 pub(crate) struct SuspendingWires {
-    slot: Arc<Mutex<Slot>>,
     memory: Arc<Mutex<Staging>>,
 }
 
-impl SuspendingWires {
-    async fn ask(&mut self, wish: Wish) -> Reply {
-        lock(&self.slot).wish = Some(wish);
-        poll_fn(|_| lock(&self.slot).reply.take().map_or(Poll::Pending, Poll::Ready)).await
-    }
+async fn ask(wish: Wish) -> Reply {
+    WISH.set(Some(wish));
+    poll_fn(|_| REPLY.take().map_or(Poll::Pending, Poll::Ready)).await
 }
 
 impl Wires for SuspendingWires {
     type Departure = OperationId;
 
     async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<OperationId>, Error> {
-        let payload = lock(&self.memory).payload(bytes)?;
-        let Reply::Sent(departure) = self.ask(Wish::Send(peer, payload)).await else {
+        let payload = if bytes.len() <= Payload::INLINE_BYTES {
+            Payload::short(bytes)
+        } else {
+            lock(&self.memory).copy(bytes)?.into()
+        };
+        let Reply::Sent(departure) = ask(Wish::Send(peer, payload)).await else {
             unreachable!("a send does not wait")
         };
         Ok(departure)
     }
 
     async fn await_departure(&mut self, departure: OperationId) -> Result<(), Error> {
-        self.ask(Wish::Await(departure)).await;
+        ask(Wish::Await(departure)).await;
         Ok(())
     }
 
     async fn receive(&mut self, peer: u32) -> Result<Received, Error> {
-        match self.ask(Wish::Receive(peer)).await {
+        match ask(Wish::Receive(peer)).await {
             Reply::Ended(Outcome::Message(received)) => Ok(received),
             Reply::Ended(Outcome::Failed(error)) => Err(error),
             _ => unreachable!("a receive ends with a message, or fails"),
@@ -99,7 +101,6 @@ enum Recipient {
 
 struct RunningCollective {
     schedule: Schedule,
-    slot: Arc<Mutex<Slot>>,
     intent: Intent,
     context: u32,
     number: u32,
@@ -161,13 +162,10 @@ impl StartedCollectives {
         recipient: Recipient,
         schedule: impl FnOnce(SuspendingWires) -> Schedule,
     ) {
-        let slot = Arc::<Mutex<Slot>>::default();
-        let schedule =
-            schedule(SuspendingWires { slot: slot.clone(), memory: self.memory.clone() });
+        let schedule = schedule(SuspendingWires { memory: self.memory.clone() });
         let number = self.next_number(context);
         let key = self.open.insert(RunningCollective {
             schedule,
-            slot,
             intent,
             context,
             number,
@@ -256,7 +254,7 @@ impl RunningCollective {
         let item_type = matcher.types.id_of(self.intent.item_type);
         let mut reply = self.awaited.take().map(|id| Reply::Ended(operations.take(id)));
         loop {
-            lock(&self.slot).reply = reply;
+            REPLY.set(reply);
             // The program's reduction runs in here, and on whichever thread drives the port.
             let poll = || self.schedule.as_mut().poll(&mut Context::from_waker(Waker::noop()));
             match catch_unwind(AssertUnwindSafe(poll)) {
@@ -272,16 +270,20 @@ impl RunningCollective {
                 context: self.context,
                 tag: self.number,
             };
-            let wish = lock(&self.slot).wish.take().expect("a schedule yields only with a wish");
+            let wish = WISH.take().expect("a schedule yields only with a wish");
             let awaited = match wish {
                 Wish::Send(peer, payload) => {
-                    let sent = matcher.send(
-                        protocol,
-                        operations,
-                        with(peer),
-                        item_type,
-                        Outgoing::Owned(payload),
-                    )?;
+                    let to = with(peer);
+                    let sent = match matcher.send_at_once(protocol, to, item_type, &payload) {
+                        Some(sent) => sent,
+                        None => matcher.send(
+                            protocol,
+                            operations,
+                            to,
+                            item_type,
+                            Outgoing::Owned(payload),
+                        )?,
+                    };
                     reply = Some(Reply::Sent(matcher.departure(protocol, operations, sent)));
                     continue;
                 }

@@ -80,7 +80,7 @@ impl<B: Fabric> Driver<B> {
             protocol,
             link: Link::new(backend, fabric, config)?,
             notifier,
-            remote: Remote::new(fabric.remote.unless_forced()),
+            remote: Remote::new(fabric),
             pace: Pace::new(config.spin, fabric.wakes),
             polls: 0,
             coarse_clock: 0,

@@ -84,20 +84,37 @@ impl<B: Fabric> Link<B> {
     #[inline(always)]
     pub(crate) fn put_mapped(&mut self, area: AreaId, offset: usize, bytes: &[u8]) -> bool {
         // SAFETY: a put only reads its span.
-        unsafe { self.copy_mapped(Access::Put, area, offset, std::ptr::from_ref(bytes).cast_mut()) }
+        unsafe {
+            self.access_mapped(Access::Put, area, offset, std::ptr::from_ref(bytes).cast_mut())
+        }
     }
 
     /// The same for a get.
     #[inline(always)]
     pub(crate) fn get_mapped(&mut self, area: AreaId, offset: usize, bytes: &mut [u8]) -> bool {
         // SAFETY: the bytes are borrowed.
-        unsafe { self.copy_mapped(Access::Get, area, offset, bytes) }
+        unsafe { self.access_mapped(Access::Get, area, offset, bytes) }
+    }
+
+    /// The same for an atomic access, which returns the word that it has found.
+    #[inline]
+    pub(crate) fn atomic_mapped(
+        &mut self,
+        access: Access,
+        area: AreaId,
+        offset: usize,
+        mut operands: Operands,
+    ) -> Option<u64> {
+        let span = bytemuck::bytes_of_mut(&mut operands);
+        assert!(is_well_formed(access, offset, span));
+        // SAFETY: the operands are borrowed, and both ends are aligned.
+        unsafe { self.access_mapped(access, area, offset, span) }.then_some(operands.found)
     }
 
     /// # Safety
-    /// `own` is valid for the access.
+    /// `own` is valid for the access, and an atomic one is aligned.
     #[inline(always)]
-    unsafe fn copy_mapped(
+    unsafe fn access_mapped(
         &self,
         access: Access,
         area: AreaId,
@@ -106,7 +123,7 @@ impl<B: Fabric> Link<B> {
     ) -> bool {
         let area = &self.lent.attached.0[area];
         let Some(Attachment { mapping: Some(start), .. }) = area.attachment else { return false };
-        assert!(offset <= area.len && own.len() <= area.len - offset);
+        assert!(offset <= area.len && access.target_bytes(own.len()) <= area.len - offset);
         // SAFETY: the target lies in the mapping, which lasts while the area is here.
         unsafe { self.backend.access_mapped(access, area.peer, own, start.as_ptr().add(offset)) };
         true

@@ -4,15 +4,17 @@
 //! wires that wait in place, so it runs to its end on the caller's stack, and may borrow. A `start_` call gives it wires
 //! that suspend it, and the engine resumes it during any other call.
 //!
-//! Every algorithm starts with the same exchange, by recursive doubling, in which the members compare their [`Call`]s. So
-//! a mismatch is always found, and no member ends before all have begun. A short reduction travels in that exchange and
+//! Every algorithm starts with an [exchange](opening) in which the members compare their [`Call`]s. So
+//! a mismatch is always found, and no member ends before all have begun. Short data travels in that exchange, and
 //! needs nothing more. Longer data follows it in chunks.
 //!
 //! An argument that is wrong is refused only after that exchange. So either all members refuse it, which harms nothing,
 //! or the job fails.
 
+mod all_to_all;
 mod call;
 mod movement;
+mod opening;
 mod parts;
 mod reducing;
 mod reduction;

@@ -1,18 +1,17 @@
-//! The collectives that move data without combining it.
+//! Broadcast, gather and scatter, which move data without combining it.
 //!
-//! Where lengths vary, the members first learn them, so that each chunk can go straight to its place. Gather and scatter
+//! Where lengths vary, the members learn them in the first exchange, so that each chunk can go straight to its place. Gather and scatter
 //! use a binomial tree, turned so that the root is its first member. Its inner members pass each chunk on as it comes.
 
 use std::ops::Range;
 
 use bytemuck::Pod;
 
+use super::opening::{Cargo, SHORT_BYTES, Scratch, Sender};
 use super::parts::{Parts, bounds, zeroed};
 use super::team::{CHUNK_BYTES, Team, Wires, overwrite};
 use crate::Error;
-
-/// An all-to-all sends every part of up to this size at once, and longer ones to one member at a time.
-const SHORT_PART_BYTES: usize = 16 << 10;
+use crate::message::check_member;
 
 /// The places in the tree of the subtree at `place`.
 fn subtree(place: usize, size: usize) -> Range<usize> {
@@ -45,8 +44,101 @@ fn borrow_both(bytes: &mut [u8], read: Range<usize>, write: Range<usize>) -> (&[
     }
 }
 
+/// A short broadcast, which whoever has it passes on.
+struct Rumour<'a> {
+    bytes: &'a mut [u8],
+    is_known: bool,
+}
+
+impl Cargo for Rumour<'_> {
+    fn pack(&self, message: &mut Scratch) {
+        if self.is_known {
+            message.extend_from_slice(self.bytes);
+        }
+    }
+
+    fn unpack(&mut self, bytes: &[u8], _: Sender) -> bool {
+        let has_it = bytes.len() == self.bytes.len();
+        if has_it {
+            overwrite(self.bytes, bytes);
+            self.is_known = true;
+        }
+        has_it || bytes.is_empty()
+    }
+}
+
+/// The counts of items of a run of members. The items are here too, end to end, for as long as they are short.
+struct Census {
+    counts: Vec<u64>,
+    bytes: Vec<u8>,
+    item_bytes: usize,
+}
+
+impl Census {
+    fn of<T: Pod>(items: &[T]) -> Self {
+        let mut census = Self {
+            counts: vec![items.len() as u64],
+            bytes: Vec::new(),
+            item_bytes: size_of::<T>(),
+        };
+        if census.is_short() {
+            census.bytes.extend_from_slice(bytemuck::cast_slice(items));
+        }
+        census
+    }
+
+    fn is_short(&self) -> bool {
+        self.counts.iter().sum::<u64>() <= (SHORT_BYTES / self.item_bytes) as u64
+    }
+
+    /// Makes room for all members' items. Returns whether they are short, and so are there now.
+    fn fill<T: Pod>(&self, gathered: &mut Parts<T>) -> Result<bool, Error> {
+        gathered.lay_out(&self.counts)?;
+        if self.is_short() {
+            overwrite(&mut gathered.items, &self.bytes);
+        }
+        Ok(self.is_short())
+    }
+}
+
+/// It travels as the number of members, their counts, and any items.
+impl Cargo for Census {
+    fn pack(&self, message: &mut Scratch) {
+        message.extend_from_slice(&self.counts.len().to_ne_bytes());
+        message.extend_from_slice(bytemuck::cast_slice(&self.counts));
+        message.extend_from_slice(&self.bytes);
+    }
+
+    fn unpack(&mut self, message: &[u8], sender: Sender) -> bool {
+        let Some((counts, bytes)) = message.split_first_chunk().and_then(|(members, rest)| {
+            rest.split_at_checked(usize::from_ne_bytes(*members).checked_mul(size_of::<u64>())?)
+        }) else {
+            return false;
+        };
+        let place = |len: usize| match sender {
+            Sender::Bystander | Sender::EarlierPlayer => 0..0,
+            Sender::LaterPlayer => len..len,
+            Sender::StandIn => 0..len,
+        };
+        self.counts.splice(
+            place(self.counts.len()),
+            counts.as_chunks().0.iter().map(|&count| u64::from_ne_bytes(count)),
+        );
+        if !self.is_short() {
+            self.bytes.clear();
+            return true;
+        }
+        self.bytes.splice(place(self.bytes.len()), bytes.iter().copied());
+        self.bytes.len() == self.counts.iter().sum::<u64>() as usize * self.item_bytes
+    }
+}
+
 impl<W: Wires> Team<W> {
     pub(crate) async fn broadcast(&mut self, root: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        if bytes.len() <= SHORT_BYTES {
+            self.agree_with(&mut Rumour { bytes, is_known: self.me == root }).await?;
+            return check_member(root, self.size);
+        }
         self.agree_on_root(root).await?;
         self.flow_down(root, bytes).await
     }
@@ -89,25 +181,19 @@ impl<W: Wires> Team<W> {
         Ok(())
     }
 
-    /// Every member's count.
-    async fn all_counts(&mut self, own: usize) -> Result<Vec<u64>, Error> {
-        let mut counts = vec![own as u64; self.size];
-        let bounds: Vec<_> = (0..=self.size).map(|member| member * size_of::<u64>()).collect();
-        self.spread(bytemuck::cast_slice_mut(&mut counts), &bounds).await?;
-        Ok(counts)
-    }
-
     pub(crate) async fn all_gather<T: Pod>(
         &mut self,
         items: &[T],
         gathered: &mut Parts<T>,
     ) -> Result<(), Error> {
-        self.agree().await?;
-        let counts = self.all_counts(items.len()).await?;
-        gathered.lay_out(&counts)?;
+        let mut census = Census::of(items);
+        self.agree_with(&mut census).await?;
+        if census.fill(gathered)? {
+            return Ok(());
+        }
         gathered.of_mut(self.me).copy_from_slice(items);
-        self.spread(bytemuck::cast_slice_mut(&mut gathered.items), &bounds(&counts, size_of::<T>()))
-            .await
+        let bounds: Vec<_> = bounds(&census.counts, size_of::<T>()).collect();
+        self.spread(bytemuck::cast_slice_mut(&mut gathered.items), &bounds).await
     }
 
     /// Passes on the chunks of one part.
@@ -125,14 +211,20 @@ impl<W: Wires> Team<W> {
         items: &[T],
         gathered: &mut Parts<T>,
     ) -> Result<(), Error> {
-        self.agree_on_root(root).await?;
-        let counts = self.all_counts(items.len()).await?;
+        let mut census = Census::of(items);
+        self.agree_with(&mut census).await?;
+        check_member(root, self.size)?;
         let place = self.before(self.me, root);
         if place == 0 {
-            gathered.lay_out(&counts)?;
+            census.fill(gathered)?;
             gathered.of_mut(root).copy_from_slice(items);
         } else {
             gathered.lay_out(&[])?;
+        }
+        if census.is_short() {
+            return Ok(());
+        }
+        if place > 0 {
             self.send::<u8>(self.after(root, parent(place)), bytemuck::cast_slice(items)).await?;
         }
         for descendant in subtree(place, self.size).skip(1) {
@@ -146,7 +238,7 @@ impl<W: Wires> Team<W> {
                 )
                 .await?;
             } else {
-                let bytes = counts[member] as usize * size_of::<T>();
+                let bytes = census.counts[member] as usize * size_of::<T>();
                 self.relay(child, self.after(root, parent(place)), bytes).await?;
             }
         }
@@ -200,53 +292,8 @@ impl<W: Wires> Team<W> {
         }
         Ok(own)
     }
-
-    /// Bruck's all-to-all of one number: a number whose way has a given bit moves on by that distance.
-    async fn transpose(&mut self, counts: &[u64]) -> Result<Vec<u64>, Error> {
-        let mut by_way: Vec<_> =
-            (0..self.size).map(|way| counts[self.after(self.me, way)]).collect();
-        for distance in self.doublings() {
-            let moving: Vec<_> = (0..self.size).filter(|way| way & distance != 0).collect();
-            let outgoing: Vec<_> = moving.iter().map(|&way| by_way[way]).collect();
-            let mut incoming = outgoing.clone();
-            let target = self.after(self.me, distance);
-            let source = self.before(self.me, distance);
-            self.exchange((target, &outgoing), (source, &mut incoming), overwrite).await?;
-            moving.into_iter().zip(incoming).for_each(|(way, number)| by_way[way] = number);
-        }
-        Ok((0..self.size).map(|member| by_way[self.before(self.me, member)]).collect())
-    }
-
-    /// Members whose parts for each other are empty never meet.
-    pub(crate) async fn all_to_all<T: Pod>(
-        &mut self,
-        parts: &[impl AsRef<[T]>],
-        received: &mut Parts<T>,
-    ) -> Result<(), Error> {
-        self.agree().await?;
-        self.check_parts(parts.len())?;
-        received.lay_out(&self.transpose(&counts_of(parts)).await?)?;
-        let bytes_for = |member: usize| bytemuck::cast_slice::<T, u8>(parts[member].as_ref());
-        for distance in 1..self.size {
-            let target = self.after(self.me, distance);
-            if (1..=SHORT_PART_BYTES).contains(&bytes_for(target).len()) {
-                self.post(target, bytes_for(target)).await?;
-            }
-        }
-        received.of_mut(self.me).copy_from_slice(parts[self.me].as_ref());
-        for distance in 1..self.size {
-            let target = self.after(self.me, distance);
-            let source = self.before(self.me, distance);
-            let outgoing = Some(bytes_for(target))
-                .filter(|bytes| bytes.len() > SHORT_PART_BYTES)
-                .unwrap_or_default();
-            let incoming = bytemuck::cast_slice_mut(received.of_mut(source));
-            self.exchange((target, outgoing), (source, incoming), overwrite).await?;
-        }
-        Ok(())
-    }
 }
 
-fn counts_of<T>(parts: &[impl AsRef<[T]>]) -> Vec<u64> {
+pub(super) fn counts_of<T>(parts: &[impl AsRef<[T]>]) -> Vec<u64> {
     parts.iter().map(|part| part.as_ref().len() as u64).collect()
 }

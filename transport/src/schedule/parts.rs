@@ -33,7 +33,8 @@ impl<T: Pod> Parts<T> {
 
     /// Makes room for so many items of each member.
     pub(super) fn lay_out(&mut self, counts: &[u64]) -> Result<(), Error> {
-        self.bounds = bounds(counts, 1);
+        self.bounds.clear();
+        self.bounds.extend(bounds(counts, 1));
         let total = self.bounds[counts.len()];
         if total > self.items.capacity() {
             self.items = zeroed(total)?;
@@ -56,13 +57,13 @@ impl<T> Deref for Parts<T> {
 }
 
 /// Where parts of these lengths start when they lie end to end, and then where the last ends.
-pub(super) fn bounds(counts: &[u64], item_bytes: usize) -> Vec<usize> {
+pub(super) fn bounds(counts: &[u64], item_bytes: usize) -> impl Iterator<Item = usize> {
     let mut end = 0;
-    let ends = counts.iter().map(|&count| {
+    let ends = counts.iter().map(move |&count| {
         end += count as usize * item_bytes;
         end
     });
-    [0].into_iter().chain(ends).collect()
+    [0].into_iter().chain(ends)
 }
 
 /// Fresh pages are zero already, so this touches none.

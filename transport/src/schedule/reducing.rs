@@ -1,67 +1,15 @@
-//! The first exchange, and the collectives that combine.
+//! The collectives that combine.
 //!
-//! Recursive doubling needs a power of two. So the first members pair up until that many are left, and the second of each
-//! pair stands for both. Those *players* then combine with their neighbours at a distance of 1, 2, 4 and so on. Every
-//! reduction here, short or long, combines in that one order.
+//! Every reduction, short or long, combines in the order of the [first exchange](super::opening). So its result depends only
+//! on the number of members.
 
 use bytemuck::Pod;
-use smallvec::SmallVec;
 
-use super::team::{Received, Team, Wires, chunk_items, overwrite};
-use super::{Call, Reduction};
+use super::Reduction;
+use super::opening::{Cargo, Pairing, Role, SHORT_BYTES, STACK_BYTES, Scratch, Sender};
+use super::team::{Team, Wires, chunk_items, overwrite};
 use crate::Error;
 use crate::message::check_member;
-
-/// A reduction of up to this much travels in the first exchange.
-const SHORT_BYTES: usize = 8 << 10;
-/// A copy of up to this much needs no allocation.
-const STACK_BYTES: usize = 1 << 10;
-
-/// What a member does before and after the players' rounds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Role {
-    /// It leaves all to the next member.
-    Bystander,
-    Player {
-        index: usize,
-        stands_for_two: bool,
-    },
-}
-
-#[derive(Clone, Copy)]
-struct Pairing {
-    players: usize,
-    pairs: usize,
-}
-
-impl Pairing {
-    #[inline(always)]
-    fn new(members: usize) -> Self {
-        let players = 1 << members.ilog2();
-        Self { players, pairs: members - players }
-    }
-
-    #[inline(always)]
-    fn role(self, member: usize) -> Role {
-        if member >= 2 * self.pairs {
-            Role::Player { index: member - self.pairs, stands_for_two: false }
-        } else if member.is_multiple_of(2) {
-            Role::Bystander
-        } else {
-            Role::Player { index: member / 2, stands_for_two: true }
-        }
-    }
-
-    #[inline(always)]
-    fn member(self, player: usize) -> usize {
-        if player < self.pairs { 2 * player + 1 } else { player + self.pairs }
-    }
-
-    #[inline(always)]
-    fn distances(self) -> impl DoubleEndedIterator<Item = usize> {
-        (0..self.players.ilog2()).map(|round| 1 << round)
-    }
-}
 
 /// Combines two members' items, and leaves the result in `earlier`.
 ///
@@ -91,7 +39,7 @@ fn combining_alike<T: Pod>(
                 combine(items, theirs, reduction);
                 continue;
             }
-            let mut own = SmallVec::<[u8; STACK_BYTES]>::new();
+            let mut own = Scratch::new();
             own.extend_from_slice(bytemuck::cast_slice(items));
             overwrite(items, theirs);
             combine(items, &own, reduction);
@@ -116,98 +64,33 @@ fn combining<T: Pod>(
     }
 }
 
-/// Merges a message into `items`, unless its length is another.
-#[inline]
-fn merging<T: Pod>(items: &mut [T], merge: impl Fn(&mut [T], &[u8])) -> impl FnMut(&[u8]) -> bool {
-    move |bytes| (bytes.len() == size_of_val(items)).then(|| merge(items, bytes)).is_some()
+/// The reduction of the members that this one speaks for.
+struct Reduced<'a, T, R> {
+    items: &'a mut [T],
+    reduction: &'a R,
+}
+
+impl<T: Pod, R: Reduction<T>> Cargo for Reduced<'_, T, R> {
+    #[inline]
+    fn pack(&self, message: &mut Scratch) {
+        message.extend_from_slice(bytemuck::cast_slice(self.items));
+    }
+
+    #[inline]
+    fn unpack(&mut self, bytes: &[u8], sender: Sender) -> bool {
+        match sender {
+            _ if bytes.len() != size_of_val(self.items) => return false,
+            Sender::Bystander => combining(self.reduction, true)(self.items, bytes),
+            Sender::StandIn => overwrite(self.items, bytes),
+            player => {
+                combining_alike(self.reduction, player == Sender::EarlierPlayer)(self.items, bytes)
+            }
+        }
+        true
+    }
 }
 
 impl<W: Wires> Team<W> {
-    /// Waits until all members have made this call.
-    pub(crate) async fn agree(&mut self) -> Result<(), Error> {
-        self.agree_and_reduce::<u8>(&mut [], &super::Sum).await
-    }
-
-    pub(super) async fn agree_on_root(&mut self, root: usize) -> Result<(), Error> {
-        self.agree().await?;
-        check_member(root, self.size)
-    }
-
-    #[inline]
-    async fn agree_and_reduce<T: Pod>(
-        &mut self,
-        items: &mut [T],
-        reduction: &impl Reduction<T>,
-    ) -> Result<(), Error> {
-        let pairing = Pairing::new(self.size);
-        let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
-            self.send_with_call(self.me + 1, bytemuck::cast_slice(items)).await?;
-            return self.receive_with_call(self.me + 1, merging(items, overwrite)).await;
-        };
-        if stands_for_two {
-            self.receive_with_call(self.me - 1, merging(items, combining(reduction, true))).await?;
-        }
-        for distance in pairing.distances() {
-            let partner = pairing.member(index ^ distance);
-            self.send_with_call(partner, bytemuck::cast_slice(items)).await?;
-            let merge = combining_alike(reduction, partner < self.me);
-            self.receive_with_call(partner, merging(items, merge)).await?;
-        }
-        if stands_for_two {
-            self.send_with_call(self.me - 1, bytemuck::cast_slice(items)).await?;
-        }
-        Ok(())
-    }
-
-    #[inline]
-    async fn send_with_call(&mut self, to: usize, bytes: &[u8]) -> Result<(), Error> {
-        let call = self.intent.call;
-        let call = bytemuck::bytes_of(&call);
-        let mut message = SmallVec::<[u8; STACK_BYTES]>::new();
-        message.extend_from_slice(bytes);
-        message.extend_from_slice(call);
-        self.post(to, &message).await
-    }
-
-    /// `take` gets what has come with the peer's call, if the calls are the same. It returns whether that is as it should be.
-    #[inline]
-    async fn receive_with_call(
-        &mut self,
-        from: usize,
-        mut take: impl FnMut(&[u8]) -> bool,
-    ) -> Result<(), Error> {
-        let own = self.intent.call;
-        let mut take =
-            |message: &[u8]| message.strip_suffix(bytemuck::bytes_of(&own)).is_some_and(&mut take);
-        if self.wires.receive_in_place(self.peer(from), &mut take).await? {
-            return Ok(());
-        }
-        let Received { payload, foreign_type } = self.wires.receive(self.peer(from)).await?;
-        if foreign_type.is_none() && take(&payload) {
-            return Ok(());
-        }
-        let theirs = payload.last_chunk().unwrap_or(&[0; size_of::<Call>()]);
-        Err(self.mismatch(from, bytemuck::pod_read_unaligned(theirs), foreign_type))
-    }
-
-    #[cold]
-    fn mismatch(&self, from: usize, theirs: Call, foreign_type: Option<Box<str>>) -> Error {
-        let own = self.intent.call;
-        let mut cause = format!(
-            "the collectives differ: {} called {own}, and {} called {theirs}{}",
-            self.address(self.me),
-            self.address(from),
-            own.hidden_difference(&theirs)
-        );
-        if let Some(foreign_type) = foreign_type.filter(|_| own.is_same_kind(&theirs)) {
-            cause += &format!(
-                ", of another type: the first has {}, and the second {foreign_type}",
-                self.intent.item_type
-            );
-        }
-        Error::Aborted(cause)
-    }
-
     #[inline]
     pub(crate) async fn all_reduce<T: Pod>(
         &mut self,
@@ -215,7 +98,7 @@ impl<W: Wires> Team<W> {
         reduction: &impl Reduction<T>,
     ) -> Result<(), Error> {
         if size_of_val(items) <= SHORT_BYTES {
-            return self.agree_and_reduce(items, reduction).await;
+            return self.agree_with(&mut Reduced { items, reduction }).await;
         }
         self.agree().await?;
         let pairing = Pairing::new(self.size);
@@ -279,6 +162,11 @@ impl<W: Wires> Team<W> {
         items: &mut [T],
         reduction: &impl Reduction<T>,
     ) -> Result<bool, Error> {
+        if size_of_val(items) <= SHORT_BYTES {
+            let items = if self.me == root { items } else { &mut items.to_vec() };
+            self.agree_with(&mut Reduced { items, reduction }).await?;
+            return check_member(root, self.size).map(|()| self.me == root);
+        }
         self.agree_on_root(root).await?;
         let mut partial = Vec::new();
         for chunk in items.chunks_mut(chunk_items::<T>()) {

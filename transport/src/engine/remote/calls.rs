@@ -21,6 +21,13 @@ const CHUNK_BYTES: usize = 64 << 10;
 /// A get into such a slice has so many chunks under way.
 const CHUNKS_AHEAD: usize = 8;
 
+/// What has become of an atomic access.
+pub(crate) enum Atomic {
+    Found(u64),
+    /// The caller claims or awaits this.
+    UnderWay(OperationId),
+}
+
 /// A [`Driver`] on any back end. A fault is final.
 pub(crate) trait RemoteAccess {
     /// The id of the next window.
@@ -51,13 +58,12 @@ pub(crate) trait RemoteAccess {
     /// Follows a `try_get` that has declined.
     fn start_get(&mut self, place: RemoteAddress, buffer: Buffer) -> Result<Claim, Fault>;
     fn get(&mut self, place: RemoteAddress, bytes: &mut [u8]) -> Result<(), Fault>;
-    /// Returns the key of the operation, which the caller claims or awaits.
     fn start_atomic(
         &mut self,
         access: Access,
         place: RemoteAddress,
         operands: Operands,
-    ) -> Result<usize, Fault>;
+    ) -> Result<Atomic, Fault>;
 
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault>;
     /// Waits until every access of this port has taken effect.
@@ -234,11 +240,16 @@ impl<B: Fabric> RemoteAccess for Driver<B> {
         access: Access,
         place: RemoteAddress,
         operands: Operands,
-    ) -> Result<usize, Fault> {
+    ) -> Result<Atomic, Fault> {
         self.keep_up(None)?;
         self.attach(place)?;
+        if self.remote.has_cpu_atomics
+            && let Some(found) = self.link.atomic_mapped(access, place.area, place.offset, operands)
+        {
+            return Ok(Atomic::Found(found));
+        }
         let span = self.operands(operands.operand, operands.expected)?;
-        self.start_access(place, Local::Buffer(access, span))
+        self.start_access(place, Local::Buffer(access, span)).map(Atomic::UnderWay)
     }
 
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault> {

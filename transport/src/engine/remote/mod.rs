@@ -1,7 +1,7 @@
 //! Remote memory, as a port carries it out. [`crate::patterns`] has the types that programs use.
 //!
 //! An access takes one of three ways. If the target is mapped into this process, a put or a get is a copy, and is over
-//! at once. Otherwise the fabric's own operation is used, where there is one. Failing that the access is *emulated*:
+//! at once. So is an atomic access, where all are the processor's. Otherwise the fabric's own operation is used, where there is one. Failing that the access is *emulated*:
 //! it becomes a request on [`Channel::REMOTE`](crate::Channel), which the target's driver answers inside any call.
 //!
 //! | Module | Job |
@@ -20,13 +20,13 @@ use std::hash::{BuildHasher, RandomState};
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
-pub(crate) use calls::RemoteAccess;
+pub(crate) use calls::{Atomic, RemoteAccess};
 
 use super::operations::OperationId;
 use crate::Request;
 use crate::link::AreaId;
 use crate::protocol::Protocol;
-use fabric_contract::{Access, RemoteSupport};
+use fabric_contract::{Access, Capabilities, RemoteSupport};
 pub(crate) use operations::Errand;
 
 /// Names a [`Published`](crate::Published) buffer to other ports. It is plain data, so it can travel in any message. The default names none.
@@ -127,6 +127,7 @@ struct HeldLease {
 
 pub(super) struct Remote {
     pub(super) support: RemoteSupport,
+    has_cpu_atomics: bool,
     /// The position of its channel, once that is in use.
     channel: Option<crate::protocol::ChannelIndex>,
     /// The operations that end when every access has taken effect.
@@ -146,9 +147,10 @@ pub(super) struct Remote {
 }
 
 impl Remote {
-    pub(super) fn new(support: RemoteSupport) -> Self {
+    pub(super) fn new(fabric: &Capabilities) -> Self {
         Self {
-            support,
+            support: fabric.remote.unless_forced(),
+            has_cpu_atomics: fabric.has_cpu_atomics,
             flushes: Vec::new(),
             channel: None,
             unsent: VecDeque::new(),

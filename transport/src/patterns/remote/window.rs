@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::{reach, reach_home};
 use crate::engine::operations::{Home, Outcome};
-use crate::engine::remote::{Memory, RemoteAddress};
+use crate::engine::remote::{Atomic, Memory, RemoteAddress};
 use crate::link::AreaId;
 use crate::message::check_member;
 use crate::patterns::FailOnPanic;
@@ -360,9 +360,9 @@ impl Window<u64> {
         place: RemoteAddress,
         operands: Operands,
     ) -> Result<u64, Error> {
-        reach_home(port, &self.home, |reach| {
-            let key = reach.start_atomic(access, place, operands)?;
-            reach.await_outcome(key).map(word_of)
+        reach_home(port, &self.home, |reach| match reach.start_atomic(access, place, operands)? {
+            Atomic::Found(word) => Ok(word),
+            Atomic::UnderWay(operation) => reach.await_outcome(operation).map(word_of),
         })
     }
 
@@ -373,9 +373,15 @@ impl Window<u64> {
         place: RemoteAddress,
         operands: Operands,
     ) -> Result<Pending<u64>, Error> {
-        let key =
-            reach_home(port, &self.home, |reach| reach.start_atomic(access, place, operands))?;
-        Ok(Pending::new(port.as_port(), key, None, |outcome, _| Ok(word_of(outcome))))
+        Ok(
+            match reach_home(port, &self.home, |reach| reach.start_atomic(access, place, operands))?
+            {
+                Atomic::Found(word) => Pending::ready(Ok(word)),
+                Atomic::UnderWay(operation) => {
+                    Pending::new(port.as_port(), operation, None, |outcome, _| Ok(word_of(outcome)))
+                }
+            },
+        )
     }
 }
 
