@@ -208,13 +208,13 @@ impl Watchdog {
     }
 
     /// Makes a call into the library.
-    #[inline(always)]
+    #[inline]
     pub fn watch<T>(&self, call: impl FnOnce() -> T) -> T {
         self.watch_send(NO_PEER, call)
     }
 
     /// Makes a call that concerns one peer.
-    #[inline(always)]
+    #[inline]
     pub fn watch_send<T>(&self, peer: u32, call: impl FnOnce() -> T) -> T {
         self.calls.callee.store(peer, Relaxed);
         self.calls.ticks.store(1, Relaxed);

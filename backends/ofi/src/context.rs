@@ -44,7 +44,7 @@ impl Operation {
     ///
     /// # Safety
     /// It is a [`Context`] of the caller's endpoint, and the reference ends before another is made.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn of<'a>(context: *mut c_void) -> &'a mut Self {
         // SAFETY: the caller's duty.
         unsafe { &mut (*context.cast::<Context>()).operation }

@@ -65,7 +65,7 @@ impl Endpoint {
     }
 
     /// The endpoint to a peer, or `None` while its address is being looked up.
-    #[inline(always)]
+    #[inline]
     fn endpoint(&mut self, peer: u32) -> Result<Option<ucp_ep_h>, String> {
         let known = self.resources.endpoints[peer as usize];
         if !known.is_null() {
@@ -86,7 +86,7 @@ impl Endpoint {
     }
 
     /// The context and the parameters of an operation that is about to be posted.
-    #[inline(always)]
+    #[inline]
     fn prepare(
         &mut self,
         post: Post,
@@ -201,7 +201,7 @@ impl Endpoint {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn free_spent(&mut self) {
         while let Some(request) = self.spent.pop() {
             // SAFETY: the request has completed, and its context has forgotten it.

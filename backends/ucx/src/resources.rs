@@ -222,7 +222,7 @@ impl Resources {
     }
 
     /// Fails once the port is closed.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check_open(&self) -> Result<(), String> {
         if self.worker.is_null() { Err("the port is closed".into()) } else { Ok(()) }
     }

@@ -13,7 +13,7 @@ pub struct Address {
 
 impl Address {
     /// The address of the port with this number, in a job of so many ports a rank.
-    #[inline(always)]
+    #[inline]
     #[doc(hidden)]
     pub fn of_peer(peer: u32, ports: u32) -> Self {
         match ports {

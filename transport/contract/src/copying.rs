@@ -8,14 +8,14 @@ const PAGE_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 2048;
 
 /// The size of the pieces in which `len` bytes are best copied. It is never 0.
-#[inline(always)]
+#[inline]
 pub(crate) fn piece_bytes(to: *const u8, from: *const u8, len: usize) -> usize {
     let lead = to.addr().wrapping_sub(from.addr()) % PAGE_BYTES;
     if len <= PIECE_BYTES || (1..32).contains(&lead) { PIECE_BYTES } else { len }
 }
 
 /// As `copy_from_slice`.
-#[inline(always)]
+#[inline]
 pub fn copy_out(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     let piece_bytes = piece_bytes(to.as_ptr(), from.as_ptr(), from.len());

@@ -315,7 +315,7 @@ pub unsafe trait Fabric: Send {
     ///
     /// # Safety
     /// As for [`Access::apply`].
-    #[inline(always)]
+    #[inline]
     unsafe fn access_mapped(&self, access: Access, _peer: u32, own: *mut [u8], target: *mut u8) {
         // SAFETY: the caller's duty.
         unsafe { access.apply(own.cast(), own.len(), target) }
@@ -396,7 +396,7 @@ pub unsafe trait Fabric: Send {
     }
 
     /// A number that changes every few milliseconds, and costs a few nanoseconds.
-    #[inline(always)]
+    #[inline]
     fn coarse_clock(&self) -> u64 {
         #[cfg(target_os = "linux")]
         return clock_gettime(ClockId::MonotonicCoarse).tv_nsec as u64;

@@ -184,7 +184,7 @@ static FOREIGN_COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> 
 ///
 /// # Safety
 /// Both are valid for `len` bytes, and no reference to `to` is live.
-#[inline(always)]
+#[inline]
 unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     let piece_bytes = crate::copying::piece_bytes(to, from, len);
     let mut start = 0;
@@ -204,7 +204,7 @@ impl Access {
     ///
     /// # Safety
     /// Both are valid for the access, and no reference to what it writes is live. An atomic access is aligned.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn apply(self, own: *mut u8, len: usize, target: *mut u8) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -231,7 +231,7 @@ impl Access {
     }
 
     /// The bytes of the target that it touches, if its span has `len`.
-    #[inline(always)]
+    #[inline]
     pub fn target_bytes(self, len: usize) -> usize {
         if matches!(self, Self::Put | Self::Get) { len } else { size_of::<u64>() }
     }

@@ -45,7 +45,7 @@ impl Payload {
     pub const INLINE_BYTES: usize = 48;
 
     /// A copy of one plain value.
-    #[inline(always)]
+    #[inline]
     pub fn of<T: NoUninit>(value: &T) -> Self {
         bytemuck::bytes_of(value).into()
     }
@@ -157,7 +157,7 @@ impl<const N: usize> From<[u8; N]> for Payload {
 }
 
 impl<T: NoUninit> From<&[T]> for Payload {
-    #[inline(always)]
+    #[inline]
     fn from(items: &[T]) -> Self {
         let bytes = bytemuck::cast_slice(items);
         if bytes.len() <= Self::INLINE_BYTES { Self::short(bytes) } else { Self::long(bytes) }

@@ -35,7 +35,7 @@ pub(crate) struct Staging {
 
 impl Staging {
     /// A copy of `bytes`: inline if they fit, and otherwise in a pool.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn payload(&mut self, bytes: &[u8]) -> Result<Payload, Error> {
         if bytes.len() <= Payload::INLINE_BYTES {
             return Ok(Payload::short(bytes));
@@ -44,7 +44,7 @@ impl Staging {
     }
 
     /// A copy of `bytes` in a pool.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn copy(&mut self, bytes: &[u8]) -> Result<Buffer, Error> {
         let mut copy = self.room(bytes.len())?;
         copy.extend_from_slice(bytes);
@@ -52,7 +52,7 @@ impl Staging {
     }
 
     /// An empty buffer with room for `len` bytes.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn room(&mut self, len: usize) -> Result<Buffer, Error> {
         let room = len.max(1).next_multiple_of(64);
         let mut buffer = match &mut self.rest {

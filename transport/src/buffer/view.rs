@@ -103,7 +103,7 @@ impl Buffer {
     }
 
     /// Has `write` fill the start of the room that is left, and keeps as many bytes as it returns, if it does.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn append_with(&mut self, write: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
         let len = self.view.len;
         let room_bytes = self.capacity - len;

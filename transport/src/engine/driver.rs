@@ -43,7 +43,7 @@ pub(crate) struct Wait<'a> {
 }
 
 impl<'a> Wait<'a> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(site: &'a Site<'a>, timeout: Option<Duration>) -> Self {
         Self {
             site,
@@ -91,13 +91,13 @@ impl<B: Fabric> Driver<B> {
         Ok(driver)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn parts(&mut self) -> Core<'_> {
         Core { protocol: &mut self.protocol, services: &mut self.services }
     }
 
     /// Runs every service. Returns whether any has done something.
-    #[inline(always)]
+    #[inline]
     pub(super) fn serve(&mut self) -> Result<bool, Fault> {
         if self.protocol.has_work_for_services() || self.services.is_restless() {
             self.serve_all()
@@ -115,7 +115,7 @@ impl<B: Fabric> Driver<B> {
     }
 
     /// Hands the fabric what the protocol has for it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn transmit(&mut self) -> Result<(), Fault> {
         if self.protocol.has_output() { self.transmit_all() } else { Ok(()) }
     }
@@ -434,7 +434,7 @@ impl<B: Fabric> Driver<B> {
 
     /// Does what cannot wait for a slow program to read all that has arrived. Every call can afford the coarse clock,
     /// however long the program takes between them.
-    #[inline(always)]
+    #[inline]
     pub(super) fn keep_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
         if self.link.coarse_clock() == self.coarse_clock { Ok(()) } else { self.catch_up(wait) }
     }

@@ -143,7 +143,7 @@ pub(crate) trait Engine: RemoteAccess + Send {
 
 impl dyn Engine {
     /// Makes a call on the protocol or a service, and sends what that causes.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn call<T>(
         &mut self,
         call: impl FnOnce(Core<'_>) -> Result<T, CallError>,
@@ -179,7 +179,7 @@ impl dyn Engine {
 }
 
 impl<B: Fabric> Driver<B> {
-    #[inline(always)]
+    #[inline]
     fn usable(&self) -> Result<(), Error> {
         match &self.failure {
             None => Ok(()),
@@ -188,14 +188,14 @@ impl<B: Fabric> Driver<B> {
     }
 
     /// Sends what a call to the protocol has caused, and passes its result on.
-    #[inline(always)]
+    #[inline]
     fn settle<T>(&mut self, result: Result<T, Fault>) -> Result<T, Error> {
         let result = result.and_then(|value| self.transmit().map(|()| value));
         result.map_err(|fault| self.fail_with_fault(fault))
     }
 
     /// Makes a call that may meet a fault, unless the port has failed.
-    #[inline(always)]
+    #[inline]
     fn attempt<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Error> {
         self.usable()?;
         let result = call(self);

@@ -57,12 +57,12 @@ impl Pace {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn spins(&self) -> bool {
         !self.spin.is_zero()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn note_work(&mut self) {
         self.idle_since = None;
     }

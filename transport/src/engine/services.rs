@@ -53,7 +53,7 @@ impl Services {
     }
 
     /// Whether a service may have work that the protocol does not announce.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_restless(&self) -> bool {
         self.matcher.is_restless() || !self.collectives.is_empty() || self.mailboxes.is_restless()
     }

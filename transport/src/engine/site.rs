@@ -34,7 +34,7 @@ pub(crate) struct Site<'a> {
 impl<'a> Site<'a> {
     /// The program's own call, if every function up to that tracks its caller.
     #[track_caller]
-    #[inline(always)]
+    #[inline]
     pub(crate) fn here(name: &'static str) -> Self {
         Self { name, location: Some(Location::caller()), subject: Subject::Plain }
     }
@@ -44,7 +44,7 @@ impl<'a> Site<'a> {
         Self { name, location: None, subject: Subject::Plain }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn about(self, subject: Subject<'a>) -> Self {
         Self { subject, ..self }
     }

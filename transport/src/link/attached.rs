@@ -81,7 +81,7 @@ impl<B: Fabric> Link<B> {
     }
 
     /// Puts at once, and says so, if the area is attached and mapped.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn put_mapped(&mut self, area: AreaId, offset: usize, bytes: &[u8]) -> bool {
         // SAFETY: a put only reads its span.
         unsafe {
@@ -90,7 +90,7 @@ impl<B: Fabric> Link<B> {
     }
 
     /// The same for a get.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get_mapped(&mut self, area: AreaId, offset: usize, bytes: &mut [u8]) -> bool {
         // SAFETY: the bytes are borrowed.
         unsafe { self.access_mapped(Access::Get, area, offset, bytes) }
@@ -113,7 +113,7 @@ impl<B: Fabric> Link<B> {
 
     /// # Safety
     /// `own` is valid for the access, and an atomic one is aligned.
-    #[inline(always)]
+    #[inline]
     unsafe fn access_mapped(
         &self,
         access: Access,

@@ -75,7 +75,7 @@ impl<T> Owner<T> {
     }
 
     /// Starts a call. `on_return` runs if a visitor may have come since the last.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter(&mut self, on_return: impl FnOnce()) -> Entered<'_, T> {
         self.0.is_in_call.store(true, Ordering::Relaxed);
         // The visitor's barrier makes this a full fence.
@@ -98,7 +98,7 @@ impl<T> Owner<T> {
     }
 
     /// Tells the visitor that it is not needed for now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note_poll(&self) {
         self.0.was_polled.store(true, Ordering::Relaxed);
     }
@@ -127,7 +127,7 @@ pub(crate) struct Entered<'a, T>(&'a Cell<T>);
 impl<T> Deref for Entered<'_, T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: this holds the owner's exclusive borrow, and no visitor enters while `is_in_call` is set.
         unsafe { &*self.0.value.get() }.as_ref().expect("the value stays until the drop")
@@ -135,7 +135,7 @@ impl<T> Deref for Entered<'_, T> {
 }
 
 impl<T> DerefMut for Entered<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as in `deref`.
         unsafe { &mut *self.0.value.get() }.as_mut().expect("the value stays until the drop")
@@ -143,7 +143,7 @@ impl<T> DerefMut for Entered<'_, T> {
 }
 
 impl<T> Drop for Entered<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.0.is_in_call.store(false, Ordering::Release);
     }

@@ -74,7 +74,7 @@ impl<R: Copy> Inbox<R> {
         !self.unposted.is_empty()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_reading(&self) -> bool {
         !self.rest.is_empty()
     }
@@ -122,7 +122,7 @@ impl<R: Copy> Inbox<R> {
     }
 
     /// As `next_record`, if that is a whole message.
-    #[inline(always)]
+    #[inline]
     pub(super) fn next_message(&mut self) -> Option<(u32, Envelope, &[u8])> {
         // SAFETY: as in `next_record`.
         let mut rest = unsafe { &*self.rest };

@@ -257,7 +257,7 @@ impl<B: Fabric> Link<B> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_record(&self) -> bool {
         self.lent.inbox.is_reading()
     }
@@ -310,14 +310,14 @@ impl<B: Fabric> Link<B> {
         Ended::Landed(target, completion.tag, buffer)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_arrivals(&self) -> bool {
         self.next_completion < self.completions.len() || self.fault.is_some()
     }
 
     /// Whether a wildcard receive of a payload waits to be posted. A clear-to-send must not leave before it is, since
     /// libfabric 1.17's shm fails to match a wildcard with a message that came first.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_unposted_wildcard(&self) -> bool {
         self.unposted.iter().any(|&key| {
             matches!(self.lent.bulks[key], PayloadOperation::Receive { lane: Lane::Pooled, .. })
@@ -329,12 +329,12 @@ impl<B: Fabric> Link<B> {
         !self.unposted.is_empty() || self.lent.inbox.is_short()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn now(&self) -> Instant {
         self.backend.now()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn coarse_clock(&self) -> u64 {
         self.backend.coarse_clock()
     }

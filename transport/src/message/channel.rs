@@ -76,7 +76,7 @@ pub(crate) fn mailbox_width(members: usize) -> usize {
 }
 
 /// FNV-1a, which can be computed in a constant.
-#[inline(always)]
+#[inline]
 pub(crate) const fn hash(bytes: &[u8]) -> u32 {
     let mut hash = 0x811c_9dc5_u32;
     let mut index = 0;

@@ -35,13 +35,13 @@ enum Form {
 }
 
 impl ItemType {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of<T>() -> Self {
         Self { name: std::any::type_name::<T>(), bytes: size_of::<T>(), form: Form::Plain }
     }
 
     /// The same for an ordered message, in which `[T; N]` matches `T`, and `u8` matches anything.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn loosely<T>() -> Self {
         const { assert!(size_of::<T>() > 0, "an item has at least one byte") };
         Self { form: Form::Loose, ..Self::of::<T>() }
@@ -64,7 +64,7 @@ impl ItemType {
         self
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_same_instance(&self, other: &Self) -> bool {
         std::ptr::eq(self.name, other.name) && self.bytes == other.bytes && self.form == other.form
     }

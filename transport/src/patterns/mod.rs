@@ -29,12 +29,12 @@ struct FailOnPanic<'a> {
 }
 
 impl<'a> FailOnPanic<'a> {
-    #[inline(always)]
+    #[inline]
     fn new(port: &'a mut Port, call: &'static str) -> Self {
         Self { port, call }
     }
 
-    #[inline(always)]
+    #[inline]
     fn disarm(self) {
         std::mem::forget(self);
     }

@@ -48,7 +48,7 @@ pub trait Blocking: Transport + Sized {
     }
 
     /// The next event.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     fn wait(&mut self) -> Result<Event, Error> {
         next_event(self, &Site::here("wait"))
@@ -115,7 +115,7 @@ pub trait Blocking: Transport + Sized {
     }
 
     /// Sends a request, as soon as there is room. Its [`Event::Response`] follows.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     fn request_with<E: From<Error>>(
         &mut self,
@@ -178,7 +178,7 @@ pub trait Blocking: Transport + Sized {
 
     /// Finishes the phase, and waits until it has ended everywhere. [`begin`](Transport::begin) opens
     /// the next, and until then no request or delivery comes.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     fn finish_with<E: From<Error>>(
         &mut self,
@@ -189,7 +189,7 @@ pub trait Blocking: Transport + Sized {
     }
 
     /// Waits until no message is left anywhere, and ends the phase. The handler may send.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     fn quiesce_with<E: From<Error>>(
         &mut self,
@@ -262,7 +262,7 @@ pub fn ignore<T>(_: &mut T, event: Event) -> Result<(), Error> {
 }
 
 #[track_caller]
-#[inline(always)]
+#[inline]
 fn site_to(port: &impl Transport, name: &'static str, to: Address) -> Site<'static> {
     Site::here(name).about(Subject::Peer(port.info().index_of(to) as u32))
 }
@@ -277,7 +277,7 @@ fn next_event(port: &mut impl Transport, site: &Site<'_>) -> Result<Event, Error
 }
 
 /// Runs a handler, which must not get the event that its caller waits for.
-#[inline(always)]
+#[inline]
 fn reserving<T: Transport, R>(
     port: &mut T,
     awaited: Awaited,
@@ -289,7 +289,7 @@ fn reserving<T: Transport, R>(
     result
 }
 
-#[inline(always)]
+#[inline]
 fn await_end_of_phase<T: Transport, E: From<Error>>(
     port: &mut T,
     site: &Site<'_>,

@@ -130,7 +130,7 @@ impl Port {
     }
 
     /// The engine, for a call that does the keeper's work itself.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn polling_engine(&mut self) -> Entered<'_, Box<dyn Engine>> {
         self.engine.note_poll();
         self.engine.enter(|| ())
@@ -146,7 +146,7 @@ impl Port {
         if Arc::ptr_eq(&self.home, home) { Ok(()) } else { Err(foreign(what)) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn number(&self, address: Address) -> Result<u32, Error> {
         #[cold]
         fn no_such(address: Address, ranks: u32, ports: u32) -> Error {
@@ -212,7 +212,7 @@ impl Port {
     }
 
     /// Keeps this event of the selected channel from `poll`, for a waiting call whose handler is about to run.
-    #[inline(always)]
+    #[inline]
     fn reserve(&mut self, awaited: Awaited) {
         self.reservations.push(Reservation { channel: self.channel_index, awaited });
     }
@@ -323,12 +323,12 @@ impl Port {
 impl Sealed for Port {}
 
 impl Transport for Port {
-    #[inline(always)]
+    #[inline]
     fn as_port(&self) -> &Port {
         self
     }
 
-    #[inline(always)]
+    #[inline]
     fn as_port_mut(&mut self) -> &mut Port {
         self
     }

@@ -38,7 +38,7 @@ enum PendingState<T> {
 pub struct Pending<T>(PendingState<T>);
 
 impl<T> Pending<T> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn ready(result: Result<T, Error>) -> Self {
         Self(PendingState::Ready(result))
     }

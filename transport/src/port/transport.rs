@@ -64,7 +64,7 @@ impl Info {
     }
 
     /// The address of the member with this number. A send refuses that of a number that is too large.
-    #[inline(always)]
+    #[inline]
     pub fn address_of(&self, member: usize) -> Address {
         Address::of_peer(u32::try_from(member).unwrap_or(u32::MAX), self.ports)
     }

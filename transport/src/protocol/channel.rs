@@ -29,7 +29,7 @@ pub(super) struct Parked {
 }
 
 impl Parked {
-    #[inline(always)]
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.count
     }
@@ -45,7 +45,7 @@ impl Parked {
         self.count += 1;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn pop(&mut self) -> Option<(u32, Head, &[u8])> {
         self.count = self.count.checked_sub(1)?;
         if self.read == self.front.len() {
@@ -144,7 +144,7 @@ impl ChannelState {
     }
 
     /// Whether the program has something to poll for.
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_backlog(&self) -> bool {
         !self.events.is_empty() || self.parked.len() > 0
     }

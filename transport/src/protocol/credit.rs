@@ -23,7 +23,7 @@ const LARGEST_WINDOW: usize = 256 << 10;
 const LARGEST_LOAN: usize = 64 << 10;
 
 /// What a message with this much payload takes of a window.
-#[inline(always)]
+#[inline]
 pub(super) fn cost(payload_bytes: usize) -> u32 {
     (payload_bytes + OVERHEAD_BYTES) as u32
 }
@@ -83,18 +83,18 @@ pub(super) struct SendWindow {
 }
 
 impl SendWindow {
-    #[inline(always)]
+    #[inline]
     fn size(&self, terms: &Terms) -> u32 {
         terms.base + if self.loan == Loan::Granted { terms.loan } else { 0 }
     }
 
     /// Whether a message of this cost may leave now.
-    #[inline(always)]
+    #[inline]
     pub(super) fn covers(&self, cost: u32, terms: &Terms) -> bool {
         self.held_cost == 0 && self.debt + cost <= self.size(terms)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn spend(&mut self, cost: u32) {
         self.debt += cost;
     }
@@ -190,7 +190,7 @@ pub(super) struct ReceiveWindow {
 
 impl ReceiveWindow {
     /// Returns the credit to send, if enough is owed.
-    #[inline(always)]
+    #[inline]
     pub(super) fn consume(&mut self, cost: u32, terms: &Terms) -> Option<u32> {
         self.owed += cost;
         let size = terms.base + if self.loan == Loan::Granted { terms.loan } else { 0 };

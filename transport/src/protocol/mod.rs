@@ -221,7 +221,7 @@ impl Protocol {
         self.eager_bytes
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn address(&self, peer: u32) -> Address {
         Address::of_peer(peer, self.config.ports)
     }
@@ -249,7 +249,7 @@ impl Protocol {
     }
 
     /// The position of a channel, which is set up on first use.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn channel_index(&mut self, id: u32) -> Result<ChannelIndex, Error> {
         if id == Channel::MAIN.0 {
             return Ok(0);
@@ -294,32 +294,32 @@ impl Protocol {
     }
 
     /// Whether there is an operation, a packet or a transfer to poll.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_output(&self) -> bool {
         self.out.packets.has_ready()
             || !self.operations.is_empty()
             || self.offers.transfers.has_ready()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll_command(&mut self) -> Option<Command> {
         self.operations.pop_front()
     }
 
     /// `handle_packet_sent` follows, or else at once `handle_packet_refused`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll_packet(&mut self) -> Option<Packet> {
         self.out.packets.poll(&mut self.out.peers)
     }
 
     /// `handle_transfer_sent` follows.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll_transfer(&mut self) -> Option<Transfer> {
         self.offers.transfers.poll()
     }
 
     /// Whether batches are open, or packets have been refused.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_waiting_packets(&self) -> bool {
         self.out.packets.has_waiting()
     }
@@ -382,7 +382,7 @@ impl Protocol {
     }
 
     /// Whether anything waits for the port's services.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_work_for_services(&self) -> bool {
         !self.matcher_inputs.is_empty()
             || self.service_channels.iter().any(|&channel| self.has_event(channel))
@@ -399,7 +399,7 @@ impl Protocol {
     }
 
     /// When `handle_time` next has something to do, beside the tick.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_timer(&self) -> Option<Instant> {
         self.channels
             .iter()

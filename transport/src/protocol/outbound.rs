@@ -86,7 +86,7 @@ impl Outbound {
         self.records + self.other_progress - self.held_messages - self.watching_records
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_room(&self) -> bool {
         self.packets.pages.queued_bytes < self.queue_bytes
     }
@@ -126,7 +126,7 @@ impl Outbound {
     }
 
     /// Sends a request or a delivery that fits a packet, or holds it until the channel's window covers it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn send_message(
         &mut self,
         peer: u32,
@@ -140,7 +140,7 @@ impl Outbound {
     }
 
     /// Sends a response that fits a packet. It needs no credit.
-    #[inline(always)]
+    #[inline]
     pub(super) fn send_response(&mut self, peer: u32, envelope: Envelope, payload: &[u8]) {
         self.records += 1;
         self.send_free(peer, &Head::Message(envelope), payload);

@@ -117,14 +117,14 @@ impl Packets {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn make_ready(&mut self, peer: u32, queue: &mut PacketQueue) {
         if !std::mem::replace(&mut queue.is_ready, true) {
             self.ready.push_back(peer);
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn make_waiting(&mut self, peer: u32, queue: &mut PacketQueue) {
         if !std::mem::replace(&mut queue.is_waiting, true) {
             self.waiting.push_back(peer);
@@ -144,7 +144,7 @@ impl Packets {
     }
 
     /// Sends the oldest batch, if too many are open.
-    #[inline(always)]
+    #[inline]
     pub(super) fn limit_batches(&mut self, peers: &mut Peers) {
         if self.waiting.len() > OPEN_BATCHES {
             self.hurry(peers, self.waiting.len() - 1);
@@ -156,12 +156,12 @@ impl Packets {
         self.hurry(peers, 0);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -198,7 +198,7 @@ impl Packets {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_page(&mut self, queue: &mut PacketQueue) -> Option<Page> {
         // The last places go one to a peer, so that a few stuck peers cannot take them all.
         let most = if self.in_flight < PACKETS_IN_FLIGHT / 2 { PACKETS_TO_PEER } else { 1 };
@@ -217,7 +217,7 @@ impl Packets {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn unseal(&mut self, queue: &mut PacketQueue, page: &mut Page) {
         queue.in_flight -= 1;
         self.in_flight -= 1;
@@ -253,7 +253,7 @@ impl Packets {
     }
 
     /// Books the credit that a packet brings, and that which it earns unless it is bare.
-    #[inline(always)]
+    #[inline]
     pub(super) fn handle_arrival(
         &mut self,
         queue: &mut PacketQueue,

@@ -60,7 +60,7 @@ impl Pages {
     }
 
     /// Takes back a page that has left, and has no checksum any more.
-    #[inline(always)]
+    #[inline]
     pub(super) fn recycle(&mut self, mut page: Page) {
         self.queued_bytes -= page.bytes.len() - HEADER_BYTES;
         if self.spare_bytes < SPARE_BYTES {

@@ -44,7 +44,7 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    #[inline(always)]
+    #[inline]
     pub(super) fn flow(&mut self, channel: ChannelIndex) -> &mut Flow {
         if channel == 0 { &mut self.main } else { self.other_flow(channel) }
     }
@@ -97,7 +97,7 @@ impl Peers {
         Ok(Self { table: crate::buffer::table(count)?, known: Vec::new() })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&mut self, peer: u32) -> &mut Peer {
         #[cold]
         fn first_contact(known: &mut Vec<u32>, peer: u32) -> Box<Peer> {

@@ -72,7 +72,7 @@ impl Protocol {
     }
 
     /// The program polls the channel, and has nothing to do.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn handle_idle(&mut self, channel: ChannelIndex) -> Result<(), Fault> {
         let state = &self.channels[channel];
         if state.phase.state != PhaseState::Quiescing || state.has_backlog() || state.refusals > 0 {
@@ -82,7 +82,7 @@ impl Protocol {
     }
 
     /// Joins the channel's next wave, if it is time to.
-    #[inline(always)]
+    #[inline]
     pub(super) fn join_wave(
         &mut self,
         channel: ChannelIndex,

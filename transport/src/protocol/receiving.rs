@@ -28,7 +28,7 @@ pub(super) enum AdmittedAs {
 }
 
 impl Admitted {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn with(self, payload: Payload) -> Event {
         let Self { from, tag, role } = self;
         match role {
@@ -41,7 +41,7 @@ impl Admitted {
 
 impl Protocol {
     /// A packet has arrived. Its records follow, unless it is bare.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn handle_header(&mut self, header: Header, is_bare: bool) {
         let peer = self.out.peers.get(header.sender);
         peer.silence.was_heard = true;
@@ -141,7 +141,7 @@ impl Protocol {
     }
 
     /// A copy of a record's body that outlives its packet.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn copy_body(&mut self, body: &[u8]) -> Result<Payload, Fault> {
         self.staging.payload(body).map_err(fault)
     }
@@ -198,7 +198,7 @@ impl Protocol {
             .tell(peer, &Control::Acknowledge { channel, tag, was_seen: !self.closing.has_begun });
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_event(&self, channel: ChannelIndex) -> bool {
         self.channels[channel].has_backlog() || self.channels[channel].may_have_room
     }

@@ -35,7 +35,7 @@ impl From<Refusal> for Failure {
 }
 
 /// An id is a serial number above a 16-bit slot. Its low 32 bits travel.
-#[inline(always)]
+#[inline]
 pub(super) fn slot(id: u32) -> usize {
     (id & 0xffff) as usize
 }
@@ -72,7 +72,7 @@ pub(super) struct Asked {
 }
 
 impl Asked {
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_given_up(&self) -> bool {
         self.repeat.is_some()
     }
@@ -88,7 +88,7 @@ pub(super) struct OpenRequests {
 }
 
 impl OpenRequests {
-    #[inline(always)]
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.open.len()
     }
@@ -97,7 +97,7 @@ impl OpenRequests {
         self.open.iter().map(|(_, asked)| asked)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn open(
         &mut self,
         peer: u32,
@@ -134,7 +134,7 @@ impl OpenRequests {
     }
 
     /// The request that `peer` means by `id`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn find(&mut self, peer: u32, id: u32) -> Result<&mut Asked, Fault> {
         match self.open.get_mut(slot(id)) {
             Some(asked) if asked.peer == peer && asked.id.0 as u32 == id => Ok(asked),
@@ -146,7 +146,7 @@ impl OpenRequests {
         &mut self.open[slot]
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn close(&mut self, slot: usize) -> Asked {
         self.open.remove(slot)
     }
@@ -199,7 +199,7 @@ pub(super) struct ServedRequests {
 
 impl ServedRequests {
     /// Returns the request's ticket.
-    #[inline(always)]
+    #[inline]
     pub(super) fn open(
         &mut self,
         peer: u32,
@@ -214,7 +214,7 @@ impl ServedRequests {
     }
 
     /// The request with this ticket, unless it has been answered or cancelled.
-    #[inline(always)]
+    #[inline]
     pub(super) fn close(&mut self, ticket: u64) -> Option<Served> {
         let key = ticket as u32 as usize;
         self.open.get(key).filter(|served| served.ticket == ticket)?;

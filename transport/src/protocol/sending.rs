@@ -18,7 +18,7 @@ use fabric_contract::limits::{
 };
 use fabric_contract::{Fault, Lane};
 
-#[inline(always)]
+#[inline]
 pub(crate) fn check_size(what: &str, len: usize, limit_bytes: usize) -> Result<(), Error> {
     #[cold]
     fn too_large(what: &str, len: usize, limit_bytes: usize) -> Error {
@@ -67,7 +67,7 @@ impl Protocol {
     }
 
     /// Returns `false` if there is no room for the request.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn accept_request(
         &mut self,
         channel: ChannelIndex,
@@ -102,7 +102,7 @@ impl Protocol {
     }
 
     /// A limit on the whole port may have lifted.
-    #[inline(always)]
+    #[inline]
     pub(super) fn note_room(&mut self) {
         self.channels
             .iter_mut()
@@ -132,7 +132,7 @@ impl Protocol {
     }
 
     /// Counts a request or a delivery that is leaving, and returns its envelope.
-    #[inline(always)]
+    #[inline]
     fn envelope(
         &mut self,
         channel: ChannelIndex,
@@ -326,7 +326,7 @@ impl Protocol {
         Ok(Ok(()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn count_response(&mut self, served: &Served, len: usize) -> Envelope {
         self.counters.sent.responses += 1;
         self.counters.sent.bytes += len as u64;
@@ -452,7 +452,7 @@ impl Protocol {
     }
 
     /// The two ports and the envelope are the same at both ends of a message.
-    #[inline(always)]
+    #[inline]
     pub(super) fn trace(&self, what: &str, peer: u32, envelope: &Envelope) {
         #[cold]
         #[inline(never)]

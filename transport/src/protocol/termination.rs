@@ -60,7 +60,7 @@ impl Phase {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_may_send(&self) -> Result<(), Error> {
         if matches!(self.state, PhaseState::Open | PhaseState::Quiescing) {
             Ok(())
@@ -109,7 +109,7 @@ impl Phase {
         self.last = None;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_ending(&self) -> bool {
         matches!(self.state, PhaseState::Finishing | PhaseState::Quiescing)
     }
@@ -125,7 +125,7 @@ impl Phase {
     }
 
     /// This port's part of the next wave, if it is to join one now.
-    #[inline(always)]
+    #[inline]
     pub(super) fn join(&mut self, is_program_idle: bool) -> Option<Tally> {
         let may_join = self.state == PhaseState::Finishing
             || (self.state == PhaseState::Quiescing && is_program_idle);

@@ -79,7 +79,7 @@ impl Transfers {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }

@@ -289,14 +289,14 @@ const ACKNOWLEDGED: u8 = 8;
 const HAS_CAPACITY: u8 = 16;
 const IS_FRAGMENT: u8 = 32;
 
-#[inline(always)]
+#[inline]
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     let (first, rest) = bytes.split_first_chunk()?;
     *bytes = rest;
     Some(*first)
 }
 
-#[inline(always)]
+#[inline]
 fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
     take(bytes).map(u32::from_le_bytes)
 }

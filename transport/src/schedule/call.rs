@@ -86,7 +86,7 @@ struct GroupOutline {
 }
 
 impl Intent {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of<T>(kind: Kind) -> Self {
         const { assert!(size_of::<T>() > 0, "an item has at least one byte") };
         let call = Call {
@@ -102,7 +102,7 @@ impl Intent {
     }
 
     /// A reduction of `len` items.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn reducing<T, R: Reduction<T>>(kind: Kind, len: usize, _: &R) -> Self {
         let mut this = Self::of::<T>(kind).with_len(len);
         this.call.operator = R::OPERATOR as u8;
@@ -114,7 +114,7 @@ impl Intent {
         self
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn with_len(mut self, len: usize) -> Self {
         self.call.len = len as u64;
         self
@@ -138,7 +138,7 @@ impl Intent {
         self
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn in_context(mut self, context: u32) -> Self {
         self.call.context = context;
         self

@@ -25,7 +25,7 @@ fn combine<T: Pod>(earlier: &mut [T], later: &[u8], reduction: &impl Reduction<T
 }
 
 /// The `merge` for items that the peer combines too.
-#[inline(always)]
+#[inline]
 fn combining_alike<T: Pod>(
     reduction: &impl Reduction<T>,
     is_peer_earlier: bool,

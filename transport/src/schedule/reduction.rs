@@ -28,7 +28,7 @@ pub struct Min;
 pub struct Max;
 
 impl<T, F: Fn(T, T) -> T> Reduction<T> for F {
-    #[inline(always)]
+    #[inline]
     fn combine(&self, earlier: T, later: T) -> T {
         self(earlier, later)
     }
@@ -39,7 +39,7 @@ macro_rules! reduce_by {
         impl Reduction<$number> for $reduction {
             const OPERATOR: Operator = Operator::$reduction;
 
-            #[inline(always)]
+            #[inline]
             fn combine(&self, earlier: $number, later: $number) -> $number {
                 earlier.$function(later)
             }

@@ -102,7 +102,7 @@ impl<W: Wires> Team<W> {
         result
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn peer(&self, position: usize) -> u32 {
         self.roster.peers.as_ref().map_or(position as u32, |peers| peers[position])
     }
@@ -194,7 +194,7 @@ impl<W: Wires> Team<W> {
 }
 
 /// The `merge` that replaces.
-#[inline(always)]
+#[inline]
 pub(super) fn overwrite<T: Pod>(items: &mut [T], bytes: &[u8]) {
     copy_out(bytemuck::cast_slice_mut(items), bytes);
 }

@@ -103,7 +103,7 @@ impl Endpoint {
     }
 
     /// The peer, or `None` while it is being looked up.
-    #[inline(always)]
+    #[inline]
     fn peer(&mut self, peer: Option<u32>) -> Result<Option<Peer>, Fault> {
         let number = peer.unwrap_or_default();
         let known = self.peers[number as usize];

@@ -95,7 +95,7 @@ impl Pieces {
         transfer.piece()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn are_due(&self) -> bool {
         !self.due.is_empty()
     }

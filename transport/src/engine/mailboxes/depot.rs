@@ -165,7 +165,7 @@ impl Depot {
             || (protocol.has_event(self.channel) && !self.is_full(protocol))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_restless(&self) -> bool {
         self.is_quiescing
     }

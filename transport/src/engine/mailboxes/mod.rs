@@ -142,7 +142,7 @@ impl Mailboxes {
     }
 
     /// Whether [`serve`](Self::serve) may have work that no event announces.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_restless(&self) -> bool {
         self.depots.iter().flatten().any(|depot| depot.is_restless())
     }

@@ -31,7 +31,7 @@ impl Routes {
     }
 
     /// Whether each member has the lane of its own number.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_direct(&self) -> bool {
         self.width == 1
     }

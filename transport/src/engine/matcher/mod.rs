@@ -222,7 +222,7 @@ impl Matcher {
     }
 
     /// Whether [`serve`](Self::serve) may have work that no input announces.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_restless(&self) -> bool {
         !self.departing.is_empty()
     }

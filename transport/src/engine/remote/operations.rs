@@ -234,7 +234,7 @@ impl<B: Fabric> Driver<B> {
     }
 
     /// Checks what a get has brought, if that is a whole published buffer.
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_published(&self, place: RemoteAddress, bytes: &[u8]) -> Result<(), Fault> {
         let Memory::Lease(lease) = place.memory else { return Ok(()) };
         let Grant { len, sum } = self.remote.leases[lease].grant;

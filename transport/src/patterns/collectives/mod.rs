@@ -509,7 +509,7 @@ pub trait Members: Sized {
 impl<T: Transport> Members for T {
     type Port = T;
 
-    #[inline(always)]
+    #[inline]
     fn port_and_group(&mut self) -> (&mut T, Option<&Group>) {
         (self, None)
     }

@@ -34,13 +34,13 @@ impl<T: Pod> Encoding<T> for Plain {
         Ok(size_of::<T>())
     }
 
-    #[inline(always)]
+    #[inline]
     fn write(item: &T, room: &mut [u8]) -> Option<usize> {
         room.get_mut(..size_of::<T>())?.copy_from_slice(bytemuck::bytes_of(item));
         Some(size_of::<T>())
     }
 
-    #[inline(always)]
+    #[inline]
     fn read(bytes: &mut &[u8]) -> Option<T> {
         bytes.split_off(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
     }

@@ -31,13 +31,13 @@ impl<L, V, E: Encoding<L> + Encoding<V>> Encoding<(L, V)> for Fields<E> {
         Ok(E::len(label)? + E::len(value)?)
     }
 
-    #[inline(always)]
+    #[inline]
     fn write((label, value): &(L, V), room: &mut [u8]) -> Option<usize> {
         let len = E::write(label, room)?;
         Some(len + E::write(value, &mut room[len..])?)
     }
 
-    #[inline(always)]
+    #[inline]
     fn read(bytes: &mut &[u8]) -> Option<(L, V)> {
         Some((E::read(bytes)?, E::read(bytes)?))
     }
@@ -53,20 +53,20 @@ impl<L, K, E: Encoding<L> + Encoding<K>> Encoding<Question<L, K>> for Fields<E> 
         Ok(size_of::<u32>() + Self::len(&question.fields)?)
     }
 
-    #[inline(always)]
+    #[inline]
     fn write(question: &Question<L, K>, room: &mut [u8]) -> Option<usize> {
         let len = Plain::write(&question.asker, room)?;
         Some(len + Self::write(&question.fields, &mut room[len..])?)
     }
 
-    #[inline(always)]
+    #[inline]
     fn read(bytes: &mut &[u8]) -> Option<Question<L, K>> {
         Some(Question { asker: Plain::read(bytes)?, fields: Self::read(bytes)? })
     }
 }
 
 /// Takes the label and the key of the next question, if that has this asker.
-#[inline(always)]
+#[inline]
 fn next_of<L, K, E: Encoding<L> + Encoding<K>>(asker: u32, items: &mut &[u8]) -> Option<(L, K)> {
     let mut rest = items.strip_prefix(&asker.to_ne_bytes())?;
     let fields = Fields::<E>::read(&mut rest)?;
@@ -144,7 +144,7 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
 
     /// Asks a member for the value of `key`. It may wait, as [`Mailbox::send`](crate::Mailbox::send) does.
     #[track_caller]
-    #[inline(always)]
+    #[inline]
     pub fn ask(
         &mut self,
         port: &mut impl Transport,
@@ -160,7 +160,7 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
 
     /// As [`ask`](Self::ask), and calls `meanwhile` as [`Mailbox::send_with`](crate::Mailbox::send_with) does.
     #[track_caller]
-    #[inline(always)]
+    #[inline]
     pub fn ask_with<P: Transport>(
         &mut self,
         port: &mut P,
@@ -311,7 +311,7 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
 {
     type Item = (K, L);
 
-    #[inline(always)]
+    #[inline]
     fn try_append(&mut self, to: usize, (key, label): (K, L)) -> Option<(K, L)> {
         let question = Question { asker: self.me, fields: (label, key) };
         if self.questions.append(to, &question) {

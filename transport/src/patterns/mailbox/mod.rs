@@ -95,7 +95,7 @@ impl<T, H: Handler<T, E>, E: Encoding<T>> Mailbox<T, H, E> {
 
     /// Sends an item to a member. When that fills a batch, this handles what has arrived, and waits until there is room.
     #[track_caller]
-    #[inline(always)]
+    #[inline]
     pub fn send(&mut self, port: &mut impl Transport, to: usize, item: T) -> Result<(), Error> {
         if self.outbox.append(to, &item) { Ok(()) } else { self.send_slowly(port, to, item, None) }
     }
@@ -106,7 +106,7 @@ impl<T, H: Handler<T, E>, E: Encoding<T>> Mailbox<T, H, E> {
     /// [`Config::mailbox_bytes`](crate::Config::mailbox_bytes). To have it handled instead, [`poll`](Self::poll) them here.
     /// To serve requests, poll the port here.
     #[track_caller]
-    #[inline(always)]
+    #[inline]
     pub fn send_with<P: Transport>(
         &mut self,
         port: &mut P,
@@ -198,7 +198,7 @@ impl<T, H: Handler<T, E>, E: Encoding<T>> Pump for Mailbox<T, H, E> {
 impl<T, H: Handler<T, E>, E: Encoding<T>> Batching for Mailbox<T, H, E> {
     type Item = T;
 
-    #[inline(always)]
+    #[inline]
     fn try_append(&mut self, to: usize, item: T) -> Option<T> {
         (!self.outbox.append(to, &item)).then_some(item)
     }

@@ -24,7 +24,7 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
 
     /// Sends an item to a member. This never waits: items queue, up to
     /// [`Config::mailbox_bytes`](crate::Config::mailbox_bytes). A fault is reported by the call that runs the handler.
-    #[inline(always)]
+    #[inline]
     pub fn send(&mut self, to: usize, item: T) {
         if !self.append(to, &item)
             && let Err(error) = self.send_slowly(to, item)
@@ -34,7 +34,7 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
     }
 
     /// Adds the item to its open batch, if there is one with room and the item needs no relay.
-    #[inline(always)]
+    #[inline]
     pub(super) fn append(&mut self, to: usize, item: &T) -> bool {
         match self.batches.direct.get_mut(to) {
             Some(Some(batch)) => batch.append_with(|room| E::write(item, room)),
@@ -43,7 +43,7 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
     }
 
     /// Sends a run of items to one member, until they end or so much waits. The place in their batch stays in a register.
-    #[inline(always)]
+    #[inline]
     pub(super) fn send_all(
         &mut self,
         to: usize,
