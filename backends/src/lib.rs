@@ -82,7 +82,7 @@ pub use fabric_transport::{
 pub use fabric_transport::{
     Among, Awaiting, Collectives, Encoding, Grid, Group, Handle, Lease, Located, Lookup, Mailbox,
     Max, Min, Ordered, Outbox, Parts, Pending, Pendings, Periodic, Plain, Published, Reduction,
-    Started, Stride, Sum, Window,
+    Sendable, Started, Stride, Sum, Window,
 };
 #[cfg(feature = "futures")]
 pub use futures::{Client, Incoming};

@@ -35,7 +35,8 @@ pub struct Options {
 }
 
 /// The variables that users set, after their `FABRIC_`, and one that launchers set, which is near one of them.
-const VARIABLES: [&str; 6] = ["BACKEND", "PROVIDER", "RECEIVE", "RANKS", "SEED", "RANK"];
+const VARIABLES: [&str; 7] =
+    ["BACKEND", "PROVIDER", "RECEIVE", "RANKS", "SEED", "JOIN_TIMEOUT", "RANK"];
 
 /// The variable that `name` was meant to be, if it is near one. Other software has the prefix too.
 fn misspelt(name: &str) -> Option<&'static str> {
@@ -49,6 +50,7 @@ fn misspelt(name: &str) -> Option<&'static str> {
         .filter(|known| distance(known) <= known.len() / 3);
     nearest
         .or((rest == "STRATEGY").then_some("RECEIVE"))
+        .or((rest == "TIMEOUT").then_some("PEER_TIMEOUT"))
         .filter(|known| name.strip_prefix("FABRIC_") != Some(known))
 }
 
@@ -108,6 +110,9 @@ mod tests {
         for (name, meant) in [
             ("FABRIC_BACKEND", None),
             ("FABRIC_CFG_PATH", None),
+            ("FABRIC_JOIN_TIMEOUT", None),
+            ("FABRIC_JOIN_TIMOUT", Some("JOIN_TIMEOUT")),
+            ("FABRIC_TIMEOUT", Some("PEER_TIMEOUT")),
             ("FABRIC_LIB_DIR", None),
             ("FABRIC_RANKS_ON_NODE", None),
             ("FABRIC_BAKEND", Some("BACKEND")),

@@ -32,7 +32,7 @@ pub fn rdma_devices() -> Vec<String> {
 /// An endpoint of the library under `port`, unless that is the local back end.
 ///
 /// # Safety
-/// It is used only on the port's thread, while the port is open.
+/// It is used only on the port's thread, while the port is open. On MPI the port has no progress thread.
 #[allow(unused_variables, reason = "the build may have no fabric")]
 pub unsafe fn open(
     port: &AnyPort,

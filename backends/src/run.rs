@@ -1,10 +1,11 @@
 //! From a process's start to its ports, and back.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_launch::{Bootstrap, Ending, Job, Launcher, Place};
-use fabric_transport::{Error, Transport};
+use fabric_transport::{Config, Error, Transport};
 
 use crate::errors::{Errors, Running};
 use crate::resolved::ResolvedOptions;
@@ -54,8 +55,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
     let ranks = resolved.ranks.filter(|_| place.is_none()).unwrap_or(1);
     if resolved.backend == Backend::Sim {
         let seed = crate::options::variable("SEED", "a number", |word| word.parse().ok())?;
-        let job = crate::simulate(&Simulation::new(seed.unwrap_or(0)), ranks, config, body)?;
-        return job.results.into_iter().collect();
+        return run_simulated(&Simulation::new(seed.unwrap_or(0)), ranks, config, body);
     }
     if !(1..=MOST_RANKS_HERE).contains(&ranks) {
         let cause = format!("cannot start {ranks} ranks here: from 1 to {MOST_RANKS_HERE} can");
@@ -92,7 +92,8 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
     #[cfg(feature = "mpi")]
     if is_mpi {
         let provider = config.provider.as_deref();
-        return with_mpi(place, provider, config.ports, |world| {
+        let has_threads = config.ports > 1 || config.progress_thread;
+        return with_mpi(place, provider, has_threads, |world| {
             let rdma = place.is_some_and(|place| !place.is_one_node())
                 && !fabric_launch::adapters().is_empty();
             serve(AnyPort::over(world.open(config, &resolved.terms())?, config)?, rdma)
@@ -102,11 +103,29 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
     if let Some((launcher, place)) = &launched
         && needs_mpi(launcher)
     {
-        return with_mpi(Some(*place), None, 1, |world| {
+        return with_mpi(Some(*place), None, false, |world| {
             on_fabric(Bootstrap::by_gathering(place.rank, &mut |own| Ok(world.all_gather(own)))?)
         });
     }
     on_fabric(Job::join(launched)?.into())
+}
+
+/// Returns the first error that is not the echo of another, as a job of threads does.
+fn run_simulated<T, E: Display + From<Error>>(
+    simulation: &Simulation,
+    ranks: u32,
+    config: &Config,
+    body: impl Fn(&mut AnyPort) -> Result<T, E>,
+) -> Result<Vec<T>, E> {
+    let cause = Cell::new(None);
+    let noting_the_cause = |port: &mut AnyPort| {
+        body(port).inspect_err(|_| {
+            cause.set(cause.get().or((!port.0.has_lost_a_peer()).then(|| port.info().index())))
+        })
+    };
+    let mut results = crate::simulate(simulation, ranks, config, noting_the_cause)?.results;
+    results.swap(0, cause.get().unwrap_or(0));
+    results.into_iter().collect()
 }
 
 /// The right to be a rank of a job, or its starter. A process has only one identity and one exit status.
@@ -161,11 +180,11 @@ fn needs_mpi(launcher: &Launcher) -> bool {
 fn with_mpi<T, E: From<Error>>(
     place: Option<Place>,
     provider: Option<&str>,
-    ports: u32,
+    has_threads: bool,
     work: impl FnOnce(&fabric_mpi::World) -> Result<T, E>,
 ) -> Result<T, E> {
     let starter = place.and_then(fabric_launch::report_to_starter);
-    let world = fabric_mpi::World::start(place, provider, ports).map_err(E::from);
+    let world = fabric_mpi::World::start(place, provider, has_threads).map_err(E::from);
     let worked = world.and_then(|world| Ok((work(&world)?, world)));
     if let Some(starter) = starter {
         starter.leave(ending_of(&worked));

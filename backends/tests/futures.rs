@@ -441,3 +441,38 @@ fn a_job_is_no_deadlock_while_another_thread_holds_a_client() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_client_that_is_called_while_it_lends_its_port_is_refused() {
+    passes(async |client, _| {
+        let refusal = client.start(|_| client.begin()).unwrap_err();
+        assert!(refusal.to_string().contains("within its own `start`"), "{refusal}");
+        client.finish().await
+    });
+}
+
+#[test]
+fn a_started_reduction_has_as_much_stack_on_the_keeper_as_on_a_main_thread() {
+    on_two_ports(|port| {
+        let has_run = Arc::new(AtomicUsize::new(0));
+        let runs = has_run.clone();
+        let deep = move |a: u8, b: u8| {
+            let is_on_keeper = std::thread::current().name() == Some("fabric-keeper");
+            runs.fetch_add(1, Ordering::Relaxed);
+            a + b + if is_on_keeper { use_stack() } else { 0 }
+        };
+        port.sleep(A_WHILE * port.info().address.rank);
+        let sum = port.start_all_reduce(1, deep)?;
+        while has_run.load(Ordering::Relaxed) == 0 {
+            port.sleep(A_WHILE);
+        }
+        assert_eq!(sum.wait(port)?, 2);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[inline(never)]
+fn use_stack() -> u8 {
+    std::hint::black_box(&mut [0; 3 << 20])[0]
+}

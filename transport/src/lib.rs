@@ -64,7 +64,7 @@ pub use message::outgoing::{Delivery, Request, RequestId, SendError};
 pub use patterns::Serialized;
 pub use patterns::{
     Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic,
-    Plain, Published, Stride, Window,
+    Plain, Published, Sendable, Stride, Window,
 };
 #[doc(hidden)]
 pub use patterns::{Batching, Handler};

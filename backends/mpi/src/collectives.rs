@@ -11,7 +11,7 @@ pub struct RawCollectives(SimpleCommunicator);
 #[allow(missing_docs, reason = "each is MPI's call of that name")]
 impl RawCollectives {
     /// # Safety
-    /// MPI runs, and this thread may call it, for as long as this is used.
+    /// MPI runs, and this thread alone calls it, for as long as this is used.
     pub unsafe fn new() -> Self {
         Self(SimpleCommunicator::world())
     }

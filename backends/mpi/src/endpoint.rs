@@ -56,7 +56,8 @@ pub struct Endpoint {
     watchdog: Watchdog,
 }
 
-// SAFETY: every use of MPI is made under a permit, which checks that this thread may call it.
+// SAFETY: every use of MPI is made under a permit, which for a guest checks that this thread may call it. Our own
+// MPI runs at `SERIALIZED` if one thread at a time calls it, and else at `MULTIPLE`.
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {

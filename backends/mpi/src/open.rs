@@ -47,7 +47,7 @@ pub fn library() -> String {
 pub struct World {
     place: Place,
     provider: String,
-    ports: u32,
+    has_threads: bool,
     node: NodeWatch,
     /// What the ports were opened with, if they were.
     config: OnceCell<Config>,
@@ -58,10 +58,11 @@ pub struct World {
 
 impl World {
     /// Starts MPI. `launched` is what the launcher's variables say, and `provider` steers the library.
+    /// `has_threads` means that several ports or a progress thread will call it.
     pub fn start(
         launched: Option<Place>,
         provider: Option<&str>,
-        ports: u32,
+        has_threads: bool,
     ) -> Result<Self, Error> {
         let mut started = 0;
         let mut provided = 0;
@@ -84,7 +85,7 @@ impl World {
         // SAFETY: these are constants of the library.
         let [serialized, multiple] =
             unsafe { [ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE] };
-        let needed = if ports > 1 { multiple } else { serialized };
+        let needed = if has_threads { multiple } else { serialized };
         let wanted = if distrusts_serialized { multiple } else { needed };
         // SAFETY: MPI has not been started, and takes null for the arguments of `main`.
         unsafe { call!(MPI_Init_thread(null_mut(), null_mut(), wanted, &mut provided)) }
@@ -92,7 +93,11 @@ impl World {
         // A process that starts MPI alone gets a launcher's variables, which its children must not believe.
         fabric_launch::claim_rank();
         if provided < needed {
-            let level = if ports > 1 { "MULTIPLE, which several ports need" } else { "SERIALIZED" };
+            let level = if has_threads {
+                "MULTIPLE, which several ports or a progress thread need"
+            } else {
+                "SERIALIZED"
+            };
             return Err(Error::Config(format!("{} lacks MPI_THREAD_{level}", library())));
         }
         let world = SimpleCommunicator::world();
@@ -119,7 +124,7 @@ impl World {
         Ok(Self {
             place: Place { rank, ranks, rank_on_node, ranks_on_node },
             provider,
-            ports,
+            has_threads,
             node: watch_node(&world, &node),
             config: OnceCell::new(),
             open_endpoints: Arc::new(()),
@@ -131,7 +136,7 @@ impl World {
     pub fn open(&self, config: &Config, terms: &str) -> Result<Vec<Endpoint>, Error> {
         let world = SimpleCommunicator::world();
         let Place { rank, .. } = self.place;
-        if Arc::strong_count(&self.open_endpoints) > 1 || config.ports > self.ports {
+        if Arc::strong_count(&self.open_endpoints) > 1 || (config.ports > 1 && !self.has_threads) {
             return Err(Error::Usage("MPI was started for fewer ports".into()));
         }
         let _timer = JoinTimer::start(NAME).map_err(Error::Config)?;

@@ -50,7 +50,7 @@ impl RawEndpoint {
     /// With `synchronous`, sends are `MPI_Issend`.
     ///
     /// # Safety
-    /// MPI runs, and this thread may call it, for as long as the endpoint is used.
+    /// MPI runs, and this thread alone calls it, for as long as the endpoint is used.
     pub unsafe fn new(memory: RawMemory, synchronous: bool, shares_memory: bool) -> Self {
         let kind = if shares_memory { Kind::Shared } else { Kind::Distributed };
         // SAFETY: this is a constant of the library.
@@ -223,7 +223,7 @@ pub struct Window {
 
 impl Window {
     /// # Safety
-    /// MPI runs, and this thread may call it, until the window is dropped. All ranks give the same `words`.
+    /// MPI runs, and this thread alone calls it, until the window is dropped. All ranks give the same `words`.
     pub unsafe fn new(words: usize) -> Result<Self, String> {
         if !(1..=c_int::MAX as usize).contains(&words) {
             return Err(format!("a window cannot have {words} words"));

@@ -162,7 +162,7 @@ impl Client {
     /// Answers a request, from any task. This is never refused for lack of room.
     pub fn respond(&self, responder: Responder, payload: impl Into<Payload>) -> Result<(), Error> {
         let payload = payload.into();
-        self.0.lock().port()?.respond(responder, payload)
+        self.0.lock_unless_lent()?.port()?.respond(responder, payload)
     }
 
     /// The requests, deliveries and acknowledgements of the current phase. Several streams share them out.
@@ -195,7 +195,7 @@ impl Client {
     }
 
     /// Lends the port for calls that do not wait. Use it to start a collective, an ordered message or an access, and await the
-    /// [`Pending`](crate::Pending) that it returns. No task can use the port meanwhile, so `work` must not call this client.
+    /// [`Pending`](crate::Pending) that it returns. No task can use the port meanwhile, so a call of this client from `work` is refused.
     ///
     /// ```
     /// use fabric_backends::{Collectives, Error, Options, Sum, run};
@@ -214,7 +214,7 @@ impl Client {
         &self,
         work: impl FnOnce(&mut AnyPort) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        work(self.0.lock().port()?)
+        self.0.lend(work)
     }
 
     /// Sends an item to a member of a mailbox. It is pending while the mailbox is full, and handles what arrives meanwhile.
@@ -243,7 +243,7 @@ impl Client {
 
     /// Opens the next phase, as [`Transport::begin`] does.
     pub fn begin(&self) -> Result<(), Error> {
-        let mut state = self.0.lock();
+        let mut state = self.0.lock_unless_lent()?;
         state.port()?.begin()?;
         state.has_finished = false;
         state.foreign.retain(|event| !matches!(event, Event::Finished));

@@ -1,6 +1,7 @@
 //! The future that polls a port for its tasks, and the thread that sleeps in its place.
 
 use std::future::poll_fn;
+use std::panic::Location;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -38,7 +39,7 @@ struct Poller<'a> {
 }
 
 impl<'a> Poller<'a> {
-    fn new(home: &'a mut AnyPort) -> Result<Self, Error> {
+    fn new(home: &'a mut AnyPort, driven_at: &'static Location<'static>) -> Result<Self, Error> {
         if home.0.is_simulated() {
             return Err(Error::Usage(
                 "a simulation has its own scheduler, so it cannot run futures".into(),
@@ -50,7 +51,7 @@ impl<'a> Poller<'a> {
             .0
             .give_cause("the future of `drive` was forgotten, and took the port with it".into());
         let is_tied_to_thread = home.0.is_tied_to_thread();
-        let hub = Arc::new(Hub::new(std::mem::replace(home, stand_in)));
+        let hub = Arc::new(Hub::new(std::mem::replace(home, stand_in), driven_at));
         let mut driver = Self {
             home,
             hub,
@@ -159,11 +160,20 @@ impl AnyPort {
     /// })?;
     /// # Ok::<(), Error>(())
     /// ```
-    pub async fn drive<T, E: From<Error>>(
+    #[track_caller]
+    pub fn drive<T, E: From<Error>>(
         &mut self,
         body: impl AsyncFnOnce(Client) -> Result<T, E>,
+    ) -> impl Future<Output = Result<T, E>> {
+        self.drive_at(Location::caller(), body)
+    }
+
+    async fn drive_at<T, E: From<Error>>(
+        &mut self,
+        driven_at: &'static Location<'static>,
+        body: impl AsyncFnOnce(Client) -> Result<T, E>,
     ) -> Result<T, E> {
-        let mut driver = Poller::new(self)?;
+        let mut driver = Poller::new(self, driven_at)?;
         let mut body = pin!(body(Client::new(driver.hub.clone())));
         poll_fn(|context: &mut Context<'_>| {
             for _ in 0..ROUNDS_A_TURN {

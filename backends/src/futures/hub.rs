@@ -1,7 +1,9 @@
 //! What the tasks of a port share, and the lock around it.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, DerefMut};
+use std::panic::Location;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
@@ -19,6 +21,14 @@ const EVENTS_A_PUMP: usize = 32;
 
 /// After every other port has begun to close, their last messages have this long to arrive.
 const LAST_ARRIVALS: Duration = Duration::from_secs(1);
+
+const LENT: &str =
+    "a client is called from within its own `start`, or from a mailbox's handler that it runs";
+
+thread_local! {
+    /// The hub whose port this thread has lent to the program.
+    static LENDER: Cell<*const Hub> = const { Cell::new(std::ptr::null()) };
+}
 
 pub(super) enum CallState {
     Open(Waker),
@@ -44,6 +54,8 @@ pub(super) struct Ticket {
 
 pub(super) struct State {
     port: Option<AnyPort>,
+    /// The program's call of `drive`.
+    driven_at: &'static Location<'static>,
     /// It is set once the port has failed, or is no longer driven.
     failure: Option<Error>,
     pub(super) calls: FxHashMap<RequestId, CallState>,
@@ -85,10 +97,9 @@ impl State {
     /// Takes the events that have come, waiting for the first. Returns whether there were any.
     pub(super) fn pump(&mut self, mut timeout: Option<Duration>) -> Result<bool, Error> {
         for taken in 0..EVENTS_A_PUMP {
-            let is_full = self.incoming.len() >= MOST_INCOMING;
-            let port = self.port()?;
-            let polled =
-                if is_full { port.0.poll_past_messages(timeout) } else { port.poll(timeout) };
+            let has_room = self.incoming.len() < MOST_INCOMING;
+            let driven_at = self.driven_at;
+            let polled = self.port()?.0.poll_for_tasks(driven_at, timeout, has_room);
             if let Some(port) = &mut self.port {
                 port.0.take_due_tasks(&mut self.due);
             }
@@ -206,7 +217,7 @@ pub(super) struct Hub {
 }
 
 impl Hub {
-    pub(super) fn new(mut port: AnyPort) -> Self {
+    pub(super) fn new(mut port: AnyPort, driven_at: &'static Location<'static>) -> Self {
         port.0.serve_tasks(Ok(()));
         Self {
             info: port.info().clone(),
@@ -214,6 +225,7 @@ impl Hub {
             port_waker: port.waker(),
             state: Mutex::new(State {
                 port: Some(port),
+                driven_at,
                 failure: None,
                 calls: FxHashMap::default(),
                 lines: BTreeMap::new(),
@@ -235,12 +247,38 @@ impl Hub {
     /// Takes the lock, and ends any poll that holds it.
     pub(super) fn lock(&self) -> Locked<'_> {
         Locked(Some(self.state.try_lock().unwrap_or_else(|_| {
+            assert!(!self.is_lent_here(), "{LENT}");
             self.contenders.fetch_add(1, Ordering::SeqCst);
             self.port_waker.wake();
             let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
             self.contenders.fetch_sub(1, Ordering::SeqCst);
             state
         })))
+    }
+
+    /// The same for a call that can refuse to wait for its own thread.
+    pub(super) fn lock_unless_lent(&self) -> Result<Locked<'_>, Error> {
+        if self.is_lent_here() { Err(Error::Usage(LENT.into())) } else { Ok(self.lock()) }
+    }
+
+    fn is_lent_here(&self) -> bool {
+        LENDER.get() == std::ptr::from_ref(self)
+    }
+
+    /// Runs the program's `work` on the port, under the lock.
+    pub(super) fn lend<T>(
+        &self,
+        work: impl FnOnce(&mut AnyPort) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        struct Restore(*const Hub);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                LENDER.set(self.0);
+            }
+        }
+        let mut state = self.lock_unless_lent()?;
+        let _restore = Restore(LENDER.replace(self));
+        work(state.port()?)
     }
 
     /// Takes the lock in order to poll, unless another thread has it or wants it.

@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Channel, Collectives, Config, Delivery, Error, Mailbox, Ordered, Outbox,
-    Sum, Transport, Window, ignore, simulate,
+    AnyPort, Blocking, Channel, Collectives, Config, Delivery, Error, Event, Mailbox, Ordered,
+    Outbox, Request, Sum, Transport, Window, ignore, simulate,
 };
 
 use crate::{Outcome, calm, discard, passes};
@@ -253,4 +253,55 @@ fn a_mistake_that_fails_the_port_is_not_reported_as_a_harmless_one() {
     for result in job.unwrap().results {
         assert!(matches!(result, Err(Error::Aborted(_) | Error::PeerLost { .. })), "{result:?}");
     }
+}
+
+#[test]
+fn a_started_send_keeps_the_type_of_its_items() {
+    fails(2, &["i64", "f64"], |port, rank| match rank {
+        0 => port.start_send(1, 0, vec![1i64])?.wait(port),
+        _ => port.receive(0, 0, &mut [0f64]).map(drop),
+    });
+}
+
+#[test]
+fn two_splits_with_the_same_members_start_their_collectives_in_any_order() {
+    passes(2, &Config::default(), |port, rank| {
+        let twins = [(port.split(0, 0)?, 1), (port.start_split(0, 0)?.wait(port)?, 100)];
+        let order = if rank == 0 { [0, 1] } else { [1, 0] };
+        let mut sums = Vec::new();
+        for (group, value) in order.map(|index| &twins[index]) {
+            sums.push((group.over(port).start_all_reduce(*value, Sum)?, 2 * value));
+        }
+        for (sum, expected) in sums {
+            assert_eq!(sum.wait(port)?, expected);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_split_by_node_is_not_taken_for_another_split() {
+    fails(2, &["`split_by_node`", "`split`", file!()], |port, rank| match rank {
+        0 => port.split_by_node().map(drop),
+        _ => port.split(0, 0).map(drop),
+    });
+}
+
+#[test]
+fn blocking_sends_that_wait_for_each_other_name_the_bound() {
+    fails(2, &["deadlocked", "buffers no more than 2 MiB"], |port, rank| {
+        (0..9).try_for_each(|_| port.send(1 - rank, 0, &vec![0u8; 1 << 20]))
+    });
+}
+
+#[test]
+fn a_request_whose_asker_has_closed_still_reaches_its_server() {
+    passes(2, &Config::default(), |port, rank| {
+        if rank == 0 {
+            return port.request_with(1, Request::new(vec![7u8; 100_000]), ignore).map(drop);
+        }
+        port.sleep(Duration::from_secs(1));
+        assert!(matches!(port.wait()?, Event::Request { payload, .. } if *payload == [7; 100_000]));
+        Ok(())
+    });
 }

@@ -93,3 +93,18 @@ fn a_sender_waits_for_a_receiver_that_is_megabytes_behind() {
     });
     assert_eq!(job.unwrap().results, [Ok(()), Ok(()), Ok(())]);
 }
+
+#[test]
+fn a_halo_is_exchanged_with_no_neighbour_past_the_edge() {
+    passes(3, &Config::default(), |port, rank| {
+        let grid = fabric_backends::Grid::new(port, [0], fabric_backends::Periodic::No)?;
+        let mut ghost = [9];
+        let count = port.send_receive(
+            0,
+            (grid.neighbour([1]), &[rank]),
+            (grid.neighbour([-1]), &mut ghost),
+        )?;
+        assert_eq!((count, ghost), if rank == 0 { (0, [9]) } else { (1, [rank - 1]) });
+        Ok(())
+    });
+}

@@ -30,7 +30,7 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
         .map(|kept| move |bench: &mut Bench<'_>, steps| windows(bench, bytes, kept, steps));
     #[cfg(feature = "mpi")]
     let variants = match bench.template.backend.as_str() {
-        "mpi" => {
+        "mpi" if !bench.job.progress_thread => {
             [variants, vec![("put_new_window", &windows[0]), ("put_kept_window", &windows[1])]]
                 .concat()
         }

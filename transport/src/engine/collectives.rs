@@ -175,6 +175,12 @@ impl StartedCollectives {
         self.unfenced.push(key);
     }
 
+    /// Whether [`serve`](Self::serve) may resume any.
+    #[inline]
+    pub(super) fn can_go_on(&self, operations: &Operations) -> bool {
+        !self.unfenced.is_empty() || !operations.runnable.is_empty()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.open.is_empty()
     }

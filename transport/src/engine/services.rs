@@ -55,14 +55,16 @@ impl Services {
     /// Whether a service may have work that the protocol does not announce.
     #[inline]
     pub(super) fn is_restless(&self) -> bool {
-        self.matcher.is_restless() || !self.collectives.is_empty() || self.mailboxes.is_restless()
+        self.matcher.is_restless()
+            || self.collectives.can_go_on(&self.operations)
+            || self.mailboxes.is_restless()
     }
 
     /// Returns whether any service has done something.
     #[inline]
     pub(super) fn serve(&mut self, protocol: &mut Protocol) -> Result<bool, Fault> {
         let mut has_worked = self.matcher.serve(protocol, &mut self.operations)?;
-        if !self.collectives.is_empty() {
+        if self.collectives.can_go_on(&self.operations) {
             has_worked |=
                 self.collectives.serve(protocol, &mut self.matcher, &mut self.operations)?;
         }

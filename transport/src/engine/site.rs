@@ -36,7 +36,7 @@ impl<'a> Site<'a> {
     #[track_caller]
     #[inline]
     pub(crate) fn here(name: &'static str) -> Self {
-        Self { name, location: Some(Location::caller()), subject: Subject::Plain }
+        Self::at(name, Location::caller())
     }
 
     /// A wait that every peer serves in any call, and which therefore cannot deadlock.
@@ -47,6 +47,18 @@ impl<'a> Site<'a> {
     #[inline]
     pub(crate) fn about(self, subject: Subject<'a>) -> Self {
         Self { subject, ..self }
+    }
+
+    /// A call of the program's that is under way elsewhere.
+    pub(crate) fn at(name: &'static str, location: &'static Location<'static>) -> Self {
+        Self { name, location: Some(location), subject: Subject::Plain }
+    }
+
+    /// The file and line in the program.
+    pub(crate) fn place(&self) -> String {
+        self.location.map_or("a call on the port".into(), |place| {
+            format!("{}:{}", place.file(), place.line())
+        })
     }
 }
 
@@ -110,14 +122,15 @@ pub(super) fn program_at(
         }
         _ => Caller::Polling,
     };
-    let place = site
-        .location
-        .map_or("a call on the port".into(), |place| format!("{}:{}", place.file(), place.line()));
+    let place = site.place();
     // Looking through the queues takes time, so it is left to a call that lasts.
-    let is_lasting = is_same_call == Some(true);
+    let is_lasting = is_same_call.unwrap_or_else(|| protocol.is_nearly_stalled());
     let mut notes = if is_lasting { services.notes(protocol) } else { Vec::new() };
-    if is_lasting && awaited.is_none() {
-        notes.extend(services.matcher.describe_posted(protocol));
+    if is_lasting {
+        notes.extend(match awaited {
+            Some(selector) => services.matcher.describe_held_back(protocol, selector),
+            None => services.matcher.describe_posted(protocol),
+        });
     }
     Program {
         caller,

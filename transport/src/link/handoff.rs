@@ -8,6 +8,7 @@
 //! Where the kernel offers no such barrier, the flag stays set, and every call takes the mutex for a moment.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -83,7 +84,7 @@ impl<T> Owner<T> {
         if self.0.is_revoked.load(Ordering::Acquire) && self.take_back() {
             on_return();
         }
-        Entered(&self.0)
+        Entered(&self.0, PhantomData)
     }
 
     /// Waits for the end of any visit. Returns whether later calls can go without the mutex.
@@ -122,14 +123,15 @@ impl<T> Drop for Owner<T> {
 }
 
 /// The owner's access to the value.
-pub(crate) struct Entered<'a, T>(&'a Cell<T>);
+pub(crate) struct Entered<'a, T>(&'a Cell<T>, PhantomData<&'a mut T>);
 
 impl<T> Deref for Entered<'_, T> {
     type Target = T;
 
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: this holds the owner's exclusive borrow, and no visitor enters while `is_in_call` is set.
+        // SAFETY: this holds the owner's exclusive borrow, and `enter` has waited out any visit. None starts until
+        // this is dropped.
         unsafe { &*self.0.value.get() }.as_ref().expect("the value stays until the drop")
     }
 }

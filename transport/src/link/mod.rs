@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod attached;
+mod exiting;
 mod exposed;
 mod handoff;
 mod inbox;
@@ -21,6 +22,7 @@ use crate::protocol::{Packet, Target, Transfer};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
+pub(crate) use exiting::unless_exiting;
 use exposed::Exposed;
 pub(crate) use exposed::{LentPart, Publication};
 use fabric_contract::limits::PACKETS_IN_FLIGHT;
@@ -93,8 +95,8 @@ pub(crate) struct Link<B: Fabric> {
     released: Option<bool>,
 }
 
-// SAFETY: the raw pointers within refer to memory that the link owns, and registrations are used
-// only through the back end, which is `Send` and moves with them.
+// SAFETY: the raw pointers lead to memory that the link owns, or to windows that the back end or a peer keeps mapped. None is
+// tied to a thread. Registrations are used only through the back end, which is `Send`.
 unsafe impl<B: Fabric> Send for Link<B> {}
 
 impl<B: Fabric> Link<B> {

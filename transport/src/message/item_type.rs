@@ -19,7 +19,7 @@ const NAME_BYTES: usize = 1000;
 
 /// The type of the items of a message, a collective, a mailbox or a window.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ItemType {
+pub struct ItemType {
     pub(crate) name: &'static str,
     pub(crate) bytes: usize,
     form: Form,

@@ -15,7 +15,7 @@ pub use collectives::{Among, Collectives, Grid, Group, Periodic};
 #[cfg(feature = "serde")]
 pub use mailbox::Serialized;
 pub use mailbox::{Batching, Encoding, Handler, Lookup, Mailbox, Outbox, Plain};
-pub use ordered::{Ordered, Stride};
+pub use ordered::{Ordered, Sendable, Stride};
 pub use remote::{Lease, Published, Window};
 
 use crate::Error;

@@ -2,13 +2,16 @@
 
 use super::Port;
 use crate::engine::collectives::{Schedule, SuspendingWires};
-use crate::message::channel::hash;
 use crate::schedule::{Intent, Kind, Max, Roster, Sum, Team};
 use crate::{Collective, Error, Values};
 
 /// What keeps the started collectives of one group and channel apart from all others. It is never 0.
+#[inline]
 pub(crate) fn context_of_started(words: [u32; 2]) -> u32 {
-    hash(bytemuck::bytes_of(&words)).max(1)
+    let mixed = (u64::from(words[0]) << 32 | u64::from(words[1]))
+        .wrapping_add(1)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((mixed >> 32) as u32).max(1)
 }
 
 /// Stands in the place of a group's hash, which is odd or else 0. So `collect` has its own order of calls.

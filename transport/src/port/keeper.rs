@@ -8,8 +8,10 @@
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::engine::{Engine, Tended};
-use crate::link::{Visit, Visitor};
+use crate::link::{Visit, Visitor, unless_exiting};
 use crate::protocol::tick_period;
 use crate::{Config, Error};
 
@@ -60,7 +62,9 @@ impl Ward {
         } else if self.visitor.seems_busy() && self.cadence.nap < self.cadence.idle_nap {
             self.cadence.after(Tended::Idle);
         } else {
-            match self.visitor.visit(|engine| engine.tend()) {
+            match unless_exiting(|| self.visitor.visit(|engine| engine.tend()))
+                .unwrap_or(Visit::Gone)
+            {
                 Visit::Done(tended) => self.cadence.after(tended),
                 Visit::Busy => self.cadence.after(Tended::Idle),
                 Visit::Gone => return false,
@@ -89,8 +93,18 @@ pub(super) fn start(
             wards.retain_mut(|ward| (now < ward.due && !was_unparked) || ward.look());
         }
     };
-    let started = std::thread::Builder::new().name("fabric-keeper".into()).spawn(keep);
+    let started = std::thread::Builder::new()
+        .name("fabric-keeper".into())
+        .stack_size(stack_bytes())
+        .spawn(keep);
     let started =
         started.map_err(|error| Error::Fabric(format!("cannot start a thread: {error}")))?;
     Ok(started.thread().clone())
+}
+
+/// The program's reductions may run on a keeper, so it gets as much stack as a main thread. Only what is used takes memory.
+fn stack_bytes() -> usize {
+    const LEAST: u64 = 8 << 20;
+    const MOST: u64 = 256 << 20;
+    getrlimit(Resource::Stack).current.unwrap_or(MOST).clamp(LEAST, MOST) as usize
 }

@@ -6,6 +6,7 @@ mod keeper;
 mod pending;
 mod transport;
 
+use std::panic::Location;
 use std::sync::Arc;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -65,6 +66,10 @@ pub struct Port {
     /// In a simulation, [`sleep`](Self::sleep) does a keeper's work at this cadence.
     simulated_keeper: Option<Cadence>,
     is_tied_to_thread: bool,
+    /// The splits that it has taken part in.
+    pub(crate) splits: usize,
+    /// Memory that each blocking collective leaves for the next.
+    pub(crate) spare_message: Vec<u8>,
 }
 
 impl Port {
@@ -120,6 +125,8 @@ impl Port {
             progress_thread: None,
             simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
             is_tied_to_thread: fabric.is_tied_to_thread,
+            splits: 0,
+            spare_message: Vec::new(),
         })
     }
 
@@ -280,13 +287,19 @@ impl Port {
         self.engine().core_anyway().protocol.is_left_alone()
     }
 
-    /// As `poll`, but requests, deliveries and the end of the phase are left for later.
-    #[track_caller]
-    pub fn poll_past_messages(
+    /// As `poll`, for the program's call of `drive` at `location`. Unless it `takes_messages`, requests, deliveries and the
+    /// end of the phase are left for later.
+    #[inline]
+    pub fn poll_for_tasks(
         &mut self,
+        location: &'static Location<'static>,
         timeout: Option<Duration>,
+        takes_messages: bool,
     ) -> Result<Option<Event>, Error> {
-        let site = Site::here("poll");
+        let site = Site::at("drive", location);
+        if takes_messages {
+            return self.next_event(&site, timeout, WOKEN);
+        }
         let mut wait = Wait::new(&site, timeout);
         wait.ends_on = WOKEN;
         let channel = self.channel_index;

@@ -34,7 +34,7 @@ pub(super) struct StallClock {
     /// What the program was doing at the last tick, if it was in a call that only a peer can end.
     blocked_in: Option<Activity>,
     traffic: [Traffic; 3],
-    still_for: Duration,
+    pub(super) still_for: Duration,
     has_reported: bool,
     last_report: Option<String>,
 }

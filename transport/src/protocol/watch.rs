@@ -95,6 +95,11 @@ impl Protocol {
         }))
     }
 
+    /// Whether a tick may soon report a stall.
+    pub(crate) fn is_nearly_stalled(&self) -> bool {
+        self.stall.still_for >= stall::stall_time(&self.config) / 2
+    }
+
     /// Gives back the tags that peers are owed, and memory that is idle.
     fn tidy(&mut self) {
         self.untrimmed_ticks = (self.untrimmed_ticks + 1) % TICKS_A_TRIM;
@@ -159,13 +164,17 @@ impl Protocol {
         let mut reasons = Vec::new();
         if let Some(peer) = program.awaited_peer {
             // A peer that waits in the same way says so itself, or is behind one that does.
-            let is_alike = stall::activity_of(self, peer) == stall::activity(self);
+            let own = stall::activity(self);
+            let is_alike = own != Activity::Working && stall::activity_of(self, peer) == own;
             let text = format!("it waits for {}", self.address(peer));
             reasons.push(Reason { text, is_notable: !is_alike || self.me == 0 });
         }
         let notes = program.waiting.notes.clone();
-        let is_notable =
-            program.awaited_peer.is_none() || reasons.iter().any(|reason| reason.is_notable);
+        // A rank that polls may well hold a message for later.
+        let is_notable = match program.awaited_peer {
+            Some(_) => reasons.iter().any(|reason| reason.is_notable),
+            None => program.caller != Caller::Polling,
+        };
         reasons.extend(notes.into_iter().map(|text| Reason { text, is_notable }));
         reasons.extend(stall::reasons(self));
         reasons

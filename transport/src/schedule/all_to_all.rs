@@ -6,7 +6,7 @@
 use bytemuck::Pod;
 
 use super::movement::counts_of;
-use super::opening::{SHORT_BYTES, Scratch};
+use super::opening::SHORT_BYTES;
 use super::parts::Parts;
 use super::team::{Team, Wires, overwrite};
 use crate::Error;
@@ -93,9 +93,10 @@ impl<W: Wires> Team<W> {
             .await?;
         }
         let mut counts = [parts[me].as_ref().len() as u64; FEW_MEMBERS];
-        let mut short_parts = Scratch::new();
+        let mut short_parts = std::mem::take(&mut self.message);
+        short_parts.clear();
         for member in others.clone() {
-            self.receive_with_call(member, |message| {
+            self.receive_with_call(member, |message, _| {
                 let Some((&count, bytes)) = message.split_first_chunk() else { return false };
                 counts[member] = u64::from_ne_bytes(count);
                 short_parts.extend_from_slice(bytes);
@@ -110,6 +111,7 @@ impl<W: Wires> Team<W> {
             bytemuck::cast_slice_mut(received.of_mut(member))[..bytes.len()].copy_from_slice(bytes);
             rest = later;
         }
+        self.message = short_parts;
         Ok(())
     }
 }

@@ -24,6 +24,7 @@ pub(crate) enum Kind {
     Scatter,
     AllToAll,
     Split,
+    SplitByNode,
     #[strum(to_string = "Window::new")]
     NewWindow,
     #[strum(to_string = "Window::with_own_part")]

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::opening::{Cargo, SHORT_BYTES, Scratch, Sender};
+use super::opening::{Cargo, SHORT_BYTES, Sender};
 use super::parts::{Parts, bounds, zeroed};
 use super::team::{CHUNK_BYTES, Team, Wires, overwrite};
 use crate::Error;
@@ -51,13 +51,13 @@ struct Rumour<'a> {
 }
 
 impl Cargo for Rumour<'_> {
-    fn pack(&self, message: &mut Scratch) {
+    fn pack(&self, message: &mut Vec<u8>) {
         if self.is_known {
             message.extend_from_slice(self.bytes);
         }
     }
 
-    fn unpack(&mut self, bytes: &[u8], _: Sender) -> bool {
+    fn unpack(&mut self, bytes: &[u8], _: Sender<'_>) -> bool {
         let has_it = bytes.len() == self.bytes.len();
         if has_it {
             overwrite(self.bytes, bytes);
@@ -103,20 +103,20 @@ impl Census {
 
 /// It travels as the number of members, their counts, and any items.
 impl Cargo for Census {
-    fn pack(&self, message: &mut Scratch) {
+    fn pack(&self, message: &mut Vec<u8>) {
         message.extend_from_slice(&self.counts.len().to_ne_bytes());
         message.extend_from_slice(bytemuck::cast_slice(&self.counts));
         message.extend_from_slice(&self.bytes);
     }
 
-    fn unpack(&mut self, message: &[u8], sender: Sender) -> bool {
+    fn unpack(&mut self, message: &[u8], sender: Sender<'_>) -> bool {
         let Some((counts, bytes)) = message.split_first_chunk().and_then(|(members, rest)| {
             rest.split_at_checked(usize::from_ne_bytes(*members).checked_mul(size_of::<u64>())?)
         }) else {
             return false;
         };
         let place = |len: usize| match sender {
-            Sender::Bystander | Sender::EarlierPlayer => 0..0,
+            Sender::Bystander | Sender::EarlierPlayer { .. } => 0..0,
             Sender::LaterPlayer => len..len,
             Sender::StandIn => 0..len,
         };

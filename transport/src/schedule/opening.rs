@@ -4,8 +4,6 @@
 //! pair stands for both. Those *players* then meet their neighbours at a distance of 1, 2, 4 and so on. After each round a
 //! player speaks for a run of consecutive members, twice as long as before.
 
-use smallvec::SmallVec;
-
 use super::Call;
 use super::team::{Received, Team, Wires};
 use crate::Error;
@@ -13,18 +11,15 @@ use crate::message::check_member;
 
 /// Up to this much data travels in the first exchange.
 pub(super) const SHORT_BYTES: usize = 8 << 10;
-/// A copy of up to this much needs no allocation.
-pub(super) const STACK_BYTES: usize = 1 << 10;
-
-pub(super) type Scratch = SmallVec<[u8; STACK_BYTES]>;
 
 /// Who has sent a message of the first exchange.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sender {
+#[derive(Clone, Copy)]
+pub(super) enum Sender<'a> {
     /// The member before this one, which takes no part in the rounds.
     Bystander,
-    /// A player that speaks for the run before this one's, or after it. It gets this one's cargo in return.
-    EarlierPlayer,
+    /// A player that speaks for the run before this one's. It has been sent these bytes in return.
+    EarlierPlayer { sent: &'a [u8] },
+    /// One that speaks for the run after.
     LaterPlayer,
     /// The player that has stood in for this member, and now speaks for all.
     StandIn,
@@ -32,16 +27,16 @@ pub(super) enum Sender {
 
 /// What a member has of the data that travels with the calls.
 pub(super) trait Cargo {
-    fn pack(&self, message: &mut Scratch);
+    fn pack(&self, message: &mut Vec<u8>);
 
     /// Takes in what a peer has packed. Returns whether that is well formed.
-    fn unpack(&mut self, bytes: &[u8], sender: Sender) -> bool;
+    fn unpack(&mut self, bytes: &[u8], sender: Sender<'_>) -> bool;
 }
 
 impl Cargo for () {
-    fn pack(&self, _: &mut Scratch) {}
+    fn pack(&self, _: &mut Vec<u8>) {}
 
-    fn unpack(&mut self, bytes: &[u8], _: Sender) -> bool {
+    fn unpack(&mut self, bytes: &[u8], _: Sender<'_>) -> bool {
         bytes.is_empty()
     }
 }
@@ -111,19 +106,24 @@ impl<W: Wires> Team<W> {
         let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
             self.send_with_call(self.me + 1, |message| cargo.pack(message)).await?;
             return self
-                .receive_with_call(self.me + 1, |bytes| cargo.unpack(bytes, Sender::StandIn))
+                .receive_with_call(self.me + 1, |bytes, _| cargo.unpack(bytes, Sender::StandIn))
                 .await;
         };
         if stands_for_two {
-            self.receive_with_call(self.me - 1, |bytes| cargo.unpack(bytes, Sender::Bystander))
+            self.receive_with_call(self.me - 1, |bytes, _| cargo.unpack(bytes, Sender::Bystander))
                 .await?;
         }
         for distance in pairing.distances() {
             let partner = pairing.member(index ^ distance);
-            let sender =
-                if partner < self.me { Sender::EarlierPlayer } else { Sender::LaterPlayer };
+            let is_earlier = partner < self.me;
             self.send_with_call(partner, |message| cargo.pack(message)).await?;
-            self.receive_with_call(partner, |bytes| cargo.unpack(bytes, sender)).await?;
+            self.receive_with_call(partner, |bytes, sent| {
+                cargo.unpack(
+                    bytes,
+                    if is_earlier { Sender::EarlierPlayer { sent } } else { Sender::LaterPlayer },
+                )
+            })
+            .await?;
         }
         if stands_for_two {
             self.send_with_call(self.me - 1, |message| cargo.pack(message)).await?;
@@ -135,28 +135,33 @@ impl<W: Wires> Team<W> {
     pub(super) async fn send_with_call(
         &mut self,
         to: usize,
-        pack: impl FnOnce(&mut Scratch),
+        pack: impl FnOnce(&mut Vec<u8>),
     ) -> Result<(), Error> {
-        let mut message = Scratch::new();
-        pack(&mut message);
-        message.extend_from_slice(bytemuck::bytes_of(&self.intent.call));
-        self.post(to, &message).await
+        self.message.clear();
+        pack(&mut self.message);
+        self.message.extend_from_slice(bytemuck::bytes_of(&self.intent.call));
+        let departure = self.wires.send(self.peer(to), &self.message).await?;
+        self.note_departure(departure);
+        Ok(())
     }
 
-    /// `take` gets what has come with the peer's call, if the calls are the same. It returns whether that is as it should be.
+    /// `take` gets what has come with the peer's call, if the calls are the same, and what this member last packed. It
+    /// returns whether the first is as it should be.
     #[inline]
     pub(super) async fn receive_with_call(
         &mut self,
         from: usize,
-        mut take: impl FnMut(&[u8]) -> bool,
+        mut take: impl FnMut(&[u8], &[u8]) -> bool,
     ) -> Result<(), Error> {
-        let own = self.intent.call;
+        let own = bytemuck::bytes_of(&self.intent.call);
+        let sent = &self.message[..self.message.len().saturating_sub(own.len())];
         let mut take =
-            |message: &[u8]| message.strip_suffix(bytemuck::bytes_of(&own)).is_some_and(&mut take);
-        if self.wires.receive_in_place(self.peer(from), &mut take).await? {
+            |message: &[u8]| message.strip_suffix(own).is_some_and(|bytes| take(bytes, sent));
+        let peer = self.peer(from);
+        if self.wires.receive_in_place(peer, &mut take).await? {
             return Ok(());
         }
-        let Received { payload, foreign_type } = self.wires.receive(self.peer(from)).await?;
+        let Received { payload, foreign_type } = self.wires.receive(peer).await?;
         if foreign_type.is_none() && take(&payload) {
             return Ok(());
         }

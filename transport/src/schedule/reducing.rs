@@ -6,7 +6,7 @@
 use bytemuck::Pod;
 
 use super::Reduction;
-use super::opening::{Cargo, Pairing, Role, SHORT_BYTES, STACK_BYTES, Scratch, Sender};
+use super::opening::{Cargo, Pairing, Role, SHORT_BYTES, Sender};
 use super::team::{Team, Wires, chunk_items, overwrite};
 use crate::Error;
 use crate::message::check_member;
@@ -22,29 +22,6 @@ fn combine<T: Pod>(earlier: &mut [T], later: &[u8], reduction: &impl Reduction<T
         .iter_mut()
         .zip(later)
         .for_each(|(earlier, later)| *earlier = reduction.combine(*earlier, later));
-}
-
-/// The `merge` for items that the peer combines too.
-#[inline]
-fn combining_alike<T: Pod>(
-    reduction: &impl Reduction<T>,
-    is_peer_earlier: bool,
-) -> impl Fn(&mut [T], &[u8]) {
-    move |items, theirs| {
-        let block_items = (STACK_BYTES / size_of::<T>()).max(1);
-        for (items, theirs) in
-            items.chunks_mut(block_items).zip(theirs.chunks(block_items * size_of::<T>()))
-        {
-            if !is_peer_earlier {
-                combine(items, theirs, reduction);
-                continue;
-            }
-            let mut own = Scratch::new();
-            own.extend_from_slice(bytemuck::cast_slice(items));
-            overwrite(items, theirs);
-            combine(items, &own, reduction);
-        }
-    }
 }
 
 /// The `merge` for items that this member alone combines.
@@ -72,18 +49,20 @@ struct Reduced<'a, T, R> {
 
 impl<T: Pod, R: Reduction<T>> Cargo for Reduced<'_, T, R> {
     #[inline]
-    fn pack(&self, message: &mut Scratch) {
+    fn pack(&self, message: &mut Vec<u8>) {
         message.extend_from_slice(bytemuck::cast_slice(self.items));
     }
 
     #[inline]
-    fn unpack(&mut self, bytes: &[u8], sender: Sender) -> bool {
+    fn unpack(&mut self, bytes: &[u8], sender: Sender<'_>) -> bool {
         match sender {
             _ if bytes.len() != size_of_val(self.items) => return false,
             Sender::Bystander => combining(self.reduction, true)(self.items, bytes),
             Sender::StandIn => overwrite(self.items, bytes),
-            player => {
-                combining_alike(self.reduction, player == Sender::EarlierPlayer)(self.items, bytes)
+            Sender::LaterPlayer => combine(self.items, bytes, self.reduction),
+            Sender::EarlierPlayer { sent } => {
+                overwrite(self.items, bytes);
+                combine(self.items, sent, self.reduction);
             }
         }
         true

@@ -74,6 +74,8 @@ pub(crate) struct Team<W: Wires> {
     /// The chunks that have not left, oldest first, and the other messages.
     chunks: VecDeque<W::Departure>,
     others: Vec<W::Departure>,
+    /// The last message of the first exchange. One collective can pass its memory on to the next.
+    pub(crate) message: Vec<u8>,
 }
 
 impl<W: Wires> Team<W> {
@@ -87,6 +89,7 @@ impl<W: Wires> Team<W> {
             intent,
             chunks: VecDeque::new(),
             others: Vec::new(),
+            message: Vec::new(),
         }
     }
 
@@ -124,8 +127,15 @@ impl<W: Wires> Team<W> {
     #[inline]
     pub(super) async fn post(&mut self, to: usize, bytes: &[u8]) -> Result<(), Error> {
         let departure = self.wires.send(self.peer(to), bytes).await?;
-        self.others.extend(departure);
+        self.note_departure(departure);
         Ok(())
+    }
+
+    #[inline]
+    pub(super) fn note_departure(&mut self, departure: Option<W::Departure>) {
+        if let Some(departure) = departure {
+            self.others.push(departure);
+        }
     }
 
     /// Sends `items` in chunks, at the pace of their receiver.

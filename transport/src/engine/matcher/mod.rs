@@ -125,6 +125,10 @@ impl Streams {
         self.table[id.0 as usize] = self.known.len() as u32;
     }
 
+    fn peek(&self, id: StreamId) -> Option<&Stream> {
+        self.states.get(self.table[id.0 as usize].checked_sub(1)? as usize)
+    }
+
     #[inline]
     fn find(&mut self, id: StreamId) -> Option<&mut Stream> {
         let index = self.table[id.0 as usize].checked_sub(1)?;

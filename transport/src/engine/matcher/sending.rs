@@ -10,6 +10,7 @@ use super::{
 use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::message::item_type::ANY_TYPE;
+use crate::protocol::wire::Class;
 use crate::protocol::{Label, Protocol, Watermark};
 use fabric_contract::Fault;
 
@@ -315,6 +316,14 @@ impl Matcher {
         if let Some(operation) = self.offered.remove(&key) {
             operations.end(operation, Outcome::Nothing);
         }
+    }
+
+    /// Says so if ordered messages to this peer wait for their receives, since it has buffered all that it will.
+    pub(crate) fn describe_held_back(&self, protocol: &Protocol, to: Selector) -> Option<String> {
+        let outflow = &self.streams.peek(to.stream())?.outflow;
+        (to.class == Class::Ordered && !outflow.has_allowance()).then(|| {
+            format!("its sends wait, since {} buffers no more than 2 MiB of them: receive them, or use `start_send`", protocol.address(to.peer))
+        })
     }
 
     /// Ends the operations of the short messages that have left.

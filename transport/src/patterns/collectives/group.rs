@@ -30,7 +30,7 @@ pub struct Group {
 
 impl Group {
     /// The group of these members, of which this port is one. Each lists the same ones in the same order, and a root is
-    /// a position in that list. No message is sent.
+    /// a position in that list. No message is sent, so all groups that are made from one list are one group.
     pub fn new(
         port: &impl Transport,
         members: impl IntoIterator<Item = usize>,

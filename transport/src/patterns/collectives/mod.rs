@@ -13,7 +13,7 @@ pub use grid::{Grid, Periodic};
 pub use group::{Among, Group};
 pub(super) use running::run;
 use running::start;
-use split::{Split, colour_of_node};
+use split::Split;
 
 use crate::schedule::{Intent, Kind, Parts, Reduction};
 use crate::{Error, Pending, Transport};
@@ -242,30 +242,27 @@ pub trait Collectives: Members {
     /// The group of the members that give the same `colour`. They are in the order of their `key`s, and then as they were.
     #[track_caller]
     fn split(&mut self, colour: usize, key: usize) -> Result<Group, Error> {
-        let split = Split::new(self.port_and_group().0.info(), colour, key);
+        let split = Split::new(self.port_and_group().0.as_port_mut(), Some(colour), key);
         run(self, Intent::of::<u8>(Kind::Split), async |team| split.run(team).await)
     }
 
     /// The group of the members that are on this one's node.
     #[track_caller]
     fn split_by_node(&mut self) -> Result<Group, Error> {
-        let colour = colour_of_node(self.port_and_group().0.info());
-        self.split(colour, 0)
+        let split = Split::new(self.port_and_group().0.as_port_mut(), None, 0);
+        run(self, Intent::of::<u8>(Kind::SplitByNode), async |team| split.run(team).await)
     }
 
     /// Starts [`split`](Self::split).
     fn start_split(&mut self, colour: usize, key: usize) -> Result<Pending<Group>, Error> {
-        let split = Split::new(self.port_and_group().0.info(), colour, key);
-        start(self, Intent::of::<u8>(Kind::Split), move |mut team| async move {
-            let result = split.run(&mut team).await;
-            team.end(result).await
-        })
+        let split = Split::new(self.port_and_group().0.as_port_mut(), Some(colour), key);
+        start(self, Intent::of::<u8>(Kind::Split), |team| split.run_to_end(team))
     }
 
     /// Starts [`split_by_node`](Self::split_by_node).
     fn start_split_by_node(&mut self) -> Result<Pending<Group>, Error> {
-        let colour = colour_of_node(self.port_and_group().0.info());
-        self.start_split(colour, 0)
+        let split = Split::new(self.port_and_group().0.as_port_mut(), None, 0);
+        start(self, Intent::of::<u8>(Kind::SplitByNode), |team| split.run_to_end(team))
     }
 
     /// Starts [`barrier`](Self::barrier).

@@ -113,19 +113,26 @@ pub(in crate::patterns) fn run<R>(
         remote::reach(port, |reach| reach.flush())?;
     }
 
+    let message = std::mem::take(&mut port.spare_message);
     let guard = FailOnPanic::new(port, "a collective");
-    let ended = {
+    let (ended, message) = {
         let wires = BlockingWires { port: &mut *guard.port, site, intent: &intent, item_type };
         let mut team = Team::new(wires, roster, intent);
-        let schedule = pin!(async {
+        team.message = message;
+        let schedule = async {
             let result = body(&mut team).await;
             team.end(result).await
-        });
-        schedule.poll(&mut Context::from_waker(Waker::noop()))
+        };
+        let ended = pin!(schedule).poll(&mut Context::from_waker(Waker::noop()));
+        (ended, std::mem::take(&mut team.message))
     };
     guard.disarm();
+    port.spare_message = message;
     match ended {
         Poll::Ready(result @ (Ok(_) | Err(Error::Usage(_)))) => result,
+        Poll::Ready(Err(Error::Aborted(cause))) => {
+            Err(port.engine().fail(Error::Aborted(format!("{cause}, at {}", site.place()))))
+        }
         Poll::Ready(Err(error)) => Err(port.engine().fail(error)),
         Poll::Pending => unreachable!("blocking wires never suspend"),
     }

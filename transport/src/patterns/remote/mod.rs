@@ -11,7 +11,7 @@
 //! - **A published buffer** is frozen, so nobody can write it. Its owner keeps it until every lease is released, and a
 //!   lease is released only after its last get. A handle is only a claim to a lease, which the owner checks.
 //! - **A window** is never behind a reference while it is open. It is touched only by the adapter, by the fabric
-//!   library, or by the C library's copy, of which the compiler assumes nothing. On the local back end, whose ranks are
+//!   library, by atomic instructions, or by the C library's copy, of which the compiler assumes nothing. On the local back end, whose ranks are
 //!   threads, each access holds a lock. Accesses that overlap can mix their bytes, but items are plain data, of which
 //!   any bytes are a value. [`Window::with_own_part`] makes the one reference, between two collective calls that name
 //!   the window. Each member has ended its accesses before the first, and can start none until it has passed the second.

@@ -1,18 +1,24 @@
 //! Messages that are matched by sender and tag, and keep their order.
 
+mod sendable;
+mod stride;
+
 use bytemuck::Pod;
+
+pub use sendable::Sendable;
+pub use stride::Stride;
 
 use super::matching;
 use crate::engine::matcher::{Matched, Outgoing, Preview, Selector};
 use crate::engine::operations::OperationId;
 use crate::engine::{Departure, Site, Subject, Wait};
 use crate::message::check_member;
-use crate::message::item_type::{ANY_TYPE, ItemType};
+use crate::message::item_type::ItemType;
 use crate::port::Port;
 use crate::protocol::check_size;
 use crate::protocol::wire::Class;
 use crate::schedule::Received;
-use crate::{Address, Error, Payload, Pending, Transport};
+use crate::{Address, Error, Pending, Transport};
 use fabric_contract::copying::copy_out;
 
 /// Sends and receives in the manner of MPI, between the members of a job, for every [`Transport`].
@@ -20,7 +26,7 @@ use fabric_contract::copying::copy_out;
 /// A member is a port, and its number is [`Info::index`](crate::Info::index). A receive takes the oldest message of its
 /// sender with its tag, on the same channel. These calls need no handler: the program's other events wait for it.
 ///
-/// Both sides must have the same type of item. Bytes and a [`Payload`] match any type, and `[T; N]` matches `T`.
+/// Both sides must have the same type of item. Bytes and a [`Payload`](crate::Payload) match any type, and `[T; N]` matches `T`.
 ///
 /// A send does not wait for its receive, unless the receiver is about two megabytes behind.
 ///
@@ -55,19 +61,23 @@ pub trait Ordered: Transport + Sized {
         receive_into(port, from, items, Site::here("receive"))
     }
 
-    /// Sends to one member and receives from another, and returns once the message has left too.
+    /// Sends to one member and receives from another, and returns once the message has left too. A member that is
+    /// `None`, as past the edge of a [`Grid`](crate::Grid), leaves that half out.
     #[track_caller]
     fn send_receive<T: Pod>(
         &mut self,
         tag: u32,
-        (to, outgoing): (usize, &[T]),
-        (from, incoming): (usize, &mut [T]),
+        (to, outgoing): (impl Into<Option<usize>>, &[T]),
+        (from, incoming): (impl Into<Option<usize>>, &mut [T]),
     ) -> Result<usize, Error> {
         let port = self.as_port_mut();
         let site = Site::here("send_receive");
-        let from = selector(port, from, tag)?;
-        let operation = send_items(port, to, tag, outgoing, Departure::Always)?;
-        let count = receive_into(port, from, incoming, site)
+        let from = from.into().map(|from| selector(port, from, tag)).transpose()?;
+        let operation = to
+            .into()
+            .map_or(Ok(None), |to| send_items(port, to, tag, outgoing, Departure::Always))?;
+        let count = from
+            .map_or(Ok(0), |from| receive_into(port, from, incoming, site))
             .inspect_err(|_| drop(Pending::of_ending(port, operation)))?;
         await_departure(port, operation, site).map(|()| count)
     }
@@ -82,10 +92,7 @@ pub trait Ordered: Transport + Sized {
         items: &[T],
         stride: impl Into<Stride>,
     ) -> Result<(), Error> {
-        let Stride { step, width } = stride.into().checked()?;
-        let picked: Vec<T> =
-            items.chunks(step).flat_map(|run| run.iter().take(width)).copied().collect();
-        self.send(to, tag, &picked)
+        self.send(to, tag, &stride.into().pack(items)?)
     }
 
     /// As [`receive`](Self::receive), into the places that `stride` picks.
@@ -97,25 +104,28 @@ pub trait Ordered: Transport + Sized {
         items: &mut [T],
         stride: impl Into<Stride>,
     ) -> Result<usize, Error> {
-        let Stride { step, width } = stride.into().checked()?;
-        let mut received =
-            bytemuck::zeroed_vec(items.len() / step * width + (items.len() % step).min(width));
+        let stride = stride.into();
+        let mut received = bytemuck::zeroed_vec(stride.count_in(items.len())?);
         let count = self.receive(from, tag, &mut received)?;
-        let places = items.chunks_mut(step).flat_map(|run| run.iter_mut().take(width));
-        places.zip(&received[..count]).for_each(|(place, item)| *place = *item);
-        Ok(count)
+        stride.unpack(&received[..count], items).map(|()| count)
     }
 
     /// Starts a send, and never waits. It ends when the message has left the port. A payload in a pool is not copied.
-    fn start_send(
+    fn start_send<S: Sendable>(
         &mut self,
         to: usize,
         tag: u32,
-        payload: impl Into<Payload>,
+        payload: S,
     ) -> Result<Pending<()>, Error> {
         let port = self.as_port_mut();
-        let operation =
-            send(port, to, tag, None, Outgoing::Owned(payload.into()), Departure::Always)?;
+        let operation = send(
+            port,
+            to,
+            tag,
+            S::item_type(),
+            Outgoing::Owned(payload.into()),
+            Departure::Always,
+        )?;
         Ok(Pending::of_ending(port, operation))
     }
 
@@ -145,30 +155,6 @@ pub trait Ordered: Transport + Sized {
 
 impl<T: Transport> Ordered for T {}
 
-/// Picks the first `width` items of every `step`. A `usize` is a step with a width of 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stride {
-    /// The distance from one run of items to the next.
-    pub step: usize,
-    /// The length of a run.
-    pub width: usize,
-}
-
-impl From<usize> for Stride {
-    fn from(step: usize) -> Self {
-        Self { step, width: 1 }
-    }
-}
-
-impl Stride {
-    fn checked(self) -> Result<Self, Error> {
-        if (1..=self.step).contains(&self.width) {
-            return Ok(self);
-        }
-        Err(Error::Usage(format!("a stride has a width from 1 to its step, but this is {self:?}")))
-    }
-}
-
 #[inline]
 fn selector(port: &Port, member: usize, tag: u32) -> Result<Selector, Error> {
     check_member(member, port.info.members())?;
@@ -187,7 +173,7 @@ fn send_items<T: Pod>(
         port,
         to,
         tag,
-        Some(ItemType::loosely::<T>()),
+        ItemType::loosely::<T>(),
         Outgoing::Borrowed(bytemuck::cast_slice(items)),
         departure,
     )
@@ -198,7 +184,7 @@ fn send(
     port: &mut Port,
     to: usize,
     tag: u32,
-    item_type: Option<ItemType>,
+    item_type: ItemType,
     data: Outgoing<'_>,
     departure: Departure,
 ) -> Result<Option<OperationId>, Error> {
@@ -206,8 +192,7 @@ fn send(
     let mut engine = port.engine();
     let core = engine.core()?;
     check_size("a message", data.bytes().len(), core.protocol.config().message_bytes)?;
-    let item_type =
-        item_type.map_or(ANY_TYPE, |item_type| core.services.matcher.types.id_of(item_type));
+    let item_type = core.services.matcher.types.id_of(item_type);
     let operation = engine.send_matched(to, item_type, data, departure)?;
     engine.keep_up().map(|()| operation)
 }
