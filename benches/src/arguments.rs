@@ -8,6 +8,8 @@ use fabric_backends::{Backend, Strategy};
 use fabric_cli::typed::{Size, duration, named, word};
 use strum::VariantNames;
 
+use crate::everyday::Call;
+
 /// Measures what wildcard receives, connections, threads and registration cost on each fabric.
 ///
 /// A scenario joins the job of mpirun, mpiexec or srun, or starts its own ranks on this machine.
@@ -33,6 +35,11 @@ pub(crate) enum Command {
     Diff(Diff),
     /// See how often this machine's noise misleads the verdicts of compare
     Calibrate(Calibrate),
+    /// Sends, calls and collectives from 8 B to 64 MB, against a plain MPI program on this machine
+    Everyday(Everyday),
+    /// One of our jobs in `everyday`
+    #[command(hide = true)]
+    EverydayJob(EverydayJob),
     #[command(flatten)]
     Scenario(Scenario),
     /// Print a script that completes this program's arguments
@@ -229,6 +236,68 @@ impl Operation {
     pub(crate) fn divides(self) -> bool {
         matches!(self, Self::AllGather | Self::AllToAll)
     }
+}
+
+#[derive(Args)]
+pub(crate) struct FabricChoice {
+    /// auto, local, mpi, ofi or ucx
+    #[arg(long, default_value_t)]
+    pub(crate) backend: Backend,
+    /// shm, tcp, or one of the fabric library's own names. MPI's program uses TCP if this does, and else shared memory
+    #[arg(long, value_parser = word)]
+    pub(crate) provider: Option<String>,
+    /// Ranks to start on this machine
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u32).range(2..=4096))]
+    pub(crate) ranks: u32,
+}
+
+impl FabricChoice {
+    /// The same on a command line.
+    pub(crate) fn flags(&self) -> impl Iterator<Item = String> {
+        let provider = self.provider.as_ref().map(|name| format!("--provider={name}"));
+        [format!("--backend={}", self.backend), format!("--ranks={}", self.ranks)]
+            .into_iter()
+            .chain(provider)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Everyday {
+    #[command(flatten)]
+    pub(crate) fabric: FabricChoice,
+    /// Measure this size only, such as 8 or 256KiB. In all_gather and all_to_all it is that of one part
+    #[arg(long, value_name = "SIZE", value_parser = message_size)]
+    pub(crate) bytes: Option<Size>,
+    /// Measure these calls only, such as broadcast,all_reduce
+    #[arg(long, value_name = "CALLS", value_delimiter = ',', value_parser = call)]
+    pub(crate) calls: Vec<Call>,
+    /// Compare with the MPI of this compiler, whose launcher has `mpirun` in its name instead. It can be given several
+    /// times [default: mpicc.openmpi and mpicc.mpich, or else mpicc]
+    #[arg(long, value_name = "PROGRAM")]
+    pub(crate) mpicc: Vec<PathBuf>,
+    /// The jobs of each program [default: 7, and 3 with --quick]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=200))]
+    pub(crate) rounds: Option<u32>,
+    /// Measure 7 sizes rather than 18, in fewer rounds
+    #[arg(long)]
+    pub(crate) quick: bool,
+    /// Print one JSON object a figure
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct EverydayJob {
+    #[command(flatten)]
+    pub(crate) fabric: FabricChoice,
+    #[arg(value_parser = call)]
+    pub(crate) call: Call,
+    pub(crate) sizes: Vec<usize>,
+}
+
+fn call(text: &str) -> Result<Call, String> {
+    let name = text.trim().to_lowercase().replace('-', "_");
+    name.parse().map_err(|_| format!("possible values: {}", Call::VARIANTS.join(", ")))
 }
 
 #[derive(Args)]

@@ -4,6 +4,7 @@ mod arguments;
 mod bench;
 mod compare;
 mod diff;
+mod everyday;
 mod info;
 mod measure;
 mod metrics;
@@ -37,6 +38,8 @@ fn run(command: Command, started: Instant) -> Result<(), Error> {
         Command::Diff(arguments) => diff::run(&arguments)?,
         Command::Calibrate(arguments) => trials::calibrate(&arguments)?,
         Command::Compare(arguments) => compare::run(&arguments)?,
+        Command::Everyday(arguments) => everyday::run(&arguments)?,
+        Command::EverydayJob(job) => everyday::ours::run(&job)?,
         Command::Scenario(Scenario::Wildcard(job)) if job.wants_all_strategies() => {
             trials::compare_strategies(&job)?
         }

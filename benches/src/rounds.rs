@@ -23,7 +23,7 @@ const GRACE: Duration = Duration::from_secs(5);
 pub(crate) type Printed = Result<String, String>;
 
 /// Runs one job. Its output goes to files, so that a straggler that keeps them open holds nothing up.
-fn run_job(command: &mut Command, timeout: Duration) -> std::io::Result<Printed> {
+pub(crate) fn run_job(command: &mut Command, timeout: Duration) -> std::io::Result<Printed> {
     let out = tempfile::NamedTempFile::new()?;
     let errors = tempfile::NamedTempFile::new()?;
     let mut child =

@@ -19,6 +19,7 @@ mod folder;
 mod identity;
 mod job;
 mod machine;
+pub mod mpi_variables;
 mod node;
 mod pmi;
 mod pmix;

@@ -14,25 +14,9 @@ use fabric_contract::Error;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::environment::STARTER_VARIABLE;
+use crate::mpi_variables::ON_THIS_MACHINE;
 use crate::starter::Server;
 use crate::supervise::{Children, Signals};
-
-/// For Open MPI and for Hydra: any number of ranks, unbound, only loopback, and no other node of a batch job.
-const ON_THIS_MACHINE: [(&str, &str); 13] = [
-    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
-    ("OMPI_MCA_hwloc_base_binding_policy", "none"),
-    ("OMPI_MCA_oob_tcp_if_include", "lo"),
-    ("OMPI_MCA_orte_execute_quiet", "1"),
-    ("OMPI_MCA_ras", "^slurm,tm,lsf,gridengine"),
-    ("OMPI_MCA_plm", "^slurm,tm,lsf"),
-    ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
-    ("PRTE_MCA_hwloc_default_binding_policy", "none"),
-    ("PRTE_MCA_ras", "^slurm,pbs,lsf,gridengine"),
-    ("PRTE_MCA_plm", "^slurm,tm,lsf"),
-    ("HYDRA_IFACE", "lo"),
-    ("HYDRA_RMK", "user"),
-    ("HYDRA_LAUNCHER", "fork"),
-];
 
 /// A command that inherits neither this process's rank nor the defaults that it has set for its own libraries.
 fn fresh_command(program: impl AsRef<std::ffi::OsStr>) -> Command {
@@ -103,7 +87,8 @@ pub fn spawn_mpirun(ranks: u32) -> Result<i32, Error> {
 
     let program = std::env::var_os("FABRIC_MPIRUN").unwrap_or("mpirun".into());
     let mut command = fresh_command(&program);
-    command.envs(ON_THIS_MACHINE.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    command
+        .envs(ON_THIS_MACHINE.iter().copied().filter(|(name, _)| std::env::var_os(name).is_none()));
     command.env(STARTER_VARIABLE, socket).env_remove("FABRIC_RANKS");
     command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().map_err(failed)?);
     // In a group of its own, `mpirun` is spared the terminal's interrupt, but cannot read the terminal.

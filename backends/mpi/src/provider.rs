@@ -1,33 +1,8 @@
 //! Steering an MPI library to a provider, which only its environment variables can do.
 
 use fabric_contract::Error;
+use fabric_launch::mpi_variables::{ONE_NODE, PROVIDERS};
 use fabric_launch::{set_default, set_variable};
-
-type Settings = &'static [(&'static str, &'static str)];
-
-/// For Open MPI, and for MPICH over UCX or libfabric.
-const PROVIDERS: [(&str, Settings); 4] = [
-    ("shm", &[("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader"), ("UCX_TLS", "sm,self")]),
-    (
-        "tcp",
-        &[
-            ("OMPI_MCA_pml", "ob1"),
-            ("OMPI_MCA_btl", "self,tcp"),
-            ("MPIR_CVAR_NOLOCAL", "1"),
-            ("UCX_TLS", "tcp,self"),
-            ("FI_PROVIDER", "tcp"),
-        ],
-    ),
-    ("ucx", &[("OMPI_MCA_pml", "ucx")]),
-    ("ofi", &[("OMPI_MCA_pml", "cm"), ("OMPI_MCA_mtl", "ofi")]),
-];
-
-const ONE_NODE: Settings = &[
-    ("OMPI_MCA_btl_tcp_if_include", "lo"),
-    ("OMPI_MCA_ess_singleton_isolated", "1"),
-    ("UCX_NET_DEVICES", "lo"),
-    ("FI_TCP_IFACE", "lo"),
-];
 
 /// Whether `process_vm_readv` is allowed. The system call filter of a container may forbid it.
 fn may_read_other_processes() -> bool {

@@ -31,7 +31,7 @@ use irregular::Kernel;
 type Body<'a> = &'a (dyn Fn(&mut Bench<'_>) -> Outcome + Sync);
 
 /// Gives this thread the core of that number, if it may run on more than one.
-fn pin(index: u32) {
+pub(crate) fn pin(index: u32) {
     #[cfg(target_os = "linux")]
     if let Ok(allowed) = rustix::thread::sched_getaffinity(None) {
         let cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));

@@ -41,6 +41,32 @@ fn scenarios_keep_within_what_a_provider_over_tcp_can_do() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "skipped without --features mpi")]
+fn everyday_has_our_time_and_mpis_for_every_call() {
+    let mpicc = std::env::var("MPICC").unwrap_or("mpicc".into());
+    let records =
+        lines(&format!("everyday --backend local --bytes 40KB --rounds 1 --mpicc {mpicc} --json"));
+    let values = |metric| {
+        records
+            .iter()
+            .filter(move |record| record["metric"] == metric)
+            .map(|record| record["value"].as_f64().unwrap())
+    };
+    let ratios: Vec<_> =
+        values("time").zip(values("mpi_time")).map(|(ours, its)| ours / its).collect();
+    assert_eq!(ratios.len(), 8);
+    assert!(values("ratio").eq(ratios.iter().copied()));
+    assert!(values("worst_ratio").eq(ratios.into_iter().reduce(f64::max)));
+}
+
+#[test]
+fn everyday_names_a_compiler_that_it_cannot_use() {
+    let output = run(&["everyday", "--mpicc", "no-such-mpicc"]);
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("with `no-such-mpicc`"));
+}
+
+#[test]
 fn every_scenario_gives_its_figures_on_every_back_end() {
     for backend in Backend::compiled() {
         for (scenario, metric, unit, has_raw) in [
