@@ -11,7 +11,7 @@ use fabric_transport::{
     SendError, Transport,
 };
 
-use super::hub::{CallState, Hub, Line, State, Ticket};
+use super::hub::{CallState, Hub, SendKind, State, Ticket};
 use crate::AnyPort;
 
 /// A port for tasks, from [`AnyPort::drive`]. Clones share it, on any thread.
@@ -24,7 +24,7 @@ pub struct Client(Arc<Hub>);
 struct PlaceInLine<'a> {
     hub: &'a Hub,
     to: Address,
-    kind: Line,
+    kind: SendKind,
     ticket: Option<Ticket>,
 }
 
@@ -122,7 +122,8 @@ impl Client {
     ) -> Result<Payload, Error> {
         let to = to.into();
         let mut request = Some(request.into());
-        let mut place = Some(PlaceInLine { hub: &self.0, to, kind: Line::Request, ticket: None });
+        let mut place =
+            Some(PlaceInLine { hub: &self.0, to, kind: SendKind::Request, ticket: None });
         let mut call: Option<OpenCall<'_>> = None;
         poll_fn(|context| {
             let task = context.waker();
@@ -150,7 +151,7 @@ impl Client {
     ) -> Result<(), Error> {
         let to = to.into();
         let mut delivery = Some(delivery.into());
-        let mut place = PlaceInLine { hub: &self.0, to, kind: Line::Delivery, ticket: None };
+        let mut place = PlaceInLine { hub: &self.0, to, kind: SendKind::Delivery, ticket: None };
         poll_fn(|context| {
             place.offer(context.waker(), &mut delivery, |state, delivery| {
                 state.port()?.deliver(to, delivery)

@@ -39,7 +39,7 @@ pub(super) enum CallState {
 
 /// Requests and deliveries have different limits, so each kind waits for room in a line of its own.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Line {
+pub(super) enum SendKind {
     Request,
     Delivery,
 }
@@ -48,7 +48,7 @@ pub(super) enum Line {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket {
     pub(super) to: Address,
-    pub(super) kind: Line,
+    pub(super) kind: SendKind,
     pub(super) number: u64,
 }
 
@@ -139,8 +139,8 @@ impl State {
                 }
             }
             Event::Room { to, .. } => {
-                self.wake_first(to, Line::Request);
-                self.wake_first(to, Line::Delivery);
+                self.wake_first(to, SendKind::Request);
+                self.wake_first(to, SendKind::Delivery);
                 let is_same =
                     |kept: &Event| matches!(kept, Event::Room { to: other, .. } if *other == to);
                 if self.lines.is_empty() && !self.foreign.iter().any(is_same) {
@@ -162,7 +162,7 @@ impl State {
         }
     }
 
-    pub(super) fn wake_first(&mut self, to: Address, kind: Line) {
+    pub(super) fn wake_first(&mut self, to: Address, kind: SendKind) {
         let line = Ticket { to, kind, number: 0 }..Ticket { to, kind, number: u64::MAX };
         self.due.extend(self.lines.range(line).next().map(|(_, waker)| waker.clone()));
     }

@@ -13,6 +13,7 @@ fn sixteen_thousand_ranks_have_the_eager_limit_and_the_batching_of_two() {
     let observe = |ranks| {
         let [idle, busy] = [0, DELIVERIES].map(|count| {
             simulate(&calm(), ranks, &Config::default(), |port| {
+                let start = port.now();
                 if port.info().index() == 1 {
                     (0..count).try_for_each(|_| {
                         port.deliver_with(0, Delivery::new([0; 8]).batched(), ignore)
@@ -22,18 +23,14 @@ fn sixteen_thousand_ranks_have_the_eager_limit_and_the_batching_of_two() {
                 while port.info().index() == 0 && port.counters().received.deliveries < count {
                     port.wait()?;
                 }
-                port.close()?;
-                Ok::<_, Error>((port.info().eager_bytes, port.counters().waves))
+                // All ranks close at the same time in both jobs, so that takes the same packets.
+                port.sleep(Duration::from_millis(90) - (port.now() - start));
+                Ok::<_, Error>(port.info().eager_bytes)
             })
             .unwrap()
         });
-        assert!(busy.results.iter().all(|result| matches!(result, Ok((32_768, _)))));
-        // How many waves closing takes is a matter of timing.
-        let [idle, busy] = [idle, busy].map(|job| {
-            let (_, waves) = job.results[0].clone().unwrap();
-            job.statistics.messages - waves * 2 * u64::from(ranks - 1)
-        });
-        busy - idle
+        assert!(busy.results.iter().all(|eager_bytes| *eager_bytes == Ok(32 << 10)));
+        busy.statistics.messages - idle.statistics.messages
     };
     for packets in [observe(2), observe(16_384)] {
         assert!(packets < DELIVERIES / 50, "{packets} packets");

@@ -99,8 +99,7 @@ impl Protocol {
         sum: u32,
     ) -> Result<(), Fault> {
         if refusal == Some(Refusal::Unseen) && self.client.find(peer, id)?.is_orphaned {
-            let to = self.address(peer);
-            self.closing.note_loss(|| format!("its request to {to}, which that never saw"));
+            self.note_unseen_request(peer);
         }
         match (
             std::mem::replace(

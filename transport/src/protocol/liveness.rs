@@ -271,7 +271,7 @@ impl FailureDetector {
             match verdict {
                 Verdict::Alive => {}
                 Verdict::Inquire => self.inquire(out, peer),
-                Verdict::Lost(state) => return Err(self.loss_of(peer, state)),
+                Verdict::Lost(state) => return Err(self.loss_of(peer, state, &mut ask)),
             }
         }
         self.held_error.take_if(|_| all_have_answered).map_or(Ok(()), |cause| Err(cause.into()))
@@ -285,7 +285,7 @@ impl FailureDetector {
             .map(|(rank, silence)| (*rank, silence.tick(elapsed, rules, || kernel(*rank))));
         match verdicts.find(|(_, verdict)| matches!(verdict, Verdict::Lost(_))) {
             Some((rank, Verdict::Lost(state))) => {
-                Err(self.loss_of(rank * self.layout.ports, state))
+                Err(self.loss_of(rank * self.layout.ports, state, kernel))
             }
             _ => Ok(()),
         }
@@ -300,10 +300,21 @@ impl FailureDetector {
         }
     }
 
-    fn loss_of(&self, peer: u32, state: ProcessState) -> Fault {
+    fn loss_of(&self, peer: u32, state: ProcessState, kernel: Kernel<'_>) -> Fault {
         let timeout = self.rules.timeout;
         let cause = match state {
-            ProcessState::Ended => "its process has ended".into(),
+            // One may have ended for the loss of another, with no chance to say so. Nothing tells which was the first.
+            ProcessState::Ended => {
+                let others = self
+                    .node_mates
+                    .iter()
+                    .map(|mate| mate.0)
+                    .filter(|&rank| rank != peer / self.layout.ports);
+                let ended = others.filter(|&rank| kernel(rank) == ProcessState::Ended);
+                ended.fold("its process has ended".into(), |cause: String, rank| {
+                    format!("{cause}, and rank {rank} is lost likewise")
+                })
+            }
             ProcessState::Stopped => {
                 format!("it has been frozen for {timeout:.1?}, which FABRIC_PEER_TIMEOUT sets")
             }

@@ -4,6 +4,7 @@
 //! for them, so that a program which then stops polling, to compute or to call MPI, leaves no child waiting.
 
 use super::closing::Calls;
+use super::rpc::{Answer, slot};
 use super::termination::PhaseState;
 use super::wire::{CONTROL_BYTES, Control, Envelope, Purpose, Refusal, Tally};
 use super::{ChannelIndex, Protocol};
@@ -199,7 +200,12 @@ impl Protocol {
         }
         let open = self.client.iter().filter(|asked| !asked.is_given_up());
         for id in open.map(|asked| asked.id).collect::<Vec<_>>() {
-            self.client.in_slot(super::rpc::slot(id.0 as u32)).is_orphaned = true;
+            let asked = self.client.in_slot(slot(id.0 as u32));
+            asked.is_orphaned = true;
+            if let Answer::Told { refusal: Some(Refusal::Unseen), .. } = asked.answer {
+                let peer = asked.peer;
+                self.note_unseen_request(peer);
+            }
             self.give_up(id, Failure::Cancelled, self.now);
         }
         self.drop_events()?;
@@ -248,6 +254,12 @@ impl Protocol {
             let from = self.address(peer);
             self.closing.note_loss(|| describe_unseen(name, from, envelope.tag));
         }
+    }
+
+    /// A request of this port's has been dropped unseen, and its program will never learn of that.
+    pub(super) fn note_unseen_request(&mut self, peer: u32) {
+        let to = self.address(peer);
+        self.closing.note_loss(|| format!("its request to {to}, which that never saw"));
     }
 
     /// Counts something that a service has held for the program, and drops as the port closes.

@@ -11,9 +11,9 @@ use std::time::Duration;
 use fabric_backends::{AnyPort, Backend, Blocking, Delivery, Transport};
 use harness::{Case, Outcome, PLAIN, discard, on_each_rank, used_window};
 
-/// Whether MPI has carried out an access of this rank.
+/// Whether this rank has lent a part of a window of MPI's.
 fn is_native() -> bool {
-    stub::FLUSHES.load(Relaxed) > 0
+    stub::SYNCS.load(Relaxed) > 0
 }
 
 fn use_window(len: usize, must_be_native: Option<bool>) -> Outcome {
@@ -116,7 +116,7 @@ const CASES: &[Case] = &[
     },
     Case {
         name: "a_rank_frozen_in_a_flush_is_named",
-        script: "STUB=flush FABRIC_RANKS=2 $0",
+        script: "STUB=flush FABRIC_FORCE=distributed FABRIC_RANKS=2 $0",
         ..FROZEN
     },
     Case {

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use mpi::ffi::*;
 
-/// The calls of `MPI_Win_flush`. An emulated window makes none.
-pub(crate) static FLUSHES: AtomicU32 = AtomicU32::new(0);
+/// The calls of `MPI_Win_sync`. An emulated window makes none.
+pub(crate) static SYNCS: AtomicU32 = AtomicU32::new(0);
 
 /// Whether the thread named `slow` has begun an `MPI_Test`, which takes it long.
 pub(crate) static IS_INSIDE: AtomicBool = AtomicBool::new(false);
@@ -59,13 +59,13 @@ before! {
         }
     }
     MPI_Win_flush = PMPI_Win_flush(rank: c_int, window: MPI_Win) {
-        FLUSHES.fetch_add(1, Relaxed);
         freeze_in("flush");
     }
+    MPI_Win_sync = PMPI_Win_sync(window: MPI_Win) { SYNCS.fetch_add(1, Relaxed); }
     MPI_Win_lock_all = PMPI_Win_lock_all(mode: c_int, window: MPI_Win) { freeze_in("open"); }
     MPI_Win_free = PMPI_Win_free(window: *mut MPI_Win) { freeze_in("free"); }
     MPI_Comm_free = PMPI_Comm_free(communicator: *mut MPI_Comm) {
-        if FLUSHES.load(Relaxed) > 0 {
+        if SYNCS.load(Relaxed) > 0 {
             freeze_in("close");
         }
     }

@@ -7,7 +7,7 @@ mod stub;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use fabric_backends::{AnyPort, Backend, Blocking, Collective, Delivery, Pool, Transport, Window};
+use fabric_backends::{AnyPort, Backend, Blocking, Delivery, Pool, Transport, Window};
 use harness::{Case, Outcome, PLAIN, discard, used_window};
 
 fn on_each_rank(body: impl Fn(&mut AnyPort) -> Outcome + Sync) -> Outcome {
@@ -61,7 +61,8 @@ fn check_access(port: &mut AnyPort, expected: &str) -> Outcome {
 }
 
 fn meet_in_tree(port: &mut AnyPort) -> Outcome {
-    port.collect_with(Collective::Barrier, &[], discard).map(drop)
+    port.finish_with(discard)?;
+    port.begin()
 }
 
 /// Ranks 1 and 3 are no neighbours in the tree, so they first meet here.
