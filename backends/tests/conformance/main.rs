@@ -4,7 +4,8 @@
 //! names a command to run the job under, such as Valgrind. `OFI_PROVIDERS` names libfabric's providers to test in
 //! place of those that every machine has. `--job NAME` runs one test's job, under any launcher.
 //!
-//! Two ports and the forced paths meet every strategy on one provider of each back end, or with `EVERY_VARIANT` set on all.
+//! On one provider of each back end, two ports meet every strategy, and the forced paths meet two. With `EVERY_VARIANT` set,
+//! both meet every strategy on all.
 
 mod cases;
 mod failures;
@@ -131,12 +132,16 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
     };
     // libfabric's shm lacks a strategy.
     let is_chief_provider = provider == if backend == Backend::Ofi { "tcp" } else { "shm" };
-    let has_every_variant = is_chief_provider || std::env::var_os("EVERY_VARIANT").is_some();
+    let has_every_variant = std::env::var_os("EVERY_VARIANT").is_some();
     let mut trials = Vec::new();
     for strategy in strategies.into_iter().map(Some) {
         trials.push(Job { strategy, ..plain }.trial(None));
-        if has_every_variant || strategy == Some(Strategy::Announce) {
+        let has_variants = has_every_variant || strategy == Some(Strategy::Announce);
+        if has_variants || is_chief_provider {
             trials.push(Job { strategy, ports: 2, ..plain }.trial(None));
+        }
+        // Pooled payloads take other paths than announced ones.
+        if has_variants || (is_chief_provider && strategy == Some(Strategy::Wildcard)) {
             trials.extend(
                 variables.iter().map(|&variable| {
                     Job { strategy, variable: Some(variable), ..plain }.trial(None)
