@@ -140,6 +140,12 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
+    fn take_back(&mut self, op: u32, _: Duration) -> bool {
+        self.ahead.retain(|_, (post, _)| post.op != op);
+        self.exact.iter_mut().for_each(|receive| _ = receive.take_if(|(post, _)| post.op == op));
+        true
+    }
+
     fn expose(&mut self, span: Span<()>) -> RemoteKey {
         RemoteKey::of_address(span.start)
     }

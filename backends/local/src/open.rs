@@ -35,6 +35,7 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
             pull: Pull::Rendezvous { buffered_bytes: 0 },
             remote: RemoteSupport::all(Support::Direct),
             has_cpu_atomics: true,
+            receives_anywhere: true,
             ..rank
         };
         Endpoint::new(me, capabilities, mailboxes.clone(), parker)

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fabric_contract::{
     Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, Lane, Post,
@@ -245,6 +245,29 @@ unsafe impl Fabric for Endpoint {
             }
             Ok(self.track(request, post, true))
         }
+    }
+
+    /// A receive that has matched cannot be cancelled, and ends only if its sender lives.
+    fn take_back(&mut self, op: u32, patience: Duration) -> bool {
+        let Some(index) = self.pending.iter().position(|pending| pending.post.op == op) else {
+            return true;
+        };
+        let Ok(_permit) = self.communicators.permit() else { return false };
+        let request = &mut self.requests[index];
+        let start = Instant::now();
+        let mut done = 0;
+        // SAFETY: MPI may be called, and the request is active.
+        self.watchdog.watch(|| unsafe {
+            ffi::MPI_Cancel(request);
+            while done == 0 && start.elapsed() < patience {
+                ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE);
+            }
+        });
+        if done != 0 {
+            self.requests.swap_remove(index);
+            self.pending.swap_remove(index);
+        }
+        done != 0
     }
 
     unsafe fn access(

@@ -5,7 +5,10 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use fabric_contract::{Capabilities, Config, Error, Lane, Pull, Strategy};
+use fabric_contract::{
+    CHUNK_BYTES, Capabilities, Config, EAGER_BYTES, Error, LARGEST_PACKET_BYTES, Lane, Pull,
+    SOCKET_CHUNK_BYTES, Strategy,
+};
 use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
 use mpi::collective::SystemOperation;
 use mpi::ffi;
@@ -30,8 +33,6 @@ const NAME: &str = "MPI";
 
 /// Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
 const PACKET_BYTES: usize = 4040;
-/// Above this, Open MPI's one copy between processes beats so many packets.
-const EAGER_BYTES: usize = 16 << 10;
 /// The highest eager limit that an MPI has by default, which is Open MPI's on TCP.
 const BUFFERED_BYTES: usize = 64 << 10;
 
@@ -279,13 +280,17 @@ fn endpoints(
     });
     let is_native = is_so_on_every_rank(communicator, kind != Kind::Emulated);
     let kind = if is_native { kind } else { Kind::Emulated };
+    let is_tcp = is_so_on_every_rank(communicator, provider == "tcp");
     let own = Capabilities::new(place.identity("mpi"), config.strategy("MPI", STRATEGIES)?);
     let own = Capabilities {
         library: library(),
         provider: provider.into(),
         wakes: false,
-        packet_bytes: PACKET_BYTES,
+        packet_bytes: if is_tcp { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
         eager_bytes: EAGER_BYTES,
+        // A chunk that goes straight to its place is asked for only then, which between nodes takes a round trip.
+        chunk_bytes: if place.is_one_node() && !is_tcp { CHUNK_BYTES } else { SOCKET_CHUNK_BYTES },
+        receives_anywhere: true,
         pull: Pull::Rendezvous { buffered_bytes: BUFFERED_BYTES },
         // The program may be calling MPI itself, so no thread does so unasked.
         has_heartbeats: is_so_on_every_rank(communicator, config.progress_thread),

@@ -3,7 +3,10 @@
 use std::ffi::c_int;
 use std::sync::Once;
 
-use fabric_contract::{Config, EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, forced};
+use fabric_contract::{
+    CHUNK_BYTES, Config, EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, SOCKET_CHUNK_BYTES,
+    forced,
+};
 use fabric_launch::set_default;
 
 use crate::info::Info;
@@ -28,6 +31,8 @@ pub(crate) struct Quirks {
     pub(crate) shared_memory_ports: Option<u32>,
     /// The most that it sends with no handshake of its own, where that is known.
     packet_bytes: Option<usize>,
+    /// The processor copies what arrives, so no memory has to be pinned for it.
+    pub(crate) copies_in_software: bool,
     /// Its gets are faster than a request and an answer.
     pub(crate) reads_well: bool,
     /// A get, or a put, ends while its target does not poll.
@@ -81,6 +86,7 @@ impl Quirks {
             quirks.may_have_split_rails |= ["psm3", "verbs"].contains(&layer);
             quirks.connects_lazily |= ["shm", "ofi_rxm"].contains(&layer);
             quirks.is_tcp |= TCP.contains(&layer);
+            quirks.copies_in_software |= layer == "shm" || TCP.contains(&layer);
             quirks.packet_bytes = match layer {
                 "shm" => Some(4096),
                 "net" | "tcp" => Some(LARGEST_PACKET_BYTES),
@@ -134,6 +140,10 @@ impl Quirks {
 
     pub(crate) fn packet_bytes(&self) -> usize {
         self.packet_bytes.unwrap_or(PACKET_BYTES)
+    }
+
+    pub(crate) fn chunk_bytes(&self) -> usize {
+        if self.is_tcp { SOCKET_CHUNK_BYTES } else { CHUNK_BYTES }
     }
 
     /// On shared memory, a read beats more than four packets.

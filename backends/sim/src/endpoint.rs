@@ -12,6 +12,7 @@ use fabric_contract::{
 use crate::World;
 use crate::network::{Message, Pause};
 
+type IsRegistered = bool;
 /// The lane, the sender and the tag of an exact receive.
 type Match = (Lane, Option<u32>, u32);
 
@@ -20,10 +21,10 @@ pub struct Endpoint {
     me: u32,
     capabilities: Capabilities,
     world: Arc<World>,
-    spares: Spares<()>,
-    exact: HashMap<Match, (Post, Span<()>)>,
+    spares: Spares<IsRegistered>,
+    exact: HashMap<Match, (Post, Span<IsRegistered>)>,
     /// Pending accesses, by operation.
-    accesses: HashMap<u32, (Access, Span<()>, RemoteKey)>,
+    accesses: HashMap<u32, (Access, Span<IsRegistered>, RemoteKey)>,
     unmatched: VecDeque<(u32, Post, Vec<u8>)>,
 }
 
@@ -46,7 +47,7 @@ impl Endpoint {
 
 // SAFETY: a send is read only during its call, and a receive is written only as it completes.
 unsafe impl Fabric for Endpoint {
-    type Registration = ();
+    type Registration = IsRegistered;
     const PINS_PAGES: bool = false;
     const IS_SIMULATED: bool = true;
 
@@ -60,11 +61,11 @@ unsafe impl Fabric for Endpoint {
         Arc::new(move || world.network().ring(me))
     }
 
-    unsafe fn register(&mut self, _: *mut u8, _: usize) -> Result<(), Fault> {
-        Ok(())
+    unsafe fn register(&mut self, _: *mut u8, _: usize) -> Result<IsRegistered, Fault> {
+        Ok(true)
     }
 
-    unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+    unsafe fn send(&mut self, post: Post, span: Span<IsRegistered>) -> Result<Posted, Fault> {
         let mut network = self.world.network();
         network.check(self.me)?;
         if network.refuses() {
@@ -75,9 +76,14 @@ unsafe impl Fabric for Endpoint {
         Ok(if network.send(self.me, post, bytes)? { Posted::Pending } else { Posted::Done })
     }
 
-    unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+    unsafe fn receive(&mut self, post: Post, span: Span<IsRegistered>) -> Result<Posted, Fault> {
         if self.world.network().refuses() {
             return Ok(Posted::Again);
+        }
+        if !span.registration && !self.capabilities.receives_anywhere {
+            return Err("a receive was posted into memory that is not registered"
+                .to_owned()
+                .into());
         }
         if !self.spares.keep(post, span)
             && self.exact.insert((post.lane, post.peer, post.tag), (post, span)).is_some()
@@ -87,7 +93,13 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
-    fn expose(&mut self, span: Span<()>) -> RemoteKey {
+    fn take_back(&mut self, op: u32, _: Duration) -> bool {
+        self.exact.retain(|_, (post, _)| post.op != op);
+        self.accesses.remove(&op);
+        true
+    }
+
+    fn expose(&mut self, span: Span<IsRegistered>) -> RemoteKey {
         RemoteKey::of_address(span.start)
     }
 
@@ -95,7 +107,7 @@ unsafe impl Fabric for Endpoint {
         &mut self,
         access: Access,
         post: Post,
-        span: Span<()>,
+        span: Span<IsRegistered>,
         target: RemoteKey,
     ) -> Result<Posted, Fault> {
         let mut network = self.world.network();
@@ -129,8 +141,7 @@ unsafe impl Fabric for Endpoint {
                 // A dead port's memory answers no access.
                 Message::Access { peer, .. } if network.is_killed(peer) => {}
                 Message::Access { op, peer } => {
-                    let (access, span, target) =
-                        self.accesses.remove(&op).expect("an access ends once");
+                    let Some((access, span, target)) = self.accesses.remove(&op) else { continue };
                     // SAFETY: the access is pending, and the peer keeps what it has exposed until it hears of the end.
                     let got = unsafe {
                         access.apply(span.start, span.len, target.pointer());
@@ -140,6 +151,7 @@ unsafe impl Fabric for Endpoint {
                         )
                     };
                     network.carry(peer, self.me, got);
+                    network.count_landing(span.registration, got.len());
                     completions.push(Completion::sent(op));
                 }
                 Message::Data { from, post, bytes } => {
@@ -157,6 +169,7 @@ unsafe impl Fabric for Endpoint {
             // SAFETY: the receive is pending.
             completions.push(unsafe { Completion::land(&[bytes], post.tag, receive) });
             network.landed(self.me, from, post, bytes.len());
+            network.count_landing(receive.1.registration, bytes.len());
             false
         });
         Ok(())

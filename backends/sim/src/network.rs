@@ -49,6 +49,8 @@ pub struct Statistics {
     pub elapsed: Duration,
     /// The packets and payloads that were sent, the protocol's own included.
     pub messages: u64,
+    /// The bytes that landed straight in the slices of receives, with no copy from a port's memory.
+    pub uncopied_bytes: u64,
     /// The most bytes that were on their way to one port unasked.
     pub most_unasked_bytes: usize,
     /// A hash of when each message left, between whom, and how long it was.
@@ -292,6 +294,11 @@ impl Network {
     pub(crate) fn arrival(&mut self, me: u32) -> Option<Message> {
         let first = self.ports[me as usize].mail.first_entry()?;
         (first.key().0 <= self.now).then(|| first.remove())
+    }
+
+    /// Counts bytes that have been written into memory of this kind.
+    pub(crate) fn count_landing(&mut self, is_registered: bool, len: usize) {
+        self.statistics.uncopied_bytes += if is_registered { 0 } else { len as u64 };
     }
 
     /// A message has met its buffer at `me`.

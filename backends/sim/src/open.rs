@@ -35,6 +35,7 @@ pub fn open(
             pull,
             remote,
             registers_packets,
+            receives_anywhere: !registers_packets,
             ..rank
         };
         Endpoint::new(me, capabilities, world.clone())

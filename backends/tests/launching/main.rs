@@ -125,9 +125,15 @@ fn apart(job: &str, ranks: u32, program: &str) -> (Vec<Child>, tempfile::TempDir
 }
 
 fn the_survivors_of_a_killed_rank_name_it(job: &str) {
-    let (mut ranks, _folder) = apart(job, 3, "dies-streaming");
-    ends(ranks.pop().unwrap(), None, "");
-    ranks.into_iter().for_each(|rank| _ = ends(rank, Some(1), "rank 2 is lost"));
+    for program in ["dies-streaming", "dies-shifting"] {
+        let (mut ranks, _folder) = apart(job, 3, program);
+        ends(ranks.pop().unwrap(), None, "");
+        ranks.into_iter().for_each(|rank| _ = ends(rank, Some(1), "rank 2 is lost"));
+    }
+}
+
+fn an_error_amid_long_messages_ends_the_job_with_its_cause(job: &str) {
+    ends(start(job, "gives-up-shifting"), Some(1), "the input is bad");
 }
 
 fn a_port_that_has_lost_its_peer_leaves_no_descriptor(job: &str) {
@@ -219,6 +225,7 @@ fn main() {
             a_rank_that_dies_exits_or_never_joins_is_named,
             rank_0_reads_the_standard_input,
             a_second_job_at_once_is_refused,
+            an_error_amid_long_messages_ends_the_job_with_its_cause,
             the_child_of_a_rank_is_no_rank,
             a_signal_that_the_program_handles_harms_nothing,
             ctrl_z_stops_every_rank_until_the_job_is_continued,

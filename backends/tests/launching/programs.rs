@@ -88,6 +88,22 @@ fn stream(port: &mut AnyPort, rank: u32, rounds: u32) -> Outcome {
     Ok(())
 }
 
+/// Long messages go round a ring of three, each straight into its receiver's slice, until rank 2 ends.
+fn shift_until(end: fn() -> Outcome) -> Outcome {
+    job(|port, rank| {
+        let [next, last] = [1, 2].map(|distance| (rank as usize + distance) % 3);
+        let mut room = vec![0u8; 3 << 20];
+        for round in 0.. {
+            port.send(next, 0, &room)?;
+            if rank == 2 && round == 20 {
+                return end();
+            }
+            port.receive(last, 0, &mut room)?;
+        }
+        Ok(())
+    })
+}
+
 fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
@@ -279,6 +295,10 @@ pub(crate) fn run_named(name: &str) -> Outcome {
             raise(Signal::SIGKILL).unwrap();
             Ok(())
         }),
+        "dies-shifting" => {
+            shift_until(|| raise(Signal::SIGKILL).map_err(|error| Error::Usage(error.to_string())))
+        }
+        "gives-up-shifting" => shift_until(|| Err(Error::Usage("the input is bad".into()))),
         "descriptors" => count_descriptors_around_a_death(),
         #[cfg(feature = "mpi")]
         "thread-level" => job(|_, _| {

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use fabric_backends::{Collectives, Config, Error, Ordered, Transport, simulate};
+use fabric_backends::{
+    AnyPort, Collectives, Config, Error, Ordered, Simulation, Transport, simulate,
+};
 
-use crate::{calm, passes};
+use crate::{Outcome, calm, passes, seeds};
 
 #[test]
 fn messages_of_one_tag_keep_their_order_whatever_their_sizes() {
@@ -107,4 +109,46 @@ fn a_halo_is_exchanged_with_no_neighbour_past_the_edge() {
         assert_eq!((count, ghost), if rank == 0 { (0, [9]) } else { (1, [rank - 1]) });
         Ok(())
     });
+}
+
+#[test]
+fn long_data_lands_in_the_callers_slice_with_no_copy() {
+    const BYTES: usize = 3 << 20;
+    type Call = fn(&mut AnyPort, usize, &mut [u8]) -> Outcome;
+    let ping_pong: Call = |port, other, room| {
+        if other == 1 {
+            port.send(other, 0, room)?;
+        }
+        port.receive(other, 0, room)?;
+        if other == 0 { port.send(other, 0, room) } else { Ok(()) }
+    };
+    let halo: Call =
+        |port, other, room| port.send_receive(0, (other, &vec![1; BYTES]), (other, room)).map(drop);
+    let broadcasts: Call = |port, _, room| (0..2).try_for_each(|root| port.broadcast(root, room));
+    let all_gather: Call = |port, _, room| port.all_gather(room).map(drop);
+    for call in [ping_pong, halo, broadcasts, all_gather] {
+        let job = simulate(&calm(), 2, &Config::default(), |port| {
+            call(port, 1 - port.info().index(), &mut vec![1; BYTES])
+        });
+        let job = job.unwrap();
+        assert_eq!(job.results, [Ok(()), Ok(())]);
+        // The first chunks of a collective may come while their receiver is still in its first exchange.
+        assert!(job.statistics.uncopied_bytes >= 2 * BYTES as u64 * 9 / 10, "{:?}", job.statistics);
+    }
+}
+
+#[test]
+fn a_receive_gets_its_slice_back_whenever_its_sender_dies() {
+    for seed in seeds() {
+        let mut simulation = Simulation::new(seed);
+        simulation.kill = Some((1, Duration::from_micros(seed * seed % 20_000)));
+        let job = simulate(&simulation, 2, &Config::default(), |port| -> Outcome {
+            let other = 1 - port.info().index();
+            loop {
+                port.send_receive(0, (other, &[1u8; 70_000]), (other, &mut vec![0; 70_000]))?;
+            }
+        });
+        let result = &job.unwrap().results[0];
+        assert!(matches!(result, Err(Error::PeerLost { .. })), "seed {seed}: {result:?}");
+    }
 }

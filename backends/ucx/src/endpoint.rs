@@ -318,6 +318,13 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
+    fn take_back(&mut self, op: u32, patience: Duration) -> bool {
+        // SAFETY: a context lasts as long as the worker, and no callback is running.
+        let request = unsafe { (*self.resources.contexts.of(op)).request };
+        // SAFETY: a context forgets its request before that is freed.
+        request.is_null() || unsafe { self.resources.cancel(request, patience) }
+    }
+
     unsafe fn access(
         &mut self,
         access: Access,

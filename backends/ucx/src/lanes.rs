@@ -66,6 +66,16 @@ impl Facts {
         self.has(Self::RDMA | Self::SEVERAL_ADAPTERS) || forced("fence")
     }
 
+    /// Whether some ranks reach each other only through sockets.
+    pub(crate) fn has_sockets(self) -> bool {
+        self.has(Self::ONLY_MESSAGES)
+    }
+
+    /// Whether memory may have to be pinned before it is used.
+    pub(crate) fn has_adapters(self) -> bool {
+        self.has(Self::RDMA)
+    }
+
     /// Whether UCX may send a payload of any size before its receive is posted.
     pub(crate) fn buffers_any_size(self) -> bool {
         self.has(Self::ONLY_MESSAGES) || self.has(Self::OWN_THRESHOLD)

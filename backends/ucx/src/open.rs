@@ -2,7 +2,9 @@
 
 use std::ffi::CStr;
 
-use fabric_contract::{Capabilities, Config, Error, Pull, Strategy, parent};
+use fabric_contract::{
+    CHUNK_BYTES, Capabilities, Config, Error, Pull, SOCKET_CHUNK_BYTES, Strategy, parent,
+};
 use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
 use crate::agreement::Agreement;
@@ -80,6 +82,8 @@ pub fn open(
     let facts = agreement.pool(Facts::own(&lanes)).map_err(Error::Fabric)?;
     let own = Capabilities {
         packet_bytes: PACKET_BYTES,
+        chunk_bytes: if facts.has_sockets() { SOCKET_CHUNK_BYTES } else { CHUNK_BYTES },
+        receives_anywhere: !facts.has_adapters(),
         pull: Pull::Rendezvous {
             buffered_bytes: if facts.buffers_any_size() { usize::MAX } else { BUFFERED_BYTES },
         },

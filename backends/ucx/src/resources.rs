@@ -271,6 +271,21 @@ impl Resources {
         true
     }
 
+    /// Asks for the end of a tagged receive, and returns whether that has come in time.
+    ///
+    /// # Safety
+    /// The request has not been freed.
+    pub(crate) unsafe fn cancel(&self, request: *mut c_void, patience: Duration) -> bool {
+        if self.worker.is_null() {
+            return false;
+        }
+        // SAFETY: the caller's duty, and the worker is open.
+        unsafe {
+            ucp_request_cancel(self.worker, request);
+            self.await_all(&[request], patience)
+        }
+    }
+
     /// Closes everything, and returns whether this call has. After a failure, an operation that does not end leaves the
     /// worker as it is, and so also all that it points at.
     pub(crate) fn close(&mut self, orderly: bool) -> bool {

@@ -14,6 +14,10 @@ pub const PACKET_BYTES: usize = 4000;
 pub const EAGER_BYTES: usize = 32 << 10;
 /// The largest that packets may be: such a payload, and its headers.
 pub const LARGEST_PACKET_BYTES: usize = EAGER_BYTES + 64;
+/// The chunks of a collective where a message takes a microsecond to start, and where it takes ten.
+pub const CHUNK_BYTES: usize = 128 << 10;
+#[allow(missing_docs, reason = "one comment describes the pair")]
+pub const SOCKET_CHUNK_BYTES: usize = 1 << 20;
 /// The tags of [`Lane::Ahead`] are below this.
 pub const AHEAD_TAGS: u32 = 32;
 /// The largest tag: the least that MPI guarantees.
@@ -53,7 +57,7 @@ pub struct Span<R> {
     pub start: *mut u8,
     /// The length, at most `i32::MAX`.
     pub len: usize,
-    /// What `register` returned for the region around it, or the default for a packet that needs none.
+    /// What `register` returned for the region around it, or else the default.
     pub registration: R,
 }
 
@@ -192,6 +196,11 @@ pub struct Capabilities {
     pub packet_bytes: usize,
     /// The largest payload that travels in packets, which must also be.
     pub eager_bytes: usize,
+    /// The size at which the time to start a message no longer matters, which must also be. Collectives cut long data
+    /// into such chunks.
+    pub chunk_bytes: usize,
+    /// Whether a payload can be received or read into memory that was never registered. See [`Fabric::take_back`].
+    pub receives_anywhere: bool,
     /// Whether even a packet must be sent from registered memory.
     pub registers_packets: bool,
     /// This too must be the same on every port.
@@ -227,6 +236,8 @@ impl Capabilities {
             most_unexpected: None,
             packet_bytes: PACKET_BYTES,
             eager_bytes: EAGER_BYTES,
+            chunk_bytes: CHUNK_BYTES,
+            receives_anywhere: false,
             registers_packets: false,
             pull: Pull::Never,
             remote: RemoteSupport::default(),
@@ -244,7 +255,7 @@ pub type Ring = Arc<dyn Fn() + Send + Sync>;
 ///
 /// # Safety
 /// A back end touches a [`Span`] only within its bounds, only reads one that is sent, and stops at the
-/// operation's last completion or when `close` returns `true`. It completes only what is pending.
+/// operation's last completion, or when `take_back` or `close` returns `true`. It completes only what is pending.
 pub unsafe trait Fabric: Send {
     /// A handle to registered memory.
     type Registration: Copy + Default;
@@ -291,6 +302,12 @@ pub unsafe trait Fabric: Send {
         post: Post,
         span: Span<Self::Registration>,
     ) -> Result<Posted, Fault>;
+
+    /// Tries to end a receive or a read into the program's own memory, after the port has failed. It may wait for `patience`.
+    /// Returns whether the fabric has let go of that memory. If not, the process must end.
+    fn take_back(&mut self, _op: u32, _patience: Duration) -> bool {
+        false
+    }
 
     /// Under [`Pull::Read`], what a peer needs to read these bytes.
     fn expose(&mut self, _span: Span<Self::Registration>) -> RemoteKey {

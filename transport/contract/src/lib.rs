@@ -26,7 +26,8 @@
 //!   other threads.
 //! - It need not keep messages in order, and needs no flow control. The transport bounds what is in flight, as [`limits`]
 //!   says, and the packets that arrive with no receive posted.
-//! - Memory is registered before it is used, but for packets, and stays mapped while it is registered.
+//! - Memory is registered before it is used, unless [`Capabilities`] say that it need not be. It stays mapped while it is
+//!   registered.
 //! - An access to remote memory lies within its target, which its owner keeps meanwhile.
 //! - It need not find a dead peer, though a [`Fault`] that names one ends the job sooner.
 //! - Peers are numbered `rank * ports + port`.
@@ -46,9 +47,9 @@ pub use address::{Address, parent};
 pub use config::{Config, Strategy};
 pub use error::{Error, Failure};
 pub use fabric::{
-    AHEAD_TAGS, Capabilities, Completion, EAGER_BYTES, Fabric, Fault, Identity,
+    AHEAD_TAGS, CHUNK_BYTES, Capabilities, Completion, EAGER_BYTES, Fabric, Fault, Identity,
     LARGEST_PACKET_BYTES, Lane, MAX_TAG, PACKET_BYTES, Post, Posted, ProcessState, Pull, Ring,
-    Span,
+    SOCKET_CHUNK_BYTES, Span,
 };
 pub use mapping::Mapping;
 pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};

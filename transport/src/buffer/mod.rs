@@ -4,15 +4,17 @@
 //! Dropping a buffer only puts it back on its pool's list, on any thread.
 #![allow(unsafe_code)]
 
+mod loan;
 mod payload;
 mod pool;
 mod staging;
 mod view;
 
+pub(crate) use loan::{Loan, lend};
 pub use payload::Payload;
 pub(crate) use pool::Region;
 pub use pool::{Pool, with_small_pages};
-pub(crate) use staging::Staging;
+pub(crate) use staging::{Staging, common_staging};
 pub use view::{Buffer, Shared};
 
 /// An entry for each peer, whose pages stay untouched until one of their entries is used.
@@ -25,5 +27,7 @@ pub(crate) fn table<T: bytemuck::Zeroable>(peers: u32) -> Result<Vec<T>, crate::
 /// As `Vec::resize` with zeroes, but no item is ever on the stack, which a large one would overflow.
 pub(crate) fn resize_zeroed<T: bytemuck::Zeroable>(items: &mut Vec<T>, len: usize) {
     items.truncate(len);
-    items.append(&mut bytemuck::zeroed_vec(len - items.len()));
+    if len > items.len() {
+        items.append(&mut bytemuck::zeroed_vec(len - items.len()));
+    }
 }

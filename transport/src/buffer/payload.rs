@@ -3,10 +3,11 @@
 use std::fmt;
 use std::ops::Deref;
 
-use bytemuck::{AnyBitPattern, NoUninit, PodCastError};
+use bytemuck::{AnyBitPattern, BoxBytes, NoUninit, PodCastError};
 
-use super::{Buffer, Pool, Shared};
+use super::{Buffer, Shared, common_staging};
 use crate::Error;
+use fabric_contract::EAGER_BYTES;
 
 /// Whole words throughout, so that a payload is built in registers and moved with no stall.
 #[repr(u64)]
@@ -19,7 +20,8 @@ enum Storage {
 enum Outside {
     Owned(Buffer),
     Shared(Shared),
-    Heap(usize, Box<[u64]>),
+    /// So many bytes, at an address that is a multiple of 8.
+    Heap(usize, BoxBytes),
 }
 
 impl Outside {
@@ -28,16 +30,15 @@ impl Outside {
         match self {
             Self::Owned(buffer) => buffer,
             Self::Shared(shared) => shared,
-            Self::Heap(len, words) => &bytemuck::cast_slice(words)[..*len],
+            Self::Heap(len, bytes) => &bytes[..*len],
         }
     }
 }
 
 /// The data of a message.
 ///
-/// A [`Buffer`] or a [`Shared`] slice becomes a payload with no copy. A slice of plain data or a string is
-/// copied: inline up to [`INLINE_BYTES`](Self::INLINE_BYTES), and else to the heap. That suits small or
-/// rare messages, since the port copies it once more, into registered memory.
+/// A vector, a `String`, a [`Buffer`] or a [`Shared`] slice becomes a payload with no copy. A borrowed slice is copied
+/// once: inline up to [`INLINE_BYTES`](Self::INLINE_BYTES), and above 32 KiB into memory that the fabric can send from.
 pub struct Payload(Storage);
 
 impl Payload {
@@ -66,25 +67,31 @@ impl Payload {
     /// A copy that holds no buffer of a pool, and so does not count against [`Config::kept_bytes`](crate::Config::kept_bytes).
     pub fn detach(self) -> Self {
         match self.0 {
-            Storage::Outside(Outside::Owned(_) | Outside::Shared(_)) => self[..].into(),
+            Storage::Outside(Outside::Owned(_) | Outside::Shared(_)) => Self::loose(&self),
             _ => self,
         }
     }
 
-    fn long(bytes: &[u8]) -> Self {
-        // Above this a mapping costs less than the second copy that it saves.
-        const OWN_POOL_BYTES: usize = 16 << 20;
-        if bytes.len() > OWN_POOL_BYTES
-            && let Some(mut buffer) =
-                Pool::new(bytes.len(), 1).ok().and_then(|pool| pool.take_full())
-        {
-            buffer.copy_from_slice(bytes);
-            return buffer.into();
+    /// A copy that is in no pool.
+    fn loose(bytes: &[u8]) -> Self {
+        if bytes.len() <= Self::INLINE_BYTES {
+            return Self::short(bytes);
         }
-        Self(Storage::Outside(Outside::Heap(
-            bytes.len(),
-            bytemuck::pod_collect_to_vec(bytes).into(),
-        )))
+        let (whole, rest) = bytes.as_chunks();
+        let mut last = [0; 8];
+        last[..rest.len()].copy_from_slice(rest);
+        let words: Box<[u64]> =
+            whole.iter().copied().chain([last]).map(u64::from_ne_bytes).collect();
+        Self(Storage::Outside(Outside::Heap(bytes.len(), bytemuck::box_bytes_of(words))))
+    }
+
+    /// A copy of bytes that do not fit inline.
+    fn long(bytes: &[u8]) -> Self {
+        let is_large = (EAGER_BYTES + 1..=i32::MAX as usize).contains(&bytes.len());
+        let room = is_large.then(|| common_staging().room(bytes.len()).ok()).flatten();
+        let Some(mut buffer) = room else { return Self::loose(bytes) };
+        buffer.extend_from_slice(bytes);
+        buffer.into()
     }
 
     /// A copy of bytes that fit inline.
@@ -173,13 +180,20 @@ impl<const N: usize> From<&[u8; N]> for Payload {
 
 impl<T: NoUninit> From<Vec<T>> for Payload {
     fn from(items: Vec<T>) -> Self {
-        items[..].into()
+        if size_of_val(&items[..]) <= Self::INLINE_BYTES {
+            return items[..].into();
+        }
+        let bytes = bytemuck::box_bytes_of(items.into_boxed_slice());
+        if !bytes.as_ptr().addr().is_multiple_of(8) {
+            return bytes[..].into();
+        }
+        Self(Storage::Outside(Outside::Heap(bytes.len(), bytes)))
     }
 }
 
 impl From<String> for Payload {
     fn from(text: String) -> Self {
-        text.as_bytes().into()
+        text.into_bytes().into()
     }
 }
 
@@ -207,5 +221,30 @@ impl From<Shared> for Payload {
 impl fmt::Debug for Payload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Payload({} bytes)", self.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vector_is_kept_and_a_large_slice_is_copied_straight_into_a_pool() {
+        let items: Vec<u32> = (0..20_001).collect();
+        let from_slice = Payload::from(&items[..]);
+        let address = items.as_ptr().addr();
+        let from_vector = Payload::from(items);
+        assert_eq!(from_vector.as_ptr().addr(), address);
+        assert_eq!(*from_slice.into_shared().unwrap(), *from_vector);
+    }
+
+    #[test]
+    fn a_copy_of_any_length_is_whole_and_aligned() {
+        let bytes: Vec<u8> = (0..=80).collect();
+        for len in 0..=80 {
+            let payload = Payload::from(&bytes[1..][..len]);
+            assert_eq!(*payload, bytes[1..][..len]);
+            assert!(payload.as_ptr().addr().is_multiple_of(8));
+        }
     }
 }

@@ -3,7 +3,7 @@
 //! Small copies are cut one after another from chunks. Larger payloads take a buffer of the next power of two. Buffers
 //! are reused, so each is mapped and registered once. Pools are added on demand, and dropped once they are idle.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::{Buffer, Payload, Pool};
 use crate::Error;
@@ -17,6 +17,12 @@ const CHUNK_BYTES: usize = 16 << 10;
 const FIRST_POOL_BYTES: usize = 256 << 10;
 /// For large payloads it fills a huge page.
 const FIRST_LARGE_POOL_BYTES: usize = 2 << 20;
+
+/// The memory for large payloads that the program makes from slices, with no port at hand. Every port trims it.
+pub(crate) fn common_staging() -> MutexGuard<'static, Staging> {
+    static COMMON: LazyLock<Mutex<Staging>> = LazyLock::new(Mutex::default);
+    COMMON.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The buffers that are out, and their capacity.
 pub(crate) struct Held {

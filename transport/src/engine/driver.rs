@@ -69,6 +69,9 @@ pub(super) struct Driver<B: Fabric> {
     /// Why every call fails, and the peers that were told so.
     pub(super) failure: Option<Error>,
     pub(super) told: Vec<u32>,
+    /// Whether the program's slice can be lent to the fabric, and the bytes that have landed in the last that was.
+    pub(super) can_lend: bool,
+    pub(super) filled_bytes: Option<usize>,
 }
 
 impl<B: Fabric> Driver<B> {
@@ -86,6 +89,8 @@ impl<B: Fabric> Driver<B> {
             coarse_clock: 0,
             failure: None,
             told: Vec::new(),
+            can_lend: fabric.receives_anywhere,
+            filled_bytes: None,
         };
         driver.transmit()?;
         Ok(driver)
@@ -264,6 +269,7 @@ impl<B: Fabric> Driver<B> {
             Ended::Landed(target, tag, buffer) => {
                 self.protocol.handle_landed(target, tag, buffer)?
             }
+            Ended::Filled(len) => self.filled_bytes = Some(len),
             Ended::Accessed(ticket, local) => self.handle_accessed(ticket, local)?,
         }
         self.transmit()

@@ -2,13 +2,26 @@
 //!
 //! A blocking receive mostly waits for the very next message of its sender. If that fits one packet, the receive reads it
 //! *in place*: from the fabric's buffer, with no copy and no queue between. Any other message goes through the matcher.
+//!
+//! A long message is *fetched* straight into the receive's slice, where the fabric can do that. The slice is then lent, and
+//! the call cannot return until it is back. If the port fails meanwhile, the back end is asked to give it back. If it cannot,
+//! as when the sender has died halfway through, the process prints the port's error and exits with status 1.
+
+use std::io::Write;
+use std::time::Duration;
 
 use fabric_contract::{Fabric, Fault};
 
 use super::driver::{Driver, Wait};
 use super::matcher::{Outgoing, Selector};
 use super::operations::OperationId;
+use crate::Error;
+use crate::buffer::lend;
+use crate::link::PayloadOperation;
 use crate::protocol::Label;
+
+/// How long a port that has failed waits for a payload that has begun to land in the program's slice.
+const LANDING_PATIENCE: Duration = Duration::from_secs(2);
 
 /// When the sender wants to know that its message has left.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,5 +109,45 @@ impl<B: Fabric> Driver<B> {
             self.protocol.handle_message(peer, envelope, body, None)?;
             self.transmit()?;
         }
+    }
+
+    /// Fills `room` with the next message that fits, if that has its length and has only been announced. Returns whether
+    /// it has. If not, the message stays.
+    pub(super) fn fetch(
+        &mut self,
+        from: Selector,
+        room: &mut [u8],
+        wait: &mut Wait<'_>,
+    ) -> Result<bool, Error> {
+        let claimed = self.services.matcher.claim_announced(&mut self.protocol, from, room.len());
+        let Some(offer) = claimed.map_err(|fault| self.fail_with_fault(fault))? else {
+            return Ok(false);
+        };
+        let fetch = self.protocol.fetch(offer);
+        lend(room, |loan| {
+            let fill = PayloadOperation::Fill { peer: fetch.peer, source: fetch.source, loan };
+            let filled = self
+                .link
+                .start(fill)
+                .and_then(|()| self.wait_until(wait, |driver| driver.filled_bytes.is_some()));
+            filled.map_err(|fault| self.fail_while_lending(fault))
+        })?;
+        let len = self.filled_bytes.take().unwrap_or(0).min(room.len());
+        let fetched = self.protocol.handle_fetched(fetch, &room[..len]);
+        self.settle(fetched).map(|()| true)
+    }
+
+    #[cold]
+    fn fail_while_lending(&mut self, fault: Fault) -> Error {
+        let error = self.fail_with_fault(fault);
+        if self.link.take_back_loan(LANDING_PATIENCE) {
+            return error;
+        }
+        let own = self.protocol.own_address();
+        let report = format!(
+            "error: {error}\n{own} exits, since the fabric may still write to the slice of its receive\n"
+        );
+        _ = std::io::stderr().write_all(report.as_bytes());
+        std::process::exit(1)
     }
 }

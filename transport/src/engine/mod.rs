@@ -109,6 +109,11 @@ pub(crate) trait Engine: RemoteAccess + Send {
         take: &mut dyn FnMut(&[u8]) -> bool,
     ) -> Result<bool, Error>;
 
+    /// Says which long message a blocking call is about to [`fetch`](Self::fetch), or that none is any more.
+    fn expect(&mut self, from: Option<Selector>);
+    /// See [`Driver::fetch`].
+    fn fetch(&mut self, from: Selector, room: &mut [u8], site: &Site<'_>) -> Result<bool, Error>;
+
     /// Handles all that has arrived, without waiting.
     fn absorb(&mut self) -> Result<(), Error>;
     /// The same once in a few milliseconds, for a call that may be the only kind that the program makes.
@@ -265,6 +270,18 @@ impl<B: Fabric> Engine for Driver<B> {
         take: &mut dyn FnMut(&[u8]) -> bool,
     ) -> Result<bool, Error> {
         self.attempt(|driver| Driver::receive_in_place(driver, from, item_type, wait, take))
+    }
+
+    fn expect(&mut self, from: Option<Selector>) {
+        self.services.matcher.imminent = from.filter(|_| self.can_lend);
+    }
+
+    fn fetch(&mut self, from: Selector, room: &mut [u8], site: &Site<'_>) -> Result<bool, Error> {
+        self.usable()?;
+        if self.services.matcher.imminent != Some(from) {
+            return Ok(false);
+        }
+        Driver::fetch(self, from, room, &mut Wait::new(site, None))
     }
 
     fn absorb(&mut self) -> Result<(), Error> {

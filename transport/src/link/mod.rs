@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use crate::buffer::Loan;
 use crate::protocol::wire::{Envelope, Head, Header};
-use crate::protocol::{Packet, Target, Transfer};
+use crate::protocol::{Packet, Source, Target, Transfer};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
@@ -48,6 +49,8 @@ pub(crate) enum Ended {
     TransferSent(Transfer),
     /// A payload with this tag has landed.
     Landed(Target, u32, Buffer),
+    /// So many bytes have landed in the program's slice, whose loan has ended.
+    Filled(usize),
     /// The access to remote memory with this ticket has taken effect.
     Accessed(usize, Local),
 }
@@ -62,9 +65,34 @@ pub(crate) enum Sending {
 /// An operation on a payload.
 pub(crate) enum PayloadOperation {
     Send(Transfer),
-    Receive { peer: Option<u32>, lane: Lane, tag: u32, buffer: Buffer, target: Target },
-    Read { peer: u32, from: RemoteKey, len: usize, buffer: Buffer, target: Target },
-    Access { peer: u32, target: RemoteKey, local: Local, ticket: usize },
+    Receive {
+        peer: Option<u32>,
+        lane: Lane,
+        tag: u32,
+        buffer: Buffer,
+        target: Target,
+    },
+    /// A receive or a read into the program's slice. There is one at a time.
+    Fill {
+        peer: u32,
+        source: Source,
+        loan: Loan,
+    },
+    /// What is left of one whose loan was taken back. The fabric may yet report its end.
+    TakenBack,
+    Read {
+        peer: u32,
+        from: RemoteKey,
+        len: usize,
+        buffer: Buffer,
+        target: Target,
+    },
+    Access {
+        peer: u32,
+        target: RemoteKey,
+        local: Local,
+        ticket: usize,
+    },
 }
 
 /// All memory that the fabric may be touching. It is leaked unless the back end lets go of it.
@@ -206,6 +234,26 @@ impl<B: Fabric> Link<B> {
                 // SAFETY: `bulks` keeps the buffer, unread, until the operation completes.
                 unsafe { backend.receive(Post { op, lane, peer, tag }, span) }?
             }
+            PayloadOperation::Fill { peer, source, ref loan } => {
+                let bytes = loan.bytes();
+                let span = Span {
+                    start: bytes.cast(),
+                    len: bytes.len(),
+                    registration: Default::default(),
+                };
+                let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
+                // SAFETY: `bulks` keeps the loan until the operation completes, or the back end gives it back. The loan has
+                // the length of the payload, which its sender keeps until it hears of the end.
+                unsafe {
+                    match source {
+                        Source::Receive { lane, tag } => {
+                            backend.receive(Post { lane, tag, ..post }, span)?
+                        }
+                        Source::Read(from) => backend.access(Access::Get, post, span, from)?,
+                    }
+                }
+            }
+            PayloadOperation::TakenBack => return Ok(()),
             PayloadOperation::Read { peer, from, len, ref buffer, .. } => {
                 let span = registry.span(backend, buffer.view(), len.min(buffer.capacity()))?;
                 let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
@@ -302,6 +350,12 @@ impl<B: Fabric> Link<B> {
         };
         let (target, mut buffer, len) = match self.lent.bulks.remove(key as usize) {
             PayloadOperation::Send(transfer) => return Ended::TransferSent(transfer),
+            PayloadOperation::Fill { source: Source::Read(_), loan, .. } => {
+                return Ended::Filled(loan.bytes().len());
+            }
+            PayloadOperation::Fill { .. } | PayloadOperation::TakenBack => {
+                return Ended::Filled(completion.len);
+            }
             PayloadOperation::Access { ticket, local, .. } => {
                 return Ended::Accessed(ticket, local);
             }
@@ -310,6 +364,19 @@ impl<B: Fabric> Link<B> {
         };
         buffer.set_len(len.min(buffer.capacity()));
         Ended::Landed(target, completion.tag, buffer)
+    }
+
+    /// Ends the loan of the program's slice, if one is out after a failure. Returns whether the fabric has let go.
+    pub(crate) fn take_back_loan(&mut self, patience: Duration) -> bool {
+        let is_loan =
+            |(_, bulk): &(usize, &PayloadOperation)| matches!(bulk, PayloadOperation::Fill { .. });
+        let Some((key, _)) = self.lent.bulks.iter().find(is_loan) else { return true };
+        let op = self.first_bulk + key as u32;
+        if !self.backend.take_back(op, patience) {
+            return false;
+        }
+        self.lent.bulks[key] = PayloadOperation::TakenBack;
+        true
     }
 
     #[inline]

@@ -23,21 +23,30 @@ pub(super) fn post(
     })
 }
 
-/// Waits for a message, and takes it unless `check` refuses it.
+/// Waits until the next message that fits is known, and leaves it. Returns `None` if its sender has closed.
+#[inline(never)]
+pub(super) fn preview(
+    engine: &mut (dyn Engine + 'static),
+    from: Selector,
+    item_type: u32,
+    site: &Site<'_>,
+) -> Result<Option<Preview>, Error> {
+    let mut preview = None;
+    engine.wait_until(&mut Wait::new(site, None), &mut |core| {
+        preview = core.services.matcher.preview(from, item_type);
+        preview.is_some() || core.services.matcher.has_ended(from)
+    })?;
+    Ok(preview)
+}
+
+/// Waits for the next message that fits.
 #[inline(never)]
 pub(super) fn receive(
     engine: &mut (dyn Engine + 'static),
     from: Selector,
     item_type: u32,
     site: &Site<'_>,
-    check: impl FnOnce(Preview) -> Result<(), Error>,
 ) -> Result<Received, Error> {
-    let mut preview = None;
-    engine.wait_until(&mut Wait::new(site, None), &mut |core| {
-        preview = core.services.matcher.preview(from, item_type);
-        preview.is_some() || core.services.matcher.has_ended(from)
-    })?;
-    preview.map_or(Ok(()), check)?;
     match post(engine, from, item_type)? {
         Matched::Now(received) => Ok(received),
         Matched::Later(operation) => engine.await_operation(operation, site).map(message_of),

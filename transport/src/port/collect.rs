@@ -26,6 +26,7 @@ impl Port {
             me: self.info.index(),
             size: self.info.members(),
             ports_a_rank: self.info.ports,
+            chunk_bytes: self.chunk_bytes,
         }
     }
 

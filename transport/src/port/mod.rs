@@ -66,6 +66,7 @@ pub struct Port {
     /// In a simulation, [`sleep`](Self::sleep) does a keeper's work at this cadence.
     simulated_keeper: Option<Cadence>,
     is_tied_to_thread: bool,
+    chunk_bytes: usize,
     /// The splits that it has taken part in.
     pub(crate) splits: usize,
     /// Memory that each blocking collective leaves for the next.
@@ -125,6 +126,7 @@ impl Port {
             progress_thread: None,
             simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
             is_tied_to_thread: fabric.is_tied_to_thread,
+            chunk_bytes: fabric.chunk_bytes,
             splits: 0,
             spare_message: Vec::new(),
         })

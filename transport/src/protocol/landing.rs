@@ -46,13 +46,23 @@ impl Protocol {
         }
     }
 
-    fn handle_payload(&mut self, key: usize, buffer: Buffer) -> Result<(), Fault> {
-        let incoming = self.landings.handle_landed(&mut self.out, key, buffer.len())?;
-        let IncomingOffer { peer, channel, offer, .. } = incoming;
-        self.out.peers.get(peer).silence.was_heard = true;
-        self.check_sum(peer, &buffer, offer.sum)?;
+    /// Checks a payload that has arrived, and returns its offer.
+    pub(super) fn end_landing(
+        &mut self,
+        key: usize,
+        payload: &[u8],
+    ) -> Result<IncomingOffer, Fault> {
+        let incoming = self.landings.handle_landed(&mut self.out, key, payload.len())?;
+        self.out.peers.get(incoming.peer).silence.was_heard = true;
+        self.check_sum(incoming.peer, payload, incoming.offer.sum)?;
         // The next landing waits until the program has had the chance to give this buffer back.
         self.notifier.signal(NUDGED);
+        Ok(incoming)
+    }
+
+    fn handle_payload(&mut self, key: usize, buffer: Buffer) -> Result<(), Fault> {
+        let incoming = self.end_landing(key, &buffer)?;
+        let IncomingOffer { peer, channel, offer, .. } = incoming;
         if let Purpose::Response { id } = offer.envelope.purpose {
             self.client.find(peer, id)?;
             return self.end_request(slot(id), Ok(buffer.into()));

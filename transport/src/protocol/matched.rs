@@ -5,7 +5,7 @@
 //! a short one announced, which is how it bounds what a receiver holds. Beside them go *notices*, which need no credit.
 
 use super::credit::cost;
-use super::rendezvous::IncomingOffer;
+use super::rendezvous::{Fetch, IncomingOffer};
 use super::wire::{Class, Control, Envelope, Purpose};
 use super::{ChannelIndex, Protocol};
 use crate::Payload;
@@ -146,6 +146,18 @@ impl Protocol {
         let pool = &mut self.channels[MATCHED].deliveries;
         pool.waiting.push_back(offer);
         self.landings.schedule(&mut self.out, pool, &mut self.operations)
+    }
+
+    /// As `pull`, into memory that the caller has. It posts the receive, and then calls `handle_fetched`.
+    pub(crate) fn fetch(&mut self, offer: IncomingOffer) -> Fetch {
+        self.landings.fetch(&mut self.out, offer, false)
+    }
+
+    pub(crate) fn handle_fetched(&mut self, fetch: Fetch, payload: &[u8]) -> Result<(), Fault> {
+        let IncomingOffer { offer, .. } = self.end_landing(fetch.key, payload)?;
+        let label = Label::of(&offer.envelope).expect("only a matched message is fetched");
+        label.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
+        Ok(())
     }
 
     pub(crate) fn send_notice(&mut self, peer: u32, bytes: &[u8]) {

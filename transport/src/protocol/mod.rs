@@ -59,7 +59,7 @@ pub(crate) use matched::{Label, MATCHED, MatcherInput, Watermark};
 pub(crate) use packets::Packet;
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::CallError;
-pub(crate) use rendezvous::IncomingOffer;
+pub(crate) use rendezvous::{IncomingOffer, Source};
 pub(crate) use sending::check_size;
 pub(crate) use transfers::Transfer;
 pub(crate) use watch::{Caller, Program};

@@ -26,7 +26,7 @@ use crate::buffer::Staging;
 use crate::waker::{NUDGED, Notifier};
 use crate::{Buffer, Error, Pool, Shared};
 use fabric_contract::limits::BULK_BYTES_TO_PEER;
-use fabric_contract::{AHEAD_TAGS, Fault, Lane, MAX_TAG, Pull};
+use fabric_contract::{AHEAD_TAGS, Fault, Lane, MAX_TAG, Pull, RemoteKey};
 
 /// Lower tags belong to the answers of requests.
 const FIRST_TAG: u32 = MAX_TAG / 4 + 1;
@@ -284,6 +284,20 @@ impl IncomingOffer {
     }
 }
 
+/// A landing, and how its payload gets here.
+#[derive(Clone, Copy)]
+pub(crate) struct Fetch {
+    pub(super) key: usize,
+    pub(crate) peer: u32,
+    pub(crate) source: Source,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Receive { lane: Lane, tag: u32 },
+    Read(RemoteKey),
+}
+
 /// One channel's buffers for one kind of message, and the offers that wait for one.
 ///
 /// No more payloads than the pool has buffers are landing or wait for a poll, which holds senders back while the program
@@ -472,34 +486,40 @@ impl Landings {
         incoming: IncomingOffer,
         buffer: Option<Buffer>,
     ) -> Option<Command> {
+        let Fetch { key, peer, source } = self.fetch(out, incoming, buffer.is_none());
+        let buffer = buffer?;
+        let target = Target::Landing(key);
+        Some(match source {
+            Source::Receive { lane, tag } => {
+                Command::Receive { peer: Some(peer), lane, tag, buffer, target }
+            }
+            Source::Read(from) => Command::Read { peer, from, len: incoming.len(), buffer, target },
+        })
+    }
+
+    /// Opens a landing. Its receive must be posted before the next packet leaves.
+    pub(super) fn fetch(
+        &mut self,
+        out: &mut Outbound,
+        incoming: IncomingOffer,
+        is_pooled: bool,
+    ) -> Fetch {
         let IncomingOffer { peer, offer, .. } = incoming;
         let flow = out.peers.get(peer).flow(incoming.channel);
         flow.landings += 1;
         flow.landing_bytes += offer.len as usize;
         self.waiting_charge -= self.charge_of(&offer) as usize;
         let key = self.open.insert(incoming);
-        let target = Target::Landing(key);
-        let (lane, tag) = match offer.route {
-            Route::Read(from) => {
-                return Some(Command::Read {
-                    peer,
-                    from,
-                    len: offer.len as usize,
-                    buffer: buffer?,
-                    target,
-                });
-            }
-            Route::Ahead { tag } => (Lane::Ahead, tag),
+        let source = match offer.route {
+            Route::Read(from) => Source::Read(from),
+            Route::Ahead { tag } => Source::Receive { lane: Lane::Ahead, tag },
             Route::Push => {
                 let tag = FIRST_TAG + key as u32;
-                out.tell(
-                    peer,
-                    &Control::ClearToSend { key: offer.key, tag, is_pooled: buffer.is_none() },
-                );
-                (Lane::Exact, tag)
+                out.tell(peer, &Control::ClearToSend { key: offer.key, tag, is_pooled });
+                Source::Receive { lane: Lane::Exact, tag }
             }
         };
-        Some(Command::Receive { peer: Some(peer), lane, tag, buffer: buffer?, target })
+        Fetch { key, peer, source }
     }
 
     /// The key of the landing that a wildcard receive has matched.

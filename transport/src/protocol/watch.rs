@@ -113,6 +113,7 @@ impl Protocol {
             }
         }
         self.staging.trim();
+        crate::buffer::common_staging().trim();
         for channel in &mut self.channels {
             channel.requests.overflow.trim();
             channel.deliveries.overflow.trim();

@@ -12,7 +12,10 @@
 //! or the job fails.
 
 mod all_to_all;
+mod binomial;
 mod call;
+#[cfg(test)]
+mod costs;
 mod movement;
 mod opening;
 mod parts;

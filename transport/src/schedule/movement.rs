@@ -1,35 +1,16 @@
-//! Broadcast, gather and scatter, which move data without combining it.
+//! Broadcast and all-gather, which give every member the same data.
 //!
-//! Where lengths vary, the members learn them in the first exchange, so that each chunk can go straight to its place. Gather and scatter
-//! use a binomial tree, turned so that the root is its first member. Its inner members pass each chunk on as it comes.
+//! Where lengths vary, the members learn them in the first exchange, so that each chunk can go straight to its place.
 
 use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::opening::{Cargo, SHORT_BYTES, Sender};
-use super::parts::{Parts, bounds, zeroed};
-use super::team::{CHUNK_BYTES, Team, Wires, overwrite};
+use super::opening::{Cargo, Sender};
+use super::parts::{Parts, bounds};
+use super::team::{Overwrite, Team, Wires, overwrite};
 use crate::Error;
 use crate::message::check_member;
-
-/// The places in the tree of the subtree at `place`.
-fn subtree(place: usize, size: usize) -> Range<usize> {
-    place..if place == 0 { size } else { size.min(place + (1 << place.trailing_zeros())) }
-}
-
-/// The child of `place` whose subtree has `descendant`.
-fn child_towards(place: usize, descendant: usize) -> usize {
-    place + (1 << (descendant - place).ilog2())
-}
-
-fn parent(place: usize) -> usize {
-    place & (place - 1)
-}
-
-fn chunk_lengths(bytes: usize) -> impl Iterator<Item = usize> {
-    (0..bytes).step_by(CHUNK_BYTES).map(move |start| CHUNK_BYTES.min(bytes - start))
-}
 
 /// Two ranges of `bytes` that do not overlap: one to read, and one to write.
 fn borrow_both(bytes: &mut [u8], read: Range<usize>, write: Range<usize>) -> (&[u8], &mut [u8]) {
@@ -68,18 +49,21 @@ impl Cargo for Rumour<'_> {
 }
 
 /// The counts of items of a run of members. The items are here too, end to end, for as long as they are short.
-struct Census {
-    counts: Vec<u64>,
+pub(super) struct Census {
+    pub(super) counts: Vec<u64>,
     bytes: Vec<u8>,
     item_bytes: usize,
+    /// The most items that are short.
+    short_items: u64,
 }
 
 impl Census {
-    fn of<T: Pod>(items: &[T]) -> Self {
+    pub(super) fn of<T: Pod>(items: &[T], short_bytes: usize) -> Self {
         let mut census = Self {
             counts: vec![items.len() as u64],
             bytes: Vec::new(),
             item_bytes: size_of::<T>(),
+            short_items: (short_bytes / size_of::<T>()) as u64,
         };
         if census.is_short() {
             census.bytes.extend_from_slice(bytemuck::cast_slice(items));
@@ -87,12 +71,12 @@ impl Census {
         census
     }
 
-    fn is_short(&self) -> bool {
-        self.counts.iter().sum::<u64>() <= (SHORT_BYTES / self.item_bytes) as u64
+    pub(super) fn is_short(&self) -> bool {
+        self.counts.iter().sum::<u64>() <= self.short_items
     }
 
     /// Makes room for all members' items. Returns whether they are short, and so are there now.
-    fn fill<T: Pod>(&self, gathered: &mut Parts<T>) -> Result<bool, Error> {
+    pub(super) fn fill<T: Pod>(&self, gathered: &mut Parts<T>) -> Result<bool, Error> {
         gathered.lay_out(&self.counts)?;
         if self.is_short() {
             overwrite(&mut gathered.items, &self.bytes);
@@ -135,20 +119,16 @@ impl Cargo for Census {
 
 impl<W: Wires> Team<W> {
     pub(crate) async fn broadcast(&mut self, root: usize, bytes: &mut [u8]) -> Result<(), Error> {
-        if bytes.len() <= SHORT_BYTES {
+        if bytes.len() <= self.short_bytes() {
             self.agree_with(&mut Rumour { bytes, is_known: self.me == root }).await?;
             return check_member(root, self.size);
         }
         self.agree_on_root(root).await?;
-        self.flow_down(root, bytes).await
-    }
-
-    /// The chunks flow down a binary tree, so no member sends the data more than twice.
-    async fn flow_down(&mut self, root: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        // The chunks flow down a binary tree, so no member sends the data more than twice.
         let place = self.before(self.me, root);
-        for chunk in bytes.chunks_mut(CHUNK_BYTES) {
+        for chunk in bytes.chunks_mut(self.chunk_items::<u8>()) {
             if place > 0 {
-                self.receive(self.after(root, (place - 1) / 2), chunk, overwrite).await?;
+                self.receive(self.after(root, (place - 1) / 2), chunk, Overwrite).await?;
             }
             for child in 2 * place + 1..self.size.min(2 * place + 3) {
                 self.send(self.after(root, child), chunk).await?;
@@ -175,7 +155,7 @@ impl<W: Wires> Team<W> {
                 pieces(self.me, count).into_iter().zip(pieces(source, count))
             {
                 let (outgoing, incoming) = borrow_both(bytes, outgoing, incoming);
-                self.exchange((target, outgoing), (source, incoming), overwrite).await?;
+                self.exchange((target, outgoing), (source, incoming), Overwrite).await?;
             }
         }
         Ok(())
@@ -186,63 +166,14 @@ impl<W: Wires> Team<W> {
         items: &[T],
         gathered: &mut Parts<T>,
     ) -> Result<(), Error> {
-        let mut census = Census::of(items);
+        let mut census = Census::of(items, self.short_bytes());
         self.agree_with(&mut census).await?;
         if census.fill(gathered)? {
             return Ok(());
         }
         gathered.of_mut(self.me).copy_from_slice(items);
-        let bounds: Vec<_> = bounds(&census.counts, size_of::<T>()).collect();
+        let bounds: Vec<_> = bounds(census.counts.iter().copied(), size_of::<T>()).collect();
         self.spread(bytemuck::cast_slice_mut(&mut gathered.items), &bounds).await
-    }
-
-    /// Passes on the chunks of one part.
-    async fn relay(&mut self, from: usize, to: usize, bytes: usize) -> Result<(), Error> {
-        for len in chunk_lengths(bytes) {
-            let chunk = self.receive_chunk(from, len).await?;
-            self.send(to, &chunk).await?;
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn gather<T: Pod>(
-        &mut self,
-        root: usize,
-        items: &[T],
-        gathered: &mut Parts<T>,
-    ) -> Result<(), Error> {
-        let mut census = Census::of(items);
-        self.agree_with(&mut census).await?;
-        check_member(root, self.size)?;
-        let place = self.before(self.me, root);
-        if place == 0 {
-            census.fill(gathered)?;
-            gathered.of_mut(root).copy_from_slice(items);
-        } else {
-            gathered.lay_out(&[])?;
-        }
-        if census.is_short() {
-            return Ok(());
-        }
-        if place > 0 {
-            self.send::<u8>(self.after(root, parent(place)), bytemuck::cast_slice(items)).await?;
-        }
-        for descendant in subtree(place, self.size).skip(1) {
-            let member = self.after(root, descendant);
-            let child = self.after(root, child_towards(place, descendant));
-            if place == 0 {
-                self.receive::<u8>(
-                    child,
-                    bytemuck::cast_slice_mut(gathered.of_mut(member)),
-                    overwrite,
-                )
-                .await?;
-            } else {
-                let bytes = census.counts[member] as usize * size_of::<T>();
-                self.relay(child, self.after(root, parent(place)), bytes).await?;
-            }
-        }
-        Ok(())
     }
 
     pub(super) fn check_parts(&self, parts: usize) -> Result<(), Error> {
@@ -253,44 +184,6 @@ impl<W: Wires> Team<W> {
             "a collective among {} members was given {parts} parts",
             self.size
         )))
-    }
-
-    pub(crate) async fn scatter<T: Pod>(
-        &mut self,
-        root: usize,
-        parts: &[impl AsRef<[T]>],
-    ) -> Result<Vec<T>, Error> {
-        self.agree_on_root(root).await?;
-        // The root's number of parts goes last, so that all can refuse a wrong one.
-        let mut counts = counts_of(parts);
-        counts.resize(self.size, 0);
-        counts.push(parts.len() as u64);
-        self.flow_down(root, bytemuck::cast_slice_mut(&mut counts)).await?;
-        self.check_parts(counts[self.size] as usize)?;
-
-        let place = self.before(self.me, root);
-        let mut own = zeroed(counts[self.me] as usize)?;
-        if place == 0 {
-            own.copy_from_slice(parts[root].as_ref());
-        } else {
-            self.receive::<u8>(
-                self.after(root, parent(place)),
-                bytemuck::cast_slice_mut(&mut own),
-                overwrite,
-            )
-            .await?;
-        }
-        for descendant in subtree(place, self.size).skip(1) {
-            let member = self.after(root, descendant);
-            let child = self.after(root, child_towards(place, descendant));
-            if place == 0 {
-                self.send::<u8>(child, bytemuck::cast_slice(parts[member].as_ref())).await?;
-            } else {
-                let bytes = counts[member] as usize * size_of::<T>();
-                self.relay(self.after(root, parent(place)), child, bytes).await?;
-            }
-        }
-        Ok(own)
     }
 }
 

@@ -9,9 +9,6 @@ use super::team::{Received, Team, Wires};
 use crate::Error;
 use crate::message::check_member;
 
-/// Up to this much data travels in the first exchange.
-pub(super) const SHORT_BYTES: usize = 8 << 10;
-
 /// Who has sent a message of the first exchange.
 #[derive(Clone, Copy)]
 pub(super) enum Sender<'a> {
@@ -63,6 +60,10 @@ impl Pairing {
     pub(super) fn new(members: usize) -> Self {
         let players = 1 << members.ilog2();
         Self { players, pairs: members - players }
+    }
+
+    pub(super) fn players(self) -> usize {
+        self.players
     }
 
     #[inline]

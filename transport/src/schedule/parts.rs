@@ -34,7 +34,7 @@ impl<T: Pod> Parts<T> {
     /// Makes room for so many items of each member.
     pub(super) fn lay_out(&mut self, counts: &[u64]) -> Result<(), Error> {
         self.bounds.clear();
-        self.bounds.extend(bounds(counts, 1));
+        self.bounds.extend(bounds(counts.iter().copied(), 1));
         let total = self.bounds[counts.len()];
         if total > self.items.capacity() {
             self.items = zeroed(total)?;
@@ -57,9 +57,12 @@ impl<T> Deref for Parts<T> {
 }
 
 /// Where parts of these lengths start when they lie end to end, and then where the last ends.
-pub(super) fn bounds(counts: &[u64], item_bytes: usize) -> impl Iterator<Item = usize> {
+pub(super) fn bounds(
+    counts: impl Iterator<Item = u64>,
+    item_bytes: usize,
+) -> impl Iterator<Item = usize> {
     let mut end = 0;
-    let ends = counts.iter().map(move |&count| {
+    let ends = counts.map(move |count| {
         end += count as usize * item_bytes;
         end
     });

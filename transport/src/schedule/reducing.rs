@@ -2,14 +2,22 @@
 //!
 //! Every reduction, short or long, combines in the order of the [first exchange](super::opening). So its result depends only
 //! on the number of members.
+//!
+//! Long items are combined by *recursive halving*, as Rabenseifner proposed. In each round two players split what they have,
+//! and each combines one half. Every player is left with a *share* of the result, which then goes to whoever wants it.
+
+use std::ops::Range;
 
 use bytemuck::Pod;
 
 use super::Reduction;
-use super::opening::{Cargo, Pairing, Role, SHORT_BYTES, Sender};
-use super::team::{Team, Wires, chunk_items, overwrite};
+use super::opening::{Cargo, Pairing, Role, Sender};
+use super::parts::bounds;
+use super::team::{Merge, Overwrite, Team, Wires, overwrite};
 use crate::Error;
 use crate::message::check_member;
+
+const CHUNKS_A_BLOCK: usize = 16;
 
 /// Combines two members' items, and leaves the result in `earlier`.
 ///
@@ -24,20 +32,26 @@ fn combine<T: Pod>(earlier: &mut [T], later: &[u8], reduction: &impl Reduction<T
         .for_each(|(earlier, later)| *earlier = reduction.combine(*earlier, later));
 }
 
-/// The `merge` for items that this member alone combines.
-fn combining<T: Pod>(
-    reduction: &impl Reduction<T>,
+/// The merge for items that this member alone combines.
+struct Combining<'a, R> {
+    reduction: &'a R,
     is_peer_earlier: bool,
-) -> impl Fn(&mut [T], &[u8]) {
-    move |items, bytes| {
-        if !is_peer_earlier {
-            return combine(items, bytes, reduction);
+}
+
+fn combining<R>(reduction: &R, is_peer_earlier: bool) -> Combining<'_, R> {
+    Combining { reduction, is_peer_earlier }
+}
+
+impl<T: Pod, R: Reduction<T>> Merge<T> for Combining<'_, R> {
+    fn merge(&self, items: &mut [T], bytes: &[u8]) {
+        if !self.is_peer_earlier {
+            return combine(items, bytes, self.reduction);
         }
         let earlier = bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned);
         items
             .iter_mut()
             .zip(earlier)
-            .for_each(|(own, earlier)| *own = reduction.combine(earlier, *own));
+            .for_each(|(own, earlier)| *own = self.reduction.combine(earlier, *own));
     }
 }
 
@@ -57,7 +71,7 @@ impl<T: Pod, R: Reduction<T>> Cargo for Reduced<'_, T, R> {
     fn unpack(&mut self, bytes: &[u8], sender: Sender<'_>) -> bool {
         match sender {
             _ if bytes.len() != size_of_val(self.items) => return false,
-            Sender::Bystander => combining(self.reduction, true)(self.items, bytes),
+            Sender::Bystander => combining(self.reduction, true).merge(self.items, bytes),
             Sender::StandIn => overwrite(self.items, bytes),
             Sender::LaterPlayer => combine(self.items, bytes, self.reduction),
             Sender::EarlierPlayer { sent } => {
@@ -76,33 +90,39 @@ impl<W: Wires> Team<W> {
         items: &mut [T],
         reduction: &impl Reduction<T>,
     ) -> Result<(), Error> {
-        if size_of_val(items) <= SHORT_BYTES {
+        if size_of_val(items) <= self.short_bytes() {
             return self.agree_with(&mut Reduced { items, reduction }).await;
         }
         self.agree().await?;
+        self.halve(items, reduction).await?;
         let pairing = Pairing::new(self.size);
         let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
-            self.send(self.me + 1, items).await?;
-            return self.receive(self.me + 1, items, overwrite).await;
+            return self.receive(self.me + 1, items, Overwrite).await;
         };
-        if stands_for_two {
-            self.receive(self.me - 1, items, combining(reduction, true)).await?;
+        for distance in pairing.distances().rev() {
+            let partner = pairing.member(index ^ distance);
+            let (own, theirs) = halves(items, index, distance);
+            self.exchange((partner, own), (partner, theirs), Overwrite).await?;
         }
-        self.halve_and_double(pairing, index, items, reduction).await?;
         if stands_for_two {
             self.send(self.me - 1, items).await?;
         }
         Ok(())
     }
 
-    /// A reduce-scatter on the way in, and an all-gather on the way out. Each of two partners takes on half of the items.
-    async fn halve_and_double<T: Pod>(
+    /// Leaves each player with its share of the result.
+    async fn halve<T: Pod>(
         &mut self,
-        pairing: Pairing,
-        index: usize,
         items: &mut [T],
         reduction: &impl Reduction<T>,
     ) -> Result<(), Error> {
+        let pairing = Pairing::new(self.size);
+        let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
+            return self.send(self.me + 1, items).await;
+        };
+        if stands_for_two {
+            self.receive(self.me - 1, items, combining(reduction, true)).await?;
+        }
         for distance in pairing.distances() {
             let partner = pairing.member(index ^ distance);
             let (own, theirs) = halves(items, index, distance);
@@ -112,11 +132,6 @@ impl<W: Wires> Team<W> {
                 combining(reduction, partner < self.me),
             )
             .await?;
-        }
-        for distance in pairing.distances().rev() {
-            let partner = pairing.member(index ^ distance);
-            let (own, theirs) = halves(items, index, distance);
-            self.exchange((partner, own), (partner, theirs), overwrite).await?;
         }
         Ok(())
     }
@@ -128,10 +143,36 @@ impl<W: Wires> Team<W> {
         lens: &[usize],
         reduction: &impl Reduction<T>,
     ) -> Result<Vec<T>, Error> {
-        self.all_reduce(&mut items, reduction).await?;
+        let is_short = size_of_val(&items[..]) <= self.short_bytes();
+        if is_short {
+            self.agree_with(&mut Reduced { items: &mut items, reduction }).await?;
+        } else {
+            self.agree().await?;
+        }
         self.check_parts(lens.len())?;
-        let start: usize = lens[..self.me].iter().sum();
-        Ok(items[start..][..lens[self.me]].to_vec())
+        let bounds: Vec<_> = bounds(lens.iter().map(|&len| len as u64), 1).collect();
+        let part_of = |member: usize| bounds[member]..bounds[member + 1];
+        let own_part = part_of(self.me);
+        if is_short {
+            return Ok(items[own_part].to_vec());
+        }
+
+        self.halve(&mut items, reduction).await?;
+        let pairing = Pairing::new(self.size);
+        let share_of = |member| match pairing.role(member) {
+            Role::Player { index, .. } => share(items.len(), index, pairing.players()),
+            Role::Bystander => 0..0,
+        };
+        let own_share = share_of(self.me);
+        let mut result = items[own_part.clone()].to_vec();
+        for distance in 1..self.size {
+            let target = self.after(self.me, distance);
+            let source = self.before(self.me, distance);
+            let outgoing = &items[part_of(target)][within(part_of(target), &own_share)];
+            let incoming = &mut result[within(own_part.clone(), &share_of(source))];
+            self.exchange((target, outgoing), (source, incoming), Overwrite).await?;
+        }
+        Ok(result)
     }
 
     /// Returns whether this member is the root.
@@ -141,54 +182,48 @@ impl<W: Wires> Team<W> {
         items: &mut [T],
         reduction: &impl Reduction<T>,
     ) -> Result<bool, Error> {
-        if size_of_val(items) <= SHORT_BYTES {
+        if size_of_val(items) <= self.short_bytes() {
             let items = if self.me == root { items } else { &mut items.to_vec() };
             self.agree_with(&mut Reduced { items, reduction }).await?;
             return check_member(root, self.size).map(|()| self.me == root);
         }
         self.agree_on_root(root).await?;
-        let mut partial = Vec::new();
-        for chunk in items.chunks_mut(chunk_items::<T>()) {
-            partial.clear();
-            partial.extend_from_slice(chunk);
-            self.reduce_chunk(root, &mut partial, reduction).await?;
-            if self.me == root {
-                chunk.copy_from_slice(&partial);
+        // Only the root's items may change, so the others work on a copy, a block at a time.
+        let mut copy = Vec::new();
+        for mut block in items.chunks_mut(CHUNKS_A_BLOCK * self.chunk_items::<T>()) {
+            if self.me != root {
+                copy.clear();
+                copy.extend_from_slice(block);
+                block = &mut copy;
             }
+            self.halve(block, reduction).await?;
+            self.gather_shares(root, block).await?;
         }
         Ok(self.me == root)
     }
 
     /// Of two partners, the one that is further from the root's player sends, and drops out.
-    async fn reduce_chunk<T: Pod>(
-        &mut self,
-        root: usize,
-        partial: &mut [T],
-        reduction: &impl Reduction<T>,
-    ) -> Result<(), Error> {
+    async fn gather_shares<T: Pod>(&mut self, root: usize, items: &mut [T]) -> Result<(), Error> {
         let pairing = Pairing::new(self.size);
-        let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
-            self.send(self.me + 1, partial).await?;
+        let Role::Player { index, .. } = pairing.role(self.me) else {
             if self.me == root {
-                self.receive(self.me + 1, partial, overwrite).await?;
+                self.receive(self.me + 1, items, Overwrite).await?;
             }
             return Ok(());
         };
-        if stands_for_two {
-            self.receive(self.me - 1, partial, combining(reduction, true)).await?;
-        }
         let winner = match pairing.role(root) {
             Role::Player { index, .. } => index,
             Role::Bystander => root / 2,
         };
-        for distance in pairing.distances() {
+        for distance in pairing.distances().rev() {
             let partner = pairing.member(index ^ distance);
+            let (own, theirs) = halves(items, index, distance);
             if (index ^ winner) & distance != 0 {
-                return self.send(partner, partial).await;
+                return self.send(partner, own).await;
             }
-            self.receive(partner, partial, combining(reduction, partner < self.me)).await?;
+            self.receive(partner, theirs, Overwrite).await?;
         }
-        if self.me == root { Ok(()) } else { self.send(root, partial).await }
+        if self.me == root { Ok(()) } else { self.send(root, items).await }
     }
 
     /// After the round of each distance, a member has combined twice as many of those up to itself.
@@ -198,7 +233,7 @@ impl<W: Wires> Team<W> {
         reduction: &impl Reduction<T>,
     ) -> Result<(), Error> {
         self.agree().await?;
-        for chunk in items.chunks_mut(chunk_items::<T>()) {
+        for chunk in items.chunks_mut(self.chunk_items::<T>()) {
             for distance in self.doublings() {
                 if self.me + distance < self.size {
                     self.send(self.me + distance, chunk).await?;
@@ -226,7 +261,7 @@ impl<W: Wires> Team<W> {
         self.exchange(
             (self.after(self.me, 1), &scanned),
             (self.before(self.me, 1), incoming),
-            overwrite,
+            Overwrite,
         )
         .await?;
         Ok(self.me > 0)
@@ -238,16 +273,24 @@ impl<W: Wires> Team<W> {
     }
 }
 
+/// What the player `index` has left of `len` items, once it has halved them among so many players.
+fn share(len: usize, index: usize, players: usize) -> Range<usize> {
+    (0..players.ilog2()).fold(0..len, |range, round| {
+        let middle = range.start + range.len() / 2;
+        if index >> round & 1 == 0 { range.start..middle } else { middle..range.end }
+    })
+}
+
 /// What the player `index` has left of `items` when it meets its partner at `distance`: its own half, and the partner's.
-fn halves<T>(mut items: &mut [T], index: usize, distance: usize) -> (&mut [T], &mut [T]) {
-    let mut round = 1;
-    loop {
-        let (first, second) = items.split_at_mut(items.len() / 2);
-        let (own, theirs) = if index & round == 0 { (first, second) } else { (second, first) };
-        if round == distance {
-            return (own, theirs);
-        }
-        items = own;
-        round *= 2;
-    }
+fn halves<T>(items: &mut [T], index: usize, distance: usize) -> (&mut [T], &mut [T]) {
+    let left = share(items.len(), index, distance);
+    let middle = left.len() / 2;
+    let (first, second) = items[left].split_at_mut(middle);
+    if index & distance == 0 { (first, second) } else { (second, first) }
+}
+
+/// What `part` has in common with `share`, counted from the start of `part`.
+fn within(part: Range<usize>, share: &Range<usize>) -> Range<usize> {
+    let offset = |position: usize| position.clamp(part.start, part.end) - part.start;
+    offset(share.start)..offset(share.end)
 }

@@ -9,18 +9,14 @@ use super::Intent;
 use crate::{Address, Error, Payload};
 use fabric_contract::copying::copy_out;
 
-/// Long data travels in chunks of this size, so that copying it out, moving it and copying it in overlap.
-pub(super) const CHUNK_BYTES: usize = 128 << 10;
+/// At least this much data can travel in the first exchange.
+const LEAST_SHORT_BYTES: usize = 8 << 10;
 /// An exchange sends so many chunks more than it has received.
 const CHUNKS_AHEAD: usize = 3;
 /// A member waits while so many of its chunks have not left. They are more than it sends ahead, so the slowest member of
 /// an exchange never waits for a chunk that its target has yet to ask for.
 const CHUNKS_UNDER_WAY: usize = 8;
 const _: () = assert!(CHUNKS_AHEAD < CHUNKS_UNDER_WAY);
-
-pub(super) const fn chunk_items<T>() -> usize {
-    if size_of::<T>() < CHUNK_BYTES { CHUNK_BYTES / size_of::<T>() } else { 1 }
-}
 
 /// A message of a collective.
 pub(crate) struct Received {
@@ -51,6 +47,14 @@ pub(crate) trait Wires {
     }
 
     async fn receive(&mut self, peer: u32) -> Result<Received, Error>;
+
+    /// Says whose long messages are about to be [fetched](Self::fetch), or that none are any more.
+    fn expect(&mut self, _peer: Option<u32>) {}
+
+    /// Has the fabric fill `room` with the next message, if that can be done. If not, it stays for `receive`.
+    async fn fetch(&mut self, _peer: u32, _room: &mut [u8]) -> Result<bool, Error> {
+        Ok(false)
+    }
 }
 
 /// The members of a collective.
@@ -62,6 +66,8 @@ pub(crate) struct Roster {
     pub(crate) me: usize,
     pub(crate) size: usize,
     pub(crate) ports_a_rank: u32,
+    /// Long data travels in chunks of this size, so that copying it out, moving it and copying it in overlap.
+    pub(crate) chunk_bytes: usize,
 }
 
 /// One member's part in a collective. Members are named by their position in the group.
@@ -114,6 +120,18 @@ impl<W: Wires> Team<W> {
         Address::of_peer(self.peer(position), self.roster.ports_a_rank)
     }
 
+    pub(super) fn chunk_items<T>(&self) -> usize {
+        (self.roster.chunk_bytes / size_of::<T>()).max(1)
+    }
+
+    /// The most data that travels in the first exchange. Each of its rounds carries it all, and together they should take
+    /// no longer than the round that they save.
+    #[inline]
+    pub(super) fn short_bytes(&self) -> usize {
+        let rounds = self.size.next_power_of_two().ilog2().max(1);
+        (self.roster.chunk_bytes >> (2 + rounds).min(20)).max(LEAST_SHORT_BYTES)
+    }
+
     /// The member so many places on, around the ring.
     pub(super) fn after(&self, position: usize, distance: usize) -> usize {
         (position + distance) % self.size
@@ -140,7 +158,7 @@ impl<W: Wires> Team<W> {
 
     /// Sends `items` in chunks, at the pace of their receiver.
     pub(super) async fn send<T: Pod>(&mut self, to: usize, items: &[T]) -> Result<(), Error> {
-        for chunk in items.chunks(chunk_items::<T>()) {
+        for chunk in items.chunks(self.chunk_items::<T>()) {
             if self.chunks.len() == CHUNKS_UNDER_WAY
                 && let Some(oldest) = self.chunks.pop_front()
             {
@@ -174,7 +192,7 @@ impl<W: Wires> Team<W> {
         &mut self,
         from: usize,
         items: &mut [T],
-        merge: impl Fn(&mut [T], &[u8]),
+        merge: impl Merge<T>,
     ) -> Result<(), Error> {
         self.exchange((from, &[]), (from, items), merge).await
     }
@@ -184,26 +202,60 @@ impl<W: Wires> Team<W> {
         &mut self,
         (to, outgoing): (usize, &[T]),
         (from, incoming): (usize, &mut [T]),
-        merge: impl Fn(&mut [T], &[u8]),
+        merge: impl Merge<T>,
     ) -> Result<(), Error> {
-        let ahead = outgoing.len().min((CHUNKS_AHEAD - 1) * chunk_items::<T>());
+        let chunk_items = self.chunk_items::<T>();
+        let is_fetched = merge.overwrites() && size_of_val(incoming) > LEAST_SHORT_BYTES;
+        if is_fetched {
+            self.wires.expect(Some(self.peer(from)));
+        }
+        let ahead = outgoing.len().min((CHUNKS_AHEAD - 1) * chunk_items);
         let (first, mut unsent) = outgoing.split_at(ahead);
         self.send(to, first).await?;
-        for place in incoming.chunks_mut(chunk_items::<T>()) {
-            let (chunk, rest) = unsent.split_at(unsent.len().min(chunk_items::<T>()));
+        for place in incoming.chunks_mut(chunk_items) {
+            let (chunk, rest) = unsent.split_at(unsent.len().min(chunk_items));
             unsent = rest;
             self.send(to, chunk).await?;
+            let peer = self.peer(from);
             let len = size_of_val(place);
-            let take = |bytes: &[u8]| (bytes.len() == len).then(|| merge(place, bytes)).is_some();
-            if !self.wires.receive_in_place(self.peer(from), take).await? {
-                merge(place, &self.receive_chunk(from, len).await?);
+            let take =
+                |bytes: &[u8]| (bytes.len() == len).then(|| merge.merge(place, bytes)).is_some();
+            let has_come = self.wires.receive_in_place(peer, take).await?
+                || (is_fetched && self.wires.fetch(peer, bytemuck::cast_slice_mut(place)).await?);
+            if !has_come {
+                merge.merge(place, &self.receive_chunk(from, len).await?);
             }
+        }
+        if is_fetched {
+            self.wires.expect(None);
         }
         self.send(to, unsent).await
     }
 }
 
-/// The `merge` that replaces.
+/// How bytes that arrive are put together with the items in their place.
+pub(super) trait Merge<T> {
+    fn merge(&self, items: &mut [T], bytes: &[u8]);
+
+    /// Whether the fabric may as well write them there.
+    fn overwrites(&self) -> bool {
+        false
+    }
+}
+
+pub(super) struct Overwrite;
+
+impl<T: Pod> Merge<T> for Overwrite {
+    #[inline]
+    fn merge(&self, items: &mut [T], bytes: &[u8]) {
+        overwrite(items, bytes);
+    }
+
+    fn overwrites(&self) -> bool {
+        true
+    }
+}
+
 #[inline]
 pub(super) fn overwrite<T: Pod>(items: &mut [T], bytes: &[u8]) {
     copy_out(bytemuck::cast_slice_mut(items), bytes);

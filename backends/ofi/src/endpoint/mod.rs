@@ -353,6 +353,24 @@ unsafe impl Fabric for Endpoint {
         unsafe { self.post_receive(post, span, (tag, ignore), 0) }
     }
 
+    fn take_back(&mut self, op: u32, patience: Duration) -> bool {
+        self.pieces.forget(op);
+        let context = self.resources.contexts.of(op).cast();
+        // SAFETY: the context is one of this endpoint's.
+        let is_pending = || unsafe {
+            Operation::of(context).is_receiving() || Operation::of(context).is_sending
+        };
+        if is_pending() && !self.resources.is_closed() {
+            // SAFETY: the endpoint is open, and the context is that of a pending operation.
+            self.watchdog.watch(|| unsafe { fi_cancel(self.resources.endpoint.cast(), context) });
+            let start = Instant::now();
+            while is_pending() && start.elapsed() < patience {
+                _ = self.read_queue(&mut Vec::new());
+            }
+        }
+        !is_pending()
+    }
+
     fn expose(&mut self, span: Span<Region>) -> RemoteKey {
         span.registration.remote_key(span.start)
     }

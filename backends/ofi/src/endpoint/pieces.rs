@@ -95,6 +95,12 @@ impl Pieces {
         transfer.piece()
     }
 
+    /// No further piece of the operation is posted.
+    pub(super) fn forget(&mut self, op: u32) {
+        self.open.remove(&op);
+        self.due.retain(|&due| due != op);
+    }
+
     #[inline]
     pub(super) fn are_due(&self) -> bool {
         !self.due.is_empty()

@@ -12,6 +12,9 @@
 //! 3. The receiver tells how far it has come with a `Receipt`. If it holds [`HELD_BYTES`] from all its peers together,
 //!    a receipt also throttles the sender, who then announces everything.
 //!
+//! A blocking call may say that it is about to receive a long message into its own slice. That message is then not pulled
+//! early, into memory that it would have to be copied from.
+//!
 //! A receive whose sender has closed would wait for ever. So a port that waits sends one `Probe`, which the peer answers
 //! when it closes, with the number of its last message.
 
@@ -190,6 +193,9 @@ pub(crate) struct Matcher {
     pulling: FxHashMap<(StreamId, u32), usize>,
     /// The cost of the unexpected messages whose payloads are here or on their way.
     held_cost: u64,
+    /// What a blocking call is about to receive into its own slice, and what has not been pulled because of such a call.
+    pub(crate) imminent: Option<Selector>,
+    deferred: Option<Selector>,
 
     /// The operations that end when an announced message is taken.
     offered: FxHashMap<(StreamId, u32), OperationId>,
@@ -217,6 +223,8 @@ impl Matcher {
             posted: Queues::default(),
             pulling: FxHashMap::default(),
             held_cost: 0,
+            imminent: None,
+            deferred: None,
             offered: FxHashMap::default(),
             departing: Vec::new(),
             unsent: 0,
@@ -228,7 +236,7 @@ impl Matcher {
     /// Whether [`serve`](Self::serve) may have work that no input announces.
     #[inline]
     pub(crate) fn is_restless(&self) -> bool {
-        !self.departing.is_empty()
+        !self.departing.is_empty() || (self.deferred.is_some() && self.deferred != self.imminent)
     }
 
     /// Takes what the protocol has for it. Returns whether there was anything.
@@ -239,6 +247,7 @@ impl Matcher {
         operations: &mut Operations,
     ) -> Result<bool, Fault> {
         let mut has_worked = false;
+        self.pull_deferred(protocol)?;
         while let Some(input) = protocol.poll_matcher_input() {
             has_worked = true;
             match input {
@@ -277,7 +286,7 @@ impl Matcher {
                 self.send_unsent(protocol, StreamId::new(peer, Class::Ordered))?;
             }
         }
-        if self.is_restless() {
+        if !self.departing.is_empty() {
             self.end_departures(protocol, operations);
         }
         Ok(has_worked)

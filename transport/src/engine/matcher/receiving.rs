@@ -277,6 +277,15 @@ impl Matcher {
         Ok(())
     }
 
+    /// Pulls what was left for a call that has ended since.
+    #[inline]
+    pub(super) fn pull_deferred(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
+        match self.deferred.take_if(|deferred| self.imminent != Some(*deferred)) {
+            Some(deferred) => self.pull(protocol, deferred.stream()),
+            None => Ok(()),
+        }
+    }
+
     /// The oldest unexpected announcement, if there is room for its payload. It then counts as held.
     fn next_to_hold(&mut self, id: StreamId) -> Option<usize> {
         let inflow = &mut self.streams.get(id).inflow;
@@ -292,6 +301,11 @@ impl Matcher {
             inflow.unpulled.pop_front();
         };
         if !inflow.has_allowance() || self.held_cost >= HELD_BYTES {
+            return None;
+        }
+        let is_free_to_defer = self.deferred.is_none_or(|deferred| deferred.stream() == id);
+        if is_free_to_defer && self.imminent == Some(self.messages[key].selector()) {
+            self.deferred = self.imminent;
             return None;
         }
         inflow.unpulled.pop_front();
@@ -422,6 +436,26 @@ impl Matcher {
             }
         }
         Ok(Matched::Later(operation))
+    }
+
+    /// Claims the next message that fits, if its payload of `len` bytes is still at its sender. The caller fetches that.
+    pub(crate) fn claim_announced(
+        &mut self,
+        protocol: &mut Protocol,
+        from: Selector,
+        len: usize,
+    ) -> Result<Option<IncomingOffer>, Fault> {
+        let Some(key) = self.unexpected.front(from) else { return Ok(None) };
+        let message = &mut self.messages[key];
+        let Body::Announced(offer) = message.body else { return Ok(None) };
+        if [offer.len(), message.len] != [len; 2] {
+            return Ok(None);
+        }
+        message.body = Body::Pulling;
+        self.unexpected.pop_front(from);
+        self.claim(protocol, key, Fate::Discarded)?;
+        self.messages.remove(key);
+        Ok(Some(offer))
     }
 
     /// Ends the posted receives of a stream, if its sender has closed and its last message has come.

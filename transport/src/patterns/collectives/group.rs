@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Members;
 use crate::message::check_member;
 use crate::schedule::Roster;
-use crate::{Error, Info, Transport};
+use crate::{Error, Transport};
 
 /// Members that make collectives among themselves, such as a row of a grid.
 ///
@@ -80,14 +80,13 @@ impl Group {
 
     /// Its members, unless it was made for another port.
     #[inline]
-    pub(super) fn roster(&self, info: &Info) -> Option<Roster> {
-        let is_own =
-            self.members[self.position] as usize == info.index() && self.last < info.members();
+    pub(super) fn roster(&self, job: Roster) -> Option<Roster> {
+        let is_own = self.members[self.position] as usize == job.me && self.last < job.size;
         is_own.then(|| Roster {
             peers: Some(self.members.clone()),
             me: self.position,
             size: self.members.len(),
-            ports_a_rank: info.ports,
+            ..job
         })
     }
 

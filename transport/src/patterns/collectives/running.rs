@@ -64,13 +64,18 @@ impl Wires for BlockingWires<'_> {
     #[inline]
     async fn receive(&mut self, peer: u32) -> Result<Received, Error> {
         let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
-        matching::receive(
-            &mut **self.port.polling_engine(),
-            with(peer),
-            self.item_type,
-            &site,
-            |_| Ok(()),
-        )
+        matching::receive(&mut **self.port.polling_engine(), with(peer), self.item_type, &site)
+    }
+
+    fn expect(&mut self, peer: Option<u32>) {
+        self.port.engine().expect(peer.map(with));
+    }
+
+    async fn fetch(&mut self, peer: u32, room: &mut [u8]) -> Result<bool, Error> {
+        let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
+        let mut engine = self.port.polling_engine();
+        matching::preview(&mut **engine, with(peer), self.item_type, &site)?;
+        engine.fetch(with(peer), room, &site)
     }
 }
 
@@ -84,7 +89,7 @@ fn assemble(members: &mut impl Members) -> Result<(&mut Port, Roster, u32), Erro
         let roster = port.roster();
         return Ok((port, roster, context_of_started([0, channel])));
     };
-    match group.roster(&port.info) {
+    match group.roster(port.roster()) {
         Some(roster) => Ok((port, roster, context_of_started([group.hash, channel]))),
         // The other members would take this port's next collective for this one.
         None => Err(port

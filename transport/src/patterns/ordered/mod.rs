@@ -58,7 +58,10 @@ pub trait Ordered: Transport + Sized {
     fn receive<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T]) -> Result<usize, Error> {
         let port = self.as_port_mut();
         let from = selector(port, from, tag)?;
-        receive_into(port, from, items, Site::here("receive"))
+        let site = Site::here("receive");
+        expecting(port, Some(from), size_of_val(items), |port| {
+            receive_into(port, from, items, site)
+        })
     }
 
     /// Sends to one member and receives from another, and returns once the message has left too. A member that is
@@ -73,13 +76,16 @@ pub trait Ordered: Transport + Sized {
         let port = self.as_port_mut();
         let site = Site::here("send_receive");
         let from = from.into().map(|from| selector(port, from, tag)).transpose()?;
-        let operation = to
-            .into()
-            .map_or(Ok(None), |to| send_items(port, to, tag, outgoing, Departure::Always))?;
-        let count = from
-            .map_or(Ok(0), |from| receive_into(port, from, incoming, site))
-            .inspect_err(|_| drop(Pending::of_ending(port, operation)))?;
-        await_departure(port, operation, site).map(|()| count)
+        expecting(port, from, size_of_val(incoming), |port| {
+            let operation = to
+                .into()
+                .map_or(Ok(None), |to| send_items(port, to, tag, outgoing, Departure::Always))?;
+            let count = from
+                .map_or(Ok(0), |from| receive_into(port, from, incoming, site))
+                .inspect_err(|_| drop(Pending::of_ending(port, operation)))?;
+            Ok((operation, count))
+        })
+        .and_then(|(operation, count)| await_departure(port, operation, site).map(|()| count))
     }
 
     /// Sends the items that `stride` picks, from the first of `items` on. A column of a matrix is `&matrix[column..]` with
@@ -209,6 +215,25 @@ fn await_departure(
         .map(drop)
 }
 
+/// Runs a call that receives from `from`. If its room is for a long message, that is left at its sender until then.
+#[inline]
+fn expecting<R>(
+    port: &mut Port,
+    from: Option<Selector>,
+    room_bytes: usize,
+    call: impl FnOnce(&mut Port) -> R,
+) -> R {
+    let is_long = room_bytes > port.info.eager_bytes;
+    if is_long {
+        port.engine().expect(from);
+    }
+    let result = call(port);
+    if is_long {
+        port.engine().expect(None);
+    }
+    result
+}
+
 fn receive_into<T: Pod>(
     port: &mut Port,
     from: Selector,
@@ -228,8 +253,13 @@ fn receive_into<T: Pod>(
     if engine.receive_in_place(from, item_type, &mut Wait::new(&site, None), &mut take)? {
         return Ok(count);
     }
-    let check = |preview| count_of::<T>(Some(sender), preview, items.len()).map(drop);
-    let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site, check)?;
+    if let Some(preview) = matching::preview(&mut **engine, from, item_type, &site)? {
+        let count = count_of::<T>(Some(sender), preview, items.len())?;
+        if engine.fetch(from, bytemuck::cast_slice_mut(&mut items[..count]), &site)? {
+            return Ok(count);
+        }
+    }
+    let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site)?;
     drop(engine);
     let count = payload.len() / size_of::<T>();
     copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
