@@ -41,11 +41,16 @@ impl Notifier {
         self.signal(NUDGED);
     }
 
+    /// Whether one of `reasons` has been signalled.
+    #[inline]
+    pub(crate) fn has(&self, reasons: u8) -> bool {
+        self.state.load(Ordering::Relaxed) & reasons != 0
+    }
+
     /// Whether `reason` was signalled, which this forgets.
     #[inline]
     pub(crate) fn take(&self, reason: u8) -> bool {
-        self.state.load(Ordering::Relaxed) & reason != 0
-            && self.state.fetch_and(!reason, Ordering::AcqRel) & reason != 0
+        self.has(reason) && self.state.fetch_and(!reason, Ordering::AcqRel) & reason != 0
     }
 
     /// Runs `sleep`, unless one of `reasons` has been signalled. A signal meanwhile rings.

@@ -1,6 +1,5 @@
 //! One port's endpoint.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
@@ -12,14 +11,13 @@ use fabric_contract::{
     Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, forced,
 };
 use fabric_launch::{NodeWatch, Watchdog};
-use mpi::ffi::{self, MPI_Request, MPI_Status};
+use mpi::ffi::{self, MPI_Comm, MPI_Request, MPI_Status};
 
 use crate::remote::Windows;
 use crate::resources::Communicators;
 use crate::status::{call, check};
+use crate::wildcards::{Wildcards, cancel};
 
-/// A longer send seldom ends at once, and testing it would drive the whole library.
-const INLINE_BYTES: usize = 256;
 /// A progress that has completed accesses returns them at once, but for one in so many.
 const FLUSHES_A_POLL: u32 = 16;
 
@@ -36,10 +34,7 @@ pub struct Endpoint {
     /// These keep our own MPI from ending. They are leaked unless the endpoint has closed in good order.
     communicators: ManuallyDrop<Arc<Communicators>>,
     has_closed_well: bool,
-    /// Wildcard receives of packets, with their operations. They match in this order, so only the first
-    /// is tested.
-    wildcards: VecDeque<(MPI_Request, u32)>,
-    is_receiving: bool,
+    wildcards: Wildcards,
     /// The other active requests, with no gaps, and what each is for.
     requests: Vec<MPI_Request>,
     pending: Vec<PostedOperation>,
@@ -81,7 +76,6 @@ impl Endpoint {
             communicators: ManuallyDrop::new(communicators),
             has_closed_well: false,
             wildcards,
-            is_receiving: false,
             requests,
             pending,
             indices,
@@ -111,33 +105,90 @@ impl Endpoint {
         }
     }
 
-    /// Takes the packets that have arrived. A test that fails would delay a lone packet, so more than one is looked for
-    /// only after the last call has found one too.
-    #[inline]
-    fn take_packets(&mut self, completions: &mut Vec<Completion>) -> Result<(), String> {
-        let was_receiving = self.is_receiving;
-        self.is_receiving = self.test_wildcard(completions)?;
-        while was_receiving && self.is_receiving && self.test_wildcard(completions)? {}
+    /// # Safety
+    /// As for [`Fabric::receive`], and MPI may be called.
+    unsafe fn post_receive(
+        &mut self,
+        post: Post,
+        span: Span<()>,
+        communicator: MPI_Comm,
+    ) -> Result<(), String> {
+        // SAFETY: the caller's duty.
+        unsafe {
+            let source =
+                post.peer.map_or(ffi::RSMPI_ANY_SOURCE, |peer| (peer / self.ports) as c_int);
+            let tag = if post.lane == Lane::Pooled {
+                ffi::RSMPI_ANY_TAG
+            } else {
+                self.tag(post, post.peer.unwrap_or(0) % self.ports)
+            };
+            let start = span.start.cast();
+            let len = span.len as c_int;
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            call!(MPI_Irecv(
+                start,
+                len,
+                ffi::RSMPI_UINT8_T,
+                source,
+                tag,
+                communicator,
+                &mut request
+            ))?;
+            self.track(request, post, true);
+        }
         Ok(())
     }
 
-    /// Returns whether a packet has arrived.
-    #[inline]
-    fn test_wildcard(&mut self, completions: &mut Vec<Completion>) -> Result<bool, String> {
-        let Some((request, op)) = self.wildcards.front_mut() else { return Ok(false) };
-        let mut done = 0;
-        let mut status = MaybeUninit::uninit();
-        let mut len = 0;
-        // SAFETY: the request is active, and the status is read only once it has completed.
-        unsafe {
-            call!(MPI_Test(request, &mut done, status.as_mut_ptr()))?;
-            if done != 0 {
-                ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len);
-                completions.push(Completion::received(*op, 0, len as usize));
-                self.wildcards.pop_front();
-            }
+    /// Takes the other requests that have ended. MPI may be called.
+    fn test_others(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        let active = self.requests.len();
+        let mut count = 0;
+        if self.indices.len() < active {
+            self.indices.resize(active, 0);
+            // SAFETY: a status is plain integers.
+            self.statuses.resize(active, unsafe { MaybeUninit::zeroed().assume_init() });
         }
-        Ok(done != 0)
+        let indices = self.indices.as_mut_ptr();
+        let statuses = self.statuses.as_mut_ptr();
+        // SAFETY: each array has room for all the active requests.
+        let mut test = || unsafe {
+            call!(MPI_Testsome(
+                active as c_int,
+                self.requests.as_mut_ptr(),
+                &mut count,
+                indices,
+                statuses
+            ))
+            .map(|()| count)
+        };
+        // Open MPI makes progress when it finds nothing, and reports the result only to the next call.
+        let is_idle = completions.is_empty();
+        let tested =
+            test().and_then(|found| if found == 0 && is_idle { test() } else { Ok(found) });
+
+        let ended = &mut self.indices[..count.max(0) as usize];
+        let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));
+        for (&index, status) in ended.iter().zip(&self.statuses) {
+            let PostedOperation { post, receive } = self.pending[index as usize];
+            let mut len = 0;
+            // A status holds an error only when the call itself has failed.
+            if let Err(cause) =
+                check("a transfer", if tested.is_ok() { 0 } else { status.MPI_ERROR })
+            {
+                fault = Some(Fault { peer: post.peer, cause });
+                continue;
+            } else if receive {
+                // SAFETY: the status is that of a completed receive, for which this cannot fail.
+                unsafe { ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len) };
+            }
+            completions.push(Completion::received(post.op, status.MPI_TAG as u32, len as usize));
+        }
+        ended.sort_unstable();
+        for &index in ended.iter().rev() {
+            self.requests.swap_remove(index as usize);
+            self.pending.swap_remove(index as usize);
+        }
+        fault.map_or(Ok(()), Err)
     }
 
     /// Receives what a matched probe finds, while there are spare buffers.
@@ -204,47 +255,29 @@ unsafe impl Fabric for Endpoint {
             let code =
                 start_send(start, len, ffi::RSMPI_UINT8_T, to, tag, communicator, &mut request);
             check("MPI_Isend", code).map_err(lost)?;
-            if post.lane == Lane::Packet && span.len <= INLINE_BYTES {
+            if post.lane == Lane::Packet {
                 call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE)).map_err(lost)?;
             }
             Ok(if done != 0 { Posted::Done } else { self.track(request, post, false) })
         }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         let _permit = self.communicators.permit()?;
         if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
             return Ok(Posted::Pending);
         }
         let communicator = self.communicators.get(self.capabilities.port, post.lane);
-        // SAFETY: the caller keeps the span valid, and leaves it alone, while the receive is pending.
+        // SAFETY: MPI may be called. The caller keeps the span valid, and leaves it alone, while the receive is pending.
         unsafe {
-            let source =
-                post.peer.map_or(ffi::RSMPI_ANY_SOURCE, |peer| (peer / self.ports) as c_int);
-            let tag = if post.lane == Lane::Pooled {
-                ffi::RSMPI_ANY_TAG
-            } else {
-                self.tag(post, post.peer.unwrap_or(0) % self.ports)
-            };
-            let start = span.start.cast();
-            let len = span.len as c_int;
-            let mut request = ffi::RSMPI_REQUEST_NULL;
-            call!(MPI_Irecv(
-                start,
-                len,
-                ffi::RSMPI_UINT8_T,
-                source,
-                tag,
-                communicator,
-                &mut request
-            ))?;
             if post.lane == Lane::Packet && post.peer.is_none() {
-                self.wildcards.push_back((request, post.op));
-                return Ok(Posted::Pending);
+                self.wildcards.post(post.op, span, communicator)?;
+            } else {
+                self.post_receive(post, span, communicator)?;
             }
-            Ok(self.track(request, post, true))
         }
+        Ok(Posted::Pending)
     }
 
     /// A receive that has matched cannot be cancelled, and ends only if its sender lives.
@@ -338,59 +371,12 @@ unsafe impl Fabric for Endpoint {
             self.probe(0)?;
             self.probe(1)?;
         }
-        let was_receiving = self.is_receiving;
-        self.take_packets(completions)?;
-        let active = self.requests.len();
-        let mut count = 0;
-        if active == 0 || (self.is_receiving && !was_receiving) {
+        // SAFETY: MPI may be called.
+        unsafe { self.wildcards.test(completions) }?;
+        if self.requests.is_empty() {
             return Ok(());
         }
-        if self.indices.len() < active {
-            self.indices.resize(active, 0);
-            // SAFETY: a status is plain integers.
-            self.statuses.resize(active, unsafe { MaybeUninit::zeroed().assume_init() });
-        }
-        let indices = self.indices.as_mut_ptr();
-        let statuses = self.statuses.as_mut_ptr();
-        // SAFETY: each array has room for all the active requests.
-        let mut test = || unsafe {
-            call!(MPI_Testsome(
-                active as c_int,
-                self.requests.as_mut_ptr(),
-                &mut count,
-                indices,
-                statuses
-            ))
-            .map(|()| count)
-        };
-        // Open MPI makes progress when it finds nothing, and reports the result only to the next call.
-        let is_idle = completions.is_empty();
-        let tested =
-            test().and_then(|found| if found == 0 && is_idle { test() } else { Ok(found) });
-
-        let ended = &mut self.indices[..count.max(0) as usize];
-        let mut fault = tested.as_ref().err().map(|cause| Fault::from(cause.clone()));
-        for (&index, status) in ended.iter().zip(&self.statuses) {
-            let PostedOperation { post, receive } = self.pending[index as usize];
-            let mut len = 0;
-            // A status holds an error only when the call itself has failed.
-            if let Err(cause) =
-                check("a transfer", if tested.is_ok() { 0 } else { status.MPI_ERROR })
-            {
-                fault = Some(Fault { peer: post.peer, cause });
-                continue;
-            } else if receive {
-                // SAFETY: the status is that of a completed receive, for which this cannot fail.
-                unsafe { ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len) };
-            }
-            completions.push(Completion::received(post.op, status.MPI_TAG as u32, len as usize));
-        }
-        ended.sort_unstable();
-        for &index in ended.iter().rev() {
-            self.requests.swap_remove(index as usize);
-            self.pending.swap_remove(index as usize);
-        }
-        fault.map_or(Ok(()), Err)
+        self.test_others(completions)
     }
 
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
@@ -417,15 +403,10 @@ unsafe impl Fabric for Endpoint {
         }
         let Ok(_permit) = self.communicators.permit() else { return false };
         self.pending.clear();
-        let wildcards = self.wildcards.drain(..).map(|(request, _)| request);
-        let mut receives = wildcards.chain(self.requests.drain(..));
-        // SAFETY: MPI may be called, and every rank is closing. Each receive is waited for after it is cancelled.
+        // SAFETY: MPI may be called, and every rank is closing.
         self.has_closed_well = self.watchdog.watch(|| unsafe {
-            let are_cancelled = receives.all(|mut request| {
-                ffi::MPI_Cancel(&mut request) == 0
-                    && ffi::MPI_Wait(&mut request, ffi::RSMPI_STATUS_IGNORE) == 0
-            });
-            self.windows.close_all() && are_cancelled
+            let are_cancelled = self.requests.drain(..).all(|mut request| cancel(&mut request));
+            self.wildcards.close() & self.windows.close_all() & are_cancelled
         });
         self.has_closed_well
     }

@@ -23,6 +23,7 @@ mod remote;
 mod resources;
 mod segments;
 mod status;
+mod wildcards;
 mod window;
 
 pub use collectives::RawCollectives;

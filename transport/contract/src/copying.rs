@@ -17,6 +17,10 @@ pub(crate) fn piece_bytes(to: *const u8, from: *const u8, len: usize) -> usize {
 /// As `copy_from_slice`.
 #[inline]
 pub fn copy_out(to: &mut [u8], from: &[u8]) {
+    if from.len() <= PIECE_BYTES { to.copy_from_slice(from) } else { copy_long(to, from) }
+}
+
+fn copy_long(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     let piece_bytes = piece_bytes(to.as_ptr(), from.as_ptr(), from.len());
     for (to, from) in to.chunks_mut(piece_bytes).zip(from.chunks(piece_bytes)) {

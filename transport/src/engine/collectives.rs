@@ -22,7 +22,7 @@ use super::operations::{Claimant, Goal, OperationId, Operations, Outcome};
 use crate::buffer::Staging;
 use crate::protocol::wire::Class;
 use crate::protocol::{ChannelIndex, Protocol};
-use crate::schedule::{Intent, Received, Wires};
+use crate::schedule::{Intent, Leaving, Received, Wires};
 use crate::{Error, Event, Payload, Values};
 use fabric_contract::Fault;
 
@@ -72,8 +72,10 @@ impl Wires for SuspendingWires {
         Ok(departure)
     }
 
-    async fn await_departure(&mut self, departure: OperationId) -> Result<(), Error> {
-        ask(Wish::Await(departure)).await;
+    async fn await_departure(&mut self, leaving: Leaving<OperationId>) -> Result<(), Error> {
+        if let Leaving::Until(departure) = leaving {
+            ask(Wish::Await(departure)).await;
+        }
         Ok(())
     }
 
@@ -279,17 +281,13 @@ impl RunningCollective {
             let wish = WISH.take().expect("a schedule yields only with a wish");
             let awaited = match wish {
                 Wish::Send(peer, payload) => {
-                    let to = with(peer);
-                    let sent = match matcher.send_at_once(protocol, to, item_type, &payload) {
-                        Some(sent) => sent,
-                        None => matcher.send(
-                            protocol,
-                            operations,
-                            to,
-                            item_type,
-                            Outgoing::Owned(payload),
-                        )?,
-                    };
+                    let sent = matcher.send(
+                        protocol,
+                        operations,
+                        with(peer),
+                        item_type,
+                        Outgoing::Owned(payload),
+                    )?;
                     reply = Some(Reply::Sent(matcher.departure(protocol, operations, sent)));
                     continue;
                 }

@@ -16,13 +16,15 @@ use super::remote::Remote;
 use super::services::{Core, Services};
 use super::site::{Site, Subject, program_at};
 use crate::link::{Arrival, Ended, Link, PayloadOperation, Sending};
-use crate::protocol::{ChannelIndex, Command, Program, Protocol};
+use crate::protocol::{ChannelIndex, Command, Packet, Program, Protocol};
 use crate::waker::{NUDGED, Notifier};
 use crate::{Config, Error, Event, Payload};
 use fabric_contract::{Capabilities, Completion, Fabric, Fault};
 
 /// A spinning port asks the fabric this many times before it looks at anything else.
 const TRIES_A_POLL: u32 = 4;
+/// A wait that has nothing else to do starts with so many tries, in which it looks at nothing else.
+const FIRST_TRIES: u32 = 32;
 /// A spinning port reads the clock once in so many polls.
 const POLLS_A_READING: u32 = 16;
 /// Absorbing ends after so many polls that found something, even if peers keep sending.
@@ -125,6 +127,15 @@ impl<B: Fabric> Driver<B> {
         if self.protocol.has_output() { self.transmit_all() } else { Ok(()) }
     }
 
+    /// The same after a call that has most likely made one packet.
+    #[inline(always)]
+    pub(super) fn transmit_directly(&mut self) -> Result<(), Fault> {
+        if let Some(packet) = self.protocol.poll_direct_packet() {
+            self.transmit_packet(packet)?;
+        }
+        self.transmit()
+    }
+
     /// Receives are posted before the packets that ask for their payloads, and payloads follow their announcements.
     #[inline(never)]
     fn transmit_all(&mut self) -> Result<(), Fault> {
@@ -143,11 +154,17 @@ impl<B: Fabric> Driver<B> {
     #[inline(always)]
     fn transmit_packets(&mut self) -> Result<(), Fault> {
         while let Some(packet) = self.protocol.poll_packet() {
-            match self.link.send_packet(packet)? {
-                Sending::Done(packet) => self.protocol.handle_packet_sent(packet),
-                Sending::Refused(packet) => self.protocol.handle_packet_refused(packet),
-                Sending::Pending => {}
-            }
+            self.transmit_packet(packet)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn transmit_packet(&mut self, packet: Packet) -> Result<(), Fault> {
+        match self.link.send_packet(packet)? {
+            Sending::Done(packet) => self.protocol.handle_packet_sent(packet),
+            Sending::Refused(packet) => self.protocol.handle_packet_refused(packet),
+            Sending::Pending => {}
         }
         Ok(())
     }
@@ -194,7 +211,9 @@ impl<B: Fabric> Driver<B> {
                 return Ok(event);
             }
             if !self.link.has_record() {
-                if or_fail!(self.advance(Some(channel), wait)) {
+                let is_patient = wait.timeout.is_none() && !self.protocol.is_quiescing(channel);
+                let has_arrived = is_patient && self.is_idle() && or_fail!(self.try_first(wait));
+                if has_arrived || or_fail!(self.advance(Some(channel), wait)) {
                     continue;
                 }
                 return Ok(None);
@@ -288,6 +307,32 @@ impl<B: Fabric> Driver<B> {
         }
         self.transmit()?;
         Ok(self.serve()? || is_nudged)
+    }
+
+    /// Whether only the fabric, the clock or another thread can bring work.
+    #[inline(always)]
+    pub(super) fn is_idle(&self) -> bool {
+        !self.protocol.has_output()
+            && !self.protocol.has_waiting_packets()
+            && !self.protocol.has_work_for_services()
+            && !self.services.is_restless()
+    }
+
+    /// The start of [`advance`](Self::advance), for an idle port. Most waits end here, with a packet that is about to
+    /// come. Returns whether it has handled an arrival.
+    #[inline(always)]
+    pub(super) fn try_first(&mut self, wait: &Wait<'_>) -> Result<bool, Fault> {
+        if !self.link.has_arrivals() {
+            let tries = if self.pace.spins() { FIRST_TRIES } else { 1 };
+            let notifier = &*self.notifier;
+            let is_signalled = || notifier.has(NUDGED | wait.ends_on);
+            self.polls = self.polls.wrapping_add(1);
+            if is_signalled() || !self.link.progress_unless(tries, is_signalled)? {
+                return Ok(false);
+            }
+            self.pace.note_work();
+        }
+        self.take_arrival().map(|()| true)
     }
 
     /// Goes on until there is a record in hand, or an event for the channel. With no channel, anything that happens will

@@ -1,7 +1,8 @@
 //! The driver's part in sending and receiving matched messages.
 //!
-//! A blocking receive mostly waits for the very next message of its sender. If that fits one packet, the receive reads it
-//! *in place*: from the fabric's buffer, with no copy and no queue between. Any other message goes through the matcher.
+//! A message that fits one packet, and has nothing before it, is written *directly* into that packet. A blocking receive
+//! mostly waits for the very next message of its sender, and then reads it *in place*, from the fabric's buffer. So such a
+//! message passes no queue at either end. Any other goes through the matcher.
 //!
 //! A long message is *fetched* straight into the receive's slice, where the fabric can do that. The slice is then lent, and
 //! the call cannot return until it is back. If the port fails meanwhile, the back end is asked to give it back. If it cannot,
@@ -13,12 +14,13 @@ use std::time::Duration;
 use fabric_contract::{Fabric, Fault};
 
 use super::driver::{Driver, Wait};
-use super::matcher::{Outgoing, Selector};
+use super::matcher::{Outgoing, Selector, is_foretold};
 use super::operations::OperationId;
 use crate::Error;
 use crate::buffer::lend;
 use crate::link::PayloadOperation;
 use crate::protocol::Label;
+use crate::schedule::Directly;
 
 /// How long a port that has failed waits for a payload that has begun to land in the program's slice.
 const LANDING_PATIENCE: Duration = Duration::from_secs(2);
@@ -32,8 +34,41 @@ pub(crate) enum Departure {
 }
 
 impl<B: Fabric> Driver<B> {
+    /// A fault fails the port, which the next call reports.
+    #[inline(always)]
+    pub(super) fn send_directly(
+        &mut self,
+        to: &Selector,
+        item_type: u32,
+        pieces: &[&[u8]],
+    ) -> Directly {
+        if self.failure.is_some()
+            || !self.services.matcher.send_directly(&mut self.protocol, *to, item_type, pieces)
+        {
+            return Directly::Declined;
+        }
+        if let Err(fault) = self.transmit_directly() {
+            self.fail_with_fault(fault);
+            return Directly::Declined;
+        }
+        let is_leaving =
+            self.protocol.is_sending_packets() && self.protocol.is_sending_packets_to(to.peer);
+        if is_leaving { Directly::Leaving } else { Directly::Left }
+    }
+
+    /// Waits until the packets for this peer need no more polling. It leaves a record that arrives meanwhile if it can.
+    pub(super) fn await_packets(&mut self, peer: u32, wait: &mut Wait<'_>) -> Result<(), Fault> {
+        while self.protocol.is_sending_packets_to(peer) {
+            if self.link.has_record() || !self.is_idle() || !self.try_first(wait)? {
+                return self
+                    .wait_until(wait, |driver| !driver.protocol.is_sending_packets_to(peer))
+                    .map(drop);
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the operation to wait for, if there is one.
-    #[inline]
     pub(super) fn send_matched(
         &mut self,
         to: Selector,
@@ -41,17 +76,13 @@ impl<B: Fabric> Driver<B> {
         data: Outgoing<'_>,
         departure: Departure,
     ) -> Result<Option<OperationId>, Fault> {
-        let matcher = &mut self.services.matcher;
-        let sent = match matcher.send_at_once(&mut self.protocol, to, item_type, data.bytes()) {
-            Some(sent) => sent,
-            None => matcher.send(
-                &mut self.protocol,
-                &mut self.services.operations,
-                to,
-                item_type,
-                data,
-            )?,
-        };
+        let sent = self.services.matcher.send(
+            &mut self.protocol,
+            &mut self.services.operations,
+            to,
+            item_type,
+            data,
+        )?;
         self.transmit()?;
         let mut operation = None;
         if departure == Departure::Always || !sent.is_buffered {
@@ -68,8 +99,8 @@ impl<B: Fabric> Driver<B> {
     }
 
     /// Waits for the next message that fits, and returns whether `take` has had it in place. If not, the matcher has that
-    /// message, or knows that none will come, or has an earlier receive for it.
-    #[inline]
+    /// message or will get it.
+    #[inline(always)]
     pub(super) fn receive_in_place(
         &mut self,
         from: Selector,
@@ -79,17 +110,20 @@ impl<B: Fabric> Driver<B> {
     ) -> Result<bool, Fault> {
         self.keep_up(Some(wait))?;
         loop {
-            self.serve()?;
-            if !self.services.matcher.is_clear(from) {
-                return Ok(false);
+            let is_idle = self.is_idle();
+            if !is_idle {
+                self.serve_all()?;
             }
+            let Some(wanted) = self.services.matcher.next_label(from, item_type) else {
+                return Ok(false);
+            };
             if !self.link.has_record() {
-                self.advance(None, wait)?;
-                // A tick may have given the matcher the message, and read on.
-                if !self.link.has_record()
-                    || self.protocol.has_work_for_services()
-                    || !self.services.matcher.is_clear(from)
-                {
+                if !is_idle || !self.try_first(wait)? {
+                    // A tick may give the matcher the message, and read on.
+                    self.advance(None, wait)?;
+                    continue;
+                }
+                if !self.link.has_record() {
                     continue;
                 }
             }
@@ -97,16 +131,16 @@ impl<B: Fabric> Driver<B> {
                 self.take_other_record(None)?;
                 continue;
             };
-            let matcher = &mut self.services.matcher;
             if let Some(label) = Label::of(&envelope)
-                && matcher.is_next(from, item_type, peer, label)
+                && peer == from.peer
+                && is_foretold(label, wanted)
                 && take(body)
             {
                 self.protocol.count_taken_in_place(peer, &envelope, label, body.len());
-                matcher.count_taken_in_place(&mut self.protocol, from, body.len());
-                return Ok(true);
+                self.services.matcher.count_taken_in_place(&mut self.protocol, from, body.len());
+                return self.transmit().map(|()| true);
             }
-            self.protocol.handle_message(peer, envelope, body, None)?;
+            self.protocol.park_message(peer, envelope, body)?;
             self.transmit()?;
         }
     }

@@ -28,6 +28,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use crate::protocol::{CallError, ChannelIndex};
+use crate::schedule::Directly;
 use crate::waker::WOKEN;
 use crate::{
     Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, SendError,
@@ -91,6 +92,10 @@ pub(crate) trait Engine: RemoteAccess + Send {
         wait: &mut Wait<'_>,
         is_done: &mut dyn FnMut(Core<'_>) -> bool,
     ) -> Result<bool, Error>;
+    /// See [`Driver::send_directly`].
+    fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &[&[u8]]) -> Directly;
+    /// See [`Driver::await_packets`].
+    fn await_packets(&mut self, peer: u32, site: &Site<'_>) -> Result<(), Error>;
     /// See [`Driver::send_matched`].
     fn send_matched(
         &mut self,
@@ -100,14 +105,14 @@ pub(crate) trait Engine: RemoteAccess + Send {
         departure: Departure,
     ) -> Result<Option<OperationId>, Error>;
 
-    /// See [`Driver::receive_in_place`].
+    /// See [`Driver::receive_in_place`]. A fault fails the port, which the next call reports.
     fn receive_in_place(
         &mut self,
-        from: Selector,
+        from: &Selector,
         item_type: u32,
-        wait: &mut Wait<'_>,
+        site: &Site<'_>,
         take: &mut dyn FnMut(&[u8]) -> bool,
-    ) -> Result<bool, Error>;
+    ) -> bool;
 
     /// Says which long message a blocking call is about to [`fetch`](Self::fetch), or that none is any more.
     fn expect(&mut self, from: Option<Selector>);
@@ -199,6 +204,13 @@ impl<B: Fabric> Driver<B> {
         result.map_err(|fault| self.fail_with_fault(fault))
     }
 
+    /// The same for a call that sends one message.
+    #[inline(always)]
+    fn settle_send<T>(&mut self, result: Result<T, Fault>) -> Result<T, Error> {
+        let result = result.and_then(|value| self.transmit_directly().map(|()| value));
+        result.map_err(|fault| self.fail_with_fault(fault))
+    }
+
     /// Makes a call that may meet a fault, unless the port has failed.
     #[inline]
     fn attempt<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Error> {
@@ -262,14 +274,25 @@ impl<B: Fabric> Engine for Driver<B> {
             .map_err(|fault| self.fail_with_fault(fault))
     }
 
+    fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &[&[u8]]) -> Directly {
+        Driver::send_directly(self, to, item_type, pieces)
+    }
+
+    fn await_packets(&mut self, peer: u32, site: &Site<'_>) -> Result<(), Error> {
+        self.attempt(|driver| Driver::await_packets(driver, peer, &mut Wait::new(site, None)))
+    }
+
     fn receive_in_place(
         &mut self,
-        from: Selector,
+        from: &Selector,
         item_type: u32,
-        wait: &mut Wait<'_>,
+        site: &Site<'_>,
         take: &mut dyn FnMut(&[u8]) -> bool,
-    ) -> Result<bool, Error> {
-        self.attempt(|driver| Driver::receive_in_place(driver, from, item_type, wait, take))
+    ) -> bool {
+        self.failure.is_none()
+            && Driver::receive_in_place(self, *from, item_type, &mut Wait::new(site, None), take)
+                .map_err(|fault| self.fail_with_fault(fault))
+                .unwrap_or(false)
     }
 
     fn expect(&mut self, from: Option<Selector>) {
@@ -357,7 +380,7 @@ impl<B: Fabric> Engine for Driver<B> {
             .deadline_ns
             .and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
         let id = self.protocol.request(channel, peer, request, deadline);
-        Ok(self.settle(id)?)
+        Ok(self.settle_send(id)?)
     }
 
     fn deliver(
@@ -371,13 +394,13 @@ impl<B: Fabric> Engine for Driver<B> {
             return Err(SendError::Full(delivery));
         }
         let sent = self.protocol.deliver(channel, peer, delivery);
-        Ok(self.settle(sent)?)
+        Ok(self.settle_send(sent)?)
     }
 
     fn respond(&mut self, ticket: u64, payload: Payload) -> Result<(), Error> {
         self.usable()?;
         let answered = self.protocol.respond(ticket, payload);
-        self.settle(answered)?
+        self.settle_send(answered)?
     }
 
     fn register(&mut self, pool: &Pool) -> Result<(), Error> {

@@ -80,7 +80,7 @@ impl<R: Copy> Inbox<R> {
     }
 
     /// Hands used buffers back to the fabric, unless one is still being read.
-    #[inline]
+    #[inline(always)]
     pub(super) fn repost<B: Fabric<Registration = R>>(
         &mut self,
         backend: &mut B,

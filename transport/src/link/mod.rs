@@ -278,6 +278,16 @@ impl<B: Fabric> Link<B> {
     /// Posts what was refused, and asks the fabric for completions, up to `tries` times. Returns whether there are any.
     #[inline(always)]
     pub(crate) fn progress(&mut self, tries: u32) -> Result<bool, Fault> {
+        self.progress_unless(tries, || false)
+    }
+
+    /// The same, but it gives up once `is_interrupted`.
+    #[inline(always)]
+    pub(crate) fn progress_unless(
+        &mut self,
+        tries: u32,
+        is_interrupted: impl Fn() -> bool,
+    ) -> Result<bool, Fault> {
         if self.next_completion == self.completions.len() {
             self.completions.clear();
             self.next_completion = 0;
@@ -292,6 +302,9 @@ impl<B: Fabric> Link<B> {
             }
             if !self.completions.is_empty() || self.fault.is_some() {
                 return Ok(true);
+            }
+            if is_interrupted() {
+                break;
             }
         }
         Ok(false)

@@ -1,10 +1,25 @@
-//! Receiving through the matcher, for ordered messages and for collectives.
+//! Sending and receiving through the matcher, for ordered messages and for collectives.
 
 use crate::Error;
 use crate::engine::matcher::{Matched, Preview, Selector};
-use crate::engine::operations::Outcome;
-use crate::engine::{Engine, Site, Wait};
-use crate::schedule::Received;
+use crate::engine::operations::{OperationId, Outcome};
+use crate::engine::{Engine, Site, Subject, Wait};
+use crate::schedule::{Leaving, Received};
+
+/// Waits until a message needs no more polling here.
+#[inline]
+pub(super) fn await_departure(
+    engine: &mut (dyn Engine + 'static),
+    leaving: Leaving<OperationId>,
+    site: &Site<'_>,
+) -> Result<(), Error> {
+    match leaving {
+        Leaving::InPacket { peer } => engine.await_packets(peer, &site.about(Subject::Peer(peer))),
+        Leaving::Until(operation) => {
+            engine.await_operation(operation, &site.about(Subject::Operation(operation))).map(drop)
+        }
+    }
+}
 
 /// Claims the next message that fits.
 #[inline]

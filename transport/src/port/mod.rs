@@ -16,10 +16,11 @@ pub(crate) use collect::context_of_started;
 pub use pending::{Awaiting, Pending, Pendings, Started};
 pub use transport::{Info, Sealed, Transport};
 
-use crate::engine::operations::Home;
+use crate::engine::operations::{Home, OperationId};
 use crate::engine::{self, Engine, Site, Wait};
 use crate::link::{Entered, Owner};
 use crate::protocol::ChannelIndex;
+use crate::schedule::Scratch;
 use crate::waker::WOKEN;
 use crate::{Address, Channel, Config, Error, Event, RequestId};
 use fabric_contract::Fabric;
@@ -70,7 +71,7 @@ pub struct Port {
     /// The splits that it has taken part in.
     pub(crate) splits: usize,
     /// Memory that each blocking collective leaves for the next.
-    pub(crate) spare_message: Vec<u8>,
+    pub(crate) scratch: Option<Box<Scratch<OperationId>>>,
 }
 
 impl Port {
@@ -128,7 +129,7 @@ impl Port {
             is_tied_to_thread: fabric.is_tied_to_thread,
             chunk_bytes: fabric.chunk_bytes,
             splits: 0,
-            spare_message: Vec::new(),
+            scratch: None,
         })
     }
 

@@ -6,7 +6,7 @@
 
 use super::credit::cost;
 use super::rendezvous::{Fetch, IncomingOffer};
-use super::wire::{Class, Control, Envelope, Purpose};
+use super::wire::{Class, Control, Envelope, Purpose, total_len};
 use super::{ChannelIndex, Protocol};
 use crate::Payload;
 use crate::Traffic;
@@ -102,8 +102,24 @@ impl Protocol {
             .is_ok()
     }
 
+    /// Writes a message into the next packet to leave, unless it is too long or would have to wait. Returns whether it has.
+    #[inline(always)]
+    pub(crate) fn send_matched_directly(
+        &mut self,
+        peer: u32,
+        label: Label,
+        pieces: &[&[u8]],
+    ) -> bool {
+        let len = total_len(pieces);
+        let is_sent = len <= self.body_bytes
+            && self.out.send_directly(peer, MATCHED, label.envelope(), pieces);
+        if is_sent {
+            self.count_matched(peer, label, len);
+        }
+        is_sent
+    }
+
     /// Sends an accepted message of up to `eager_bytes`.
-    #[inline]
     pub(crate) fn send_matched(&mut self, peer: u32, label: Label, bytes: &[u8]) -> Watermark {
         let envelope = self.count_matched(peer, label, bytes.len());
         let channel = self.channels[MATCHED].name;
@@ -126,7 +142,7 @@ impl Protocol {
         self.offer(MATCHED, peer, envelope, payload)
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_matched(&mut self, peer: u32, label: Label, len: usize) -> Envelope {
         label.count(len, &mut self.counters.sent, &mut self.collective_traffic);
         let envelope = label.envelope();
@@ -169,14 +185,14 @@ impl Protocol {
         self.matcher_inputs.pop_front()
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_arrival(&mut self, peer: u32, label: Label, len: usize) {
         label.count(len, &mut self.counters.received, &mut self.collective_traffic);
         self.out.consume(peer, self.channels[MATCHED].name, cost(len), false);
     }
 
     /// Stands in for `handle_message`, if a receive has read the message from its packet.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count_taken_in_place(
         &mut self,
         peer: u32,

@@ -312,6 +312,12 @@ impl Protocol {
         self.out.packets.poll(&mut self.out.peers)
     }
 
+    /// The same, if a message has been written directly into a packet, and no command has to come before it.
+    #[inline(always)]
+    pub(crate) fn poll_direct_packet(&mut self) -> Option<Packet> {
+        if self.operations.is_empty() { self.out.packets.poll_direct() } else { None }
+    }
+
     /// `handle_transfer_sent` follows.
     #[inline]
     pub(crate) fn poll_transfer(&mut self) -> Option<Transfer> {
@@ -355,6 +361,11 @@ impl Protocol {
 
     pub(crate) fn handle_exposed(&mut self, key: u32, remote: RemoteKey) {
         self.offers.announce(&mut self.out, key, Route::Read(remote));
+    }
+
+    #[inline]
+    pub(crate) fn is_sending_packets(&self) -> bool {
+        self.out.packets.is_busy()
     }
 
     /// Whether a packet or a payload is queued or in flight.

@@ -8,7 +8,7 @@ use super::fragments;
 use super::packets::Packets;
 use super::page::Page;
 use super::peer::{ChannelIndex, Peers};
-use super::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer};
+use super::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer, total_len};
 use crate::{Config, Error};
 use fabric_contract::Capabilities;
 use fabric_contract::limits::{OFFERS, OFFERS_TO_PEER};
@@ -125,8 +125,32 @@ impl Outbound {
         Err(if fits_peer { Full::Port } else { Full::Peer })
     }
 
+    /// Writes a message that fits a packet into the next to leave, unless it would have to wait. Returns whether it has.
+    #[inline(always)]
+    pub(super) fn send_directly(
+        &mut self,
+        peer: u32,
+        channel: ChannelIndex,
+        envelope: Envelope,
+        pieces: &[&[u8]],
+    ) -> bool {
+        let record = self.peers.get(peer);
+        if !self.packets.is_clear(&record.packets) {
+            return false;
+        }
+        let cost = cost(total_len(pieces));
+        let window = &mut record.flow(channel).send;
+        if !window.covers(cost, &self.terms[channel]) {
+            return false;
+        }
+        window.spend(cost);
+        self.records += 1;
+        self.packets.push_directly(peer, &mut record.packets, &Head::Message(envelope), pieces);
+        true
+    }
+
     /// Sends a request or a delivery that fits a packet, or holds it until the channel's window covers it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_message(
         &mut self,
         peer: u32,
@@ -135,14 +159,21 @@ impl Outbound {
         payload: &[u8],
         is_urgent: bool,
     ) {
+        if is_urgent && self.send_directly(peer, channel.index, envelope, &[payload]) {
+            return;
+        }
         self.records += 1;
         self.send(peer, channel, &Head::Message(envelope), payload, cost(payload.len()), is_urgent);
     }
 
     /// Sends a response that fits a packet. It needs no credit.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_response(&mut self, peer: u32, envelope: Envelope, payload: &[u8]) {
         self.records += 1;
+        let queue = &mut self.peers.get(peer).packets;
+        if self.packets.is_clear(queue) {
+            return self.packets.push_directly(peer, queue, &Head::Message(envelope), &[payload]);
+        }
         self.send_free(peer, &Head::Message(envelope), payload);
     }
 

@@ -4,6 +4,8 @@
 //! leaves at once. A batched record, or a packet that the fabric refuses, leaves its peer *waiting* until the port next
 //! polls the fabric. Meanwhile later records share the packet, so batching also happens by itself under load.
 //!
+//! An urgent message with nothing before it passes no queue: it is written *directly* into the packet that leaves next.
+//!
 //! A fabric that can hold only so many unexpected packets gives each peer a window of them. That credit comes back in
 //! every header, and in a bare header when half a window is owed.
 
@@ -54,6 +56,7 @@ pub(super) struct Packets {
     checksums: bool,
     /// The packets that may be on their way to a peer, if the fabric needs a limit.
     window: Option<u8>,
+    direct: Option<Packet>,
     ready: VecDeque<u32>,
     waiting: VecDeque<u32>,
     in_flight: usize,
@@ -76,6 +79,7 @@ impl Packets {
             me,
             checksums,
             window: most_unexpected.map(|most| share(most) as u8 & !1),
+            direct: None,
             ready: VecDeque::new(),
             waiting: VecDeque::new(),
             in_flight: 0,
@@ -100,6 +104,44 @@ impl Packets {
         } else {
             self.make_waiting(peer, queue);
         }
+    }
+
+    /// Whether a packet for this queue's peer would be the next to leave.
+    #[inline(always)]
+    pub(super) fn is_clear(&self, queue: &PacketQueue) -> bool {
+        self.direct.is_none()
+            && queue.pages.is_empty()
+            && self.in_flight < PACKETS_TO_PEER.min(PACKETS_IN_FLIGHT / 2)
+            && self.window.is_none_or(|window| queue.debt < window)
+    }
+
+    /// Makes the packet that leaves next. The way must be clear.
+    #[inline(always)]
+    pub(super) fn push_directly(
+        &mut self,
+        peer: u32,
+        queue: &mut PacketQueue,
+        head: &Head,
+        pieces: &[&[u8]],
+    ) {
+        let page = self.pages.with_record(head, pieces);
+        queue.debt += u8::from(self.window.is_some());
+        self.direct = Some(self.seal(peer, queue, page));
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_direct(&mut self) -> Option<Packet> {
+        self.direct.take()
+    }
+
+    #[inline(always)]
+    fn seal(&mut self, peer: u32, queue: &mut PacketQueue, mut page: Page) -> Packet {
+        queue.in_flight += 1;
+        queue.was_sent_to = true;
+        self.in_flight += 1;
+        let credit = std::mem::take(&mut queue.owed);
+        Header { sender: self.me, credit }.seal(&mut page.bytes, self.checksums);
+        Packet { peer, page, credit }
     }
 
     /// Queues a whole page, which has waited for credit.
@@ -158,7 +200,7 @@ impl Packets {
 
     #[inline]
     pub(super) fn has_ready(&self) -> bool {
-        !self.ready.is_empty()
+        self.direct.is_some() || !self.ready.is_empty()
     }
 
     #[inline]
@@ -166,6 +208,7 @@ impl Packets {
         !self.waiting.is_empty()
     }
 
+    #[inline]
     pub(super) fn is_busy(&self) -> bool {
         self.in_flight > 0 || self.has_ready() || self.has_waiting()
     }
@@ -173,6 +216,9 @@ impl Packets {
     /// The next packet to hand to the fabric.
     #[inline(always)]
     pub(super) fn poll(&mut self, peers: &mut Peers) -> Option<Packet> {
+        if self.direct.is_some() {
+            return self.direct.take();
+        }
         loop {
             let peer = *self.ready.front()?;
             let queue = &mut peers.get(peer).packets;
@@ -183,18 +229,13 @@ impl Packets {
                 queue.is_ready = false;
                 queue.is_urgent &= !queue.pages.is_empty();
             }
-            let Some(mut page) = page else {
+            let Some(page) = page else {
                 if owes_credit || !queue.pages.is_empty() {
                     self.make_waiting(peer, queue);
                 }
                 continue;
             };
-            queue.in_flight += 1;
-            queue.was_sent_to = true;
-            self.in_flight += 1;
-            let credit = std::mem::take(&mut queue.owed);
-            Header { sender: self.me, credit }.seal(&mut page.bytes, self.checksums);
-            return Some(Packet { peer, page, credit });
+            return Some(self.seal(peer, queue, page));
         }
     }
 
@@ -245,9 +286,9 @@ impl Packets {
             queue.debt -= u8::from(self.window.is_some());
             queue.pages.push_front(page);
         }
-        if std::mem::take(&mut queue.is_ready) {
-            let first = self.ready.pop_front();
-            debug_assert_eq!(first, Some(peer), "a refusal follows its poll at once");
+        if self.ready.front() == Some(&peer) {
+            self.ready.pop_front();
+            queue.is_ready = false;
         }
         self.make_waiting(peer, queue);
     }

@@ -60,7 +60,7 @@ impl Pages {
     }
 
     /// Takes back a page that has left, and has no checksum any more.
-    #[inline]
+    #[inline(always)]
     pub(super) fn recycle(&mut self, mut page: Page) {
         self.queued_bytes -= page.bytes.len() - HEADER_BYTES;
         if self.spare_bytes < SPARE_BYTES {
@@ -71,6 +71,15 @@ impl Pages {
             page.holds_result = false;
             self.spare.push(page);
         }
+    }
+
+    /// A page with one record.
+    #[inline(always)]
+    pub(super) fn with_record(&mut self, head: &Head, pieces: &[&[u8]]) -> Page {
+        let mut page = self.take();
+        head.write_pieces(pieces, &mut page.bytes);
+        self.queued_bytes += page.bytes.len() - HEADER_BYTES;
+        page
     }
 
     /// Appends a record to the last of `queue`, if that has room and `may_share`, or else to a new page.

@@ -49,7 +49,7 @@ impl Peer {
         if channel == 0 { &mut self.main } else { self.other_flow(channel) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn other_flow(&mut self, channel: ChannelIndex) -> &mut Flow {
         #[cold]
         fn add(others: &mut Vec<(ChannelIndex, Flow)>, channel: ChannelIndex) -> usize {

@@ -82,6 +82,11 @@ impl Protocol {
         self.join_wave(channel, true)
     }
 
+    #[inline]
+    pub(crate) fn is_quiescing(&self, channel: ChannelIndex) -> bool {
+        self.channels[channel].phase.state == PhaseState::Quiescing
+    }
+
     /// Joins the channel's next wave, if it is time to.
     #[inline]
     pub(super) fn join_wave(

@@ -57,12 +57,23 @@ impl Protocol {
         polling: Option<ChannelIndex>,
     ) -> Result<(), Fault> {
         match head {
-            Head::Message(envelope) => self.handle_message(peer, envelope, body, None).map(drop),
+            Head::Message(envelope) => self.park_message(peer, envelope, body),
             Head::Fragment(envelope, fragment) => {
                 self.handle_fragment(peer, envelope, fragment, body, polling)
             }
             Head::Control => self.handle_control(peer, body),
         }
+    }
+
+    /// Handles a whole message that no poll waits for.
+    #[inline(never)]
+    pub(crate) fn park_message(
+        &mut self,
+        peer: u32,
+        envelope: Envelope,
+        body: &[u8],
+    ) -> Result<(), Fault> {
+        self.handle_message(peer, envelope, body, None).map(drop)
     }
 
     #[inline(never)]

@@ -452,7 +452,7 @@ impl Protocol {
     }
 
     /// The two ports and the envelope are the same at both ends of a message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn trace(&self, what: &str, peer: u32, envelope: &Envelope) {
         #[cold]
         #[inline(never)]

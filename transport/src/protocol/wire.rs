@@ -289,6 +289,11 @@ const ACKNOWLEDGED: u8 = 8;
 const HAS_CAPACITY: u8 = 16;
 const IS_FRAGMENT: u8 = 32;
 
+#[inline(always)]
+pub(crate) fn total_len(pieces: &[&[u8]]) -> usize {
+    pieces.iter().map(|piece| piece.len()).sum()
+}
+
 #[inline]
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     let (first, rest) = bytes.split_first_chunk()?;
@@ -301,69 +306,96 @@ fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
     take(bytes).map(u32::from_le_bytes)
 }
 
+/// A head that is being written.
+struct Fields<'a> {
+    room: &'a mut [u8; RECORD_BYTES],
+    len: usize,
+}
+
+impl Fields<'_> {
+    #[inline(always)]
+    fn put<const N: usize>(&mut self, field: [u8; N]) {
+        self.room[self.len..][..N].copy_from_slice(&field);
+        self.len += N;
+    }
+}
+
 impl Head {
     /// Appends the record to `bytes`.
     #[inline(always)]
     pub(crate) fn write(&self, body: &[u8], bytes: &mut Vec<u8>) {
-        let [low, high] = (body.len() as u16).to_le_bytes();
-        match *self {
-            Self::Control => bytes.extend_from_slice(&[CONTROL, 0, low, high]),
-            Self::Message(envelope) | Self::Fragment(envelope, _) => {
-                let Envelope { purpose, channel, is_odd, tag } = envelope;
-                let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
-                let flags = flag(is_odd, ODD)
-                    | flag(tag != 0, HAS_TAG)
-                    | flag(channel != 0, HAS_CHANNEL)
-                    | flag(matches!(self, Self::Fragment(..)), IS_FRAGMENT);
-                match purpose {
-                    Purpose::Delivery { is_acknowledged } => {
-                        bytes.extend_from_slice(&[
-                            DELIVERY,
-                            flags | flag(is_acknowledged, ACKNOWLEDGED),
-                            low,
-                            high,
-                        ]);
-                    }
-                    Purpose::Request { id, capacity } => {
-                        bytes.extend_from_slice(&[
-                            REQUEST,
-                            flags | flag(capacity.is_some(), HAS_CAPACITY),
-                            low,
-                            high,
-                        ]);
-                        bytes.extend_from_slice(&id.to_le_bytes());
-                        if let Some(capacity) = capacity {
-                            bytes.extend_from_slice(&capacity.to_le_bytes());
-                        }
-                    }
-                    Purpose::Response { id } => {
-                        bytes.extend_from_slice(&[RESPONSE, flags, low, high]);
-                        bytes.extend_from_slice(&id.to_le_bytes());
-                    }
-                    Purpose::Matched { class, item_type } => {
-                        let kind = if class == Class::Ordered { ORDERED } else { COLLECTIVE };
-                        bytes.extend_from_slice(&[kind, flags, low, high]);
-                        bytes.extend_from_slice(&item_type.to_le_bytes());
-                    }
-                }
-                if tag != 0 {
-                    bytes.extend_from_slice(&tag.to_le_bytes());
-                }
-                if channel != 0 {
-                    bytes.extend_from_slice(&channel.to_le_bytes());
-                }
+        self.write_pieces(&[body], bytes);
+    }
+
+    /// The same for a body that lies in several pieces.
+    #[inline(always)]
+    pub(crate) fn write_pieces(&self, pieces: &[&[u8]], bytes: &mut Vec<u8>) {
+        // Room for the longest head is made at once, so that no field has to check for its own.
+        let start = bytes.len();
+        bytes.extend_from_slice(&[0; RECORD_BYTES]);
+        let room = bytes.last_chunk_mut().expect("the room has just been made");
+        let len = self.write_head(total_len(pieces) as u16, room);
+        bytes.truncate(start + len);
+        for &piece in pieces {
+            // A call to `memcpy` costs more than a few words do.
+            if let Ok(word) = <&[u8; 8]>::try_from(piece) {
+                bytes.extend_from_slice(word);
+            } else if let Ok(words) = <&[u8; 24]>::try_from(piece) {
+                bytes.extend_from_slice(words);
+            } else if !piece.is_empty() {
+                bytes.extend_from_slice(piece);
             }
         }
+    }
+
+    /// Returns how much of `room` it has taken.
+    #[inline(always)]
+    fn write_head(&self, body_bytes: u16, room: &mut [u8; RECORD_BYTES]) -> usize {
+        let mut fields = Fields { room, len: 0 };
+        let [low, high] = body_bytes.to_le_bytes();
+        let (Self::Message(envelope) | Self::Fragment(envelope, _)) = *self else {
+            fields.put([CONTROL, 0, low, high]);
+            return fields.len;
+        };
+        let Envelope { purpose, channel, is_odd, tag } = envelope;
+        let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+        let flags = flag(is_odd, ODD)
+            | flag(tag != 0, HAS_TAG)
+            | flag(channel != 0, HAS_CHANNEL)
+            | flag(matches!(self, Self::Fragment(..)), IS_FRAGMENT);
+        match purpose {
+            Purpose::Delivery { is_acknowledged } => {
+                fields.put([DELIVERY, flags | flag(is_acknowledged, ACKNOWLEDGED), low, high]);
+            }
+            Purpose::Request { id, capacity } => {
+                fields.put([REQUEST, flags | flag(capacity.is_some(), HAS_CAPACITY), low, high]);
+                fields.put(id.to_le_bytes());
+                if let Some(capacity) = capacity {
+                    fields.put(capacity.to_le_bytes());
+                }
+            }
+            Purpose::Response { id } => {
+                fields.put([RESPONSE, flags, low, high]);
+                fields.put(id.to_le_bytes());
+            }
+            Purpose::Matched { class, item_type } => {
+                let kind = if class == Class::Ordered { ORDERED } else { COLLECTIVE };
+                fields.put([kind, flags, low, high]);
+                fields.put(item_type.to_le_bytes());
+            }
+        }
+        if tag != 0 {
+            fields.put(tag.to_le_bytes());
+        }
+        if channel != 0 {
+            fields.put(channel.to_le_bytes());
+        }
         if let Self::Fragment(_, Fragment { key, offset, len }) = *self {
-            bytes.extend_from_slice(&key.to_le_bytes());
-            bytes.extend_from_slice(&offset.to_le_bytes());
-            bytes.extend_from_slice(&len.to_le_bytes());
+            fields.put(key.to_le_bytes());
+            fields.put(offset.to_le_bytes());
+            fields.put(len.to_le_bytes());
         }
-        // A call to `memcpy` costs more than one word does.
-        match <&[u8; 8]>::try_from(body) {
-            Ok(word) => bytes.extend_from_slice(word),
-            Err(_) => bytes.extend_from_slice(body),
-        }
+        fields.len
     }
 
     /// Takes a record off the front of `bytes`, and returns it with its body, unless it is malformed.

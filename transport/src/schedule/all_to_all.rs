@@ -6,8 +6,9 @@
 
 use bytemuck::Pod;
 
+use super::Wires;
 use super::parts::Parts;
-use super::team::{Overwrite, Team, Wires};
+use super::team::{Overwrite, Team};
 use crate::Error;
 
 /// Up to so many members start an all-to-all with a message to each, in place of the rounds of the first exchange.
@@ -16,13 +17,10 @@ const FEW_MEMBERS: usize = 8;
 /// Bruck's method sends a part several times. Up to this size that costs less than a message of its own.
 const TINY_BYTES: usize = 256;
 
-/// Appends an *entry*: the count of a part, and then its items if they come to `most_bytes` at most.
+/// An *entry* is the count of a part, and then these bytes.
 #[inline]
-fn write_entry<T: Pod>(items: &[T], most_bytes: usize, message: &mut Vec<u8>) {
-    message.extend_from_slice(&(items.len() as u64).to_ne_bytes());
-    if size_of_val(items) <= most_bytes {
-        message.extend_from_slice(bytemuck::cast_slice(items));
-    }
+fn items_of_entry<T: Pod>(items: &[T], most_bytes: usize) -> &[u8] {
+    if size_of_val(items) <= most_bytes { bytemuck::cast_slice(items) } else { &[] }
 }
 
 /// The count and the items of the entry that `bytes` start with, if they do.
@@ -47,7 +45,9 @@ impl<W: Wires> Team<W> {
         let mut starts = Vec::with_capacity(self.size);
         for way in 0..self.size {
             starts.push(entries.len());
-            write_entry(parts[self.after(self.me, way)].as_ref(), TINY_BYTES, &mut entries);
+            let items = parts[self.after(self.me, way)].as_ref();
+            entries.extend_from_slice(&(items.len() as u64).to_ne_bytes());
+            entries.extend_from_slice(items_of_entry(items, TINY_BYTES));
         }
         let malformed =
             || Error::Aborted("a member has sent malformed parts in an all-to-all".into());
@@ -62,7 +62,7 @@ impl<W: Wires> Team<W> {
             for way in moving.clone() {
                 outgoing.extend_from_slice(&entries[starts[way]..end_of(&entries, starts[way])?]);
             }
-            self.post(self.after(self.me, distance), &outgoing).await?;
+            self.post(self.after(self.me, distance), &[&outgoing]).await?;
             let source = self.peer(self.before(self.me, distance));
             let mut next = entries.len();
             entries.extend_from_slice(&self.wires.receive(source).await?.payload);
@@ -118,7 +118,7 @@ impl<W: Wires> Team<W> {
             let target = self.after(self.me, distance);
             let bytes = bytemuck::cast_slice::<T, u8>(parts[target].as_ref());
             if (TINY_BYTES + 1..=self.short_bytes()).contains(&bytes.len()) {
-                self.post(target, bytes).await?;
+                self.post(target, &[bytes]).await?;
             }
         }
         Ok(())
@@ -134,16 +134,21 @@ impl<W: Wires> Team<W> {
         let me = self.me;
         let most_bytes = self.short_bytes();
         let others = (0..self.size).filter(|&member| member != me);
+        let call = self.intent.call;
         for member in others.clone() {
             let items = parts[member].as_ref();
-            self.send_with_call(member, |message| write_entry(items, most_bytes, message)).await?;
+            let count = (items.len() as u64).to_ne_bytes();
+            let message = [&count, items_of_entry(items, most_bytes), bytemuck::bytes_of(&call)];
+            if !self.post_directly(member, &message) {
+                self.post(member, &message).await?;
+            }
         }
         let mut counts = [parts[me].as_ref().len() as u64; FEW_MEMBERS];
         let mut short_lens = [0; FEW_MEMBERS];
-        let mut short_parts = std::mem::take(&mut self.message);
+        let mut short_parts = std::mem::take(&mut self.scratch.bytes);
         short_parts.clear();
         for member in others.clone() {
-            self.receive_with_call(member, |message, _| {
+            let mut take = |message: &[u8]| {
                 let Some((count, items)) = read_entry::<T>(message, most_bytes) else {
                     return false;
                 };
@@ -151,8 +156,10 @@ impl<W: Wires> Team<W> {
                 short_lens[member] = items.len();
                 short_parts.extend_from_slice(items);
                 true
-            })
-            .await?;
+            };
+            if !self.receive_in_place_with_call(member, &mut take) {
+                self.receive_with_call(member, take).await?;
+            }
         }
         received.lay_out(&counts[..self.size])?;
         let mut rest = &short_parts[..];
@@ -161,7 +168,7 @@ impl<W: Wires> Team<W> {
             bytemuck::cast_slice_mut(received.of_mut(member))[..bytes.len()].copy_from_slice(bytes);
             rest = later;
         }
-        self.message = short_parts;
+        self.scratch.bytes = short_parts;
         Ok(())
     }
 }

@@ -8,9 +8,10 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::movement::{Census, counts_of};
+use super::Wires;
+use super::movement::counts_of;
 use super::parts::{Parts, bounds, zeroed};
-use super::team::{Overwrite, Team, Wires, overwrite};
+use super::team::{Overwrite, Team, overwrite};
 use crate::Error;
 use crate::message::check_member;
 
@@ -92,7 +93,7 @@ impl<W: Wires> Team<W> {
         items: &[T],
         gathered: &mut Parts<T>,
     ) -> Result<(), Error> {
-        let mut census = Census::of(items, self.short_bytes());
+        let mut census = self.begin_census(items);
         self.agree_with(&mut census).await?;
         check_member(root, self.size)?;
         if self.me == root {
@@ -101,10 +102,9 @@ impl<W: Wires> Team<W> {
         } else {
             gathered.lay_out(&[])?;
         }
-        if census.is_short() {
-            return Ok(());
-        }
-        let tree = self.part_tree::<T>(root, &census.counts);
+        let tree = (!census.has_items()).then(|| self.part_tree::<T>(root, census.counts()));
+        self.end_census(census);
+        let Some(tree) = tree else { return Ok(()) };
         if self.me == root {
             self.gather_at_root(&tree, gathered).await
         } else {

@@ -147,6 +147,13 @@ impl Intent {
 }
 
 impl Call {
+    /// What comes before this call, if `message` ends with it.
+    #[inline(always)]
+    pub(super) fn strip_from<'a>(&self, message: &'a [u8]) -> Option<&'a [u8]> {
+        let (rest, call) = message.split_last_chunk::<{ size_of::<Self>() }>()?;
+        (call == bytemuck::cast_ref::<_, [u8; size_of::<Self>()]>(self)).then_some(rest)
+    }
+
     /// What differs that the two descriptions do not show.
     pub(super) fn hidden_difference(&self, other: &Self) -> &'static str {
         if self.context != other.context {

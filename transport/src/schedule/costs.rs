@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker};
 
 use fabric_contract::CHUNK_BYTES;
 
-use super::{Intent, Kind, Parts, Received, Roster, Sum, Team, Wires};
+use super::{Intent, Kind, Leaving, Parts, Received, Roster, Sum, Team, Wires};
 use crate::{Error, Payload};
 
 const MEMBERS: [usize; 9] = [3, 4, 7, 8, 9, 64, 100, 1000, 1024];
@@ -45,7 +45,7 @@ impl Wires for CountingWires<'_> {
         Ok(None)
     }
 
-    async fn await_departure(&mut self, (): ()) -> Result<(), Error> {
+    async fn await_departure(&mut self, _: Leaving<()>) -> Result<(), Error> {
         Ok(())
     }
 

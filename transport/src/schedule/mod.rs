@@ -22,8 +22,10 @@ mod parts;
 mod reducing;
 mod reduction;
 mod team;
+mod wires;
 
 pub(crate) use call::{Call, Intent, Kind};
 pub use parts::Parts;
 pub use reduction::{Located, Max, Min, Reduction, Sum};
-pub(crate) use team::{Received, Roster, Team, Wires};
+pub(crate) use team::{Roster, Scratch, Team};
+pub(crate) use wires::{Directly, Leaving, Received, Wires};

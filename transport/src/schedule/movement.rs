@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::opening::{Cargo, Sender};
+use super::Wires;
+use super::opening::{Cargo, Partner};
 use super::parts::{Parts, bounds};
-use super::team::{Overwrite, Team, Wires, overwrite};
+use super::team::{Overwrite, Team, overwrite};
 use crate::Error;
 use crate::message::check_member;
 
@@ -32,13 +33,13 @@ struct Rumour<'a> {
 }
 
 impl Cargo for Rumour<'_> {
-    fn pack(&self, message: &mut Vec<u8>) {
-        if self.is_known {
-            message.extend_from_slice(self.bytes);
-        }
+    #[inline]
+    fn pieces(&self, _: Partner) -> [&[u8]; 2] {
+        [if self.is_known { self.bytes } else { &[] }, &[]]
     }
 
-    fn unpack(&mut self, bytes: &[u8], _: Sender<'_>) -> bool {
+    #[inline]
+    fn unpack(&mut self, bytes: &[u8], _: Partner) -> bool {
         let has_it = bytes.len() == self.bytes.len();
         if has_it {
             overwrite(self.bytes, bytes);
@@ -48,72 +49,92 @@ impl Cargo for Rumour<'_> {
     }
 }
 
-/// The counts of items of a run of members. The items are here too, end to end, for as long as they are short.
+/// The counts of items of a run of members. Their items travel too, end to end, for as long as those are short.
 pub(super) struct Census {
-    pub(super) counts: Vec<u64>,
+    /// The number of members, and then the count of each.
+    numbers: Vec<u64>,
+    /// The items, if all have come.
     bytes: Vec<u8>,
+    has_items: bool,
     item_bytes: usize,
-    /// The most items that are short.
-    short_items: u64,
+    short_bytes: usize,
 }
 
 impl Census {
-    pub(super) fn of<T: Pod>(items: &[T], short_bytes: usize) -> Self {
-        let mut census = Self {
-            counts: vec![items.len() as u64],
-            bytes: Vec::new(),
-            item_bytes: size_of::<T>(),
-            short_items: (short_bytes / size_of::<T>()) as u64,
-        };
-        if census.is_short() {
-            census.bytes.extend_from_slice(bytemuck::cast_slice(items));
-        }
-        census
+    #[inline]
+    pub(super) fn counts(&self) -> &[u64] {
+        &self.numbers[1..]
     }
 
-    pub(super) fn is_short(&self) -> bool {
-        self.counts.iter().sum::<u64>() <= self.short_items
+    /// Whether every member's items have come with the counts. All members find the same.
+    #[inline]
+    pub(super) fn has_items(&self) -> bool {
+        self.has_items
     }
 
-    /// Makes room for all members' items. Returns whether they are short, and so are there now.
-    pub(super) fn fill<T: Pod>(&self, gathered: &mut Parts<T>) -> Result<bool, Error> {
-        gathered.lay_out(&self.counts)?;
-        if self.is_short() {
+    /// Makes room for all members' items, and puts them there if they have come.
+    #[inline]
+    pub(super) fn fill<T: Pod>(&self, gathered: &mut Parts<T>) -> Result<(), Error> {
+        gathered.lay_out(self.counts())?;
+        if self.has_items {
             overwrite(&mut gathered.items, &self.bytes);
         }
-        Ok(self.is_short())
+        Ok(())
+    }
+
+    #[inline]
+    fn sends_items_to(&self, partner: Partner) -> bool {
+        self.has_items && (self.bytes.len() <= self.short_bytes || partner == Partner::Bystander)
     }
 }
 
-/// It travels as the number of members, their counts, and any items.
+/// Puts the items in `bytes` at this position of `items`.
+#[inline]
+fn insert<T: Pod>(items: &mut Vec<T>, position: usize, bytes: &[u8]) {
+    let end = items.len();
+    let count = bytes.len() / size_of::<T>();
+    items.resize(end + count, T::zeroed());
+    items.copy_within(position..end, position + count);
+    overwrite(&mut items[position..][..count], bytes);
+}
+
 impl Cargo for Census {
-    fn pack(&self, message: &mut Vec<u8>) {
-        message.extend_from_slice(&self.counts.len().to_ne_bytes());
-        message.extend_from_slice(bytemuck::cast_slice(&self.counts));
-        message.extend_from_slice(&self.bytes);
+    #[inline]
+    fn pieces(&self, receiver: Partner) -> [&[u8]; 2] {
+        [
+            bytemuck::cast_slice(&self.numbers),
+            if self.sends_items_to(receiver) { &self.bytes } else { &[] },
+        ]
     }
 
-    fn unpack(&mut self, message: &[u8], sender: Sender<'_>) -> bool {
-        let Some((counts, bytes)) = message.split_first_chunk().and_then(|(members, rest)| {
-            rest.split_at_checked(usize::from_ne_bytes(*members).checked_mul(size_of::<u64>())?)
+    #[inline]
+    fn unpack(&mut self, message: &[u8], sender: Partner) -> bool {
+        let Some((counts, bytes)) = message.split_first_chunk().and_then(|(&members, rest)| {
+            rest.split_at_checked(
+                (u64::from_ne_bytes(members) as usize).checked_mul(size_of::<u64>())?,
+            )
         }) else {
             return false;
         };
-        let place = |len: usize| match sender {
-            Sender::Bystander | Sender::EarlierPlayer { .. } => 0..0,
-            Sender::LaterPlayer => len..len,
-            Sender::StandIn => 0..len,
-        };
-        self.counts.splice(
-            place(self.counts.len()),
-            counts.as_chunks().0.iter().map(|&count| u64::from_ne_bytes(count)),
-        );
-        if !self.is_short() {
+        let their_items: u64 =
+            counts.as_chunks().0.iter().map(|&count| u64::from_ne_bytes(count)).sum();
+        let has_their_items = bytes.len() as u64 == their_items * self.item_bytes as u64;
+        if sender == Partner::StandIn {
+            self.numbers.truncate(1);
             self.bytes.clear();
-            return true;
+            self.has_items = true;
         }
-        self.bytes.splice(place(self.bytes.len()), bytes.iter().copied());
-        self.bytes.len() == self.counts.iter().sum::<u64>() as usize * self.item_bytes
+        self.has_items = has_their_items && self.sends_items_to(sender);
+        let is_later = sender == Partner::LaterPlayer;
+        let position = if is_later { self.numbers.len() } else { 1 };
+        insert(&mut self.numbers, position, counts);
+        self.numbers[0] = self.numbers.len() as u64 - 1;
+        if self.has_items && is_later {
+            self.bytes.extend_from_slice(bytes);
+        } else if self.has_items {
+            insert(&mut self.bytes, 0, bytes);
+        }
+        has_their_items || bytes.is_empty()
     }
 }
 
@@ -166,14 +187,36 @@ impl<W: Wires> Team<W> {
         items: &[T],
         gathered: &mut Parts<T>,
     ) -> Result<(), Error> {
-        let mut census = Census::of(items, self.short_bytes());
+        let mut census = self.begin_census(items);
         self.agree_with(&mut census).await?;
-        if census.fill(gathered)? {
-            return Ok(());
+        census.fill(gathered)?;
+        if !census.has_items() {
+            let bounds: Vec<_> = bounds(census.counts().iter().copied(), size_of::<T>()).collect();
+            gathered.of_mut(self.me).copy_from_slice(items);
+            self.spread(bytemuck::cast_slice_mut(&mut gathered.items), &bounds).await?;
         }
-        gathered.of_mut(self.me).copy_from_slice(items);
-        let bounds: Vec<_> = bounds(census.counts.iter().copied(), size_of::<T>()).collect();
-        self.spread(bytemuck::cast_slice_mut(&mut gathered.items), &bounds).await
+        self.end_census(census);
+        Ok(())
+    }
+
+    /// A census of this member alone.
+    #[inline]
+    pub(super) fn begin_census<T: Pod>(&mut self, items: &[T]) -> Census {
+        let short_bytes = self.short_bytes();
+        let has_items = size_of_val(items) <= short_bytes;
+        let mut numbers = std::mem::take(&mut self.scratch.counts);
+        numbers.clear();
+        numbers.extend([1, items.len() as u64]);
+        let mut bytes = std::mem::take(&mut self.scratch.bytes);
+        bytes.clear();
+        bytes.extend_from_slice(if has_items { bytemuck::cast_slice(items) } else { &[] });
+        Census { numbers, bytes, has_items, item_bytes: size_of::<T>(), short_bytes }
+    }
+
+    #[inline]
+    pub(super) fn end_census(&mut self, census: Census) {
+        self.scratch.counts = census.numbers;
+        self.scratch.bytes = census.bytes;
     }
 
     pub(super) fn check_parts(&self, parts: usize) -> Result<(), Error> {

@@ -4,38 +4,53 @@
 //! pair stands for both. Those *players* then meet their neighbours at a distance of 1, 2, 4 and so on. After each round a
 //! player speaks for a run of consecutive members, twice as long as before.
 
-use super::Call;
-use super::team::{Received, Team, Wires};
+use super::Wires;
+use super::team::Team;
+use super::{Call, Received};
 use crate::Error;
 use crate::message::check_member;
 
-/// Who has sent a message of the first exchange.
-#[derive(Clone, Copy)]
-pub(super) enum Sender<'a> {
+/// The other side of a message of the first exchange.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Partner {
     /// The member before this one, which takes no part in the rounds.
     Bystander,
-    /// A player that speaks for the run before this one's. It has been sent these bytes in return.
-    EarlierPlayer { sent: &'a [u8] },
+    /// A player that speaks for the run before this one's.
+    EarlierPlayer,
     /// One that speaks for the run after.
     LaterPlayer,
-    /// The player that has stood in for this member, and now speaks for all.
+    /// The player that stands in for this member, and in the end speaks for all.
     StandIn,
 }
 
 /// What a member has of the data that travels with the calls.
 pub(super) trait Cargo {
-    fn pack(&self, message: &mut Vec<u8>);
+    /// What is sent, end to end.
+    fn pieces(&self, receiver: Partner) -> [&[u8]; 2];
 
-    /// Takes in what a peer has packed. Returns whether that is well formed.
-    fn unpack(&mut self, bytes: &[u8], sender: Sender<'_>) -> bool;
+    /// Takes in what a peer has sent. Returns whether that is well formed.
+    fn unpack(&mut self, bytes: &[u8], sender: Partner) -> bool;
 }
 
 impl Cargo for () {
-    fn pack(&self, _: &mut Vec<u8>) {}
+    #[inline]
+    fn pieces(&self, _: Partner) -> [&[u8]; 2] {
+        [&[], &[]]
+    }
 
-    fn unpack(&mut self, bytes: &[u8], _: Sender<'_>) -> bool {
+    #[inline]
+    fn unpack(&mut self, bytes: &[u8], _: Partner) -> bool {
         bytes.is_empty()
     }
+}
+
+/// One turn of a member in the first exchange. It sends before it receives.
+#[derive(Clone, Copy)]
+struct Turn {
+    member: usize,
+    partner: Partner,
+    sends: bool,
+    receives: bool,
 }
 
 /// What a member does before and after the players' rounds.
@@ -86,11 +101,34 @@ impl Pairing {
     pub(super) fn distances(self) -> impl DoubleEndedIterator<Item = usize> {
         (0..self.players.ilog2()).map(|round| 1 << round)
     }
+
+    /// The turn of this member with this number, if it has so many.
+    #[inline(always)]
+    fn turn(self, me: usize, number: u32) -> Option<Turn> {
+        let Role::Player { index, stands_for_two } = self.role(me) else {
+            let turn =
+                Turn { member: me + 1, partner: Partner::StandIn, sends: true, receives: true };
+            return (number == 0).then_some(turn);
+        };
+        let rounds = self.players.ilog2();
+        let round = number.wrapping_sub(stands_for_two.into());
+        if round < rounds {
+            let member = self.member(index ^ 1 << round);
+            let partner = if member < me { Partner::EarlierPlayer } else { Partner::LaterPlayer };
+            return Some(Turn { member, partner, sends: true, receives: true });
+        }
+        let [receives, sends] = [number == 0, round == rounds];
+        (stands_for_two && (receives || sends)).then(|| Turn {
+            member: me - 1,
+            partner: Partner::Bystander,
+            sends,
+            receives,
+        })
+    }
 }
 
 impl<W: Wires> Team<W> {
     /// Waits until all members have made this call.
-    #[inline]
     pub(crate) async fn agree(&mut self) -> Result<(), Error> {
         self.agree_with(&mut ()).await
     }
@@ -101,69 +139,48 @@ impl<W: Wires> Team<W> {
     }
 
     /// The same, and `cargo` comes to have every member's.
-    #[inline]
     pub(super) async fn agree_with(&mut self, cargo: &mut impl Cargo) -> Result<(), Error> {
         let pairing = Pairing::new(self.size);
-        let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
-            self.send_with_call(self.me + 1, |message| cargo.pack(message)).await?;
-            return self
-                .receive_with_call(self.me + 1, |bytes, _| cargo.unpack(bytes, Sender::StandIn))
-                .await;
-        };
-        if stands_for_two {
-            self.receive_with_call(self.me - 1, |bytes, _| cargo.unpack(bytes, Sender::Bystander))
-                .await?;
-        }
-        for distance in pairing.distances() {
-            let partner = pairing.member(index ^ distance);
-            let is_earlier = partner < self.me;
-            self.send_with_call(partner, |message| cargo.pack(message)).await?;
-            self.receive_with_call(partner, |bytes, sent| {
-                cargo.unpack(
-                    bytes,
-                    if is_earlier { Sender::EarlierPlayer { sent } } else { Sender::LaterPlayer },
-                )
-            })
-            .await?;
-        }
-        if stands_for_two {
-            self.send_with_call(self.me - 1, |message| cargo.pack(message)).await?;
+        let call = self.intent.call;
+        for number in 0.. {
+            let Some(Turn { member, partner, sends, receives }) = pairing.turn(self.me, number)
+            else {
+                break;
+            };
+            let [first, second] = cargo.pieces(partner);
+            let message = [first, second, bytemuck::bytes_of(&call)];
+            if sends && !self.post_directly(member, &message) {
+                self.post(member, &message).await?;
+            }
+            let mut take = |bytes: &[u8]| cargo.unpack(bytes, partner);
+            if receives && !self.receive_in_place_with_call(member, &mut take) {
+                self.receive_with_call(member, take).await?;
+            }
         }
         Ok(())
     }
 
-    #[inline]
-    pub(super) async fn send_with_call(
+    /// The short cut for [`receive_with_call`](Self::receive_with_call). Returns whether it has worked.
+    #[inline(always)]
+    pub(super) fn receive_in_place_with_call(
         &mut self,
-        to: usize,
-        pack: impl FnOnce(&mut Vec<u8>),
-    ) -> Result<(), Error> {
-        self.message.clear();
-        pack(&mut self.message);
-        self.message.extend_from_slice(bytemuck::bytes_of(&self.intent.call));
-        let departure = self.wires.send(self.peer(to), &self.message).await?;
-        self.note_departure(departure);
-        Ok(())
+        from: usize,
+        take: &mut impl FnMut(&[u8]) -> bool,
+    ) -> bool {
+        let peer = self.peer(from);
+        let call = &self.intent.call;
+        self.wires
+            .receive_in_place(peer, |message| call.strip_from(message).is_some_and(&mut *take))
     }
 
-    /// `take` gets what has come with the peer's call, if the calls are the same, and what this member last packed. It
-    /// returns whether the first is as it should be.
-    #[inline]
+    /// `take` gets what has come with the peer's call, if the calls are the same. It returns whether that is as it should be.
     pub(super) async fn receive_with_call(
         &mut self,
         from: usize,
-        mut take: impl FnMut(&[u8], &[u8]) -> bool,
+        take: impl FnOnce(&[u8]) -> bool,
     ) -> Result<(), Error> {
-        let own = bytemuck::bytes_of(&self.intent.call);
-        let sent = &self.message[..self.message.len().saturating_sub(own.len())];
-        let mut take =
-            |message: &[u8]| message.strip_suffix(own).is_some_and(|bytes| take(bytes, sent));
-        let peer = self.peer(from);
-        if self.wires.receive_in_place(peer, &mut take).await? {
-            return Ok(());
-        }
-        let Received { payload, foreign_type } = self.wires.receive(peer).await?;
-        if foreign_type.is_none() && take(&payload) {
+        let Received { payload, foreign_type } = self.wires.receive(self.peer(from)).await?;
+        if foreign_type.is_none() && self.intent.call.strip_from(&payload).is_some_and(take) {
             return Ok(());
         }
         let theirs = payload.last_chunk().unwrap_or(&[0; size_of::<Call>()]);

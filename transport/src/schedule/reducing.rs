@@ -11,9 +11,10 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::Reduction;
-use super::opening::{Cargo, Pairing, Role, Sender};
+use super::Wires;
+use super::opening::{Cargo, Pairing, Partner, Role};
 use super::parts::bounds;
-use super::team::{Merge, Overwrite, Team, Wires, overwrite};
+use super::team::{Merge, Overwrite, Team, overwrite};
 use crate::Error;
 use crate::message::check_member;
 
@@ -61,23 +62,45 @@ struct Reduced<'a, T, R> {
     reduction: &'a R,
 }
 
+impl<T: Pod, R: Reduction<T>> Reduced<'_, T, R> {
+    /// Combines the items with a partner's. Both call [`combine`] on the same blocks, so each item meets the same instruction.
+    #[inline]
+    fn combine_blocks(&mut self, theirs: &[u8], are_earlier: bool) {
+        const BLOCK_BYTES: usize = 512;
+        let block_items = (BLOCK_BYTES / size_of::<T>()).max(1);
+        let blocks =
+            self.items.chunks_mut(block_items).zip(theirs.chunks(block_items * size_of::<T>()));
+        if !are_earlier {
+            return blocks.for_each(|(items, later)| combine(items, later, self.reduction));
+        }
+        let room = if size_of::<T>() <= BLOCK_BYTES {
+            &mut [0; BLOCK_BYTES][..]
+        } else {
+            &mut vec![0; size_of::<T>()]
+        };
+        for (items, earlier) in blocks {
+            let later = &mut room[..earlier.len()];
+            later.copy_from_slice(bytemuck::cast_slice(items));
+            overwrite(items, earlier);
+            combine(items, later, self.reduction);
+        }
+    }
+}
+
 impl<T: Pod, R: Reduction<T>> Cargo for Reduced<'_, T, R> {
     #[inline]
-    fn pack(&self, message: &mut Vec<u8>) {
-        message.extend_from_slice(bytemuck::cast_slice(self.items));
+    fn pieces(&self, _: Partner) -> [&[u8]; 2] {
+        [bytemuck::cast_slice(self.items), &[]]
     }
 
     #[inline]
-    fn unpack(&mut self, bytes: &[u8], sender: Sender<'_>) -> bool {
+    fn unpack(&mut self, bytes: &[u8], sender: Partner) -> bool {
         match sender {
             _ if bytes.len() != size_of_val(self.items) => return false,
-            Sender::Bystander => combining(self.reduction, true).merge(self.items, bytes),
-            Sender::StandIn => overwrite(self.items, bytes),
-            Sender::LaterPlayer => combine(self.items, bytes, self.reduction),
-            Sender::EarlierPlayer { sent } => {
-                overwrite(self.items, bytes);
-                combine(self.items, sent, self.reduction);
-            }
+            Partner::Bystander => combining(self.reduction, true).merge(self.items, bytes),
+            Partner::StandIn => overwrite(self.items, bytes),
+            Partner::LaterPlayer => self.combine_blocks(bytes, false),
+            Partner::EarlierPlayer => self.combine_blocks(bytes, true),
         }
         true
     }

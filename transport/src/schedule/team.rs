@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::Intent;
+use super::{Directly, Intent, Leaving, Received, Wires};
 use crate::{Address, Error, Payload};
 use fabric_contract::copying::copy_out;
 
@@ -17,45 +17,6 @@ const CHUNKS_AHEAD: usize = 3;
 /// an exchange never waits for a chunk that its target has yet to ask for.
 const CHUNKS_UNDER_WAY: usize = 8;
 const _: () = assert!(CHUNKS_AHEAD < CHUNKS_UNDER_WAY);
-
-/// A message of a collective.
-pub(crate) struct Received {
-    pub(crate) payload: Payload,
-    /// The type of its items, in words, if that is not the receiver's.
-    pub(crate) foreign_type: Option<Box<str>>,
-}
-
-/// How a collective reaches its peers. Its messages to each keep their order.
-pub(crate) trait Wires {
-    /// A message that has not left yet.
-    type Departure;
-
-    /// Sends a copy, and does not wait for the peer.
-    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<Self::Departure>, Error>;
-
-    /// Waits until the message needs no more polling here.
-    async fn await_departure(&mut self, departure: Self::Departure) -> Result<(), Error>;
-
-    /// Lends `take` the next message where it has arrived, if that can be done and its type is right. Returns whether `take`
-    /// has accepted it. If not, it stays for [`receive`](Self::receive).
-    async fn receive_in_place(
-        &mut self,
-        _peer: u32,
-        _take: impl FnMut(&[u8]) -> bool,
-    ) -> Result<bool, Error> {
-        Ok(false)
-    }
-
-    async fn receive(&mut self, peer: u32) -> Result<Received, Error>;
-
-    /// Says whose long messages are about to be [fetched](Self::fetch), or that none are any more.
-    fn expect(&mut self, _peer: Option<u32>) {}
-
-    /// Has the fabric fill `room` with the next message, if that can be done. If not, it stays for `receive`.
-    async fn fetch(&mut self, _peer: u32, _room: &mut [u8]) -> Result<bool, Error> {
-        Ok(false)
-    }
-}
 
 /// The members of a collective.
 #[derive(Clone)]
@@ -77,35 +38,61 @@ pub(crate) struct Team<W: Wires> {
     pub(super) intent: Intent,
     pub(crate) me: usize,
     pub(crate) size: usize,
-    /// The chunks that have not left, oldest first, and the other messages.
-    chunks: VecDeque<W::Departure>,
-    others: Vec<W::Departure>,
-    /// The last message of the first exchange. One collective can pass its memory on to the next.
-    pub(crate) message: Vec<u8>,
+    pub(crate) scratch: Box<Scratch<W::Departure>>,
 }
 
-impl<W: Wires> Team<W> {
-    #[inline]
-    pub(crate) fn new(wires: W, roster: Roster, intent: Intent) -> Self {
+/// Memory that one collective can pass on to the next, so that a call allocates nothing but its result.
+pub(crate) struct Scratch<D> {
+    /// The chunks that have not left, oldest first, and the other messages.
+    chunks: VecDeque<Leaving<D>>,
+    others: Vec<Leaving<D>>,
+    /// The pieces of a message, end to end.
+    message: Vec<u8>,
+    /// For the algorithm.
+    pub(super) bytes: Vec<u8>,
+    pub(super) counts: Vec<u64>,
+}
+
+impl<D> Default for Scratch<D> {
+    fn default() -> Self {
         Self {
-            wires,
-            me: roster.me,
-            size: roster.size,
-            roster,
-            intent,
             chunks: VecDeque::new(),
             others: Vec::new(),
             message: Vec::new(),
+            bytes: Vec::new(),
+            counts: Vec::new(),
         }
+    }
+}
+
+impl<W: Wires> Team<W> {
+    pub(crate) fn new(wires: W, roster: Roster, intent: Intent) -> Self {
+        Self::with_scratch(wires, roster, intent, Box::default())
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_scratch(
+        wires: W,
+        roster: Roster,
+        intent: Intent,
+        scratch: Box<Scratch<W::Departure>>,
+    ) -> Self {
+        Self { wires, me: roster.me, size: roster.size, roster, intent, scratch }
+    }
+
+    #[inline]
+    pub(crate) fn has_messages_leaving(&self) -> bool {
+        !self.scratch.chunks.is_empty() || !self.scratch.others.is_empty()
     }
 
     /// Passes an algorithm's result on once its messages have left, so that the program can compute and keep nobody
     /// waiting. An [`Error::Usage`] is one that all members have, and any other error must fail the port.
-    #[inline]
     pub(crate) async fn end<R>(&mut self, result: Result<R, Error>) -> Result<R, Error> {
         if let Ok(_) | Err(Error::Usage(_)) = result {
-            while let Some(departure) = self.chunks.pop_front().or_else(|| self.others.pop()) {
-                self.wires.await_departure(departure).await?;
+            while let Some(leaving) =
+                self.scratch.chunks.pop_front().or_else(|| self.scratch.others.pop())
+            {
+                self.wires.await_departure(leaving).await?;
             }
         }
         result
@@ -141,31 +128,43 @@ impl<W: Wires> Team<W> {
         (position + self.size - distance) % self.size
     }
 
-    /// Sends one message, which its receiver may take much later.
-    #[inline]
-    pub(super) async fn post(&mut self, to: usize, bytes: &[u8]) -> Result<(), Error> {
-        let departure = self.wires.send(self.peer(to), bytes).await?;
-        self.note_departure(departure);
-        Ok(())
+    /// Sends the pieces as one message if that needs no wait and no copy, and returns whether it has.
+    #[inline(always)]
+    pub(super) fn post_directly(&mut self, to: usize, pieces: &[&[u8]]) -> bool {
+        let peer = self.peer(to);
+        let directly = self.wires.send_directly(peer, pieces);
+        if directly == Directly::Leaving {
+            self.scratch.others.push(Leaving::InPacket { peer });
+        }
+        directly != Directly::Declined
     }
 
-    #[inline]
-    pub(super) fn note_departure(&mut self, departure: Option<W::Departure>) {
-        if let Some(departure) = departure {
-            self.others.push(departure);
+    /// Sends the pieces as one message, which its receiver may take much later.
+    pub(super) async fn post(&mut self, to: usize, pieces: &[&[u8]]) -> Result<(), Error> {
+        let peer = self.peer(to);
+        let Scratch { message, others, .. } = &mut *self.scratch;
+        if pieces.len() > 1 {
+            message.clear();
+            pieces.iter().for_each(|piece| message.extend_from_slice(piece));
         }
+        let departure =
+            self.wires.send(peer, if let [whole] = pieces { whole } else { message }).await?;
+        others.extend(departure.map(Leaving::Until));
+        Ok(())
     }
 
     /// Sends `items` in chunks, at the pace of their receiver.
     pub(super) async fn send<T: Pod>(&mut self, to: usize, items: &[T]) -> Result<(), Error> {
-        for chunk in items.chunks(self.chunk_items::<T>()) {
-            if self.chunks.len() == CHUNKS_UNDER_WAY
-                && let Some(oldest) = self.chunks.pop_front()
+        for chunk in items.chunks(self.chunk_items::<T>()).map(bytemuck::cast_slice) {
+            if self.scratch.chunks.len() == CHUNKS_UNDER_WAY
+                && let Some(oldest) = self.scratch.chunks.pop_front()
             {
                 self.wires.await_departure(oldest).await?;
             }
-            let departure = self.wires.send(self.peer(to), bytemuck::cast_slice(chunk)).await?;
-            self.chunks.extend(departure);
+            if !self.post_directly(to, &[chunk]) {
+                let departure = self.wires.send(self.peer(to), chunk).await?;
+                self.scratch.chunks.extend(departure.map(Leaving::Until));
+            }
         }
         Ok(())
     }
@@ -220,8 +219,8 @@ impl<W: Wires> Team<W> {
             let len = size_of_val(place);
             let take =
                 |bytes: &[u8]| (bytes.len() == len).then(|| merge.merge(place, bytes)).is_some();
-            let has_come = self.wires.receive_in_place(peer, take).await?
-                || (is_fetched && self.wires.fetch(peer, bytemuck::cast_slice_mut(place)).await?);
+            let has_come = self.wires.receive_in_place(peer, take)
+                || (is_fetched && self.wires.fetch(peer, bytemuck::cast_slice_mut(place))?);
             if !has_come {
                 merge.merge(place, &self.receive_chunk(from, len).await?);
             }

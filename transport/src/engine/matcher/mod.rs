@@ -34,7 +34,7 @@ use crate::{Error, Event};
 use fabric_contract::Fault;
 use queues::Queues;
 use receiving::{Inflow, Message, PostedReceive};
-pub(crate) use receiving::{Matched, Preview};
+pub(crate) use receiving::{Matched, Preview, is_foretold};
 use sending::Outflow;
 pub(crate) use sending::Outgoing;
 
@@ -113,7 +113,7 @@ struct Streams {
 }
 
 impl Streams {
-    #[inline]
+    #[inline(always)]
     fn get(&mut self, id: StreamId) -> &mut Stream {
         if self.table[id.0 as usize] == 0 {
             self.add(id);

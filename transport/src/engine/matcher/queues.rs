@@ -47,6 +47,11 @@ impl<T: Copy> Queues<T> {
         Some(self.nodes[self.ends.get(&selector)?.first].value)
     }
 
+    #[inline(always)]
+    pub(super) fn has_any(&self, selector: Selector) -> bool {
+        !self.ends.is_empty() && self.front(selector).is_some()
+    }
+
     #[inline]
     pub(super) fn pop_front(&mut self, selector: Selector) -> Option<T> {
         if self.ends.is_empty() {

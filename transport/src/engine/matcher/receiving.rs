@@ -115,7 +115,7 @@ impl Inflow {
     }
 
     /// A receive has had a message of `len` bytes. `held_cost` is that of the whole port.
-    #[inline]
+    #[inline(always)]
     fn count_taken(
         &mut self,
         protocol: &mut Protocol,
@@ -135,6 +135,7 @@ impl Inflow {
         }
     }
 
+    #[inline(never)]
     fn send_receipt(&mut self, protocol: &mut Protocol, id: StreamId, is_throttled: bool) {
         self.taken.serial += 1;
         self.taken.is_throttled = is_throttled;
@@ -354,34 +355,21 @@ impl Matcher {
         (!types_match(sent, wanted)).then(|| self.types.describe(sent).into())
     }
 
-    /// Whether a receive would wait for the next message that fits, with no other before it.
-    #[inline]
-    pub(crate) fn is_clear(&mut self, from: Selector) -> bool {
-        self.unexpected.front(from).is_none()
-            && self.posted.front(from).is_none()
-            && !self.has_ended(from)
-    }
-
-    /// Whether a message that is arriving is the one for such a receive, and ends nothing else's wait.
-    #[inline]
-    pub(crate) fn is_next(
-        &mut self,
-        from: Selector,
-        item_type: u32,
-        peer: u32,
-        label: Label,
-    ) -> bool {
+    /// The label of the stream's next message, if a receive can take that as it arrives: no earlier message fits, no earlier
+    /// receive waits, and that message ends no other wait.
+    #[inline(always)]
+    pub(crate) fn next_label(&mut self, from: Selector, item_type: u32) -> Option<Label> {
+        if self.unexpected.has_any(from) || self.posted.has_any(from) {
+            return None;
+        }
         let inflow = &self.streams.get(from.stream()).inflow;
-        let fits = Selector::of(peer, label) == from
-            && label.item_type != DECLARATION
-            && types_match(label.item_type, item_type);
-        fits && label.number == inflow.next_number
-            && inflow.overtaking.is_empty()
-            && inflow.end.is_none()
+        let Selector { class, context, tag, .. } = from;
+        let label = Label { class, number: inflow.next_number, context, tag, item_type };
+        (inflow.overtaking.is_empty() && inflow.end.is_none()).then_some(label)
     }
 
     /// The receive has read that message from its packet.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count_taken_in_place(
         &mut self,
         protocol: &mut Protocol,
@@ -542,4 +530,12 @@ fn first_ordered(selectors: impl Iterator<Item = Selector>) -> Option<Selector> 
 #[inline]
 fn types_match(sent: u32, wanted: u32) -> bool {
     sent == wanted || wanted == ANY_TYPE || [ANY_TYPE, PADDED].contains(&sent)
+}
+
+/// Whether a message is the one that [`Matcher::next_label`] has foretold.
+#[inline(always)]
+pub(crate) fn is_foretold(sent: Label, wanted: Label) -> bool {
+    sent == Label { item_type: sent.item_type, ..wanted }
+        && sent.item_type != DECLARATION
+        && types_match(sent.item_type, wanted.item_type)
 }

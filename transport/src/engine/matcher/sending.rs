@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use super::receiving::Message;
 use super::{
     ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, PADDED, Receipt, Selector,
-    StreamId, cost,
+    Stream, StreamId, cost,
 };
 use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::message::item_type::ANY_TYPE;
-use crate::protocol::wire::Class;
+use crate::protocol::wire::{Class, total_len};
 use crate::protocol::{Label, Protocol, Watermark};
 use fabric_contract::Fault;
 
@@ -69,8 +69,12 @@ impl Outflow {
 
     /// Whether the receiver needs no declaration of the type.
     #[inline]
+    #[expect(
+        clippy::manual_contains,
+        reason = "that sets up a vector loop, and a stream has few types"
+    )]
     fn knows(&self, item_type: u32) -> bool {
-        item_type == ANY_TYPE || self.declared.contains(&item_type)
+        item_type == ANY_TYPE || self.declared.iter().any(|&declared| declared == item_type)
     }
 
     #[inline]
@@ -123,30 +127,33 @@ impl Sent {
 }
 
 impl Matcher {
-    /// Sends a message straight into packets, unless it is long or anything holds it up.
-    #[inline]
-    pub(crate) fn send_at_once(
+    /// Writes a message into the next packet to leave, unless it is too long or anything holds it up. Returns whether it has.
+    #[inline(always)]
+    pub(crate) fn send_directly(
         &mut self,
         protocol: &mut Protocol,
         to: Selector,
         item_type: u32,
-        bytes: &[u8],
-    ) -> Option<Sent> {
-        let outflow = &mut self.streams.get(to.stream()).outflow;
-        let is_clear = to.peer != self.me
+        pieces: &[&[u8]],
+    ) -> bool {
+        let Some(Stream { outflow, .. }) = self.streams.find(to.stream()) else { return false };
+        let label = Label {
+            class: to.class,
+            number: outflow.next_number,
+            context: to.context,
+            tag: to.tag,
+            item_type,
+        };
+        let is_sent = to.peer != self.me
             && outflow.unsent.is_empty()
             && outflow.has_allowance()
-            && outflow.knows(item_type);
-        if !is_clear
-            || bytes.len() > protocol.eager_bytes()
-            || !protocol.accept_matched(to.peer, bytes.len())
-        {
-            return None;
+            && outflow.knows(item_type)
+            && protocol.send_matched_directly(to.peer, label, pieces);
+        if is_sent {
+            outflow.count(total_len(pieces));
+            outflow.next_number = label.number.wrapping_add(1);
         }
-        outflow.count(bytes.len());
-        let label = outflow.label(to, item_type);
-        let stage = Stage::InPackets(protocol.send_matched(to.peer, label, bytes));
-        Some(Sent { to, number: label.number, stage, is_buffered: true })
+        is_sent
     }
 
     /// Sends a message of items with this type's id. It never waits.

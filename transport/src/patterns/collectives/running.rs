@@ -1,5 +1,6 @@
 //! The two ways to run a schedule: on the caller's stack, or in the engine.
 
+use std::panic::Location;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
@@ -7,20 +8,29 @@ use super::Members;
 use crate::engine::collectives::SuspendingWires;
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{OperationId, Outcome};
-use crate::engine::{Departure, Site, Subject, Wait};
+use crate::engine::{Departure, Site, Subject};
 use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
 use crate::protocol::wire::Class;
-use crate::schedule::{Intent, Received, Roster, Team, Wires};
+use crate::schedule::{Directly, Intent, Leaving, Received, Roster, Team, Wires};
 use crate::{Error, Pending, Transport};
 
 /// The wires of a blocking collective, which wait in place.
 pub(in crate::patterns) struct BlockingWires<'a> {
     port: &'a mut Port,
-    site: Site<'a>,
+    location: &'static Location<'static>,
     intent: &'a Intent,
     item_type: u32,
 }
+
+impl<'a> BlockingWires<'a> {
+    #[inline(always)]
+    fn site(&self, peer: u32) -> Site<'a> {
+        Site::at(NAME, self.location).about(Subject::Message(with(peer), Some(self.intent)))
+    }
+}
+
+const NAME: &str = "a collective";
 
 /// A port makes one blocking collective at a time, so they all share a context and a tag. Members that are in different
 /// groups therefore still meet, and find that out.
@@ -32,7 +42,6 @@ fn with(peer: u32) -> Selector {
 impl Wires for BlockingWires<'_> {
     type Departure = OperationId;
 
-    #[inline]
     async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<OperationId>, Error> {
         self.port.engine().send_matched(
             with(peer),
@@ -42,37 +51,36 @@ impl Wires for BlockingWires<'_> {
         )
     }
 
-    async fn await_departure(&mut self, departure: OperationId) -> Result<(), Error> {
-        self.port.polling_engine().await_operation(departure, &self.site).map(drop)
-    }
-
-    #[inline]
-    async fn receive_in_place(
-        &mut self,
-        peer: u32,
-        mut take: impl FnMut(&[u8]) -> bool,
-    ) -> Result<bool, Error> {
-        let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
-        self.port.polling_engine().receive_in_place(
-            with(peer),
-            self.item_type,
-            &mut Wait::new(&site, None),
-            &mut take,
+    async fn await_departure(&mut self, leaving: Leaving<OperationId>) -> Result<(), Error> {
+        matching::await_departure(
+            &mut **self.port.polling_engine(),
+            leaving,
+            &Site::at(NAME, self.location),
         )
     }
 
-    #[inline]
     async fn receive(&mut self, peer: u32) -> Result<Received, Error> {
-        let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
+        let site = self.site(peer);
         matching::receive(&mut **self.port.polling_engine(), with(peer), self.item_type, &site)
+    }
+
+    #[inline(always)]
+    fn send_directly(&mut self, peer: u32, pieces: &[&[u8]]) -> Directly {
+        self.port.engine().send_directly(&with(peer), self.item_type, pieces)
+    }
+
+    #[inline(always)]
+    fn receive_in_place(&mut self, peer: u32, mut take: impl FnMut(&[u8]) -> bool) -> bool {
+        let site = self.site(peer);
+        self.port.polling_engine().receive_in_place(&with(peer), self.item_type, &site, &mut take)
     }
 
     fn expect(&mut self, peer: Option<u32>) {
         self.port.engine().expect(peer.map(with));
     }
 
-    async fn fetch(&mut self, peer: u32, room: &mut [u8]) -> Result<bool, Error> {
-        let site = self.site.about(Subject::Message(with(peer), Some(self.intent)));
+    fn fetch(&mut self, peer: u32, room: &mut [u8]) -> Result<bool, Error> {
+        let site = self.site(peer);
         let mut engine = self.port.polling_engine();
         matching::preview(&mut **engine, with(peer), self.item_type, &site)?;
         engine.fetch(with(peer), room, &site)
@@ -80,7 +88,7 @@ impl Wires for BlockingWires<'_> {
 }
 
 /// The port of a collective, its members, and what tells their group and channel from others.
-#[inline]
+#[inline(always)]
 fn assemble(members: &mut impl Members) -> Result<(&mut Port, Roster, u32), Error> {
     let (port, group) = members.port_and_group();
     let port = port.as_port_mut();
@@ -106,7 +114,7 @@ pub(in crate::patterns) fn run<R>(
     intent: Intent,
     body: impl AsyncFnOnce(&mut Team<BlockingWires<'_>>) -> Result<R, Error>,
 ) -> Result<R, Error> {
-    let site = Site::here("a collective");
+    let location = Location::caller();
     let (port, roster, context) = assemble(members)?;
     let intent = intent.in_context(context).over(&roster);
     let mut engine = port.engine();
@@ -118,29 +126,41 @@ pub(in crate::patterns) fn run<R>(
         remote::reach(port, |reach| reach.flush())?;
     }
 
-    let message = std::mem::take(&mut port.spare_message);
-    let guard = FailOnPanic::new(port, "a collective");
-    let (ended, message) = {
-        let wires = BlockingWires { port: &mut *guard.port, site, intent: &intent, item_type };
-        let mut team = Team::new(wires, roster, intent);
-        team.message = message;
-        let schedule = async {
-            let result = body(&mut team).await;
-            team.end(result).await
-        };
-        let ended = pin!(schedule).poll(&mut Context::from_waker(Waker::noop()));
-        (ended, std::mem::take(&mut team.message))
-    };
+    let scratch = port.scratch.take().unwrap_or_default();
+    let guard = FailOnPanic::new(port, NAME);
+    let wires = BlockingWires { port: &mut *guard.port, location, intent: &intent, item_type };
+    let mut team = Team::with_scratch(wires, roster, intent, scratch);
+    let mut result = finish(body(&mut team));
+    if team.has_messages_leaving() {
+        result = finish(team.end(result));
+    }
+    let scratch = team.scratch;
     guard.disarm();
-    port.spare_message = message;
-    match ended {
-        Poll::Ready(result @ (Ok(_) | Err(Error::Usage(_)))) => result,
-        Poll::Ready(Err(Error::Aborted(cause))) => {
-            Err(port.engine().fail(Error::Aborted(format!("{cause}, at {}", site.place()))))
-        }
-        Poll::Ready(Err(error)) => Err(port.engine().fail(error)),
+    if let Err(error) = &result
+        && !matches!(error, Error::Usage(_))
+    {
+        return Err(fail(port, error, location));
+    }
+    port.scratch = Some(scratch);
+    result
+}
+
+#[inline(always)]
+fn finish<T>(schedule: impl Future<Output = T>) -> T {
+    match pin!(schedule).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
         Poll::Pending => unreachable!("blocking wires never suspend"),
     }
+}
+
+#[cold]
+fn fail(port: &mut Port, error: &Error, location: &'static Location<'static>) -> Error {
+    port.engine().fail(match error {
+        Error::Aborted(cause) => {
+            Error::Aborted(format!("{cause}, at {}", Site::at(NAME, location).place()))
+        }
+        error => error.clone(),
+    })
 }
 
 /// Hands a collective to the engine. `body` ends with [`Team::end`].

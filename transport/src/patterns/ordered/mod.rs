@@ -11,13 +11,13 @@ pub use stride::Stride;
 use super::matching;
 use crate::engine::matcher::{Matched, Outgoing, Preview, Selector};
 use crate::engine::operations::OperationId;
-use crate::engine::{Departure, Site, Subject, Wait};
+use crate::engine::{Departure, Engine, Site, Subject};
 use crate::message::check_member;
 use crate::message::item_type::ItemType;
 use crate::port::Port;
 use crate::protocol::check_size;
 use crate::protocol::wire::Class;
-use crate::schedule::Received;
+use crate::schedule::{Directly, Leaving, Received};
 use crate::{Address, Error, Pending, Transport};
 use fabric_contract::copying::copy_out;
 
@@ -47,8 +47,9 @@ pub trait Ordered: Transport + Sized {
     #[track_caller]
     fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
         let port = self.as_port_mut();
-        let operation = send_items(port, to, tag, items, Departure::UnlessBuffered)?;
-        await_departure(port, operation, Site::here("send"))
+        let leaving = send_items(port, to, tag, items, Departure::UnlessBuffered)?;
+        port.engine().keep_up()?;
+        await_departure(port, leaving, &Site::here("send"))
     }
 
     /// Waits for a message, puts it at the start of `items`, and returns the number of items that it had.
@@ -60,7 +61,7 @@ pub trait Ordered: Transport + Sized {
         let from = selector(port, from, tag)?;
         let site = Site::here("receive");
         expecting(port, Some(from), size_of_val(items), |port| {
-            receive_into(port, from, items, site)
+            receive_into(port, from, items, &site)
         })
     }
 
@@ -76,16 +77,21 @@ pub trait Ordered: Transport + Sized {
         let port = self.as_port_mut();
         let site = Site::here("send_receive");
         let from = from.into().map(|from| selector(port, from, tag)).transpose()?;
-        expecting(port, from, size_of_val(incoming), |port| {
-            let operation = to
-                .into()
-                .map_or(Ok(None), |to| send_items(port, to, tag, outgoing, Departure::Always))?;
-            let count = from
-                .map_or(Ok(0), |from| receive_into(port, from, incoming, site))
-                .inspect_err(|_| drop(Pending::of_ending(port, operation)))?;
-            Ok((operation, count))
-        })
-        .and_then(|(operation, count)| await_departure(port, operation, site).map(|()| count))
+        let mut leaving = None;
+        let received = expecting(port, from, size_of_val(incoming), |port| {
+            if let Some(to) = to.into() {
+                leaving = send_items(port, to, tag, outgoing, Departure::Always)?;
+            }
+            from.map_or(Ok(0), |from| receive_into(port, from, incoming, &site))
+        });
+        match (received, leaving) {
+            (Ok(count), _) => await_departure(port, leaving, &site).map(|()| count),
+            (Err(error), Some(Leaving::Until(operation))) => {
+                drop(Pending::of_ending(port, Some(operation)));
+                Err(error)
+            }
+            (Err(error), _) => Err(error),
+        }
     }
 
     /// Sends the items that `stride` picks, from the first of `items` on. A column of a matrix is `&matrix[column..]` with
@@ -124,14 +130,14 @@ pub trait Ordered: Transport + Sized {
         payload: S,
     ) -> Result<Pending<()>, Error> {
         let port = self.as_port_mut();
-        let operation = send(
-            port,
-            to,
-            tag,
-            S::item_type(),
-            Outgoing::Owned(payload.into()),
-            Departure::Always,
-        )?;
+        let to = selector(port, to, tag)?;
+        let payload = payload.into();
+        let mut engine = port.engine();
+        let item_type = check_message(&mut **engine, S::item_type(), payload.len())?;
+        let operation =
+            engine.send_matched(to, item_type, Outgoing::Owned(payload), Departure::Always)?;
+        engine.keep_up()?;
+        drop(engine);
         Ok(Pending::of_ending(port, operation))
     }
 
@@ -167,56 +173,51 @@ fn selector(port: &Port, member: usize, tag: u32) -> Result<Selector, Error> {
     Ok(Selector { peer: member as u32, class: Class::Ordered, context: port.channel.0, tag })
 }
 
-#[inline]
+/// Returns the id of its type.
+#[inline(always)]
+fn check_message(engine: &mut dyn Engine, item_type: ItemType, len: usize) -> Result<u32, Error> {
+    let core = engine.core_anyway();
+    check_size("a message", len, core.protocol.config().message_bytes)?;
+    Ok(core.services.matcher.types.id_of(item_type))
+}
+
+/// Returns what to wait for, if anything.
+#[inline(always)]
 fn send_items<T: Pod>(
     port: &mut Port,
     to: usize,
     tag: u32,
     items: &[T],
     departure: Departure,
-) -> Result<Option<OperationId>, Error> {
-    send(
-        port,
-        to,
-        tag,
-        ItemType::loosely::<T>(),
-        Outgoing::Borrowed(bytemuck::cast_slice(items)),
-        departure,
-    )
-}
-
-#[inline]
-fn send(
-    port: &mut Port,
-    to: usize,
-    tag: u32,
-    item_type: ItemType,
-    data: Outgoing<'_>,
-    departure: Departure,
-) -> Result<Option<OperationId>, Error> {
+) -> Result<Option<Leaving<OperationId>>, Error> {
     let to = selector(port, to, tag)?;
+    let bytes = bytemuck::cast_slice(items);
     let mut engine = port.engine();
-    let core = engine.core()?;
-    check_size("a message", data.bytes().len(), core.protocol.config().message_bytes)?;
-    let item_type = core.services.matcher.types.id_of(item_type);
-    let operation = engine.send_matched(to, item_type, data, departure)?;
-    engine.keep_up().map(|()| operation)
+    let item_type = check_message(&mut **engine, ItemType::loosely::<T>(), bytes.len())?;
+    Ok(match engine.send_directly(&to, item_type, &[bytes]) {
+        Directly::Leaving if departure == Departure::Always => {
+            Some(Leaving::InPacket { peer: to.peer })
+        }
+        Directly::Leaving | Directly::Left => None,
+        Directly::Declined => engine
+            .send_matched(to, item_type, Outgoing::Borrowed(bytes), departure)?
+            .map(Leaving::Until),
+    })
 }
 
-#[inline]
+#[inline(always)]
 fn await_departure(
     port: &mut Port,
-    operation: Option<OperationId>,
-    site: Site<'_>,
+    leaving: Option<Leaving<OperationId>>,
+    site: &Site<'_>,
 ) -> Result<(), Error> {
-    let Some(operation) = operation else { return Ok(()) };
-    port.polling_engine()
-        .await_operation(operation, &site.about(Subject::Operation(operation)))
-        .map(drop)
+    leaving.map_or(Ok(()), |leaving| {
+        matching::await_departure(&mut **port.polling_engine(), leaving, site)
+    })
 }
 
 /// Runs a call that receives from `from`. If its room is for a long message, that is left at its sender until then.
-#[inline]
+#[inline(always)]
 fn expecting<R>(
     port: &mut Port,
     from: Option<Selector>,
@@ -234,15 +235,15 @@ fn expecting<R>(
     result
 }
 
+#[inline(always)]
 fn receive_into<T: Pod>(
     port: &mut Port,
     from: Selector,
     items: &mut [T],
-    site: Site<'_>,
+    site: &Site<'_>,
 ) -> Result<usize, Error> {
-    let sender = port.info.address_of(from.peer as usize);
     let mut engine = port.polling_engine();
-    let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
+    let item_type = engine.core_anyway().services.matcher.types.id_of(ItemType::loosely::<T>());
     let site = site.about(Subject::Message(from, None));
     let mut count = 0;
     let mut take = |bytes: &[u8]| {
@@ -250,17 +251,28 @@ fn receive_into<T: Pod>(
         let room = items.get_mut(..count).filter(|room| size_of_val(*room) == bytes.len());
         room.map(|room| copy_out(bytemuck::cast_slice_mut(room), bytes)).is_some()
     };
-    if engine.receive_in_place(from, item_type, &mut Wait::new(&site, None), &mut take)? {
+    if engine.receive_in_place(&from, item_type, &site, &mut take) {
         return Ok(count);
     }
-    if let Some(preview) = matching::preview(&mut **engine, from, item_type, &site)? {
+    receive_from_matcher(&mut **engine, from, item_type, items, &site)
+}
+
+#[inline(never)]
+fn receive_from_matcher<T: Pod>(
+    engine: &mut (dyn Engine + 'static),
+    from: Selector,
+    item_type: u32,
+    items: &mut [T],
+    site: &Site<'_>,
+) -> Result<usize, Error> {
+    if let Some(preview) = matching::preview(engine, from, item_type, site)? {
+        let sender = engine.core_anyway().protocol.address(from.peer);
         let count = count_of::<T>(Some(sender), preview, items.len())?;
-        if engine.fetch(from, bytemuck::cast_slice_mut(&mut items[..count]), &site)? {
+        if engine.fetch(from, bytemuck::cast_slice_mut(&mut items[..count]), site)? {
             return Ok(count);
         }
     }
-    let Received { payload, .. } = matching::receive(&mut **engine, from, item_type, &site)?;
-    drop(engine);
+    let Received { payload, .. } = matching::receive(engine, from, item_type, site)?;
     let count = payload.len() / size_of::<T>();
     copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
     Ok(count)
