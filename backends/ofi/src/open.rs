@@ -156,6 +156,7 @@ pub fn open(
             most_unexpected,
             packet_bytes: quirks.packet_bytes(),
             eager_bytes: quirks.eager_bytes(),
+            burst_bytes: quirks.burst_bytes(),
             chunk_bytes: quirks.chunk_bytes(),
             receives_anywhere: quirks.copies_in_software && !resources.needs_local_regions,
             registers_packets: resources.needs_local_regions,

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::sync::Once;
 
 use fabric_contract::{
-    CHUNK_BYTES, Config, EAGER_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, SOCKET_CHUNK_BYTES,
-    forced,
+    CHUNK_BYTES, Config, EAGER_BYTES, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES,
+    SOCKET_BURST_BYTES, forced,
 };
 use fabric_launch::set_default;
 
@@ -142,8 +142,12 @@ impl Quirks {
         self.packet_bytes.unwrap_or(PACKET_BYTES)
     }
 
+    pub(crate) fn burst_bytes(&self) -> usize {
+        if self.packet_bytes() == LARGEST_PACKET_BYTES { SOCKET_BURST_BYTES } else { 0 }
+    }
+
     pub(crate) fn chunk_bytes(&self) -> usize {
-        if self.is_tcp { SOCKET_CHUNK_BYTES } else { CHUNK_BYTES }
+        if self.is_tcp { LARGE_CHUNK_BYTES } else { CHUNK_BYTES }
     }
 
     /// On shared memory, a read beats more than four packets.

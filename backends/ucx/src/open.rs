@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use fabric_contract::{
-    CHUNK_BYTES, Capabilities, Config, Error, Pull, SOCKET_CHUNK_BYTES, Strategy, parent,
+    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, Pull, Strategy, parent,
 };
 use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
@@ -82,7 +82,7 @@ pub fn open(
     let facts = agreement.pool(Facts::own(&lanes)).map_err(Error::Fabric)?;
     let own = Capabilities {
         packet_bytes: PACKET_BYTES,
-        chunk_bytes: if facts.has_sockets() { SOCKET_CHUNK_BYTES } else { CHUNK_BYTES },
+        chunk_bytes: if facts.has_sockets() { LARGE_CHUNK_BYTES } else { CHUNK_BYTES },
         receives_anywhere: !facts.has_adapters(),
         pull: Pull::Rendezvous {
             buffered_bytes: if facts.buffers_any_size() { usize::MAX } else { BUFFERED_BYTES },

@@ -14,10 +14,12 @@ pub const PACKET_BYTES: usize = 4000;
 pub const EAGER_BYTES: usize = 32 << 10;
 /// The largest that packets may be: such a payload, and its headers.
 pub const LARGEST_PACKET_BYTES: usize = EAGER_BYTES + 64;
-/// The chunks of a collective where a message takes a microsecond to start, and where it takes ten.
+/// The usual size of a collective's chunks.
 pub const CHUNK_BYTES: usize = 128 << 10;
-#[allow(missing_docs, reason = "one comment describes the pair")]
-pub const SOCKET_CHUNK_BYTES: usize = 1 << 20;
+/// That size where a message takes many microseconds to start.
+pub const LARGE_CHUNK_BYTES: usize = 1 << 20;
+/// What is worth sending with no rendezvous in the largest packets, over sockets.
+pub const SOCKET_BURST_BYTES: usize = 4 * EAGER_BYTES;
 /// The tags of [`Lane::Ahead`] are below this.
 pub const AHEAD_TAGS: u32 = 32;
 /// The largest tag: the least that MPI guarantees.
@@ -196,6 +198,9 @@ pub struct Capabilities {
     pub packet_bytes: usize,
     /// The largest payload that travels in packets, which must also be.
     pub eager_bytes: usize,
+    /// A longer ordered message or chunk travels in packets too, up to this size, if its receiver has credit for it at once.
+    /// That pays where a rendezvous takes longer than several packets.
+    pub burst_bytes: usize,
     /// The size at which the time to start a message no longer matters, which must also be. Collectives cut long data
     /// into such chunks.
     pub chunk_bytes: usize,
@@ -236,6 +241,7 @@ impl Capabilities {
             most_unexpected: None,
             packet_bytes: PACKET_BYTES,
             eager_bytes: EAGER_BYTES,
+            burst_bytes: 0,
             chunk_bytes: CHUNK_BYTES,
             receives_anywhere: false,
             registers_packets: false,

@@ -1,6 +1,6 @@
 //! The driver's part in sending and receiving matched messages.
 //!
-//! A message that fits one packet, and has nothing before it, is written *directly* into that packet. A blocking receive
+//! A message that travels in packets, and has nothing before it, is written *directly* into those. A blocking receive
 //! mostly waits for the very next message of its sender, and then reads it *in place*, from the fabric's buffer. So such a
 //! message passes no queue at either end. Any other goes through the matcher.
 //!
@@ -20,6 +20,7 @@ use crate::Error;
 use crate::buffer::lend;
 use crate::link::PayloadOperation;
 use crate::protocol::Label;
+use crate::protocol::wire::{Envelope, Head};
 use crate::schedule::Directly;
 
 /// How long a port that has failed waits for a payload that has begun to land in the program's slice.
@@ -128,21 +129,53 @@ impl<B: Fabric> Driver<B> {
                 }
             }
             let Some((peer, envelope, body)) = self.link.next_message() else {
-                self.take_other_record(None)?;
+                if self.take_fragment_in_place(from, wanted, take)? {
+                    return Ok(true);
+                }
                 continue;
             };
-            if let Some(label) = Label::of(&envelope)
-                && peer == from.peer
-                && is_foretold(label, wanted)
-                && take(body)
-            {
-                self.protocol.count_taken_in_place(peer, &envelope, label, body.len());
-                self.services.matcher.count_taken_in_place(&mut self.protocol, from, body.len());
-                return self.transmit().map(|()| true);
+            if peer == from.peer && is_foretold(&envelope, wanted) && take(body) {
+                let len = body.len();
+                return self.count_taken_in_place(from, &envelope, len).map(|()| true);
             }
             self.protocol.park_message(peer, envelope, body)?;
             self.transmit()?;
         }
+    }
+
+    /// Handles a record that is no whole message. Returns whether it completes the wanted one, and `take` has had that.
+    #[inline(never)]
+    fn take_fragment_in_place(
+        &mut self,
+        from: Selector,
+        wanted: Label,
+        take: &mut dyn FnMut(&[u8]) -> bool,
+    ) -> Result<bool, Fault> {
+        let (peer, head, body) = self.link.next_record()?;
+        let Head::Fragment(envelope, fragment) = head else {
+            self.protocol.handle_record(peer, head, body, None)?;
+            return self.transmit().map(|()| false);
+        };
+        let Some(payload) = self.protocol.reassemble(peer, &envelope, fragment, body)? else {
+            return Ok(false);
+        };
+        if peer == from.peer && is_foretold(&envelope, wanted) && take(&payload) {
+            return self.count_taken_in_place(from, &envelope, payload.len()).map(|()| true);
+        }
+        self.protocol.handle_reassembled(peer, envelope, payload, None)?;
+        self.transmit().map(|()| false)
+    }
+
+    #[inline(always)]
+    fn count_taken_in_place(
+        &mut self,
+        from: Selector,
+        envelope: &Envelope,
+        len: usize,
+    ) -> Result<(), Fault> {
+        self.protocol.count_taken_in_place(from.peer, envelope, from.class, len);
+        self.services.matcher.count_taken_in_place(&mut self.protocol, from, len);
+        self.transmit()
     }
 
     /// Fills `room` with the next message that fits, if that has its length and has only been announced. Returns whether

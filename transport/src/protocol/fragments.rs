@@ -16,9 +16,11 @@ pub(super) fn split(
     payload: &[u8],
     most_bytes: usize,
 ) -> impl Iterator<Item = (Head, &[u8])> {
-    let len = payload.len() as u16;
+    let len = payload.len() as u32;
+    // Equal fragments let the receiver start on the first sooner.
+    let most_bytes = payload.len().div_ceil(payload.len().div_ceil(most_bytes));
     let head =
-        move |offset: usize| Head::Fragment(envelope, Fragment { key, offset: offset as u16, len });
+        move |offset: usize| Head::Fragment(envelope, Fragment { key, offset: offset as u32, len });
     payload
         .chunks(most_bytes)
         .enumerate()
@@ -48,7 +50,7 @@ impl Reassembly {
         body: &[u8],
         memory: impl FnOnce() -> Result<Buffer, Fault>,
     ) -> Result<Option<Buffer>, Fault> {
-        let len = usize::from(fragment.len);
+        let len = fragment.len as usize;
         let position =
             self.0.iter().position(|partial| partial.key == fragment.key).unwrap_or(self.0.len());
         if position == self.0.len() {
@@ -57,7 +59,7 @@ impl Reassembly {
             self.0.push(Partial { key: fragment.key, buffer, missing_bytes: len });
         }
         let partial = &mut self.0[position];
-        let offset = usize::from(fragment.offset);
+        let offset = fragment.offset as usize;
         let place = partial
             .buffer
             .get_mut(offset..offset + body.len())

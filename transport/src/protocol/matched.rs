@@ -27,18 +27,20 @@ pub(crate) struct Label {
     pub(crate) item_type: u32,
 }
 
-impl Label {
+impl Class {
     /// The program's counters leave out the messages of collectives, which it did not send itself.
     #[inline]
     fn count(self, len: usize, of_program: &mut Traffic, of_collectives: &mut Traffic) {
-        let traffic = match self.class {
-            Class::Ordered => of_program,
-            Class::Collective => of_collectives,
+        let traffic = match self {
+            Self::Ordered => of_program,
+            Self::Collective => of_collectives,
         };
         traffic.deliveries += 1;
         traffic.bytes += len as u64;
     }
+}
 
+impl Label {
     #[inline]
     fn envelope(self) -> Envelope {
         Envelope {
@@ -102,7 +104,7 @@ impl Protocol {
             .is_ok()
     }
 
-    /// Writes a message into the next packet to leave, unless it is too long or would have to wait. Returns whether it has.
+    /// Writes a message into packets, unless it is too long or would have to wait. Returns whether it has.
     #[inline(always)]
     pub(crate) fn send_matched_directly(
         &mut self,
@@ -111,12 +113,31 @@ impl Protocol {
         pieces: &[&[u8]],
     ) -> bool {
         let len = total_len(pieces);
-        let is_sent = len <= self.body_bytes
-            && self.out.send_directly(peer, MATCHED, label.envelope(), pieces);
+        let is_sent = if len <= self.body_bytes {
+            self.out.send_directly(peer, MATCHED, label.envelope(), pieces)
+        } else {
+            self.send_burst(peer, label, pieces)
+        };
         if is_sent {
             self.count_matched(peer, label, len);
         }
         is_sent
+    }
+
+    #[inline(never)]
+    fn send_burst(&mut self, peer: u32, label: Label, pieces: &[&[u8]]) -> bool {
+        let [whole] = pieces else { return false };
+        let has_credit =
+            whole.len() <= self.burst_bytes && self.out.has_credit(peer, MATCHED, whole.len());
+        if has_credit {
+            self.out.send_fragments(
+                peer,
+                Some(self.channels[MATCHED].name),
+                label.envelope(),
+                whole,
+            );
+        }
+        has_credit
     }
 
     /// Sends an accepted message of up to `eager_bytes`.
@@ -144,7 +165,7 @@ impl Protocol {
 
     #[inline(always)]
     fn count_matched(&mut self, peer: u32, label: Label, len: usize) -> Envelope {
-        label.count(len, &mut self.counters.sent, &mut self.collective_traffic);
+        label.class.count(len, &mut self.counters.sent, &mut self.collective_traffic);
         let envelope = label.envelope();
         self.trace("sent", peer, &envelope);
         envelope
@@ -172,7 +193,7 @@ impl Protocol {
     pub(crate) fn handle_fetched(&mut self, fetch: Fetch, payload: &[u8]) -> Result<(), Fault> {
         let IncomingOffer { offer, .. } = self.end_landing(fetch.key, payload)?;
         let label = Label::of(&offer.envelope).expect("only a matched message is fetched");
-        label.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
+        label.class.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
         Ok(())
     }
 
@@ -186,9 +207,10 @@ impl Protocol {
     }
 
     #[inline(always)]
-    fn count_arrival(&mut self, peer: u32, label: Label, len: usize) {
-        label.count(len, &mut self.counters.received, &mut self.collective_traffic);
-        self.out.consume(peer, self.channels[MATCHED].name, cost(len), false);
+    fn count_arrival(&mut self, peer: u32, class: Class, len: usize) {
+        class.count(len, &mut self.counters.received, &mut self.collective_traffic);
+        // The credit for a burst can wait for a packet to share, since no sender depends on it.
+        self.out.consume(peer, self.channels[MATCHED].name, cost(len), len > self.eager_bytes);
     }
 
     /// Stands in for `handle_message`, if a receive has read the message from its packet.
@@ -197,17 +219,17 @@ impl Protocol {
         &mut self,
         peer: u32,
         envelope: &Envelope,
-        label: Label,
+        class: Class,
         len: usize,
     ) {
         self.closing.records_received += 1;
         self.trace("received", peer, envelope);
-        self.count_arrival(peer, label, len);
+        self.count_arrival(peer, class, len);
     }
 
     #[inline]
     pub(super) fn handle_matched(&mut self, peer: u32, label: Label, payload: Payload) {
-        self.count_arrival(peer, label, payload.len());
+        self.count_arrival(peer, label.class, payload.len());
         self.matcher_inputs.push_back(MatcherInput::Arrived { peer, label, payload });
     }
 
@@ -217,7 +239,7 @@ impl Protocol {
     }
 
     pub(super) fn handle_pulled(&mut self, peer: u32, label: Label, payload: Payload) {
-        label.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
+        label.class.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
         self.channels[MATCHED].deliveries.unseen -= 1;
         self.matcher_inputs.push_back(MatcherInput::Pulled { peer, label, payload });
     }

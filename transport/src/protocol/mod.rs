@@ -101,6 +101,8 @@ pub(crate) struct Protocol {
     /// The longest payloads that travel in one packet, and in packets at all.
     body_bytes: usize,
     eager_bytes: usize,
+    /// The same for a matched message that has credit at once.
+    burst_bytes: usize,
     /// The time that was last given.
     now: Instant,
     notifier: Arc<Notifier>,
@@ -176,6 +178,7 @@ impl Protocol {
             config: config.clone(),
             body_bytes: out.packets.pages.body_bytes().min(fabric.eager_bytes),
             eager_bytes: fabric.eager_bytes,
+            burst_bytes: fabric.burst_bytes.max(fabric.eager_bytes),
             now,
             out,
             operations: VecDeque::new(),

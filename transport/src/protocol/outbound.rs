@@ -91,6 +91,15 @@ impl Outbound {
         self.packets.pages.queued_bytes < self.queue_bytes
     }
 
+    /// Whether a message of `len` bytes may leave now. One beyond the eager limit must leave half of the window for others.
+    pub(super) fn has_credit(&mut self, peer: u32, channel: ChannelIndex, len: usize) -> bool {
+        let terms = &self.terms[channel];
+        let is_modest = cost(len) <= terms.largest_cost || len <= terms.base as usize / 2;
+        is_modest
+            && self.has_room()
+            && self.peers.get(peer).flow(channel).send.covers(cost(len), terms)
+    }
+
     /// Takes the room for a delivery of `len` bytes that travels in a packet.
     #[inline(always)]
     pub(super) fn accept(

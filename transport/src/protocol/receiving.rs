@@ -9,9 +9,9 @@ use super::credit::cost;
 use super::matched::Label;
 use super::rpc::{Answer, slot};
 use super::wire::{Control, Envelope, Fragment, Head, Header, Purpose};
-use super::{ChannelIndex, Protocol, fault};
+use super::{ChannelIndex, Protocol, fault, out_of_turn};
 use crate::waker::NUDGED;
-use crate::{Address, Event, Payload, RequestId, Responder};
+use crate::{Address, Buffer, Event, Payload, RequestId, Responder};
 use fabric_contract::Fault;
 
 /// The event of a message, but for its payload. It is small enough to stay in registers, where an event is not.
@@ -59,7 +59,10 @@ impl Protocol {
         match head {
             Head::Message(envelope) => self.park_message(peer, envelope, body),
             Head::Fragment(envelope, fragment) => {
-                self.handle_fragment(peer, envelope, fragment, body, polling)
+                let payload = self.reassemble(peer, &envelope, fragment, body)?;
+                payload.map_or(Ok(()), |payload| {
+                    self.handle_reassembled(peer, envelope, payload, polling)
+                })
             }
             Head::Control => self.handle_control(peer, body),
         }
@@ -76,15 +79,14 @@ impl Protocol {
         self.handle_message(peer, envelope, body, None).map(drop)
     }
 
-    #[inline(never)]
-    fn handle_fragment(
+    /// Returns the payload of the message, if this fragment completes it.
+    pub(crate) fn reassemble(
         &mut self,
         peer: u32,
-        envelope: Envelope,
+        envelope: &Envelope,
         fragment: Fragment,
         body: &[u8],
-        polling: Option<ChannelIndex>,
-    ) -> Result<(), Fault> {
+    ) -> Result<Option<Buffer>, Fault> {
         let memory = || {
             if let Purpose::Response { id } = envelope.purpose
                 && let Answer::CopyInto(buffer) =
@@ -92,13 +94,23 @@ impl Protocol {
             {
                 return Ok(buffer);
             }
-            self.staging.take(fragment.len.into()).map_err(fault)
+            if fragment.len as usize > self.burst_bytes {
+                return Err(out_of_turn(peer));
+            }
+            self.staging.take(fragment.len as usize).map_err(fault)
         };
-        let Some(payload) =
-            self.out.peers.get(peer).reassembly.handle_fragment(peer, fragment, body, memory)?
-        else {
-            return Ok(());
-        };
+        self.out.peers.get(peer).reassembly.handle_fragment(peer, fragment, body, memory)
+    }
+
+    /// Handles a message whose fragments have all come.
+    #[inline(never)]
+    pub(crate) fn handle_reassembled(
+        &mut self,
+        peer: u32,
+        envelope: Envelope,
+        payload: Buffer,
+        polling: Option<ChannelIndex>,
+    ) -> Result<(), Fault> {
         if let Purpose::Response { id } = envelope.purpose {
             self.closing.records_received += 1;
             self.trace("received", peer, &envelope);

@@ -15,7 +15,7 @@ use fabric_contract::{RemoteKey, WIRE_VERSION};
 pub(crate) const HEADER_BYTES: usize = 8;
 pub(crate) const CHECKSUM_BYTES: usize = 4;
 /// The most that a record adds to its body.
-pub(crate) const RECORD_BYTES: usize = 32;
+pub(crate) const RECORD_BYTES: usize = 36;
 /// The most that the body of a control record has.
 pub(crate) const CONTROL_BYTES: usize = 3900;
 /// The same for [`Control::ReadyToSend`].
@@ -87,9 +87,9 @@ pub(crate) struct Envelope {
 pub(crate) struct Fragment {
     /// The sender's name for the message.
     pub(crate) key: u32,
-    pub(crate) offset: u16,
+    pub(crate) offset: u32,
     /// The length of the whole payload.
-    pub(crate) len: u16,
+    pub(crate) len: u32,
 }
 
 /// How a large payload gets from its sender to its receiver.
@@ -444,11 +444,7 @@ impl Envelope {
 
 impl Fragment {
     fn read(bytes: &mut &[u8]) -> Option<Self> {
-        Some(Self {
-            key: take_u32(bytes)?,
-            offset: u16::from_le_bytes(take(bytes)?),
-            len: u16::from_le_bytes(take(bytes)?),
-        })
+        Some(Self { key: take_u32(bytes)?, offset: take_u32(bytes)?, len: take_u32(bytes)? })
     }
 }
 
@@ -544,7 +540,7 @@ mod tests {
             is_odd: bool,
             tag in prop_oneof![Just(0), any::<u64>()],
             channel in prop_oneof![Just(0), any::<u32>()],
-            fragment: Option<(u32, u16, u16)>,
+            fragment: Option<(u32, u32, u32)>,
             body in vec(any::<u8>(), 0..20),
         ) {
             let envelope = Envelope { purpose, channel, is_odd, tag };

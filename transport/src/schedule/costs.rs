@@ -156,10 +156,7 @@ fn long_reductions_move_what_rabenseifners_do() {
 
 #[test]
 fn a_long_reduce_scatter_moves_its_data_once_and_a_share_again() {
-    let bound = |size| {
-        let halving = passes(2, size, LONG_BYTES + folded(size) + 2 * LONG_BYTES / size);
-        Cost { steps: halving.steps + 3, messages: halving.messages + 3, ..halving }
-    };
+    let bound = |size| passes(3, size, LONG_BYTES + folded(size) + 2 * LONG_BYTES / size);
     check(bound, async |team| {
         let lens = vec![LONG_BYTES / 8 / team.size; team.size];
         team.reduce_scatter(vec![1.0; lens.iter().sum()], &lens, &Sum).await.map(drop)
@@ -169,10 +166,12 @@ fn a_long_reduce_scatter_moves_its_data_once_and_a_share_again() {
 #[test]
 fn parts_are_gathered_and_scattered_with_a_message_a_level() {
     let part = |size: usize| vec![0u8; LONG_BYTES / size];
-    let bound = |size| passes(2, size, LONG_BYTES);
+    // Parts travel with their counts until a run of them proves long, and then travel again.
+    const WASTED_BYTES: usize = 16 << 10;
+    let bound = |size| passes(2, size, LONG_BYTES + WASTED_BYTES);
     check(bound, async |team| team.gather(1, &part(team.size), &mut Parts::default()).await);
     check(
-        |size| passes(3, size, LONG_BYTES),
+        |size| Cost { messages: 3 * rounds(size), ..bound(size) },
         async |team| team.all_gather(&part(team.size), &mut Parts::default()).await,
     );
     check(

@@ -172,9 +172,14 @@ impl<W: Wires> Team<W> {
             let count = distance.min(size - distance);
             let target = self.before(self.me, distance);
             let source = self.after(self.me, distance);
-            for (outgoing, incoming) in
-                pieces(self.me, count).into_iter().zip(pieces(source, count))
-            {
+            let mut outgoing = pieces(self.me, count);
+            // Short pieces leave together, so that a run which wraps takes one step too.
+            if outgoing.iter().map(Range::len).sum::<usize>() <= self.chunk_items::<u8>() {
+                for piece in &mut outgoing {
+                    self.send(target, &bytes[std::mem::take(piece)]).await?;
+                }
+            }
+            for (outgoing, incoming) in outgoing.into_iter().zip(pieces(source, count)) {
                 let (outgoing, incoming) = borrow_both(bytes, outgoing, incoming);
                 self.exchange((target, outgoing), (source, incoming), Overwrite).await?;
             }

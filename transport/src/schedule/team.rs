@@ -133,7 +133,8 @@ impl<W: Wires> Team<W> {
     pub(super) fn post_directly(&mut self, to: usize, pieces: &[&[u8]]) -> bool {
         let peer = self.peer(to);
         let directly = self.wires.send_directly(peer, pieces);
-        if directly == Directly::Leaving {
+        let is_noted = matches!(self.scratch.others.last(), Some(&Leaving::InPacket { peer: last }) if last == peer);
+        if directly == Directly::Leaving && !is_noted {
             self.scratch.others.push(Leaving::InPacket { peer });
         }
         directly != Directly::Declined
@@ -142,14 +143,19 @@ impl<W: Wires> Team<W> {
     /// Sends the pieces as one message, which its receiver may take much later.
     pub(super) async fn post(&mut self, to: usize, pieces: &[&[u8]]) -> Result<(), Error> {
         let peer = self.peer(to);
-        let Scratch { message, others, .. } = &mut *self.scratch;
-        if pieces.len() > 1 {
+        let mut message = std::mem::take(&mut self.scratch.message);
+        let whole = if let [whole] = pieces {
+            whole
+        } else {
             message.clear();
             pieces.iter().for_each(|piece| message.extend_from_slice(piece));
+            &message[..]
+        };
+        if !self.post_directly(to, &[whole]) {
+            let departure = self.wires.send(peer, whole).await?;
+            self.scratch.others.extend(departure.map(Leaving::Until));
         }
-        let departure =
-            self.wires.send(peer, if let [whole] = pieces { whole } else { message }).await?;
-        others.extend(departure.map(Leaving::Until));
+        self.scratch.message = message;
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::message::item_type::ANY_TYPE;
-use crate::protocol::wire::Class;
+use crate::protocol::wire::{Class, Envelope};
 use crate::protocol::{IncomingOffer, Label, Protocol};
 use crate::schedule::Received;
 use crate::{Error, Payload};
@@ -534,8 +534,10 @@ fn types_match(sent: u32, wanted: u32) -> bool {
 
 /// Whether a message is the one that [`Matcher::next_label`] has foretold.
 #[inline(always)]
-pub(crate) fn is_foretold(sent: Label, wanted: Label) -> bool {
-    sent == Label { item_type: sent.item_type, ..wanted }
-        && sent.item_type != DECLARATION
-        && types_match(sent.item_type, wanted.item_type)
+pub(crate) fn is_foretold(envelope: &Envelope, wanted: Label) -> bool {
+    Label::of(envelope).is_some_and(|sent| {
+        sent == Label { item_type: sent.item_type, ..wanted }
+            && sent.item_type != DECLARATION
+            && types_match(sent.item_type, wanted.item_type)
+    })
 }

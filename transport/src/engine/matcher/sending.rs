@@ -127,7 +127,7 @@ impl Sent {
 }
 
 impl Matcher {
-    /// Writes a message into the next packet to leave, unless it is too long or anything holds it up. Returns whether it has.
+    /// Writes a message into packets, unless it is too long or anything holds it up. Returns whether it has.
     #[inline(always)]
     pub(crate) fn send_directly(
         &mut self,
