@@ -307,12 +307,12 @@ fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
 }
 
 /// A head that is being written.
-struct Fields<'a> {
+struct HeadWriter<'a> {
     room: &'a mut [u8; RECORD_BYTES],
     len: usize,
 }
 
-impl Fields<'_> {
+impl HeadWriter<'_> {
     #[inline(always)]
     fn put<const N: usize>(&mut self, field: [u8; N]) {
         self.room[self.len..][..N].copy_from_slice(&field);
@@ -351,11 +351,11 @@ impl Head {
     /// Returns how much of `room` it has taken.
     #[inline(always)]
     fn write_head(&self, body_bytes: u16, room: &mut [u8; RECORD_BYTES]) -> usize {
-        let mut fields = Fields { room, len: 0 };
+        let mut writer = HeadWriter { room, len: 0 };
         let [low, high] = body_bytes.to_le_bytes();
         let (Self::Message(envelope) | Self::Fragment(envelope, _)) = *self else {
-            fields.put([CONTROL, 0, low, high]);
-            return fields.len;
+            writer.put([CONTROL, 0, low, high]);
+            return writer.len;
         };
         let Envelope { purpose, channel, is_odd, tag } = envelope;
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
@@ -365,37 +365,37 @@ impl Head {
             | flag(matches!(self, Self::Fragment(..)), IS_FRAGMENT);
         match purpose {
             Purpose::Delivery { is_acknowledged } => {
-                fields.put([DELIVERY, flags | flag(is_acknowledged, ACKNOWLEDGED), low, high]);
+                writer.put([DELIVERY, flags | flag(is_acknowledged, ACKNOWLEDGED), low, high]);
             }
             Purpose::Request { id, capacity } => {
-                fields.put([REQUEST, flags | flag(capacity.is_some(), HAS_CAPACITY), low, high]);
-                fields.put(id.to_le_bytes());
+                writer.put([REQUEST, flags | flag(capacity.is_some(), HAS_CAPACITY), low, high]);
+                writer.put(id.to_le_bytes());
                 if let Some(capacity) = capacity {
-                    fields.put(capacity.to_le_bytes());
+                    writer.put(capacity.to_le_bytes());
                 }
             }
             Purpose::Response { id } => {
-                fields.put([RESPONSE, flags, low, high]);
-                fields.put(id.to_le_bytes());
+                writer.put([RESPONSE, flags, low, high]);
+                writer.put(id.to_le_bytes());
             }
             Purpose::Matched { class, item_type } => {
                 let kind = if class == Class::Ordered { ORDERED } else { COLLECTIVE };
-                fields.put([kind, flags, low, high]);
-                fields.put(item_type.to_le_bytes());
+                writer.put([kind, flags, low, high]);
+                writer.put(item_type.to_le_bytes());
             }
         }
         if tag != 0 {
-            fields.put(tag.to_le_bytes());
+            writer.put(tag.to_le_bytes());
         }
         if channel != 0 {
-            fields.put(channel.to_le_bytes());
+            writer.put(channel.to_le_bytes());
         }
         if let Self::Fragment(_, Fragment { key, offset, len }) = *self {
-            fields.put(key.to_le_bytes());
-            fields.put(offset.to_le_bytes());
-            fields.put(len.to_le_bytes());
+            writer.put(key.to_le_bytes());
+            writer.put(offset.to_le_bytes());
+            writer.put(len.to_le_bytes());
         }
-        fields.len
+        writer.len
     }
 
     /// Takes a record off the front of `bytes`, and returns it with its body, unless it is malformed.
