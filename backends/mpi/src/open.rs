@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use fabric_contract::{
-    CHUNK_BYTES, Capabilities, Config, EAGER_BYTES, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES,
-    Lane, Pull, SOCKET_BURST_BYTES, Strategy,
+    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Lane, Pull,
+    SOCKET_BURST_BYTES, Strategy,
 };
 use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
 use mpi::collective::SystemOperation;
@@ -34,7 +34,9 @@ const NAME: &str = "MPI";
 /// Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
 const PACKET_BYTES: usize = 4040;
 /// Above this, Open MPI's one copy between processes beats so many packets.
-const FRAGMENTED_BYTES: usize = 24 << 10;
+const EAGER_BYTES: usize = 16 << 10;
+/// The same for data that is not in a pool, and so has to be copied once more for a rendezvous.
+const BURST_BYTES: usize = 24 << 10;
 /// The highest eager limit that an MPI has by default, which is Open MPI's on TCP.
 const BUFFERED_BYTES: usize = 64 << 10;
 
@@ -289,8 +291,8 @@ fn endpoints(
         provider: provider.into(),
         wakes: false,
         packet_bytes: if is_tcp { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
-        eager_bytes: if is_tcp { EAGER_BYTES } else { FRAGMENTED_BYTES },
-        burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { 0 },
+        eager_bytes: if is_tcp { fabric_contract::EAGER_BYTES } else { EAGER_BYTES },
+        burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { BURST_BYTES },
         // A chunk that goes straight to its place is asked for only then, which between nodes takes a round trip.
         chunk_bytes: if place.is_one_node() && !is_tcp { CHUNK_BYTES } else { LARGE_CHUNK_BYTES },
         receives_anywhere: true,

@@ -95,9 +95,11 @@ impl Pace {
         if idle < spin && !is_crowded {
             return Rest::Yield;
         }
-        // Being woken for each message would use up the thread's share of the core, and the sender's too.
-        if is_crowded && idle < TRANSFER_SPIN {
-            return Rest::Nap((idle / 8).max(SHORTEST_NAP));
+        let nap = (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP);
+        // Being woken for each message would use up the thread's share of the core, and the sender's too. So would a fabric
+        // that refuses to sleep while a peer, which has lost its own core for now, holds up a send.
+        if is_crowded && (idle < TRANSFER_SPIN || is_moving) {
+            return Rest::Nap(nap);
         }
         if self.sleeps_endlessly && !is_moving {
             return Rest::SleepEndlessly;
@@ -105,7 +107,7 @@ impl Pace {
         if self.wakes && !is_moving {
             return Rest::Sleep(LONGEST_SLEEP);
         }
-        Rest::Sleep((idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP))
+        Rest::Sleep(nap)
     }
 }
 
@@ -125,5 +127,16 @@ mod tests {
             pace.rest(at(now), false);
             assert_eq!(pace.rest(at(now + 10), false), rest);
         }
+    }
+
+    #[test]
+    fn on_a_crowded_core_a_port_naps_for_as_long_as_a_peer_holds_up_its_messages() {
+        let start = Instant::now();
+        let at = |us| start + Duration::from_micros(us);
+        let mut pace = Pace::new(Duration::from_micros(100), true);
+        pace.note_yield(at(0), at(3000));
+        pace.rest(at(3000), true);
+        assert_eq!(pace.rest(at(7000), true), Rest::Nap(Duration::from_micros(500)));
+        assert_eq!(pace.rest(at(7000), false), Rest::Sleep(LONGEST_SLEEP));
     }
 }
