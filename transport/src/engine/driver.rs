@@ -408,26 +408,36 @@ impl<B: Fabric> Driver<B> {
 
     /// Passes some idle time, `left` at most. Returns whether it is still time to spin.
     fn rest(&mut self, now: Instant, left: Option<Duration>, ends_on: u8) -> Result<bool, Fault> {
-        let longest =
-            match self.pace.rest(now, self.protocol.is_moving() || self.link.has_refused_work()) {
-                Rest::Spin => return Ok(true),
-                Rest::Yield => {
-                    self.link.yield_now();
-                    self.pace.note_yield(now, self.link.now());
-                    return Ok(false);
-                }
-                Rest::Nap(nap) => {
-                    self.link.sleep(nap.min(left.unwrap_or(nap)));
-                    return Ok(false);
-                }
-                Rest::Sleep(longest) => {
-                    longest.min(self.protocol.next_tick().saturating_duration_since(now))
-                }
-                Rest::SleepEndlessly => Duration::MAX,
-            };
+        let is_moving = self.protocol.is_moving() || self.link.has_refused_work();
+        match self.pace.rest(now, is_moving) {
+            Rest::Spin => return Ok(true),
+            Rest::Yield => {
+                self.link.yield_now();
+                self.pace.note_yield(now, self.link.now());
+            }
+            Rest::Nap(nap) => self.link.sleep(nap.min(left.unwrap_or(nap))),
+            Rest::Sleep(longest) => {
+                let until_tick = self.protocol.next_tick().saturating_duration_since(now);
+                self.sleep_until_rung(now, longest.min(until_tick), left, ends_on)?;
+            }
+            Rest::SleepEndlessly => self.sleep_until_rung(now, Duration::MAX, left, ends_on)?,
+        }
+        if is_moving {
+            self.pace.note_rested(self.link.now());
+        }
+        Ok(false)
+    }
+
+    fn sleep_until_rung(
+        &mut self,
+        now: Instant,
+        longest: Duration,
+        left: Option<Duration>,
+        ends_on: u8,
+    ) -> Result<(), Fault> {
         let until_timer = self.protocol.next_timer().map(|at| at.saturating_duration_since(now));
         let sleep = until_timer.into_iter().chain(left).fold(longest, Duration::min);
-        self.notifier.asleep(ends_on | NUDGED, || self.link.wait(sleep)).transpose().map(|_| false)
+        self.notifier.asleep(ends_on | NUDGED, || self.link.wait(sleep)).unwrap_or(Ok(()))
     }
 
     /// Handles the arrivals in hand, and parks their messages.

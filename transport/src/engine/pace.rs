@@ -8,6 +8,8 @@ use fabric_contract::forced;
 const BEFORE_YIELDING: Duration = Duration::from_micros(5);
 /// How long to spin while a payload is in flight, which some fabrics move only when polled.
 const TRANSFER_SPIN: Duration = Duration::from_millis(1);
+/// A poll that takes this long has moved part of a payload, though nothing has completed.
+const BUSY_POLL: Duration = Duration::from_micros(50);
 /// When no arrival ends a sleep, a port naps for an eighth of the time that it has been idle, within these bounds.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(4);
@@ -39,6 +41,8 @@ pub(super) struct Pace {
     sleeps_endlessly: bool,
     /// When the clock was first read with no completion since.
     idle_since: Option<Instant>,
+    /// When the last yield or sleep ended, if one poll has followed it.
+    rested_at: Option<Instant>,
     /// Until when the core is taken to be shared with a thread that computes.
     crowded_until: Option<Instant>,
     /// Until when the fabric is taken to be serving peers, which no completion shows.
@@ -52,6 +56,7 @@ impl Pace {
             wakes,
             sleeps_endlessly: forced("endless-sleep"),
             idle_since: None,
+            rested_at: None,
             crowded_until: None,
             roused_until: None,
         }
@@ -65,6 +70,11 @@ impl Pace {
     #[inline]
     pub(super) fn note_work(&mut self) {
         self.idle_since = None;
+        self.rested_at = None;
+    }
+
+    pub(super) fn note_rested(&mut self, now: Instant) {
+        self.rested_at = Some(now);
     }
 
     pub(super) fn note_yield(&mut self, start: Instant, end: Instant) {
@@ -83,6 +93,10 @@ impl Pace {
 
     /// `is_moving` means that something is on its way which no arrival might announce.
     pub(super) fn rest(&mut self, now: Instant, is_moving: bool) -> Rest {
+        let was_poll_busy = self.rested_at.take().is_some_and(|at| now - at > BUSY_POLL);
+        if was_poll_busy && is_moving && self.spins() {
+            self.note_work();
+        }
         let idle = now - *self.idle_since.get_or_insert(now);
         if idle < BEFORE_YIELDING.min(self.spin) {
             return Rest::Spin;
@@ -126,6 +140,18 @@ mod tests {
             pace.note_work();
             pace.rest(at(now), false);
             assert_eq!(pace.rest(at(now + 10), false), rest);
+        }
+    }
+
+    #[test]
+    fn a_port_does_not_sleep_while_its_polls_move_a_long_payload() {
+        let start = Instant::now();
+        let at = |us| start + Duration::from_micros(us);
+        for (poll_us, rest) in [(1, Rest::Sleep(Duration::from_micros(1000))), (300, Rest::Spin)] {
+            let mut pace = Pace::new(Duration::from_micros(100), false);
+            pace.rest(at(0), true);
+            pace.note_rested(at(8000 - poll_us));
+            assert_eq!(pace.rest(at(8000), true), rest);
         }
     }
 
