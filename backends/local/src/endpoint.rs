@@ -140,7 +140,7 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
-    fn take_back(&mut self, op: u32, _: Duration) -> bool {
+    fn take_back(&mut self, op: u32, _: Duration, _: &mut Vec<Completion>) -> bool {
         self.ahead.retain(|_, (post, _)| post.op != op);
         self.exact.iter_mut().for_each(|receive| _ = receive.take_if(|(post, _)| post.op == op));
         true

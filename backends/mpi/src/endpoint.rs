@@ -281,7 +281,7 @@ unsafe impl Fabric for Endpoint {
     }
 
     /// A receive that has matched cannot be cancelled, and ends only if its sender lives.
-    fn take_back(&mut self, op: u32, patience: Duration) -> bool {
+    fn take_back(&mut self, op: u32, patience: Duration, _: &mut Vec<Completion>) -> bool {
         let Some(index) = self.pending.iter().position(|pending| pending.post.op == op) else {
             return true;
         };
@@ -290,12 +290,12 @@ unsafe impl Fabric for Endpoint {
         let start = Instant::now();
         let mut done = 0;
         // SAFETY: MPI may be called, and the request is active.
-        self.watchdog.watch(|| unsafe {
-            ffi::MPI_Cancel(request);
-            while done == 0 && start.elapsed() < patience {
-                ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE);
-            }
-        });
+        self.watchdog.watch(|| unsafe { ffi::MPI_Cancel(request) });
+        while done == 0 && start.elapsed() < patience {
+            // SAFETY: likewise.
+            self.watchdog
+                .watch(|| unsafe { ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE) });
+        }
         if done != 0 {
             self.requests.swap_remove(index);
             self.pending.swap_remove(index);
@@ -382,6 +382,10 @@ unsafe impl Fabric for Endpoint {
     fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
         self.doorbell.wait(None, timeout);
         Ok(())
+    }
+
+    fn exit_process(&self) -> ! {
+        fabric_launch::exit_now(1)
     }
 
     fn note_lost(&mut self, peer: u32) {

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 
 use fabric_contract::{Completion, Span};
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
@@ -14,15 +15,28 @@ use crate::status::call;
 
 struct Persistent {
     request: MPI_Request,
+    /// It is null while there is no request that may be used.
     buffer: (*mut u8, usize),
+}
+
+impl Persistent {
+    /// # Safety
+    /// MPI may be called, and the request is inactive.
+    unsafe fn free(&mut self) -> Result<(), String> {
+        if std::mem::replace(&mut self.buffer.0, null_mut()).is_null() {
+            return Ok(());
+        }
+        // SAFETY: the caller's duty.
+        unsafe { call!(MPI_Request_free(&mut self.request)) }
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Wildcards {
-    /// By operation.
-    made: Vec<Option<Persistent>>,
-    /// The active requests, oldest first, with their operations.
-    active: VecDeque<(MPI_Request, u32)>,
+    /// By operation. MPI may free a request that has failed, or replace one that is started, so each handle is kept only here.
+    made: Vec<Persistent>,
+    /// The operations whose requests are active, oldest first.
+    active: VecDeque<u32>,
     /// The tests in a row that have found a packet.
     streak: u32,
 }
@@ -48,16 +62,15 @@ impl Wildcards {
         span: Span<()>,
         communicator: MPI_Comm,
     ) -> Result<(), String> {
-        let mut request = match self.made.get(op as usize) {
-            Some(Some(made)) if made.buffer == (span.start, span.len) => made.request,
-            // SAFETY: the caller's duty.
-            _ => unsafe { self.make(op, span, communicator) }?,
-        };
-        // SAFETY: the operation is not pending, so its request is inactive.
-        unsafe { call!(MPI_Start(&mut request)) }?;
-        // Open MPI may put a new request in the place of one that it has not finished with.
-        self.made[op as usize] = Some(Persistent { request, buffer: (span.start, span.len) });
-        self.active.push_back((request, op));
+        let is_made = |made: &Persistent| made.buffer == (span.start, span.len);
+        // SAFETY: the caller's duty. The operation is not pending, so its request is inactive.
+        unsafe {
+            if !self.made.get(op as usize).is_some_and(is_made) {
+                self.make(op, span, communicator)?;
+            }
+            call!(MPI_Start(&mut self.made[op as usize].request))?;
+        }
+        self.active.push_back(op);
         Ok(())
     }
 
@@ -69,17 +82,17 @@ impl Wildcards {
         op: u32,
         span: Span<()>,
         communicator: MPI_Comm,
-    ) -> Result<MPI_Request, String> {
-        self.made.resize_with(self.made.len().max(op as usize + 1), || None);
+    ) -> Result<(), String> {
         // SAFETY: the caller's duty, and the operation's last request is inactive.
         unsafe {
-            if let Some(mut old) = self.made[op as usize].take() {
-                call!(MPI_Request_free(&mut old.request))?;
-            }
+            let unmade =
+                || Persistent { request: ffi::RSMPI_REQUEST_NULL, buffer: (null_mut(), 0) };
+            self.made.resize_with(self.made.len().max(op as usize + 1), unmade);
+            let made = &mut self.made[op as usize];
+            made.free()?;
             let start = span.start.cast();
             let len = span.len as c_int;
             let source = ffi::RSMPI_ANY_SOURCE;
-            let mut request = ffi::RSMPI_REQUEST_NULL;
             call!(MPI_Recv_init(
                 start,
                 len,
@@ -87,10 +100,11 @@ impl Wildcards {
                 source,
                 0,
                 communicator,
-                &mut request
+                &mut made.request
             ))?;
-            Ok(request)
+            made.buffer = (span.start, span.len);
         }
+        Ok(())
     }
 
     /// Takes the packets that have arrived. A test that fails would delay a lone packet, so more than one is looked for
@@ -101,19 +115,27 @@ impl Wildcards {
     #[inline(always)]
     pub(crate) unsafe fn test(&mut self, completions: &mut Vec<Completion>) -> Result<(), String> {
         const STREAM: u32 = 8;
-        while let Some((request, op)) = self.active.front_mut() {
+        while let Some(&op) = self.active.front() {
+            let made = &mut self.made[op as usize];
             let mut done = 0;
             let mut status = MaybeUninit::uninit();
             let mut len = 0;
             // SAFETY: the request is active.
-            unsafe { call!(MPI_Test(request, &mut done, status.as_mut_ptr())) }?;
+            let tested =
+                unsafe { call!(MPI_Test(&mut made.request, &mut done, status.as_mut_ptr())) };
+            if let Err(cause) = tested {
+                // The port fails, and never gets this buffer back.
+                made.buffer.0 = null_mut();
+                self.active.pop_front();
+                return Err(cause);
+            }
             if done == 0 {
                 self.streak = 0;
                 break;
             }
             // SAFETY: the status is that of a completed receive.
             unsafe { ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len) };
-            completions.push(Completion::received(*op, 0, len as usize));
+            completions.push(Completion::received(op, 0, len as usize));
             self.active.pop_front();
             self.streak += 1;
             if self.streak < STREAM {
@@ -130,12 +152,8 @@ impl Wildcards {
     pub(crate) unsafe fn close(&mut self) -> bool {
         // SAFETY: the caller's duty. A request is freed only once it is inactive.
         unsafe {
-            self.active.drain(..).all(|(mut request, _)| cancel(&mut request))
-                && self
-                    .made
-                    .drain(..)
-                    .flatten()
-                    .all(|mut made| ffi::MPI_Request_free(&mut made.request) == 0)
+            self.active.drain(..).all(|op| cancel(&mut self.made[op as usize].request))
+                && self.made.iter_mut().all(|made| made.free().is_ok())
         }
     }
 }

@@ -93,7 +93,7 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
-    fn take_back(&mut self, op: u32, _: Duration) -> bool {
+    fn take_back(&mut self, op: u32, _: Duration, _: &mut Vec<Completion>) -> bool {
         self.exact.retain(|_, (post, _)| post.op != op);
         self.accesses.remove(&op);
         true

@@ -318,7 +318,7 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
-    fn take_back(&mut self, op: u32, patience: Duration) -> bool {
+    fn take_back(&mut self, op: u32, patience: Duration, _: &mut Vec<Completion>) -> bool {
         // SAFETY: a context lasts as long as the worker, and no callback is running.
         let request = unsafe { (*self.resources.contexts.of(op)).request };
         // SAFETY: a context forgets its request before that is freed.
@@ -436,6 +436,10 @@ unsafe impl Fabric for Endpoint {
             }
         }
         Ok(())
+    }
+
+    fn exit_process(&self) -> ! {
+        fabric_launch::exit_now(1)
     }
 
     fn note_lost(&mut self, peer: u32) {

@@ -309,10 +309,20 @@ pub unsafe trait Fabric: Send {
         span: Span<Self::Registration>,
     ) -> Result<Posted, Fault>;
 
-    /// Tries to end a receive or a read into the program's own memory, after the port has failed. It may wait for `patience`.
-    /// Returns whether the fabric has let go of that memory. If not, the process must end.
-    fn take_back(&mut self, _op: u32, _patience: Duration) -> bool {
+    /// Tries to end a receive or a read into the program's own memory, after the port has failed. It may wait for
+    /// `patience`, and append what completes meanwhile. Returns whether the fabric has let go of that memory.
+    fn take_back(
+        &mut self,
+        _op: u32,
+        _patience: Duration,
+        _completions: &mut Vec<Completion>,
+    ) -> bool {
         false
+    }
+
+    /// Ends the process with status 1, since that memory cannot be had back. Other threads may be inside the library.
+    fn exit_process(&self) -> ! {
+        std::process::exit(1)
     }
 
     /// Under [`Pull::Read`], what a peer needs to read these bytes.

@@ -14,7 +14,7 @@ pub(crate) use loan::{Loan, lend};
 pub use payload::Payload;
 pub(crate) use pool::Region;
 pub use pool::{Pool, with_small_pages};
-pub(crate) use staging::{Staging, common_staging};
+pub(crate) use staging::{Staging, trim_common_staging};
 pub use view::{Buffer, Shared};
 
 /// An entry for each peer, whose pages stay untouched until one of their entries is used.

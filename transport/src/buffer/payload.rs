@@ -5,7 +5,8 @@ use std::ops::Deref;
 
 use bytemuck::{AnyBitPattern, BoxBytes, NoUninit, PodCastError};
 
-use super::{Buffer, Shared, common_staging};
+use super::staging::common_room;
+use super::{Buffer, Shared};
 use crate::Error;
 use fabric_contract::EAGER_BYTES;
 
@@ -88,7 +89,7 @@ impl Payload {
     /// A copy of bytes that do not fit inline.
     fn long(bytes: &[u8]) -> Self {
         let is_large = (EAGER_BYTES + 1..=i32::MAX as usize).contains(&bytes.len());
-        let room = is_large.then(|| common_staging().room(bytes.len()).ok()).flatten();
+        let room = is_large.then(|| common_room(bytes.len()).ok()).flatten();
         let Some(mut buffer) = room else { return Self::loose(bytes) };
         buffer.extend_from_slice(bytes);
         buffer.into()

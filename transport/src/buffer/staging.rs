@@ -4,6 +4,7 @@
 //! are reused, so each is mapped and registered once. Pools are added on demand, and dropped once they are idle.
 
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::{Buffer, Payload, Pool};
 use crate::Error;
@@ -18,10 +19,25 @@ const FIRST_POOL_BYTES: usize = 256 << 10;
 /// For large payloads it fills a huge page.
 const FIRST_LARGE_POOL_BYTES: usize = 2 << 20;
 
-/// The memory for large payloads that the program makes from slices, with no port at hand. Every port trims it.
-pub(crate) fn common_staging() -> MutexGuard<'static, Staging> {
-    static COMMON: LazyLock<Mutex<Staging>> = LazyLock::new(Mutex::default);
+/// The memory for large payloads that the program makes from slices, with no port at hand, and when it was last trimmed.
+fn common() -> MutexGuard<'static, (Staging, Instant)> {
+    static COMMON: LazyLock<Mutex<(Staging, Instant)>> =
+        LazyLock::new(|| Mutex::new((Staging::default(), Instant::now())));
     COMMON.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn common_room(len: usize) -> Result<Buffer, Error> {
+    common().0.room(len)
+}
+
+/// Any number of ports may call this, as often as they like.
+pub(crate) fn trim_common_staging() {
+    const BETWEEN_TRIMS: Duration = Duration::from_secs(2);
+    let (staging, trimmed_at) = &mut *common();
+    if trimmed_at.elapsed() > BETWEEN_TRIMS {
+        *trimmed_at = Instant::now();
+        staging.trim();
+    }
 }
 
 /// The buffers that are out, and their capacity.

@@ -552,6 +552,7 @@ impl<B: Fabric> Driver<B> {
         if let Some(stall) = stall.filter(|_| self.protocol.config().report_stalls) {
             super::warn(&stall);
         }
+        crate::buffer::trim_common_staging();
         self.link.sweep();
         Ok(())
     }

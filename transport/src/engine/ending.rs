@@ -150,7 +150,9 @@ impl<B: Fabric> Drop for Driver<B> {
         self.fail_with(Error::Aborted(how.into()));
         let start = self.link.now();
         loop {
-            let is_out = !self.told.iter().any(|&peer| self.protocol.is_sending_packets_to(peer));
+            // A payload may be half in a peer's slice, which that peer cannot have back until the rest has come.
+            let is_out = !self.told.iter().any(|&peer| self.protocol.is_sending_packets_to(peer))
+                && !self.link.is_sending_payloads();
             // A send that is over may still lie in the provider's buffer.
             if self.told.is_empty()
                 || self.link.now() - start >= if is_out { LAST_WORD / 10 } else { LAST_WORD }

@@ -215,6 +215,6 @@ impl<B: Fabric> Driver<B> {
             "error: {error}\n{own} exits, since the fabric may still write to the slice of its receive\n"
         );
         _ = std::io::stderr().write_all(report.as_bytes());
-        std::process::exit(1)
+        self.link.exit_process()
     }
 }

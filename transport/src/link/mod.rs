@@ -385,11 +385,19 @@ impl<B: Fabric> Link<B> {
             |(_, bulk): &(usize, &PayloadOperation)| matches!(bulk, PayloadOperation::Fill { .. });
         let Some((key, _)) = self.lent.bulks.iter().find(is_loan) else { return true };
         let op = self.first_bulk + key as u32;
-        if !self.backend.take_back(op, patience) {
+        if !self.backend.take_back(op, patience, &mut self.completions) {
             return false;
         }
         self.lent.bulks[key] = PayloadOperation::TakenBack;
         true
+    }
+
+    pub(crate) fn exit_process(&self) -> ! {
+        self.backend.exit_process()
+    }
+
+    pub(crate) fn is_sending_payloads(&self) -> bool {
+        self.lent.bulks.iter().any(|(_, bulk)| matches!(bulk, PayloadOperation::Send(_)))
     }
 
     #[inline]

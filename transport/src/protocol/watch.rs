@@ -113,7 +113,6 @@ impl Protocol {
             }
         }
         self.staging.trim();
-        crate::buffer::common_staging().trim();
         for channel in &mut self.channels {
             channel.requests.overflow.trim();
             channel.deliveries.overflow.trim();

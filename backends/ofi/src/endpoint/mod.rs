@@ -353,7 +353,12 @@ unsafe impl Fabric for Endpoint {
         unsafe { self.post_receive(post, span, (tag, ignore), 0) }
     }
 
-    fn take_back(&mut self, op: u32, patience: Duration) -> bool {
+    fn take_back(
+        &mut self,
+        op: u32,
+        patience: Duration,
+        completions: &mut Vec<Completion>,
+    ) -> bool {
         self.pieces.forget(op);
         let context = self.resources.contexts.of(op).cast();
         // SAFETY: the context is one of this endpoint's.
@@ -365,7 +370,7 @@ unsafe impl Fabric for Endpoint {
             self.watchdog.watch(|| unsafe { fi_cancel(self.resources.endpoint.cast(), context) });
             let start = Instant::now();
             while is_pending() && start.elapsed() < patience {
-                _ = self.read_queue(&mut Vec::new());
+                _ = self.read_queue(completions);
             }
         }
         !is_pending()
@@ -434,6 +439,10 @@ unsafe impl Fabric for Endpoint {
 
     fn unattributed_error(&mut self) -> Option<String> {
         self.unattributed.take().or_else(|| self.watchdog.watch(|| self.resources.event_error()))
+    }
+
+    fn exit_process(&self) -> ! {
+        fabric_launch::exit_now(1)
     }
 
     fn note_lost(&mut self, peer: u32) {
