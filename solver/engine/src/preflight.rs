@@ -118,8 +118,9 @@ pub(crate) fn check(
     let start =
         Start::decode(&comm.collect(Collective::Max, &start.unwrap_or(Start::Afresh).encode())?);
     let plan = comm.agree(Plan::new(settings, start, comm))?;
-    let claim = || if is_first { Folder::claim(path, *resume) } else { Ok(Folder::join(path)) };
-    let folder = comm.agree(folder.map_or_else(claim, Ok))?;
+    let claimed = is_first.then(|| folder.map_or_else(|| Folder::claim(path, *resume), Ok));
+    // The others look only once the folder is made, since NFS would remember their miss.
+    let folder = comm.agree(claimed.transpose())?.unwrap_or_else(|| Folder::join(path));
     check_all_see(comm, &folder)?;
     Ok((plan, folder))
 }

@@ -101,7 +101,7 @@ impl Folder {
 
     /// Fails unless the folder is there, and can be read.
     pub fn check_exists(&self) -> Result<(), FileError> {
-        named(&self.path, fs::read_dir(&self.path)).map(drop)
+        named(&self.path, cache::confirmed(&self.path, |path| fs::read_dir(path))).map(drop)
     }
 
     fn names(&self) -> Result<Vec<String>, FileError> {
