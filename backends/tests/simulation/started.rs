@@ -79,7 +79,7 @@ fn start_every_collective(
         gives(team.start_all_reduce(value, compose)?, value_before(size).unwrap()),
         gives(team.start_all_reduce_each(own(), compose)?, whole.clone()),
         gives(team.start_reduce(root, value, compose)?, value_before(size).filter(|_| is_root)),
-        gives(team.start_reduce_each(root, own(), compose)?, if is_root { whole } else { own() }),
+        gives(team.start_reduce_each(root, own(), compose)?, is_root.then_some(whole)),
         gives(
             team.start_reduce_scatter(&shares, compose)?,
             composed(size, len * me / size).unwrap(),

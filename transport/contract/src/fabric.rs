@@ -15,7 +15,7 @@ pub const EAGER_BYTES: usize = 32 << 10;
 /// The largest that packets may be: such a payload, and its headers.
 pub const LARGEST_PACKET_BYTES: usize = EAGER_BYTES + 64;
 /// The usual size of a collective's chunks.
-pub const CHUNK_BYTES: usize = 128 << 10;
+pub const CHUNK_BYTES: usize = 256 << 10;
 /// That size where a message takes many microseconds to start.
 pub const LARGE_CHUNK_BYTES: usize = 1 << 20;
 /// What is worth sending with no rendezvous in the largest packets, over sockets.

@@ -27,6 +27,7 @@ impl Port {
             size: self.info.members(),
             ports_a_rank: self.info.ports,
             chunk_bytes: self.chunk_bytes,
+            burst_bytes: self.burst_bytes,
         }
     }
 

@@ -68,6 +68,7 @@ pub struct Port {
     simulated_keeper: Option<Cadence>,
     is_tied_to_thread: bool,
     chunk_bytes: usize,
+    burst_bytes: usize,
     /// The splits that it has taken part in.
     pub(crate) splits: usize,
     /// Memory that each blocking collective leaves for the next.
@@ -128,6 +129,7 @@ impl Port {
             simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
             is_tied_to_thread: fabric.is_tied_to_thread,
             chunk_bytes: fabric.chunk_bytes,
+            burst_bytes: fabric.burst_bytes.max(fabric.eager_bytes),
             splits: 0,
             scratch: None,
         })

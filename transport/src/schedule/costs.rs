@@ -71,7 +71,14 @@ fn cost(
             sent: Cost::default(),
             received: Cost::default(),
         };
-        let roster = Roster { peers: None, me, size, ports_a_rank: 1, chunk_bytes: CHUNK_BYTES };
+        let roster = Roster {
+            peers: None,
+            me,
+            size,
+            ports_a_rank: 1,
+            chunk_bytes: CHUNK_BYTES,
+            burst_bytes: 16 << 10,
+        };
         let mut team = Team::new(wires, roster, Intent::of::<u8>(Kind::Barrier));
         call(&mut team).await.unwrap();
         [team.wires.sent, team.wires.received]

@@ -29,6 +29,8 @@ pub(crate) struct Roster {
     pub(crate) ports_a_rank: u32,
     /// Long data travels in chunks of this size, so that copying it out, moving it and copying it in overlap.
     pub(crate) chunk_bytes: usize,
+    /// The most that travels with no rendezvous.
+    pub(crate) burst_bytes: usize,
 }
 
 /// One member's part in a collective. Members are named by their position in the group.
@@ -115,8 +117,9 @@ impl<W: Wires> Team<W> {
     /// no longer than the round that they save.
     #[inline]
     pub(super) fn short_bytes(&self) -> usize {
-        let rounds = self.size.next_power_of_two().ilog2().max(1);
-        (self.roster.chunk_bytes >> (2 + rounds).min(20)).max(LEAST_SHORT_BYTES)
+        const CALL_AND_COUNTS_BYTES: usize = 64;
+        let halvings = self.size.next_power_of_two().ilog2().saturating_sub(1);
+        ((self.roster.burst_bytes - CALL_AND_COUNTS_BYTES) >> halvings).max(LEAST_SHORT_BYTES)
     }
 
     /// The member so many places on, around the ring.

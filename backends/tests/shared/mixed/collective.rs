@@ -98,7 +98,11 @@ impl CollectiveCall {
             Algorithm::Barrier => ending(group.start_barrier()?, |()| Vec::new()),
             Algorithm::Broadcast => ending(group.start_broadcast(self.root, items)?, same),
             Algorithm::AllReduce => ending(group.start_all_reduce_each(items, Sum)?, same),
-            Algorithm::Reduce => ending(group.start_reduce_each(self.root, items, Sum)?, same),
+            Algorithm::Reduce => {
+                ending(group.start_reduce_each(self.root, items.clone(), Sum)?, move |sums| {
+                    sums.unwrap_or(items)
+                })
+            }
             Algorithm::ReduceScatter => {
                 ending(group.start_reduce_scatter(&self.parts(me), Sum)?, same)
             }

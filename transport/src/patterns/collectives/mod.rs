@@ -336,19 +336,19 @@ pub trait Collectives: Members {
         )
     }
 
-    /// Starts [`reduce_each`](Self::reduce_each). It ends with `items`.
+    /// Starts [`reduce_each`](Self::reduce_each). It ends with `Some` at the root alone.
     fn start_reduce_each<T: Pod + Send + Sync>(
         &mut self,
         root: usize,
         mut items: Vec<T>,
         reduction: impl Reduction<T> + Send + Sync + 'static,
-    ) -> Result<Pending<Vec<T>>, Error> {
+    ) -> Result<Pending<Option<Vec<T>>>, Error> {
         start(
             self,
             Intent::reducing(Kind::Reduce, items.len(), &reduction).with_root(root),
             move |mut team| async move {
                 let result = team.reduce(root, &mut items, &reduction).await;
-                team.end(result).await.map(|_| items)
+                team.end(result).await.map(|is_root| is_root.then_some(items))
             },
         )
     }
