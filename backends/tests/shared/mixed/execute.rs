@@ -17,7 +17,10 @@ const CHANNELS: [Channel; 2] = [Channel::MAIN, Channel::named("mixed")];
 /// Waits for an operation, and returns its result as words.
 pub(super) type Ending = Box<dyn FnOnce(&mut AnyPort, Manner, &mut Server) -> Outcome<Vec<u64>>>;
 
-pub(super) fn ending<T: 'static>(pending: Pending<T>, into_words: fn(T) -> Vec<u64>) -> Ending {
+pub(super) fn ending<T: 'static>(
+    pending: Pending<T>,
+    into_words: impl FnOnce(T) -> Vec<u64> + 'static,
+) -> Ending {
     Box::new(move |port, manner, server| {
         while matches!(manner, Manner::Test) && !pending.is_ready(port)? {
             // The end of the operation ends this poll.
