@@ -126,11 +126,14 @@ impl World {
                 library()
             )));
         }
+        // An MPICH that is steered to TCP takes each rank for a node, and the launcher knows better.
+        let is_one_node =
+            is_so_on_every_rank(&world, launched.is_some_and(|place| place.is_one_node()));
         Ok(Self {
             place: Place { rank, ranks, rank_on_node, ranks_on_node },
             provider,
             has_threads,
-            node: watch_node(&world, &node),
+            node: watch_node(&world, if is_one_node { &world } else { &node }),
             config: OnceCell::new(),
             open_endpoints: Arc::new(()),
             thread: PhantomData,
