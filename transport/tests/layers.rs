@@ -59,7 +59,7 @@ fn no_import_points_upwards() {
 
 #[test]
 fn no_type_name_is_defined_twice() {
-    let mut homes = HashMap::new();
+    let mut homes = HashMap::<_, Vec<_>>::new();
     for (file, code) in ["src", "contract/src", "../backends/src"]
         .into_iter()
         .flat_map(|part| sources(root().join(part)))
@@ -68,10 +68,10 @@ fn no_type_name_is_defined_twice() {
             let mut rest =
                 words(line).skip_while(|word| !["struct", "enum", "trait", "type"].contains(word));
             let Some(name) = rest.nth(1) else { continue };
-            if let Some(other) = homes.insert(name.to_owned(), file.clone()) {
-                panic!("`{name}` is in {} and in {}", other.display(), file.display());
-            }
+            homes.entry(name.to_owned()).or_default().push(file.clone());
         }
     }
     assert!(homes.contains_key("Protocol"));
+    homes.retain(|_, files| files.len() > 1);
+    assert!(homes.is_empty(), "{homes:#?}");
 }

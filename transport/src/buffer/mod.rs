@@ -10,7 +10,7 @@ mod pool;
 mod staging;
 mod view;
 
-pub(crate) use loan::{Loan, lend};
+pub(crate) use loan::{LentSlice, lend};
 pub use payload::Payload;
 pub(crate) use pool::Region;
 pub use pool::{Pool, with_small_pages};

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use crate::buffer::Loan;
+use crate::buffer::LentSlice;
 use crate::protocol::wire::{Envelope, Head, Header};
 use crate::protocol::{Packet, Source, Target, Transfer};
 use crate::{Buffer, Config, Error, Pool, Shared};
@@ -76,7 +76,7 @@ pub(crate) enum PayloadOperation {
     Fill {
         peer: u32,
         source: Source,
-        loan: Loan,
+        loan: LentSlice,
     },
     /// What is left of one whose loan was taken back. The fabric may yet report its end.
     TakenBack,

@@ -25,11 +25,11 @@ struct Cost {
 }
 
 /// The messages on their way, by sender and receiver, each with its step.
-type InFlight = HashMap<(u32, u32), VecDeque<(usize, Payload)>>;
+type Posts = HashMap<(u32, u32), VecDeque<(usize, Payload)>>;
 
 struct CountingWires<'a> {
     me: u32,
-    queues: &'a RefCell<InFlight>,
+    queues: &'a RefCell<Posts>,
     sent: Cost,
     received: Cost,
 }
