@@ -73,6 +73,12 @@ impl Payload {
         }
     }
 
+    /// Leaves it empty.
+    #[inline]
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, ().into())
+    }
+
     /// A copy that is in no pool.
     fn loose(bytes: &[u8]) -> Self {
         if bytes.len() <= Self::INLINE_BYTES {

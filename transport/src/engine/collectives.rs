@@ -17,7 +17,7 @@ use std::task::{Context, Poll, Waker};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::matcher::{Matched, Matcher, Outgoing, Selector};
+use super::matcher::{Matched, Matcher, Outgoing, Selector, Underway};
 use super::operations::{Claimant, Goal, OperationId, Operations, Outcome};
 use crate::buffer::Staging;
 use crate::protocol::wire::Class;
@@ -29,11 +29,11 @@ use fabric_contract::Fault;
 enum Wish {
     Send(u32, Payload),
     Receive(u32),
-    Await(OperationId),
+    Await(Underway),
 }
 
 enum Reply {
-    Sent(Option<OperationId>),
+    Sent(Option<Underway>),
     Ended(Outcome),
 }
 
@@ -58,9 +58,9 @@ async fn ask(wish: Wish) -> Reply {
 }
 
 impl Wires for SuspendingWires {
-    type Departure = OperationId;
+    type Departure = Underway;
 
-    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<OperationId>, Error> {
+    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<Underway>, Error> {
         let payload = if bytes.len() <= Payload::INLINE_BYTES {
             Payload::short(bytes)
         } else {
@@ -72,7 +72,7 @@ impl Wires for SuspendingWires {
         Ok(departure)
     }
 
-    async fn await_departure(&mut self, leaving: Leaving<OperationId>) -> Result<(), Error> {
+    async fn await_departure(&mut self, leaving: Leaving<Underway>) -> Result<(), Error> {
         if let Leaving::Until(departure) = leaving {
             ask(Wish::Await(departure)).await;
         }
@@ -288,7 +288,7 @@ impl RunningCollective {
                         item_type,
                         Outgoing::Owned(payload),
                     )?;
-                    reply = Some(Reply::Sent(matcher.departure(protocol, operations, sent)));
+                    reply = Some(Reply::Sent(matcher.follow(protocol, operations, sent)));
                     continue;
                 }
                 Wish::Receive(peer) => {
@@ -300,7 +300,14 @@ impl RunningCollective {
                         Matched::Later(operation) => operation,
                     }
                 }
-                Wish::Await(operation) => operation,
+                Wish::Await(Underway::Until(operation)) => operation,
+                Wish::Await(Underway::InPackets(sent)) => {
+                    let Some(operation) = matcher.departure(protocol, operations, sent) else {
+                        reply = Some(Reply::Ended(Outcome::Nothing));
+                        continue;
+                    };
+                    operation
+                }
             };
             self.awaited = Some(awaited);
             operations.hand_to(awaited, Claimant::Collective(key));

@@ -30,9 +30,7 @@ use std::time::{Duration, Instant};
 use crate::protocol::{CallError, ChannelIndex};
 use crate::schedule::Directly;
 use crate::waker::WOKEN;
-use crate::{
-    Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, SendError,
-};
+use crate::{Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId};
 use driver::Driver;
 pub(crate) use driver::Wait;
 use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport};
@@ -130,19 +128,22 @@ pub(crate) trait Engine: RemoteAccess + Send {
     /// Moves everything on, while the program is away.
     fn tend(&mut self) -> Tended;
 
+    /// Takes what it needs of a request, unless there is no room for it. These three calls borrow, since moving a message
+    /// into a call takes as long as sending it.
     fn request(
         &mut self,
         channel: ChannelIndex,
         peer: u32,
-        request: Request,
-    ) -> Result<RequestId, SendError<Request>>;
+        request: &mut Request,
+    ) -> Result<Option<RequestId>, Error>;
+    /// Returns `false` if there is no room.
     fn deliver(
         &mut self,
         channel: ChannelIndex,
         peer: u32,
-        delivery: Delivery,
-    ) -> Result<(), SendError<Delivery>>;
-    fn respond(&mut self, ticket: u64, payload: Payload) -> Result<(), Error>;
+        delivery: &mut Delivery,
+    ) -> Result<bool, Error>;
+    fn respond(&mut self, ticket: u64, payload: &mut Payload) -> Result<(), Error>;
     fn register(&mut self, pool: &Pool) -> Result<(), Error>;
     fn close(&mut self, site: &Site<'_>) -> Result<(), Error>;
 
@@ -370,34 +371,34 @@ impl<B: Fabric> Engine for Driver<B> {
         &mut self,
         channel: ChannelIndex,
         peer: u32,
-        request: Request,
-    ) -> Result<RequestId, SendError<Request>> {
+        request: &mut Request,
+    ) -> Result<Option<RequestId>, Error> {
         self.usable()?;
         if !self.protocol.accept_request(channel, peer, request.payload.len())? {
-            return Err(SendError::Full(request));
+            return Ok(None);
         }
         let deadline = request
             .deadline_ns
             .and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
         let id = self.protocol.request(channel, peer, request, deadline);
-        Ok(self.settle_send(id)?)
+        self.settle_send(id).map(Some)
     }
 
     fn deliver(
         &mut self,
         channel: ChannelIndex,
         peer: u32,
-        delivery: Delivery,
-    ) -> Result<(), SendError<Delivery>> {
+        delivery: &mut Delivery,
+    ) -> Result<bool, Error> {
         self.usable()?;
         if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
-            return Err(SendError::Full(delivery));
+            return Ok(false);
         }
         let sent = self.protocol.deliver(channel, peer, delivery);
-        Ok(self.settle_send(sent)?)
+        self.settle_send(sent).map(|()| true)
     }
 
-    fn respond(&mut self, ticket: u64, payload: Payload) -> Result<(), Error> {
+    fn respond(&mut self, ticket: u64, payload: &mut Payload) -> Result<(), Error> {
         self.usable()?;
         let answered = self.protocol.respond(ticket, payload);
         self.settle_send(answered)?

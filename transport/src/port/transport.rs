@@ -139,11 +139,18 @@ pub trait Transport: Sealed + Send {
 
     /// Sends a request. Exactly one [`Event::Response`] follows.
     #[inline]
-    fn request(&mut self, to: Address, request: Request) -> Result<RequestId, SendError<Request>> {
+    fn request(
+        &mut self,
+        to: Address,
+        mut request: Request,
+    ) -> Result<RequestId, SendError<Request>> {
         let port = self.as_port_mut();
         let peer = port.number(to)?;
         let channel = port.channel_index;
-        port.engine().request(channel, peer, request)
+        match port.engine().request(channel, peer, &mut request)? {
+            Some(id) => Ok(id),
+            None => Err(SendError::Full(request)),
+        }
     }
 
     /// Gives up on a request, unless it has been answered. Its response is then
@@ -158,7 +165,7 @@ pub trait Transport: Sealed + Send {
 
     /// Answers a request. This is never refused for lack of room.
     #[inline]
-    fn respond(&mut self, mut responder: Responder, payload: Payload) -> Result<(), Error> {
+    fn respond(&mut self, mut responder: Responder, mut payload: Payload) -> Result<(), Error> {
         let port = self.as_port_mut();
         // The count is released only after the answer has left.
         let notifier =
@@ -166,16 +173,17 @@ pub trait Transport: Sealed + Send {
         if notifier.is_none() {
             return Err(Error::Usage("a request is answered on the port that received it".into()));
         }
-        port.engine().respond(responder.ticket, payload)
+        port.engine().respond(responder.ticket, &mut payload)
     }
 
     /// Sends data that the receiver does not expect.
     #[inline]
-    fn deliver(&mut self, to: Address, delivery: Delivery) -> Result<(), SendError<Delivery>> {
+    fn deliver(&mut self, to: Address, mut delivery: Delivery) -> Result<(), SendError<Delivery>> {
         let port = self.as_port_mut();
         let peer = port.number(to)?;
         let channel = port.channel_index;
-        port.engine().deliver(channel, peer, delivery)
+        let is_accepted = port.engine().deliver(channel, peer, &mut delivery)?;
+        if is_accepted { Ok(()) } else { Err(SendError::Full(delivery)) }
     }
 
     /// Makes progress, and returns the next event. Returns `None` after `timeout`, or when woken.

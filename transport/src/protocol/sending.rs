@@ -156,7 +156,7 @@ impl Protocol {
         &mut self,
         channel: ChannelIndex,
         peer: u32,
-        delivery: Delivery,
+        delivery: &mut Delivery,
     ) -> Result<(), Fault> {
         let len = delivery.payload.len();
         self.counters.sent.deliveries += 1;
@@ -168,7 +168,7 @@ impl Protocol {
         if len > self.body_bytes {
             self.channels[channel].phase.awaited += u64::from(len > self.eager_bytes);
             let envelope = self.envelope(channel, peer, purpose, delivery.tag, len);
-            return self.send_long(channel, peer, envelope, delivery.payload);
+            return self.send_long(channel, peer, envelope, delivery.payload.take());
         }
         let envelope = self.envelope(channel, peer, purpose, delivery.tag, len);
         self.out.send_message(
@@ -187,12 +187,12 @@ impl Protocol {
         &mut self,
         channel: ChannelIndex,
         peer: u32,
-        request: Request,
+        request: &mut Request,
         deadline: Option<Instant>,
     ) -> Result<RequestId, Fault> {
         let len = request.payload.len();
         let capacity = request.answer.as_ref().map(|buffer| buffer.capacity() as u32);
-        let id = match request.answer {
+        let id = match request.answer.take() {
             None => self.client.open(peer, channel, request.tag, Answer::Anywhere, deadline),
             Some(buffer) if buffer.capacity() <= self.eager_bytes => {
                 self.client.open(peer, channel, request.tag, Answer::CopyInto(buffer), deadline)
@@ -217,7 +217,7 @@ impl Protocol {
         let purpose = Purpose::Request { id: id.0 as u32, capacity };
         if len > self.body_bytes {
             let envelope = self.envelope(channel, peer, purpose, request.tag, len);
-            return self.send_long(channel, peer, envelope, request.payload).map(|()| id);
+            return self.send_long(channel, peer, envelope, request.payload.take()).map(|()| id);
         }
         let envelope = self.envelope(channel, peer, purpose, request.tag, len);
         self.out.send_message(peer, self.channels[channel].name, envelope, &request.payload, true);
@@ -312,17 +312,17 @@ impl Protocol {
     pub(crate) fn respond(
         &mut self,
         ticket: u64,
-        payload: Payload,
+        payload: &mut Payload,
     ) -> Result<Result<(), Error>, Fault> {
         let Some(served) = self.server.close(ticket) else { return Ok(Ok(())) };
         let room_bytes = served
             .capacity
             .map_or(self.eager_bytes.min(self.config.message_bytes), |capacity| capacity as usize);
         if payload.len() > room_bytes.min(self.body_bytes) || room_bytes > self.eager_bytes {
-            return self.respond_apart(served, payload);
+            return self.respond_apart(served, payload.take());
         }
         let envelope = self.count_response(&served, payload.len());
-        self.out.send_response(served.peer, envelope, &payload);
+        self.out.send_response(served.peer, envelope, payload);
         Ok(Ok(()))
     }
 

@@ -36,7 +36,7 @@ use queues::Queues;
 use receiving::{Inflow, Message, PostedReceive};
 pub(crate) use receiving::{Matched, Preview, is_foretold};
 use sending::Outflow;
-pub(crate) use sending::Outgoing;
+pub(crate) use sending::{Outgoing, Underway};
 
 /// How far a receiver may be behind one sender before that only announces. It lets 2 MiB pass, whatever the sizes.
 const ALLOWANCE_BYTES: u64 = 5 << 19;

@@ -118,6 +118,14 @@ pub(crate) struct Sent {
     pub(crate) is_buffered: bool,
 }
 
+/// A message that had not left when it was sent.
+#[derive(Clone, Copy)]
+pub(crate) enum Underway {
+    /// Most have left by the time anybody asks, and so never need an operation.
+    InPackets(Sent),
+    Until(OperationId),
+}
+
 impl Sent {
     /// Whether it waits for something that only polling can bring.
     #[inline]
@@ -273,7 +281,22 @@ impl Matcher {
         Ok(())
     }
 
-    /// An operation that ends when the message has left, unless it has. No input may have been served since it was sent.
+    /// As [`departure`](Self::departure), for a caller that asks later whether the message has left.
+    #[inline]
+    pub(crate) fn follow(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        sent: Sent,
+    ) -> Option<Underway> {
+        match sent.stage {
+            Stage::InPackets(_) => Some(Underway::InPackets(sent)),
+            _ => self.departure(protocol, operations, sent).map(Underway::Until),
+        }
+    }
+
+    /// An operation that ends when the message has left, unless it has. No input may have been served since it was sent,
+    /// unless it is in packets.
     #[inline]
     pub(crate) fn departure(
         &mut self,

@@ -134,7 +134,7 @@ impl<B: Fabric> Driver<B> {
         let channel = self.remote_channel()?;
         // A peer that has no room for this has enough to wake it.
         if self.protocol.accept_delivery(channel, peer, 0).map_err(fault)? {
-            self.protocol.deliver(channel, peer, Delivery::new(()))?;
+            self.protocol.deliver(channel, peer, &mut Delivery::new(()))?;
         }
         self.transmit()
     }
@@ -148,13 +148,13 @@ impl<B: Fabric> Driver<B> {
 
     pub(super) fn send_asks(&mut self) -> Result<(), Fault> {
         let channel = self.remote_channel()?;
-        while let Some((key, request)) = self.remote.unsent.pop_front() {
+        while let Some((key, mut request)) = self.remote.unsent.pop_front() {
             let (peer, _) = self.errand_of(key);
             if !self.protocol.accept_request(channel, peer, request.payload.len()).map_err(fault)? {
                 self.remote.unsent.push_front((key, request));
                 break;
             }
-            let id = self.protocol.request(channel, peer, request, None)?;
+            let id = self.protocol.request(channel, peer, &mut request, None)?;
             self.remote.asked.insert(id, key);
         }
         Ok(())

@@ -28,9 +28,9 @@ impl<B: Fabric> Driver<B> {
             match event {
                 Event::Request { tag, payload, mut responder, .. } => {
                     // A request that is dropped fails its asker.
-                    if let Some(answer) = self.answer(tag, &payload)? {
+                    if let Some(mut answer) = self.answer(tag, &payload)? {
                         responder.notifier = None;
-                        self.protocol.respond(responder.ticket, answer)?.map_err(fault)?;
+                        self.protocol.respond(responder.ticket, &mut answer)?.map_err(fault)?;
                     }
                 }
                 Event::Response { id, result, .. } => self.handle_answer(id, result)?,
