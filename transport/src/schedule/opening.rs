@@ -46,7 +46,7 @@ impl Cargo for () {
 
 /// One turn of a member in the first exchange. It sends before it receives.
 #[derive(Clone, Copy)]
-struct Turn {
+struct Meeting {
     member: usize,
     partner: Partner,
     sends: bool,
@@ -104,10 +104,10 @@ impl Pairing {
 
     /// The turn of this member with this number, if it has so many.
     #[inline(always)]
-    fn turn(self, me: usize, number: u32) -> Option<Turn> {
+    fn turn(self, me: usize, number: u32) -> Option<Meeting> {
         let Role::Player { index, stands_for_two } = self.role(me) else {
             let turn =
-                Turn { member: me + 1, partner: Partner::StandIn, sends: true, receives: true };
+                Meeting { member: me + 1, partner: Partner::StandIn, sends: true, receives: true };
             return (number == 0).then_some(turn);
         };
         let rounds = self.players.ilog2();
@@ -115,10 +115,10 @@ impl Pairing {
         if round < rounds {
             let member = self.member(index ^ 1 << round);
             let partner = if member < me { Partner::EarlierPlayer } else { Partner::LaterPlayer };
-            return Some(Turn { member, partner, sends: true, receives: true });
+            return Some(Meeting { member, partner, sends: true, receives: true });
         }
         let [receives, sends] = [number == 0, round == rounds];
-        (stands_for_two && (receives || sends)).then(|| Turn {
+        (stands_for_two && (receives || sends)).then(|| Meeting {
             member: me - 1,
             partner: Partner::Bystander,
             sends,
@@ -143,7 +143,7 @@ impl<W: Wires> Team<W> {
         let pairing = Pairing::new(self.size);
         let call = self.intent.call;
         for number in 0.. {
-            let Some(Turn { member, partner, sends, receives }) = pairing.turn(self.me, number)
+            let Some(Meeting { member, partner, sends, receives }) = pairing.turn(self.me, number)
             else {
                 break;
             };
