@@ -126,7 +126,12 @@ fn long_data_lands_in_the_callers_slice_with_no_copy() {
         |port, other, room| port.send_receive(0, (other, &vec![1; BYTES]), (other, room)).map(drop);
     let broadcasts: Call = |port, _, room| (0..2).try_for_each(|root| port.broadcast(root, room));
     let all_gather: Call = |port, _, room| port.all_gather(room).map(drop);
-    for call in [ping_pong, halo, broadcasts, all_gather] {
+    let started: Call = |port, other, room| {
+        let receiving = port.start_receive(other, 0, Vec::<u8>::new())?;
+        port.send(other, 0, room)?;
+        receiving.wait(port).map(drop)
+    };
+    for call in [ping_pong, halo, started, broadcasts, all_gather] {
         let job = simulate(&calm(), 2, &Config::default(), |port| {
             call(port, 1 - port.info().index(), &mut vec![1; BYTES])
         });
@@ -135,6 +140,91 @@ fn long_data_lands_in_the_callers_slice_with_no_copy() {
         // The first chunks of a collective may come while their receiver is still in its first exchange.
         assert!(job.statistics.uncopied_bytes >= 2 * BYTES as u64 * 9 / 10, "{:?}", job.statistics);
     }
+}
+
+/// Several chunks, of which the last is short. Its items straddle their bounds.
+fn long_message(number: u32) -> Vec<[u32; 3]> {
+    (0..180_000 + number).map(|index| [index, number, !index]).collect()
+}
+
+#[test]
+fn a_message_in_chunks_is_one_message_to_every_kind_of_receive() {
+    passes(2, &Config::default(), |port, rank| {
+        if rank == 0 {
+            port.receive::<u8>(1, 1, &mut [])?;
+            return (0..6).try_for_each(|number| {
+                port.send(1, 0, &long_message(number))?;
+                port.send(1, 0, &[number])
+            });
+        }
+        let early = port.start_receive(0, 0, vec![[0u32; 3]; 7])?;
+        port.send::<u8>(0, 1, &[])?;
+        let mut room = vec![[0u32; 3]; 200_000];
+        for number in 0..6 {
+            match number {
+                0 => {}
+                1 => drop(port.start_receive(0, 0, Vec::<u32>::new())?),
+                2 => {
+                    let error =
+                        port.start_receive(0, 0, Vec::<f32>::new())?.wait(port).unwrap_err();
+                    assert!(
+                        error.to_string().contains("2160024 bytes has items of `u32`"),
+                        "{error}"
+                    );
+                }
+                3 => {
+                    port.sleep(Duration::from_secs(1));
+                    let late = port.start_receive(0, 0, room.clone())?;
+                    assert!(late.wait(port)? == long_message(number));
+                }
+                _ => {
+                    let error = port.receive(0, 0, &mut room[..100_000]).unwrap_err();
+                    assert!(error.to_string().contains("does not fit the 1200000"), "{error}");
+                    let count = port.receive(0, 0, &mut room)?;
+                    assert!(room[..count] == long_message(number));
+                }
+            }
+            let mut after = [u32::MAX];
+            port.receive(0, 0, &mut after)?;
+            assert_eq!(after, [number]);
+        }
+        assert!(early.wait(port)? == long_message(0));
+        Ok(())
+    });
+}
+
+#[test]
+fn two_messages_in_chunks_need_no_receive_and_a_third_waits_for_one() {
+    let job = simulate(&calm(), 2, &Config::default(), |port| {
+        let mut items = vec![1u8; 5 << 20];
+        if port.info().index() == 1 {
+            port.barrier()?;
+            port.sleep(Duration::from_secs(3));
+            return (0..3).try_for_each(|_| port.receive(0, 0, &mut items).map(drop));
+        }
+        (0..2).try_for_each(|_| port.send(1, 0, &items))?;
+        assert!(port.flush()?);
+        port.barrier()?;
+        let start = port.now();
+        port.send(1, 0, &items)?;
+        assert!(port.now() - start > Duration::from_secs(2));
+        Ok(())
+    });
+    assert_eq!(job.unwrap().results, [Ok(()), Ok(())]);
+}
+
+#[test]
+fn an_exchange_of_chunks_does_not_wait_for_an_answer_that_needs_them_all() {
+    passes(2, &Config::default(), |port, rank| {
+        let mut room = vec![[0u32; 3]; 180_000];
+        if rank == 1 {
+            port.receive(0, 0, &mut room)?;
+            return port.send(0, 0, &room);
+        }
+        port.send_receive(0, (1, &long_message(0)), (1, &mut room))?;
+        assert!(room == long_message(0));
+        Ok(())
+    });
 }
 
 #[test]

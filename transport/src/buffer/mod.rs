@@ -8,6 +8,7 @@ mod loan;
 mod payload;
 mod pool;
 mod staging;
+mod vector;
 mod view;
 
 pub(crate) use loan::{LentSlice, lend};
@@ -15,6 +16,7 @@ pub use payload::Payload;
 pub(crate) use pool::Region;
 pub use pool::{Pool, with_small_pages};
 pub(crate) use staging::{Staging, trim_common_staging};
+pub(crate) use vector::Vector;
 pub use view::{Buffer, Shared};
 
 /// An entry for each peer, whose pages stay untouched until one of their entries is used.

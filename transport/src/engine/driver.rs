@@ -71,8 +71,7 @@ pub(super) struct Driver<B: Fabric> {
     /// Why every call fails, and the peers that were told so.
     pub(super) failure: Option<Error>,
     pub(super) told: Vec<u32>,
-    /// Whether the program's slice can be lent to the fabric, and the bytes that have landed in the last that was.
-    pub(super) can_lend: bool,
+    /// The bytes that have landed in the last slice that was lent to the fabric.
     pub(super) filled_bytes: Option<usize>,
 }
 
@@ -81,7 +80,7 @@ impl<B: Fabric> Driver<B> {
         let notifier = Notifier::new(backend.ring());
         let protocol = Protocol::new(fabric, config, notifier.clone(), backend.now())?;
         let mut driver = Self {
-            services: Services::new(&protocol, fabric.ranks * config.ports, notifier.clone())?,
+            services: Services::new(&protocol, fabric, notifier.clone())?,
             protocol,
             link: Link::new(backend, fabric, config)?,
             notifier,
@@ -91,7 +90,6 @@ impl<B: Fabric> Driver<B> {
             coarse_clock: 0,
             failure: None,
             told: Vec::new(),
-            can_lend: fabric.receives_anywhere,
             filled_bytes: None,
         };
         driver.transmit()?;
@@ -178,6 +176,7 @@ impl<B: Fabric> Driver<B> {
             Command::Read { peer, from, len, buffer, target } => {
                 self.link.start(PayloadOperation::Read { peer, from, len, buffer, target })
             }
+            Command::Fill(into) => self.link.start(PayloadOperation::FillVector(into)),
             Command::Expose { key, payload } => {
                 self.protocol.handle_exposed(key, self.link.expose(&payload)?);
                 Ok(())
@@ -289,6 +288,7 @@ impl<B: Fabric> Driver<B> {
                 self.protocol.handle_landed(target, tag, buffer)?
             }
             Ended::Filled(len) => self.filled_bytes = Some(len),
+            Ended::FilledVector(into, len) => self.protocol.handle_filled(into, len)?,
             Ended::Accessed(ticket, local) => self.handle_accessed(ticket, local)?,
         }
         self.transmit()

@@ -192,16 +192,15 @@ impl<B: Fabric> Driver<B> {
         };
         let fetch = self.protocol.fetch(offer);
         lend(room, |loan| {
-            let fill = PayloadOperation::Fill { peer: fetch.peer, source: fetch.source, loan };
             let filled = self
                 .link
-                .start(fill)
+                .start(PayloadOperation::Fill(fetch, loan))
                 .and_then(|()| self.wait_until(wait, |driver| driver.filled_bytes.is_some()));
             filled.map_err(|fault| self.fail_while_lending(fault))
         })?;
-        let len = self.filled_bytes.take().unwrap_or(0).min(room.len());
+        let len = self.filled_bytes.take().unwrap_or(0);
         let fetched = self.protocol.handle_fetched(fetch, &room[..len]);
-        self.settle(fetched).map(|()| true)
+        self.settle(fetched).map(|_| true)
     }
 
     #[cold]

@@ -297,12 +297,12 @@ impl<B: Fabric> Engine for Driver<B> {
     }
 
     fn expect(&mut self, from: Option<Selector>) {
-        self.services.matcher.imminent = from.filter(|_| self.can_lend);
+        self.services.matcher.expect(from);
     }
 
     fn fetch(&mut self, from: Selector, room: &mut [u8], site: &Site<'_>) -> Result<bool, Error> {
         self.usable()?;
-        if self.services.matcher.imminent != Some(from) {
+        if !self.services.matcher.expects(from) {
             return Ok(false);
         }
         Driver::fetch(self, from, room, &mut Wait::new(site, None))

@@ -11,9 +11,10 @@ use std::task;
 use crossbeam::queue::SegQueue;
 use slab::Slab;
 
-use super::matcher::Selector;
+use super::matcher::{Preview, Selector};
 use super::remote::Errand;
 use super::site::{Site, Subject};
+use crate::buffer::Vector;
 use crate::link::AreaId;
 use crate::schedule::{Intent, Received};
 use crate::waker::{NUDGED, Notifier, WOKEN};
@@ -41,6 +42,8 @@ pub(crate) enum Goal {
 pub(crate) enum Outcome {
     Nothing,
     Message(Received),
+    /// The vector of a started receive, or else the message that it has refused.
+    Filled(Result<Vector, Preview>),
     /// The result of a collective.
     Value(Box<dyn Any + Send>),
     /// What a get has filled.
@@ -118,6 +121,10 @@ impl Operations {
     #[inline]
     pub(crate) fn take(&mut self, id: OperationId) -> Outcome {
         self.table.remove(id).outcome.expect("the operation has ended")
+    }
+
+    pub(crate) fn take_if_ended(&mut self, id: OperationId) -> Option<Outcome> {
+        self.has_ended(id).then(|| self.take(id))
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use super::operations::{Home, Operations};
 use crate::Error;
 use crate::protocol::Protocol;
 use crate::waker::Notifier;
-use fabric_contract::Fault;
+use fabric_contract::{Capabilities, Fault};
 
 /// Memory that has been idle for this many ticks goes back to the system.
 const TICKS_A_TRIM: u32 = 16;
@@ -33,14 +33,15 @@ pub(crate) struct Core<'a> {
 impl Services {
     pub(super) fn new(
         protocol: &Protocol,
-        members: u32,
+        fabric: &Capabilities,
         notifier: Arc<Notifier>,
     ) -> Result<Self, Error> {
         let me = protocol.number_of(protocol.own_address());
+        let members = fabric.ranks * protocol.config().ports;
         Ok(Self {
             home: Home::new(notifier.clone()),
             operations: Operations::new(notifier),
-            matcher: Matcher::new(me, members)?,
+            matcher: Matcher::new(me, members, fabric.receives_anywhere)?,
             collectives: StartedCollectives::default(),
             mailboxes: Mailboxes::new(Routes::new(
                 me as usize,

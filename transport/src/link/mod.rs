@@ -19,7 +19,7 @@ use slab::Slab;
 
 use crate::buffer::LentSlice;
 use crate::protocol::wire::{Envelope, Head, Header};
-use crate::protocol::{Packet, Source, Target, Transfer};
+use crate::protocol::{Fetch, Packet, Source, Target, Transfer, VectorFetch};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
@@ -51,6 +51,8 @@ pub(crate) enum Ended {
     Landed(Target, u32, Buffer),
     /// So many bytes have landed in the program's slice, whose loan has ended.
     Filled(usize),
+    /// The same for the program's vector.
+    FilledVector(VectorFetch, usize),
     /// The access to remote memory with this ticket has taken effect.
     Accessed(usize, Local),
 }
@@ -73,11 +75,8 @@ pub(crate) enum PayloadOperation {
         target: Target,
     },
     /// A receive or a read into the program's slice. There is one at a time.
-    Fill {
-        peer: u32,
-        source: Source,
-        loan: LentSlice,
-    },
+    Fill(Fetch, LentSlice),
+    FillVector(VectorFetch),
     /// What is left of one whose loan was taken back. The fabric may yet report its end.
     TakenBack,
     Read {
@@ -234,24 +233,13 @@ impl<B: Fabric> Link<B> {
                 // SAFETY: `bulks` keeps the buffer, unread, until the operation completes.
                 unsafe { backend.receive(Post { op, lane, peer, tag }, span) }?
             }
-            PayloadOperation::Fill { peer, source, ref loan } => {
-                let bytes = loan.bytes();
-                let span = Span {
-                    start: bytes.cast(),
-                    len: bytes.len(),
-                    registration: Default::default(),
-                };
-                let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
-                // SAFETY: `bulks` keeps the loan until the operation completes, or the back end gives it back. The loan has
-                // the length of the payload, which its sender keeps until it hears of the end.
-                unsafe {
-                    match source {
-                        Source::Receive { lane, tag } => {
-                            backend.receive(Post { lane, tag, ..post }, span)?
-                        }
-                        Source::Read(from) => backend.access(Access::Get, post, span, from)?,
-                    }
-                }
+            PayloadOperation::Fill(fetch, ref loan) => {
+                // SAFETY: `bulks` keeps the loan until the operation completes, or the back end gives it back.
+                unsafe { fill(backend, op, fetch, loan.bytes()) }?
+            }
+            PayloadOperation::FillVector(ref mut into) => {
+                // SAFETY: `bulks` keeps the vector, untouched, until the operation completes.
+                unsafe { fill(backend, op, into.fetch, into.room()) }?
             }
             PayloadOperation::TakenBack => return Ok(()),
             PayloadOperation::Read { peer, from, len, ref buffer, .. } => {
@@ -363,12 +351,14 @@ impl<B: Fabric> Link<B> {
         };
         let (target, mut buffer, len) = match self.lent.bulks.remove(key as usize) {
             PayloadOperation::Send(transfer) => return Ended::TransferSent(transfer),
-            PayloadOperation::Fill { source: Source::Read(_), loan, .. } => {
-                return Ended::Filled(loan.bytes().len());
+            PayloadOperation::Fill(fetch, loan) => {
+                return Ended::Filled(filled_bytes(fetch, loan.bytes().len(), completion));
             }
-            PayloadOperation::Fill { .. } | PayloadOperation::TakenBack => {
-                return Ended::Filled(completion.len);
+            PayloadOperation::FillVector(mut into) => {
+                let len = filled_bytes(into.fetch, into.room().len(), completion);
+                return Ended::FilledVector(into, len);
             }
+            PayloadOperation::TakenBack => return Ended::Filled(0),
             PayloadOperation::Access { ticket, local, .. } => {
                 return Ended::Accessed(ticket, local);
             }
@@ -382,7 +372,7 @@ impl<B: Fabric> Link<B> {
     /// Ends the loan of the program's slice, if one is out after a failure. Returns whether the fabric has let go.
     pub(crate) fn take_back_loan(&mut self, patience: Duration) -> bool {
         let is_loan =
-            |(_, bulk): &(usize, &PayloadOperation)| matches!(bulk, PayloadOperation::Fill { .. });
+            |(_, bulk): &(usize, &PayloadOperation)| matches!(bulk, PayloadOperation::Fill(..));
         let Some((key, _)) = self.lent.bulks.iter().find(is_loan) else { return true };
         let op = self.first_bulk + key as u32;
         if !self.backend.take_back(op, patience, &mut self.completions) {
@@ -473,6 +463,34 @@ impl<B: Fabric> Link<B> {
 
     pub(crate) fn is_closed(&self) -> bool {
         self.released.is_some()
+    }
+}
+
+/// Posts the receive or the read of a payload into memory that is not registered.
+///
+/// # Safety
+/// As for [`Fabric::receive`]. `room` has the length of the payload, which its sender keeps until it hears of the end.
+unsafe fn fill<B: Fabric>(
+    backend: &mut B,
+    op: u32,
+    fetch: Fetch,
+    room: *mut [u8],
+) -> Result<Posted, Fault> {
+    let span = Span { start: room.cast(), len: room.len(), registration: Default::default() };
+    let post = Post { op, lane: Lane::Exact, peer: Some(fetch.peer), tag: 0 };
+    // SAFETY: the caller's duty.
+    unsafe {
+        match fetch.source {
+            Source::Receive { lane, tag } => backend.receive(Post { lane, tag, ..post }, span),
+            Source::Read(from) => backend.access(Access::Get, post, span, from),
+        }
+    }
+}
+
+fn filled_bytes(fetch: Fetch, room_bytes: usize, completion: Completion) -> usize {
+    match fetch.source {
+        Source::Receive { .. } => completion.len.min(room_bytes),
+        Source::Read(_) => room_bytes,
     }
 }
 

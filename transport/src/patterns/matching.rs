@@ -21,23 +21,6 @@ pub(super) fn await_departure(
     }
 }
 
-/// Claims the next message that fits.
-#[inline]
-pub(super) fn post(
-    engine: &mut (dyn Engine + 'static),
-    from: Selector,
-    item_type: u32,
-) -> Result<Matched, Error> {
-    engine.call(|core| {
-        Ok(core.services.matcher.receive(
-            core.protocol,
-            &mut core.services.operations,
-            from,
-            item_type,
-        )?)
-    })
-}
-
 /// Waits until the next message that fits is known, and leaves it. Returns `None` if its sender has closed.
 #[inline(never)]
 pub(super) fn preview(
@@ -62,15 +45,19 @@ pub(super) fn receive(
     item_type: u32,
     site: &Site<'_>,
 ) -> Result<Received, Error> {
-    match post(engine, from, item_type)? {
+    let matched = engine.call(|core| {
+        Ok(core.services.matcher.receive(
+            core.protocol,
+            &mut core.services.operations,
+            from,
+            item_type,
+        )?)
+    })?;
+    match matched {
         Matched::Now(received) => Ok(received),
-        Matched::Later(operation) => engine.await_operation(operation, site).map(message_of),
+        Matched::Later(operation) => match engine.await_operation(operation, site)? {
+            Outcome::Message(received) => Ok(received),
+            _ => unreachable!("a receive ends with its message"),
+        },
     }
-}
-
-pub(super) fn message_of(outcome: Outcome) -> Received {
-    let Outcome::Message(received) = outcome else {
-        unreachable!("a receive ends with its message")
-    };
-    received
 }

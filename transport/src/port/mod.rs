@@ -67,7 +67,7 @@ pub struct Port {
     /// In a simulation, [`sleep`](Self::sleep) does a keeper's work at this cadence.
     simulated_keeper: Option<Cadence>,
     is_tied_to_thread: bool,
-    chunk_bytes: usize,
+    pub(crate) chunk_bytes: usize,
     burst_bytes: usize,
     /// The splits that it has taken part in.
     pub(crate) splits: usize,

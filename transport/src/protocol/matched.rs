@@ -4,12 +4,14 @@
 //! only the announcement is, and the payload stays at its sender until the matcher *pulls* it. The matcher may also have
 //! a short one announced, which is how it bounds what a receiver holds. Beside them go *notices*, which need no credit.
 
+use std::ops::Range;
+
 use super::credit::cost;
 use super::rendezvous::{Fetch, IncomingOffer};
 use super::wire::{Class, Control, Envelope, Purpose, total_len};
-use super::{ChannelIndex, Protocol};
-use crate::Payload;
-use crate::Traffic;
+use super::{ChannelIndex, Command, Protocol};
+use crate::buffer::Vector;
+use crate::{Payload, Traffic};
 use fabric_contract::Fault;
 
 /// The position of the matcher's channel.
@@ -78,6 +80,12 @@ pub(crate) enum MatcherInput {
         label: Label,
         payload: Payload,
     },
+    /// The payload of one that was fetched is in the program's vector.
+    Filled {
+        peer: u32,
+        label: Label,
+        vector: Vector,
+    },
     /// The peer has pulled one of this port's, of so many bytes.
     Taken {
         peer: u32,
@@ -88,6 +96,19 @@ pub(crate) enum MatcherInput {
         peer: u32,
         bytes: Vec<u8>,
     },
+}
+
+/// A payload on its way into a range of the program's vector.
+pub(crate) struct VectorFetch {
+    pub(crate) fetch: Fetch,
+    vector: Vector,
+    range: Range<usize>,
+}
+
+impl VectorFetch {
+    pub(crate) fn room(&mut self) -> &mut [u8] {
+        self.vector.bytes(self.range.clone())
+    }
 }
 
 /// A point in the stream of what a peer's window has held back.
@@ -190,10 +211,29 @@ impl Protocol {
         self.landings.fetch(&mut self.out, offer, false)
     }
 
-    pub(crate) fn handle_fetched(&mut self, fetch: Fetch, payload: &[u8]) -> Result<(), Fault> {
+    pub(crate) fn handle_fetched(&mut self, fetch: Fetch, payload: &[u8]) -> Result<Label, Fault> {
         let IncomingOffer { offer, .. } = self.end_landing(fetch.key, payload)?;
         let label = Label::of(&offer.envelope).expect("only a matched message is fetched");
         label.class.count(payload.len(), &mut self.counters.received, &mut self.collective_traffic);
+        Ok(label)
+    }
+
+    /// As `pull`, to this offset in `vector`. [`MatcherInput::Filled`] follows.
+    pub(crate) fn fetch_into(&mut self, offer: IncomingOffer, vector: Vector, offset: usize) {
+        let range = offset..offset + offer.len();
+        let fetch = self.fetch(offer);
+        self.operations.push_back(Command::Fill(VectorFetch { fetch, vector, range }));
+    }
+
+    pub(crate) fn handle_filled(
+        &mut self,
+        mut filled: VectorFetch,
+        len: usize,
+    ) -> Result<(), Fault> {
+        let fetch = filled.fetch;
+        let label = self.handle_fetched(fetch, &filled.room()[..len])?;
+        let input = MatcherInput::Filled { peer: fetch.peer, label, vector: filled.vector };
+        self.matcher_inputs.push_back(input);
         Ok(())
     }
 

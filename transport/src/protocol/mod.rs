@@ -55,11 +55,11 @@ use std::time::Instant;
 
 pub(crate) use deadlock::Waiting;
 pub(crate) use liveness::tick_period;
-pub(crate) use matched::{Label, MATCHED, MatcherInput, Watermark};
+pub(crate) use matched::{Label, MATCHED, MatcherInput, VectorFetch, Watermark};
 pub(crate) use packets::Packet;
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::CallError;
-pub(crate) use rendezvous::{IncomingOffer, Source};
+pub(crate) use rendezvous::{Fetch, IncomingOffer, Source};
 pub(crate) use sending::check_size;
 pub(crate) use transfers::Transfer;
 pub(crate) use watch::{Caller, Program};
@@ -89,6 +89,8 @@ pub(crate) enum Command {
     Receive { peer: Option<u32>, lane: Lane, tag: u32, buffer: Buffer, target: Target },
     /// [`Protocol::handle_landed`] follows.
     Read { peer: u32, from: RemoteKey, len: usize, buffer: Buffer, target: Target },
+    /// [`Protocol::handle_filled`] follows.
+    Fill(VectorFetch),
     /// [`Protocol::handle_exposed`] follows.
     Expose { key: u32, payload: Shared },
 }
@@ -149,7 +151,7 @@ pub(crate) struct Protocol {
 
 /// A record that the state of this port does not allow.
 #[cold]
-fn out_of_turn(peer: u32) -> Fault {
+pub(crate) fn out_of_turn(peer: u32) -> Fault {
     Fault { peer: Some(peer), cause: "it sent a message that the protocol does not allow".into() }
 }
 

@@ -12,12 +12,16 @@
 //! 3. The receiver tells how far it has come with a `Receipt`. If it holds [`HELD_BYTES`] from all its peers together,
 //!    a receipt also throttles the sender, who then announces everything.
 //!
+//! A long ordered message may come in *chunks*, so that its sender's copy overlaps its journey. A *heading* gives its length,
+//! and each chunk follows as a message of the stream. Together they count as one.
+//!
 //! A blocking call may say that it is about to receive a long message into its own slice. That message is then not pulled
 //! early, into memory that it would have to be copied from.
 //!
 //! A receive whose sender has closed would wait for ever. So a port that waits sends one `Probe`, which the peer answers
 //! when it closes, with the number of its last message.
 
+mod filling;
 mod queues;
 mod receiving;
 mod sending;
@@ -32,6 +36,7 @@ use crate::protocol::wire::{CONTROL_BYTES, Class};
 use crate::protocol::{Label, MATCHED, MatcherInput, Protocol, fault};
 use crate::{Error, Event};
 use fabric_contract::Fault;
+use filling::Fillings;
 use queues::Queues;
 use receiving::{Inflow, Message, PostedReceive};
 pub(crate) use receiving::{Matched, Preview, is_foretold};
@@ -51,6 +56,8 @@ const OVERHEAD_BYTES: u64 = 64;
 const DECLARATION: u32 = 1;
 /// An empty message that is announced has one byte, which is not the program's.
 const PADDED: u32 = 2;
+/// A heading has the length of its message as its tag, and no payload.
+const HEADING: u32 = 3;
 
 fn cost(len: usize) -> u64 {
     len as u64 + OVERHEAD_BYTES
@@ -182,6 +189,8 @@ impl Notice<'_> {
 
 pub(crate) struct Matcher {
     me: u32,
+    /// Whether the fabric can put a payload straight into the program's memory.
+    receives_anywhere: bool,
     pub(crate) types: TypeTable,
     streams: Streams,
 
@@ -189,12 +198,13 @@ pub(crate) struct Matcher {
     messages: Slab<Message>,
     unexpected: Queues<usize>,
     posted: Queues<PostedReceive>,
+    fillings: Fillings,
     /// The messages whose payloads are on their way, by stream and number.
     pulling: FxHashMap<(StreamId, u32), usize>,
     /// The cost of the unexpected messages whose payloads are here or on their way.
     held_cost: u64,
     /// What a blocking call is about to receive into its own slice, and what has not been pulled because of such a call.
-    pub(crate) imminent: Option<Selector>,
+    imminent: Option<Selector>,
     deferred: Option<Selector>,
 
     /// The operations that end when an announced message is taken.
@@ -209,9 +219,10 @@ pub(crate) struct Matcher {
 }
 
 impl Matcher {
-    pub(crate) fn new(me: u32, peers: u32) -> Result<Self, Error> {
+    pub(crate) fn new(me: u32, peers: u32, receives_anywhere: bool) -> Result<Self, Error> {
         Ok(Self {
             me,
+            receives_anywhere,
             types: TypeTable::default(),
             streams: Streams {
                 table: crate::buffer::table(2 * peers)?,
@@ -221,6 +232,7 @@ impl Matcher {
             messages: Slab::new(),
             unexpected: Queues::default(),
             posted: Queues::default(),
+            fillings: Fillings::default(),
             pulling: FxHashMap::default(),
             held_cost: 0,
             imminent: None,
@@ -231,6 +243,15 @@ impl Matcher {
             kept_cost: 0,
             is_closed: false,
         })
+    }
+
+    /// Says which long message a blocking call is about to receive into its own slice, or that none is any more.
+    pub(crate) fn expect(&mut self, from: Option<Selector>) {
+        self.imminent = from.filter(|_| self.receives_anywhere);
+    }
+
+    pub(crate) fn expects(&self, from: Selector) -> bool {
+        self.imminent == Some(from)
     }
 
     /// Whether [`serve`](Self::serve) may have work that no input announces.
@@ -267,6 +288,9 @@ impl Matcher {
                 }
                 MatcherInput::Pulled { peer, label, payload } => {
                     self.handle_pulled(protocol, operations, key_of(peer, label), payload)?;
+                }
+                MatcherInput::Filled { peer, label, vector } => {
+                    self.handle_filled(protocol, operations, key_of(peer, label), vector)
                 }
                 MatcherInput::Taken { peer, label, len } => {
                     self.handle_taken(operations, key_of(peer, label), len)

@@ -1,15 +1,16 @@
 //! The receiver's half of a stream.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use super::{
-    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, Notice, PADDED, Receipt,
-    Selector, StreamId, cost,
+    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, Matcher, Notice, PADDED,
+    Receipt, Selector, StreamId, cost,
 };
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::message::item_type::ANY_TYPE;
 use crate::protocol::wire::{Class, Envelope};
-use crate::protocol::{IncomingOffer, Label, Protocol};
+use crate::protocol::{IncomingOffer, Label, Protocol, out_of_turn};
 use crate::schedule::Received;
 use crate::{Error, Payload};
 use fabric_contract::Fault;
@@ -19,15 +20,17 @@ const RECEIPT_EVERY_BYTES: u64 = 256 << 10;
 /// The payloads of one stream that may be on their way here at once.
 const MOST_PULLS: usize = 16;
 
-enum Body {
+pub(super) enum Body {
     Here(Payload),
     Announced(IncomingOffer),
+    /// It is to be fetched into a started receive's vector, in its turn.
+    Reserved(IncomingOffer),
     Pulling,
 }
 
 /// What becomes of a message once its payload is here.
 #[derive(Clone, Copy)]
-enum Fate {
+pub(super) enum Fate {
     /// It waits for a receive. If it is held, its payload counts against the bounds.
     Unexpected {
         is_held: bool,
@@ -37,39 +40,48 @@ enum Fate {
     Discarded,
 }
 
+/// A message, or one chunk of it.
 pub(super) struct Message {
     peer: u32,
-    label: Label,
-    len: usize,
-    body: Body,
-    fate: Fate,
+    pub(super) label: Label,
+    pub(super) len: usize,
+    /// Where it starts in the whole message, and the length of that.
+    pub(super) offset: usize,
+    pub(super) whole_bytes: usize,
+    pub(super) body: Body,
+    pub(super) fate: Fate,
 }
 
 impl Message {
     #[inline]
+    fn new(peer: u32, label: Label, len: usize, body: Body) -> Self {
+        let fate = Fate::Unexpected { is_held: false };
+        Self { peer, label, len, offset: 0, whole_bytes: len, body, fate }
+    }
+
+    #[inline]
     pub(super) fn arrived(peer: u32, label: Label, payload: Payload) -> Self {
-        Self {
-            peer,
-            label,
-            len: payload.len(),
-            body: Body::Here(payload),
-            fate: Fate::Unexpected { is_held: false },
-        }
+        Self::new(peer, label, payload.len(), Body::Here(payload))
     }
 
     pub(super) fn announced(peer: u32, label: Label, offer: IncomingOffer) -> Self {
         let len = if label.item_type == PADDED { 0 } else { offer.len() };
-        Self {
-            peer,
-            label,
-            len,
-            body: Body::Announced(offer),
-            fate: Fate::Unexpected { is_held: false },
-        }
+        Self::new(peer, label, len, Body::Announced(offer))
+    }
+
+    /// The messages that it counts for.
+    #[inline]
+    fn count(&self) -> u64 {
+        u64::from(self.offset == 0)
     }
 
     #[inline]
-    fn selector(&self) -> Selector {
+    pub(super) fn is_last(&self) -> bool {
+        self.offset + self.len == self.whole_bytes
+    }
+
+    #[inline]
+    pub(super) fn selector(&self) -> Selector {
         Selector::of(self.peer, self.label)
     }
 }
@@ -77,8 +89,10 @@ impl Message {
 /// A receive that has been started.
 #[derive(Clone, Copy)]
 pub(super) struct PostedReceive {
-    operation: OperationId,
-    item_type: u32,
+    pub(super) operation: OperationId,
+    pub(super) item_type: u32,
+    /// Its key among the fillings, if it has a vector. Any other takes one chunk alone, and is posted only once that has come.
+    pub(super) filling: Option<usize>,
 }
 
 #[derive(Default)]
@@ -86,6 +100,8 @@ pub(super) struct Inflow {
     next_number: u32,
     /// The messages that have overtaken another, by number.
     overtaking: BTreeMap<u32, Message>,
+    /// The bytes of the last heading's message whose chunks have not come.
+    unchunked: Range<usize>,
     /// The announced messages that a receive has matched. They are pulled first.
     wanted: VecDeque<usize>,
     /// Those that were unexpected, each with its number. An entry is stale once its message has been matched.
@@ -114,7 +130,7 @@ impl Inflow {
         self.end == Some(self.next_number)
     }
 
-    /// A receive has had a message of `len` bytes. `held_cost` is that of the whole port.
+    /// A receive has had `len` bytes, which `taken.messages` counts already. `held_cost` is that of the whole port.
     #[inline(always)]
     fn count_taken(
         &mut self,
@@ -125,7 +141,6 @@ impl Inflow {
         held_cost: u64,
     ) {
         self.taken.cost += cost(len);
-        self.taken.messages += 1;
         let is_throttled =
             self.taken.is_throttled && self.held_messages > 0 && held_cost > HELD_BYTES / 2;
         let is_due = self.taken.cost - self.told_cost >= RECEIPT_EVERY_BYTES
@@ -147,6 +162,8 @@ impl Inflow {
 /// What a receive would get.
 pub(crate) struct Preview {
     pub(crate) len: usize,
+    /// The length of its next chunk, which is all of most messages.
+    pub(crate) chunk_bytes: usize,
     /// The type of its items, in words, if that does not match the receive's.
     pub(crate) foreign_type: Option<Box<str>>,
 }
@@ -194,7 +211,7 @@ impl Matcher {
         &mut self,
         protocol: &mut Protocol,
         operations: &mut Operations,
-        message: Message,
+        mut message: Message,
     ) -> Result<(), Fault> {
         if let (DECLARATION, Body::Here(text)) = (message.label.item_type, &message.body) {
             self.types.declare(message.label.tag, String::from_utf8_lossy(text).into());
@@ -202,14 +219,28 @@ impl Matcher {
         }
         let selector = message.selector();
         let id = selector.stream();
+        let unchunked = &mut self.streams.get(id).inflow.unchunked;
+        if message.label.item_type == HEADING {
+            *unchunked = 0..message.label.tag as usize;
+            return Ok(());
+        }
+        if unchunked.start < unchunked.end {
+            if message.len > unchunked.len() {
+                return Err(out_of_turn(id.peer()));
+            }
+            message.offset = unchunked.start;
+            message.whole_bytes = unchunked.end;
+            unchunked.start += message.len;
+        }
         let number = message.label.number;
         let is_here = matches!(message.body, Body::Here(_));
+        let is_last = message.is_last();
         let key = self.messages.insert(message);
-        if let Some(receive) = self.posted.pop_front(selector) {
-            self.streams.get(id).inflow.receives -= 1;
-            self.claim(protocol, key, Fate::Matched(receive))?;
-            self.conclude(operations, key);
-            return Ok(());
+        let receive =
+            if is_last { self.posted.pop_front(selector) } else { self.posted.front(selector) };
+        if let Some(receive) = receive {
+            self.streams.get(id).inflow.receives -= usize::from(is_last);
+            return self.give(protocol, operations, key, receive);
         }
         if self.is_closed {
             return self.discard(protocol, key);
@@ -234,8 +265,24 @@ impl Matcher {
         message.fate = Fate::Unexpected { is_held: true };
         let inflow = &mut self.streams.get(message.selector().stream()).inflow;
         inflow.held_cost += cost(message.len);
-        inflow.held_messages += 1;
+        inflow.held_messages += message.count();
         self.held_cost += cost(message.len);
+    }
+
+    #[inline]
+    pub(super) fn give(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        key: usize,
+        receive: PostedReceive,
+    ) -> Result<(), Fault> {
+        if let Some(filling) = receive.filling {
+            self.add_to_filling(protocol, filling, key);
+        }
+        self.claim(protocol, key, Fate::Matched(receive))?;
+        self.conclude(protocol, operations, key);
+        Ok(())
     }
 
     /// Gives a message to a receive, or discards it. That lets its sender go on, and has its payload pulled.
@@ -246,9 +293,10 @@ impl Matcher {
         let inflow = &mut self.streams.get(id).inflow;
         if let Fate::Unexpected { is_held: true } = std::mem::replace(&mut message.fate, fate) {
             inflow.held_cost -= cost(message.len);
-            inflow.held_messages -= 1;
+            inflow.held_messages -= message.count();
             self.held_cost -= cost(message.len);
         }
+        inflow.taken.messages += message.count();
         inflow.count_taken(protocol, id, message.len, id.peer() == self.me, self.held_cost);
         if matches!(message.body, Body::Announced(_)) {
             inflow.wanted.push_back(key);
@@ -301,7 +349,8 @@ impl Matcher {
             }
             inflow.unpulled.pop_front();
         };
-        if !inflow.has_allowance() || self.held_cost >= HELD_BYTES {
+        let has_room = inflow.has_allowance() && self.held_cost < HELD_BYTES;
+        if !has_room && self.messages[key].offset == 0 {
             return None;
         }
         let is_free_to_defer = self.deferred.is_none_or(|deferred| deferred.stream() == id);
@@ -324,15 +373,18 @@ impl Matcher {
         let key = self.pulling.remove(&(id, number)).expect("only what was pulled comes");
         let message = &mut self.messages[key];
         message.body = Body::Here(if message.len == 0 { ().into() } else { payload });
-        self.conclude(operations, key);
+        self.conclude(protocol, operations, key);
         self.streams.get(id).inflow.pulls -= 1;
         self.pull(protocol, id)
     }
 
     /// Lets go of a message that has been claimed, if its payload is here.
     #[inline]
-    fn conclude(&mut self, operations: &mut Operations, key: usize) {
+    fn conclude(&mut self, protocol: &mut Protocol, operations: &mut Operations, key: usize) {
         match (self.messages[key].fate, &self.messages[key].body) {
+            (Fate::Matched(PostedReceive { filling: Some(filling), .. }), _) => {
+                self.fill(protocol, operations, filling)
+            }
             (Fate::Matched(receive), Body::Here(_)) => {
                 let received = self.remove(key, receive.item_type);
                 operations.end(receive.operation, Outcome::Message(received));
@@ -378,17 +430,24 @@ impl Matcher {
     ) {
         let inflow = &mut self.streams.get(from.stream()).inflow;
         inflow.next_number = inflow.next_number.wrapping_add(1);
+        inflow.taken.messages += 1;
         inflow.count_taken(protocol, from.stream(), len, false, self.held_cost);
     }
 
     /// The oldest message that fits and that no receive has matched, if there is one.
     #[inline]
     pub(crate) fn preview(&self, from: Selector, item_type: u32) -> Option<Preview> {
-        let message = &self.messages[self.unexpected.front(from)?];
-        Some(Preview {
-            len: message.len,
+        Some(self.preview_of(self.unexpected.front(from)?, item_type))
+    }
+
+    #[inline]
+    pub(super) fn preview_of(&self, key: usize, item_type: u32) -> Preview {
+        let message = &self.messages[key];
+        Preview {
+            len: message.whole_bytes,
+            chunk_bytes: message.len,
             foreign_type: self.foreign_type(message.label.item_type, item_type),
-        })
+        }
     }
 
     /// Whether the sender has closed, and its last message has come.
@@ -397,7 +456,7 @@ impl Matcher {
         self.streams.get(from.stream()).inflow.has_ended()
     }
 
-    /// Claims the next message that fits, whether it has arrived or not.
+    /// Claims the next message that fits, whether it has arrived or not, or else the next chunk of one.
     #[inline]
     pub(crate) fn receive(
         &mut self,
@@ -414,16 +473,25 @@ impl Matcher {
             return Ok(Matched::Now(self.remove(key, item_type)));
         }
         let operation = operations.start(Goal::Receive(from));
-        let receive = PostedReceive { operation, item_type };
+        let receive = PostedReceive { operation, item_type, filling: None };
         match key {
             Some(key) => self.claim(protocol, key, Fate::Matched(receive))?,
-            None => {
-                self.posted.push_back(from, receive);
-                self.streams.get(from.stream()).inflow.receives += 1;
-                self.fail_hopeless_receives(protocol, operations, from.stream());
-            }
+            None => self.post(protocol, operations, from, receive),
         }
         Ok(Matched::Later(operation))
+    }
+
+    #[inline]
+    pub(super) fn post(
+        &mut self,
+        protocol: &Protocol,
+        operations: &mut Operations,
+        from: Selector,
+        receive: PostedReceive,
+    ) {
+        self.posted.push_back(from, receive);
+        self.streams.get(from.stream()).inflow.receives += 1;
+        self.fail_hopeless_receives(protocol, operations, from.stream());
     }
 
     /// Claims the next message that fits, if its payload of `len` bytes is still at its sender. The caller fetches that.
@@ -470,6 +538,7 @@ impl Matcher {
                 protocol.address(self.me)
             );
             while let Some(receive) = self.posted.pop_front(selector) {
+                receive.filling.inspect(|&filling| _ = self.fillings.remove(filling));
                 operations.end(receive.operation, Outcome::Failed(Error::Aborted(cause.clone())));
             }
         }
@@ -506,7 +575,7 @@ impl Matcher {
     #[cold]
     fn discard(&mut self, protocol: &mut Protocol, key: usize) -> Result<(), Fault> {
         let Selector { peer, class, tag, .. } = self.messages[key].selector();
-        if class == Class::Ordered {
+        if class == Class::Ordered && self.messages[key].offset == 0 {
             let from = protocol.address(peer);
             protocol.note_loss(|| {
                 format!("a message with tag {tag} from {from}, which it never received")
@@ -538,6 +607,7 @@ pub(crate) fn is_foretold(envelope: &Envelope, wanted: Label) -> bool {
     Label::of(envelope).is_some_and(|sent| {
         sent == Label { item_type: sent.item_type, ..wanted }
             && sent.item_type != DECLARATION
+            && sent.item_type != HEADING
             && types_match(sent.item_type, wanted.item_type)
     })
 }

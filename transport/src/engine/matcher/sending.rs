@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::receiving::Message;
 use super::{
-    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HELD_BYTES, Matcher, PADDED, Receipt, Selector,
-    Stream, StreamId, cost,
+    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, Matcher, PADDED, Receipt,
+    Selector, Stream, StreamId, cost,
 };
 use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
@@ -57,6 +57,8 @@ pub(super) struct Outflow {
     /// The short messages that operations wait for, oldest first.
     departing: VecDeque<(Watermark, OperationId)>,
     declared: Vec<u32>,
+    /// What is left of a message that is being sent in chunks.
+    unchunked_bytes: usize,
     pub(super) is_probed: bool,
 }
 
@@ -183,9 +185,15 @@ impl Matcher {
         let len = data.bytes().len();
         let outflow = &mut self.streams.get(to.stream()).outflow;
         let has_allowance = outflow.has_allowance();
-        outflow.count(len);
+        let is_chunk = outflow.unchunked_bytes > 0;
+        if is_chunk {
+            outflow.unchunked_bytes -= len;
+            outflow.cost += cost(len);
+        } else {
+            outflow.count(len);
+        }
         let is_buffered = has_allowance && self.kept_cost < HELD_BYTES;
-        let is_announced = !has_allowance || len > protocol.eager_bytes();
+        let is_announced = is_chunk || !has_allowance || len > protocol.eager_bytes();
         let (item_type, data) = if is_announced && len == 0 {
             (PADDED, Outgoing::Borrowed(&[0]))
         } else {
@@ -194,6 +202,27 @@ impl Matcher {
         let label = outflow.label(to, item_type);
         let stage = self.start(protocol, to.stream(), label, data, is_announced)?;
         Ok(Sent { to, number: label.number, stage, is_buffered })
+    }
+
+    /// Starts a message of `len` bytes to another port. The next calls of `send` on its stream must be for its chunks, none
+    /// of which is empty. Returns whether it is [buffered](Sent::is_buffered).
+    pub(crate) fn send_heading(
+        &mut self,
+        protocol: &mut Protocol,
+        to: Selector,
+        item_type: u32,
+        len: usize,
+    ) -> Result<bool, Fault> {
+        if !self.streams.get(to.stream()).outflow.knows(item_type) {
+            self.declare(protocol, to, item_type)?;
+        }
+        let outflow = &mut self.streams.get(to.stream()).outflow;
+        let is_buffered = outflow.has_allowance() && self.kept_cost < HELD_BYTES;
+        outflow.messages += 1;
+        outflow.unchunked_bytes = len;
+        let label = outflow.label(Selector { tag: len as u32, ..to }, HEADING);
+        self.start(protocol, to.stream(), label, Outgoing::Borrowed(&[]), false)?;
+        Ok(is_buffered)
     }
 
     #[inline(never)]

@@ -1,5 +1,7 @@
 //! Messages that are matched by sender and tag, and keep their order.
 
+mod chunks;
+mod reception;
 mod sendable;
 mod stride;
 
@@ -9,17 +11,19 @@ pub use sendable::Sendable;
 pub use stride::Stride;
 
 use super::matching;
-use crate::engine::matcher::{Matched, Outgoing, Preview, Selector};
-use crate::engine::operations::OperationId;
+use crate::buffer::Vector;
+use crate::engine::matcher::{Outgoing, Selector};
+use crate::engine::operations::{OperationId, Outcome};
 use crate::engine::{Departure, Engine, Site, Subject};
 use crate::message::check_member;
 use crate::message::item_type::ItemType;
 use crate::port::Port;
 use crate::protocol::check_size;
 use crate::protocol::wire::Class;
-use crate::schedule::{Directly, Leaving, Received};
-use crate::{Address, Error, Pending, Transport};
+use crate::schedule::{Directly, Leaving};
+use crate::{Error, Pending, Transport};
 use fabric_contract::copying::copy_out;
+use reception::{Reception, count_of};
 
 /// Sends and receives in the manner of MPI, between the members of a job, for every [`Transport`].
 ///
@@ -47,7 +51,11 @@ pub trait Ordered: Transport + Sized {
     #[track_caller]
     fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
         let port = self.as_port_mut();
-        let leaving = send_items(port, to, tag, items, Departure::UnlessBuffered)?;
+        let to = selector(port, to, tag)?;
+        if chunks::are_worth_while(port, to, size_of_val(items)) {
+            return chunks::send(port, to, items, &Site::here("send"));
+        }
+        let leaving = send_items(port, to, items, Departure::UnlessBuffered)?;
         port.engine().keep_up()?;
         await_departure(port, leaving, &Site::here("send"))
     }
@@ -77,10 +85,15 @@ pub trait Ordered: Transport + Sized {
         let port = self.as_port_mut();
         let site = Site::here("send_receive");
         let from = from.into().map(|from| selector(port, from, tag)).transpose()?;
+        let to = to.into().map(|to| selector(port, to, tag)).transpose()?;
+        if let Some(to) = to.filter(|&to| chunks::are_worth_while(port, to, size_of_val(outgoing)))
+        {
+            return chunks::send_receive(port, (to, outgoing), (from, incoming), &site);
+        }
         let mut leaving = None;
         let received = expecting(port, from, size_of_val(incoming), |port| {
-            if let Some(to) = to.into() {
-                leaving = send_items(port, to, tag, outgoing, Departure::Always)?;
+            if let Some(to) = to {
+                leaving = send_items(port, to, outgoing, Departure::Always)?;
             }
             from.map_or(Ok(0), |from| receive_into(port, from, incoming, &site))
         });
@@ -151,17 +164,28 @@ pub trait Ordered: Transport + Sized {
         let port = self.as_port_mut();
         let from = selector(port, from, tag)?;
         let mut engine = port.engine();
-        let item_type = engine.core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
-        let matched = matching::post(&mut **engine, from, item_type)?;
+        let operation = engine.call(|core| {
+            let matcher = &mut core.services.matcher;
+            let item_type = matcher.types.id_of(ItemType::loosely::<T>());
+            let vector = Vector::new(items);
+            Ok(matcher.start_filling(
+                core.protocol,
+                &mut core.services.operations,
+                from,
+                item_type,
+                vector,
+            )?)
+        })?;
         drop(engine);
-        Ok(match matched {
-            Matched::Now(received) => Pending::ready(fill(items, received)),
-            Matched::Later(operation) => {
-                Pending::new(port, operation, Some(items), |outcome, items| {
-                    fill(items.unwrap_or_default(), matching::message_of(outcome))
-                })
+        Ok(Pending::new(port, operation, None, |outcome, _| match outcome {
+            Outcome::Filled(Ok(vector)) => Ok(vector.into_items()),
+            Outcome::Filled(Err(refused)) => {
+                let error =
+                    count_of::<T>(None, &refused, usize::MAX).expect_err("its type does not fit");
+                Err(Error::Usage(format!("{error}, and is dropped")))
             }
-        })
+            _ => unreachable!("a started receive ends with its vector"),
+        }))
     }
 }
 
@@ -185,12 +209,10 @@ fn check_message(engine: &mut dyn Engine, item_type: ItemType, len: usize) -> Re
 #[inline(always)]
 fn send_items<T: Pod>(
     port: &mut Port,
-    to: usize,
-    tag: u32,
+    to: Selector,
     items: &[T],
     departure: Departure,
 ) -> Result<Option<Leaving<OperationId>>, Error> {
-    let to = selector(port, to, tag)?;
     let bytes = bytemuck::cast_slice(items);
     let mut engine = port.engine();
     let item_type = check_message(&mut **engine, ItemType::loosely::<T>(), bytes.len())?;
@@ -254,58 +276,5 @@ fn receive_into<T: Pod>(
     if engine.receive_in_place(&from, item_type, &site, &mut take) {
         return Ok(count);
     }
-    receive_from_matcher(&mut **engine, from, item_type, items, &site)
-}
-
-#[inline(never)]
-fn receive_from_matcher<T: Pod>(
-    engine: &mut (dyn Engine + 'static),
-    from: Selector,
-    item_type: u32,
-    items: &mut [T],
-    site: &Site<'_>,
-) -> Result<usize, Error> {
-    if let Some(preview) = matching::preview(engine, from, item_type, site)? {
-        let sender = engine.core_anyway().protocol.address(from.peer);
-        let count = count_of::<T>(Some(sender), preview, items.len())?;
-        if engine.fetch(from, bytemuck::cast_slice_mut(&mut items[..count]), site)? {
-            return Ok(count);
-        }
-    }
-    let Received { payload, .. } = matching::receive(engine, from, item_type, site)?;
-    let count = payload.len() / size_of::<T>();
-    copy_out(bytemuck::cast_slice_mut(&mut items[..count]), &payload);
-    Ok(count)
-}
-
-fn fill<T: Pod>(
-    mut items: Vec<T>,
-    Received { payload, foreign_type }: Received,
-) -> Result<Vec<T>, Error> {
-    let count = count_of::<T>(None, Preview { len: payload.len(), foreign_type }, usize::MAX)
-        .map_err(|error| Error::Usage(format!("{error}, and is dropped")))?;
-    crate::buffer::resize_zeroed(&mut items, count);
-    copy_out(bytemuck::cast_slice_mut(&mut items), &payload);
-    Ok(items)
-}
-
-/// The items in a message, if they are of this type, and there is a whole number of them and no more than `most`.
-#[inline]
-fn count_of<T>(
-    sender: Option<Address>,
-    Preview { len, foreign_type }: Preview,
-    most: usize,
-) -> Result<usize, Error> {
-    let count = len / size_of::<T>();
-    let fault = if let Some(foreign_type) = foreign_type {
-        format!("has items of {foreign_type}, but its receive has {}", ItemType::of::<T>())
-    } else if !len.is_multiple_of(size_of::<T>()) {
-        format!("is no whole number of `{}`", std::any::type_name::<T>())
-    } else if count > most {
-        format!("does not fit the {} bytes of its receive", most * size_of::<T>())
-    } else {
-        return Ok(count);
-    };
-    let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
-    Err(Error::Usage(format!("a message of {len} bytes{from} {fault}")))
+    Reception::new(from, item_type, items, site).finish(&mut **engine)
 }

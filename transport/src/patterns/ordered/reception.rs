@@ -1,0 +1,95 @@
+//! A blocking receive whose message comes through the matcher, a chunk at a time.
+
+use bytemuck::Pod;
+use fabric_contract::copying::copy_out;
+
+use crate::engine::matcher::{Preview, Selector};
+use crate::engine::{Engine, Site, Subject};
+use crate::message::item_type::ItemType;
+use crate::patterns::matching;
+use crate::{Address, Error};
+
+pub(super) struct Reception<'a, T> {
+    from: Selector,
+    item_type: u32,
+    items: &'a mut [T],
+    site: Site<'a>,
+    filled_bytes: usize,
+    is_whole: bool,
+}
+
+impl<'a, T: Pod> Reception<'a, T> {
+    #[inline]
+    pub(super) fn new(from: Selector, item_type: u32, items: &'a mut [T], site: Site<'a>) -> Self {
+        let site = site.about(Subject::Message(from, None));
+        Self { from, item_type, items, site, filled_bytes: 0, is_whole: false }
+    }
+
+    /// Takes the chunks that have been announced. It leaves a message that does not fit for [`finish`](Self::finish).
+    pub(super) fn catch_up(&mut self, engine: &mut (dyn Engine + 'static)) -> Result<(), Error> {
+        while !self.is_whole
+            && let Some(preview) =
+                engine.core()?.services.matcher.preview(self.from, self.item_type)
+            && count_of::<T>(None, &preview, self.items.len()).is_ok()
+        {
+            self.take_chunk(engine, &preview)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the rest of the message, and returns its number of items.
+    #[inline(never)]
+    pub(super) fn finish(mut self, engine: &mut (dyn Engine + 'static)) -> Result<usize, Error> {
+        while !self.is_whole {
+            let Some(preview) = matching::preview(engine, self.from, self.item_type, &self.site)?
+            else {
+                let received = matching::receive(engine, self.from, self.item_type, &self.site);
+                return Err(received.err().expect("a receive fails once its sender has closed"));
+            };
+            let sender = engine.core_anyway().protocol.address(self.from.peer);
+            count_of::<T>(Some(sender), &preview, self.items.len())?;
+            self.take_chunk(engine, &preview)?;
+        }
+        Ok(self.filled_bytes / size_of::<T>())
+    }
+
+    fn take_chunk(
+        &mut self,
+        engine: &mut (dyn Engine + 'static),
+        preview: &Preview,
+    ) -> Result<(), Error> {
+        let room =
+            &mut bytemuck::cast_slice_mut(self.items)[self.filled_bytes..][..preview.chunk_bytes];
+        if !engine.fetch(self.from, room, &self.site)? {
+            copy_out(
+                room,
+                &matching::receive(engine, self.from, self.item_type, &self.site)?.payload,
+            );
+        }
+        self.filled_bytes += preview.chunk_bytes;
+        self.is_whole = self.filled_bytes == preview.len;
+        Ok(())
+    }
+}
+
+/// The items in a message, if they are of this type, and there is a whole number of them and no more than `most`.
+#[inline]
+pub(super) fn count_of<T>(
+    sender: Option<Address>,
+    preview: &Preview,
+    most: usize,
+) -> Result<usize, Error> {
+    let len = preview.len;
+    let count = len / size_of::<T>();
+    let fault = if let Some(foreign_type) = &preview.foreign_type {
+        format!("has items of {foreign_type}, but its receive has {}", ItemType::of::<T>())
+    } else if !len.is_multiple_of(size_of::<T>()) {
+        format!("is no whole number of `{}`", std::any::type_name::<T>())
+    } else if count > most {
+        format!("does not fit the {} bytes of its receive", most * size_of::<T>())
+    } else {
+        return Ok(count);
+    };
+    let from = sender.map(|sender| format!(" from {sender}")).unwrap_or_default();
+    Err(Error::Usage(format!("a message of {len} bytes{from} {fault}")))
+}
