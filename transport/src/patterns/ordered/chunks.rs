@@ -1,27 +1,38 @@
 //! Sending a long slice in chunks, so that one travels while the next is copied.
 //!
-//! The sender never waits between chunks. While its receiver keeps up, a few buffers are reused and stay in the cache. Once the
-//! receiver is behind, each chunk is twice as long as the last, so a message that nobody takes yet has few.
+//! While its receiver takes chunks, the sender keeps only a few ahead, so its buffers stay in the cache. It never waits for
+//! a receiver that takes none. Each chunk is then twice as long as the last, so a message that nobody takes yet has few.
+
+use std::time::Duration;
 
 use bytemuck::Pod;
+use fabric_contract::LARGE_CHUNK_BYTES;
 
 use super::reception::Reception;
 use super::{check_message, expecting};
 use crate::Error;
 use crate::engine::matcher::{Outgoing, Selector};
-use crate::engine::operations::{Claimant, OperationId};
-use crate::engine::{Departure, Engine, Site};
+use crate::engine::operations::{Claimant, OperationId, Operations};
+use crate::engine::{Departure, Site, Wait};
 use crate::message::item_type::ItemType;
 use crate::patterns::matching;
 use crate::port::Port;
 use crate::schedule::Leaving;
 
-/// A receiver is behind while more chunks than this have not left.
+/// A receiver is behind once so many chunks have not left.
 const USUAL_BACKLOG: usize = 4;
+/// A receiver that takes longer than this for each byte of a chunk is not waited for.
+const PATIENCE_A_BYTE: Duration = Duration::from_nanos(1);
+
+/// Within a node, a port that also receives has no core to spare for an overlap, and each chunk only costs time.
+#[inline(always)]
+fn chunk_bytes(port: &Port, also_receives: bool) -> usize {
+    if also_receives { LARGE_CHUNK_BYTES } else { port.chunk_bytes }
+}
 
 #[inline(always)]
-pub(super) fn are_worth_while(port: &Port, to: Selector, len: usize) -> bool {
-    len >= 2 * port.chunk_bytes && to.peer as usize != port.info.index()
+pub(super) fn are_worth_while(port: &Port, to: Selector, len: usize, also_receives: bool) -> bool {
+    len >= 2 * chunk_bytes(port, also_receives) && to.peer as usize != port.info.index()
 }
 
 /// The chunks of a message that have not left.
@@ -29,9 +40,17 @@ struct Backlog {
     chunks: Vec<OperationId>,
     /// Whether a send may return before they have.
     is_buffered: bool,
+    /// Whether one has left since the sender last waited in vain.
+    is_draining: bool,
 }
 
 impl Backlog {
+    fn prune(&mut self, operations: &mut Operations) {
+        let before = self.chunks.len();
+        self.chunks.retain(|&chunk| operations.take_if_ended(chunk).is_none());
+        self.is_draining |= self.chunks.len() < before;
+    }
+
     fn await_all(self, port: &mut Port, site: &Site<'_>) -> Result<(), Error> {
         let engine = &mut **port.polling_engine();
         self.chunks
@@ -46,37 +65,50 @@ impl Backlog {
     }
 }
 
-/// Calls `between` after each chunk.
+/// Between chunks it takes those of `reception`.
 fn send_chunks<T: Pod>(
     port: &mut Port,
     to: Selector,
     items: &[T],
-    mut between: impl FnMut(&mut (dyn Engine + 'static)) -> Result<(), Error>,
+    mut reception: Option<&mut Reception<'_, T>>,
+    site: &Site<'_>,
 ) -> Result<Backlog, Error> {
-    let chunk_bytes = port.chunk_bytes;
+    let chunk_bytes = chunk_bytes(port, reception.is_some());
     let engine = &mut **port.polling_engine();
     let mut rest: &[u8] = bytemuck::cast_slice(items);
     let item_type = check_message(engine, ItemType::loosely::<T>(), rest.len())?;
     let is_buffered = engine.call(|core| {
         Ok(core.services.matcher.send_heading(core.protocol, to, item_type, rest.len())?)
     })?;
-    let mut chunks = Vec::new();
+    let mut backlog = Backlog { chunks: Vec::new(), is_buffered, is_draining: false };
     while !rest.is_empty() {
-        let len = chunk_bytes << chunks.len().saturating_sub(USUAL_BACKLOG);
+        if let Some(reception) = &mut reception {
+            reception.catch_up(engine)?;
+        }
+        engine.keep_up()?;
+        backlog.prune(&mut engine.core()?.services.operations);
+        if backlog.chunks.len() >= USUAL_BACKLOG && backlog.is_draining {
+            let mut wait = Wait::new(site, Some(PATIENCE_A_BYTE * chunk_bytes as u32));
+            backlog.is_draining = engine.wait_until(&mut wait, &mut |core| {
+                let is_due = |reception: &&mut Reception<'_, T>| {
+                    reception.due_chunk(&core.services.matcher).is_some()
+                };
+                core.services.operations.has_ended(backlog.chunks[0])
+                    || reception.as_ref().is_some_and(is_due)
+            })?;
+            continue;
+        }
+        let len = chunk_bytes << backlog.chunks.len().saturating_sub(USUAL_BACKLOG);
         let (chunk, later) = rest.split_at(len.min(rest.len()));
         rest = later;
-        chunks.extend(engine.send_matched(
+        backlog.chunks.extend(engine.send_matched(
             to,
             item_type,
             Outgoing::Borrowed(chunk),
             Departure::Always,
         )?);
-        between(engine)?;
-        engine.keep_up()?;
-        let operations = &mut engine.core()?.services.operations;
-        chunks.retain(|&chunk| operations.take_if_ended(chunk).is_none());
     }
-    Ok(Backlog { chunks, is_buffered })
+    Ok(backlog)
 }
 
 #[inline(never)]
@@ -86,7 +118,7 @@ pub(super) fn send<T: Pod>(
     items: &[T],
     site: &Site<'_>,
 ) -> Result<(), Error> {
-    let backlog = send_chunks(port, to, items, |_| Ok(()))?;
+    let backlog = send_chunks(port, to, items, None, site)?;
     if !backlog.is_buffered {
         return backlog.await_all(port, site);
     }
@@ -104,10 +136,7 @@ pub(super) fn send_receive<T: Pod>(
     let item_type = port.engine().core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
     let (backlog, received) = expecting(port, from, size_of_val(incoming), |port| {
         let mut reception = from.map(|from| Reception::new(from, item_type, incoming, *site));
-        let catch_up = |engine: &mut _| {
-            reception.as_mut().map_or(Ok(()), |reception| reception.catch_up(engine))
-        };
-        let backlog = send_chunks(port, to, outgoing, catch_up)?;
+        let backlog = send_chunks(port, to, outgoing, reception.as_mut(), site)?;
         let received =
             reception.map_or(Ok(0), |reception| reception.finish(&mut **port.polling_engine()));
         Ok::<_, Error>((backlog, received))

@@ -52,7 +52,7 @@ pub trait Ordered: Transport + Sized {
     fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
         let port = self.as_port_mut();
         let to = selector(port, to, tag)?;
-        if chunks::are_worth_while(port, to, size_of_val(items)) {
+        if chunks::are_worth_while(port, to, size_of_val(items), false) {
             return chunks::send(port, to, items, &Site::here("send"));
         }
         let leaving = send_items(port, to, items, Departure::UnlessBuffered)?;
@@ -86,7 +86,8 @@ pub trait Ordered: Transport + Sized {
         let site = Site::here("send_receive");
         let from = from.into().map(|from| selector(port, from, tag)).transpose()?;
         let to = to.into().map(|to| selector(port, to, tag)).transpose()?;
-        if let Some(to) = to.filter(|&to| chunks::are_worth_while(port, to, size_of_val(outgoing)))
+        if let Some(to) = to
+            && chunks::are_worth_while(port, to, size_of_val(outgoing), from.is_some())
         {
             return chunks::send_receive(port, (to, outgoing), (from, incoming), &site);
         }

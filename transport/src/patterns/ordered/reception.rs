@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use fabric_contract::copying::copy_out;
 
-use crate::engine::matcher::{Preview, Selector};
+use crate::engine::matcher::{Matcher, Preview, Selector};
 use crate::engine::{Engine, Site, Subject};
 use crate::message::item_type::ItemType;
 use crate::patterns::matching;
@@ -25,13 +25,14 @@ impl<'a, T: Pod> Reception<'a, T> {
         Self { from, item_type, items, site, filled_bytes: 0, is_whole: false }
     }
 
-    /// Takes the chunks that have been announced. It leaves a message that does not fit for [`finish`](Self::finish).
+    /// The next chunk, if it has been announced. A message that does not fit is left for [`finish`](Self::finish).
+    pub(super) fn due_chunk(&self, matcher: &Matcher) -> Option<Preview> {
+        let preview = matcher.preview(self.from, self.item_type).filter(|_| !self.is_whole)?;
+        count_of::<T>(None, &preview, self.items.len()).is_ok().then_some(preview)
+    }
+
     pub(super) fn catch_up(&mut self, engine: &mut (dyn Engine + 'static)) -> Result<(), Error> {
-        while !self.is_whole
-            && let Some(preview) =
-                engine.core()?.services.matcher.preview(self.from, self.item_type)
-            && count_of::<T>(None, &preview, self.items.len()).is_ok()
-        {
+        while let Some(preview) = self.due_chunk(&engine.core()?.services.matcher) {
             self.take_chunk(engine, &preview)?;
         }
         Ok(())
