@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crossbeam::sync::Parker;
 use fabric_contract::{
-    Capabilities, Config, Error, Identity, LARGEST_PACKET_BYTES, Pull, RemoteSupport, Strategy,
+    Capabilities, Config, EAGER_PACKET_BYTES, Error, Identity, Pull, RemoteSupport, Strategy,
     Support,
 };
 
@@ -31,7 +31,7 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
             library: "threads".into(),
             provider: "shm".into(),
             port: me % config.ports,
-            packet_bytes: LARGEST_PACKET_BYTES,
+            packet_bytes: EAGER_PACKET_BYTES,
             pull: Pull::Rendezvous { buffered_bytes: 0 },
             remote: RemoteSupport::all(Support::Direct),
             has_cpu_atomics: true,

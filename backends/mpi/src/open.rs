@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fabric_contract::{
     CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Lane, Pull,
-    SOCKET_BURST_BYTES, Strategy,
+    Strategy,
 };
 use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
 use mpi::collective::SystemOperation;
@@ -37,6 +37,8 @@ const PACKET_BYTES: usize = 4040;
 const EAGER_BYTES: usize = 16 << 10;
 /// The same for data that is not in a pool, and so has to be copied once more for a rendezvous.
 const BURST_BYTES: usize = 24 << 10;
+/// The same over sockets, where MPI's rendezvous follows our own announcement.
+const SOCKET_BURST_BYTES: usize = 300 << 10;
 /// The highest eager limit that an MPI has by default, which is Open MPI's on TCP.
 const BUFFERED_BYTES: usize = 64 << 10;
 

@@ -107,6 +107,10 @@ impl Wildcards {
         Ok(())
     }
 
+    pub(crate) fn is_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
     /// Takes the packets that have arrived. A test that fails would delay a lone packet, so more than one is looked for
     /// only in a stream of them.
     ///

@@ -4,8 +4,7 @@ use std::ffi::c_int;
 use std::sync::Once;
 
 use fabric_contract::{
-    CHUNK_BYTES, Config, EAGER_BYTES, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES,
-    SOCKET_BURST_BYTES, forced,
+    CHUNK_BYTES, Config, EAGER_BYTES, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, forced,
 };
 use fabric_launch::set_default;
 
@@ -143,6 +142,8 @@ impl Quirks {
     }
 
     pub(crate) fn burst_bytes(&self) -> usize {
+        /// Above this, a clear-to-send costs less than the copies of so many packets.
+        const SOCKET_BURST_BYTES: usize = 160 << 10;
         if self.packet_bytes() == LARGEST_PACKET_BYTES { SOCKET_BURST_BYTES } else { 0 }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_contract::{Capabilities, Config, Error, Identity, Pull, SOCKET_BURST_BYTES, Strategy};
+use fabric_contract::{Capabilities, Config, Error, Identity, Pull, Strategy};
 
 use crate::network::{Network, Weather};
 use crate::{Endpoint, Simulation, World};
@@ -32,7 +32,7 @@ pub fn open(
             wakes,
             most_unexpected,
             eager_bytes,
-            burst_bytes: if pull == Pull::Never { SOCKET_BURST_BYTES } else { 0 },
+            burst_bytes: if pull == Pull::Never { 160 << 10 } else { 0 },
             pull,
             remote,
             registers_packets,

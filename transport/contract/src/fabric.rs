@@ -12,14 +12,14 @@ use crate::{Access, Attachment, Error, Exposure, RemoteKey, RemoteSupport, Strat
 pub const PACKET_BYTES: usize = 4000;
 /// The usual, and the highest, limit on payloads that travel in packets.
 pub const EAGER_BYTES: usize = 32 << 10;
-/// The largest that packets may be: such a payload, and its headers.
-pub const LARGEST_PACKET_BYTES: usize = EAGER_BYTES + 64;
+/// A packet with room for such a payload, and its headers.
+pub const EAGER_PACKET_BYTES: usize = EAGER_BYTES + 64;
+/// The largest that packets may be, which suits sockets. Open MPI sends up to 64 KiB at once, its own header included.
+pub const LARGEST_PACKET_BYTES: usize = 65_400;
 /// The usual size of a collective's chunks.
 pub const CHUNK_BYTES: usize = 256 << 10;
 /// That size where a message takes many microseconds to start.
 pub const LARGE_CHUNK_BYTES: usize = 1 << 20;
-/// What is worth sending with no rendezvous in the largest packets, over sockets.
-pub const SOCKET_BURST_BYTES: usize = 4 * EAGER_BYTES;
 /// The tags of [`Lane::Ahead`] are below this.
 pub const AHEAD_TAGS: u32 = 32;
 /// The largest tag: the least that MPI guarantees.

@@ -19,7 +19,7 @@ use super::page::Page;
 /// What a message is charged beyond its payload, for its record and the fabric's own bookkeeping.
 const OVERHEAD_BYTES: usize = 32;
 const LEAST_WINDOW: usize = 512;
-const LARGEST_WINDOW: usize = 256 << 10;
+const USUAL_WINDOW: usize = 256 << 10;
 const LARGEST_LOAN: usize = 64 << 10;
 
 /// What a message with this much payload takes of a window.
@@ -40,11 +40,18 @@ pub(super) struct Terms {
 }
 
 impl Terms {
-    pub(super) fn new(budget_bytes: usize, peers: u32, eager_bytes: usize) -> Self {
+    /// If the budget allows, a window holds two messages of `burst_bytes`.
+    pub(super) fn new(
+        budget_bytes: usize,
+        peers: u32,
+        eager_bytes: usize,
+        burst_bytes: usize,
+    ) -> Self {
         let largest_cost = cost(eager_bytes);
         // Credit comes back by the quarter window, so a cost of up to half a window always gets its turn.
         let loan = (budget_bytes / 2).min(LARGEST_LOAN).max(2 * largest_cost as usize);
-        let base = (budget_bytes / 2 / peers as usize).clamp(LEAST_WINDOW, LARGEST_WINDOW);
+        let base = (budget_bytes / 2 / peers as usize)
+            .clamp(LEAST_WINDOW, USUAL_WINDOW.max(2 * burst_bytes));
         let loans = (budget_bytes / 2 / loan).max(1);
         Self {
             base: base as u32,
@@ -284,14 +291,14 @@ mod tests {
 
     #[test]
     fn a_small_job_needs_no_loans_and_a_large_one_keeps_to_its_budget() {
-        assert_eq!(Terms::new(8 << 20, 2, 3956).loan, 0);
-        let large = Terms::new(8 << 20, 16_384, 3956);
+        assert_eq!(Terms::new(8 << 20, 2, 3956, 0).loan, 0);
+        let large = Terms::new(8 << 20, 16_384, 3956, 0);
         assert_eq!([large.base, large.loan, large.loans as u32], [512, 64 << 10, 64]);
     }
 
     #[test]
     fn a_loan_whose_recall_comes_first_is_still_drawn_on_and_then_repaid() {
-        let terms = Terms::new(0, 2, 3956);
+        let terms = Terms::new(0, 2, 3956, 0);
         let mut window = SendWindow::default();
         assert!(!window.covers(3000, &terms));
         window.held.push_back(Box::new(Contents { cost: 3000, ..Contents::default() }));
@@ -310,7 +317,7 @@ mod tests {
 
     #[test]
     fn the_oldest_loan_is_recalled_for_a_peer_that_waits() {
-        let terms = Terms::new(256 << 10, 10_000, 3956);
+        let terms = Terms::new(256 << 10, 10_000, 3956, 0);
         let mut lender = Lender::default();
         (1..=3).for_each(|peer| lender.enqueue(peer));
         let steps: Vec<_> = std::iter::from_fn(|| lender.poll(&terms)).collect();

@@ -5,26 +5,33 @@
 //! window never holds back part of a message.
 
 use super::out_of_turn;
-use super::wire::{Envelope, Fragment, Head};
+use super::wire::{Envelope, Fragment, Head, total_len};
 use crate::Buffer;
 use fabric_contract::Fault;
 
+/// A message lies in so many pieces at most.
+const MOST_PIECES: usize = 3;
+
 /// The records of a message, each with up to `most_bytes` of its payload. `key` tells it from the sender's others.
-pub(super) fn split(
+pub(super) fn split<'a>(
     envelope: Envelope,
     key: u32,
-    payload: &[u8],
+    pieces: &[&'a [u8]],
     most_bytes: usize,
-) -> impl Iterator<Item = (Head, &[u8])> {
-    let len = payload.len() as u32;
-    // Equal fragments let the receiver start on the first sooner.
-    let most_bytes = payload.len().div_ceil(payload.len().div_ceil(most_bytes));
-    let head =
-        move |offset: usize| Head::Fragment(envelope, Fragment { key, offset: offset as u32, len });
-    payload
-        .chunks(most_bytes)
-        .enumerate()
-        .map(move |(index, body)| (head(index * most_bytes), body))
+) -> impl Iterator<Item = (Head, [&'a [u8]; MOST_PIECES])> + use<'a> {
+    let len = total_len(pieces);
+    let mut rest = [&[][..]; MOST_PIECES];
+    rest[..pieces.len()].copy_from_slice(pieces);
+    (0..len).step_by(most_bytes).map(move |offset| {
+        let mut room_bytes = most_bytes;
+        let body = rest.each_mut().map(|piece| {
+            let (front, back) = piece.split_at(piece.len().min(room_bytes));
+            *piece = back;
+            room_bytes -= front.len();
+            front
+        });
+        (Head::Fragment(envelope, Fragment { key, offset: offset as u32, len: len as u32 }), body)
+    })
 }
 
 struct Partial {
@@ -83,7 +90,10 @@ mod tests {
         let envelope =
             Envelope { purpose: Purpose::Response { id: 0 }, channel: 0, is_odd: false, tag: 0 };
         let payloads = [(0..250).collect::<Vec<u8>>(), (10..220).rev().collect()];
-        let [first, second] = [0, 1].map(|key| split(envelope, key, &payloads[key as usize], 100));
+        let [first, second] = [0, 1].map(|key| {
+            let payload = &payloads[key as usize];
+            split(envelope, key, &[&payload[..8], &payload[8..200], &payload[200..]], 100)
+        });
         let mixed: Vec<_> = first.zip(second).flat_map(<[_; 2]>::from).collect();
         let pool = crate::Pool::new(300, 2).unwrap();
         let mut reassembly = Reassembly::default();
@@ -91,7 +101,7 @@ mod tests {
         for (head, body) in mixed.into_iter().rev() {
             let Head::Fragment(_, fragment) = head else { panic!("{head:?}") };
             let memory = || Ok(pool.take_full().unwrap());
-            whole.extend(reassembly.handle_fragment(1, fragment, body, memory).unwrap());
+            whole.extend(reassembly.handle_fragment(1, fragment, &body.concat(), memory).unwrap());
         }
         assert!(reassembly.is_empty());
         assert!(whole.iter().map(|buffer| &buffer[..]).eq(payloads.iter().rev()));

@@ -147,15 +147,14 @@ impl Protocol {
 
     #[inline(never)]
     fn send_burst(&mut self, peer: u32, label: Label, pieces: &[&[u8]]) -> bool {
-        let [whole] = pieces else { return false };
-        let has_credit =
-            whole.len() <= self.burst_bytes && self.out.has_credit(peer, MATCHED, whole.len());
+        let len = total_len(pieces);
+        let has_credit = len <= self.burst_bytes && self.out.has_credit(peer, MATCHED, len);
         if has_credit {
             self.out.send_fragments(
                 peer,
                 Some(self.channels[MATCHED].name),
                 label.envelope(),
-                whole,
+                pieces,
             );
         }
         has_credit
@@ -168,7 +167,7 @@ impl Protocol {
         if bytes.len() <= self.body_bytes {
             self.out.send_message(peer, channel, envelope, bytes, true);
         } else {
-            self.out.send_fragments(peer, Some(channel), envelope, bytes);
+            self.out.send_fragments(peer, Some(channel), envelope, &[bytes]);
         }
         Watermark(self.out.peers.get(peer).flow(MATCHED).send.ever_held())
     }

@@ -289,6 +289,7 @@ impl Protocol {
             self.config.unasked_bytes,
             senders,
             self.eager_bytes,
+            if index == MATCHED { self.burst_bytes } else { 0 },
         ));
         Ok(index)
     }

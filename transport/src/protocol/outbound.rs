@@ -172,7 +172,14 @@ impl Outbound {
             return;
         }
         self.records += 1;
-        self.send(peer, channel, &Head::Message(envelope), payload, cost(payload.len()), is_urgent);
+        self.send(
+            peer,
+            channel,
+            &Head::Message(envelope),
+            &[payload],
+            cost(payload.len()),
+            is_urgent,
+        );
     }
 
     /// Sends a response that fits a packet. It needs no credit.
@@ -183,7 +190,7 @@ impl Outbound {
         if self.packets.is_clear(queue) {
             return self.packets.push_directly(peer, queue, &Head::Message(envelope), &[payload]);
         }
-        self.send_free(peer, &Head::Message(envelope), payload);
+        self.send_free(peer, &Head::Message(envelope), &[payload]);
     }
 
     /// Sends a message that needs several packets, through a channel's window unless it is a response.
@@ -192,19 +199,19 @@ impl Outbound {
         peer: u32,
         window: Option<ChannelName>,
         envelope: Envelope,
-        payload: &[u8],
+        pieces: &[&[u8]],
     ) {
         self.records += 1;
         self.fragmented = self.fragmented.wrapping_add(1);
-        let mut unpaid = cost(payload.len());
+        let mut unpaid = cost(total_len(pieces));
         for (head, body) in
-            fragments::split(envelope, self.fragmented, payload, self.packets.pages.body_bytes())
+            fragments::split(envelope, self.fragmented, pieces, self.packets.pages.body_bytes())
         {
             match window {
                 Some(channel) => {
-                    self.send(peer, channel, &head, body, std::mem::take(&mut unpaid), true)
+                    self.send(peer, channel, &head, &body, std::mem::take(&mut unpaid), true)
                 }
-                None => self.send_free(peer, &head, body),
+                None => self.send_free(peer, &head, &body),
             }
         }
     }
@@ -216,27 +223,27 @@ impl Outbound {
         peer: u32,
         channel: ChannelName,
         head: &Head,
-        body: &[u8],
+        pieces: &[&[u8]],
         cost: u32,
         is_urgent: bool,
     ) {
         let record = self.peers.get(peer);
         let window = &mut record.flow(channel.index).send;
         if !window.covers(cost, &self.terms[channel.index]) {
-            return self.hold(peer, channel, head, body, cost);
+            return self.hold(peer, channel, head, pieces, cost);
         }
         window.spend(cost);
-        self.packets.push(peer, &mut record.packets, head, body, is_urgent);
+        self.packets.push(peer, &mut record.packets, head, pieces, is_urgent);
         self.packets.limit_batches(&mut self.peers);
     }
 
     #[inline(always)]
-    fn hold(&mut self, peer: u32, channel: ChannelName, head: &Head, body: &[u8], cost: u32) {
+    fn hold(&mut self, peer: u32, channel: ChannelName, head: &Head, pieces: &[&[u8]], cost: u32) {
         let window = &mut self.peers.get(peer).flow(channel.index).send;
         let largest_cost = self.terms[channel.index].largest_cost;
         // A page of later fragments costs nothing, and so leaves with the first.
         let may_share = |page: &Page| cost > 0 && page.cost > 0 && page.cost + cost <= largest_cost;
-        let page = self.packets.pages.append(&mut window.held, head, body, may_share);
+        let page = self.packets.pages.append(&mut window.held, head, pieces, may_share);
         page.cost += cost;
         // Of a message in fragments, only the first has a cost.
         page.messages += u32::from(cost > 0);
@@ -263,7 +270,7 @@ impl Outbound {
             peer,
             channel,
             &Head::Control,
-            Control::ReadyToSend(offer).encode(&mut room),
+            &[Control::ReadyToSend(offer).encode(&mut room)],
             cost(0),
             true,
         );
@@ -271,8 +278,8 @@ impl Outbound {
 
     /// Sends a record that needs no credit.
     #[inline(always)]
-    fn send_free(&mut self, peer: u32, head: &Head, body: &[u8]) {
-        self.packets.push(peer, &mut self.peers.get(peer).packets, head, body, true);
+    fn send_free(&mut self, peer: u32, head: &Head, pieces: &[&[u8]]) {
+        self.packets.push(peer, &mut self.peers.get(peer).packets, head, pieces, true);
     }
 
     /// Sends a control record at once.
@@ -298,7 +305,7 @@ impl Outbound {
             peer,
             queue,
             &Head::Control,
-            control.encode(&mut self.scratch),
+            &[control.encode(&mut self.scratch)],
             is_urgent,
         );
         if matches!(control, Control::Down { .. }) {

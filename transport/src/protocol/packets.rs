@@ -93,11 +93,11 @@ impl Packets {
         peer: u32,
         queue: &mut PacketQueue,
         head: &Head,
-        body: &[u8],
+        pieces: &[&[u8]],
         is_urgent: bool,
     ) {
         let pages_before = queue.pages.len();
-        self.pages.append(&mut queue.pages, head, body, |_| true);
+        self.pages.append(&mut queue.pages, head, pieces, |_| true);
         queue.is_urgent |= is_urgent;
         if is_urgent || (pages_before > 0 && queue.pages.len() > pages_before) {
             self.make_ready(peer, queue);
@@ -315,7 +315,7 @@ mod tests {
     use super::*;
 
     fn push(packets: &mut Packets, peers: &mut Peers, len: usize, is_urgent: bool) {
-        packets.push(1, &mut peers.get(1).packets, &Head::Control, &vec![0; len], is_urgent);
+        packets.push(1, &mut peers.get(1).packets, &Head::Control, &[&vec![0; len]], is_urgent);
     }
 
     /// The lengths of the packets that leave now.

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, RECORD_BYTES};
+use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, RECORD_BYTES, total_len};
 
 /// What the pages that wait for reuse may come to.
 const SPARE_BYTES: usize = 2 << 20;
@@ -88,16 +88,17 @@ impl Pages {
         &mut self,
         queue: &'a mut VecDeque<Page>,
         head: &Head,
-        body: &[u8],
+        pieces: &[&[u8]],
         may_share: impl FnOnce(&Page) -> bool,
     ) -> &'a mut Page {
-        let fits = |page: &Page| page.bytes.len() + RECORD_BYTES + body.len() <= self.room_bytes;
+        let fits =
+            |page: &Page| page.bytes.len() + RECORD_BYTES + total_len(pieces) <= self.room_bytes;
         if !queue.back().is_some_and(|page| fits(page) && may_share(page)) {
             queue.push_back(self.take());
         }
         let page = queue.back_mut().expect("the queue has a page");
         let before = page.bytes.len();
-        head.write(body, &mut page.bytes);
+        head.write_pieces(pieces, &mut page.bytes);
         self.queued_bytes += page.bytes.len() - before;
         page
     }

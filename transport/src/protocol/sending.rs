@@ -261,7 +261,7 @@ impl Protocol {
                 peer,
                 needs_credit.then_some(self.channels[channel].name),
                 envelope,
-                &payload,
+                &[&payload],
             );
             return Ok(());
         }

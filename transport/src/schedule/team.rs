@@ -145,6 +145,9 @@ impl<W: Wires> Team<W> {
 
     /// Sends the pieces as one message, which its receiver may take much later.
     pub(super) async fn post(&mut self, to: usize, pieces: &[&[u8]]) -> Result<(), Error> {
+        if self.post_directly(to, pieces) {
+            return Ok(());
+        }
         let peer = self.peer(to);
         let mut message = std::mem::take(&mut self.scratch.message);
         let whole = if let [whole] = pieces {
@@ -154,10 +157,8 @@ impl<W: Wires> Team<W> {
             pieces.iter().for_each(|piece| message.extend_from_slice(piece));
             &message[..]
         };
-        if !self.post_directly(to, &[whole]) {
-            let departure = self.wires.send(peer, whole).await?;
-            self.scratch.others.extend(departure.map(Leaving::Until));
-        }
+        let departure = self.wires.send(peer, whole).await?;
+        self.scratch.others.extend(departure.map(Leaving::Until));
         self.scratch.message = message;
         Ok(())
     }
