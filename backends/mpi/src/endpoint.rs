@@ -13,6 +13,7 @@ use fabric_contract::{
 use fabric_launch::{NodeWatch, Watchdog};
 use mpi::ffi::{self, MPI_Comm, MPI_Request, MPI_Status};
 
+use crate::provider;
 use crate::remote::Windows;
 use crate::resources::Communicators;
 use crate::status::{call, check};
@@ -46,6 +47,8 @@ pub struct Endpoint {
     accesses: Vec<u32>,
     flushes: u32,
     synchronous: bool,
+    /// The longest packet whose send can end at once, and so is worth testing then.
+    instant_bytes: usize,
     doorbell: Doorbell,
     node: NodeWatch,
     watchdog: Watchdog,
@@ -67,6 +70,7 @@ impl Endpoint {
         let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
         let synchronous = forced("synchronous");
         let doorbell = Doorbell::new()?;
+        let instant_bytes = provider::instant_bytes(&capabilities.library, &capabilities.provider);
         Ok(Self {
             capabilities,
             ports,
@@ -82,6 +86,7 @@ impl Endpoint {
             statuses,
             spares,
             synchronous,
+            instant_bytes,
             doorbell,
             node,
             watchdog,
@@ -256,7 +261,7 @@ unsafe impl Fabric for Endpoint {
             let code =
                 start_send(start, len, ffi::RSMPI_UINT8_T, to, tag, communicator, &mut request);
             check("MPI_Isend", code).map_err(lost)?;
-            if post.lane == Lane::Packet {
+            if post.lane == Lane::Packet && span.len <= self.instant_bytes {
                 call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE)).map_err(lost)?;
             }
             Ok(if done != 0 { Posted::Done } else { self.track(request, post, false) })

@@ -32,6 +32,12 @@ pub(crate) fn mishandles_serialized(library: &str, provider: &str) -> bool {
     is_affected && !other_layer && !["shm", "tcp", "ofi"].contains(&provider)
 }
 
+/// The longest send that can end before its receiver has polled. On Open MPI's shared memory, a longer one ends when the
+/// receiver gives its fragment back.
+pub(crate) fn instant_bytes(library: &str, provider: &str) -> usize {
+    if provider == "shm" && open_mpi_version(library).is_some() { 256 } else { usize::MAX }
+}
+
 /// Prepares the environment for `MPI_Init`, and returns the provider's name.
 pub(crate) fn choose(wanted: Option<&str>, one_node: bool, library: &str) -> Result<String, Error> {
     if !may_read_other_processes() {
