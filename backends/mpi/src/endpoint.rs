@@ -13,7 +13,6 @@ use fabric_contract::{
 use fabric_launch::{NodeWatch, Watchdog};
 use mpi::ffi::{self, MPI_Comm, MPI_Request, MPI_Status};
 
-use crate::provider;
 use crate::remote::Windows;
 use crate::resources::Communicators;
 use crate::status::{call, check};
@@ -47,8 +46,6 @@ pub struct Endpoint {
     accesses: Vec<u32>,
     flushes: u32,
     synchronous: bool,
-    /// The longest packet whose send can end at once, and so is worth testing then.
-    instant_bytes: usize,
     doorbell: Doorbell,
     node: NodeWatch,
     watchdog: Watchdog,
@@ -70,7 +67,6 @@ impl Endpoint {
         let (wildcards, requests, pending, indices, statuses, spares) = Default::default();
         let synchronous = forced("synchronous");
         let doorbell = Doorbell::new()?;
-        let instant_bytes = provider::instant_bytes(&capabilities.library, &capabilities.provider);
         Ok(Self {
             capabilities,
             ports,
@@ -86,7 +82,6 @@ impl Endpoint {
             statuses,
             spares,
             synchronous,
-            instant_bytes,
             doorbell,
             node,
             watchdog,
@@ -261,7 +256,7 @@ unsafe impl Fabric for Endpoint {
             let code =
                 start_send(start, len, ffi::RSMPI_UINT8_T, to, tag, communicator, &mut request);
             check("MPI_Isend", code).map_err(lost)?;
-            if post.lane == Lane::Packet && span.len <= self.instant_bytes {
+            if post.lane == Lane::Packet && span.len <= self.capabilities.instant_bytes {
                 call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE)).map_err(lost)?;
             }
             Ok(if done != 0 { Posted::Done } else { self.track(request, post, false) })

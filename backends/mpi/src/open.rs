@@ -296,6 +296,7 @@ fn endpoints(
         provider: provider.into(),
         wakes: false,
         packet_bytes: if is_tcp { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
+        instant_bytes: provider::instant_bytes(&library(), provider),
         eager_bytes: if is_tcp { fabric_contract::EAGER_BYTES } else { EAGER_BYTES },
         burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { BURST_BYTES },
         // A chunk that goes straight to its place is asked for only then, which between nodes takes a round trip.

@@ -32,8 +32,7 @@ pub(crate) fn mishandles_serialized(library: &str, provider: &str) -> bool {
     is_affected && !other_layer && !["shm", "tcp", "ofi"].contains(&provider)
 }
 
-/// The longest send that can end before its receiver has polled. On Open MPI's shared memory, a longer one ends when the
-/// receiver gives its fragment back.
+/// On Open MPI's own shared memory, a send of more than 256 bytes ends when its receiver gives the fragment back.
 pub(crate) fn instant_bytes(library: &str, provider: &str) -> usize {
     if provider == "shm" && open_mpi_version(library).is_some() { 256 } else { usize::MAX }
 }

@@ -97,6 +97,26 @@ fn a_sender_waits_for_a_receiver_that_is_megabytes_behind() {
 }
 
 #[test]
+fn a_burst_of_sends_leaves_before_its_sender_computes() {
+    // That is more than a window.
+    const BURST: usize = 300;
+    let job = simulate(&calm(), 2, &Config::default(), |port| {
+        if port.info().index() == 0 {
+            port.barrier()?;
+            (0..BURST).try_for_each(|_| port.send(1, 0, &[0u8; 1000]))?;
+            port.sleep(Duration::from_secs(1));
+            return Ok(());
+        }
+        port.barrier()?;
+        let start = port.now();
+        (0..BURST).try_for_each(|_| port.receive(0, 0, &mut [0u8; 1000]).map(drop))?;
+        assert!(port.now() - start < Duration::from_millis(50), "{:?}", port.now() - start);
+        Ok::<_, Error>(())
+    });
+    assert_eq!(job.unwrap().results, [Ok(()), Ok(())]);
+}
+
+#[test]
 fn a_halo_is_exchanged_with_no_neighbour_past_the_edge() {
     passes(3, &Config::default(), |port, rank| {
         let grid = fabric_backends::Grid::new(port, [0], fabric_backends::Periodic::No)?;

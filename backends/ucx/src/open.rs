@@ -82,6 +82,7 @@ pub fn open(
     let facts = agreement.pool(Facts::own(&lanes)).map_err(Error::Fabric)?;
     let own = Capabilities {
         packet_bytes: PACKET_BYTES,
+        polls_quickly: !facts.has_sockets(),
         chunk_bytes: if facts.has_sockets() { LARGE_CHUNK_BYTES } else { CHUNK_BYTES },
         receives_anywhere: !facts.has_adapters(),
         pull: Pull::Rendezvous {

@@ -192,10 +192,14 @@ pub struct Capabilities {
     pub strategy: Strategy,
     /// Whether an arriving message ends `wait`. If not, the protocol waits in short naps.
     pub wakes: bool,
+    /// Whether a poll that finds nothing takes only a few nanoseconds. A wait then makes many more in a row.
+    pub polls_quickly: bool,
     /// The most packets that the fabric can hold with no receive posted, if there is a limit.
     pub most_unexpected: Option<usize>,
     /// The largest packet, which must be the same on every port.
     pub packet_bytes: usize,
+    /// A longer packet is on its way once it is posted, though its send ends only when its receiver polls.
+    pub instant_bytes: usize,
     /// The largest payload that travels in packets, which must also be.
     pub eager_bytes: usize,
     /// A longer ordered message or chunk travels in packets too, up to this size, if its receiver has credit for it at once.
@@ -238,8 +242,10 @@ impl Capabilities {
             provider: String::new(),
             strategy,
             wakes: true,
+            polls_quickly: false,
             most_unexpected: None,
             packet_bytes: PACKET_BYTES,
+            instant_bytes: usize::MAX,
             eager_bytes: EAGER_BYTES,
             burst_bytes: 0,
             chunk_bytes: CHUNK_BYTES,

@@ -84,12 +84,13 @@ impl Payload {
         if bytes.len() <= Self::INLINE_BYTES {
             return Self::short(bytes);
         }
-        let (whole, rest) = bytes.as_chunks();
-        let mut last = [0; 8];
-        last[..rest.len()].copy_from_slice(rest);
-        let words: Box<[u64]> =
-            whole.iter().copied().chain([last]).map(u64::from_ne_bytes).collect();
-        Self(Storage::Outside(Outside::Heap(bytes.len(), bytemuck::box_bytes_of(words))))
+        // Most allocators align bytes well enough, and those need no zeroing first.
+        let mut copy = bytemuck::box_bytes_of(Box::<[u8]>::from(bytes));
+        if !copy.as_ptr().addr().is_multiple_of(8) {
+            let words: Vec<u64> = bytemuck::pod_collect_to_vec(bytes);
+            copy = bytemuck::box_bytes_of(words.into_boxed_slice());
+        }
+        Self(Storage::Outside(Outside::Heap(bytes.len(), copy)))
     }
 
     /// A copy of bytes that do not fit inline.

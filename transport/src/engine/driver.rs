@@ -23,8 +23,6 @@ use fabric_contract::{Capabilities, Completion, Fabric, Fault};
 
 /// A spinning port asks the fabric this many times before it looks at anything else.
 const TRIES_A_POLL: u32 = 4;
-/// A wait that has nothing else to do starts with so many tries, in which it looks at nothing else.
-const FIRST_TRIES: u32 = 32;
 /// A spinning port reads the clock once in so many polls.
 const POLLS_A_READING: u32 = 16;
 /// Absorbing ends after so many polls that found something, even if peers keep sending.
@@ -68,6 +66,8 @@ pub(super) struct Driver<B: Fabric> {
     pub(super) pace: Pace,
     pub(super) polls: u32,
     pub(super) coarse_clock: u64,
+    /// The blocking sends since the last blocking receive. It halves whenever that clock is seen to have moved.
+    pub(super) recent_sends: u32,
     /// Why every call fails, and the peers that were told so.
     pub(super) failure: Option<Error>,
     pub(super) told: Vec<u32>,
@@ -85,9 +85,10 @@ impl<B: Fabric> Driver<B> {
             link: Link::new(backend, fabric, config)?,
             notifier,
             remote: Remote::new(fabric),
-            pace: Pace::new(config.spin, fabric.wakes),
+            pace: Pace::new(config.spin, fabric.wakes).polling_quickly(fabric.polls_quickly),
             polls: 0,
             coarse_clock: 0,
+            recent_sends: 0,
             failure: None,
             told: Vec::new(),
             filled_bytes: None,
@@ -323,7 +324,7 @@ impl<B: Fabric> Driver<B> {
     #[inline(always)]
     pub(super) fn try_first(&mut self, wait: &Wait<'_>) -> Result<bool, Fault> {
         if !self.link.has_arrivals() {
-            let tries = if self.pace.spins() { FIRST_TRIES } else { 1 };
+            let tries = self.pace.first_tries;
             let notifier = &*self.notifier;
             let is_signalled = || notifier.has(NUDGED | wait.ends_on);
             self.polls = self.polls.wrapping_add(1);
@@ -503,6 +504,7 @@ impl<B: Fabric> Driver<B> {
     #[inline(never)]
     fn catch_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
         self.coarse_clock = self.link.coarse_clock();
+        self.recent_sends /= 2;
         // A call that does not wait may be the only kind that the program makes.
         if wait.is_none() || (self.protocol.is_moving() && self.is_behind()) {
             self.absorb()?;

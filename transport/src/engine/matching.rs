@@ -16,6 +16,7 @@ use fabric_contract::{Fabric, Fault};
 use super::driver::{Driver, Wait};
 use super::matcher::{Outgoing, Selector, is_foretold};
 use super::operations::OperationId;
+use super::site::Site;
 use crate::Error;
 use crate::buffer::lend;
 use crate::link::PayloadOperation;
@@ -25,6 +26,10 @@ use crate::schedule::Directly;
 
 /// How long a port that has failed waits for a payload that has begun to land in the program's slice.
 const LANDING_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a blocking send polls for room at a receiver that is taking its messages.
+const SENDING_PATIENCE: Duration = Duration::from_micros(200);
+/// Beyond so many recent sends it does not. Messages that wait share packets, which makes a stream four times as fast.
+const STREAM_SENDS: u32 = 2048;
 
 /// When the sender wants to know that its message has left.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,6 +74,39 @@ impl<B: Fabric> Driver<B> {
         Ok(())
     }
 
+    /// Ends a blocking send that need not wait. `leaving_for` is its peer, unless its message has left.
+    #[inline(always)]
+    pub(super) fn end_send(
+        &mut self,
+        leaving_for: Option<u32>,
+        site: &Site<'_>,
+    ) -> Result<(), Fault> {
+        self.recent_sends = self.recent_sends.saturating_add(1);
+        self.keep_up(None)?;
+        match leaving_for {
+            Some(peer)
+                if self.recent_sends <= STREAM_SENDS && self.protocol.needs_polling_for(peer) =>
+            {
+                self.see_off(peer, site)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Polls for a moment until the messages for this peer have room, since the program may compute next. A receiver that
+    /// makes no room is waited for only once.
+    #[inline(never)]
+    fn see_off(&mut self, peer: u32, site: &Site<'_>) -> Result<(), Fault> {
+        self.absorb()?;
+        if !*self.protocol.is_stuck_at(peer) {
+            let mut wait = Wait::new(site, Some(SENDING_PATIENCE));
+            let has_left =
+                self.wait_until(&mut wait, |driver| !driver.protocol.needs_polling_for(peer))?;
+            *self.protocol.is_stuck_at(peer) = !has_left;
+        }
+        Ok(())
+    }
+
     /// Returns the operation to wait for, if there is one.
     pub(super) fn send_matched(
         &mut self,
@@ -109,6 +147,7 @@ impl<B: Fabric> Driver<B> {
         wait: &mut Wait<'_>,
         take: &mut dyn FnMut(&[u8]) -> bool,
     ) -> Result<bool, Fault> {
+        self.recent_sends = 0;
         self.keep_up(Some(wait))?;
         loop {
             let is_idle = self.is_idle();

@@ -94,6 +94,8 @@ pub(crate) trait Engine: RemoteAccess + Send {
     fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &[&[u8]]) -> Directly;
     /// See [`Driver::await_packets`].
     fn await_packets(&mut self, peer: u32, site: &Site<'_>) -> Result<(), Error>;
+    /// See [`Driver::end_send`].
+    fn end_send(&mut self, leaving_for: Option<u32>, site: &Site<'_>) -> Result<(), Error>;
     /// See [`Driver::send_matched`].
     fn send_matched(
         &mut self,
@@ -277,6 +279,10 @@ impl<B: Fabric> Engine for Driver<B> {
 
     fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &[&[u8]]) -> Directly {
         Driver::send_directly(self, to, item_type, pieces)
+    }
+
+    fn end_send(&mut self, leaving_for: Option<u32>, site: &Site<'_>) -> Result<(), Error> {
+        self.attempt(|driver| Driver::end_send(driver, leaving_for, site))
     }
 
     fn await_packets(&mut self, peer: u32, site: &Site<'_>) -> Result<(), Error> {

@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 use fabric_contract::forced;
 
+/// A wait that has nothing else to do starts with so many polls, in which it looks at nothing else. They take a microsecond or two.
+const FIRST_TRIES: u32 = 32;
+const FIRST_QUICK_TRIES: u32 = 512;
 /// Two ranks that spin on one core take a time slice a message, unless they yield.
 const BEFORE_YIELDING: Duration = Duration::from_micros(5);
 /// How long to spin while a payload is in flight, which some fabrics move only when polled.
@@ -35,6 +38,7 @@ pub(super) enum Rest {
 
 pub(super) struct Pace {
     spin: Duration,
+    pub(super) first_tries: u32,
     /// Whether an arrival ends a sleep.
     wakes: bool,
     /// In tests of waking, no bound ends an idle sleep.
@@ -53,6 +57,7 @@ impl Pace {
     pub(super) fn new(spin: Duration, wakes: bool) -> Self {
         Self {
             spin,
+            first_tries: if spin.is_zero() { 1 } else { FIRST_TRIES },
             wakes,
             sleeps_endlessly: forced("endless-sleep"),
             idle_since: None,
@@ -60,6 +65,13 @@ impl Pace {
             crowded_until: None,
             roused_until: None,
         }
+    }
+
+    pub(super) fn polling_quickly(mut self, is_quick: bool) -> Self {
+        if is_quick && self.spins() {
+            self.first_tries = FIRST_QUICK_TRIES;
+        }
+        self
     }
 
     #[inline]

@@ -198,6 +198,17 @@ impl Protocol {
         peer.flow(MATCHED).send.ever_released() >= mark && !peer.packets.is_busy()
     }
 
+    /// Whether a matched message for this peer gets no further unless the port polls.
+    pub(crate) fn needs_polling_for(&mut self, peer: u32) -> bool {
+        let peer = self.out.peers.get(peer);
+        peer.packets.needs_polling() || peer.flow(MATCHED).send.held_cost > 0
+    }
+
+    /// Whether polling for this peer has been in vain, and nothing has left for it since.
+    pub(crate) fn is_stuck_at(&mut self, peer: u32) -> &mut bool {
+        &mut self.out.peers.get(peer).packets.is_stuck
+    }
+
     /// Fetches an announced payload. [`MatcherInput::Pulled`] follows.
     pub(crate) fn pull(&mut self, offer: IncomingOffer) -> Result<(), Fault> {
         let pool = &mut self.channels[MATCHED].deliveries;

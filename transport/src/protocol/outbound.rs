@@ -61,8 +61,7 @@ impl Outbound {
         fabric: &Capabilities,
         config: &Config,
     ) -> Result<Self, Error> {
-        let packets =
-            Packets::new(me, size, fabric.packet_bytes, config.checksums, fabric.most_unexpected);
+        let packets = Packets::new(me, size, fabric, config.checksums);
         Ok(Self {
             peers: Peers::new(size)?,
             terms: Vec::new(),

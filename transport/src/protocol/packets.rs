@@ -14,6 +14,7 @@ use std::collections::VecDeque;
 use super::page::{Page, Pages};
 use super::peer::Peers;
 use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header};
+use fabric_contract::Capabilities;
 use fabric_contract::limits::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
 
 /// Each bare header returns half a window, so no more than this many are on their way.
@@ -26,6 +27,10 @@ const OPEN_BATCHES: usize = 1024;
 pub(super) struct PacketQueue {
     pages: VecDeque<Page>,
     in_flight: usize,
+    /// Those in flight that the fabric would have sent at once, if it could.
+    held_up: u8,
+    /// Whether the program has waited in vain for the queue to move, and no packet has left since.
+    pub(super) is_stuck: bool,
     /// Packets sent and received that credit has not come or gone for.
     debt: u8,
     owed: u8,
@@ -39,6 +44,11 @@ pub(super) struct PacketQueue {
 impl PacketQueue {
     pub(super) fn is_busy(&self) -> bool {
         self.in_flight > 0 || !self.pages.is_empty()
+    }
+
+    /// Whether a packet gets no further unless the port polls.
+    pub(super) fn needs_polling(&self) -> bool {
+        self.held_up > 0 || !self.pages.is_empty()
     }
 }
 
@@ -54,6 +64,7 @@ pub(super) struct Packets {
     pub(super) pages: Pages,
     me: u32,
     checksums: bool,
+    instant_bytes: usize,
     /// The packets that may be on their way to a peer, if the fabric needs a limit.
     window: Option<u8>,
     direct: Option<Packet>,
@@ -65,19 +76,15 @@ pub(super) struct Packets {
 }
 
 impl Packets {
-    pub(super) fn new(
-        me: u32,
-        peers: u32,
-        packet_bytes: usize,
-        checksums: bool,
-        most_unexpected: Option<usize>,
-    ) -> Self {
+    pub(super) fn new(me: u32, peers: u32, fabric: &Capabilities, checksums: bool) -> Self {
+        let Capabilities { packet_bytes, instant_bytes, most_unexpected, .. } = *fabric;
         let share =
             |most: usize| (most / peers as usize).saturating_sub(BARE_HEADERS).clamp(2, 254);
         Self {
             pages: Pages::new(packet_bytes),
             me,
             checksums,
+            instant_bytes,
             window: most_unexpected.map(|most| share(most) as u8 & !1),
             direct: None,
             ready: VecDeque::new(),
@@ -141,6 +148,7 @@ impl Packets {
         self.in_flight += 1;
         let credit = std::mem::take(&mut queue.owed);
         Header { sender: self.me, credit }.seal(&mut page.bytes, self.checksums);
+        queue.held_up += u8::from(page.bytes.len() <= self.instant_bytes);
         Packet { peer, page, credit }
     }
 
@@ -261,6 +269,7 @@ impl Packets {
     #[inline]
     fn unseal(&mut self, queue: &mut PacketQueue, page: &mut Page) {
         queue.in_flight -= 1;
+        queue.held_up -= u8::from(page.bytes.len() <= self.instant_bytes);
         self.in_flight -= 1;
         if self.checksums {
             page.bytes.truncate(page.bytes.len() - CHECKSUM_BYTES);
@@ -271,6 +280,7 @@ impl Packets {
     #[inline(always)]
     pub(super) fn handle_sent(&mut self, queue: &mut PacketQueue, mut packet: Packet) {
         self.unseal(queue, &mut packet.page);
+        queue.is_stuck = false;
         self.unsent_results -= usize::from(packet.page.holds_result);
         self.pages.recycle(packet.page);
     }
@@ -314,6 +324,13 @@ impl Packets {
 mod tests {
     use super::*;
 
+    fn packets(most_unexpected: Option<usize>) -> Packets {
+        let identity =
+            fabric_contract::Identity { rank: 0, ranks: 2, ranks_on_node: 1, backend: "" };
+        let fabric = Capabilities::new(identity, crate::Strategy::Announce);
+        Packets::new(0, 2, &Capabilities { most_unexpected, ..fabric }, false)
+    }
+
     fn push(packets: &mut Packets, peers: &mut Peers, len: usize, is_urgent: bool) {
         packets.push(1, &mut peers.get(1).packets, &Head::Control, &[&vec![0; len]], is_urgent);
     }
@@ -330,7 +347,7 @@ mod tests {
 
     #[test]
     fn a_batch_leaves_when_it_is_full_or_retried_and_a_refused_packet_is_shared() {
-        let mut packets = Packets::new(0, 2, 4000, false, None);
+        let mut packets = packets(None);
         let mut peers = Peers::new(2).unwrap();
         (0..3).for_each(|_| push(&mut packets, &mut peers, 1496, false));
         assert_eq!(drain(&mut packets, &mut peers), [3008]);
@@ -345,7 +362,7 @@ mod tests {
 
     #[test]
     fn a_fabric_that_holds_few_packets_gets_no_more_and_credit_needs_no_room() {
-        let mut packets = Packets::new(0, 2, 4000, false, Some(8));
+        let mut packets = packets(Some(8));
         let mut peers = Peers::new(2).unwrap();
         (0..4).for_each(|_| push(&mut packets, &mut peers, 2996, true));
         assert_eq!(drain(&mut packets, &mut peers), [3008; 2]);

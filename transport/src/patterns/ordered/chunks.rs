@@ -123,7 +123,7 @@ pub(super) fn send<T: Pod>(
         return backlog.await_all(port, site);
     }
     backlog.forget(port);
-    Ok(())
+    port.engine().end_send(Some(to.peer), site)
 }
 
 #[inline(never)]

@@ -56,8 +56,12 @@ pub trait Ordered: Transport + Sized {
             return chunks::send(port, to, items, &Site::here("send"));
         }
         let leaving = send_items(port, to, items, Departure::UnlessBuffered)?;
-        port.engine().keep_up()?;
-        await_departure(port, leaving, &Site::here("send"))
+        let site = Site::here("send");
+        match leaving {
+            None => port.engine().end_send(None, &site),
+            Some(Leaving::InPacket { peer }) => port.engine().end_send(Some(peer), &site),
+            Some(Leaving::Until(_)) => await_departure(port, leaving, &site),
+        }
     }
 
     /// Waits for a message, puts it at the start of `items`, and returns the number of items that it had.
@@ -217,14 +221,16 @@ fn send_items<T: Pod>(
     let bytes = bytemuck::cast_slice(items);
     let mut engine = port.engine();
     let item_type = check_message(&mut **engine, ItemType::loosely::<T>(), bytes.len())?;
+    let in_packet = Leaving::InPacket { peer: to.peer };
     Ok(match engine.send_directly(&to, item_type, &[bytes]) {
-        Directly::Leaving if departure == Departure::Always => {
-            Some(Leaving::InPacket { peer: to.peer })
+        Directly::Left => None,
+        Directly::Leaving => Some(in_packet),
+        Directly::Declined => {
+            let operation =
+                engine.send_matched(to, item_type, Outgoing::Borrowed(bytes), departure)?;
+            let is_buffered = departure == Departure::UnlessBuffered;
+            operation.map(Leaving::Until).or(is_buffered.then_some(in_packet))
         }
-        Directly::Leaving | Directly::Left => None,
-        Directly::Declined => engine
-            .send_matched(to, item_type, Outgoing::Borrowed(bytes), departure)?
-            .map(Leaving::Until),
     })
 }
 
