@@ -36,6 +36,8 @@ impl Facts {
     const WEAK_FENCE: Self = Self(8);
     /// The user has set the size at which UCX turns to rendezvous.
     const OWN_THRESHOLD: Self = Self(16);
+    /// The peer is reached by something other than TCP.
+    const NOT_TCP: Self = Self(32);
 
     /// This rank's, given lanes such as `posix/memory, cma/memory`.
     pub(crate) fn own(lanes: &str) -> Self {
@@ -49,7 +51,10 @@ impl Facts {
         let has = |kinds: &[&str]| {
             lanes.split(", ").any(|lane| kinds.iter().any(|kind| lane.starts_with(kind)))
         };
-        Self::RDMA.when(has(&RDMA)) | Self::ONLY_MESSAGES.when(!has(&RDMA) && !has(&MAPPING))
+        let is_tcp = lanes.split(", ").all(|lane| lane.starts_with("tcp/"));
+        Self::RDMA.when(has(&RDMA))
+            | Self::ONLY_MESSAGES.when(!has(&RDMA) && !has(&MAPPING))
+            | Self::NOT_TCP.when(!is_tcp)
     }
 
     fn when(self, is_so: bool) -> Self {
@@ -69,6 +74,10 @@ impl Facts {
     /// Whether some ranks reach each other only through sockets.
     pub(crate) fn has_sockets(self) -> bool {
         self.has(Self::ONLY_MESSAGES)
+    }
+
+    pub(crate) fn is_all_tcp(self) -> bool {
+        !self.has(Self::NOT_TCP)
     }
 
     /// Whether memory may have to be pinned before it is used.
@@ -114,6 +123,14 @@ mod tests {
         assert_eq!(gets(INFINIBAND), Support::Direct);
         assert_eq!(gets("tcp/ib0"), Support::Emulated);
         assert_eq!(gets("ud_mlx5/mlx5_0:1"), Support::Emulated);
+    }
+
+    #[test]
+    fn a_job_is_all_tcp_only_if_no_rank_has_another_lane() {
+        let tcp = Facts::of_lanes("tcp/eth0, tcp/eth1");
+        assert!(tcp.is_all_tcp());
+        assert!(!(tcp | Facts::of_lanes("sysv/memory")).is_all_tcp());
+        assert!(!Facts::of_lanes(INFINIBAND).is_all_tcp());
     }
 
     #[test]

@@ -3,7 +3,8 @@
 use std::ffi::CStr;
 
 use fabric_contract::{
-    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, Pull, Strategy, parent,
+    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Pull,
+    Strategy, parent,
 };
 use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
@@ -23,6 +24,8 @@ pub const STRATEGIES: &[Strategy] = &[
 
 /// What one segment of UCX's shared memory or InfiniBand transports holds, after the tag.
 const PACKET_BYTES: usize = 8248;
+/// Over TCP alone, a rendezvous pays above this.
+const SOCKET_BURST_BYTES: usize = 160 << 10;
 /// UCX picks the size at which it turns to rendezvous. On those transports it is below this.
 const BUFFERED_BYTES: usize = 64 << 10;
 
@@ -81,7 +84,8 @@ pub fn open(
     let agreement = Agreement { resources: &mut ports[0], job, node: &node, ports: config.ports };
     let facts = agreement.pool(Facts::own(&lanes)).map_err(Error::Fabric)?;
     let own = Capabilities {
-        packet_bytes: PACKET_BYTES,
+        packet_bytes: if facts.is_all_tcp() { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
+        burst_bytes: if facts.is_all_tcp() { SOCKET_BURST_BYTES } else { 0 },
         polls_quickly: !facts.has_sockets(),
         chunk_bytes: if facts.has_sockets() { LARGE_CHUNK_BYTES } else { CHUNK_BYTES },
         receives_anywhere: !facts.has_adapters(),

@@ -36,6 +36,10 @@ pub(crate) fn settings(provider: Option<&str>, place: Place) -> Vec<(&'static CS
     let by_default = (place.is_one_node() && !is_set("UCX_TLS")).then_some("shm");
     let mut settings = settings_on(provider.or(by_default), place, rdma_provider().is_some());
     settings.retain(|&(name, _)| name != c"NET_DEVICES" || !is_set("UCX_NET_DEVICES"));
+    // UCX would turn to its rendezvous at about 24 KB, which over TCP doubles the time of a longer packet.
+    if provider == Some("tcp") && !is_set("UCX_RNDV_THRESH") {
+        settings.push((c"RNDV_THRESH", "256K".into()));
+    }
     if has_strong_fence() {
         settings.push((c"FENCE_MODE", "strong".into()));
     }

@@ -26,8 +26,8 @@ use crate::schedule::Directly;
 
 /// How long a port that has failed waits for a payload that has begun to land in the program's slice.
 const LANDING_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a blocking send polls for room at a receiver that is taking its messages.
-const SENDING_PATIENCE: Duration = Duration::from_micros(200);
+/// How long a blocking send polls for room at its receiver. That outlasts the longest nap of one that waits.
+const SENDING_PATIENCE: Duration = Duration::from_millis(5);
 /// Beyond so many recent sends it does not. Messages that wait share packets, which makes a stream four times as fast.
 const STREAM_SENDS: u32 = 2048;
 
