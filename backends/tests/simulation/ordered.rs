@@ -248,6 +248,57 @@ fn an_exchange_of_chunks_does_not_wait_for_an_answer_that_needs_them_all() {
 }
 
 #[test]
+fn a_slow_source_does_not_hold_up_the_target_of_an_exchange() {
+    // Under these seeds a payload moves only while its sender polls.
+    [3, 7, 11, 15, 19, 23].into_iter().for_each(exchange_past_a_slow_source);
+}
+
+fn exchange_past_a_slow_source(seed: u64) {
+    let mut simulation = Simulation::new(seed);
+    simulation.slow = Some((0, Duration::from_secs(2)));
+    let job = simulate(&simulation, 3, &Config::default(), |port| {
+        let mut room = vec![[0u32; 3]; 180_000];
+        let rank = port.info().index();
+        if rank == 0 {
+            // The first two fill the receiver, so the third stays here until it is matched.
+            for tag in [2, 2, 0] {
+                drop(port.start_send(1, tag, long_message(0))?);
+            }
+            port.send::<u8>(1, 1, &[])?;
+            port.sleep(Duration::from_secs(20));
+        } else if rank == 1 {
+            port.receive::<u8>(0, 1, &mut [])?;
+            let start = port.now();
+            port.send_receive(0, (2, &long_message(0)), (0, &mut room))?;
+            (0..2).try_for_each(|_| port.receive(0, 2, &mut room).map(drop))?;
+            return Ok(start);
+        } else {
+            port.receive(1, 0, &mut room)?;
+        }
+        Ok::<_, Error>(port.now())
+    });
+    let times: Vec<_> = job.unwrap().results.into_iter().map(Result::unwrap).collect();
+    let taken = times[2] - times[1];
+    assert!(taken < Duration::from_millis(500), "seed {seed}: {taken:?}");
+}
+
+#[test]
+fn a_receiver_holds_no_more_of_many_messages_in_chunks_than_of_whole_ones() {
+    let items = vec![1u8; 40 << 20];
+    let job = simulate(&calm(), 11, &Config::default(), |port| {
+        if port.info().index() > 0 {
+            return port.send(0, 0, &items);
+        }
+        port.sleep(Duration::from_secs(5));
+        let held_bytes = port.counters().received.bytes;
+        assert!((200 << 20..300 << 20).contains(&held_bytes), "{held_bytes}");
+        let mut room = items.clone();
+        (1..11).try_for_each(|from| port.receive(from, 0, &mut room).map(drop))
+    });
+    assert!(job.unwrap().results.iter().all(Result::is_ok));
+}
+
+#[test]
 fn a_receive_gets_its_slice_back_whenever_its_sender_dies() {
     for seed in seeds() {
         let mut simulation = Simulation::new(seed);

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::limits::{BULK_IN_FLIGHT, INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER, PACKETS_IN_FLIGHT};
+use crate::limits::{
+    BULK_IN_FLIGHT, INBOX_MOST, INBOX_PACKETS, INBOX_PER_PEER, PACKETS_IN_FLIGHT, VECTORS_IN_FLIGHT,
+};
 use crate::{Error, LARGEST_PACKET_BYTES, MAX_TAG};
 
 /// How a port receives what it does not expect.
@@ -135,6 +137,7 @@ impl Config {
             + self.max_requests
             + self.delivery_buffers
             + self.request_buffers
+            + VECTORS_IN_FLIGHT
     }
 
     /// The most sends that a port posts at once.

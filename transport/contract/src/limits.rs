@@ -17,6 +17,8 @@ pub const OFFERS_TO_PEER: usize = 16;
 /// Shorter ones need a deeper pipeline, so a peer may have up to this many while they come to less than this much.
 pub const SHORT_OFFERS_TO_PEER: usize = 64;
 pub const SHORT_OFFER_BYTES_TO_PEER: usize = 1 << 20;
+/// The vectors of started receives that the fabric fills at once. Further messages pass through the port's memory.
+pub const VECTORS_IN_FLIGHT: usize = 16;
 /// Packet buffers that a port keeps posted, unless they are posted for each peer.
 pub const INBOX_PACKETS: usize = 32;
 /// Packet buffers for each peer under [`Strategy::PerPeer`](crate::Strategy::PerPeer), and the most in all.

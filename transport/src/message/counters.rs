@@ -8,7 +8,7 @@ pub struct Traffic {
     pub requests: u64,
     /// Responses, those that tell of a failure included.
     pub responses: u64,
-    /// Deliveries.
+    /// Deliveries. An ordered message counts too, and a long one once for each of its chunks.
     pub deliveries: u64,
     /// The payloads of all three.
     pub bytes: u64,

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use fabric_contract::Fault;
 use fabric_contract::copying::copy_out;
+use fabric_contract::limits::VECTORS_IN_FLIGHT;
 use slab::Slab;
 
 use super::receiving::{Body, Fate, PostedReceive};
@@ -14,9 +15,6 @@ use super::{Matcher, Preview, Selector, StreamId};
 use crate::buffer::Vector;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::protocol::Protocol;
-
-/// The vectors that are fetched into at once. Further messages pass through the port's memory, which has its own bounds.
-const MOST_FETCHING: usize = 16;
 
 pub(super) struct Filling {
     operation: OperationId,
@@ -86,7 +84,7 @@ impl Matcher {
                 filling.result = Some(Err(preview));
             } else if self.receives_anywhere
                 && preview.len > protocol.eager_bytes()
-                && self.fillings.fetching < MOST_FETCHING
+                && self.fillings.fetching < VECTORS_IN_FLIGHT
             {
                 filling.is_fetching = true;
                 self.fillings.fetching += 1;

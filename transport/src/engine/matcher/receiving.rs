@@ -349,8 +349,8 @@ impl Matcher {
             }
             inflow.unpulled.pop_front();
         };
-        let has_room = inflow.has_allowance() && self.held_cost < HELD_BYTES;
-        if !has_room && self.messages[key].offset == 0 {
+        let is_allowed = inflow.has_allowance() || self.messages[key].offset > 0;
+        if !is_allowed || self.held_cost >= HELD_BYTES {
             return None;
         }
         let is_free_to_defer = self.deferred.is_none_or(|deferred| deferred.stream() == id);

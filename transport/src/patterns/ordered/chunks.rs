@@ -70,10 +70,10 @@ fn send_chunks<T: Pod>(
     port: &mut Port,
     to: Selector,
     items: &[T],
+    chunk_bytes: usize,
     mut reception: Option<&mut Reception<'_, T>>,
     site: &Site<'_>,
 ) -> Result<Backlog, Error> {
-    let chunk_bytes = chunk_bytes(port, reception.is_some());
     let engine = &mut **port.polling_engine();
     let mut rest: &[u8] = bytemuck::cast_slice(items);
     let item_type = check_message(engine, ItemType::loosely::<T>(), rest.len())?;
@@ -118,7 +118,7 @@ pub(super) fn send<T: Pod>(
     items: &[T],
     site: &Site<'_>,
 ) -> Result<(), Error> {
-    let backlog = send_chunks(port, to, items, None, site)?;
+    let backlog = send_chunks(port, to, items, chunk_bytes(port, false), None, site)?;
     if !backlog.is_buffered {
         return backlog.await_all(port, site);
     }
@@ -134,9 +134,13 @@ pub(super) fn send_receive<T: Pod>(
     site: &Site<'_>,
 ) -> Result<usize, Error> {
     let item_type = port.engine().core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
+    let chunk_bytes = chunk_bytes(port, from.is_some());
     let (backlog, received) = expecting(port, from, size_of_val(incoming), |port| {
         let mut reception = from.map(|from| Reception::new(from, item_type, incoming, *site));
-        let backlog = send_chunks(port, to, outgoing, reception.as_mut(), site)?;
+        // Taking a chunk may mean waiting for its sender to poll, which must not hold up a third port.
+        let is_mutual = from.is_some_and(|from| from.peer == to.peer);
+        let between = reception.as_mut().filter(|_| is_mutual);
+        let backlog = send_chunks(port, to, outgoing, chunk_bytes, between, site)?;
         let received =
             reception.map_or(Ok(0), |reception| reception.finish(&mut **port.polling_engine()));
         Ok::<_, Error>((backlog, received))

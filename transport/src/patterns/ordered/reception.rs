@@ -87,7 +87,10 @@ pub(super) fn count_of<T>(
     } else if !len.is_multiple_of(size_of::<T>()) {
         format!("is no whole number of `{}`", std::any::type_name::<T>())
     } else if count > most {
-        format!("does not fit the {} bytes of its receive", most * size_of::<T>())
+        format!(
+            "does not fit the {} bytes of its receive: it has {count} items, and the room {most}",
+            most * size_of::<T>()
+        )
     } else {
         return Ok(count);
     };
