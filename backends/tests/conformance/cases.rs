@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fabric_backends::{
     Address, AnyPort, Blocking, Channel, Collective, Collectives, Delivery, Error, Event, Failure,
-    Mailbox, Payload, Pool, Request, SendError, Sum, Transport,
+    Mailbox, Ordered, Payload, Pool, Request, SendError, Sum, Transport,
 };
 
 use crate::support::*;
@@ -34,6 +34,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         receives_posted_amid_a_backlog_lose_none_of_it,
         handlers_send_until_a_channel_is_quiet,
         patterns_work_between_ports,
+        ordered_messages_of_every_size_arrive_whole,
         remote_memory_works_between_ports,
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_and_says_what_was_lost
@@ -452,6 +453,29 @@ fn patterns_work_between_ports(port: &mut AnyPort) -> Outcome {
     (0..10_000 * members).try_for_each(|item| mailbox.send(port, item % members, 2))?;
     mailbox.quiesce(port)?;
     assert_eq!(arrived, 30_000 * members);
+    finish(port, &mut unexpected)
+}
+
+/// The sizes travel in a packet, in fragments, in a burst on TCP, by one rendezvous, and in chunks.
+fn ordered_messages_of_every_size_arrive_whole(port: &mut AnyPort) -> Outcome {
+    let (all, me) = everyone(port);
+    let next = (me + 1) % all.len();
+    let last = (me + all.len() - 1) % all.len();
+    for len in [100, 12_001, 150_001, 400_001, 2_200_001] {
+        let own = payload(all[me], len);
+        let started = port.start_receive(last, 1, Vec::new())?;
+        let mut room = vec![0; len];
+        port.send_receive(0, (next, &own[..]), (last, &mut room))?;
+        check(all[last], len, &room);
+
+        port.send(next, 1, &own)?;
+        check(all[last], len, &started.wait(port)?);
+
+        room.fill(0);
+        port.send(next, 0, &own)?;
+        port.receive(last, 0, &mut room)?;
+        check(all[last], len, &room);
+    }
     finish(port, &mut unexpected)
 }
 
