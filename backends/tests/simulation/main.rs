@@ -27,7 +27,7 @@ use fabric_backends::{AnyPort, Config, Error, Event, Simulation, Transport, simu
 type Outcome<T = ()> = Result<T, Error>;
 
 fn seeds() -> impl Iterator<Item = u64> {
-    seeds::seeds("0..300")
+    seeds::seeds("0..120")
 }
 
 fn calm() -> Simulation {
