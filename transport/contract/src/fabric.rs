@@ -196,10 +196,10 @@ pub struct Capabilities {
     pub polls_quickly: bool,
     /// The most packets that the fabric can hold with no receive posted, if there is a limit.
     pub most_unexpected: Option<usize>,
+    /// A packet above this size is on its way once it is posted, though its send ends only when its receiver polls.
+    pub instant_bytes: usize,
     /// The largest packet, which must be the same on every port.
     pub packet_bytes: usize,
-    /// A longer packet is on its way once it is posted, though its send ends only when its receiver polls.
-    pub instant_bytes: usize,
     /// The largest payload that travels in packets, which must also be.
     pub eager_bytes: usize,
     /// A longer ordered message or chunk travels in packets too, up to this size, if its receiver has credit for it at once.

@@ -22,9 +22,11 @@
 //! when it closes, with the number of its last message.
 
 mod filling;
+mod pulling;
 mod queues;
 mod receiving;
 mod sending;
+mod unmatched;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};

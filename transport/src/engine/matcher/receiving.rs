@@ -7,18 +7,16 @@ use super::{
     ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, Matcher, Notice, PADDED,
     Receipt, Selector, StreamId, cost,
 };
+use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::message::item_type::ANY_TYPE;
-use crate::protocol::wire::{Class, Envelope};
+use crate::protocol::wire::Envelope;
 use crate::protocol::{IncomingOffer, Label, Protocol, out_of_turn};
 use crate::schedule::Received;
-use crate::{Error, Payload};
 use fabric_contract::Fault;
 
 /// A receipt is sent once so much has been taken since the last.
 const RECEIPT_EVERY_BYTES: u64 = 256 << 10;
-/// The payloads of one stream that may be on their way here at once.
-const MOST_PULLS: usize = 16;
 
 pub(super) enum Body {
     Here(Payload),
@@ -103,10 +101,10 @@ pub(super) struct Inflow {
     /// The bytes of the last heading's message whose chunks have not come.
     unchunked: Range<usize>,
     /// The announced messages that a receive has matched. They are pulled first.
-    wanted: VecDeque<usize>,
+    pub(super) wanted: VecDeque<usize>,
     /// Those that were unexpected, each with its number. An entry is stale once its message has been matched.
-    unpulled: VecDeque<(usize, u32)>,
-    pulls: usize,
+    pub(super) unpulled: VecDeque<(usize, u32)>,
+    pub(super) pulls: usize,
     /// The unexpected messages whose payloads are here or on their way.
     held_cost: u64,
     held_messages: u64,
@@ -121,12 +119,12 @@ pub(super) struct Inflow {
 }
 
 impl Inflow {
-    fn has_allowance(&self) -> bool {
+    pub(super) fn has_allowance(&self) -> bool {
         self.held_cost < ALLOWANCE_BYTES || self.held_messages < ALLOWED_MESSAGES
     }
 
     #[inline]
-    fn has_ended(&self) -> bool {
+    pub(super) fn has_ended(&self) -> bool {
         self.end == Some(self.next_number)
     }
 
@@ -260,7 +258,7 @@ impl Matcher {
 
     /// Counts an unexpected message against the bounds.
     #[inline]
-    fn hold(&mut self, key: usize) {
+    pub(super) fn hold(&mut self, key: usize) {
         let message = &mut self.messages[key];
         message.fate = Fate::Unexpected { is_held: true };
         let inflow = &mut self.streams.get(message.selector().stream()).inflow;
@@ -287,7 +285,12 @@ impl Matcher {
 
     /// Gives a message to a receive, or discards it. That lets its sender go on, and has its payload pulled.
     #[inline]
-    fn claim(&mut self, protocol: &mut Protocol, key: usize, fate: Fate) -> Result<(), Fault> {
+    pub(super) fn claim(
+        &mut self,
+        protocol: &mut Protocol,
+        key: usize,
+        fate: Fate,
+    ) -> Result<(), Fault> {
         let message = &mut self.messages[key];
         let id = message.selector().stream();
         let inflow = &mut self.streams.get(id).inflow;
@@ -308,79 +311,14 @@ impl Matcher {
         }
     }
 
-    /// Pulls the payloads that receives wait for, and then the oldest others that there is room for.
-    #[inline(never)]
-    fn pull(&mut self, protocol: &mut Protocol, id: StreamId) -> Result<(), Fault> {
-        while self.streams.get(id).inflow.pulls < MOST_PULLS
-            && let Some(key) =
-                self.streams.get(id).inflow.wanted.pop_front().or_else(|| self.next_to_hold(id))
-        {
-            let message = &mut self.messages[key];
-            let Body::Announced(offer) = std::mem::replace(&mut message.body, Body::Pulling) else {
-                unreachable!("a payload is pulled once")
-            };
-            self.pulling.insert((id, message.label.number), key);
-            self.streams.get(id).inflow.pulls += 1;
-            protocol.pull(offer)?;
-        }
-        Ok(())
-    }
-
-    /// Pulls what was left for a call that has ended since.
+    /// Lets go of a message that has been claimed, if its payload is here.
     #[inline]
-    pub(super) fn pull_deferred(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
-        match self.deferred.take_if(|deferred| self.imminent != Some(*deferred)) {
-            Some(deferred) => self.pull(protocol, deferred.stream()),
-            None => Ok(()),
-        }
-    }
-
-    /// The oldest unexpected announcement, if there is room for its payload. It then counts as held.
-    fn next_to_hold(&mut self, id: StreamId) -> Option<usize> {
-        let inflow = &mut self.streams.get(id).inflow;
-        let key = loop {
-            let &(key, number) = inflow.unpulled.front()?;
-            let is_it = |message: &Message| {
-                let is_unexpected = matches!(message.fate, Fate::Unexpected { is_held: false });
-                is_unexpected && message.selector().stream() == id && message.label.number == number
-            };
-            if self.messages.get(key).is_some_and(is_it) {
-                break key;
-            }
-            inflow.unpulled.pop_front();
-        };
-        let is_allowed = inflow.has_allowance() || self.messages[key].offset > 0;
-        if !is_allowed || self.held_cost >= HELD_BYTES {
-            return None;
-        }
-        let is_free_to_defer = self.deferred.is_none_or(|deferred| deferred.stream() == id);
-        if is_free_to_defer && self.imminent == Some(self.messages[key].selector()) {
-            self.deferred = self.imminent;
-            return None;
-        }
-        inflow.unpulled.pop_front();
-        self.hold(key);
-        Some(key)
-    }
-
-    pub(super) fn handle_pulled(
+    pub(super) fn conclude(
         &mut self,
         protocol: &mut Protocol,
         operations: &mut Operations,
-        (id, number): (StreamId, u32),
-        payload: Payload,
-    ) -> Result<(), Fault> {
-        let key = self.pulling.remove(&(id, number)).expect("only what was pulled comes");
-        let message = &mut self.messages[key];
-        message.body = Body::Here(if message.len == 0 { ().into() } else { payload });
-        self.conclude(protocol, operations, key);
-        self.streams.get(id).inflow.pulls -= 1;
-        self.pull(protocol, id)
-    }
-
-    /// Lets go of a message that has been claimed, if its payload is here.
-    #[inline]
-    fn conclude(&mut self, protocol: &mut Protocol, operations: &mut Operations, key: usize) {
+        key: usize,
+    ) {
         match (self.messages[key].fate, &self.messages[key].body) {
             (Fate::Matched(PostedReceive { filling: Some(filling), .. }), _) => {
                 self.fill(protocol, operations, filling)
@@ -513,87 +451,6 @@ impl Matcher {
         self.messages.remove(key);
         Ok(Some(offer))
     }
-
-    /// Ends the posted receives of a stream, if its sender has closed and its last message has come.
-    pub(super) fn fail_hopeless_receives(
-        &mut self,
-        protocol: &Protocol,
-        operations: &mut Operations,
-        id: StreamId,
-    ) {
-        let inflow = &mut self.streams.get(id).inflow;
-        if !inflow.has_ended() || std::mem::take(&mut inflow.receives) == 0 {
-            return;
-        }
-        let selectors: Vec<_> =
-            self.posted.selectors().filter(|selector| selector.stream() == id).collect();
-        for selector in selectors {
-            let what = match id.class() {
-                Class::Ordered => format!("its message with tag {}", selector.tag),
-                Class::Collective => "it in a collective".into(),
-            };
-            let cause = format!(
-                "{} has closed, while {} waits for {what}",
-                protocol.address(id.peer()),
-                protocol.address(self.me)
-            );
-            while let Some(receive) = self.posted.pop_front(selector) {
-                receive.filling.inspect(|&filling| _ = self.fillings.remove(filling));
-                operations.end(receive.operation, Outcome::Failed(Error::Aborted(cause.clone())));
-            }
-        }
-    }
-
-    /// Names an ordered message that no receive has matched, if there is one.
-    pub(crate) fn describe_unmatched(&self, protocol: &Protocol) -> Option<String> {
-        let Selector { peer, tag, .. } = first_ordered(self.unexpected.selectors())?;
-        Some(format!(
-            "it holds a message from {} with tag {tag} that no receive has matched",
-            protocol.address(peer)
-        ))
-    }
-
-    /// Names a started receive that no message has matched, if there is one.
-    pub(crate) fn describe_posted(&self, protocol: &Protocol) -> Option<String> {
-        let Selector { peer, tag, .. } = first_ordered(self.posted.selectors())?;
-        Some(format!(
-            "it has started a receive from {} with tag {tag} that no message has matched",
-            protocol.address(peer)
-        ))
-    }
-
-    pub(super) fn discard_unexpected(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
-        for selector in self.unexpected.selectors().collect::<Vec<_>>() {
-            while let Some(key) = self.unexpected.pop_front(selector) {
-                self.discard(protocol, key)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The sender of a collective's message fails by itself, since it waits for this port's part.
-    #[cold]
-    fn discard(&mut self, protocol: &mut Protocol, key: usize) -> Result<(), Fault> {
-        let Selector { peer, class, tag, .. } = self.messages[key].selector();
-        if class == Class::Ordered && self.messages[key].offset == 0 {
-            let from = protocol.address(peer);
-            protocol.note_loss(|| {
-                format!("a message with tag {tag} from {from}, which it never received")
-            });
-        }
-        self.claim(protocol, key, Fate::Discarded)?;
-        if matches!(self.messages[key].body, Body::Here(_)) {
-            self.messages.remove(key);
-        }
-        Ok(())
-    }
-}
-
-/// The selector of ordered messages with the lowest peer and tag.
-fn first_ordered(selectors: impl Iterator<Item = Selector>) -> Option<Selector> {
-    selectors
-        .filter(|selector| selector.class == Class::Ordered)
-        .min_by_key(|selector| (selector.peer, selector.tag))
 }
 
 #[inline]
