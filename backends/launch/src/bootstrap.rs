@@ -4,7 +4,7 @@ use fabric_contract::Error;
 
 use crate::directory::{Joined, Table};
 use crate::record::{self, Field};
-use crate::{Job, Place, disagreement};
+use crate::{Job, Place, disagreement, name};
 
 /// Takes this rank's bytes, and returns every rank's, in order.
 pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>, String>;
@@ -38,11 +38,14 @@ fn gather(all_gather: AllGather<'_>, rank: u32, own: &str) -> Result<Vec<String>
 }
 
 impl<'a> Bootstrap<'a> {
-    /// A bootstrap with no launcher. A first exchange tells which ranks share a node.
+    /// A bootstrap with no launcher. A first exchange tells which ranks share a node, and names the job.
     pub fn by_gathering(rank: u32, all_gather: AllGather<'a>) -> Result<Self, Error> {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let hosts = gather(all_gather, rank, &host)?;
-        let here = |hosts: &[String]| hosts.iter().filter(|&other| *other == host).count() as u32;
+        let host = crate::process::host();
+        let greetings = gather(all_gather, rank, &format!("{host} {}", name::proposal()))?;
+        let (hosts, proposals): (Vec<_>, Vec<_>) =
+            greetings.iter().map(|greeting| greeting.rsplit_once(' ').unwrap_or_default()).unzip();
+        name::settle(&proposals);
+        let here = |hosts: &[&str]| hosts.iter().filter(|&other| *other == host).count() as u32;
         let rank_on_node = here(&hosts[..rank as usize]);
         let ranks_on_node = here(&hosts);
         let place = Place { rank, ranks: hosts.len() as u32, rank_on_node, ranks_on_node };

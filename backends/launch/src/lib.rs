@@ -20,6 +20,7 @@ mod identity;
 mod job;
 mod machine;
 pub mod mpi_variables;
+mod name;
 mod node;
 mod pmi;
 mod pmix;
@@ -44,6 +45,7 @@ pub use machine::{
     make_room_for_segments, make_room_for_ucx, open_files_advice, raise_limits,
     registration_failure, remove_at_exit, remove_shared_memory_at_exit, shared_memory_shortage,
 };
+pub use name::job_name;
 pub use node::NodeWatch;
 pub use pmix::has_pmix;
 pub use process::Process;

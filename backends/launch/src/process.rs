@@ -41,6 +41,12 @@ impl Node {
     }
 }
 
+/// A name for this node. A process in another network namespace has another.
+pub(crate) fn host() -> String {
+    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    format!("{name}/{}", Node::own().unwrap_or_default().network_namespace)
+}
+
 /// The fields of `/proc/PID/stat` that matter here.
 struct Stat {
     state: char,

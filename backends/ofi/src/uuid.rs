@@ -1,20 +1,6 @@
 //! A UUID for the job, by which psm2, psm3 and opx keep jobs that share nodes apart.
 //!
-//! Providers read it before the ranks have met. So each rank hashes the name that its launcher has for the job.
-
-use fabric_launch::Launcher;
-
-/// These name the job under a launcher that has neither PMIx nor a folder. Those of a step come before those of a batch job.
-const JOB_NAMES: [&str; 8] = [
-    "I_MPI_HYDRA_UUID",
-    "PMI_JOBID",
-    "PALS_APID",
-    "ALPS_APP_ID",
-    "FLUX_JOB_ID",
-    "SLURM_JOB_ID",
-    "PBS_JOBID",
-    "LSB_JOBID",
-];
+//! Providers read it before the ranks have met. So each rank hashes the job's name.
 
 /// This is FNV-1a, since the standard hash may differ between two programs of one job.
 pub(crate) fn hash(bytes: &[u8]) -> u128 {
@@ -28,20 +14,8 @@ pub(crate) fn hash(bytes: &[u8]) -> u128 {
 pub(crate) struct Uuid(u128);
 
 impl Uuid {
-    /// There is none if the launcher does not name the job. Nor is there for a job of another size than the launcher's,
-    /// whose ranks may come from several launchers.
     pub(crate) fn of_job(ranks: u32) -> Option<Self> {
-        let (launcher, _) =
-            fabric_launch::detect().ok()?.filter(|(_, place)| place.ranks == ranks)?;
-        let name = match launcher {
-            Launcher::Pmix => std::env::var_os("PMIX_NAMESPACE")?,
-            // Nodes may mount the folder in different places.
-            Launcher::Folder(path) => path.file_name()?.into(),
-            Launcher::Pmi(_) | Launcher::Other(_) => {
-                JOB_NAMES.into_iter().find_map(std::env::var_os)?
-            }
-        };
-        Some(Self(hash(name.as_encoded_bytes())))
+        Some(Self(hash(fabric_launch::job_name(ranks)?.as_encoded_bytes())))
     }
 
     pub(crate) fn digits(self) -> String {

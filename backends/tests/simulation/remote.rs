@@ -5,12 +5,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collectives, Config, Delivery, Error, Lease, Pool, Published, Simulation,
-    Transport, Window, simulate,
+    AnyPort, Blocking, Collectives, Config, Delivery, Error, Lease, Pool, Published, Request,
+    Simulation, Transport, Window, ignore, simulate,
 };
 
 use crate::remote_cases::CASES;
-use crate::{Outcome, calm, passes};
+use crate::{Outcome, calm, echo, passes};
 
 #[test]
 fn every_case_of_the_conformance_suite_passes_in_any_weather() {
@@ -192,4 +192,38 @@ fn a_member_whose_rare_accesses_all_end_at_once_is_not_lost() {
         window.free(port)
     });
     assert_eq!(job.unwrap().results, [Ok(()), Ok(())]);
+}
+
+#[test]
+fn a_member_serves_during_a_windows_calls_while_the_others_use_the_plain_forms() {
+    passes(3, &Config::default(), |port, rank| {
+        let ask =
+            |port: &mut AnyPort| port.call_with(0, Request::new("?"), ignore)?.map_err(Error::from);
+        if rank == 0 {
+            let mut window = Window::<u64>::new_with(port, 1, echo)?;
+            assert_eq!(window.with_own_part_with(port, |own| own[0], echo)?, 3);
+            return window.free_with(port, echo);
+        }
+        ask(port)?;
+        let mut window = Window::<u64>::new(port, 1)?;
+        ask(port)?;
+        window.fetch_add(port, 0, 0, rank.into())?;
+        window.with_own_part(port, |_| ())?;
+        ask(port)?;
+        window.free(port)
+    });
+}
+
+#[test]
+fn the_handler_of_a_windows_call_is_refused_a_blocking_collective() {
+    passes(2, &Config::default(), |port, rank| {
+        if rank == 1 {
+            port.call_with(0, Request::new(()), ignore)??;
+        }
+        let window = Window::<u64>::new_with(port, 1, |port, event| {
+            assert!(matches!(port.barrier(), Err(Error::Usage(_))));
+            echo(port, event)
+        })?;
+        window.free(port)
+    });
 }

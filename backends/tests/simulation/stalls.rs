@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collective, Collectives, Config, Delivery, Error, Event, Failure, Group,
-    Ordered, Request, Simulation, Sum, Transport, ignore, simulate,
+    AnyPort, Blocking, Channel, Collective, Collectives, Config, Delivery, Error, Event, Failure,
+    Group, Ordered, Request, Simulation, Sum, Transport, ignore, simulate,
 };
 
 use crate::{Outcome, calm, discard, passes};
@@ -207,4 +207,25 @@ fn a_job_is_no_deadlock_for_as_long_as_a_rank_holds_a_responder() {
         });
         assert_eq!(is_found, !is_held);
     }
+}
+
+#[test]
+fn flushing_to_a_rank_that_never_begins_while_holding_its_early_message() {
+    let mut simulation = calm();
+    simulation.time_limit = LONG;
+    let job = simulate(&simulation, 2, &Config::default(), |port| -> Outcome {
+        let other = 1 - port.info().address.rank;
+        let channels = [Channel::named("first"), Channel::named("second")];
+        for channel in channels {
+            port.on(channel)?.finish_with(ignore)?;
+        }
+        let mut port = port.on(channels[other as usize])?;
+        port.begin()?;
+        port.deliver_with(other, Delivery::new([0; 80_000]), ignore)?;
+        port.flush_with(ignore)
+    });
+    let job = job.unwrap();
+    assert!(job.statistics.elapsed < LONG, "{job:?}");
+    let error = job.results[0].clone().unwrap_err().to_string();
+    assert!(error.contains("ranks 0 and 1 wait in `flush_with`"), "{error}");
 }

@@ -26,6 +26,9 @@ use crate::schedule::{Intent, Leaving, Received, Wires};
 use crate::{Error, Event, Payload, Values};
 use fabric_contract::Fault;
 
+/// The context of blocking collectives. A port makes one at a time, so they have no numbers.
+pub(crate) const BLOCKING_CONTEXT: u32 = 0;
+
 enum Wish {
     Send(u32, Payload),
     Receive(u32),
@@ -123,7 +126,6 @@ pub(crate) struct StartedCollectives {
 }
 
 impl StartedCollectives {
-    /// Starts a collective. `context` is not 0, which is that of blocking ones.
     pub(crate) fn start(
         &mut self,
         operations: &mut Operations,
@@ -165,7 +167,7 @@ impl StartedCollectives {
         schedule: impl FnOnce(SuspendingWires) -> Schedule,
     ) {
         let schedule = schedule(SuspendingWires { memory: self.memory.clone() });
-        let number = self.next_number(context);
+        let number = if context == BLOCKING_CONTEXT { 0 } else { self.next_number(context) };
         let key = self.open.insert(RunningCollective {
             schedule,
             intent,

@@ -11,9 +11,6 @@ use crate::{
     RequestId, SendError, Values,
 };
 
-/// What holds a peer up may be no event of this channel, so `flush_with` waits only this long for one.
-const FLUSH_NAP: Duration = Duration::from_micros(100);
-
 /// Calls that wait, for every [`Transport`].
 ///
 /// A port that waited without serving could deadlock with a peer that does the same. So each call takes a
@@ -206,11 +203,8 @@ pub trait Blocking: Transport + Sized {
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<(), E> {
         let site = Site::here("flush_with");
-        while !self.flush()? {
-            let mut timeout = FLUSH_NAP;
-            while let Some(event) =
-                self.as_port_mut().next_event(&site, Some(std::mem::take(&mut timeout)), 0)?
-            {
+        while !self.as_port_mut().await_flush(&site, true)? {
+            while let Some(event) = self.as_port_mut().next_event(&site, Some(Duration::ZERO), 0)? {
                 handle(self, event)?;
             }
         }

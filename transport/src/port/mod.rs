@@ -71,7 +71,7 @@ pub struct Port {
     burst_bytes: usize,
     /// The splits that it has taken part in.
     pub(crate) splits: usize,
-    /// Memory that each blocking collective leaves for the next.
+    /// Memory that each blocking collective leaves for the next. It is `None` during one.
     pub(crate) scratch: Option<Box<Scratch<OperationId>>>,
 }
 
@@ -131,7 +131,7 @@ impl Port {
             chunk_bytes: fabric.chunk_bytes,
             burst_bytes: fabric.burst_bytes.max(fabric.eager_bytes),
             splits: 0,
-            scratch: None,
+            scratch: Some(Box::default()),
         })
     }
 
@@ -221,6 +221,24 @@ impl Port {
                 None => return Ok(Some(event)),
             }
         }
+    }
+
+    /// Waits until every message has left, or else until this port's events hold a peer up. Those may be another channel's,
+    /// so a call that `has_handler` waits on until there is one for that. Returns whether all have left.
+    fn await_flush(&mut self, site: &Site<'_>, has_handler: bool) -> Result<bool, Error> {
+        let channel = self.channel_index;
+        let mut engine = self.polling_engine();
+        engine.absorb()?;
+        let mut verdict = None;
+        engine.wait_until(&mut Wait::new(site, None), &mut |core| {
+            verdict = core.protocol.flush_verdict();
+            match verdict {
+                Some(true) => core.services.has_sent_all(),
+                Some(false) => !has_handler || core.protocol.has_event(channel),
+                None => false,
+            }
+        })?;
+        Ok(verdict == Some(true))
     }
 
     /// Keeps this event of the selected channel from `poll`, for a waiting call whose handler is about to run.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Port;
-use crate::engine::{Site, Wait};
+use crate::engine::Site;
 use crate::waker::WOKEN;
 use crate::{
     Address, Collective, Counters, Delivery, Error, Event, Failure, Payload, Pool, Request,
@@ -226,18 +226,7 @@ pub trait Transport: Sealed + Send {
     /// other. Handle them and flush again, as [`flush_with`](crate::Blocking::flush_with) does.
     #[track_caller]
     fn flush(&mut self) -> Result<bool, Error> {
-        let site = Site::here("flush");
-        let mut engine = self.as_port_mut().polling_engine();
-        engine.absorb()?;
-        let mut verdict = None;
-        engine.wait_until(&mut Wait::new(&site, None), &mut |core| {
-            verdict = core
-                .protocol
-                .flush_verdict()
-                .filter(|&has_left| !has_left || core.services.has_sent_all());
-            verdict.is_some()
-        })?;
-        Ok(verdict == Some(true))
+        self.as_port_mut().await_flush(&Site::here("flush"), false)
     }
 
     /// Combines up to [`Values::MAX`](crate::Values::MAX) numbers with those of every other port,

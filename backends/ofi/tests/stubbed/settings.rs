@@ -96,7 +96,7 @@ pub(crate) const CASES: &[Case] = &[
     },
     Case {
         name: "the_ranks_of_a_job_share_a_uuid",
-        variables: "FABRIC_PROVIDER=tcp SLURM_JOB_ID=7",
+        variables: "FABRIC_PROVIDER=tcp",
         body: |port, _| {
             let digits = var("FI_OPX_UUID").unwrap();
             assert_eq!(var("FI_PSM3_UUID").unwrap().replace('-', ""), digits);
@@ -105,6 +105,16 @@ pub(crate) const CASES: &[Case] = &[
             assert_eq!(port.all_reduce(uuid, Max)?, uuid);
             Ok(())
         },
+        ..PASSING
+    },
+    Case {
+        name: "a_job_that_the_program_has_gathered_has_a_uuid",
+        alone: Some(|| {
+            let all_gather = |own: &[u8]| Ok::<_, String>(vec![own.to_vec()]);
+            fabric_backends::join(&crate::options(), 0, all_gather)?.remove(0).close()?;
+            assert!(var("FI_PSM3_UUID").is_ok());
+            Ok(())
+        }),
         ..PASSING
     },
     Case {

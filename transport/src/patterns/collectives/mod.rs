@@ -11,8 +11,8 @@ use bytemuck::Pod;
 
 pub use grid::{Grid, Periodic};
 pub use group::{Among, Group};
-pub(super) use running::run;
 use running::start;
+pub(super) use running::{agree_serving, run};
 use split::Split;
 
 use crate::schedule::{Intent, Kind, Parts, Reduction};

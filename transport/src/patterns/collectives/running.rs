@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use super::Members;
-use crate::engine::collectives::SuspendingWires;
+use crate::engine::collectives::{BLOCKING_CONTEXT, SuspendingWires};
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{OperationId, Outcome};
 use crate::engine::{Departure, Site, Subject};
@@ -13,7 +13,7 @@ use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
 use crate::protocol::wire::Class;
 use crate::schedule::{Directly, Intent, Leaving, Received, Roster, Team, Wires};
-use crate::{Error, Pending, Transport};
+use crate::{Error, Event, Pending, Transport};
 
 /// The wires of a blocking collective, which wait in place.
 pub(in crate::patterns) struct BlockingWires<'a> {
@@ -36,7 +36,7 @@ const NAME: &str = "a collective";
 /// groups therefore still meet, and find that out.
 #[inline]
 fn with(peer: u32) -> Selector {
-    Selector { peer, class: Class::Collective, context: 0, tag: 0 }
+    Selector { peer, class: Class::Collective, context: BLOCKING_CONTEXT, tag: 0 }
 }
 
 impl Wires for BlockingWires<'_> {
@@ -126,7 +126,7 @@ pub(in crate::patterns) fn run<R>(
         remote::reach(port, |reach| reach.flush())?;
     }
 
-    let scratch = port.scratch.take().unwrap_or_default();
+    let scratch = port.scratch.take().ok_or_else(nested)?;
     let guard = FailOnPanic::new(port, NAME);
     let wires = BlockingWires { port: &mut *guard.port, location, intent: &intent, item_type };
     let mut team = Team::with_scratch(wires, roster, intent, scratch);
@@ -143,6 +143,37 @@ pub(in crate::patterns) fn run<R>(
     }
     port.scratch = Some(scratch);
     result
+}
+
+/// A blocking collective that only compares the calls, and gives the handler the events that come meanwhile. The engine runs
+/// it, so that the handler can have the port. Its messages are those of [`run`], which other members may use.
+#[track_caller]
+pub(in crate::patterns) fn agree_serving<P: Transport, E: From<Error>>(
+    port: &mut P,
+    intent: Intent,
+    handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+) -> Result<(), E> {
+    let (own, roster, context) = assemble(port)?;
+    own.engine().core()?;
+    let scratch = own.scratch.take().ok_or_else(nested)?;
+    let agreement =
+        launch(own, roster, BLOCKING_CONTEXT, intent.in_context(context), async |mut team| {
+            let result = team.agree().await;
+            team.end(result).await
+        })?;
+    let result = agreement.wait_with(port, handle);
+    let own = port.as_port_mut();
+    if result.is_err() {
+        // The other members may have gone on, and would wait for this one.
+        own.engine().fail(Error::Aborted(format!("its handler has failed in {intent}")));
+    }
+    own.scratch = Some(scratch);
+    result
+}
+
+#[cold]
+fn nested() -> Error {
+    Error::Usage("the handler of a collective call cannot make a blocking one".into())
 }
 
 #[inline(always)]
@@ -173,6 +204,19 @@ where
     F: Future<Output = Result<R, Error>> + Send + 'static,
 {
     let (port, roster, context) = assemble(members)?;
+    launch(port, roster, context, intent, body)
+}
+
+fn launch<R: Send + 'static, F>(
+    port: &mut Port,
+    roster: Roster,
+    context: u32,
+    intent: Intent,
+    body: impl FnOnce(Team<SuspendingWires>) -> F,
+) -> Result<Pending<R>, Error>
+where
+    F: Future<Output = Result<R, Error>> + Send + 'static,
+{
     let intent = intent.over(&roster);
     let mut engine = port.engine();
     let services = engine.core()?.services;

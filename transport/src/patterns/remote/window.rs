@@ -12,17 +12,21 @@ use crate::engine::remote::{Atomic, Memory, RemoteAddress};
 use crate::link::AreaId;
 use crate::message::check_member;
 use crate::patterns::FailOnPanic;
-use crate::patterns::collectives::run;
+use crate::patterns::collectives::{agree_serving, run};
 use crate::schedule::{Intent, Kind};
 use crate::{
     Blocking, Buffer, Collectives, Delivery, Error, Event, Parts, Pending, Shared, Transport,
 };
 use fabric_contract::{Access, Operands};
 
+fn call_on_window<T>(kind: Kind, id: u32) -> Intent {
+    Intent::of::<T>(kind).with_len(id as usize)
+}
+
 /// Waits until every member has made the same call on the window `id`, and has completed its accesses.
 #[track_caller]
 fn agree_on_window<T>(port: &mut impl Transport, kind: Kind, id: u32) -> Result<(), Error> {
-    run(port, Intent::of::<T>(kind).with_len(id as usize), async |team| team.agree().await)
+    run(port, call_on_window::<T>(kind, id), async |team| team.agree().await)
 }
 
 /// What an atomic access has found.
@@ -74,10 +78,28 @@ impl<T: Pod> Window<T> {
     /// Makes a window with `len` zeroed items at this member. All members call this together, each with its own `len`.
     #[track_caller]
     pub fn new(port: &mut impl Transport, len: usize) -> Result<Self, Error> {
-        const { assert!(align_of::<T>() <= 8, "windows are aligned to 8 bytes") };
         let id = reach(port, |reach| Ok(reach.next_window()))?;
-        let home = port.as_port().home.clone();
         agree_on_window::<T>(port, Kind::NewWindow, id)?;
+        Self::open(port, id, len)
+    }
+
+    /// As [`new`](Self::new), and gives the handler the events that come until every member has called.
+    #[track_caller]
+    pub fn new_with<P: Transport, E: From<Error>>(
+        port: &mut P,
+        len: usize,
+        handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let id = reach(port, |reach| Ok(reach.next_window()))?;
+        agree_serving(port, call_on_window::<T>(Kind::NewWindow, id), handle)?;
+        Ok(Self::open(port, id, len)?)
+    }
+
+    /// All members have agreed to make the window `id`.
+    #[track_caller]
+    fn open(port: &mut impl Transport, id: u32, len: usize) -> Result<Self, Error> {
+        const { assert!(align_of::<T>() <= 8, "windows are aligned to 8 bytes") };
+        let home = port.as_port().home.clone();
         Self::map(port, id, len)?;
 
         let key = reach(port, |reach| reach.expose_window(id))?;
@@ -116,10 +138,7 @@ impl<T: Pod> Window<T> {
         port.all_gather_into(complaint.as_bytes(), &mut complaints)?;
         let Some(first) = complaints.by_member().find(|its| !its.is_empty()) else { return Ok(()) };
         if mapped.is_ok() {
-            reach(port, |reach| {
-                reach.close_window(id);
-                Ok(())
-            })?;
+            Self::close(port, id)?;
         }
         Err(Error::Usage(String::from_utf8_lossy(first).into()))
     }
@@ -273,6 +292,29 @@ impl<T: Pod> Window<T> {
         self.flush(port)?;
 
         agree_on_window::<T>(port, Kind::LendWindow, self.id)?;
+        self.lend(port, work)
+    }
+
+    /// As [`with_own_part`](Self::with_own_part), and gives the handler the events that come until every member has called.
+    #[track_caller]
+    pub fn with_own_part_with<P: Transport, R, E: From<Error>>(
+        &mut self,
+        port: &mut P,
+        work: impl FnOnce(&mut [T]) -> R,
+        handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+    ) -> Result<R, E> {
+        self.flush(port)?;
+        agree_serving(port, call_on_window::<T>(Kind::LendWindow, self.id), handle)?;
+        Ok(self.lend(port, work)?)
+    }
+
+    /// All members have ended their accesses, and agreed to lend their parts.
+    #[track_caller]
+    fn lend<R>(
+        &mut self,
+        port: &mut impl Transport,
+        work: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R, Error> {
         let mut loan =
             reach(port, |reach| reach.sync_window(self.id).map(|()| reach.lend_window(self.id)))?;
         // Other members may hold references to their parts, so after a panic this port must make no further access.
@@ -288,14 +330,34 @@ impl<T: Pod> Window<T> {
     /// Gives the memory back. All members call this together.
     #[track_caller]
     pub fn free(self, port: &mut impl Transport) -> Result<(), Error> {
+        self.detach(port)?;
+        agree_on_window::<T>(port, Kind::FreeWindow, self.id)?;
+        Self::close(port, self.id)
+    }
+
+    /// As [`free`](Self::free), and gives the handler the events that come until every member has called.
+    #[track_caller]
+    pub fn free_with<P: Transport, E: From<Error>>(
+        self,
+        port: &mut P,
+        handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.detach(port)?;
+        agree_serving(port, call_on_window::<T>(Kind::FreeWindow, self.id), handle)?;
+        Ok(Self::close(port, self.id)?)
+    }
+
+    fn detach(&self, port: &mut impl Transport) -> Result<(), Error> {
         self.flush(port)?;
         reach(port, |reach| {
             self.parts.iter().for_each(|part| reach.remove_area(part.area));
             Ok(())
-        })?;
-        agree_on_window::<T>(port, Kind::FreeWindow, self.id)?;
+        })
+    }
+
+    fn close(port: &mut impl Transport, id: u32) -> Result<(), Error> {
         reach(port, |reach| {
-            reach.close_window(self.id);
+            reach.close_window(id);
             Ok(())
         })
     }
