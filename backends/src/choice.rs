@@ -12,8 +12,8 @@ use strum::{IntoStaticStr, VariantArray};
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Backend {
-    /// `Local` for a process that no launcher started. Otherwise, among the fabrics that know the provider and the
-    /// strategy, one that has RDMA here, and then the first that is compiled in of `Ucx`, `Ofi` and `Mpi`.
+    /// `Local` for a process that no launcher started, and `Shm` for a job of one node. Otherwise, among the fabrics that know
+    /// the provider and the strategy, one that has RDMA here, and then the first that is compiled in of `Ucx`, `Ofi` and `Mpi`.
     #[default]
     Auto,
     /// Ranks are threads of one process.
@@ -26,6 +26,8 @@ pub enum Backend {
     Ucx,
     /// A [simulation](crate::simulate), from the seed in `FABRIC_SEED`.
     Sim,
+    /// Ranks are processes of one node, which share memory. It needs Linux, and no library.
+    Shm,
 }
 
 impl Backend {
@@ -33,6 +35,7 @@ impl Backend {
     pub fn compiled() -> impl Iterator<Item = Self> {
         let all = [
             (Self::Local, true),
+            (Self::Shm, cfg!(target_os = "linux")),
             (Self::Mpi, cfg!(feature = "mpi")),
             (Self::Ofi, cfg!(feature = "ofi")),
             (Self::Ucx, cfg!(feature = "ucx")),
@@ -56,7 +59,8 @@ impl Backend {
     /// Each back end of this build and its library, a line each, for a program's `--version`.
     pub fn versions() -> String {
         let line = |backend: Self| {
-            format!("\n{backend:<6}{}", backend.library().unwrap_or("threads".into()))
+            let own = if backend == Self::Shm { "processes" } else { "threads" };
+            format!("\n{backend:<6}{}", backend.library().unwrap_or(own.into()))
         };
         Self::compiled().map(line).collect()
     }
@@ -66,7 +70,7 @@ impl Backend {
     #[cfg_attr(not(feature = "ofi"), expect(unused_variables))]
     pub fn strategies(self, config: &Config) -> Result<Vec<Strategy>, Error> {
         match self {
-            Self::Auto | Self::Local => Ok(fabric_local::STRATEGIES.into()),
+            Self::Auto | Self::Local | Self::Shm => Ok(fabric_shm::STRATEGIES.into()),
             Self::Sim => Ok(fabric_sim::STRATEGIES.into()),
             #[cfg(feature = "mpi")]
             Self::Mpi => Ok(fabric_mpi::STRATEGIES.into()),
@@ -84,6 +88,9 @@ impl Backend {
     }
 
     pub(crate) fn missing(self) -> Error {
+        if self == Self::Shm {
+            return Error::Config("the shm back end needs Linux".into());
+        }
         Error::Config(format!(
             "the {self} back end is not in this build: build with `--features {self}`"
         ))
@@ -143,12 +150,22 @@ impl Backend {
 
         let fabrics: Vec<_> =
             [Self::Ucx, Self::Ofi, Self::Mpi].into_iter().filter(is_compiled).collect();
-        let local_will_do = config.provider.as_deref().is_none_or(|provider| provider == "shm")
-            && config.receive.is_none_or(|wanted| fabric_local::STRATEGIES.contains(&wanted));
-        if !is_job && (local_will_do || fabrics.is_empty()) {
+        let rings_will_do = config.provider.as_deref().is_none_or(|provider| provider == "shm")
+            && config.receive.is_none_or(|wanted| fabric_shm::STRATEGIES.contains(&wanted));
+        if !is_job && (rings_will_do || fabrics.is_empty()) {
             return Ok((Self::Local, Some("one process needs no fabric".into())));
         }
         let across_nodes = launched.filter(|place| !place.is_one_node());
+        if is_compiled(&Self::Shm)
+            && (rings_will_do && across_nodes.is_none() || fabrics.is_empty())
+        {
+            let reason = if across_nodes.is_none() {
+                "the job has one node"
+            } else {
+                "the build has no fabric"
+            };
+            return Ok((Self::Shm, Some(reason.into())));
+        }
         let rdma = |backend: Self| backend.rdma(config, across_nodes?);
         let (backend, reason) = best_of(&fabrics, config, rdma).ok_or_else(|| {
             Error::Config(
@@ -196,7 +213,9 @@ impl FromStr for Backend {
         let name = text.trim().to_lowercase().replace("libfabric", "ofi");
         let named = Self::VARIANTS.iter().copied().find(|backend| name == <&str>::from(backend));
         named.ok_or_else(|| {
-            Error::Config(format!("`{text}` is no back end: try auto, local, mpi, ofi, ucx or sim"))
+            Error::Config(format!(
+                "`{text}` is no back end: try auto, local, shm, mpi, ofi, ucx or sim"
+            ))
         })
     }
 }

@@ -2,15 +2,16 @@
 
 use std::fmt::Display;
 
-use fabric_launch::{AllGather, Bootstrap, Place};
-use fabric_transport::{Config, Error};
+use fabric_launch::{AllGather, Bootstrap};
+use fabric_transport::Error;
 
+use crate::resolved::ResolvedOptions;
 use crate::{AnyPort, Backend, Options};
 
 /// Opens this process's ports as rank `rank` of a job that no launcher knows of.
 ///
 /// `all_gather` is the program's own exchange: it takes this rank's bytes, and returns every rank's, in
-/// order. All ranks call it together, twice. Several ranks need libfabric or UCX.
+/// order. All ranks call it together, twice. Ranks on several nodes need libfabric or UCX.
 ///
 /// [`close`](crate::Transport::close) each port at the end: one that is only dropped fails the others.
 ///
@@ -57,8 +58,11 @@ pub fn join_mpi(
     communicator: &impl mpi::traits::Communicator,
 ) -> Result<Vec<AnyPort>, Error> {
     let all_gather = &mut |own: &[u8]| Ok(fabric_mpi::all_gather(communicator, own));
-    gathered(options, communicator.rank() as u32, all_gather, |place, config| {
-        AnyPort::over(fabric_mpi::open(communicator, place, config)?, config)
+    gathered(options, communicator.rank() as u32, all_gather, |choice, bootstrap| {
+        choice.route(bootstrap, |bootstrap| {
+            bootstrap.exchange(&choice.terms(), &[])?;
+            Ok((fabric_mpi::open(communicator, bootstrap.job.place, &choice.config)?, false))
+        })
     })
 }
 
@@ -66,7 +70,7 @@ fn gathered(
     options: &Options,
     rank: u32,
     all_gather: AllGather<'_>,
-    open_mpi: impl Fn(Place, &Config) -> Result<Vec<AnyPort>, Error>,
+    open_mpi: impl Fn(&ResolvedOptions, &mut Bootstrap<'_>) -> Result<(Vec<AnyPort>, bool), Error>,
 ) -> Result<Vec<AnyPort>, Error> {
     let mut bootstrap = Bootstrap::by_gathering(rank, all_gather)?;
     let place = bootstrap.job.place;
@@ -74,12 +78,10 @@ fn gathered(
         let choice = options.resolve(Some(place))?;
         let backend = choice.backend;
         let config = &choice.config;
-        let terms = choice.terms();
+
         let (ports, rdma) = match backend {
-            Backend::Local => (AnyPort::over(fabric_local::open(1, config)?, config)?, false),
-            Backend::Mpi => bootstrap
-                .exchange(&terms, &[])
-                .and_then(|()| Ok((open_mpi(place, config)?, false)))?,
+            Backend::Local => (AnyPort::over(fabric_shm::open_threads(1, config)?, config)?, false),
+            Backend::Mpi => open_mpi(&choice, &mut bootstrap)?,
             _ => choice.open_fabric(&mut bootstrap)?,
         };
         choice.announce(&ports[0], rdma).map(|()| ports)

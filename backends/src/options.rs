@@ -83,7 +83,7 @@ impl Options {
         }
         let mut this = self.clone();
         let strategies = format!("one of {}", Strategy::VARIANTS.join(", "));
-        let backend = variable("BACKEND", "one of auto, local, mpi, ofi, ucx, sim", |word| {
+        let backend = variable("BACKEND", "one of auto, local, shm, mpi, ofi, ucx, sim", |word| {
             word.parse().ok()
         })?;
         this.backend = backend.filter(|_| self.backend == Backend::Auto).unwrap_or(self.backend);

@@ -22,6 +22,12 @@ pub fn auto_choice(spans_nodes: bool) -> Result<(Backend, String), Error> {
     Ok((backend, reason.unwrap_or_default()))
 }
 
+/// Whether the launcher, if there is one, has put all ranks on this node.
+pub fn is_one_node() -> bool {
+    fabric_launch::detect()
+        .is_ok_and(|launched| launched.is_none_or(|(_, place)| place.is_one_node()))
+}
+
 /// The RDMA devices of this node.
 pub fn rdma_devices() -> Vec<String> {
     let adapters = fabric_launch::adapters().into_iter();

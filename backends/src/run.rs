@@ -66,7 +66,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         drive(ports, &body)
     };
     if resolved.backend == Backend::Local {
-        return serve(AnyPort::over(fabric_local::open(ranks, config)?, config)?, false);
+        return serve(AnyPort::over(fabric_shm::open_threads(ranks, config)?, config)?, false);
     }
 
     let is_mpi = resolved.backend == Backend::Mpi;
@@ -96,7 +96,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         return with_mpi(place, provider, has_threads, |world| {
             let rdma = place.is_some_and(|place| !place.is_one_node())
                 && !fabric_launch::adapters().is_empty();
-            serve(AnyPort::over(world.open(config, &resolved.terms())?, config)?, rdma)
+            serve(resolved.open_world(world)?, rdma)
         });
     }
     #[cfg(feature = "mpi")]

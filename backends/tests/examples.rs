@@ -46,7 +46,7 @@ fn examples_pass_on(backend: Backend) {
     says(&job, "kv", &["lose"], false, "the server at rank 2 is lost");
     says(&job, "shuffle", &[], true, "1200000 rows have reached the right threads");
     says(&job, "bfs", &[], true, "16384 vertices have their right distances");
-    if matches!(backend, Backend::Ofi | Backend::Ucx) {
+    if matches!(backend, Backend::Shm | Backend::Ofi | Backend::Ucx) {
         says(
             &job,
             "own_exchange",
@@ -69,8 +69,8 @@ fn examples_pass_on(backend: Backend) {
 }
 
 #[test]
-fn the_examples_pass_on_threads_and_in_a_simulation() {
-    [Backend::Local, Backend::Sim].into_iter().for_each(examples_pass_on);
+fn the_examples_pass_on_threads_on_shared_memory_and_in_a_simulation() {
+    [Backend::Local, Backend::Shm, Backend::Sim].into_iter().for_each(examples_pass_on);
 }
 
 #[test]

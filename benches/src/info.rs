@@ -10,9 +10,13 @@ use crate::bench::Outcome;
 use crate::record;
 use crate::rounds::Rounds;
 
+pub(crate) fn has_no_library(backend: Backend) -> bool {
+    matches!(backend, Backend::Local | Backend::Shm)
+}
+
 /// The providers that every machine has.
 pub(crate) fn providers(backend: Backend) -> &'static [&'static str] {
-    if backend == Backend::Local { &["shm"] } else { &["shm", "tcp"] }
+    if has_no_library(backend) { &["shm"] } else { &["shm", "tcp"] }
 }
 
 pub(crate) fn strategies(backend: Backend, provider: Option<&str>) -> Vec<String> {
@@ -35,7 +39,9 @@ pub(crate) fn run(as_json: bool) -> Outcome {
     let mut text = String::new();
     let mut backends = Vec::new();
     for backend in Backend::compiled() {
-        let library = backend.library().unwrap_or("threads".into());
+        let library = backend
+            .library()
+            .unwrap_or(if backend == Backend::Shm { "processes" } else { "threads" }.into());
         let mut by_provider = BTreeMap::new();
         let mut remote = BTreeMap::new();
         for &provider in providers(backend) {

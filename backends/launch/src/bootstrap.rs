@@ -16,13 +16,17 @@ const FAILED: char = '!';
 pub struct Bootstrap<'a> {
     /// The job. It knows no address before [`exchange`](Self::exchange).
     pub job: Job,
+    /// The name of a socket at which the ranks of this node can call this one. It is published with the addresses.
+    pub door: String,
+    /// Whether the exchange also finds the [nodes](Job::nodes). All ranks must agree on that.
+    pub maps_nodes: bool,
     /// Until it has been used.
     all_gather: Option<AllGather<'a>>,
 }
 
 impl From<Job> for Bootstrap<'_> {
     fn from(job: Job) -> Self {
-        Self { job, all_gather: None }
+        Self { job, door: String::new(), maps_nodes: false, all_gather: None }
     }
 }
 
@@ -51,18 +55,20 @@ impl<'a> Bootstrap<'a> {
         let place = Place { rank, ranks: hosts.len() as u32, rank_on_node, ranks_on_node };
         Ok(Self {
             job: Job::from(Joined::new(place, Table(Vec::new()))),
+            door: String::new(),
+            maps_nodes: false,
             all_gather: Some(all_gather),
         })
     }
 
     /// Publishes the addresses of this rank's ports, and waits until all ranks agree on `terms`.
     pub fn exchange(&mut self, terms: &str, addresses: &[Vec<u8>]) -> Result<(), Error> {
-        let record = record::write(terms, addresses);
-        let job = &self.job;
-        let Place { rank: me, ranks, .. } = self.job.place;
+        let record = |node_map: &[u8]| record::write(terms, &self.door, node_map, addresses);
+        let job = &mut self.job;
+        let Place { rank: me, ranks, .. } = job.place;
         let unmet = |cause| Error::Config(format!("{cause}. Do all ranks run the same back end?"));
         let others = if let Some(all_gather) = self.all_gather.take() {
-            let records = gather(all_gather, me, &record)?;
+            let records = gather(all_gather, me, &record(&[]))?;
             let failure = (0..)
                 .zip(&records)
                 .find_map(|(rank, record)| Some((rank, record.strip_prefix(FAILED)?)));
@@ -80,10 +86,23 @@ impl<'a> Bootstrap<'a> {
             (0..ranks).try_for_each(|rank| {
                 job.field(rank, Field::Terms).map(drop).map_err(Error::Config)
             })?;
+            job.node_map =
+                self.maps_nodes.then(|| job.map_nodes()).transpose().map_err(Error::Config)?;
             0..ranks
         } else {
-            job.directory().publish(&record).map_err(Error::Fabric)?;
+            // A launcher may cache a rank's values, so rank 0 publishes only once, and late if it must.
+            let is_mapper = self.maps_nodes && me == 0;
+            if !is_mapper {
+                job.directory().publish(&record(&[])).map_err(Error::Fabric)?;
+            }
             job.directory().fence().map_err(unmet)?;
+            if is_mapper {
+                let node_map = job.map_nodes().map_err(unmet)?;
+                job.directory().publish(&record(&node_map)).map_err(Error::Fabric)?;
+            }
+            if self.maps_nodes {
+                job.directory().fence().map_err(unmet)?;
+            }
             // If every rank agrees with the next, all agree, and no rank is asked by everyone.
             (me + 1) % ranks..(me + 1) % ranks + 1
         };

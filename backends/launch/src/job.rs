@@ -6,7 +6,7 @@ use fabric_contract::Error;
 
 use crate::directory::{Directory, Ending, Joined, SharedDirectory, Table};
 use crate::record::{self, Field};
-use crate::{Launcher, Place, exit, folder, pmi, pmix};
+use crate::{Launcher, Place, Process, exit, folder, node_map, pmi, pmix};
 
 /// Says how two ranks' terms differ, if they do. Terms are `name=value` words.
 pub fn disagreement(mine: (u32, &str), theirs: (u32, &str)) -> Option<String> {
@@ -24,6 +24,8 @@ pub struct Job {
     /// Where this rank stands.
     pub place: Place,
     pub(crate) has_slow_lookups: bool,
+    /// The map of nodes, if this rank has made it.
+    pub(crate) node_map: Option<Vec<u8>>,
     directory: SharedDirectory,
 }
 
@@ -32,6 +34,7 @@ impl From<Joined> for Job {
         Self {
             place,
             has_slow_lookups: directory.has_slow_lookups(),
+            node_map: None,
             directory: Arc::new(Mutex::new(directory)),
         }
     }
@@ -81,6 +84,34 @@ impl Job {
     /// The address of `peer`, in a job of `ports` ports a rank.
     pub fn address(&self, peer: u32, ports: u32) -> Result<Vec<u8>, String> {
         self.field(peer / ports, Field::Address(peer % ports))
+    }
+
+    /// The process of a rank.
+    pub fn process(&self, rank: u32) -> Result<Process, String> {
+        bytemuck::try_pod_read_unaligned(&self.field(rank, Field::Process)?)
+            .map_err(|_| format!("rank {rank} runs another version"))
+    }
+
+    /// The [door](crate::Bootstrap::door) of a rank.
+    pub fn door(&self, rank: u32) -> Result<Vec<u8>, String> {
+        self.field(rank, Field::Door)
+    }
+
+    /// The node of each rank, if the exchange was asked to [map](crate::Bootstrap::maps_nodes) them.
+    pub fn nodes(&self) -> Result<Vec<u32>, String> {
+        let packed = match &self.node_map {
+            Some(packed) => packed,
+            None => &self.field(0, Field::NodeMap)?,
+        };
+        node_map::unpack(packed, self.place.ranks)
+            .ok_or_else(|| "rank 0 has not mapped the nodes".into())
+    }
+
+    /// Maps the nodes, from the records of all other ranks.
+    pub(crate) fn map_nodes(&self) -> Result<Vec<u8>, String> {
+        let process_of =
+            |rank| if rank == self.place.rank { Ok(Process::own()) } else { self.process(rank) };
+        Ok(node_map::pack(&(0..self.place.ranks).map(process_of).collect::<Result<Vec<_>, _>>()?))
     }
 
     /// Releases the ranks that wait for this one, which has failed. Where only ending the job can do that, it is

@@ -22,6 +22,7 @@ mod machine;
 pub mod mpi_variables;
 mod name;
 mod node;
+mod node_map;
 mod pmi;
 mod pmix;
 mod process;
@@ -48,7 +49,7 @@ pub use machine::{
 pub use name::job_name;
 pub use node::NodeWatch;
 pub use pmix::has_pmix;
-pub use process::Process;
+pub use process::{Process, let_peers_read};
 pub use resolver::Resolver;
 pub use signals::keeping_signal_handlers;
 pub use spawn::{spawn, spawn_mpirun};

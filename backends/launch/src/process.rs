@@ -4,6 +4,7 @@
 //! ended. So a [`Process`] also names those, and the time at which it started. A process in another network namespace
 //! counts as one on another node, since its link can be cut while it runs.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::Path;
 
@@ -47,6 +48,14 @@ pub(crate) fn host() -> String {
     format!("{name}/{}", Node::own().unwrap_or_default().network_namespace)
 }
 
+/// Lifts Yama's usual rule, by which only a process's ancestors may read its memory, as UCX and Open MPI do. Other users
+/// still may not.
+pub fn let_peers_read() {
+    // It fails on a kernel without Yama, which needs nothing.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+}
+
 /// The fields of `/proc/PID/stat` that matter here.
 struct Stat {
     state: char,
@@ -70,7 +79,14 @@ impl Stat {
 impl Process {
     /// This process.
     pub fn own() -> Self {
-        Self::with_id(std::process::id()).unwrap_or_default()
+        thread_local! {
+            static OWN: Cell<Process> = Cell::default();
+        }
+        // A child of `fork` has another id.
+        if OWN.get().pid != u64::from(std::process::id()) {
+            OWN.set(Self::with_id(std::process::id()).unwrap_or_default());
+        }
+        OWN.get()
     }
 
     pub(crate) fn with_id(pid: u32) -> Option<Self> {
@@ -83,8 +99,30 @@ impl Process {
         self.node == other.node && self.node != Node::default()
     }
 
-    /// What has become of a process that this one [can see](Self::can_see).
-    pub(crate) fn state(&self) -> ProcessState {
+    /// Its kernel and its network namespace, if the system tells. Processes that have both in common are on one node.
+    pub fn site(&self) -> Option<([u8; 16], u64)> {
+        (self.node != Node::default()).then_some((self.node.boot_id, self.node.network_namespace))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn on_node(number: u32) -> Self {
+        let node = Node { network_namespace: u64::from(number) + 1, ..Node::default() };
+        Self { node, ..Self::default() }
+    }
+
+    /// A descriptor that can be read once the process has ended, if this one can see it.
+    #[cfg(target_os = "linux")]
+    pub fn descriptor(&self) -> Option<std::os::fd::OwnedFd> {
+        let pid = rustix::process::Pid::from_raw(self.pid as i32)?;
+        Self::own().can_see(self).then_some(())?;
+        rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok()
+    }
+
+    /// What has become of the process. One that this process cannot see is elsewhere.
+    pub fn state(&self) -> ProcessState {
+        if !Self::own().can_see(self) {
+            return ProcessState::Elsewhere;
+        }
         let stat = fs::read(format!("/proc/{}/stat", self.pid)).ok();
         let Some(stat) = stat.as_deref().and_then(Stat::parse) else {
             // `/proc` may hide the process, or this one may have run out of descriptors.

@@ -122,7 +122,7 @@ mod tests {
 
         fn lookup(&mut self, rank: u32) -> Result<String, String> {
             self.0.recv_timeout(Duration::from_secs(20)).map_err(|error| error.to_string())?;
-            Ok(crate::record::write("", &[vec![rank as u8]]))
+            Ok(crate::record::write("", "", &[], &[vec![rank as u8]]))
         }
     }
 

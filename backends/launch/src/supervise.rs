@@ -34,13 +34,19 @@ pub(crate) struct Signals {
 impl Signals {
     /// Call this before any other thread starts, so that none of them takes a signal.
     pub(crate) fn listen() -> io::Result<Self> {
-        let forwarded = SigSet::from_iter(FORWARDED);
+        // The end of a child only cuts a wait short.
+        let forwarded = SigSet::from_iter(FORWARDED) | Signal::SIGCHLD;
         let held_by_program = forwarded.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let (sender, received) = channel();
         let listen =
             move || while forwarded.wait().is_ok_and(|signal| sender.send(signal).is_ok()) {};
         std::thread::Builder::new().spawn(listen)?;
         Ok(Self { received, held_by_program })
+    }
+
+    /// Waits for a tick at most. Returns the signal to forward, if one has come.
+    fn next(&self) -> Option<Signal> {
+        self.received.recv_timeout(TICK).ok().filter(|&signal| signal != Signal::SIGCHLD)
     }
 }
 
@@ -128,9 +134,9 @@ impl Children {
         signals: &Signals,
     ) -> Result<i32, Error> {
         loop {
-            let signal = signals.received.recv_timeout(TICK);
+            let signal = signals.next();
             let statuses = self.statuses()?;
-            if let Ok(signal) = signal {
+            if let Some(signal) = signal {
                 let running = self.0.iter().zip(&statuses).filter(|(_, status)| status.is_none());
                 forward(signal, &running.map(|(child, _)| child.id()).collect::<Vec<_>>());
             }
@@ -169,7 +175,7 @@ impl Children {
         let mut last_seen_starting = started;
         let mut pending = Vec::new();
         loop {
-            pending.extend(signals.received.recv_timeout(TICK));
+            pending.extend(signals.next());
             let ended = self.statuses()?[0];
             let stages = server.roll().stages.clone();
             let joined = stages.iter().filter(|&&stage| stage != Stage::Started).count();

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -380,8 +381,8 @@ unsafe impl Fabric for Endpoint {
         self.test_others(completions)
     }
 
-    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
-        self.doorbell.wait(None, timeout);
+    fn wait(&mut self, timeout: Duration, also: &[BorrowedFd<'_>]) -> Result<(), Fault> {
+        self.doorbell.wait(None, also, timeout);
         Ok(())
     }
 

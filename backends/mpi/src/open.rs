@@ -167,6 +167,11 @@ impl World {
         )
     }
 
+    /// This process's rank.
+    pub fn rank(&self) -> u32 {
+        self.place.rank
+    }
+
     /// Every rank's bytes, for another back end to exchange addresses through MPI.
     pub fn all_gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
         // A wrong timeout was refused at the start.

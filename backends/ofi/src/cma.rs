@@ -48,14 +48,9 @@ fn may_make_the_call() -> bool {
     false
 }
 
-/// Lifts Yama's usual rule, by which only a process's ancestors may read it, as UCX and Open MPI do. Returns whether a
-/// process that is no ancestor then may.
+/// Returns whether a process that is no ancestor may then read this one.
 fn opens_to_peers() -> bool {
-    #[cfg(target_os = "linux")]
-    // SAFETY: this takes no pointers. It fails on a kernel without Yama, which needs nothing.
-    unsafe {
-        libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY)
-    };
+    fabric_launch::let_peers_read();
     // The kernel checks the opening of this file as it checks CMA. A `fork` would be slow in a large process.
     let mut child = Command::new("/bin/sh");
     child.args(["-c", "exec < /proc/$PPID/mem"]).stdin(Stdio::null()).stderr(Stdio::null());

@@ -1,6 +1,7 @@
 //! One port's endpoint.
 
 use std::collections::{HashMap, VecDeque};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -175,7 +176,7 @@ unsafe impl Fabric for Endpoint {
         Ok(())
     }
 
-    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+    fn wait(&mut self, timeout: Duration, _: &[BorrowedFd<'_>]) -> Result<(), Fault> {
         let has_packet = self.unmatched.iter().any(|(_, post, _)| post.lane != Lane::Ahead);
         Ok(self
             .world

@@ -17,6 +17,8 @@ pub struct Simulation {
     pub seed: u64,
     /// Makes the network fast and fair instead. Default: no.
     pub calm: bool,
+    /// The ranks on each node, which are consecutive. Collectives and mailboxes make use of that. Default: 1.
+    pub ranks_on_node: u32,
     /// A rank that dies without a word, and when. Default: none.
     pub kill: Option<(u32, Duration)>,
     /// A rank that is slow, and how long each of its polls takes at most. Default: none.
@@ -33,6 +35,7 @@ impl Simulation {
         Self {
             seed,
             calm: false,
+            ranks_on_node: 1,
             kill: None,
             slow: None,
             flip: None,
@@ -49,6 +52,10 @@ pub struct Statistics {
     pub elapsed: Duration,
     /// The packets and payloads that were sent, the protocol's own included.
     pub messages: u64,
+    /// Those among them that went from one node to another, and their bytes.
+    pub messages_between_nodes: u64,
+    /// See [`messages_between_nodes`](Self::messages_between_nodes).
+    pub bytes_between_nodes: u64,
     /// The bytes that landed straight in the slices of receives, with no copy from a port's memory.
     pub uncopied_bytes: u64,
     /// The most bytes that were on their way to one port unasked.
@@ -270,6 +277,11 @@ impl Network {
             bytes[bit / 8] ^= 1 << (bit % 8);
         }
         self.statistics.messages += 1;
+        let ports_on_node = self.ports_a_rank * self.simulation.ranks_on_node;
+        if from / ports_on_node != to / ports_on_node {
+            self.statistics.messages_between_nodes += 1;
+            self.statistics.bytes_between_nodes += bytes.len() as u64;
+        }
         (self.now, from, to, bytes.len()).hash(&mut self.digest);
     }
 

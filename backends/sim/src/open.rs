@@ -17,18 +17,27 @@ pub fn open(
     simulation: &Simulation,
 ) -> Result<(Vec<Endpoint>, Arc<World>), Error> {
     let strategy = config.strategy("the simulated back end", STRATEGIES)?;
+    let width = simulation.ranks_on_node;
+    if width == 0 {
+        return Err(Error::Config(
+            "`Simulation::ranks_on_node` is 0, but must be 1 at least".into(),
+        ));
+    }
+    let nodes = (width > 1).then(|| (0..ranks).map(|rank| rank / width).collect::<Arc<_>>());
     let network = Network::new(simulation, ranks, config.ports);
     let Weather { wakes, most_unexpected, eager_bytes, pull, remote, registers_packets, .. } =
         network.weather;
     let world = Arc::new(World::new(network));
     let endpoint = |me| {
-        let identity =
-            Identity { rank: me / config.ports, ranks, ranks_on_node: 1, backend: "sim" };
+        let rank = me / config.ports;
+        let ranks_on_node = width.min(ranks - rank / width * width);
+        let identity = Identity { rank, ranks, ranks_on_node, backend: "sim" };
         let rank = Capabilities::new(identity, strategy);
         let capabilities = Capabilities {
             library: "a simulation".into(),
             provider: format!("seed {}", simulation.seed),
             port: me % config.ports,
+            nodes: nodes.clone(),
             wakes,
             most_unexpected,
             eager_bytes,

@@ -46,7 +46,7 @@ impl<'a> Poller<'a> {
             ));
         }
         let config = Config::default();
-        let mut stand_in = AnyPort::over(fabric_local::open(1, &config)?, &config)?.remove(0);
+        let mut stand_in = AnyPort::over(fabric_shm::open_threads(1, &config)?, &config)?.remove(0);
         stand_in
             .0
             .give_cause("the future of `drive` was forgotten, and took the port with it".into());

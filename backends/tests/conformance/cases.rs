@@ -39,7 +39,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_and_says_what_was_lost
     );
-    println!("{PASSED}");
+    println!("{PASSED} on {}", port.info().provider);
     Ok(())
 }
 

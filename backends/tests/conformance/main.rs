@@ -84,7 +84,7 @@ fn run_job(name: &str) -> Result<(), Error> {
     let mut options = Options::default();
     options.backend = backend.parse()?;
     options.ranks = Some(3);
-    options.config.provider = Some(provider.into());
+    options.config.provider = (provider != "default").then(|| provider.into());
     options.config.receive = strategy.parse().ok();
     options.config.ports = ports.trim_end_matches("-port").parse().unwrap();
     if case == "mixed" {
@@ -118,13 +118,14 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
     config.provider = Some(provider.into());
     let strategies = backend.strategies(&config).expect("the provider works here");
     assert!(
-        backend == Backend::Local || strategies.len() >= 3,
+        backend.library().is_none() || strategies.len() >= 3,
         "{backend} on {provider}: {strategies:?}"
     );
     let plain = Job { case: "suite", backend, provider, strategy: None, ports: 1, variable: None };
 
     // The paths that only other hardware, or other sizes, would take.
     let variables: &[_] = match backend {
+        Backend::Shm => &[("FABRIC_FORCE", "no-cma")],
         Backend::Mpi => &[("FABRIC_FORCE", "synchronous")],
         Backend::Ofi => &[("FABRIC_FORCE", "local-mr,endpoint-mr,context,eagain")],
         Backend::Ucx => &[("UCX_RNDV_THRESH", "0"), ("UCX_RNDV_THRESH", "inf")],
@@ -154,6 +155,15 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
     if is_chief_provider {
         trials.push(Job { variable: Some(("FABRIC_FORCE", "emulate")), ..plain }.trial(None));
     }
+    if backend.library().is_some() {
+        // Ranks 0 and 1 are taken for one node, and rank 2 for another.
+        let routed = Job { variable: Some(("FABRIC_FORCE", "route")), ..plain };
+        let ports = if is_chief_provider { 2 } else { 1 };
+        trials.push(Job { ports, ..routed }.trial(None));
+        if provider == "tcp" {
+            trials.push(Job { case: "mixed", ..routed }.trial(None));
+        }
+    }
     if backend == Backend::Ofi {
         trials
             .push(Job { variable: Some(("FABRIC_FORCE", "local-mr,grant")), ..plain }.trial(None));
@@ -171,6 +181,10 @@ fn trials_of(backend: Backend, provider: &'static str) -> Vec<Trial> {
             let variable = (case == "woken").then_some(("FABRIC_FORCE", "endless-sleep"));
             trials.push(Job { case, variable, ..plain }.trial(Some(message)));
         }
+        if case == "woken" && backend == Backend::Ucx {
+            let variable = Some(("FABRIC_FORCE", "endless-sleep,route"));
+            trials.push(Job { case, variable, ..plain }.trial(Some(message)));
+        }
     }
     trials
 }
@@ -186,7 +200,7 @@ fn main() {
         });
     }
     let mut trials = Vec::new();
-    for backend in [Backend::Local, Backend::Mpi, Backend::Ofi, Backend::Ucx] {
+    for backend in [Backend::Local, Backend::Shm, Backend::Mpi, Backend::Ofi, Backend::Ucx] {
         if !Backend::compiled().any(|compiled| compiled == backend) {
             let skipped =
                 Trial::test(format!("{backend}: skipped without --features {backend}"), || {
@@ -196,7 +210,7 @@ fn main() {
             continue;
         }
         let providers = match (backend, std::env::var("OFI_PROVIDERS")) {
-            (Backend::Local, _) => "shm",
+            (Backend::Local | Backend::Shm, _) => "shm",
             (Backend::Ofi, Ok(providers)) => providers.leak(),
             // The layer rxm is what verbs needs.
             (Backend::Ofi, _) => "shm tcp tcp;ofi_rxm",

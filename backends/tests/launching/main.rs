@@ -219,7 +219,7 @@ fn main() {
         a_limit_from_the_environment_is_named_by_the_error_that_it_causes,
         a_limit_from_the_environment_is_named_by_the_stall_that_it_causes
     );
-    for backend in [Backend::Mpi, Backend::Ofi, Backend::Ucx] {
+    for backend in [Backend::Shm, Backend::Mpi, Backend::Ofi, Backend::Ucx] {
         test!(backend, "";
             a_batch_script_or_an_interactive_step_can_start_ranks,
             a_rank_that_dies_exits_or_never_joins_is_named,
@@ -241,6 +241,11 @@ fn main() {
     test!(Backend::Mpi, "FABRIC_PEER_TIMEOUT=never";
         a_death_is_noticed_on_its_node_though_mpirun_lets_the_job_go_on
     );
+    test!(Backend::Shm, "FABRIC_PEER_TIMEOUT=never";
+        a_death_is_noticed_on_its_node_with_no_launcher,
+        the_survivors_of_a_killed_rank_name_it,
+        a_port_that_has_lost_its_peer_leaves_no_descriptor
+    );
     for backend in [Backend::Ofi, Backend::Ucx] {
         test!(backend, "FABRIC_PEER_TIMEOUT=never"; a_death_is_noticed_on_its_node_with_no_launcher);
         for provider in ["FABRIC_PROVIDER=shm", "FABRIC_PROVIDER=tcp"] {
@@ -258,6 +263,10 @@ fn main() {
         a_filter_on_process_vm_readv_is_met_in_silence,
         an_open_mpi_that_mishandles_serialized_on_ucx_is_asked_for_multiple
     );
+    if cfg!(feature = "mpi") {
+        // This needs strace, which a machine with Rust alone lacks.
+        test!(Backend::Shm, ""; a_filter_on_process_vm_readv_is_met_in_silence);
+    }
     if cfg!(feature = "futures") {
         test!(Backend::Mpi, ""; tasks_sleep_on_a_port_of_an_mpi_that_allows_one_thread);
     }

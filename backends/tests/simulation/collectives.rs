@@ -80,7 +80,9 @@ fn every_collective_gives_its_sequential_result_on_the_job_and_on_groups() {
         config.delivery_bytes = 100;
         config.delivery_buffers = 1;
         config.max_requests = 1;
-        let job = simulate(&Simulation::new(seed), random.u32(1..8), &config, |port| {
+        let mut simulation = Simulation::new(seed);
+        simulation.ranks_on_node = random.u32(1..5);
+        let job = simulate(&simulation, random.u32(1..8), &config, |port| {
             let me = port.info().index();
             let size = port.info().members();
             every_collective(port, me, size, seed)?;
@@ -93,12 +95,14 @@ fn every_collective_gives_its_sequential_result_on_the_job_and_on_groups() {
 }
 
 #[test]
-fn a_floating_point_sum_is_the_same_on_every_member_and_run_at_every_length_and_root() {
+fn a_floating_point_sum_is_the_same_on_every_member_and_run_at_every_length_root_and_placement() {
     let value =
         |member: usize| Rng::with_seed(member as u64).f64() * 10f64.powi(member as i32 % 5 * 4);
     let mut sums = Vec::new();
     for seed in 0..11 {
-        let job = simulate(&Simulation::new(seed), 11, &Config::default(), |port| {
+        let mut simulation = Simulation::new(seed);
+        simulation.ranks_on_node = seed as u32 + 1;
+        let job = simulate(&simulation, 11, &Config::default(), |port| {
             let own = value(port.info().index());
             let mut long = vec![own; 20_000];
             port.all_reduce_each(&mut long, Sum)?;

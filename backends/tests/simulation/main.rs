@@ -10,6 +10,7 @@ mod mixed;
 #[path = "../shared/mixed/mod.rs"]
 mod mixed_programs;
 mod mixing;
+mod nodes;
 mod ordered;
 mod progress;
 mod random;

@@ -30,6 +30,7 @@ fn run(seed: u64, program: &Program, checks_values: bool) -> Vec<Outcome> {
     }
     let mut simulation = Simulation::new(seed);
     simulation.time_limit = Duration::from_secs(600);
+    simulation.ranks_on_node = random.u32(1..4);
     let ranks = program.calls.len() as u32;
     let job = || {
         simulate(&simulation, ranks, &config, |port| execute(port, program, checks_values)).unwrap()

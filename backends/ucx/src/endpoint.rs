@@ -421,7 +421,7 @@ unsafe impl Fabric for Endpoint {
     }
 
     /// The worker may be armed only after a progress that did nothing, and refuses if it is busy.
-    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
+    fn wait(&mut self, timeout: Duration, also: &[BorrowedFd<'_>]) -> Result<(), Fault> {
         self.resources.check_open()?;
         if self.progressed || !self.resources.inbox.borrow().ended.is_empty() {
             return Ok(());
@@ -431,8 +431,11 @@ unsafe impl Fabric for Endpoint {
             let status = ucp_worker_arm(self.resources.worker);
             if status != UCS_ERR_BUSY {
                 check("ucp_worker_arm", status)?;
-                self.doorbell
-                    .wait(Some(BorrowedFd::borrow_raw(self.resources.descriptor)), timeout);
+                self.doorbell.wait(
+                    Some(BorrowedFd::borrow_raw(self.resources.descriptor)),
+                    also,
+                    timeout,
+                );
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use fabric_backends::Backend;
 use itertools::Itertools;
 
 use crate::arguments::Compare;
-use crate::info::{providers, strategies};
+use crate::info::{has_no_library, providers, strategies};
 
 /// A scenario with its flags, and the ranks to start on this machine.
 type Entry = (&'static str, u32);
@@ -55,7 +55,9 @@ impl Fabric {
                         .iter()
                         .map(|&provider| Self { backend, provider: Some(provider) }),
                 );
-            } else if backend != Backend::Local {
+            } else if backend == Backend::Shm && fabric_backends::raw::is_one_node() {
+                fabrics.push(Self { backend, provider: None });
+            } else if !has_no_library(backend) {
                 fabrics.extend([None, Some("tcp")].map(|provider| Self { backend, provider }));
             }
         }
@@ -83,7 +85,7 @@ impl Cases {
             for (&(scenario, ranks), fabric) in itertools::iproduct!(entries, fabrics) {
                 let is_wanted =
                     if arguments.only.is_empty() { is_usual } else { is_asked_for(scenario) };
-                if !is_wanted || (fabric.backend == Backend::Local && scenario.contains("--raw")) {
+                if !is_wanted || (has_no_library(fabric.backend) && scenario.contains("--raw")) {
                     continue;
                 }
                 let ranks = if is_launched { String::new() } else { format!(" --ranks {ranks}") };

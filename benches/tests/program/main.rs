@@ -31,7 +31,7 @@ fn lines(arguments: &str) -> Vec<Value> {
 #[test]
 fn scenarios_keep_within_what_a_provider_over_tcp_can_do() {
     for backend in Backend::compiled() {
-        let provider = if backend == Backend::Local { "shm" } else { "tcp" };
+        let provider = if backend.library().is_none() { "shm" } else { "tcp" };
         for (scenario, metric) in [("wildcard", "strategy"), ("rma", "fetch_add_latency")] {
             let flags = format!("--backend {backend} --provider {provider} --quick --json");
             let records = lines(&format!("{scenario} --bytes 8 {flags}"));
@@ -108,7 +108,7 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
             assert!(record["value"].as_f64().unwrap() > 0.0, "{record}");
             let raw =
                 records.iter().any(|record| record["metric"].as_str().unwrap().starts_with("raw_"));
-            assert_eq!(raw, has_raw && backend != Backend::Local, "{scenario} on {backend}");
+            assert_eq!(raw, has_raw && backend.library().is_some(), "{scenario} on {backend}");
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The endpoint of a fabric, and the operations that are posted to it.
 #![allow(unsafe_code)]
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -190,6 +191,8 @@ pub struct Capabilities {
     pub library: String,
     pub provider: String,
     pub strategy: Strategy,
+    /// The node of each rank, if messages within a node are much cheaper. This must be the same on every port.
+    pub nodes: Option<Arc<[u32]>>,
     /// Whether an arriving message ends `wait`. If not, the protocol waits in short naps.
     pub wakes: bool,
     /// Whether a poll that finds nothing takes only a few nanoseconds. A wait then makes many more in a row.
@@ -241,6 +244,7 @@ impl Capabilities {
             library: String::new(),
             provider: String::new(),
             strategy,
+            nodes: None,
             wakes: true,
             polls_quickly: false,
             most_unexpected: None,
@@ -305,6 +309,20 @@ pub unsafe trait Fabric: Send {
     /// The span stays valid and unchanged while the operation is pending.
     unsafe fn send(&mut self, post: Post, span: Span<Self::Registration>) -> Result<Posted, Fault>;
 
+    /// Has `write` make a packet of `len` bytes in the fabric's own memory, and sends it. Returns `false`, with `write` not
+    /// called, if that cannot be done at once.
+    #[inline]
+    fn inject(&mut self, _peer: u32, _len: usize, _write: impl FnOnce(&mut [u8])) -> bool {
+        false
+    }
+
+    /// The next packet that has arrived in the fabric's own memory, and so needs no receive. It stays valid and unchanged
+    /// until the next call of this or of [`wait`](Self::wait), or until the endpoint is dropped.
+    #[inline]
+    fn lend_packet(&mut self) -> Option<*const [u8]> {
+        None
+    }
+
     /// Offers a buffer. Under `MultiRecv` a packet buffer takes many messages.
     ///
     /// # Safety
@@ -334,6 +352,11 @@ pub unsafe trait Fabric: Send {
     /// Under [`Pull::Read`], what a peer needs to read these bytes.
     fn expose(&mut self, _span: Span<Self::Registration>) -> RemoteKey {
         RemoteKey::default()
+    }
+
+    /// The same, for this peer alone.
+    fn expose_to(&mut self, _peer: u32, span: Span<Self::Registration>) -> RemoteKey {
+        self.expose(span)
     }
 
     /// Starts an access to the memory of `post.peer`, which was exposed or attached. Only what
@@ -408,8 +431,8 @@ pub unsafe trait Fabric: Send {
     /// Drives the fabric once, without waiting, and appends what has completed.
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault>;
 
-    /// Sleeps until a ring or the timeout. It may return early.
-    fn wait(&mut self, timeout: Duration) -> Result<(), Fault>;
+    /// Sleeps until a ring or the timeout, or until one of `also` can be read. It may return early.
+    fn wait(&mut self, timeout: Duration, also: &[BorrowedFd<'_>]) -> Result<(), Fault>;
 
     /// An error that names no peer, such as that of an injected send. A dead peer is its likeliest cause, so the
     /// protocol looks for one before it fails. It asks ten times a second.

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::{Fault, Lane, MAX_TAG, Post, Ring, Span};
@@ -41,13 +42,20 @@ impl Doorbell {
         Arc::new(move || _ = (&*ringer).write(&[0]))
     }
 
-    /// Sleeps until a ring, the timeout, a signal, or until `fabric` can be read.
-    pub fn wait(&mut self, fabric: Option<BorrowedFd<'_>>, timeout: Duration) {
-        let own = self.listener.as_fd();
-        let mut fds =
-            [own, fabric.unwrap_or(own)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    /// Sleeps until a ring, the timeout, a signal, or until `fabric` or one of `also`, which are two at most, can be read.
+    pub fn wait(
+        &mut self,
+        fabric: Option<BorrowedFd<'_>>,
+        also: &[BorrowedFd<'_>],
+        timeout: Duration,
+    ) {
+        let all = [self.listener.as_fd()].into_iter().chain(fabric).chain(also.iter().copied());
+        let mut fds: ArrayVec<_, 4> =
+            all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let woken = rustix::event::poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
-        if woken.is_ok() && !fds[0].revents().is_empty() {
+        let has_rung = woken.is_ok() && !fds[0].revents().is_empty();
+        drop(fds);
+        if has_rung {
             _ = self.listener.read(&mut [0; 64]);
         }
     }

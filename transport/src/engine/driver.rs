@@ -178,8 +178,8 @@ impl<B: Fabric> Driver<B> {
                 self.link.start(PayloadOperation::Read { peer, from, len, buffer, target })
             }
             Command::Fill(into) => self.link.start(PayloadOperation::FillVector(into)),
-            Command::Expose { key, payload } => {
-                self.protocol.handle_exposed(key, self.link.expose(&payload)?);
+            Command::Expose { peer, key, payload } => {
+                self.protocol.handle_exposed(key, self.link.expose(peer, &payload)?);
                 Ok(())
             }
         }

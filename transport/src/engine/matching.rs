@@ -49,7 +49,13 @@ impl<B: Fabric> Driver<B> {
         pieces: &[&[u8]],
     ) -> Directly {
         if self.failure.is_some()
-            || !self.services.matcher.send_directly(&mut self.protocol, *to, item_type, pieces)
+            || !self.services.matcher.send_directly(
+                &mut self.protocol,
+                *to,
+                item_type,
+                pieces,
+                &mut self.link,
+            )
         {
             return Directly::Declined;
         }

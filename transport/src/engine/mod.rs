@@ -386,7 +386,7 @@ impl<B: Fabric> Engine for Driver<B> {
         let deadline = request
             .deadline_ns
             .and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
-        let id = self.protocol.request(channel, peer, request, deadline);
+        let id = self.protocol.request(channel, peer, request, deadline, &mut self.link);
         self.settle_send(id).map(Some)
     }
 
@@ -400,13 +400,13 @@ impl<B: Fabric> Engine for Driver<B> {
         if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
             return Ok(false);
         }
-        let sent = self.protocol.deliver(channel, peer, delivery);
+        let sent = self.protocol.deliver(channel, peer, delivery, &mut self.link);
         self.settle_send(sent).map(|()| true)
     }
 
     fn respond(&mut self, ticket: u64, payload: &mut Payload) -> Result<(), Error> {
         self.usable()?;
-        let answered = self.protocol.respond(ticket, payload);
+        let answered = self.protocol.respond(ticket, payload, &mut self.link);
         self.settle_send(answered)?
     }
 

@@ -46,6 +46,7 @@ impl Services {
             mailboxes: Mailboxes::new(Routes::new(
                 me as usize,
                 members as usize,
+                protocol.mailbox_width,
                 protocol.config().mailbox_bytes,
             )),
             ticks: 0,

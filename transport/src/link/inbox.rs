@@ -112,13 +112,22 @@ impl<R: Copy> Inbox<R> {
         }
         let start = self.slots.span(op, offset + len).start.wrapping_add(offset);
         // SAFETY: the fabric is done with these bytes of the slot until it is posted again.
-        let packet = unsafe { std::slice::from_raw_parts(start, len) };
+        unsafe { self.start_reading(std::ptr::slice_from_raw_parts(start, len)) }.map(Some)
+    }
+
+    /// # Safety
+    /// The packet stays valid and unchanged while any of its records is left or borrowed.
+    #[inline(always)]
+    pub(super) unsafe fn start_reading(&mut self, packet: *const [u8]) -> Result<Header, Fault> {
+        // SAFETY: the caller's duty.
+        let packet = unsafe { &*packet };
+        let len = packet.len();
         let opened = Header::open(packet, self.checksums).filter(|(h, _)| h.sender < self.peers);
         let (header, records) =
             opened.ok_or_else(|| format!("a packet of {len} bytes has arrived damaged"))?;
         self.sender = header.sender;
         self.rest = records;
-        Ok(Some(header))
+        Ok(header)
     }
 
     /// As `next_record`, if that is a whole message.
@@ -137,8 +146,7 @@ impl<R: Copy> Inbox<R> {
         fn malformed(sender: u32) -> Fault {
             Fault { peer: Some(sender), cause: "it sent a malformed packet".into() }
         }
-        // SAFETY: only `repost` gives the slot back to the fabric. It does not while any of the slot is left to read, and
-        // it cannot be called while the body is borrowed.
+        // SAFETY: see `start_reading`. Nothing gives a packet back while the body is borrowed.
         let mut rest = unsafe { &*self.rest };
         let Some((head, body)) = Head::read(&mut rest) else {
             self.rest = &[];

@@ -19,7 +19,7 @@ use slab::Slab;
 
 use crate::buffer::LentSlice;
 use crate::protocol::wire::{Envelope, Head, Header};
-use crate::protocol::{Fetch, Packet, Source, Target, Transfer, VectorFetch};
+use crate::protocol::{Fetch, Injector, Packet, Source, Target, Transfer, VectorFetch};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
@@ -116,6 +116,8 @@ pub(crate) struct Link<B: Fabric> {
     unposted: VecDeque<usize>,
     completions: Vec<Completion>,
     next_completion: usize,
+    /// A packet that the back end has lent, and that has not been opened.
+    lent_packet: Option<*const [u8]>,
     /// A fault waits until the completions that came with it are read. They may tell its real cause.
     fault: Option<Fault>,
     /// After `close`, whether the fabric let go.
@@ -151,6 +153,7 @@ impl<B: Fabric> Link<B> {
             unposted: VecDeque::new(),
             completions: Vec::new(),
             next_completion: 0,
+            lent_packet: None,
             fault: None,
             released: None,
         };
@@ -172,9 +175,9 @@ impl<B: Fabric> Link<B> {
     }
 
     /// What a peer needs to read the payload, for as long as the caller keeps it.
-    pub(crate) fn expose(&mut self, payload: &Shared) -> Result<RemoteKey, Fault> {
+    pub(crate) fn expose(&mut self, peer: u32, payload: &Shared) -> Result<RemoteKey, Fault> {
         let span = self.lent.registry.span(&mut self.backend, payload, payload.len())?;
-        Ok(self.backend.expose(span))
+        Ok(self.backend.expose_to(peer, span))
     }
 
     #[inline(always)]
@@ -288,7 +291,10 @@ impl<B: Fabric> Link<B> {
             if let Err(fault) = self.backend.progress(&mut self.completions) {
                 self.fault.get_or_insert(fault);
             }
-            if !self.completions.is_empty() || self.fault.is_some() {
+            if self.lent_packet.is_none() && !self.has_record() {
+                self.lent_packet = self.backend.lend_packet();
+            }
+            if self.has_arrivals() {
                 return Ok(true);
             }
             if is_interrupted() {
@@ -330,6 +336,12 @@ impl<B: Fabric> Link<B> {
         debug_assert!(!self.has_record());
         loop {
             let Some(&completion) = self.completions.get(self.next_completion) else {
+                if let Some(packet) = self.lent_packet.take() {
+                    // SAFETY: the back end keeps the packet, since it is neither asked for the next nor made to wait while a
+                    // record is left.
+                    let header = unsafe { self.lent.inbox.start_reading(packet) }?;
+                    return Ok(Some(Arrival::Packet(header)));
+                }
                 return self.fault.take().map_or(Ok(None), Err);
             };
             self.next_completion += 1;
@@ -392,7 +404,9 @@ impl<B: Fabric> Link<B> {
 
     #[inline]
     pub(crate) fn has_arrivals(&self) -> bool {
-        self.next_completion < self.completions.len() || self.fault.is_some()
+        self.lent_packet.is_some()
+            || self.next_completion < self.completions.len()
+            || self.fault.is_some()
     }
 
     /// Whether a wildcard receive of a payload waits to be posted. A clear-to-send must not leave before it is, since
@@ -448,7 +462,10 @@ impl<B: Fabric> Link<B> {
     }
 
     pub(crate) fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
-        self.backend.wait(timeout)
+        if self.lent_packet.is_some() || self.has_record() {
+            return Ok(());
+        }
+        self.backend.wait(timeout, &[])
     }
 
     /// Ends the endpoint. The port makes no call after this one.
@@ -463,6 +480,13 @@ impl<B: Fabric> Link<B> {
 
     pub(crate) fn is_closed(&self) -> bool {
         self.released.is_some()
+    }
+}
+
+impl<B: Fabric> Injector for Link<B> {
+    #[inline(always)]
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+        self.backend.inject(peer, len, write)
     }
 }
 

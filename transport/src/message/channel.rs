@@ -52,9 +52,9 @@ impl Channel {
             .then(|| (self.0 - FIRST_OF_PATTERNS) as usize)
     }
 
-    /// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column.
-    pub(crate) fn most_senders(self, members: u32) -> u32 {
-        let width = mailbox_width(members as usize) as u32;
+    /// The ports that can send to one on this channel, which share its credit. A mailbox hears only from its row and column,
+    /// in a grid of this width.
+    pub(crate) fn most_senders(self, members: u32, width: u32) -> u32 {
         if self.mailbox().is_some() {
             members.min(width + members.div_ceil(width))
         } else {
@@ -70,9 +70,21 @@ impl Channel {
 
 const FIRST_OF_PATTERNS: u32 = Channel::REMOTE.0 - 2 * Channel::MAILBOXES as u32;
 
-/// The width of the grid that a mailbox's members form. A small job is one column.
-pub(crate) fn mailbox_width(members: usize) -> usize {
-    if members <= 256 { 1 } else { (members - 1).isqrt() + 1 }
+/// The width of the grid that a mailbox's members form. A small job is one column. Otherwise a row is a node, so that an item
+/// crosses between nodes once, unless that gives a member many more ways out than a square would.
+pub(crate) fn mailbox_width(members: usize, nodes: Option<&[u32]>) -> usize {
+    const MOST_DIRECT: usize = 256;
+    if members <= MOST_DIRECT {
+        return 1;
+    }
+    let square = (members - 1).isqrt() + 1;
+    let of_node = nodes.and_then(|nodes| {
+        let ranks_a_node = nodes.iter().position(|&node| node != nodes[0])?;
+        let is_even = nodes.chunks(ranks_a_node).all(|row| row.iter().all(|&node| node == row[0]));
+        is_even.then_some(ranks_a_node * (members / nodes.len()))
+    });
+    let is_modest = |&width: &usize| width + members.div_ceil(width) <= MOST_DIRECT.max(4 * square);
+    of_node.filter(is_modest).unwrap_or(square)
 }
 
 /// FNV-1a, which can be computed in a constant.

@@ -1,8 +1,10 @@
 //! `collect`, which is a started collective whose result is an event.
 
+use std::sync::Arc;
+
 use super::Port;
 use crate::engine::collectives::{Schedule, SuspendingWires};
-use crate::schedule::{Intent, Kind, Max, Roster, Sum, Team};
+use crate::schedule::{Intent, Kind, Locality, Max, Roster, Sum, Team};
 use crate::{Collective, Error, Values};
 
 /// What keeps the started collectives of one group and channel apart from all others. It is never 0.
@@ -18,11 +20,27 @@ pub(crate) fn context_of_started(words: [u32; 2]) -> u32 {
 const COLLECT: u32 = 2;
 
 impl Port {
+    /// The node of a member, if the job knows its nodes.
+    pub(crate) fn node_of(&self, member: u32) -> Option<u32> {
+        Some(self.nodes.as_ref()?[(member / self.info.ports) as usize])
+    }
+
+    /// That of these members, among which this port is at `position`.
+    pub(crate) fn locality_among(
+        &self,
+        members: impl Iterator<Item = u32>,
+        position: usize,
+    ) -> Option<Arc<Locality>> {
+        self.nodes.as_ref()?;
+        Locality::new(members.filter_map(|member| self.node_of(member)), position).map(Arc::new)
+    }
+
     /// All members of the job.
     #[inline]
     pub(crate) fn roster(&self) -> Roster {
         Roster {
             peers: None,
+            locality: self.locality.clone(),
             me: self.info.index(),
             size: self.info.members(),
             ports_a_rank: self.info.ports,

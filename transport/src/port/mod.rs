@@ -20,7 +20,7 @@ use crate::engine::operations::{Home, OperationId};
 use crate::engine::{self, Engine, Site, Wait};
 use crate::link::{Entered, Owner};
 use crate::protocol::ChannelIndex;
-use crate::schedule::Scratch;
+use crate::schedule::{Locality, Scratch};
 use crate::waker::WOKEN;
 use crate::{Address, Channel, Config, Error, Event, RequestId};
 use fabric_contract::Fabric;
@@ -69,6 +69,9 @@ pub struct Port {
     is_tied_to_thread: bool,
     pub(crate) chunk_bytes: usize,
     burst_bytes: usize,
+    /// The node of each rank if that matters, and what the whole job's collectives make of it.
+    nodes: Option<Arc<[u32]>>,
+    locality: Option<Arc<Locality>>,
     /// The splits that it has taken part in.
     pub(crate) splits: usize,
     /// Memory that each blocking collective leaves for the next. It is `None` during one.
@@ -117,7 +120,7 @@ impl Port {
             eager_bytes: fabric.eager_bytes,
             remote_memory: remote.to_string(),
         };
-        Ok(Self {
+        let mut port = Self {
             home: engine.core_anyway().services.home.clone(),
             engine: Owner::new(engine),
             info,
@@ -130,9 +133,13 @@ impl Port {
             is_tied_to_thread: fabric.is_tied_to_thread,
             chunk_bytes: fabric.chunk_bytes,
             burst_bytes: fabric.burst_bytes.max(fabric.eager_bytes),
+            nodes: fabric.nodes,
+            locality: None,
             splits: 0,
             scratch: Some(Box::default()),
-        })
+        };
+        port.locality = port.locality_among(0..port.info.members() as u32, port.info.index());
+        Ok(port)
     }
 
     /// The engine, for a call that does not poll.

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::credit::cost;
 use super::rendezvous::{Fetch, IncomingOffer};
 use super::wire::{Class, Control, Envelope, Purpose, total_len};
-use super::{ChannelIndex, Command, Protocol};
+use super::{ChannelIndex, Command, Injector, Protocol};
 use crate::buffer::Vector;
 use crate::{Payload, Traffic};
 use fabric_contract::Fault;
@@ -132,10 +132,11 @@ impl Protocol {
         peer: u32,
         label: Label,
         pieces: &[&[u8]],
+        fabric: &mut impl Injector,
     ) -> bool {
         let len = total_len(pieces);
         let is_sent = if len <= self.body_bytes {
-            self.out.send_directly(peer, MATCHED, label.envelope(), pieces)
+            self.out.send_directly(peer, MATCHED, label.envelope(), pieces, fabric)
         } else {
             self.send_burst(peer, label, pieces)
         };
@@ -165,7 +166,7 @@ impl Protocol {
         let envelope = self.count_matched(peer, label, bytes.len());
         let channel = self.channels[MATCHED].name;
         if bytes.len() <= self.body_bytes {
-            self.out.send_message(peer, channel, envelope, bytes, true);
+            self.out.send_message(peer, channel, envelope, bytes, true, &mut ());
         } else {
             self.out.send_fragments(peer, Some(channel), envelope, &[bytes]);
         }

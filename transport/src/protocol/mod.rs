@@ -56,7 +56,7 @@ use std::time::Instant;
 pub(crate) use deadlock::Waiting;
 pub(crate) use liveness::tick_period;
 pub(crate) use matched::{Label, MATCHED, MatcherInput, VectorFetch, Watermark};
-pub(crate) use packets::Packet;
+pub(crate) use packets::{Injector, Packet};
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::CallError;
 pub(crate) use rendezvous::{Fetch, IncomingOffer, Source};
@@ -65,6 +65,7 @@ pub(crate) use transfers::Transfer;
 pub(crate) use watch::{Caller, Program};
 
 use crate::buffer::Staging;
+use crate::message::channel::mailbox_width;
 use crate::waker::Notifier;
 use crate::{Address, Buffer, Channel, Config, Counters, Error, Failure, Shared};
 use channel::ChannelState;
@@ -92,13 +93,14 @@ pub(crate) enum Command {
     /// [`Protocol::handle_filled`] follows.
     Fill(VectorFetch),
     /// [`Protocol::handle_exposed`] follows.
-    Expose { key: u32, payload: Shared },
+    Expose { peer: u32, key: u32, payload: Shared },
 }
 
 pub(crate) struct Protocol {
     /// This port's number, and how many there are.
     me: u32,
     size: u32,
+    pub(crate) mailbox_width: usize,
     config: Config,
     /// The longest payloads that travel in one packet, and in packets at all.
     body_bytes: usize,
@@ -177,6 +179,7 @@ impl Protocol {
         let mut protocol = Self {
             me,
             size,
+            mailbox_width: mailbox_width(size as usize, fabric.nodes.as_deref()),
             config: config.clone(),
             body_bytes: out.packets.pages.body_bytes().min(fabric.eager_bytes),
             eager_bytes: fabric.eager_bytes,
@@ -284,7 +287,7 @@ impl Protocol {
             posts_deliveries,
         )?);
         self.service_channels.extend(channel.is_of_pattern().then_some(index));
-        let senders = channel.most_senders(self.size);
+        let senders = channel.most_senders(self.size, self.mailbox_width as u32);
         self.out.terms.push(credit::Terms::new(
             self.config.unasked_bytes,
             senders,

@@ -5,7 +5,7 @@
 
 use super::credit::{Terms, cost};
 use super::fragments;
-use super::packets::Packets;
+use super::packets::{Injector, Packets};
 use super::page::Page;
 use super::peer::{ChannelIndex, Peers};
 use super::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer, total_len};
@@ -141,6 +141,7 @@ impl Outbound {
         channel: ChannelIndex,
         envelope: Envelope,
         pieces: &[&[u8]],
+        fabric: &mut impl Injector,
     ) -> bool {
         let record = self.peers.get(peer);
         if !self.packets.is_clear(&record.packets) {
@@ -153,7 +154,13 @@ impl Outbound {
         }
         window.spend(cost);
         self.records += 1;
-        self.packets.push_directly(peer, &mut record.packets, &Head::Message(envelope), pieces);
+        self.packets.push_directly(
+            peer,
+            &mut record.packets,
+            &Head::Message(envelope),
+            pieces,
+            fabric,
+        );
         true
     }
 
@@ -166,8 +173,9 @@ impl Outbound {
         envelope: Envelope,
         payload: &[u8],
         is_urgent: bool,
+        fabric: &mut impl Injector,
     ) {
-        if is_urgent && self.send_directly(peer, channel.index, envelope, &[payload]) {
+        if is_urgent && self.send_directly(peer, channel.index, envelope, &[payload], fabric) {
             return;
         }
         self.records += 1;
@@ -183,11 +191,23 @@ impl Outbound {
 
     /// Sends a response that fits a packet. It needs no credit.
     #[inline(always)]
-    pub(super) fn send_response(&mut self, peer: u32, envelope: Envelope, payload: &[u8]) {
+    pub(super) fn send_response(
+        &mut self,
+        peer: u32,
+        envelope: Envelope,
+        payload: &[u8],
+        fabric: &mut impl Injector,
+    ) {
         self.records += 1;
         let queue = &mut self.peers.get(peer).packets;
         if self.packets.is_clear(queue) {
-            return self.packets.push_directly(peer, queue, &Head::Message(envelope), &[payload]);
+            return self.packets.push_directly(
+                peer,
+                queue,
+                &Head::Message(envelope),
+                &[payload],
+                fabric,
+            );
         }
         self.send_free(peer, &Head::Message(envelope), &[payload]);
     }

@@ -5,6 +5,7 @@
 //! polls the fabric. Meanwhile later records share the packet, so batching also happens by itself under load.
 //!
 //! An urgent message with nothing before it passes no queue: it is written *directly* into the packet that leaves next.
+//! Where an [`Injector`] allows, that packet lies in the fabric's own memory.
 //!
 //! A fabric that can hold only so many unexpected packets gives each peer a window of them. That credit comes back in
 //! every header, and in a bare header when half a window is owed.
@@ -13,7 +14,7 @@ use std::collections::VecDeque;
 
 use super::page::{Page, Pages};
 use super::peer::Peers;
-use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header};
+use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header, total_len};
 use fabric_contract::Capabilities;
 use fabric_contract::limits::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
 
@@ -21,6 +22,19 @@ use fabric_contract::limits::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
 const BARE_HEADERS: usize = 2;
 /// With batches open for more peers than this, the oldest leaves.
 const OPEN_BATCHES: usize = 1024;
+
+/// A fabric that may lend the memory of a packet. See [`Fabric::inject`](fabric_contract::Fabric::inject).
+pub(crate) trait Injector {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool;
+}
+
+/// For a caller that has no fabric at hand.
+impl Injector for () {
+    #[inline]
+    fn inject(&mut self, _: u32, _: usize, _: impl FnOnce(&mut [u8])) -> bool {
+        false
+    }
+}
 
 /// The packets for one peer.
 #[derive(Default)]
@@ -130,9 +144,23 @@ impl Packets {
         queue: &mut PacketQueue,
         head: &Head,
         pieces: &[&[u8]],
+        fabric: &mut impl Injector,
     ) {
-        let page = self.pages.with_record(head, pieces);
         queue.debt += u8::from(self.window.is_some());
+        let body_bytes = total_len(pieces);
+        let len = HEADER_BYTES + head.len() + body_bytes;
+        let write = |room: &mut [u8]| {
+            let (header, record) = room.split_at_mut(HEADER_BYTES);
+            let credit = std::mem::take(&mut queue.owed);
+            header.copy_from_slice(&Header { sender: self.me, credit }.encode(len));
+            head.write_into(pieces, body_bytes, record);
+        };
+        if !self.checksums && fabric.inject(peer, len, write) {
+            queue.was_sent_to = true;
+            queue.is_stuck = false;
+            return;
+        }
+        let page = self.pages.with_record(head, pieces);
         self.direct = Some(self.seal(peer, queue, page));
     }
 

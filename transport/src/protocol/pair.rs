@@ -123,14 +123,14 @@ impl Pair {
     fn deliver(&mut self, payload: &[u8]) -> bool {
         let has_room = self.at(0).accept_delivery(MAIN, 1, payload.len()).unwrap();
         if has_room {
-            self.at(0).deliver(MAIN, 1, &mut Delivery::new(payload)).unwrap();
+            self.at(0).deliver(MAIN, 1, &mut Delivery::new(payload), &mut ()).unwrap();
         }
         has_room
     }
 
     fn request(&mut self, deadline: Option<Instant>) -> RequestId {
         assert!(self.at(0).accept_request(MAIN, 1, 0).unwrap());
-        self.at(0).request(MAIN, 1, &mut Request::new(()), deadline).unwrap()
+        self.at(0).request(MAIN, 1, &mut Request::new(()), deadline, &mut ()).unwrap()
     }
 
     /// A tick of rank 0, whose peer is on another node.
@@ -195,7 +195,7 @@ fn an_answer_that_comes_after_its_deadline_goes_nowhere() {
         panic!("no request has come")
     };
     pair.pass(Duration::from_secs(1));
-    pair.at(1).respond(responder.ticket, &mut [7].into()).unwrap().unwrap();
+    pair.at(1).respond(responder.ticket, &mut [7].into(), &mut ()).unwrap().unwrap();
     assert!(
         matches!(pair.events(0)[..], [Event::Response { id, result: Err(Failure::Deadline), .. }] if id == asked)
     );

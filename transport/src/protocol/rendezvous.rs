@@ -151,7 +151,7 @@ impl Offers {
                 offer,
                 payload: Some(payload.clone()),
             });
-            return Some(Command::Expose { key, payload });
+            return Some(Command::Expose { peer, key, payload });
         }
         self.open.insert(OutgoingOffer { peer, channel, offer, payload: Some(payload) });
         let Some(tag) = self.ahead_tag(out, peer, channel, len) else {

@@ -11,7 +11,7 @@ use super::rendezvous::OutgoingOffer;
 use super::rpc::{Answer, Served, slot};
 use super::transfers::Transfer;
 use super::wire::{Control, Envelope, Purpose, Refusal};
-use super::{ChannelIndex, Command, Protocol, Target};
+use super::{ChannelIndex, Command, Injector, Protocol, Target};
 use crate::{Buffer, Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
 use fabric_contract::limits::{
     OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
@@ -157,6 +157,7 @@ impl Protocol {
         channel: ChannelIndex,
         peer: u32,
         delivery: &mut Delivery,
+        fabric: &mut impl Injector,
     ) -> Result<(), Fault> {
         let len = delivery.payload.len();
         self.counters.sent.deliveries += 1;
@@ -177,6 +178,7 @@ impl Protocol {
             envelope,
             &delivery.payload,
             !delivery.batched,
+            fabric,
         );
         Ok(())
     }
@@ -189,6 +191,7 @@ impl Protocol {
         peer: u32,
         request: &mut Request,
         deadline: Option<Instant>,
+        fabric: &mut impl Injector,
     ) -> Result<RequestId, Fault> {
         let len = request.payload.len();
         let capacity = request.answer.as_ref().map(|buffer| buffer.capacity() as u32);
@@ -220,7 +223,14 @@ impl Protocol {
             return self.send_long(channel, peer, envelope, request.payload.take()).map(|()| id);
         }
         let envelope = self.envelope(channel, peer, purpose, request.tag, len);
-        self.out.send_message(peer, self.channels[channel].name, envelope, &request.payload, true);
+        self.out.send_message(
+            peer,
+            self.channels[channel].name,
+            envelope,
+            &request.payload,
+            true,
+            fabric,
+        );
         Ok(id)
     }
 
@@ -313,6 +323,7 @@ impl Protocol {
         &mut self,
         ticket: u64,
         payload: &mut Payload,
+        fabric: &mut impl Injector,
     ) -> Result<Result<(), Error>, Fault> {
         let Some(served) = self.server.close(ticket) else { return Ok(Ok(())) };
         let room_bytes = served
@@ -322,7 +333,7 @@ impl Protocol {
             return self.respond_apart(served, payload.take());
         }
         let envelope = self.count_response(&served, payload.len());
-        self.out.send_response(served.peer, envelope, payload);
+        self.out.send_response(served.peer, envelope, payload, fabric);
         Ok(Ok(()))
     }
 

@@ -10,6 +10,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use fabric_contract::copying::copy_out;
 use fabric_contract::{RemoteKey, WIRE_VERSION};
 
 pub(crate) const HEADER_BYTES: usize = 8;
@@ -308,7 +309,7 @@ fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
 
 /// A head that is being written.
 struct HeadWriter<'a> {
-    room: &'a mut [u8; RECORD_BYTES],
+    room: &'a mut [u8],
     len: usize,
 }
 
@@ -333,7 +334,7 @@ impl Head {
         // Room for the longest head is made at once, so that no field has to check for its own.
         let start = bytes.len();
         bytes.extend_from_slice(&[0; RECORD_BYTES]);
-        let room = bytes.last_chunk_mut().expect("the room has just been made");
+        let room = bytes.last_chunk_mut::<RECORD_BYTES>().expect("the room has just been made");
         let len = self.write_head(total_len(pieces) as u16, room);
         bytes.truncate(start + len);
         for &piece in pieces {
@@ -348,9 +349,27 @@ impl Head {
         }
     }
 
+    /// The same into room of just the right length, for pieces of so many bytes.
+    #[inline(always)]
+    pub(crate) fn write_into(&self, pieces: &[&[u8]], body_bytes: usize, room: &mut [u8]) {
+        let len = self.write_head(body_bytes as u16, room);
+        let mut rest = &mut room[len..];
+        for piece in pieces {
+            let (place, later) = rest.split_at_mut(piece.len());
+            copy_out(place, piece);
+            rest = later;
+        }
+    }
+
+    /// The bytes of the record before its body.
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.write_head(0, &mut [0; RECORD_BYTES])
+    }
+
     /// Returns how much of `room` it has taken.
     #[inline(always)]
-    fn write_head(&self, body_bytes: u16, room: &mut [u8; RECORD_BYTES]) -> usize {
+    fn write_head(&self, body_bytes: u16, room: &mut [u8]) -> usize {
         let mut writer = HeadWriter { room, len: 0 };
         let [low, high] = body_bytes.to_le_bytes();
         let (Self::Message(envelope) | Self::Fragment(envelope, _)) = *self else {
@@ -467,13 +486,18 @@ pub(crate) struct Header {
 }
 
 impl Header {
+    /// The header of a packet of `len` bytes.
+    #[inline(always)]
+    pub(crate) fn encode(self, len: usize) -> [u8; HEADER_BYTES] {
+        let high = len as u32 | u32::from(self.credit) << 16 | u32::from(WIRE_VERSION) << 24;
+        (u64::from(self.sender) | u64::from(high) << 32).to_le_bytes()
+    }
+
     /// Completes a packet, which starts with room for the header.
     #[inline(always)]
     pub(crate) fn seal(self, packet: &mut Vec<u8>, checksums: bool) {
         let len = packet.len() + if checksums { CHECKSUM_BYTES } else { 0 };
-        let high = len as u32 | u32::from(self.credit) << 16 | u32::from(WIRE_VERSION) << 24;
-        let header = u64::from(self.sender) | u64::from(high) << 32;
-        packet[..HEADER_BYTES].copy_from_slice(&header.to_le_bytes());
+        packet[..HEADER_BYTES].copy_from_slice(&self.encode(len));
         if checksums {
             let sum = crc32fast::hash(packet);
             packet.extend_from_slice(&sum.to_le_bytes());

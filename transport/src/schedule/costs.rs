@@ -73,6 +73,7 @@ fn cost(
         };
         let roster = Roster {
             peers: None,
+            locality: None,
             me,
             size,
             ports_a_rank: 1,

@@ -16,6 +16,7 @@ mod binomial;
 mod call;
 #[cfg(test)]
 mod costs;
+mod locality;
 mod movement;
 mod opening;
 mod parts;
@@ -25,6 +26,7 @@ mod team;
 mod wires;
 
 pub(crate) use call::{Call, Intent, Kind};
+pub(crate) use locality::Locality;
 pub use parts::Parts;
 pub use reduction::{Located, Max, Min, Reduction, Sum};
 pub(crate) use team::{Roster, Scratch, Team};

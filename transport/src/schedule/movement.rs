@@ -1,12 +1,15 @@
 //! Broadcast and all-gather, which give every member the same data.
 //!
 //! Where lengths vary, the members learn them in the first exchange, so that each chunk can go straight to its place.
+//! Long data enters each [run](super::locality) once, and is passed on within it.
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
 use bytemuck::Pod;
 
 use super::Wires;
+use super::locality::run_of;
 use super::opening::{Cargo, Partner};
 use super::parts::{Parts, bounds};
 use super::team::{Overwrite, Team, overwrite};
@@ -23,6 +26,25 @@ fn borrow_both(bytes: &mut [u8], read: Range<usize>, write: Range<usize>) -> (&[
         let [read, write] =
             bytes.get_disjoint_mut([read, write]).expect("a member does not receive what it sends");
         (read, write)
+    }
+}
+
+/// Where a member gets the chunks of a broadcast, and where it passes them.
+struct Links {
+    parent: Option<usize>,
+    children: ArrayVec<usize, 4>,
+}
+
+impl Links {
+    /// Those of `me` in a binary tree, so that none of `members` sends the data more than twice.
+    fn in_tree(members: Range<usize>, root: usize, me: usize) -> Self {
+        let size = members.len();
+        let place = (me + size - root) % size;
+        let at = |place| members.start + (root - members.start + place) % size;
+        Self {
+            parent: place.checked_sub(1).map(|before| at(before / 2)),
+            children: (2 * place + 1..size.min(2 * place + 3)).map(at).collect(),
+        }
     }
 }
 
@@ -145,35 +167,78 @@ impl<W: Wires> Team<W> {
             return check_member(root, self.size);
         }
         self.agree_on_root(root).await?;
-        // The chunks flow down a binary tree, so no member sends the data more than twice.
-        let place = self.before(self.me, root);
-        for chunk in bytes.chunks_mut(self.chunk_items::<u8>()) {
-            if place > 0 {
-                self.receive(self.after(root, (place - 1) / 2), chunk, Overwrite).await?;
+        let whole = [0, self.size];
+        let bounds = self.locality().map_or(&whole[..], |locality| &locality.bounds);
+        let [own_run, root_run] = [self.me, root].map(|member| run_of(bounds, member));
+        let entry_of = |run| if run == root_run { root } else { bounds[run] };
+        let mut links =
+            Links::in_tree(bounds[own_run]..bounds[own_run + 1], entry_of(own_run), self.me);
+        if self.me == entry_of(own_run) {
+            let among_runs = Links::in_tree(0..bounds.len() - 1, root_run, own_run);
+            links.parent = among_runs.parent.map(entry_of);
+            for run in among_runs.children {
+                links.children.insert(0, entry_of(run));
             }
-            for child in 2 * place + 1..self.size.min(2 * place + 3) {
-                self.send(self.after(root, child), chunk).await?;
+        }
+        self.pass_down(links, bytes).await
+    }
+
+    async fn pass_down(&mut self, links: Links, bytes: &mut [u8]) -> Result<(), Error> {
+        for chunk in bytes.chunks_mut(self.chunk_items::<u8>()) {
+            if let Some(parent) = links.parent {
+                self.receive(parent, chunk, Overwrite).await?;
+            }
+            for &child in &links.children {
+                self.send(child, chunk).await?;
             }
         }
         Ok(())
     }
 
-    /// Bruck's all-gather, in place. In each round a member passes on the run of parts that it has, from its own on.
+    /// Gives every member the parts with these bounds, of which each has its own.
     async fn spread(&mut self, bytes: &mut [u8], bounds: &[usize]) -> Result<(), Error> {
-        let size = self.size;
-        // A run that passes the last member goes on with the first.
+        let Some(locality) = self.locality().cloned() else {
+            return self.circulate(bytes, bounds, self.me, |member| member).await;
+        };
+        let runs = &locality.bounds;
+        let own_run = run_of(runs, self.me);
+        let first = runs[own_run];
+        if self.me == first {
+            for member in first + 1..runs[own_run + 1] {
+                self.receive(member, &mut bytes[bounds[member]..bounds[member + 1]], Overwrite)
+                    .await?;
+            }
+            let bounds: Vec<_> = runs.iter().map(|&member| bounds[member]).collect();
+            self.circulate(bytes, &bounds, own_run, |run| runs[run]).await?;
+        } else {
+            self.send(first, &bytes[bounds[self.me]..bounds[self.me + 1]]).await?;
+        }
+        self.pass_down(Links::in_tree(first..runs[own_run + 1], first, self.me), bytes).await
+    }
+
+    /// Bruck's all-gather, in place, among those that have a part each. This member's is the one at `own`. In each round it
+    /// passes on the parts that it has, from that one on.
+    async fn circulate(
+        &mut self,
+        bytes: &mut [u8],
+        bounds: &[usize],
+        own: usize,
+        member_at: impl Fn(usize) -> usize,
+    ) -> Result<(), Error> {
+        let size = bounds.len() - 1;
+        // Parts that pass the last go on with the first.
         let pieces = |first: usize, count: usize| {
             [
                 bounds[first]..bounds[size.min(first + count)],
                 0..bounds[(first + count).saturating_sub(size)],
             ]
         };
-        for distance in self.doublings() {
+        for distance in self.doublings().take_while(|&distance| distance < size) {
             let count = distance.min(size - distance);
-            let target = self.before(self.me, distance);
-            let source = self.after(self.me, distance);
-            let mut outgoing = pieces(self.me, count);
-            // Short pieces leave together, so that a run which wraps takes one step too.
+            let target = member_at((own + size - distance) % size);
+            let source = (own + distance) % size;
+            let mut outgoing = pieces(own, count);
+            // Short pieces leave together, so that parts which wrap take one step too.
             if outgoing.iter().map(Range::len).sum::<usize>() <= self.chunk_items::<u8>() {
                 for piece in &mut outgoing {
                     self.send(target, &bytes[std::mem::take(piece)]).await?;
@@ -181,7 +246,7 @@ impl<W: Wires> Team<W> {
             }
             for (outgoing, incoming) in outgoing.into_iter().zip(pieces(source, count)) {
                 let (outgoing, incoming) = borrow_both(bytes, outgoing, incoming);
-                self.exchange((target, outgoing), (source, incoming), Overwrite).await?;
+                self.exchange((target, outgoing), (member_at(source), incoming), Overwrite).await?;
             }
         }
         Ok(())

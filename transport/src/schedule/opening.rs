@@ -11,9 +11,9 @@ use crate::Error;
 use crate::message::check_member;
 
 /// The other side of a message of the first exchange.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Partner {
-    /// The member before this one, which takes no part in the rounds.
+    /// A member that has left the rounds to this one.
     Bystander,
     /// A player that speaks for the run before this one's.
     EarlierPlayer,
@@ -45,12 +45,12 @@ impl Cargo for () {
 }
 
 /// One turn of a member in the first exchange. It sends before it receives.
-#[derive(Clone, Copy)]
-struct Meeting {
-    member: usize,
-    partner: Partner,
-    sends: bool,
-    receives: bool,
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Meeting {
+    pub(super) member: usize,
+    pub(super) partner: Partner,
+    pub(super) sends: bool,
+    pub(super) receives: bool,
 }
 
 /// What a member does before and after the players' rounds.
@@ -143,8 +143,11 @@ impl<W: Wires> Team<W> {
         let pairing = Pairing::new(self.size);
         let call = self.intent.call;
         for number in 0.. {
-            let Some(Meeting { member, partner, sends, receives }) = pairing.turn(self.me, number)
-            else {
+            let turn = match self.locality() {
+                None => pairing.turn(self.me, number),
+                Some(locality) => locality.meetings.get(number as usize).copied(),
+            };
+            let Some(Meeting { member, partner, sends, receives }) = turn else {
                 break;
             };
             let [first, second] = cargo.pieces(partner);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::{Directly, Intent, Leaving, Received, Wires};
+use super::{Directly, Intent, Leaving, Locality, Received, Wires};
 use crate::{Address, Error, Payload};
 use fabric_contract::copying::copy_out;
 
@@ -23,6 +23,7 @@ const _: () = assert!(CHUNKS_AHEAD < CHUNKS_UNDER_WAY);
 pub(crate) struct Roster {
     /// The peer at each position, unless the members are the whole job.
     pub(crate) peers: Option<Arc<[u32]>>,
+    pub(crate) locality: Option<Arc<Locality>>,
     /// This port's position, and how many there are.
     pub(crate) me: usize,
     pub(crate) size: usize,
@@ -103,6 +104,11 @@ impl<W: Wires> Team<W> {
     #[inline]
     pub(crate) fn peer(&self, position: usize) -> u32 {
         self.roster.peers.as_ref().map_or(position as u32, |peers| peers[position])
+    }
+
+    #[inline]
+    pub(super) fn locality(&self) -> Option<&Arc<Locality>> {
+        self.roster.locality.as_ref()
     }
 
     pub(super) fn address(&self, position: usize) -> Address {

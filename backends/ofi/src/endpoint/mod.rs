@@ -6,6 +6,7 @@ mod probing;
 mod queue;
 
 use std::ffi::c_void;
+use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
@@ -432,8 +433,8 @@ unsafe impl Fabric for Endpoint {
         self.probe_and_read(completions)
     }
 
-    fn wait(&mut self, timeout: Duration) -> Result<(), Fault> {
-        self.sleep_on_queue(timeout);
+    fn wait(&mut self, timeout: Duration, also: &[BorrowedFd<'_>]) -> Result<(), Fault> {
+        self.sleep_on_queue(timeout, also);
         Ok(())
     }
 

@@ -106,13 +106,13 @@ impl Endpoint {
         Ok(())
     }
 
-    pub(super) fn sleep_on_queue(&mut self, timeout: Duration) {
+    pub(super) fn sleep_on_queue(&mut self, timeout: Duration, also: &[BorrowedFd<'_>]) {
         // No completion tells that the provider has room for a piece.
         let timeout = if self.pieces.are_due() { timeout.min(NO_SLEEP) } else { timeout };
         // The descriptor of 1.17's `net` can stay ready with nothing to read. Naps then take its place.
         if let Some(naps) = self.false_alarms.checked_sub(FALSE_ALARMS) {
             self.false_alarms += u32::from(naps < 64);
-            self.doorbell.wait(None, timeout.min(NO_SLEEP * (1 << (naps / 8))));
+            self.doorbell.wait(None, also, timeout.min(NO_SLEEP * (1 << (naps / 8))));
             return;
         }
         let mut queue = self.resources.queue.cast();
@@ -122,7 +122,7 @@ impl Endpoint {
         unsafe {
             let mut try_wait = || fi_trywait(self.resources.fabric, &mut queue, 1);
             if descriptor.is_none() || self.watchdog.watch(&mut try_wait) == 0 {
-                self.doorbell.wait(descriptor.map(|fd| BorrowedFd::borrow_raw(fd)), timeout);
+                self.doorbell.wait(descriptor.map(|fd| BorrowedFd::borrow_raw(fd)), also, timeout);
             }
         }
         let was_cut_short = descriptor.is_some() && start.elapsed() < NO_SLEEP.min(timeout);

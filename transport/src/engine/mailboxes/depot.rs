@@ -280,7 +280,7 @@ impl Depot {
         let has_passed_all_on = self.backed_up.iter().all(|&lane| self.routes.leads_to_relay(lane));
         while has_passed_all_on && let Some(mut responder) = self.unanswered.pop() {
             responder.notifier = None;
-            protocol.respond(responder.ticket, &mut ().into())?.map_err(fault)?;
+            protocol.respond(responder.ticket, &mut ().into(), &mut ())?.map_err(fault)?;
         }
         Ok(())
     }
@@ -307,9 +307,20 @@ impl Depot {
             self.queued_bytes -= batch.capacity();
             if is_for_relay {
                 lane.unanswered += 1;
-                protocol.request(self.channel, peer, &mut Request::new(batch).tag(tag), None)?;
+                protocol.request(
+                    self.channel,
+                    peer,
+                    &mut Request::new(batch).tag(tag),
+                    None,
+                    &mut (),
+                )?;
             } else {
-                protocol.deliver(self.channel, peer, &mut Delivery::new(batch).tag(tag))?;
+                protocol.deliver(
+                    self.channel,
+                    peer,
+                    &mut Delivery::new(batch).tag(tag),
+                    &mut (),
+                )?;
             }
         }
         Ok(())

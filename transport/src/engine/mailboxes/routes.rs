@@ -1,14 +1,14 @@
 //! The way that an item takes.
 //!
 //! In a small job it goes straight to its member. In a large one, a batch for each member would take too much memory, and
-//! would leave nearly empty. So the members form a square grid, and an item first goes along its sender's row, whose
-//! members are consecutive and so tend to share a node. From that *relay* it goes down its destination's column.
+//! would leave nearly empty. So the members form a grid, and an item first goes along its sender's row, whose
+//! members are consecutive and mostly share a node. From that *relay* it goes down its destination's column.
 //!
 //! A *lane* is a way out of one member. The first lanes lead to each row of its column, and the others to each column's relay.
 //! An outbox sorts its items by *way out*: in a small job that is their member, and in a large one their column.
 
 use super::PACKET_BYTES;
-use crate::message::channel::mailbox_width;
+
 use fabric_contract::EAGER_BYTES;
 
 /// What all open batches may come to, unless each would then be less than a packet.
@@ -25,8 +25,7 @@ pub(crate) struct Routes {
 }
 
 impl Routes {
-    pub(crate) fn new(me: usize, members: usize, limit_bytes: usize) -> Self {
-        let width = mailbox_width(members);
+    pub(crate) fn new(me: usize, members: usize, width: usize, limit_bytes: usize) -> Self {
         Self { members, me, width, rows: members.div_ceil(width), limit_bytes }
     }
 
@@ -105,12 +104,14 @@ impl Routes {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::message::channel::mailbox_width;
 
     #[test]
     fn every_member_is_reached_in_two_hops_of_which_the_second_is_final() {
         for members in [1, 2, 256, 257, 272, 273, 289, 290, 500] {
             for (from, to) in (0..members).flat_map(|from| (0..members).map(move |to| (from, to))) {
-                let routes_of = |member| Routes::new(member, members, usize::MAX);
+                let routes_of =
+                    |member| Routes::new(member, members, mailbox_width(members, None), usize::MAX);
                 let first = routes_of(from);
                 assert!(first.lanes() <= 256);
                 let after_one =

@@ -11,7 +11,7 @@ use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::message::item_type::ANY_TYPE;
 use crate::protocol::wire::{Class, total_len};
-use crate::protocol::{Label, Protocol, Watermark};
+use crate::protocol::{Injector, Label, Protocol, Watermark};
 use fabric_contract::Fault;
 
 /// The data of a message that is being sent.
@@ -145,6 +145,7 @@ impl Matcher {
         to: Selector,
         item_type: u32,
         pieces: &[&[u8]],
+        fabric: &mut impl Injector,
     ) -> bool {
         let Some(Stream { outflow, .. }) = self.streams.find(to.stream()) else { return false };
         let label = Label {
@@ -158,7 +159,7 @@ impl Matcher {
             && outflow.unsent.is_empty()
             && outflow.has_allowance()
             && outflow.knows(item_type)
-            && protocol.send_matched_directly(to.peer, label, pieces);
+            && protocol.send_matched_directly(to.peer, label, pieces, fabric);
         if is_sent {
             outflow.count(total_len(pieces));
             outflow.next_number = label.number.wrapping_add(1);

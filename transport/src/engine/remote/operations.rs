@@ -134,7 +134,7 @@ impl<B: Fabric> Driver<B> {
         let channel = self.remote_channel()?;
         // A peer that has no room for this has enough to wake it.
         if self.protocol.accept_delivery(channel, peer, 0).map_err(fault)? {
-            self.protocol.deliver(channel, peer, &mut Delivery::new(()))?;
+            self.protocol.deliver(channel, peer, &mut Delivery::new(()), &mut self.link)?;
         }
         self.transmit()
     }
@@ -154,7 +154,7 @@ impl<B: Fabric> Driver<B> {
                 self.remote.unsent.push_front((key, request));
                 break;
             }
-            let id = self.protocol.request(channel, peer, &mut request, None)?;
+            let id = self.protocol.request(channel, peer, &mut request, None, &mut self.link)?;
             self.remote.asked.insert(id, key);
         }
         Ok(())

@@ -30,7 +30,9 @@ impl<B: Fabric> Driver<B> {
                     // A request that is dropped fails its asker.
                     if let Some(mut answer) = self.answer(tag, &payload)? {
                         responder.notifier = None;
-                        self.protocol.respond(responder.ticket, &mut answer)?.map_err(fault)?;
+                        self.protocol
+                            .respond(responder.ticket, &mut answer, &mut self.link)?
+                            .map_err(fault)?;
                     }
                 }
                 Event::Response { id, result, .. } => self.handle_answer(id, result)?,

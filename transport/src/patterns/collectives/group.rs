@@ -1,10 +1,11 @@
 //! Some of a job's members.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::Members;
 use crate::message::check_member;
-use crate::schedule::Roster;
+use crate::port::Port;
+use crate::schedule::{Locality, Roster};
 use crate::{Error, Transport};
 
 /// Members that make collectives among themselves, such as a row of a grid.
@@ -26,6 +27,8 @@ pub struct Group {
     /// The highest member.
     last: usize,
     pub(super) hash: u32,
+    /// It is worked out by the first collective.
+    locality: OnceLock<Option<Arc<Locality>>>,
 }
 
 impl Group {
@@ -60,6 +63,7 @@ impl Group {
             members: members.into(),
             position,
             last: sorted[sorted.len() - 1] as usize,
+            locality: OnceLock::new(),
         })
     }
 
@@ -80,10 +84,13 @@ impl Group {
 
     /// Its members, unless it was made for another port.
     #[inline]
-    pub(super) fn roster(&self, job: Roster) -> Option<Roster> {
+    pub(super) fn roster(&self, port: &Port) -> Option<Roster> {
+        let job = port.roster();
+        let locality = || port.locality_among(self.members.iter().copied(), self.position);
         let is_own = self.members[self.position] as usize == job.me && self.last < job.size;
         is_own.then(|| Roster {
             peers: Some(self.members.clone()),
+            locality: self.locality.get_or_init(locality).clone(),
             me: self.position,
             size: self.members.len(),
             ..job

@@ -97,7 +97,7 @@ fn assemble(members: &mut impl Members) -> Result<(&mut Port, Roster, u32), Erro
         let roster = port.roster();
         return Ok((port, roster, context_of_started([0, channel])));
     };
-    match group.roster(port.roster()) {
+    match group.roster(port) {
         Some(roster) => Ok((port, roster, context_of_started([group.hash, channel]))),
         // The other members would take this port's next collective for this one.
         None => Err(port

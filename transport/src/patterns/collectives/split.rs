@@ -24,7 +24,10 @@ impl Split {
     pub(super) fn new(port: &mut Port, colour: Option<usize>, key: usize) -> Self {
         port.splits += 1;
         let info = &port.info;
-        let colour = colour.unwrap_or_else(|| colour_of_node(info));
+        let colour = colour.unwrap_or_else(|| {
+            port.node_of(info.index() as u32)
+                .map_or_else(|| colour_of_node(info), |node| node as usize)
+        });
         Self { colour, key, member: info.index(), job_size: info.members(), serial: port.splits }
     }
 
@@ -49,7 +52,7 @@ impl Split {
     }
 }
 
-/// A colour that the ranks of one node share.
+/// A colour that the ranks of one node share, in a job that has no map of its nodes.
 fn colour_of_node(info: &Info) -> usize {
     let mut hasher = DefaultHasher::new();
     // The ranks of a simulation have one host name, and a node each.

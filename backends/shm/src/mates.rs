@@ -1,0 +1,40 @@
+//! What a port needs of the others on its node, beside their rings.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use fabric_contract::{Attachment, Exposure, Fault, ProcessState, RemoteKey};
+
+/// The other ports of the node, which are threads or processes. Calls with no comment are those of the contract.
+pub(crate) trait Mates: Send {
+    /// Sleeps until this port's bell rings, or for `timeout`. It may return early.
+    fn sleep(&mut self, timeout: Duration);
+
+    /// What such a sleep waits on, for a port that sleeps elsewhere.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    /// A peer whose process the last sleep has found to have ended.
+    fn casualty(&self) -> Option<u32> {
+        None
+    }
+
+    /// Fills `to` from an address of the peer's. Returns `false` if the system forbids that.
+    ///
+    /// # Safety
+    /// `to` may be written, and the peer keeps that many bytes at the address unchanged.
+    unsafe fn read(&mut self, peer: u32, address: u64, to: *mut [u8]) -> Result<bool, Fault>;
+
+    fn open_window(&mut self, id: u32, offered: *mut [u8]) -> Option<Exposure>;
+
+    fn close_window(&mut self, _id: u32) {}
+
+    fn attach(&mut self, key: RemoteKey) -> Result<Attachment, Fault>;
+
+    fn detach(&mut self, _attachment: Attachment) {}
+
+    fn process_state(&mut self, rank: u32) -> ProcessState;
+
+    fn note_closing(&mut self) {}
+}

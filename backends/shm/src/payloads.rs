@@ -1,0 +1,295 @@
+//! Large payloads, which stay in their sender's memory until their receive is posted.
+//!
+//! 1. A send is an `Offer`, with the payload's address.
+//! 2. Once a receive has matched it, the receiver *reads* that address: it makes the one copy by itself.
+//! 3. `Done` ends the send.
+//!
+//! A get of a published buffer is a read alone. Where one process may not read another's memory, the reader sends `Ask`
+//! instead, and the owner streams the bytes through the ring as `Chunk`s.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+use fabric_contract::copying::copy_out;
+use fabric_contract::{Completion, Fault, Lane, Post, RemoteKey, Span};
+use rustc_hash::FxHashMap;
+
+use crate::mates::Mates;
+use crate::mesh::Mesh;
+
+/// The kinds of record. All but a packet start with a [`Note`].
+pub(crate) const PACKET: u8 = 1;
+const OFFER: u8 = 2;
+const DONE: u8 = 3;
+const ASK: u8 = 4;
+const CHUNK: u8 = 5;
+
+const CHUNK_BYTES: usize = 16 << 10;
+/// A stream that has moved within this time keeps its ports awake, since nothing tells a sender of room in a ring.
+const STREAMING: Duration = Duration::from_micros(500);
+/// The longest sleep of a port that waits for such room.
+const AWAITING_ROOM: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Note {
+    sender: u32,
+    /// The send in an offer and in `Done`, and otherwise the receive.
+    op: u32,
+    lane: u32,
+    tag: u32,
+    address: u64,
+    len: u64,
+}
+
+/// What an offer and its receive have in common: the lane, the sender and the tag.
+type Match = (u32, u32, u32);
+
+/// Offers that wait for their receives, or receives that wait for their offers.
+struct Partnerless<T> {
+    exact: FxHashMap<Match, T>,
+    /// Any two of these match.
+    pooled: VecDeque<T>,
+}
+
+impl<T> Default for Partnerless<T> {
+    fn default() -> Self {
+        Self { exact: FxHashMap::default(), pooled: VecDeque::new() }
+    }
+}
+
+impl<T> Partnerless<T> {
+    fn push(&mut self, key: Match, value: T) {
+        if key.0 == Lane::Pooled as u32 {
+            self.pooled.push_back(value);
+        } else {
+            self.exact.insert(key, value);
+        }
+    }
+
+    fn pop(&mut self, key: Match) -> Option<T> {
+        if key.0 == Lane::Pooled as u32 { self.pooled.pop_front() } else { self.exact.remove(&key) }
+    }
+}
+
+/// A copy out of a peer's memory.
+struct Read {
+    peer: u32,
+    address: u64,
+    /// What is left to fill.
+    room: *mut [u8],
+    completion: Completion,
+    /// The peer's send, unless this is a get.
+    send: Option<u32>,
+}
+
+impl Read {
+    fn of_offer(offer: Note, op: u32, room: *mut [u8]) -> Self {
+        let len = room.len().min(offer.len as usize);
+        Self {
+            peer: offer.sender,
+            address: offer.address,
+            room: std::ptr::slice_from_raw_parts_mut(room.cast(), len),
+            completion: Completion::received(op, offer.tag, len),
+            send: Some(offer.op),
+        }
+    }
+}
+
+/// A record that waits for room in a ring.
+struct Unsent {
+    peer: u32,
+    kind: u8,
+    note: Note,
+    /// A receive ends only once its `Done` has left, so that the port goes on polling until then.
+    completion: Option<Completion>,
+}
+
+#[derive(Default)]
+pub(crate) struct Payloads {
+    posted: Partnerless<(u32, *mut [u8])>,
+    unmatched: Partnerless<Note>,
+    due: VecDeque<Read>,
+    /// The reads that their owners stream, by operation.
+    streamed: FxHashMap<u32, Read>,
+    unsent: VecDeque<Unsent>,
+    completions: Vec<Completion>,
+    /// Whether [`progress`](Self::progress) has anything to do.
+    pub(crate) has_work: bool,
+    streamed_at: Option<Instant>,
+}
+
+// SAFETY: the pointers are those of pending operations, which go wherever their port goes.
+unsafe impl Send for Payloads {}
+
+fn send_note(mesh: &mut Mesh, peer: u32, kind: u8, note: Note, bytes: &[u8]) -> bool {
+    let note = Note { sender: mesh.me(), ..note };
+    mesh.send(peer, kind, size_of::<Note>() + bytes.len(), |room| {
+        let (front, rest) = room.split_at_mut(size_of::<Note>());
+        front.copy_from_slice(bytemuck::bytes_of(&note));
+        copy_out(rest, bytes);
+    })
+}
+
+fn room_of(span: Span<()>) -> *mut [u8] {
+    std::ptr::slice_from_raw_parts_mut(span.start, span.len)
+}
+
+impl Payloads {
+    /// Returns `false` if there is no room for the offer.
+    pub(crate) fn send(mesh: &mut Mesh, peer: u32, post: Post, span: Span<()>) -> bool {
+        let offer = Note {
+            op: post.op,
+            lane: post.lane as u32,
+            tag: post.tag,
+            address: RemoteKey::of_address(span.start).address,
+            len: span.len as u64,
+            ..Note::zeroed()
+        };
+        send_note(mesh, peer, OFFER, offer, &[])
+    }
+
+    pub(crate) fn receive(&mut self, post: Post, span: Span<()>) {
+        let key = (post.lane as u32, post.peer.unwrap_or(0), post.tag);
+        match self.unmatched.pop(key) {
+            Some(offer) => self.start(Read::of_offer(offer, post.op, room_of(span))),
+            None => self.posted.push(key, (post.op, room_of(span))),
+        }
+    }
+
+    pub(crate) fn get(&mut self, peer: u32, op: u32, span: Span<()>, address: u64) {
+        let completion = Completion::sent(op);
+        self.start(Read { peer, address, room: room_of(span), completion, send: None });
+    }
+
+    fn start(&mut self, read: Read) {
+        self.due.push_back(read);
+        self.has_work = true;
+    }
+
+    /// Forgets a receive, whose memory is then never written.
+    pub(crate) fn take_back(&mut self, op: u32) {
+        self.posted.exact.retain(|_, receive| receive.0 != op);
+        self.due.retain(|read| read.completion.op != op);
+        self.streamed.remove(&op);
+    }
+
+    /// Handles a record that is no packet.
+    #[inline(never)]
+    pub(crate) fn handle_record(&mut self, kind: u8, body: &[u8]) {
+        let (note, bytes) = body.split_at(size_of::<Note>());
+        let note: Note = bytemuck::pod_read_unaligned(note);
+        self.has_work = true;
+        match kind {
+            OFFER => {
+                let key = (note.lane, note.sender, note.tag);
+                match self.posted.pop(key) {
+                    Some((op, room)) => self.start(Read::of_offer(note, op, room)),
+                    None => self.unmatched.push(key, note),
+                }
+            }
+            DONE => self.completions.push(Completion::sent(note.op)),
+            ASK => self.queue(note.sender, CHUNK, note, None),
+            _ => self.handle_chunk(note.op, bytes),
+        }
+    }
+
+    /// The chunks of a read come through one ring, and so in order.
+    fn handle_chunk(&mut self, op: u32, bytes: &[u8]) {
+        self.streamed_at = Some(Instant::now());
+        let Some(mut read) = self.streamed.remove(&op) else { return };
+        // SAFETY: the operation is pending, so its memory is this endpoint's to write.
+        let (place, rest) = unsafe { &mut *read.room }.split_at_mut(bytes.len());
+        copy_out(place, bytes);
+        read.room = rest;
+        if read.room.is_empty() {
+            self.end(&read);
+        } else {
+            self.streamed.insert(op, read);
+        }
+    }
+
+    fn queue(&mut self, peer: u32, kind: u8, note: Note, completion: Option<Completion>) {
+        self.unsent.push_back(Unsent { peer, kind, note, completion });
+    }
+
+    fn end(&mut self, read: &Read) {
+        match read.send {
+            Some(op) => {
+                self.queue(read.peer, DONE, Note { op, ..Note::zeroed() }, Some(read.completion))
+            }
+            None => self.completions.push(read.completion),
+        }
+    }
+
+    /// Makes the reads that are due, and sends what there is room for.
+    #[inline(never)]
+    pub(crate) fn progress(
+        &mut self,
+        mesh: &mut Mesh,
+        mates: &mut dyn Mates,
+        completions: &mut Vec<Completion>,
+    ) -> Result<(), Fault> {
+        // One read at a time, so that its sender learns of its end before the next begins.
+        if let Some(read) = self.due.pop_front() {
+            // SAFETY: the operation is pending, and the peer keeps its bytes until it hears of the end.
+            if read.room.is_empty() || unsafe { mates.read(read.peer, read.address, read.room) }? {
+                self.end(&read);
+            } else {
+                let op = read.completion.op;
+                let ask = Note {
+                    op,
+                    address: read.address,
+                    len: read.room.len() as u64,
+                    ..Note::zeroed()
+                };
+                self.queue(read.peer, ASK, ask, None);
+                self.streamed.insert(op, read);
+            }
+        }
+        // Each has one try, so that a peer that is stuck blocks no other.
+        for _ in 0..self.unsent.len() {
+            let mut unsent = self.unsent.pop_front().expect("each try puts one back at most");
+            let has_left = match unsent.kind {
+                CHUNK => self.stream(mesh, unsent.peer, &mut unsent.note),
+                kind => send_note(mesh, unsent.peer, kind, unsent.note, &[]),
+            };
+            if has_left {
+                completions.extend(unsent.completion);
+            } else {
+                self.unsent.push_back(unsent);
+            }
+        }
+        completions.append(&mut self.completions);
+        self.has_work = !self.due.is_empty() || !self.unsent.is_empty();
+        Ok(())
+    }
+
+    /// Sends the next chunk of what `ask` has asked for. Returns whether that was the last.
+    fn stream(&mut self, mesh: &mut Mesh, peer: u32, ask: &mut Note) -> bool {
+        let len = CHUNK_BYTES.min(ask.len as usize);
+        let start = RemoteKey { address: ask.address, key: 0 }.pointer();
+        // SAFETY: this port has offered or published these bytes, and keeps them until the asker has had them all.
+        let bytes = unsafe { std::slice::from_raw_parts(start, len) };
+        if send_note(mesh, peer, CHUNK, *ask, bytes) {
+            ask.address += len as u64;
+            ask.len -= len as u64;
+            self.streamed_at = Some(Instant::now());
+        }
+        ask.len == 0
+    }
+
+    /// How long the port may sleep.
+    pub(crate) fn longest_sleep(&self) -> Duration {
+        let is_streaming = !(self.unsent.is_empty() && self.streamed.is_empty())
+            && self.streamed_at.is_some_and(|at| at.elapsed() < STREAMING);
+        if is_streaming || !self.due.is_empty() || !self.completions.is_empty() {
+            Duration::ZERO
+        } else if self.unsent.is_empty() {
+            Duration::MAX
+        } else {
+            AWAITING_ROOM
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Reading another process's memory, by Linux's cross-memory attach.
+//!
+//! Yama, a seccomp filter or a user namespace may forbid that. In another namespace of process ids, a peer's id even names
+//! another process. So before its first read, a port reads a random word of the peer's, whose value it knows from the card.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fabric_contract::{Fault, forced};
+
+use crate::segment::Segment;
+
+/// # Safety
+/// `to` may be written.
+unsafe fn read_process(pid: u64, address: u64, to: *mut [u8]) -> io::Result<()> {
+    let mut done = 0;
+    while done < to.len() {
+        let iov_len = to.len() - done;
+        let own = libc::iovec { iov_base: to.cast::<u8>().wrapping_add(done).cast(), iov_len };
+        let remote = std::ptr::without_provenance_mut(address as usize + done);
+        let remote = libc::iovec { iov_base: remote, iov_len };
+        // SAFETY: the kernel writes only what is left of `to`.
+        match unsafe { libc::process_vm_readv(pid as libc::pid_t, &own, 1, &remote, 1, 0) } {
+            ..=0 => return Err(io::Error::last_os_error()),
+            len => done += len as usize,
+        }
+    }
+    Ok(())
+}
+
+fn holds(pid: u64, address: u64, value: u64) -> bool {
+    let mut found = [0; 8];
+    // SAFETY: the bytes are this function's own.
+    let is_read =
+        !forced("no-cma") && unsafe { read_process(pid, address, &mut found[..]) }.is_ok();
+    is_read && found == value.to_ne_bytes()
+}
+
+/// Whether this process may make the call at all.
+pub(super) fn is_allowed() -> bool {
+    let word = 1u64;
+    holds(std::process::id().into(), (&raw const word).expose_provenance() as u64, word)
+}
+
+pub(super) struct CrossMemory {
+    segment: Arc<Segment>,
+    /// By port, whether it may be read, once that is known.
+    verdicts: Vec<Option<bool>>,
+    /// The word that peers read.
+    _proof: Box<u64>,
+}
+
+impl CrossMemory {
+    /// Fills in the card of the port `me`. Peers read that only after a record of this port's.
+    pub(super) fn new(segment: Arc<Segment>, me: u32) -> Self {
+        fabric_launch::let_peers_read();
+        let proof = Box::new(RandomState::new().hash_one(me));
+        let card = segment.card(me);
+        card.pid.store(std::process::id().into(), Relaxed);
+        card.proof_address.store((&raw const *proof).expose_provenance() as u64, Relaxed);
+        card.proof.store(*proof, Relaxed);
+        Self { verdicts: vec![None; segment.layout.ports as usize], segment, _proof: proof }
+    }
+
+    /// # Safety
+    /// `to` may be written.
+    pub(super) unsafe fn read(
+        &mut self,
+        peer: u32,
+        address: u64,
+        to: *mut [u8],
+    ) -> Result<bool, Fault> {
+        let card = self.segment.card(peer);
+        let pid = card.pid.load(Relaxed);
+        let verdict = &mut self.verdicts[peer as usize];
+        if !*verdict.get_or_insert_with(|| {
+            holds(pid, card.proof_address.load(Relaxed), card.proof.load(Relaxed))
+        }) {
+            return Ok(false);
+        }
+        // SAFETY: the caller's duty.
+        match unsafe { read_process(pid, address, to) } {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {
+                return Err(Fault { peer: Some(peer), cause: "its process has ended".into() });
+            }
+            // A process can change what others may do to it.
+            result => *verdict = Some(result.is_ok()),
+        }
+        Ok(*verdict == Some(true))
+    }
+}

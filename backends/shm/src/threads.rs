@@ -1,0 +1,75 @@
+//! Ports that are threads of one process. Each can use the others' addresses as they are.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam::sync::Parker;
+use fabric_contract::copying::copy_out;
+use fabric_contract::{
+    Attachment, Capabilities, Config, Error, Exposure, Fault, Identity, ProcessState, RemoteKey,
+};
+use memmap2::MmapOptions;
+
+use crate::endpoint::{Endpoint, MemoryLocks, capabilities};
+use crate::mates::Mates;
+use crate::mesh::{Bells, Mesh};
+use crate::payloads::Payloads;
+use crate::segment::{Layout, Segment};
+
+struct Threads(Parker);
+
+impl Mates for Threads {
+    fn sleep(&mut self, timeout: Duration) {
+        self.0.park_timeout(timeout);
+    }
+
+    unsafe fn read(&mut self, _: u32, address: u64, to: *mut [u8]) -> Result<bool, Fault> {
+        let from = RemoteKey { address, key: 0 }.pointer();
+        // SAFETY: the caller's duty.
+        unsafe { copy_out(&mut *to, std::slice::from_raw_parts(from, to.len())) };
+        Ok(true)
+    }
+
+    fn open_window(&mut self, _: u32, offered: *mut [u8]) -> Option<Exposure> {
+        Some(Exposure::by_address(offered))
+    }
+
+    fn attach(&mut self, key: RemoteKey) -> Result<Attachment, Fault> {
+        Ok(Attachment { key, mapping: NonNull::new(key.pointer()) })
+    }
+
+    /// A thread cannot be killed or frozen alone, and one that ends drops its port.
+    fn process_state(&mut self, _: u32) -> ProcessState {
+        ProcessState::Running
+    }
+}
+
+/// Every port of `ranks` ranks that are threads, by rank and then port.
+pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
+    let identity = Identity { rank: 0, ranks, ranks_on_node: ranks, backend: "local" };
+    let first = Capabilities { library: "threads".into(), ..capabilities(identity, config)? };
+    let layout = Layout::new(ranks * config.ports);
+    let map = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon();
+    let map = map.map_err(|error| {
+        Error::Fabric(format!("cannot map the rings of {} ports: {error}", layout.ports))
+    })?;
+    let segment = Arc::new(Segment::new(map.into(), layout));
+    let parkers: Vec<_> = (0..layout.ports).map(|_| Parker::new()).collect();
+    let unparkers: Vec<_> = parkers.iter().map(|parker| parker.unparker().clone()).collect();
+    let bells: Bells = Arc::new(move |port| unparkers[port as usize].unpark());
+    let memory_locks: MemoryLocks = parkers.iter().map(|_| Default::default()).collect();
+    let endpoint = |(me, parker)| Endpoint {
+        capabilities: Capabilities {
+            rank: me / config.ports,
+            port: me % config.ports,
+            ..first.clone()
+        },
+        // SAFETY: the segment is new, and each port has its own number.
+        mesh: unsafe { Mesh::new(segment.clone(), me, bells.clone()) },
+        payloads: Payloads::default(),
+        mates: Box::new(Threads(parker)),
+        memory_locks: Some(memory_locks.clone()),
+    };
+    Ok((0..).zip(parkers).map(endpoint).collect())
+}
