@@ -302,7 +302,7 @@ fn endpoints(
         wakes: false,
         packet_bytes: if is_tcp { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
         instant_bytes: provider::instant_bytes(&library(), provider),
-        eager_bytes: if is_tcp { fabric_contract::EAGER_BYTES } else { EAGER_BYTES },
+        eager_bytes: if is_tcp { fabric_contract::LARGEST_EAGER_BYTES } else { EAGER_BYTES },
         burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { BURST_BYTES },
         // A chunk that goes straight to its place is asked for only then, which between nodes takes a round trip.
         chunk_bytes: if place.is_one_node() && !is_tcp { CHUNK_BYTES } else { LARGE_CHUNK_BYTES },

@@ -4,7 +4,8 @@ use std::ffi::c_int;
 use std::sync::Once;
 
 use fabric_contract::{
-    CHUNK_BYTES, Config, EAGER_BYTES, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, PACKET_BYTES, forced,
+    CHUNK_BYTES, Config, EAGER_BYTES, LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES,
+    PACKET_BYTES, forced,
 };
 use fabric_launch::set_default;
 
@@ -153,7 +154,11 @@ impl Quirks {
 
     /// On shared memory, a read beats more than four packets.
     pub(crate) fn eager_bytes(&self) -> usize {
-        if self.shared_memory_ports.is_some() { 12 << 10 } else { EAGER_BYTES }
+        match self.packet_bytes() {
+            _ if self.shared_memory_ports.is_some() => 12 << 10,
+            LARGEST_PACKET_BYTES => LARGEST_EAGER_BYTES,
+            _ => EAGER_BYTES,
+        }
     }
 }
 

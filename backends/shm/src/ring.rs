@@ -63,14 +63,18 @@ impl Writer {
     }
 
     /// The position of a record of so many lines, if there is room for it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, ring: impl RingMemory, lines: u64) -> Option<u64> {
         let lines_to_end = ring.lines() - (self.tail & (ring.lines() - 1));
         if lines > lines_to_end {
-            self.make_room(ring, lines_to_end)?;
-            self.publish(ring, lines_to_end, GAP);
+            self.wrap(ring, lines_to_end)?;
         }
         self.make_room(ring, lines).map(|()| self.tail)
+    }
+
+    #[cold]
+    fn wrap(&mut self, ring: impl RingMemory, lines_to_end: u64) -> Option<()> {
+        self.make_room(ring, lines_to_end).map(|()| self.publish(ring, lines_to_end, GAP))
     }
 
     /// The line after a record must be free too.

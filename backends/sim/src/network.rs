@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use fabric_contract::{EAGER_BYTES, Lane, Post, Pull, RemoteSupport, Support};
+use fabric_contract::{EAGER_BYTES, LARGEST_EAGER_BYTES, Lane, Post, Pull, RemoteSupport, Support};
 use fastrand::Rng;
 
 /// A simulated run. Start from [`Simulation::new`] and change fields.
@@ -167,7 +167,11 @@ impl Network {
                     ..RemoteSupport::all(Support::Assisted)
                 },
             },
-            eager_bytes: if up_to(2) == 1 { EAGER_BYTES } else { EAGER_BYTES / 4 },
+            eager_bytes: match up_to(2) {
+                1 if wild && simulation.seed % 5 == 4 => LARGEST_EAGER_BYTES,
+                1 => EAGER_BYTES,
+                _ => EAGER_BYTES / 4,
+            },
             registers_packets: up_to(2) == 2,
         };
         let slowest = up_to(2_000_000);

@@ -85,6 +85,11 @@ pub fn open(
     let facts = agreement.pool(Facts::own(&lanes)).map_err(Error::Fabric)?;
     let own = Capabilities {
         packet_bytes: if facts.is_all_tcp() { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
+        eager_bytes: if facts.is_all_tcp() {
+            fabric_contract::LARGEST_EAGER_BYTES
+        } else {
+            fabric_contract::EAGER_BYTES
+        },
         burst_bytes: if facts.is_all_tcp() { SOCKET_BURST_BYTES } else { 0 },
         polls_quickly: !facts.has_sockets(),
         chunk_bytes: if facts.has_sockets() { LARGE_CHUNK_BYTES } else { CHUNK_BYTES },

@@ -11,12 +11,14 @@ use crate::{Access, Attachment, Error, Exposure, RemoteKey, RemoteSupport, Strat
 
 /// The usual size of packets. It is below the size at which any library turns to rendezvous.
 pub const PACKET_BYTES: usize = 4000;
-/// The usual, and the highest, limit on payloads that travel in packets.
+/// The usual limit on payloads that travel in packets.
 pub const EAGER_BYTES: usize = 32 << 10;
 /// A packet with room for such a payload, and its headers.
 pub const EAGER_PACKET_BYTES: usize = EAGER_BYTES + 64;
 /// The largest that packets may be, which suits sockets. Open MPI sends up to 64 KiB at once, its own header included.
 pub const LARGEST_PACKET_BYTES: usize = 65_400;
+/// The highest limit on payloads that travel in packets: what one of those holds.
+pub const LARGEST_EAGER_BYTES: usize = LARGEST_PACKET_BYTES - 64;
 /// The usual size of a collective's chunks.
 pub const CHUNK_BYTES: usize = 256 << 10;
 /// That size where a message takes many microseconds to start.

@@ -6,6 +6,8 @@
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
+
 use super::{Buffer, Payload, Pool};
 use crate::Error;
 use crate::waker::Notifier;
@@ -63,6 +65,19 @@ impl Staging {
             return Ok(Payload::short(bytes));
         }
         self.copy(bytes).map(Payload::from)
+    }
+
+    /// The same for several pieces, end to end.
+    pub(crate) fn join(&mut self, pieces: &[&[u8]]) -> Result<Payload, Error> {
+        let len = pieces.iter().map(|piece| piece.len()).sum();
+        if len <= Payload::INLINE_BYTES {
+            let mut bytes = ArrayVec::<u8, { Payload::INLINE_BYTES }>::new();
+            pieces.iter().for_each(|piece| _ = bytes.try_extend_from_slice(piece));
+            return Ok(Payload::short(&bytes));
+        }
+        let mut whole = self.room(len)?;
+        pieces.iter().for_each(|piece| whole.extend_from_slice(piece));
+        Ok(whole.into())
     }
 
     /// A copy of `bytes` in a pool.

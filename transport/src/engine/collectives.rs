@@ -22,7 +22,7 @@ use super::operations::{Claimant, Goal, OperationId, Operations, Outcome};
 use crate::buffer::Staging;
 use crate::protocol::wire::Class;
 use crate::protocol::{ChannelIndex, Protocol};
-use crate::schedule::{Intent, Leaving, Received, Wires};
+use crate::schedule::{Intent, Leaving, Pieces, Received, Wires};
 use crate::{Error, Event, Payload, Values};
 use fabric_contract::Fault;
 
@@ -63,12 +63,8 @@ async fn ask(wish: Wish) -> Reply {
 impl Wires for SuspendingWires {
     type Departure = Underway;
 
-    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<Underway>, Error> {
-        let payload = if bytes.len() <= Payload::INLINE_BYTES {
-            Payload::short(bytes)
-        } else {
-            lock(&self.memory).copy(bytes)?.into()
-        };
+    async fn send(&mut self, peer: u32, pieces: &Pieces<'_>) -> Result<Option<Underway>, Error> {
+        let payload = lock(&self.memory).join(pieces)?;
         let Reply::Sent(departure) = ask(Wish::Send(peer, payload)).await else {
             unreachable!("a send does not wait")
         };

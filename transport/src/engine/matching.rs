@@ -22,7 +22,7 @@ use crate::buffer::lend;
 use crate::link::PayloadOperation;
 use crate::protocol::Label;
 use crate::protocol::wire::{Envelope, Head};
-use crate::schedule::Directly;
+use crate::schedule::{Directly, Pieces};
 
 /// How long a port that has failed waits for a payload that has begun to land in the program's slice.
 const LANDING_PATIENCE: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ impl<B: Fabric> Driver<B> {
         &mut self,
         to: &Selector,
         item_type: u32,
-        pieces: &[&[u8]],
+        pieces: &Pieces<'_>,
     ) -> Directly {
         if self.failure.is_some()
             || !self.services.matcher.send_directly(

@@ -28,9 +28,11 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use crate::protocol::{CallError, ChannelIndex};
-use crate::schedule::Directly;
+use crate::schedule::{Directly, Pieces};
 use crate::waker::WOKEN;
-use crate::{Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId};
+use crate::{
+    Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder,
+};
 use driver::Driver;
 pub(crate) use driver::Wait;
 use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport};
@@ -91,7 +93,7 @@ pub(crate) trait Engine: RemoteAccess + Send {
         is_done: &mut dyn FnMut(Core<'_>) -> bool,
     ) -> Result<bool, Error>;
     /// See [`Driver::send_directly`].
-    fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &[&[u8]]) -> Directly;
+    fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &Pieces<'_>) -> Directly;
     /// See [`Driver::await_packets`].
     fn await_packets(&mut self, peer: u32, site: &Site<'_>) -> Result<(), Error>;
     /// See [`Driver::end_send`].
@@ -145,7 +147,7 @@ pub(crate) trait Engine: RemoteAccess + Send {
         peer: u32,
         delivery: &mut Delivery,
     ) -> Result<bool, Error>;
-    fn respond(&mut self, ticket: u64, payload: &mut Payload) -> Result<(), Error>;
+    fn respond(&mut self, responder: &mut Responder, payload: &mut Payload) -> Result<(), Error>;
     fn register(&mut self, pool: &Pool) -> Result<(), Error>;
     fn close(&mut self, site: &Site<'_>) -> Result<(), Error>;
 
@@ -277,7 +279,7 @@ impl<B: Fabric> Engine for Driver<B> {
             .map_err(|fault| self.fail_with_fault(fault))
     }
 
-    fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &[&[u8]]) -> Directly {
+    fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &Pieces<'_>) -> Directly {
         Driver::send_directly(self, to, item_type, pieces)
     }
 
@@ -404,9 +406,10 @@ impl<B: Fabric> Engine for Driver<B> {
         self.settle_send(sent).map(|()| true)
     }
 
-    fn respond(&mut self, ticket: u64, payload: &mut Payload) -> Result<(), Error> {
+    fn respond(&mut self, responder: &mut Responder, payload: &mut Payload) -> Result<(), Error> {
+        self.protocol.disarm(responder);
         self.usable()?;
-        let answered = self.protocol.respond(ticket, payload, &mut self.link);
+        let answered = self.protocol.respond(responder.ticket, payload, &mut self.link);
         self.settle_send(answered)?
     }
 

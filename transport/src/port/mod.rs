@@ -108,6 +108,7 @@ impl Port {
     fn new<B: Fabric + 'static>(backend: B, config: &Config) -> Result<Self, Error> {
         let fabric = backend.capabilities();
         let (mut engine, remote) = engine::open(backend, &fabric, config)?;
+        let burst_bytes = engine.core_anyway().protocol.burst_bytes();
         let info = Info {
             address: Address { rank: fabric.rank, port: fabric.port },
             ranks: fabric.ranks,
@@ -132,7 +133,7 @@ impl Port {
             simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
             is_tied_to_thread: fabric.is_tied_to_thread,
             chunk_bytes: fabric.chunk_bytes,
-            burst_bytes: fabric.burst_bytes.max(fabric.eager_bytes),
+            burst_bytes,
             nodes: fabric.nodes,
             locality: None,
             splits: 0,

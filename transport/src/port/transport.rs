@@ -167,13 +167,10 @@ pub trait Transport: Sealed + Send {
     #[inline]
     fn respond(&mut self, mut responder: Responder, mut payload: Payload) -> Result<(), Error> {
         let port = self.as_port_mut();
-        // The count is released only after the answer has left.
-        let notifier =
-            responder.notifier.take_if(|notifier| Arc::ptr_eq(notifier, &port.home.notifier));
-        if notifier.is_none() {
+        if !responder.notifier.as_ref().is_some_and(|its| Arc::ptr_eq(its, &port.home.notifier)) {
             return Err(Error::Usage("a request is answered on the port that received it".into()));
         }
-        port.engine().respond(responder.ticket, &mut payload)
+        port.engine().respond(&mut responder, &mut payload)
     }
 
     /// Sends data that the receiver does not expect.

@@ -110,7 +110,8 @@ pub(crate) struct Protocol {
     /// The time that was last given.
     now: Instant,
     notifier: Arc<Notifier>,
-
+    /// That of the last responder, for the next. It saves two atomic operations a request.
+    spare_notifier: Option<Arc<Notifier>>,
     out: Outbound,
     operations: VecDeque<Command>,
     channels: Vec<ChannelState>,
@@ -190,6 +191,7 @@ impl Protocol {
             offers: rendezvous::Offers::new(policy),
             landings: rendezvous::Landings::new(policy, notifier.clone()),
             notifier,
+            spare_notifier: None,
             client: rpc::OpenRequests::default(),
             server: rpc::ServedRequests::default(),
             detector: liveness::FailureDetector::new(me, tree, fabric, config, now),
@@ -223,6 +225,10 @@ impl Protocol {
 
     pub(crate) fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub(crate) fn burst_bytes(&self) -> usize {
+        self.burst_bytes
     }
 
     pub(crate) fn eager_bytes(&self) -> usize {

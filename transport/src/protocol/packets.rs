@@ -149,13 +149,19 @@ impl Packets {
         queue.debt += u8::from(self.window.is_some());
         let body_bytes = total_len(pieces);
         let len = HEADER_BYTES + head.len() + body_bytes;
-        let write = |room: &mut [u8]| {
-            let (header, record) = room.split_at_mut(HEADER_BYTES);
-            let credit = std::mem::take(&mut queue.owed);
-            header.copy_from_slice(&Header { sender: self.me, credit }.encode(len));
-            head.write_into(pieces, body_bytes, record);
-        };
-        if !self.checksums && fabric.inject(peer, len, write) {
+        let is_injected = !self.checksums
+            && fabric.inject(
+                peer,
+                len,
+                #[inline(always)]
+                |room| {
+                    let (header, record) = room.split_at_mut(HEADER_BYTES);
+                    let credit = std::mem::take(&mut queue.owed);
+                    header.copy_from_slice(&Header { sender: self.me, credit }.encode(len));
+                    head.write_into(pieces, body_bytes, record);
+                },
+            );
+        if is_injected {
             queue.was_sent_to = true;
             queue.is_stuck = false;
             return;

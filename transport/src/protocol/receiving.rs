@@ -169,6 +169,11 @@ impl Protocol {
         self.staging.payload(body).map_err(fault)
     }
 
+    /// The same for several pieces, end to end.
+    pub(crate) fn join(&mut self, pieces: &[&[u8]]) -> Result<Payload, Fault> {
+        self.staging.join(pieces).map_err(fault)
+    }
+
     #[inline(always)]
     fn admit_small(
         &mut self,
@@ -206,12 +211,19 @@ impl Protocol {
         let role = if let Purpose::Request { id, capacity } = envelope.purpose {
             self.counters.received.requests += 1;
             let ticket = self.server.open(peer, channel, id, capacity);
-            AdmittedAs::Request(Responder { ticket, notifier: Some(self.notifier.clone()) })
+            let notifier = self.spare_notifier.take().unwrap_or_else(|| self.notifier.clone());
+            AdmittedAs::Request(Responder { ticket, notifier: Some(notifier) })
         } else {
             self.counters.received.deliveries += 1;
             AdmittedAs::Delivery
         };
         Admitted { from: self.address(peer), tag: envelope.tag, role }
+    }
+
+    /// Keeps a responder that is being used from reporting its drop.
+    #[inline]
+    pub(crate) fn disarm(&mut self, responder: &mut Responder) {
+        self.spare_notifier = responder.notifier.take();
     }
 
     /// What a closing port takes, its program never sees.

@@ -356,7 +356,13 @@ impl Head {
         let mut rest = &mut room[len..];
         for piece in pieces {
             let (place, later) = rest.split_at_mut(piece.len());
-            copy_out(place, piece);
+            // As in `write_pieces`.
+            match piece.len() {
+                0 => {}
+                8 => place[..8].copy_from_slice(&piece[..8]),
+                24 => place[..24].copy_from_slice(&piece[..24]),
+                _ => copy_out(place, piece),
+            }
             rest = later;
         }
     }

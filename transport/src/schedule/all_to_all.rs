@@ -62,7 +62,7 @@ impl<W: Wires> Team<W> {
             for way in moving.clone() {
                 outgoing.extend_from_slice(&entries[starts[way]..end_of(&entries, starts[way])?]);
             }
-            self.post(self.after(self.me, distance), &[&outgoing]).await?;
+            self.post_whole(self.after(self.me, distance), &outgoing).await?;
             let source = self.peer(self.before(self.me, distance));
             let mut next = entries.len();
             entries.extend_from_slice(&self.wires.receive(source).await?.payload);
@@ -113,12 +113,17 @@ impl<W: Wires> Team<W> {
         Ok(())
     }
 
+    async fn post_whole(&mut self, to: usize, bytes: &[u8]) -> Result<(), Error> {
+        let message = [bytes, &[], &[]];
+        if self.post_directly(to, &message) { Ok(()) } else { self.post(to, &message).await }
+    }
+
     async fn post_short_parts<T: Pod>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<(), Error> {
         for distance in 1..self.size {
             let target = self.after(self.me, distance);
             let bytes = bytemuck::cast_slice::<T, u8>(parts[target].as_ref());
             if (TINY_BYTES + 1..=self.short_bytes()).contains(&bytes.len()) {
-                self.post(target, &[bytes]).await?;
+                self.post_whole(target, bytes).await?;
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker};
 
 use fabric_contract::CHUNK_BYTES;
 
-use super::{Intent, Kind, Leaving, Parts, Received, Roster, Sum, Team, Wires};
+use super::{Intent, Kind, Leaving, Parts, Pieces, Received, Roster, Sum, Team, Wires};
 use crate::{Error, Payload};
 
 const MEMBERS: [usize; 9] = [3, 4, 7, 8, 9, 64, 100, 1000, 1024];
@@ -37,10 +37,11 @@ struct CountingWires<'a> {
 impl Wires for CountingWires<'_> {
     type Departure = ();
 
-    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<()>, Error> {
+    async fn send(&mut self, peer: u32, pieces: &Pieces<'_>) -> Result<Option<()>, Error> {
+        let bytes = pieces.concat();
         self.sent.messages += 1;
         self.sent.bytes += bytes.len();
-        let message = (self.received.steps + 1, bytes.to_vec().into());
+        let message = (self.received.steps + 1, bytes.into());
         self.queues.borrow_mut().entry((self.me, peer)).or_default().push_back(message);
         Ok(None)
     }

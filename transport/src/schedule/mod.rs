@@ -30,4 +30,4 @@ pub(crate) use locality::Locality;
 pub use parts::Parts;
 pub use reduction::{Located, Max, Min, Reduction, Sum};
 pub(crate) use team::{Roster, Scratch, Team};
-pub(crate) use wires::{Directly, Leaving, Received, Wires};
+pub(crate) use wires::{Directly, Leaving, Pieces, Received, Wires};

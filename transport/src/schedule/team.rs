@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::{Directly, Intent, Leaving, Locality, Received, Wires};
+use super::{Directly, Intent, Leaving, Locality, Pieces, Received, Wires};
 use crate::{Address, Error, Payload};
 use fabric_contract::copying::copy_out;
 
@@ -49,8 +49,7 @@ pub(crate) struct Scratch<D> {
     /// The chunks that have not left, oldest first, and the other messages.
     chunks: VecDeque<Leaving<D>>,
     others: Vec<Leaving<D>>,
-    /// The pieces of a message, end to end.
-    message: Vec<u8>,
+
     /// For the algorithm.
     pub(super) bytes: Vec<u8>,
     pub(super) counts: Vec<u64>,
@@ -58,13 +57,7 @@ pub(crate) struct Scratch<D> {
 
 impl<D> Default for Scratch<D> {
     fn default() -> Self {
-        Self {
-            chunks: VecDeque::new(),
-            others: Vec::new(),
-            message: Vec::new(),
-            bytes: Vec::new(),
-            counts: Vec::new(),
-        }
+        Self { chunks: VecDeque::new(), others: Vec::new(), bytes: Vec::new(), counts: Vec::new() }
     }
 }
 
@@ -139,7 +132,7 @@ impl<W: Wires> Team<W> {
 
     /// Sends the pieces as one message if that needs no wait and no copy, and returns whether it has.
     #[inline(always)]
-    pub(super) fn post_directly(&mut self, to: usize, pieces: &[&[u8]]) -> bool {
+    pub(super) fn post_directly(&mut self, to: usize, pieces: &Pieces<'_>) -> bool {
         let peer = self.peer(to);
         let directly = self.wires.send_directly(peer, pieces);
         let is_noted = matches!(self.scratch.others.last(), Some(&Leaving::InPacket { peer: last }) if last == peer);
@@ -149,23 +142,12 @@ impl<W: Wires> Team<W> {
         directly != Directly::Declined
     }
 
-    /// Sends the pieces as one message, which its receiver may take much later.
-    pub(super) async fn post(&mut self, to: usize, pieces: &[&[u8]]) -> Result<(), Error> {
-        if self.post_directly(to, pieces) {
-            return Ok(());
-        }
+    /// Sends the pieces as one message, which its receiver may take much later. It follows a
+    /// [`post_directly`](Self::post_directly) that has declined, since even an `await` that never waits takes time.
+    pub(super) async fn post(&mut self, to: usize, pieces: &Pieces<'_>) -> Result<(), Error> {
         let peer = self.peer(to);
-        let mut message = std::mem::take(&mut self.scratch.message);
-        let whole = if let [whole] = pieces {
-            whole
-        } else {
-            message.clear();
-            pieces.iter().for_each(|piece| message.extend_from_slice(piece));
-            &message[..]
-        };
-        let departure = self.wires.send(peer, whole).await?;
+        let departure = self.wires.send(peer, pieces).await?;
         self.scratch.others.extend(departure.map(Leaving::Until));
-        self.scratch.message = message;
         Ok(())
     }
 
@@ -177,8 +159,9 @@ impl<W: Wires> Team<W> {
             {
                 self.wires.await_departure(oldest).await?;
             }
-            if !self.post_directly(to, &[chunk]) {
-                let departure = self.wires.send(self.peer(to), chunk).await?;
+            let message = [chunk, &[], &[]];
+            if !self.post_directly(to, &message) {
+                let departure = self.wires.send(self.peer(to), &message).await?;
                 self.scratch.chunks.extend(departure.map(Leaving::Until));
             }
         }

@@ -2,6 +2,9 @@
 
 use crate::{Error, Payload};
 
+/// The parts of a message that is being sent, end to end. With a fixed number they need no loop.
+pub(crate) type Pieces<'a> = [&'a [u8]; 3];
+
 /// A message of a collective.
 pub(crate) struct Received {
     pub(crate) payload: Payload,
@@ -34,7 +37,11 @@ pub(crate) trait Wires {
     type Departure;
 
     /// Sends a copy, and does not wait for the peer.
-    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<Self::Departure>, Error>;
+    async fn send(
+        &mut self,
+        peer: u32,
+        pieces: &Pieces<'_>,
+    ) -> Result<Option<Self::Departure>, Error>;
 
     /// Waits until the message needs no more polling here.
     async fn await_departure(&mut self, leaving: Leaving<Self::Departure>) -> Result<(), Error>;
@@ -42,7 +49,7 @@ pub(crate) trait Wires {
     async fn receive(&mut self, peer: u32) -> Result<Received, Error>;
 
     /// Sends the pieces as one message, with no copy but that into its packet.
-    fn send_directly(&mut self, _peer: u32, _pieces: &[&[u8]]) -> Directly {
+    fn send_directly(&mut self, _peer: u32, _pieces: &Pieces<'_>) -> Directly {
         Directly::Declined
     }
 

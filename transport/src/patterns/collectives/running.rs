@@ -12,7 +12,7 @@ use crate::engine::{Departure, Site, Subject};
 use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
 use crate::protocol::wire::Class;
-use crate::schedule::{Directly, Intent, Leaving, Received, Roster, Team, Wires};
+use crate::schedule::{Directly, Intent, Leaving, Pieces, Received, Roster, Team, Wires};
 use crate::{Error, Event, Pending, Transport};
 
 /// The wires of a blocking collective, which wait in place.
@@ -42,13 +42,13 @@ fn with(peer: u32) -> Selector {
 impl Wires for BlockingWires<'_> {
     type Departure = OperationId;
 
-    async fn send(&mut self, peer: u32, bytes: &[u8]) -> Result<Option<OperationId>, Error> {
-        self.port.engine().send_matched(
-            with(peer),
-            self.item_type,
-            Outgoing::Borrowed(bytes),
-            Departure::Always,
-        )
+    async fn send(&mut self, peer: u32, pieces: &Pieces<'_>) -> Result<Option<OperationId>, Error> {
+        let mut engine = self.port.engine();
+        let data = match pieces {
+            [whole, [], []] => Outgoing::Borrowed(whole),
+            _ => Outgoing::Owned(engine.call(|core| Ok(core.protocol.join(pieces)?))?),
+        };
+        engine.send_matched(with(peer), self.item_type, data, Departure::Always)
     }
 
     async fn await_departure(&mut self, leaving: Leaving<OperationId>) -> Result<(), Error> {
@@ -65,7 +65,7 @@ impl Wires for BlockingWires<'_> {
     }
 
     #[inline(always)]
-    fn send_directly(&mut self, peer: u32, pieces: &[&[u8]]) -> Directly {
+    fn send_directly(&mut self, peer: u32, pieces: &Pieces<'_>) -> Directly {
         self.port.engine().send_directly(&with(peer), self.item_type, pieces)
     }
 

@@ -51,7 +51,8 @@ pub trait Ordered: Transport + Sized {
     #[track_caller]
     fn send<T: Pod>(&mut self, to: usize, tag: u32, items: &[T]) -> Result<(), Error> {
         let port = self.as_port_mut();
-        let to = selector(port, to, tag)?;
+        check_member(to, port.info.members())?;
+        let to = selector(port, to, tag);
         if chunks::are_worth_while(port, to, size_of_val(items), false) {
             return chunks::send(port, to, items, &Site::here("send"));
         }
@@ -70,11 +71,16 @@ pub trait Ordered: Transport + Sized {
     #[track_caller]
     fn receive<T: Pod>(&mut self, from: usize, tag: u32, items: &mut [T]) -> Result<usize, Error> {
         let port = self.as_port_mut();
-        let from = selector(port, from, tag)?;
+        check_member(from, port.info.members())?;
+        let from = selector(port, from, tag);
         let site = Site::here("receive");
-        expecting(port, Some(from), size_of_val(items), |port| {
-            receive_into(port, from, items, &site)
-        })
+        expecting(
+            port,
+            Some(from),
+            size_of_val(items),
+            #[inline(always)]
+            |port| receive_into(port, from, items, &site),
+        )
     }
 
     /// Sends to one member and receives from another, and returns once the message has left too. A member that is
@@ -88,20 +94,31 @@ pub trait Ordered: Transport + Sized {
     ) -> Result<usize, Error> {
         let port = self.as_port_mut();
         let site = Site::here("send_receive");
-        let from = from.into().map(|from| selector(port, from, tag)).transpose()?;
-        let to = to.into().map(|to| selector(port, to, tag)).transpose()?;
+        let members = [from.into(), to.into()];
+        members
+            .iter()
+            .flatten()
+            .try_for_each(|&member| check_member(member, port.info.members()))?;
+        let from = members[0].map(|from| selector(port, from, tag));
+        let to = members[1].map(|to| selector(port, to, tag));
         if let Some(to) = to
             && chunks::are_worth_while(port, to, size_of_val(outgoing), from.is_some())
         {
             return chunks::send_receive(port, (to, outgoing), (from, incoming), &site);
         }
         let mut leaving = None;
-        let received = expecting(port, from, size_of_val(incoming), |port| {
-            if let Some(to) = to {
-                leaving = send_items(port, to, outgoing, Departure::Always)?;
-            }
-            from.map_or(Ok(0), |from| receive_into(port, from, incoming, &site))
-        });
+        let received = expecting(
+            port,
+            from,
+            size_of_val(incoming),
+            #[inline(always)]
+            |port| {
+                if let Some(to) = to {
+                    leaving = send_items(port, to, outgoing, Departure::Always)?;
+                }
+                from.map_or(Ok(0), |from| receive_into(port, from, incoming, &site))
+            },
+        );
         match (received, leaving) {
             (Ok(count), _) => await_departure(port, leaving, &site).map(|()| count),
             (Err(error), Some(Leaving::Until(operation))) => {
@@ -148,7 +165,8 @@ pub trait Ordered: Transport + Sized {
         payload: S,
     ) -> Result<Pending<()>, Error> {
         let port = self.as_port_mut();
-        let to = selector(port, to, tag)?;
+        check_member(to, port.info.members())?;
+        let to = selector(port, to, tag);
         let payload = payload.into();
         let mut engine = port.engine();
         let item_type = check_message(&mut **engine, S::item_type(), payload.len())?;
@@ -167,7 +185,8 @@ pub trait Ordered: Transport + Sized {
         items: Vec<T>,
     ) -> Result<Pending<Vec<T>>, Error> {
         let port = self.as_port_mut();
-        let from = selector(port, from, tag)?;
+        check_member(from, port.info.members())?;
+        let from = selector(port, from, tag);
         let mut engine = port.engine();
         let operation = engine.call(|core| {
             let matcher = &mut core.services.matcher;
@@ -196,10 +215,10 @@ pub trait Ordered: Transport + Sized {
 
 impl<T: Transport> Ordered for T {}
 
-#[inline]
-fn selector(port: &Port, member: usize, tag: u32) -> Result<Selector, Error> {
-    check_member(member, port.info.members())?;
-    Ok(Selector { peer: member as u32, class: Class::Ordered, context: port.channel.0, tag })
+/// The member has been checked. A selector that came through a `Result` would be copied before its fields were stored, which stalls.
+#[inline(always)]
+fn selector(port: &Port, member: usize, tag: u32) -> Selector {
+    Selector { peer: member as u32, class: Class::Ordered, context: port.channel.0, tag }
 }
 
 /// Returns the id of its type.
@@ -222,7 +241,7 @@ fn send_items<T: Pod>(
     let mut engine = port.engine();
     let item_type = check_message(&mut **engine, ItemType::loosely::<T>(), bytes.len())?;
     let in_packet = Leaving::InPacket { peer: to.peer };
-    Ok(match engine.send_directly(&to, item_type, &[bytes]) {
+    Ok(match engine.send_directly(&to, item_type, &[bytes, &[], &[]]) {
         Directly::Left => None,
         Directly::Leaving => Some(in_packet),
         Directly::Declined => {
@@ -273,15 +292,19 @@ fn receive_into<T: Pod>(
 ) -> Result<usize, Error> {
     let mut engine = port.polling_engine();
     let item_type = engine.core_anyway().services.matcher.types.id_of(ItemType::loosely::<T>());
-    let site = site.about(Subject::Message(from, None));
     let mut count = 0;
     let mut take = |bytes: &[u8]| {
         count = bytes.len() / size_of::<T>();
         let room = items.get_mut(..count).filter(|room| size_of_val(*room) == bytes.len());
         room.map(|room| copy_out(bytemuck::cast_slice_mut(room), bytes)).is_some()
     };
-    if engine.receive_in_place(&from, item_type, &site, &mut take) {
+    if engine.receive_in_place(
+        &from,
+        item_type,
+        &site.about(Subject::Message(from, None)),
+        &mut take,
+    ) {
         return Ok(count);
     }
-    Reception::new(from, item_type, items, site).finish(&mut **engine)
+    Reception::new(from, item_type, items, *site).finish(&mut **engine)
 }
