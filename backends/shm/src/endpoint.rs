@@ -7,17 +7,20 @@ use std::time::Duration;
 use crossbeam::utils::CachePadded;
 use fabric_contract::copying::copy_out;
 use fabric_contract::{
-    Access, Attachment, Capabilities, Completion, Config, EAGER_PACKET_BYTES, Error, Exposure,
-    Fabric, Fault, Identity, Lane, Post, Posted, ProcessState, Pull, RemoteKey, RemoteSupport,
-    Ring, Span, Strategy, Support,
+    Access, Attachment, Capabilities, Completion, Config, Error, Exposure, Fabric, Fault, Identity,
+    LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, Post, Posted, ProcessState, Pull, RemoteKey,
+    RemoteSupport, Ring, Span, Strategy, Support,
 };
 
 use crate::mates::Mates;
 use crate::mesh::Mesh;
 use crate::payloads::{PACKET, Payloads};
+use crate::segment::Layout;
 
 /// The strategies of these back ends, the default first.
 pub const STRATEGIES: &[Strategy] = &[Strategy::Announce, Strategy::Wildcard];
+
+const STREAM_BYTES: usize = 32 << 10;
 
 /// What the first port of a rank can do, unless `config` asks for something else.
 pub(crate) fn capabilities(identity: Identity, config: &Config) -> Result<Capabilities, Error> {
@@ -30,7 +33,11 @@ pub(crate) fn capabilities(identity: Identity, config: &Config) -> Result<Capabi
         provider: "shm".into(),
 
         polls_quickly: true,
-        packet_bytes: EAGER_PACKET_BYTES,
+        packet_bytes: LARGEST_PACKET_BYTES,
+        eager_bytes: LARGEST_EAGER_BYTES,
+        // Senders that share a ring would crowd each other out of it.
+        stream_bytes: (!Layout::new(identity.ranks * config.ports).are_rings_shared())
+            .then_some(STREAM_BYTES),
         pull: Pull::Rendezvous { buffered_bytes: 0 },
         remote: RemoteSupport::all(Support::Direct),
         has_cpu_atomics: true,

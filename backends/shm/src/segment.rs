@@ -17,10 +17,9 @@ const APART_BYTES: usize = 2 * LINE_BYTES;
 const RING_HEADER_BYTES: usize = 2 * APART_BYTES;
 /// The powers of two leave 18 different remainders by this. So the partners of a collective rarely share a ring.
 const MOST_RINGS: u32 = 19;
-/// The rings of an inbox divide this among them, within the bounds that follow.
-const INBOX_BYTES: usize = 2 << 20;
-const SMALLEST_RING_BYTES: usize = 128 << 10;
-const LARGEST_RING_BYTES: usize = 512 << 10;
+/// A ring of one sender's holds all that its credit allows, so its messages never wait for its next poll.
+const OWN_RING_BYTES: usize = 512 << 10;
+const SHARED_RING_BYTES: usize = 256 << 10;
 
 /// What a port tells the others of itself.
 #[repr(C, align(128))]
@@ -44,11 +43,10 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(ports: u32) -> Self {
         let rings = ports.min(MOST_RINGS);
-        let share_bytes = INBOX_BYTES / rings.next_power_of_two() as usize;
         Self {
             ports,
             rings,
-            ring_bytes: share_bytes.clamp(SMALLEST_RING_BYTES, LARGEST_RING_BYTES),
+            ring_bytes: if ports > rings { SHARED_RING_BYTES } else { OWN_RING_BYTES },
         }
     }
 
@@ -178,8 +176,8 @@ mod tests {
 
     #[test]
     fn an_inbox_has_a_fixed_size_however_many_ports_there_are() {
-        for ports in [2, 19, 128, 4096] {
-            assert!(Layout::new(ports).bytes() / ports as usize <= 5 << 19, "{ports}");
+        for ports in [20, 128, 4096] {
+            assert!(Layout::new(ports).bytes() / ports as usize <= 5 << 20, "{ports}");
         }
     }
 

@@ -41,6 +41,7 @@ pub fn open(
             wakes,
             most_unexpected,
             eager_bytes,
+            stream_bytes: (!simulation.calm && simulation.seed % 7 < 2).then_some(3000),
             burst_bytes: if pull == Pull::Never { 160 << 10 } else { 0 },
             pull,
             remote,

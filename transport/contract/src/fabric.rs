@@ -13,8 +13,6 @@ use crate::{Access, Attachment, Error, Exposure, RemoteKey, RemoteSupport, Strat
 pub const PACKET_BYTES: usize = 4000;
 /// The usual limit on payloads that travel in packets.
 pub const EAGER_BYTES: usize = 32 << 10;
-/// A packet with room for such a payload, and its headers.
-pub const EAGER_PACKET_BYTES: usize = EAGER_BYTES + 64;
 /// The largest that packets may be, which suits sockets. Open MPI sends up to 64 KiB at once, its own header included.
 pub const LARGEST_PACKET_BYTES: usize = 65_400;
 /// The highest limit on payloads that travel in packets: what one of those holds.
@@ -213,6 +211,9 @@ pub struct Capabilities {
     /// The size at which the time to start a message no longer matters, which must also be. Collectives cut long data
     /// into such chunks.
     pub chunk_bytes: usize,
+    /// If packets carry long data sooner than a rendezvous does, the size of the chunks in which a blocking call sends it. It
+    /// fits a packet, and must also be the same on every port.
+    pub stream_bytes: Option<usize>,
     /// Whether a payload can be received or read into memory that was never registered. See [`Fabric::take_back`].
     pub receives_anywhere: bool,
     /// Whether even a packet must be sent from registered memory.
@@ -255,6 +256,7 @@ impl Capabilities {
             eager_bytes: EAGER_BYTES,
             burst_bytes: 0,
             chunk_bytes: CHUNK_BYTES,
+            stream_bytes: None,
             receives_anywhere: false,
             registers_packets: false,
             pull: Pull::Never,

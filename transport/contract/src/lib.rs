@@ -47,9 +47,9 @@ pub use address::{Address, parent};
 pub use config::{Config, Strategy};
 pub use error::{Error, Failure};
 pub use fabric::{
-    AHEAD_TAGS, CHUNK_BYTES, Capabilities, Completion, EAGER_BYTES, EAGER_PACKET_BYTES, Fabric,
-    Fault, Identity, LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, MAX_TAG,
-    PACKET_BYTES, Post, Posted, ProcessState, Pull, Ring, Span,
+    AHEAD_TAGS, CHUNK_BYTES, Capabilities, Completion, EAGER_BYTES, Fabric, Fault, Identity,
+    LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, MAX_TAG, PACKET_BYTES,
+    Post, Posted, ProcessState, Pull, Ring, Span,
 };
 pub use mapping::Mapping;
 pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};

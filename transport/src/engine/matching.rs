@@ -14,13 +14,13 @@ use std::time::Duration;
 use fabric_contract::{Fabric, Fault};
 
 use super::driver::{Driver, Wait};
-use super::matcher::{Outgoing, Selector, is_foretold};
+use super::matcher::{Foretold, Outgoing, Selector};
 use super::operations::OperationId;
 use super::site::Site;
 use crate::Error;
 use crate::buffer::lend;
 use crate::link::PayloadOperation;
-use crate::protocol::Label;
+
 use crate::protocol::wire::{Envelope, Head};
 use crate::schedule::{Directly, Pieces};
 
@@ -30,6 +30,9 @@ const LANDING_PATIENCE: Duration = Duration::from_secs(2);
 const SENDING_PATIENCE: Duration = Duration::from_millis(5);
 /// Beyond so many recent sends it does not. Messages that wait share packets, which makes a stream four times as fast.
 const STREAM_SENDS: u32 = 2048;
+
+/// Gets a message or a chunk where it has arrived, and the length of the whole message. Returns whether it has had that.
+pub(super) type Take<'a> = &'a mut dyn FnMut(&[u8], usize) -> bool;
 
 /// When the sender wants to know that its message has left.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -143,15 +146,15 @@ impl<B: Fabric> Driver<B> {
         Ok(operation)
     }
 
-    /// Waits for the next message that fits, and returns whether `take` has had it in place. If not, the matcher has that
-    /// message or will get it.
+    /// Waits for the next message or chunk that fits, and returns whether `take` has had it in place. If not, the wait has
+    /// ended, or else the matcher has that message or will get it.
     #[inline(always)]
     pub(super) fn receive_in_place(
         &mut self,
         from: Selector,
         item_type: u32,
         wait: &mut Wait<'_>,
-        take: &mut dyn FnMut(&[u8]) -> bool,
+        take: Take<'_>,
     ) -> Result<bool, Fault> {
         self.recent_sends = 0;
         self.keep_up(Some(wait))?;
@@ -160,14 +163,16 @@ impl<B: Fabric> Driver<B> {
             if !is_idle {
                 self.serve_all()?;
             }
-            let Some(wanted) = self.services.matcher.next_label(from, item_type) else {
+            let Some(wanted) = self.services.matcher.foretell(from, item_type) else {
                 return Ok(false);
             };
             if !self.link.has_record() {
                 if !is_idle || !self.try_first(wait)? {
                     // A tick may give the matcher the message, and read on.
-                    self.advance(None, wait)?;
-                    continue;
+                    if self.advance(None, wait)? {
+                        continue;
+                    }
+                    return Ok(false);
                 }
                 if !self.link.has_record() {
                     continue;
@@ -179,7 +184,7 @@ impl<B: Fabric> Driver<B> {
                 }
                 continue;
             };
-            if peer == from.peer && is_foretold(&envelope, wanted) && take(body) {
+            if peer == from.peer && wanted.offer(&envelope, body, take) {
                 let len = body.len();
                 return self.count_taken_in_place(from, &envelope, len).map(|()| true);
             }
@@ -193,8 +198,8 @@ impl<B: Fabric> Driver<B> {
     fn take_fragment_in_place(
         &mut self,
         from: Selector,
-        wanted: Label,
-        take: &mut dyn FnMut(&[u8]) -> bool,
+        wanted: Foretold,
+        take: Take<'_>,
     ) -> Result<bool, Fault> {
         let (peer, head, body) = self.link.next_record()?;
         let Head::Fragment(envelope, fragment) = head else {
@@ -204,7 +209,7 @@ impl<B: Fabric> Driver<B> {
         let Some(payload) = self.protocol.reassemble(peer, &envelope, fragment, body)? else {
             return Ok(false);
         };
-        if peer == from.peer && is_foretold(&envelope, wanted) && take(&payload) {
+        if peer == from.peer && wanted.offer(&envelope, &payload, take) {
             return self.count_taken_in_place(from, &envelope, payload.len()).map(|()| true);
         }
         self.protocol.handle_reassembled(peer, envelope, payload, None)?;

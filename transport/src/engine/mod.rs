@@ -38,6 +38,7 @@ pub(crate) use driver::Wait;
 use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport};
 use matcher::{Outgoing, Selector};
 pub(crate) use matching::Departure;
+use matching::Take;
 use operations::{Claimant, OperationId};
 use remote::RemoteAccess;
 pub(crate) use services::Core;
@@ -112,8 +113,8 @@ pub(crate) trait Engine: RemoteAccess + Send {
         &mut self,
         from: &Selector,
         item_type: u32,
-        site: &Site<'_>,
-        take: &mut dyn FnMut(&[u8]) -> bool,
+        wait: &mut Wait<'_>,
+        take: Take<'_>,
     ) -> bool;
 
     /// Says which long message a blocking call is about to [`fetch`](Self::fetch), or that none is any more.
@@ -295,11 +296,11 @@ impl<B: Fabric> Engine for Driver<B> {
         &mut self,
         from: &Selector,
         item_type: u32,
-        site: &Site<'_>,
-        take: &mut dyn FnMut(&[u8]) -> bool,
+        wait: &mut Wait<'_>,
+        take: Take<'_>,
     ) -> bool {
         self.failure.is_none()
-            && Driver::receive_in_place(self, *from, item_type, &mut Wait::new(site, None), take)
+            && Driver::receive_in_place(self, *from, item_type, wait, take)
                 .map_err(|fault| self.fail_with_fault(fault))
                 .unwrap_or(false)
     }

@@ -68,6 +68,7 @@ pub struct Port {
     simulated_keeper: Option<Cadence>,
     is_tied_to_thread: bool,
     pub(crate) chunk_bytes: usize,
+    pub(crate) stream_bytes: Option<usize>,
     burst_bytes: usize,
     /// The node of each rank if that matters, and what the whole job's collectives make of it.
     nodes: Option<Arc<[u32]>>,
@@ -133,6 +134,7 @@ impl Port {
             simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
             is_tied_to_thread: fabric.is_tied_to_thread,
             chunk_bytes: fabric.chunk_bytes,
+            stream_bytes: fabric.stream_bytes,
             burst_bytes,
             nodes: fabric.nodes,
             locality: None,

@@ -40,8 +40,8 @@ use crate::{Error, Event};
 use fabric_contract::Fault;
 use filling::Fillings;
 use queues::Queues;
+pub(crate) use receiving::{Foretold, Matched, Preview};
 use receiving::{Inflow, Message, PostedReceive};
-pub(crate) use receiving::{Matched, Preview, is_foretold};
 use sending::Outflow;
 pub(crate) use sending::{Outgoing, Underway};
 

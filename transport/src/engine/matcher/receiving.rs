@@ -345,17 +345,21 @@ impl Matcher {
         (!types_match(sent, wanted)).then(|| self.types.describe(sent).into())
     }
 
-    /// The label of the stream's next message, if a receive can take that as it arrives: no earlier message fits, no earlier
+    /// The stream's next message or chunk, if a receive can take that as it arrives: no earlier message fits, no earlier
     /// receive waits, and that message ends no other wait.
     #[inline(always)]
-    pub(crate) fn next_label(&mut self, from: Selector, item_type: u32) -> Option<Label> {
+    pub(crate) fn foretell(&mut self, from: Selector, item_type: u32) -> Option<Foretold> {
         if self.unexpected.has_any(from) || self.posted.has_any(from) {
             return None;
         }
         let inflow = &self.streams.get(from.stream()).inflow;
         let Selector { class, context, tag, .. } = from;
         let label = Label { class, number: inflow.next_number, context, tag, item_type };
-        (inflow.overtaking.is_empty() && inflow.end.is_none()).then_some(label)
+        let foretold = Foretold {
+            label,
+            chunked_bytes: if inflow.unchunked.is_empty() { 0 } else { inflow.unchunked.end },
+        };
+        (inflow.overtaking.is_empty() && inflow.end.is_none()).then_some(foretold)
     }
 
     /// The receive has read that message from its packet.
@@ -368,7 +372,12 @@ impl Matcher {
     ) {
         let inflow = &mut self.streams.get(from.stream()).inflow;
         inflow.next_number = inflow.next_number.wrapping_add(1);
-        inflow.taken.messages += 1;
+        if inflow.unchunked.is_empty() {
+            inflow.taken.messages += 1;
+        } else {
+            inflow.taken.messages += u64::from(inflow.unchunked.start == 0);
+            inflow.unchunked.start += len;
+        }
         inflow.count_taken(protocol, from.stream(), len, false, self.held_cost);
     }
 
@@ -458,13 +467,29 @@ fn types_match(sent: u32, wanted: u32) -> bool {
     sent == wanted || wanted == ANY_TYPE || [ANY_TYPE, PADDED].contains(&sent)
 }
 
-/// Whether a message is the one that [`Matcher::next_label`] has foretold.
-#[inline(always)]
-pub(crate) fn is_foretold(envelope: &Envelope, wanted: Label) -> bool {
-    Label::of(envelope).is_some_and(|sent| {
-        sent == Label { item_type: sent.item_type, ..wanted }
-            && sent.item_type != DECLARATION
-            && sent.item_type != HEADING
-            && types_match(sent.item_type, wanted.item_type)
-    })
+/// What a receive can take as it arrives.
+#[derive(Clone, Copy)]
+pub(crate) struct Foretold {
+    label: Label,
+    /// The length of the whole message if this is a chunk, and otherwise 0.
+    chunked_bytes: usize,
+}
+
+impl Foretold {
+    /// Offers `take` what has arrived, if it is this. Returns whether `take` has had it.
+    #[inline(always)]
+    pub(crate) fn offer(
+        self,
+        envelope: &Envelope,
+        body: &[u8],
+        take: &mut dyn FnMut(&[u8], usize) -> bool,
+    ) -> bool {
+        let is_it = Label::of(envelope).is_some_and(|sent| {
+            sent == Label { item_type: sent.item_type, ..self.label }
+                && sent.item_type != DECLARATION
+                && sent.item_type != HEADING
+                && types_match(sent.item_type, self.label.item_type)
+        });
+        is_it && take(body, self.chunked_bytes.max(body.len()))
+    }
 }

@@ -82,7 +82,12 @@ impl Outflow {
     #[inline]
     fn count(&mut self, len: usize) {
         self.cost += cost(len);
-        self.messages += 1;
+        // A heading has counted for all its chunks.
+        if self.unchunked_bytes > 0 {
+            self.unchunked_bytes -= len;
+        } else {
+            self.messages += 1;
+        }
     }
 
     #[inline]
@@ -187,12 +192,7 @@ impl Matcher {
         let outflow = &mut self.streams.get(to.stream()).outflow;
         let has_allowance = outflow.has_allowance();
         let is_chunk = outflow.unchunked_bytes > 0;
-        if is_chunk {
-            outflow.unchunked_bytes -= len;
-            outflow.cost += cost(len);
-        } else {
-            outflow.count(len);
-        }
+        outflow.count(len);
         let is_buffered = has_allowance && self.kept_cost < HELD_BYTES;
         let is_announced = is_chunk || !has_allowance || len > protocol.eager_bytes();
         let (item_type, data) = if is_announced && len == 0 {
@@ -205,7 +205,7 @@ impl Matcher {
         Ok(Sent { to, number: label.number, stage, is_buffered })
     }
 
-    /// Starts a message of `len` bytes to another port. The next calls of `send` on its stream must be for its chunks, none
+    /// Starts a message of `len` bytes to another port. The next sends on its stream must be for its chunks, none
     /// of which is empty. Returns whether it is [buffered](Sent::is_buffered).
     pub(crate) fn send_heading(
         &mut self,

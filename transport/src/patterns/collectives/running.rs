@@ -8,7 +8,7 @@ use super::Members;
 use crate::engine::collectives::{BLOCKING_CONTEXT, SuspendingWires};
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{OperationId, Outcome};
-use crate::engine::{Departure, Site, Subject};
+use crate::engine::{Departure, Site, Subject, Wait};
 use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
 use crate::protocol::wire::Class;
@@ -72,7 +72,13 @@ impl Wires for BlockingWires<'_> {
     #[inline(always)]
     fn receive_in_place(&mut self, peer: u32, mut take: impl FnMut(&[u8]) -> bool) -> bool {
         let site = self.site(peer);
-        self.port.polling_engine().receive_in_place(&with(peer), self.item_type, &site, &mut take)
+        let take = &mut |bytes: &[u8], _| take(bytes);
+        self.port.polling_engine().receive_in_place(
+            &with(peer),
+            self.item_type,
+            &mut Wait::new(&site, None),
+            take,
+        )
     }
 
     fn expect(&mut self, peer: Option<u32>) {
@@ -115,7 +121,8 @@ pub(in crate::patterns) fn run<R>(
     body: impl AsyncFnOnce(&mut Team<BlockingWires<'_>>) -> Result<R, Error>,
 ) -> Result<R, Error> {
     let location = Location::caller();
-    let (port, roster, context) = assemble(members)?;
+    let (port, mut roster, context) = assemble(members)?;
+    roster.chunk_bytes = port.stream_bytes.unwrap_or(roster.chunk_bytes);
     let intent = intent.in_context(context).over(&roster);
     let mut engine = port.engine();
     let core = engine.core()?;

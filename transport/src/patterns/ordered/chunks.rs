@@ -2,6 +2,9 @@
 //!
 //! While its receiver takes chunks, the sender keeps only a few ahead, so its buffers stay in the cache. It never waits for
 //! a receiver that takes none. Each chunk is then twice as long as the last, so a message that nobody takes yet has few.
+//!
+//! Where packets are quicker than a rendezvous, the slice is first *streamed*: each chunk is written into a packet, and read
+//! from there. That goes on for as long as the receiver makes room.
 
 use std::time::Duration;
 
@@ -13,16 +16,22 @@ use super::{check_message, expecting};
 use crate::Error;
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{Claimant, OperationId, Operations};
-use crate::engine::{Departure, Site, Wait};
+use crate::engine::{Departure, Engine, Site, Wait};
 use crate::message::item_type::ItemType;
 use crate::patterns::matching;
 use crate::port::Port;
-use crate::schedule::Leaving;
+use crate::schedule::{Directly, Leaving};
 
 /// A receiver is behind once so many chunks have not left.
 const USUAL_BACKLOG: usize = 4;
 /// A receiver that takes longer than this for each byte of a chunk is not waited for.
 const PATIENCE_A_BYTE: Duration = Duration::from_nanos(1);
+
+/// A stream ends once its receiver has made no room for this long: at first, and after it has made some.
+const FIRST_STREAM_PATIENCE: Duration = Duration::from_micros(30);
+const STREAM_PATIENCE: Duration = Duration::from_micros(500);
+/// A port that streams both ways sends so many chunks before it takes one.
+const STREAMED_AHEAD: usize = 2;
 
 /// Within a node, a port that also receives has no core to spare for an overlap, and each chunk only costs time.
 #[inline(always)]
@@ -32,7 +41,11 @@ fn chunk_bytes(port: &Port, also_receives: bool) -> usize {
 
 #[inline(always)]
 pub(super) fn are_worth_while(port: &Port, to: Selector, len: usize, also_receives: bool) -> bool {
-    len >= 2 * chunk_bytes(port, also_receives) && to.peer as usize != port.info.index()
+    let is_long = match port.stream_bytes {
+        Some(_) => len > port.info.eager_bytes,
+        None => len >= 2 * chunk_bytes(port, also_receives),
+    };
+    is_long && to.peer as usize != port.info.index()
 }
 
 /// The chunks of a message that have not left.
@@ -65,6 +78,47 @@ impl Backlog {
     }
 }
 
+/// Streams as much of `rest` as the receiver makes room for, and returns what is left. Between chunks it takes those of
+/// `reception`.
+fn stream<'a, T: Pod>(
+    engine: &mut (dyn Engine + 'static),
+    (to, item_type): (Selector, u32),
+    mut rest: &'a [u8],
+    stream_bytes: usize,
+    mut reception: Option<&mut Reception<'_, T>>,
+    site: &Site<'_>,
+) -> Result<&'a [u8], Error> {
+    let mut sent = 0;
+    let mut patience = FIRST_STREAM_PATIENCE;
+    let mut refused_at = None;
+    while !rest.is_empty() {
+        let (chunk, later) = rest.split_at(stream_bytes.min(rest.len()));
+        let is_sent =
+            engine.send_directly(&to, item_type, &[chunk, &[], &[]]) != Directly::Declined;
+        let has_taken = reception
+            .as_mut()
+            .filter(|reception| !reception.is_whole && (sent >= STREAMED_AHEAD || !is_sent))
+            .is_some_and(|reception| reception.take_in_place(engine, Some(Duration::ZERO)));
+        if is_sent {
+            rest = later;
+            sent += 1;
+            if refused_at.take().is_some() {
+                patience = STREAM_PATIENCE;
+            }
+        } else if !has_taken {
+            let now = engine.now();
+            let Some(left) = patience.checked_sub(now - *refused_at.get_or_insert(now)) else {
+                break;
+            };
+            // Whatever happens next may bring room.
+            let mut has_waited = false;
+            let mut wait = Wait::new(site, Some(left.min(FIRST_STREAM_PATIENCE)));
+            engine.wait_until(&mut wait, &mut |_| std::mem::replace(&mut has_waited, true))?;
+        }
+    }
+    Ok(rest)
+}
+
 /// Between chunks it takes those of `reception`.
 fn send_chunks<T: Pod>(
     port: &mut Port,
@@ -74,12 +128,18 @@ fn send_chunks<T: Pod>(
     mut reception: Option<&mut Reception<'_, T>>,
     site: &Site<'_>,
 ) -> Result<Backlog, Error> {
+    let stream_bytes = port.stream_bytes;
     let engine = &mut **port.polling_engine();
     let mut rest: &[u8] = bytemuck::cast_slice(items);
     let item_type = check_message(engine, ItemType::loosely::<T>(), rest.len())?;
     let is_buffered = engine.call(|core| {
         Ok(core.services.matcher.send_heading(core.protocol, to, item_type, rest.len())?)
     })?;
+    if let Some(stream_bytes) = stream_bytes {
+        rest = stream(engine, (to, item_type), rest, stream_bytes, reception.as_deref_mut(), site)?;
+    }
+    // Fetching a chunk may mean waiting for its sender to poll, which must not hold up a third port.
+    let mut reception = reception.filter(|reception| reception.from.peer == to.peer);
     let mut backlog = Backlog { chunks: Vec::new(), is_buffered, is_draining: false };
     while !rest.is_empty() {
         if let Some(reception) = &mut reception {
@@ -136,19 +196,17 @@ pub(super) fn send_receive<T: Pod>(
     let item_type = port.engine().core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
     let chunk_bytes = chunk_bytes(port, from.is_some());
     let (backlog, received) = expecting(port, from, size_of_val(incoming), |port| {
-        let mut reception = from.map(|from| Reception::new(from, item_type, incoming, *site));
-        // Taking a chunk may mean waiting for its sender to poll, which must not hold up a third port.
-        let is_mutual = from.is_some_and(|from| from.peer == to.peer);
-        let between = reception.as_mut().filter(|_| is_mutual);
-        let backlog = send_chunks(port, to, outgoing, chunk_bytes, between, site)?;
+        let mut reception = from.map(|from| Reception::new(from, item_type, incoming, site));
+        let backlog = send_chunks(port, to, outgoing, chunk_bytes, reception.as_mut(), site)?;
         let received =
-            reception.map_or(Ok(0), |reception| reception.finish(&mut **port.polling_engine()));
+            reception.map_or(Ok(0), |mut reception| reception.finish(&mut **port.polling_engine()));
         Ok::<_, Error>((backlog, received))
     })?;
     if received.is_err() {
         backlog.forget(port);
     } else {
         backlog.await_all(port, site)?;
+        port.polling_engine().await_packets(to.peer, site)?;
     }
     received
 }

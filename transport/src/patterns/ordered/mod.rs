@@ -14,7 +14,7 @@ use super::matching;
 use crate::buffer::Vector;
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{OperationId, Outcome};
-use crate::engine::{Departure, Engine, Site, Subject};
+use crate::engine::{Departure, Engine, Site};
 use crate::message::check_member;
 use crate::message::item_type::ItemType;
 use crate::port::Port;
@@ -22,7 +22,7 @@ use crate::protocol::check_size;
 use crate::protocol::wire::Class;
 use crate::schedule::{Directly, Leaving};
 use crate::{Error, Pending, Transport};
-use fabric_contract::copying::copy_out;
+
 use reception::{Reception, count_of};
 
 /// Sends and receives in the manner of MPI, between the members of a job, for every [`Transport`].
@@ -292,19 +292,9 @@ fn receive_into<T: Pod>(
 ) -> Result<usize, Error> {
     let mut engine = port.polling_engine();
     let item_type = engine.core_anyway().services.matcher.types.id_of(ItemType::loosely::<T>());
-    let mut count = 0;
-    let mut take = |bytes: &[u8]| {
-        count = bytes.len() / size_of::<T>();
-        let room = items.get_mut(..count).filter(|room| size_of_val(*room) == bytes.len());
-        room.map(|room| copy_out(bytemuck::cast_slice_mut(room), bytes)).is_some()
-    };
-    if engine.receive_in_place(
-        &from,
-        item_type,
-        &site.about(Subject::Message(from, None)),
-        &mut take,
-    ) {
-        return Ok(count);
+    let mut reception = Reception::new(from, item_type, items, site);
+    if reception.take_in_place(&mut **engine, None) && reception.is_whole {
+        return Ok(reception.count());
     }
-    Reception::new(from, item_type, items, *site).finish(&mut **engine)
+    reception.finish(&mut **engine)
 }

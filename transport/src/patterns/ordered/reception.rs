@@ -1,31 +1,64 @@
-//! A blocking receive whose message comes through the matcher, a chunk at a time.
+//! A blocking receive, which takes its message a chunk at a time: in place if it can, and otherwise from the matcher.
+
+use std::time::Duration;
 
 use bytemuck::Pod;
 use fabric_contract::copying::copy_out;
 
 use crate::engine::matcher::{Matcher, Preview, Selector};
-use crate::engine::{Engine, Site, Subject};
+use crate::engine::{Engine, Site, Subject, Wait};
 use crate::message::item_type::ItemType;
 use crate::patterns::matching;
 use crate::{Address, Error};
 
 pub(super) struct Reception<'a, T> {
-    from: Selector,
+    pub(super) from: Selector,
     item_type: u32,
     items: &'a mut [T],
     site: Site<'a>,
     filled_bytes: usize,
-    is_whole: bool,
+    pub(super) is_whole: bool,
 }
 
 impl<'a, T: Pod> Reception<'a, T> {
-    #[inline]
-    pub(super) fn new(from: Selector, item_type: u32, items: &'a mut [T], site: Site<'a>) -> Self {
+    #[inline(always)]
+    pub(super) fn new(from: Selector, item_type: u32, items: &'a mut [T], site: &Site<'a>) -> Self {
         let site = site.about(Subject::Message(from, None));
         Self { from, item_type, items, site, filled_bytes: 0, is_whole: false }
     }
 
-    /// The next chunk, if it has been announced. A message that does not fit is left for [`finish`](Self::finish).
+    #[inline(always)]
+    pub(super) fn count(&self) -> usize {
+        self.filled_bytes / size_of::<T>()
+    }
+
+    /// Returns whether it has read the next chunk where that arrived. A message that does not fit is left for
+    /// [`finish`](Self::finish).
+    #[inline(always)]
+    pub(super) fn take_in_place(
+        &mut self,
+        engine: &mut dyn Engine,
+        timeout: Option<Duration>,
+    ) -> bool {
+        let room: &mut [u8] = bytemuck::cast_slice_mut(self.items);
+        let mut take = |chunk: &[u8], whole_bytes: usize| {
+            let place = room
+                .get_mut(..whole_bytes)
+                .filter(|_| whole_bytes.is_multiple_of(size_of::<T>()))
+                .and_then(|whole| {
+                    whole.get_mut(self.filled_bytes..self.filled_bytes + chunk.len())
+                });
+            let Some(place) = place else { return false };
+            copy_out(place, chunk);
+            self.filled_bytes += chunk.len();
+            self.is_whole = self.filled_bytes == whole_bytes;
+            true
+        };
+        let mut wait = Wait::new(&self.site, timeout);
+        engine.receive_in_place(&self.from, self.item_type, &mut wait, &mut take)
+    }
+
+    /// The next chunk, if the matcher knows of it. A message that does not fit is left for [`finish`](Self::finish).
     pub(super) fn due_chunk(&self, matcher: &Matcher) -> Option<Preview> {
         let preview = matcher.preview(self.from, self.item_type).filter(|_| !self.is_whole)?;
         count_of::<T>(None, &preview, self.items.len()).is_ok().then_some(preview)
@@ -40,8 +73,11 @@ impl<'a, T: Pod> Reception<'a, T> {
 
     /// Waits for the rest of the message, and returns its number of items.
     #[inline(never)]
-    pub(super) fn finish(mut self, engine: &mut (dyn Engine + 'static)) -> Result<usize, Error> {
+    pub(super) fn finish(&mut self, engine: &mut (dyn Engine + 'static)) -> Result<usize, Error> {
         while !self.is_whole {
+            if self.take_in_place(engine, None) {
+                continue;
+            }
             let Some(preview) = matching::preview(engine, self.from, self.item_type, &self.site)?
             else {
                 let received = matching::receive(engine, self.from, self.item_type, &self.site);
@@ -51,7 +87,7 @@ impl<'a, T: Pod> Reception<'a, T> {
             count_of::<T>(Some(sender), &preview, self.items.len())?;
             self.take_chunk(engine, &preview)?;
         }
-        Ok(self.filled_bytes / size_of::<T>())
+        Ok(self.count())
     }
 
     fn take_chunk(
