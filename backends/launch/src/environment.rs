@@ -31,7 +31,9 @@ impl Place {
     /// This rank, as a back end of this name describes it.
     pub fn identity(self, backend: &'static str) -> fabric_contract::Identity {
         let Self { rank, ranks, ranks_on_node, .. } = self;
-        fabric_contract::Identity { rank, ranks, ranks_on_node, backend }
+        // A launcher may have bound this rank to a few of the job's cores, but is itself not bound.
+        let cores_on_node = crate::cores_of([None, rustix::process::getppid()]);
+        fabric_contract::Identity { rank, ranks, ranks_on_node, cores_on_node, backend }
     }
 
     /// Whether the whole job runs on this machine, so that nothing needs to leave it.

@@ -42,7 +42,7 @@ pub use exit::exit_now;
 pub use identity::{claim_rank, detect, is_inherited as is_child_of_a_rank};
 pub use job::{Job, disagreement};
 pub use machine::{
-    Adapter, adapters, free_shared_memory, has_slingshot, is_near, locked_memory_advice,
+    Adapter, adapters, cores_of, free_shared_memory, has_slingshot, is_near, locked_memory_advice,
     make_room_for_segments, make_room_for_ucx, open_files_advice, raise_limits,
     registration_failure, remove_at_exit, remove_shared_memory_at_exit, shared_memory_shortage,
 };

@@ -104,6 +104,17 @@ fn core_ranges(list: &str) -> impl Iterator<Item = RangeInclusive<u32>> {
     })
 }
 
+/// The most cores that one of these processes may run on. `None` stands for this one.
+pub fn cores_of<const N: usize>(_processes: [Option<rustix::process::Pid>; N]) -> u32 {
+    #[cfg(target_os = "linux")]
+    let of_each = _processes
+        .map(|pid| rustix::thread::sched_getaffinity(pid).map_or(0, |cores| cores.count()));
+    #[cfg(not(target_os = "linux"))]
+    let of_each = [0];
+    let own = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    of_each.into_iter().fold(own, u32::max)
+}
+
 /// Raises the soft limits on locked memory and on open files to the hard ones. A library reads them as it starts.
 ///
 /// RDMA locks every pool, and TCP takes a socket or two for each peer.

@@ -47,7 +47,13 @@ impl Mates for Threads {
 
 /// Every port of `ranks` ranks that are threads, by rank and then port.
 pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
-    let identity = Identity { rank: 0, ranks, ranks_on_node: ranks, backend: "local" };
+    let identity = Identity {
+        rank: 0,
+        ranks,
+        ranks_on_node: ranks,
+        cores_on_node: fabric_launch::cores_of([None]),
+        backend: "local",
+    };
     let first = Capabilities { library: "threads".into(), ..capabilities(identity, config)? };
     let layout = Layout::new(ranks * config.ports);
     let map = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon();

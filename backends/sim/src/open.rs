@@ -31,7 +31,8 @@ pub fn open(
     let endpoint = |me| {
         let rank = me / config.ports;
         let ranks_on_node = width.min(ranks - rank / width * width);
-        let identity = Identity { rank, ranks, ranks_on_node, backend: "sim" };
+        let identity =
+            Identity { rank, ranks, ranks_on_node, cores_on_node: u32::MAX, backend: "sim" };
         let rank = Capabilities::new(identity, strategy);
         let capabilities = Capabilities {
             library: "a simulation".into(),

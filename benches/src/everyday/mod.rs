@@ -4,6 +4,7 @@
 //! call after another, in an order that changes. A machine has slow spells, so each ratio is taken within a round.
 
 pub(crate) mod ours;
+mod programs;
 mod table;
 mod twin;
 
@@ -25,6 +26,7 @@ const ON: &str = "on ";
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 const QUICK_SIZES: &[usize] = &[8, 700, 5000, 20_000, 100_000, 1_000_000, 16_000_000];
+const PROGRAM_SIZES: &[usize] = &[8000, 100_000, 1_000_000, 16_000_000];
 /// The others are just past where some library, or our protocol, changes its way.
 const FURTHER_SIZES: &[usize] =
     &[64, 4104, 8264, 12_296, 16_392, 32_776, 65_544, 131_080, 262_152, 4 << 20, 64_000_000];
@@ -43,19 +45,31 @@ pub(crate) enum Call {
     AllGather,
     AllToAll,
     Barrier,
+    /// These are whole programs, which run only if they are named.
+    SampleSort,
+    ConjugateGradient,
 }
 
 impl Call {
+    fn is_program(self) -> bool {
+        matches!(self, Self::SampleSort | Self::ConjugateGradient)
+    }
+
     /// Whether a rank's result has a part from each.
     fn has_parts(self) -> bool {
         matches!(self, Self::AllGather | Self::AllToAll)
     }
 }
 
+fn outnumber_cores(ranks: u32) -> bool {
+    std::thread::available_parallelism().is_ok_and(|cores| cores.get() < ranks as usize)
+}
+
 fn sizes_of(call: Call, arguments: &Everyday) -> Vec<usize> {
     let mut sizes = match arguments.bytes {
         _ if call == Call::Barrier => vec![0],
         Some(size) => vec![size.decimal_bytes() as usize],
+        None if call.is_program() => PROGRAM_SIZES.into(),
         None if arguments.quick => QUICK_SIZES.into(),
         None => [QUICK_SIZES, FURTHER_SIZES].concat(),
     };
@@ -101,10 +115,11 @@ pub(crate) fn run(arguments: &Everyday) -> Outcome {
             "everyday starts its own jobs, on this machine: run it without a launcher".into(),
         ));
     }
-    let twins = Twin::build_all(&arguments.mpicc)?;
+    let twins = Twin::build_all(&arguments.mpicc, arguments.fabric.ranks)?;
     let rounds = arguments.rounds.unwrap_or(if arguments.quick { 3 } else { 7 }) as usize;
     let mut table = Table::new(arguments, twins.iter().map(|twin| twin.name.clone()).collect());
-    for &call in if arguments.calls.is_empty() { Call::VARIANTS } else { &arguments.calls } {
+    let usual: Vec<_> = Call::VARIANTS.iter().copied().filter(|call| !call.is_program()).collect();
+    for &call in if arguments.calls.is_empty() { &usual } else { &arguments.calls } {
         let sizes = sizes_of(call, arguments);
         let mut rows: Vec<_> =
             sizes.iter().map(|&bytes| Row::new(call, bytes, twins.len())).collect();

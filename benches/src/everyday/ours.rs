@@ -11,6 +11,7 @@ use fabric_backends::{
 };
 
 use super::Call;
+use super::programs::{ConjugateGradient, SampleSort};
 use crate::arguments::EverydayJob;
 use crate::bench::{Outcome, ensure};
 use crate::measure::quantile;
@@ -23,6 +24,8 @@ struct Buffers {
     room: Vec<f64>,
     /// What the last all-gather or all-to-all has brought, and the room for the next.
     parts: [Parts<f64>; 2],
+    sort: SampleSort,
+    gradient: ConjugateGradient,
 }
 
 impl Buffers {
@@ -33,14 +36,17 @@ impl Buffers {
         if call.has_parts() {
             port.all_gather_into(&items, &mut parts[0])?;
         }
-        Ok(Self { room: vec![0.0; items.len()], items, parts })
+        let count_for = |program| if call == program { items.len() } else { 0 };
+        let sort = SampleSort::new(count_for(Call::SampleSort), port.info().members());
+        let gradient = ConjugateGradient::new(count_for(Call::ConjugateGradient));
+        Ok(Self { room: vec![0.0; items.len()], items, parts, sort, gradient })
     }
 
     fn make(&mut self, port: &mut AnyPort, call: Call, turn: usize) -> Outcome {
         let me = port.info().index();
         let members = port.info().members();
         let next = (me + 1) % members;
-        let Self { items, room, parts } = self;
+        let Self { items, room, parts, sort, gradient } = self;
         let [received, free] = parts;
         match call {
             Call::SendAndReceive if me == 0 => {
@@ -81,6 +87,8 @@ impl Buffers {
                 std::mem::swap(received, free);
             }
             Call::Barrier => port.barrier()?,
+            Call::SampleSort => sort.run(port, turn)?,
+            Call::ConjugateGradient => gradient.run(port)?,
         }
         Ok(())
     }
@@ -114,10 +122,10 @@ pub(crate) fn run(job: &EverydayJob) -> Outcome {
     options.backend = job.fabric.backend;
     options.ranks = Some(job.fabric.ranks);
     options.config.provider = job.fabric.provider.clone();
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+
     let rank = |port: &mut AnyPort| {
         let info = port.info().clone();
-        if info.ranks <= cores {
+        if !super::outnumber_cores(info.ranks) {
             crate::scenarios::pin(info.address.rank);
         }
         let mut lines = String::new();

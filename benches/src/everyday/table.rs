@@ -53,8 +53,7 @@ impl Table {
             ranks,
             threads: 1,
             one_node: true,
-            oversubscribed: std::thread::available_parallelism()
-                .is_ok_and(|cores| cores.get() < ranks as usize),
+            oversubscribed: super::outnumber_cores(ranks),
             ..Record::default()
         };
         Self { is_json: arguments.json, twins, template, ratios: Vec::new() }

@@ -7,6 +7,7 @@ use fabric_backends::Error;
 use fabric_backends::raw::mpi_variables::{ON_THIS_MACHINE, ONE_NODE, PROVIDERS};
 use tempfile::TempDir;
 
+use super::outnumber_cores;
 use crate::arguments::FabricChoice;
 use crate::bench::Outcome;
 
@@ -31,7 +32,7 @@ impl Twin {
         let source = folder.path().join("twin.c");
         std::fs::write(&source, include_str!("twin.c")).map_err(|error| error.to_string())?;
         let built = Command::new(compiler)
-            .args(["-O2", "-o"])
+            .args(["-O3", "-o"])
             .arg(folder.path().join("twin"))
             .arg(source)
             .output();
@@ -52,7 +53,7 @@ impl Twin {
     }
 
     /// One for each of these compilers. With none, one for each library that is found.
-    pub(super) fn build_all(compilers: &[PathBuf]) -> Outcome<Vec<Self>> {
+    pub(super) fn build_all(compilers: &[PathBuf], ranks: u32) -> Outcome<Vec<Self>> {
         let build = |compiler: &Path| {
             let refusal = |cause| {
                 format!(
@@ -65,8 +66,10 @@ impl Twin {
         if !compilers.is_empty() {
             return compilers.iter().map(|compiler| build(compiler)).collect();
         }
+        // MPICH cannot be told to yield, so each of its calls would take whole time slices.
+        let names = if outnumber_cores(ranks) { &SIDE_BY_SIDE[..1] } else { &SIDE_BY_SIDE };
         let found: Vec<_> =
-            SIDE_BY_SIDE.iter().filter_map(|name| Self::build(name.as_ref()).ok()).collect();
+            names.iter().filter_map(|name| Self::build(name.as_ref()).ok()).collect();
         if found.is_empty() { Ok(vec![build("mpicc".as_ref())?]) } else { Ok(found) }
     }
 
@@ -79,6 +82,9 @@ impl Twin {
             provider.flat_map(|provider| provider.1).chain(ONE_NODE).chain(ON_THIS_MACHINE);
         let mut command = Command::new(&self.launcher);
         command.envs(variables.copied().filter(|(name, _)| std::env::var_os(name).is_none()));
+        if outnumber_cores(fabric.ranks) {
+            command.env("OMPI_MCA_mpi_yield_when_idle", "1");
+        }
         command.args(["-n", &fabric.ranks.to_string()]).arg(self.folder.path().join("twin"));
         command
     }

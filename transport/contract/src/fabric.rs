@@ -175,6 +175,8 @@ pub struct Identity {
     pub ranks: u32,
     /// The ranks that share this machine, this one included.
     pub ranks_on_node: u32,
+    /// The cores that those ranks have among them.
+    pub cores_on_node: u32,
     /// The name of the back end.
     pub backend: &'static str,
 }
@@ -187,6 +189,7 @@ pub struct Capabilities {
     pub ranks: u32,
     pub port: u32,
     pub ranks_on_node: u32,
+    pub cores_on_node: u32,
     pub backend: &'static str,
     pub library: String,
     pub provider: String,
@@ -235,7 +238,7 @@ pub struct Capabilities {
 impl Capabilities {
     /// Port 0 of a rank, on a fabric that wakes a sleeper and holds any number of unexpected packets.
     pub fn new(
-        Identity { rank, ranks, ranks_on_node, backend }: Identity,
+        Identity { rank, ranks, ranks_on_node, cores_on_node, backend }: Identity,
         strategy: Strategy,
     ) -> Self {
         Self {
@@ -243,6 +246,7 @@ impl Capabilities {
             ranks,
             port: 0,
             ranks_on_node,
+            cores_on_node,
             backend,
             library: String::new(),
             provider: String::new(),

@@ -85,7 +85,7 @@ impl<B: Fabric> Driver<B> {
             link: Link::new(backend, fabric, config)?,
             notifier,
             remote: Remote::new(fabric),
-            pace: Pace::new(config.spin, fabric.wakes).polling_quickly(fabric.polls_quickly),
+            pace: Pace::on_fabric(fabric, config),
             polls: 0,
             coarse_clock: 0,
             recent_sends: 0,
@@ -324,7 +324,7 @@ impl<B: Fabric> Driver<B> {
     #[inline(always)]
     pub(super) fn try_first(&mut self, wait: &Wait<'_>) -> Result<bool, Fault> {
         if !self.link.has_arrivals() {
-            let tries = self.pace.first_tries;
+            let tries = self.pace.first_tries();
             let notifier = &*self.notifier;
             let is_signalled = || notifier.has(NUDGED | wait.ends_on);
             self.polls = self.polls.wrapping_add(1);

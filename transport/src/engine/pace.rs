@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_contract::forced;
+use fabric_contract::{Capabilities, Config, forced};
 
 /// A wait that has nothing else to do starts with so many polls, in which it looks at nothing else. They take a microsecond or two.
 const FIRST_TRIES: u32 = 32;
@@ -18,6 +18,9 @@ const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(4);
 /// A bound on every sleep, against a fabric's lost wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// A yield that takes this long has let another thread run. The next so many waits then yield at once, with no spin.
+const SWITCH: Duration = Duration::from_nanos(1500);
+const WAITS_ON_A_SHARED_CORE: u32 = 64;
 /// A yield that takes this long has lost a whole time slice to a thread that computes.
 const LOST_SLICE: Duration = Duration::from_micros(500);
 /// For this long afterwards the port naps instead, since a thread that wakes is let in at once.
@@ -38,7 +41,11 @@ pub(super) enum Rest {
 
 pub(super) struct Pace {
     spin: Duration,
-    pub(super) first_tries: u32,
+    first_tries: u32,
+    /// The waits that are left before it is tried again whether a spin pays.
+    unspun_waits: u32,
+    /// Whether ports outnumber the cores. A slice that is lost has then gone to a peer that had use for it.
+    is_oversubscribed: bool,
     /// Whether an arrival ends a sleep.
     wakes: bool,
     /// In tests of waking, no bound ends an idle sleep.
@@ -54,10 +61,12 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub(super) fn new(spin: Duration, wakes: bool) -> Self {
+    fn new(spin: Duration, wakes: bool) -> Self {
         Self {
             spin,
             first_tries: if spin.is_zero() { 1 } else { FIRST_TRIES },
+            unspun_waits: 0,
+            is_oversubscribed: false,
             wakes,
             sleeps_endlessly: forced("endless-sleep"),
             idle_since: None,
@@ -67,16 +76,23 @@ impl Pace {
         }
     }
 
-    pub(super) fn polling_quickly(mut self, is_quick: bool) -> Self {
-        if is_quick && self.spins() {
-            self.first_tries = FIRST_QUICK_TRIES;
+    pub(super) fn on_fabric(fabric: &Capabilities, config: &Config) -> Self {
+        let mut pace = Self::new(config.spin, fabric.wakes);
+        if fabric.polls_quickly && pace.spins() {
+            pace.first_tries = FIRST_QUICK_TRIES;
         }
-        self
+        pace.is_oversubscribed = fabric.ranks_on_node * config.ports > fabric.cores_on_node;
+        pace
     }
 
     #[inline]
     pub(super) fn spins(&self) -> bool {
-        !self.spin.is_zero()
+        !self.spin.is_zero() && self.unspun_waits == 0
+    }
+
+    #[inline]
+    pub(super) fn first_tries(&self) -> u32 {
+        if self.unspun_waits == 0 { self.first_tries } else { 1 }
     }
 
     #[inline]
@@ -90,7 +106,10 @@ impl Pace {
     }
 
     pub(super) fn note_yield(&mut self, start: Instant, end: Instant) {
-        if end - start > LOST_SLICE {
+        if end - start > SWITCH && self.is_oversubscribed && self.unspun_waits == 0 {
+            self.unspun_waits = WAITS_ON_A_SHARED_CORE;
+        }
+        if end - start > LOST_SLICE && !self.is_oversubscribed {
             self.crowded_until = Some(end + CROWDED_FOR);
         }
     }
@@ -106,18 +125,26 @@ impl Pace {
     /// `is_moving` means that something is on its way which no arrival might announce.
     pub(super) fn rest(&mut self, now: Instant, is_moving: bool) -> Rest {
         let was_poll_busy = self.rested_at.take().is_some_and(|at| now - at > BUSY_POLL);
-        if was_poll_busy && is_moving && self.spins() {
+        if was_poll_busy && is_moving && !self.spin.is_zero() {
             self.note_work();
         }
+        if self.idle_since.is_none() {
+            self.unspun_waits = self.unspun_waits.saturating_sub(1);
+        }
         let idle = now - *self.idle_since.get_or_insert(now);
-        if idle < BEFORE_YIELDING.min(self.spin) {
+        if idle < BEFORE_YIELDING.min(self.spin) && self.spins() {
             return Rest::Spin;
         }
         if self.is_roused(now) {
             self.note_work();
         }
-        let spin = if is_moving && self.spins() { self.spin.max(TRANSFER_SPIN) } else { self.spin };
+        let spin = if is_moving && !self.spin.is_zero() {
+            self.spin.max(TRANSFER_SPIN)
+        } else {
+            self.spin
+        };
         let is_crowded = self.crowded_until.is_some_and(|until| now <= until);
+
         if idle < spin && !is_crowded {
             return Rest::Yield;
         }
@@ -153,6 +180,20 @@ mod tests {
             pace.rest(at(now), false);
             assert_eq!(pace.rest(at(now + 10), false), rest);
         }
+    }
+
+    #[test]
+    fn a_port_that_shares_its_core_with_peers_yields_at_once_and_now_and_then_tries_to_spin() {
+        let start = Instant::now();
+        let mut pace = Pace::new(Duration::from_micros(100), true);
+        pace.is_oversubscribed = true;
+        pace.note_yield(start, start + Duration::from_millis(3));
+        let mut next_wait = || {
+            pace.note_work();
+            pace.rest(start, false)
+        };
+        assert!((1..WAITS_ON_A_SHARED_CORE).all(|_| next_wait() == Rest::Yield));
+        assert_eq!(next_wait(), Rest::Spin);
     }
 
     #[test]

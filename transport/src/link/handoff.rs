@@ -166,6 +166,16 @@ impl<T> Visitor<T> {
         barrier_on_every_thread();
     }
 
+    /// The same, if this is the only thread. The kernel then answers at once. Among threads it takes about 15 ms, during which
+    /// the process cannot exit.
+    pub(crate) fn prepare_if_alone() {
+        use std::os::unix::fs::MetadataExt;
+        // The folder has two links, and one for each thread.
+        if std::fs::metadata("/proc/self/task").is_ok_and(|threads| threads.nlink() == 3) {
+            Self::prepare();
+        }
+    }
+
     /// Whether the owner has polled since this was last asked.
     pub(crate) fn take_polled(&self) -> bool {
         self.0.was_polled.swap(false, Ordering::Relaxed)

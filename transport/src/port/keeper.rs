@@ -84,6 +84,7 @@ pub(super) fn start(
     let due = Instant::now() + cadence.nap;
     let mut wards: Vec<_> =
         visitors.into_iter().map(|visitor| Ward { visitor, cadence, due }).collect();
+    Visitor::<()>::prepare_if_alone();
     let keep = move || {
         Visitor::<()>::prepare();
         while let Some(due) = wards.iter().map(|ward| ward.due).min() {

@@ -33,7 +33,8 @@ impl Pair {
     fn new(config: &Config) -> Self {
         let now = Instant::now();
         let sides = [0, 1].map(|rank| {
-            let identity = Identity { rank, ranks: 2, ranks_on_node: 1, backend: "queues" };
+            let identity =
+                Identity { rank, ranks: 2, ranks_on_node: 1, cores_on_node: 2, backend: "queues" };
             let fabric = Capabilities::new(identity, Strategy::Announce);
             let protocol =
                 Protocol::new(&fabric, config, Notifier::new(Arc::new(|| ())), now).unwrap();

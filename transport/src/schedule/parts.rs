@@ -1,6 +1,6 @@
 //! What a gather or an all-to-all returns.
 
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
@@ -53,6 +53,12 @@ impl<T> Deref for Parts<T> {
 
     fn deref(&self) -> &[T] {
         &self.items
+    }
+}
+
+impl<T> DerefMut for Parts<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.items
     }
 }
 
