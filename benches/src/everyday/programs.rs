@@ -78,11 +78,13 @@ pub(super) struct ConjugateGradient {
 
 /// One row of the five-point Laplacian. Beyond its ends all is zero.
 fn stencil(image: &mut [f64], [above, row, below]: [&[f64]; 3]) {
-    for x in 0..image.len() {
-        let left = if x > 0 { row[x - 1] } else { 0.0 };
-        let right = if x + 1 < image.len() { row[x + 1] } else { 0.0 };
-        image[x] = 4.0 * row[x] - left - right - above[x] - below[x];
+    let last = image.len() - 1;
+    let [above, row, below] = [above, row, below].map(|items| &items[..=last]);
+    image[0] = 4.0 * row[0] - row[1] - above[0] - below[0];
+    for x in 1..last {
+        image[x] = 4.0 * row[x] - row[x - 1] - row[x + 1] - above[x] - below[x];
     }
+    image[last] = 4.0 * row[last] - row[last - 1] - above[last] - below[last];
 }
 
 fn dot(port: &mut AnyPort, a: &[f64], b: &[f64]) -> Outcome<f64> {

@@ -146,11 +146,12 @@ static void sample_sort(long turn) {
 }
 
 static void stencil(double *image, const double *above, const double *row, const double *below, int width) {
-    for (int x = 0; x < width; x++) {
-        double left = x > 0 ? row[x - 1] : 0;
-        double right = x + 1 < width ? row[x + 1] : 0;
-        image[x] = 4 * row[x] - left - right - above[x] - below[x];
+    const int last = width - 1;
+    image[0] = 4 * row[0] - row[1] - above[0] - below[0];
+    for (int x = 1; x < last; x++) {
+        image[x] = 4 * row[x] - row[x - 1] - row[x + 1] - above[x] - below[x];
     }
+    image[last] = 4 * row[last] - row[last - 1] - above[last] - below[last];
 }
 
 static double dot(const double *a, const double *b, int len) {

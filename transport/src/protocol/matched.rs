@@ -170,6 +170,11 @@ impl Protocol {
         } else {
             self.out.send_fragments(peer, Some(channel), envelope, &[bytes]);
         }
+        self.watermark(peer)
+    }
+
+    /// The mark of the last message for this peer.
+    pub(crate) fn watermark(&mut self, peer: u32) -> Watermark {
         Watermark(self.out.peers.get(peer).flow(MATCHED).send.ever_held())
     }
 

@@ -227,6 +227,10 @@ impl Protocol {
         &self.config
     }
 
+    pub(crate) fn body_bytes(&self) -> usize {
+        self.body_bytes
+    }
+
     pub(crate) fn burst_bytes(&self) -> usize {
         self.burst_bytes
     }

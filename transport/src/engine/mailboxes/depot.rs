@@ -44,7 +44,8 @@ struct Arrived {
 
 /// What a mailbox gets when it asks for work.
 pub(crate) enum Next {
-    Batch(Payload),
+    /// Items, and the member that has sent or relayed them.
+    Batch(u32, Payload),
     /// A peer's mailbox has items of the type with this id.
     Foreign {
         from: Address,
@@ -406,7 +407,7 @@ impl Depot {
             }
             let their_type = type_in(tag);
             return Ok(if their_type == own_type {
-                Next::Batch(items)
+                Next::Batch(protocol.number_of(from), items)
             } else {
                 Next::Foreign { from, own_type, their_type }
             });

@@ -9,7 +9,7 @@
 
 use super::PACKET_BYTES;
 
-use fabric_contract::EAGER_BYTES;
+use fabric_contract::{Capabilities, EAGER_BYTES};
 
 /// What all open batches may come to, unless each would then be less than a packet.
 const OPEN_BYTES: usize = 1 << 20;
@@ -21,12 +21,28 @@ pub(crate) struct Routes {
     me: usize,
     width: usize,
     rows: usize,
-    limit_bytes: usize,
+    largest_batch_bytes: usize,
 }
 
 impl Routes {
-    pub(crate) fn new(me: usize, members: usize, width: usize, limit_bytes: usize) -> Self {
-        Self { members, me, width, rows: members.div_ceil(width), limit_bytes }
+    pub(crate) fn new(me: usize, members: usize, width: usize) -> Self {
+        Self {
+            members,
+            me,
+            width,
+            rows: members.div_ceil(width),
+            largest_batch_bytes: LARGEST_BATCH_BYTES,
+        }
+    }
+
+    /// With batches that suit the fabric, and the mailbox's limit.
+    pub(crate) fn within(mut self, fabric: &Capabilities, limit_bytes: usize) -> Self {
+        if fabric.stream_bytes.is_some() {
+            self.largest_batch_bytes = fabric.eager_bytes;
+        }
+        // Closing all batches at once must stay well within the limit.
+        self.largest_batch_bytes = self.largest_batch_bytes.min(limit_bytes / 2 / self.lanes());
+        self
     }
 
     /// Whether each member has the lane of its own number.
@@ -71,10 +87,7 @@ impl Routes {
     pub(crate) fn batch_bytes(&self) -> usize {
         let share = 1 << (OPEN_BYTES / self.lanes()).max(PACKET_BYTES).ilog2();
         let whole_packets = (share / PACKET_BYTES).max(1) * PACKET_BYTES;
-        let batch_bytes =
-            if share <= EAGER_BYTES { whole_packets } else { share.min(LARGEST_BATCH_BYTES) };
-        // Closing all batches at once must stay well within the limit.
-        batch_bytes.min(self.limit_bytes / 2 / self.lanes())
+        (if share <= EAGER_BYTES { whole_packets } else { share }).min(self.largest_batch_bytes)
     }
 
     pub(crate) fn leads_to_relay(&self, lane: usize) -> bool {
@@ -110,8 +123,7 @@ mod tests {
     fn every_member_is_reached_in_two_hops_of_which_the_second_is_final() {
         for members in [1, 2, 256, 257, 272, 273, 289, 290, 500] {
             for (from, to) in (0..members).flat_map(|from| (0..members).map(move |to| (from, to))) {
-                let routes_of =
-                    |member| Routes::new(member, members, mailbox_width(members, None), usize::MAX);
+                let routes_of = |member| Routes::new(member, members, mailbox_width(members, None));
                 let first = routes_of(from);
                 assert!(first.lanes() <= 256);
                 let after_one =

@@ -344,6 +344,18 @@ impl Matcher {
         Some(operation)
     }
 
+    /// The same for the message that has just been [sent directly](Self::send_directly).
+    pub(crate) fn departure_of_direct(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        to: Selector,
+    ) -> Option<OperationId> {
+        let number = self.streams.get(to.stream()).outflow.next_number.wrapping_sub(1);
+        let stage = Stage::InPackets(protocol.watermark(to.peer));
+        self.departure(protocol, operations, Sent { to, number, stage, is_buffered: true })
+    }
+
     fn end_on_departure(
         &mut self,
         id: StreamId,

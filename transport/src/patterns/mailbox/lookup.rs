@@ -21,7 +21,7 @@ use crate::{Error, Payload, Pending, Transport};
 /// An owner reads no further question while so much of its answers waits.
 const ANSWER_BYTES: usize = 2 << 20;
 
-/// An answer is its label and its value. A question is its asker, its label and its key.
+/// An answer is its label and its value. A question is its label and its key, after its asker if it has a relay.
 struct Fields<E>(PhantomData<E>);
 
 impl<E> SealedEncoding for Fields<E> {}
@@ -44,28 +44,37 @@ impl<L, V, E: Encoding<L> + Encoding<V>> Encoding<(L, V)> for Fields<E> {
 }
 
 struct Question<L, K> {
-    asker: u32,
+    asker: Option<u32>,
     fields: (L, K),
 }
 
 impl<L, K, E: Encoding<L> + Encoding<K>> Encoding<Question<L, K>> for Fields<E> {
     fn len(question: &Question<L, K>) -> Result<usize, String> {
-        Ok(size_of::<u32>() + Self::len(&question.fields)?)
+        Ok(question.asker.map_or(0, |_| size_of::<u32>()) + Self::len(&question.fields)?)
     }
 
     #[inline]
     fn write(question: &Question<L, K>, room: &mut [u8]) -> Option<usize> {
-        let len = Plain::write(&question.asker, room)?;
+        let len = question.asker.map_or(Some(0), |asker| Plain::write(&asker, room))?;
         Some(len + Self::write(&question.fields, &mut room[len..])?)
     }
 
     #[inline]
     fn read(bytes: &mut &[u8]) -> Option<Question<L, K>> {
-        Some(Question { asker: Plain::read(bytes)?, fields: Self::read(bytes)? })
+        Some(Question { asker: Some(Plain::read(bytes)?), fields: Self::read(bytes)? })
     }
 }
 
-/// Takes the label and the key of the next question, if that has this asker.
+/// Takes the label and the key of the next question.
+#[inline]
+fn next_direct<L, K, E: Encoding<L> + Encoding<K>>(items: &mut &[u8]) -> Option<(L, K)> {
+    let mut rest = *items;
+    let fields = Fields::<E>::read(&mut rest)?;
+    *items = rest;
+    Some(fields)
+}
+
+/// The same for one that has come through a relay, if it has this asker.
 #[inline]
 fn next_of<L, K, E: Encoding<L> + Encoding<K>>(asker: u32, items: &mut &[u8]) -> Option<(L, K)> {
     let mut rest = items.strip_prefix(&asker.to_ne_bytes())?;
@@ -99,8 +108,8 @@ pub struct Lookup<K, V, L, F, G, E = Plain> {
     answers: Outbox<(L, V), Fields<E>>,
     find: F,
     take: G,
-    /// A batch of questions that is answered up to this byte.
-    paused: Option<(Payload, usize)>,
+    /// A batch of questions with its sender, which is answered up to this byte.
+    paused: Option<((u32, Payload), usize)>,
     tenancy: Tenancy,
     me: u32,
 }
@@ -229,17 +238,19 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
     /// Answers questions until too many answers wait, and returns the bytes that are left. Questions come in long runs with
     /// the same asker, and each run has a tight loop.
     #[inline(never)]
-    fn answer(&mut self, mut items: &[u8]) -> usize {
+    fn answer(&mut self, sender: u32, mut items: &[u8]) -> usize {
         let most_bytes = self.most_answer_bytes();
         while !items.is_empty() && self.answers.batches.waiting_bytes() < most_bytes {
             let left = items.len();
-            let asker = Plain::read(&mut &*items).unwrap_or(u32::MAX);
-            let questions = std::iter::from_fn(|| next_of::<_, _, E>(asker, &mut items));
-            self.answers.send_all(
-                asker as usize,
-                questions.map(|(label, key)| (label, (self.find)(key))),
-                most_bytes,
-            );
+            let find = |(label, key)| (label, (self.find)(key));
+            if self.questions.batches.are_direct() {
+                let questions = std::iter::from_fn(|| next_direct::<_, _, E>(&mut items));
+                self.answers.send_all(sender as usize, questions.map(find), most_bytes);
+            } else {
+                let asker = Plain::read(&mut &*items).unwrap_or(u32::MAX);
+                let questions = std::iter::from_fn(|| next_of::<_, _, E>(asker, &mut items));
+                self.answers.send_all(asker as usize, questions.map(find), most_bytes);
+            }
             if items.len() == left {
                 self.answers.batches.note_unreadable::<K>();
                 return 0;
@@ -281,10 +292,10 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
         let has_work = answers.is_some() || questions.is_some();
 
         let guard = FailOnPanic::new(port, "a lookup's closure");
-        answers.inspect(|items| self.take_answers(items));
-        if let Some((items, start)) = questions {
-            let end = items.len() - self.answer(&items[start..]);
-            self.paused = (end < items.len()).then_some((items, end));
+        answers.inspect(|(_, items)| self.take_answers(items));
+        if let Some(((sender, items), start)) = questions {
+            let end = items.len() - self.answer(sender, &items[start..]);
+            self.paused = (end < items.len()).then_some(((sender, items), end));
         }
         guard.disarm();
         Ok(has_work)
@@ -313,7 +324,8 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
 
     #[inline]
     fn try_append(&mut self, to: usize, (key, label): (K, L)) -> Option<(K, L)> {
-        let question = Question { asker: self.me, fields: (label, key) };
+        // Only a question with no relay is appended.
+        let question = Question { asker: None, fields: (label, key) };
         if self.questions.append(to, &question) {
             return None;
         }
@@ -322,7 +334,8 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
     }
 
     fn push(&mut self, port: &mut Port, to: usize, (key, label): (K, L)) -> Result<bool, Error> {
-        self.questions.send_slowly(to, Question { asker: self.me, fields: (label, key) })?;
+        let asker = (!self.questions.batches.are_direct()).then_some(self.me);
+        self.questions.send_slowly(to, Question { asker, fields: (label, key) })?;
         self.needs_room(port)
     }
 

@@ -178,7 +178,7 @@ impl<T, H: Handler<T, E>, E: Encoding<T>> Pump for Mailbox<T, H, E> {
         if self.tenancy.quiet_stages > 0 {
             return Ok(false);
         }
-        let Some(items) = self.tenancy.exchange(port, &mut self.outbox.batches)? else {
+        let Some((_, items)) = self.tenancy.exchange(port, &mut self.outbox.batches)? else {
             return Ok(false);
         };
         let guard = FailOnPanic::new(port, "a mailbox's handler");

@@ -175,6 +175,10 @@ impl Batches {
         self.full.push((way, batch));
     }
 
+    pub(super) fn are_direct(&self) -> bool {
+        self.routes.is_direct()
+    }
+
     pub(super) fn has_full(&self) -> bool {
         !self.full.is_empty()
     }

@@ -67,18 +67,18 @@ impl Tenancy {
         wait
     }
 
-    /// Hands a stage's full batches to the port, and returns the next that has arrived for it.
+    /// Hands a stage's full batches to the port, and returns the next that has arrived for it, with its sender.
     pub(super) fn exchange(
         &mut self,
         port: &mut Port,
         batches: &mut Batches,
-    ) -> Result<Option<Payload>, Error> {
+    ) -> Result<Option<(u32, Payload)>, Error> {
         batches.hand_over(port)?;
         let next = port.engine().call(|Core { protocol, services }| {
             services.mailboxes.depot(batches.channel).next(protocol, &services.matcher)
         })?;
         match next {
-            Next::Batch(items) => return Ok(Some(items)),
+            Next::Batch(from, items) => return Ok(Some((from, items))),
             Next::Foreign { from, own_type, their_type } => {
                 return Err(self.mismatch(port, from, [own_type, their_type]));
             }

@@ -170,8 +170,25 @@ pub trait Ordered: Transport + Sized {
         let payload = payload.into();
         let mut engine = port.engine();
         let item_type = check_message(&mut **engine, S::item_type(), payload.len())?;
-        let operation =
-            engine.send_matched(to, item_type, Outgoing::Owned(payload), Departure::Always)?;
+        let is_short = payload.len() <= engine.core_anyway().protocol.body_bytes();
+        let directly = if is_short {
+            engine.send_directly(&to, item_type, &[&payload, &[], &[]])
+        } else {
+            Directly::Declined
+        };
+        let operation = match directly {
+            Directly::Left => None,
+            Directly::Leaving => engine.call(|core| {
+                Ok(core.services.matcher.departure_of_direct(
+                    core.protocol,
+                    &mut core.services.operations,
+                    to,
+                ))
+            })?,
+            Directly::Declined => {
+                engine.send_matched(to, item_type, Outgoing::Owned(payload), Departure::Always)?
+            }
+        };
         engine.keep_up()?;
         drop(engine);
         Ok(Pending::of_ending(port, operation))
