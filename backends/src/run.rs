@@ -171,7 +171,7 @@ fn needs_mpi(launcher: &Launcher) -> bool {
     match launcher {
         Launcher::Other(_) => true,
         Launcher::Pmix => !fabric_launch::has_pmix(),
-        Launcher::Folder(_) | Launcher::Pmi(_) => false,
+        Launcher::Folder(_) | Launcher::Pmi(_) | Launcher::Unserved(_) => false,
     }
 }
 

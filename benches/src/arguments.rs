@@ -95,7 +95,7 @@ pub(crate) enum Scenario {
 
 #[derive(Args)]
 pub(crate) struct Job {
-    /// auto, local, mpi, ofi or ucx
+    /// auto, local, shm, mpi, ofi or ucx
     #[arg(long, default_value_t)]
     pub(crate) backend: Backend,
     /// shm, tcp, or one of the fabric library's own names
@@ -240,7 +240,7 @@ impl Operation {
 
 #[derive(Args)]
 pub(crate) struct FabricChoice {
-    /// auto, local, mpi, ofi or ucx
+    /// auto, local, shm, mpi, ofi or ucx
     #[arg(long, default_value_t)]
     pub(crate) backend: Backend,
     /// shm, tcp, or one of the fabric library's own names. MPI's program uses TCP if this does, and else shared memory
@@ -344,7 +344,7 @@ pub(crate) const MOST_JOBS: u32 = 40;
 
 #[derive(Args)]
 pub(crate) struct Calibrate {
-    /// local, mpi, ofi or ucx
+    /// local, shm, mpi, ofi or ucx
     #[arg(long, default_value = "local")]
     pub(crate) backend: Backend,
     /// How often to compare it with itself. It is compared half as often with itself under a planted cost of 20%

@@ -51,6 +51,8 @@ pub enum Launcher {
     Pmix,
     /// PMI on this file descriptor: Hydra, `srun --mpi=pmi2`, or `--ranks`.
     Pmi(i32),
+    /// Nothing, but the job has one node, and this name.
+    Unserved(String),
     /// A launcher that only set this variable, or any under `FABRIC_LAUNCHER=mpi`. MPI may know how
     /// to talk to it.
     Other(&'static str),
@@ -198,7 +200,7 @@ impl Environment<'_> {
         })
     }
 
-    fn protocol(&self, launcher: &Variables) -> Result<Launcher, Error> {
+    fn protocol(&self, launcher: &Variables, place: Place) -> Result<Launcher, Error> {
         if let Some(name) = self.text("FABRIC_LAUNCHER") {
             if !name.trim().eq_ignore_ascii_case("mpi") {
                 let cause = format!("FABRIC_LAUNCHER is `{name}`, and can only be `mpi`");
@@ -209,15 +211,19 @@ impl Environment<'_> {
         if let Some(fd) = self.pmi_socket().filter(|_| launcher.rank != OPEN_MPI.rank) {
             return Ok(Launcher::Pmi(fd));
         }
+        let ids = JOB_IDS.into_iter().filter_map(|id| self.text(id));
+        let ids: String = ids.map(|id| format!("-{}", id.replace('/', "_"))).collect();
         if let Some(folder) = self.text("FABRIC_JOB_DIR") {
-            let mut name = "job".to_owned();
-            for id in JOB_IDS.into_iter().filter_map(|id| self.text(id)) {
-                name = format!("{name}-{}", id.replace('/', "_"));
-            }
-            return Ok(Launcher::Folder(PathBuf::from(folder).join(name)));
+            return Ok(Launcher::Folder(PathBuf::from(folder).join(format!("job{ids}"))));
         }
         if self.has(ANY_PMIX.rank) && launcher.rank != HYDRA_PORT.rank {
             return Ok(Launcher::Pmix);
+        }
+        // The ids are those of this very job only if its launcher has set them.
+        let is_named =
+            [SLURM.rank, PALS.rank, ALPS.rank].contains(&launcher.rank) && !ids.is_empty();
+        if is_named && place.is_one_node() && cfg!(target_os = "linux") {
+            return Ok(Launcher::Unserved(ids));
         }
         Ok(Launcher::Other(launcher.rank))
     }
@@ -231,7 +237,7 @@ impl Environment<'_> {
         if launcher.rank == SLURM.rank && place.ranks == 1 {
             return Ok(None);
         }
-        Ok(Some((self.protocol(launcher)?, place)))
+        Ok(Some((self.protocol(launcher, place)?, place)))
     }
 }
 

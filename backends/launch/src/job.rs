@@ -57,6 +57,10 @@ impl Job {
                 Err("the launcher does not say how many ranks there are: set FABRIC_RANKS".into())
             }
             Some((Launcher::Pmi(fd), place)) => pmi::join(fd, place),
+            #[cfg(target_os = "linux")]
+            Some((Launcher::Unserved(name), place)) => crate::unserved::join(&name, place),
+            #[cfg(not(target_os = "linux"))]
+            Some((Launcher::Unserved(_), _)) => unreachable!("only Linux has abstract sockets"),
             Some((Launcher::Folder(path), place)) => folder::join(path, place),
         };
         joined.map(Self::until_exit).map_err(Error::Config)

@@ -32,6 +32,8 @@ mod signals;
 mod spawn;
 mod starter;
 mod supervise;
+#[cfg(target_os = "linux")]
+mod unserved;
 mod variables;
 mod watchdog;
 
@@ -54,6 +56,8 @@ pub use resolver::Resolver;
 pub use signals::keeping_signal_handlers;
 pub use spawn::{spawn, spawn_mpirun};
 pub use starter::report_to_starter;
+#[cfg(target_os = "linux")]
+pub use unserved::is_same_user;
 pub use variables::{set_default, set_variable};
 pub use watchdog::{Watchdog, WatchedLibrary};
 

@@ -44,6 +44,7 @@ fn of_launcher(ranks: u32) -> Option<OsString> {
         Launcher::Pmix => std::env::var_os("PMIX_NAMESPACE"),
         // Nodes may mount the folder in different places.
         Launcher::Folder(path) => path.file_name().map(Into::into),
+        Launcher::Unserved(name) => Some(name.into()),
         Launcher::Pmi(_) | Launcher::Other(_) => VARIABLES.into_iter().find_map(std::env::var_os),
     }
 }

@@ -87,7 +87,10 @@ impl Client {
             Err(error) => Err(format!("cannot talk to the launcher: {error}")),
             Ok(0) => Err("the launcher has hung up".into()),
             Ok(_) if word(&reply, "rc").is_none_or(|code| code == "0") => Ok(reply),
-            Ok(_) => Err(format!("the launcher answers `{}`", reply.trim())),
+            Ok(_) => Err(match word(&reply, "failed_rank") {
+                Some(rank) => format!("rank {rank} cannot start"),
+                None => format!("the launcher answers `{}`", reply.trim()),
+            }),
         }
     }
 

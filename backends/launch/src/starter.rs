@@ -38,6 +38,8 @@ pub(crate) struct Roll {
 pub(crate) struct Server {
     roll: Mutex<Roll>,
     barrier_ended: Condvar,
+    /// Whether something ends the job if a rank fails. Otherwise a barrier must.
+    is_supervised: bool,
 }
 
 impl Server {
@@ -49,14 +51,25 @@ impl Server {
             barriers: 0,
             values: HashMap::new(),
         };
-        Self { roll: Mutex::new(roll), barrier_ended: Condvar::new() }
+        Self { roll: Mutex::new(roll), barrier_ended: Condvar::new(), is_supervised: true }
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn unsupervised(ranks: u32) -> Self {
+        Self { is_supervised: false, ..Self::new(ranks) }
+    }
+
+    fn note_casualty(&self, roll: &mut Roll, rank: u32) {
+        roll.first_casualty.get_or_insert(rank);
+        self.barrier_ended.notify_all();
     }
 
     pub(crate) fn roll(&self) -> MutexGuard<'_, Roll> {
         crate::lock(&self.roll)
     }
 
-    fn barrier(&self, mut roll: MutexGuard<'_, Roll>) {
+    /// Returns the rank whose failure has ended the wait, if one has.
+    fn barrier(&self, mut roll: MutexGuard<'_, Roll>) -> Option<u32> {
         let number = roll.barriers;
         roll.waiting += 1;
         if roll.waiting == roll.stages.len() {
@@ -64,8 +77,11 @@ impl Server {
             roll.barriers += 1;
             self.barrier_ended.notify_all();
         }
-        let ended = self.barrier_ended.wait_while(roll, |roll| roll.barriers == number);
-        drop(ended.unwrap_or_else(PoisonError::into_inner));
+        let ended = self.barrier_ended.wait_while(roll, |roll| {
+            roll.barriers == number && (self.is_supervised || roll.first_casualty.is_none())
+        });
+        let roll = ended.unwrap_or_else(PoisonError::into_inner);
+        roll.first_casualty.filter(|_| roll.barriers == number)
     }
 
     fn answer(&self, rank: u32, line: &str) -> String {
@@ -79,11 +95,15 @@ impl Server {
                 let value = roll.values.get(field("key"));
                 return value.map_or("rc=-1".into(), |value| format!("rc=0 value={value}"));
             }
-            "barrier_in" => self.barrier(roll),
+            "barrier_in" => {
+                if let Some(rank) = self.barrier(roll) {
+                    return format!("rc=-1 failed_rank={rank}");
+                }
+            }
             "finalize" => roll.stages[rank as usize] = Stage::Left,
             "failed" => {
                 roll.stages[rank as usize] = Stage::Left;
-                roll.first_casualty.get_or_insert(rank);
+                self.note_casualty(&mut roll, rank);
             }
             _ => {}
         }
@@ -100,7 +120,7 @@ impl Server {
         }
         let mut roll = self.roll();
         if roll.stages[rank as usize] != Stage::Left {
-            roll.first_casualty.get_or_insert(rank);
+            self.note_casualty(&mut roll, rank);
         }
     }
 

@@ -124,6 +124,27 @@ fn apart(job: &str, ranks: u32, program: &str) -> (Vec<Child>, tempfile::TempDir
     ((0..ranks).map(rank).collect(), folder)
 }
 
+/// Starts each rank apart, with only the variables that plain `srun` sets.
+fn ranks_of_one_node_meet_under_a_launcher_with_no_directory(job: &str) {
+    let step = |number: u32, of_rank_2: &str| {
+        let shared = format!(
+            "{job} env -u FABRIC_BACKEND SLURM_JOB_ID={} SLURM_STEP_ID={number} SLURM_STEP_NUM_TASKS=3 \
+             SLURM_STEP_TASKS_PER_NODE=3 SLURM_NODEID=0",
+            std::process::id()
+        );
+        [(2, of_rank_2), (1, ""), (0, "")]
+            .map(|(rank, more)| start(&format!("{shared} SLURM_PROCID={rank} {more}"), "node"))
+    };
+    for rank in step(0, "") {
+        ends(rank, Some(0), "of 3 on its node");
+    }
+    let [mistyped, others @ ..] = step(1, "FABRIC_RECEIVE=anounce");
+    for rank in others {
+        ends(rank, Some(1), "");
+    }
+    assert!(!mistyped.wait_with_output().unwrap().status.success());
+}
+
 fn the_survivors_of_a_killed_rank_name_it(job: &str) {
     for program in ["dies-streaming", "dies-shifting"] {
         let (mut ranks, _folder) = apart(job, 3, program);
@@ -242,6 +263,7 @@ fn main() {
         a_death_is_noticed_on_its_node_though_mpirun_lets_the_job_go_on
     );
     test!(Backend::Shm, "FABRIC_PEER_TIMEOUT=never";
+        ranks_of_one_node_meet_under_a_launcher_with_no_directory,
         a_death_is_noticed_on_its_node_with_no_launcher,
         the_survivors_of_a_killed_rank_name_it,
         a_port_that_has_lost_its_peer_leaves_no_descriptor

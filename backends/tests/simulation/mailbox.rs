@@ -133,6 +133,8 @@ fn waiting_on_one_mailbox_does_not_block_another() {
     passes(2, &config, |port, rank| flood_two_mailboxes(port, rank as usize, false));
     config.mailbox_bytes = 2 << 20;
     passes(2, &config, |port, rank| flood_two_mailboxes(port, rank as usize, true));
+    // With no poll, all that the other has sent must fit.
+    config.mailbox_bytes = 5 << 20;
     passes(2, &config, |port, rank| flood_two_mailboxes(port, rank as usize, false));
 }
 

@@ -209,7 +209,7 @@ pub(crate) struct Solve {
     #[arg(long, value_name = "FILE", help_heading = "Stopping and going on")]
     pub(crate) restart: Option<PathBuf>,
 
-    /// auto, local (threads of one process), mpi, ofi (libfabric), ucx, or sim (a simulation). A fabric needs its cargo feature
+    /// auto, local (threads of one process), shm (processes of one node), mpi, ofi (libfabric), ucx, or sim (a simulation). A fabric needs its cargo feature
     #[arg(long, default_value_t, help_heading = "Fabric")]
     pub(crate) backend: Backend,
     /// shm, tcp, or one of the fabric library's own names [default: shm on one node, else the best]

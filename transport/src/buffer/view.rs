@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use bytemuck::{NoUninit, Pod};
+use fabric_contract::copying::copy_out;
 
 use super::pool::{ChunkRef, Region};
 
@@ -99,7 +100,7 @@ impl Buffer {
     pub fn extend_from_slice<T: NoUninit>(&mut self, items: &[T]) {
         let start = self.len();
         self.set_len(start + size_of_val(items));
-        self[start..].copy_from_slice(bytemuck::cast_slice(items));
+        copy_out(&mut self[start..], bytemuck::cast_slice(items));
     }
 
     /// Has `write` fill the start of the room that is left, and keeps as many bytes as it returns, if it does.

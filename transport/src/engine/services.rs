@@ -43,12 +43,10 @@ impl Services {
             operations: Operations::new(notifier),
             matcher: Matcher::new(me, members, fabric.receives_anywhere)?,
             collectives: StartedCollectives::default(),
-            mailboxes: Mailboxes::new(Routes::new(
-                me as usize,
-                members as usize,
-                protocol.mailbox_width,
-                protocol.config().mailbox_bytes,
-            )),
+            mailboxes: Mailboxes::new(
+                Routes::new(me as usize, members as usize, protocol.mailbox_width)
+                    .within(fabric, protocol.config().mailbox_bytes),
+            ),
             ticks: 0,
             is_closed: false,
         })

@@ -359,8 +359,13 @@ mod tests {
     use super::*;
 
     fn packets(most_unexpected: Option<usize>) -> Packets {
-        let identity =
-            fabric_contract::Identity { rank: 0, ranks: 2, ranks_on_node: 1, backend: "" };
+        let identity = fabric_contract::Identity {
+            rank: 0,
+            ranks: 2,
+            ranks_on_node: 1,
+            cores_on_node: 1,
+            backend: "",
+        };
         let fabric = Capabilities::new(identity, crate::Strategy::Announce);
         Packets::new(0, 2, &Capabilities { most_unexpected, ..fabric }, false)
     }

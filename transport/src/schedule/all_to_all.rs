@@ -87,8 +87,8 @@ impl<W: Wires> Team<W> {
         parts: &[impl AsRef<[T]>],
         received: &mut Parts<T>,
     ) -> Result<(), Error> {
-        let most_bytes = self.short_bytes();
         let is_among_few = self.size <= FEW_MEMBERS && parts.len() == self.size;
+        let most_bytes = if is_among_few { self.short_bytes() } else { self.one_chunk_bytes() };
         if is_among_few {
             self.meet_each(parts, received).await?;
         } else {
@@ -118,11 +118,16 @@ impl<W: Wires> Team<W> {
         if self.post_directly(to, &message) { Ok(()) } else { self.post(to, &message).await }
     }
 
+    /// The longest part that is short, and that its receiver takes as one chunk.
+    fn one_chunk_bytes(&self) -> usize {
+        self.short_bytes().min(self.chunk_items::<u8>())
+    }
+
     async fn post_short_parts<T: Pod>(&mut self, parts: &[impl AsRef<[T]>]) -> Result<(), Error> {
         for distance in 1..self.size {
             let target = self.after(self.me, distance);
             let bytes = bytemuck::cast_slice::<T, u8>(parts[target].as_ref());
-            if (TINY_BYTES + 1..=self.short_bytes()).contains(&bytes.len()) {
+            if (TINY_BYTES + 1..=self.one_chunk_bytes()).contains(&bytes.len()) {
                 self.post_whole(target, bytes).await?;
             }
         }

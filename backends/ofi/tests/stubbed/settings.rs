@@ -3,7 +3,7 @@
 use std::env::var;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fabric_backends::{AnyPort, Collectives, Max};
+use fabric_backends::{AnyPort, Collectives, Max, Transport};
 use fabric_contract::Fabric;
 
 use crate::{Case, FAILING, Outcome, PASSING, open_alone, stub};

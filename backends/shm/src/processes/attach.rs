@@ -55,7 +55,9 @@ pub(super) struct CrossMemory {
 impl CrossMemory {
     /// Fills in the card of the port `me`. Peers read that only after a record of this port's.
     pub(super) fn new(segment: Arc<Segment>, me: u32) -> Self {
-        fabric_launch::let_peers_read();
+        if is_allowed() {
+            fabric_launch::let_peers_read();
+        }
         let proof = Box::new(RandomState::new().hash_one(me));
         let card = segment.card(me);
         card.pid.store(std::process::id().into(), Relaxed);

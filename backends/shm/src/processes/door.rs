@@ -12,7 +12,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Instant;
 
 use fabric_contract::ProcessState;
-use fabric_launch::{Job, Process, join_timeout, not_joined};
+use fabric_launch::{Job, Process, is_same_user, join_timeout, not_joined};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -28,11 +28,6 @@ const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 pub(super) struct Door {
     listener: UnixListener,
     name: String,
-}
-
-fn is_same_user(socket: &UnixStream) -> bool {
-    rustix::net::sockopt::socket_peercred(socket)
-        .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }
 
 /// The process of a rank, unless that cannot reach this one's door.
