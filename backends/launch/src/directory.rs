@@ -18,7 +18,7 @@ pub(crate) trait Directory: Send {
     fn fence(&mut self) -> Result<(), String>;
     /// Another rank's record.
     fn lookup(&mut self, rank: u32) -> Result<String, String>;
-    /// Whether a lookup may have to ask another node.
+    /// Whether a lookup may have to wait for another node or rank.
     fn has_slow_lookups(&self) -> bool {
         false
     }

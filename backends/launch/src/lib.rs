@@ -51,7 +51,7 @@ pub use machine::{
 pub use name::job_name;
 pub use node::NodeWatch;
 pub use pmix::has_pmix;
-pub use process::{Process, let_peers_read};
+pub use process::{Process, is_yama_strict, let_peers_read};
 pub use resolver::Resolver;
 pub use signals::keeping_signal_handlers;
 pub use spawn::{spawn, spawn_mpirun};

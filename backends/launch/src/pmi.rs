@@ -23,6 +23,8 @@ pub(crate) struct Client {
     socket: BufReader<UnixStream>,
     space: String,
     rank: u32,
+    /// Whether a rank serves it, which a debugger may hold.
+    pub(crate) is_to_rank: bool,
 }
 
 #[allow(unsafe_code)]
@@ -66,7 +68,8 @@ fn place_in(mapping: &str, place: Place) -> Option<Place> {
 
 impl Client {
     pub(crate) fn new(socket: UnixStream, rank: u32) -> Result<Self, String> {
-        let mut client = Self { socket: BufReader::new(socket), space: String::new(), rank };
+        let mut client =
+            Self { socket: BufReader::new(socket), space: String::new(), rank, is_to_rank: false };
         client.call("cmd=init pmi_version=1 pmi_subversion=1")?;
         client.space =
             word(&client.call("cmd=get_my_kvsname")?, "kvsname").unwrap_or_default().into();
@@ -82,6 +85,8 @@ impl Client {
         let sent = self.socket.get_mut().write_all(format!("{command}\n").as_bytes());
         match sent.and_then(|()| self.socket.read_line(&mut reply)) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                // A late reply must not be taken for that to the next command.
+                _ = self.socket.get_ref().shutdown(std::net::Shutdown::Both);
                 Err(not_joined("a rank", join_timeout()?))
             }
             Err(error) => Err(format!("cannot talk to the launcher: {error}")),
@@ -101,6 +106,10 @@ impl Client {
 }
 
 impl Directory for Client {
+    fn has_slow_lookups(&self) -> bool {
+        self.is_to_rank
+    }
+
     /// An address record is cut into pieces, and a full stop ends the last.
     fn publish(&mut self, record: &str) -> Result<(), String> {
         for (index, piece) in format!("{record}.").as_bytes().chunks(PIECE_BYTES).enumerate() {

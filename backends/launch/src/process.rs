@@ -56,6 +56,12 @@ pub fn let_peers_read() {
     let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
 }
 
+/// Whether Yama ignores [`let_peers_read`], as it does from mode 2 on.
+pub fn is_yama_strict() -> bool {
+    let mode = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    mode.is_ok_and(|mode| ["2", "3"].contains(&mode.trim()))
+}
+
 /// The fields of `/proc/PID/stat` that matter here.
 struct Stat {
     state: char,

@@ -56,5 +56,7 @@ pub(crate) fn join(name: &str, place: Place) -> Result<Joined, String> {
     };
     socket.set_read_timeout(Some(timeout)).map_err(failed)?;
     socket.write_all(format!("{}\n", place.rank).as_bytes()).map_err(failed)?;
-    Ok(Joined::new(place, Client::new(socket, place.rank)?))
+    let mut client = Client::new(socket, place.rank)?;
+    client.is_to_rank = true;
+    Ok(Joined::new(place, client))
 }

@@ -54,10 +54,6 @@ fn opens_to_peers() -> bool {
     // The kernel checks the opening of this file as it checks CMA. A `fork` would be slow in a large process.
     let mut child = Command::new("/bin/sh");
     child.args(["-c", "exec < /proc/$PPID/mem"]).stdin(Stdio::null()).stderr(Stdio::null());
-    // With no shell, Yama's mode is all there is to go by. From 2 on it allows no exceptions.
-    let by_yama = |_| {
-        let mode = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
-        !mode.is_ok_and(|mode| ["2", "3"].contains(&mode.trim()))
-    };
-    child.status().map_or_else(by_yama, |status| status.success())
+    // With no shell, Yama's mode is all there is to go by.
+    child.status().map_or_else(|_| !fabric_launch::is_yama_strict(), |status| status.success())
 }

@@ -101,6 +101,7 @@ unsafe impl Fabric for Endpoint {
 
     #[inline(always)]
     fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+        assert!(len <= LARGEST_PACKET_BYTES);
         self.mesh.send(peer, PACKET, len, write)
     }
 
@@ -198,6 +199,10 @@ unsafe impl Fabric for Endpoint {
 
     fn wait(&mut self, timeout: Duration, _: &[BorrowedFd<'_>]) -> Result<(), Fault> {
         self.sleep(timeout, |mates, timeout| mates.sleep(timeout))
+    }
+
+    fn is_streaming(&self) -> bool {
+        self.payloads.is_streaming()
     }
 
     fn note_closing(&mut self) {

@@ -26,6 +26,8 @@ const ASK: u8 = 4;
 const CHUNK: u8 = 5;
 
 const CHUNK_BYTES: usize = 16 << 10;
+/// A poll sends no more of one payload, so that the port also reads what it is sent meanwhile.
+const CHUNKS_A_POLL: usize = 4;
 /// A stream that has moved within this time keeps its ports awake, since nothing tells a sender of room in a ring.
 const STREAMING: Duration = Duration::from_micros(500);
 /// The longest sleep of a port that waits for such room.
@@ -190,7 +192,10 @@ impl Payloads {
                 }
             }
             DONE => self.completions.push(Completion::sent(note.op)),
-            ASK => self.queue(note.sender, CHUNK, note, None),
+            ASK => {
+                self.streamed_at = Some(Instant::now());
+                self.queue(note.sender, CHUNK, note, None);
+            }
             _ => self.handle_chunk(note.op, bytes),
         }
     }
@@ -266,13 +271,16 @@ impl Payloads {
         Ok(())
     }
 
-    /// Sends the next chunk of what `ask` has asked for. Returns whether that was the last.
+    /// Sends the next chunks of what `ask` has asked for. Returns whether all have left.
     fn stream(&mut self, mesh: &mut Mesh, peer: u32, ask: &mut Note) -> bool {
-        let len = CHUNK_BYTES.min(ask.len as usize);
-        let start = RemoteKey { address: ask.address, key: 0 }.pointer();
-        // SAFETY: this port has offered or published these bytes, and keeps them until the asker has had them all.
-        let bytes = unsafe { std::slice::from_raw_parts(start, len) };
-        if send_note(mesh, peer, CHUNK, *ask, bytes) {
+        for _ in 0..CHUNKS_A_POLL {
+            let len = CHUNK_BYTES.min(ask.len as usize);
+            let start = RemoteKey { address: ask.address, key: 0 }.pointer();
+            // SAFETY: this port has offered or published these bytes, and keeps them until the asker has had them all.
+            let bytes = unsafe { std::slice::from_raw_parts(start, len) };
+            if len == 0 || !send_note(mesh, peer, CHUNK, *ask, bytes) {
+                break;
+            }
             ask.address += len as u64;
             ask.len -= len as u64;
             self.streamed_at = Some(Instant::now());
@@ -280,11 +288,14 @@ impl Payloads {
         ask.len == 0
     }
 
+    pub(crate) fn is_streaming(&self) -> bool {
+        !(self.unsent.is_empty() && self.streamed.is_empty())
+            && self.streamed_at.is_some_and(|at| at.elapsed() < STREAMING)
+    }
+
     /// How long the port may sleep.
     pub(crate) fn longest_sleep(&self) -> Duration {
-        let is_streaming = !(self.unsent.is_empty() && self.streamed.is_empty())
-            && self.streamed_at.is_some_and(|at| at.elapsed() < STREAMING);
-        if is_streaming || !self.due.is_empty() || !self.completions.is_empty() {
+        if self.is_streaming() || !self.due.is_empty() || !self.completions.is_empty() {
             Duration::ZERO
         } else if self.unsent.is_empty() {
             Duration::MAX

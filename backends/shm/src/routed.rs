@@ -261,6 +261,10 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         self.far.note_lost(peer);
     }
 
+    fn is_streaming(&self) -> bool {
+        self.near.as_ref().is_some_and(|near| near.endpoint.is_streaming())
+    }
+
     fn note_closing(&mut self) {
         self.near.iter_mut().for_each(|near| near.endpoint.note_closing());
         self.far.note_closing();

@@ -454,6 +454,11 @@ pub unsafe trait Fabric: Send {
     /// Every port is closing, so peers may exit from now on.
     fn note_closing(&mut self) {}
 
+    /// Whether its latest polls have moved part of a payload, with no completion to show for it.
+    fn is_streaming(&self) -> bool {
+        false
+    }
+
     /// What the kernel knows of a rank. The protocol asks ten times a second, about a few ranks that are silent.
     fn process_state(&mut self, _rank: u32) -> ProcessState {
         ProcessState::Elsewhere

@@ -371,6 +371,7 @@ impl<B: Fabric> Engine for Driver<B> {
         self.services.mailboxes.attended = 0;
         match has_moved {
             Ok(has_moved) if has_moved || self.pace.is_roused(self.link.now()) => Tended::Moved,
+            Ok(_) if self.link.is_streaming() => Tended::Moved,
             Ok(_) if self.protocol.is_moving() => Tended::Moving,
             _ => Tended::Idle,
         }

@@ -445,6 +445,10 @@ impl<B: Fabric> Link<B> {
         self.backend.note_closing();
     }
 
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.backend.is_streaming()
+    }
+
     pub(crate) fn process_state(&mut self, rank: u32) -> ProcessState {
         self.backend.process_state(rank)
     }

@@ -38,10 +38,11 @@ fn holds(pid: u64, address: u64, value: u64) -> bool {
     is_read && found == value.to_ne_bytes()
 }
 
-/// Whether this process may make the call at all.
+/// Whether this process may make the call at all, and let its peers make it.
 pub(super) fn is_allowed() -> bool {
     let word = 1u64;
-    holds(std::process::id().into(), (&raw const word).expose_provenance() as u64, word)
+    !fabric_launch::is_yama_strict()
+        && holds(std::process::id().into(), (&raw const word).expose_provenance() as u64, word)
 }
 
 pub(super) struct CrossMemory {

@@ -2,6 +2,10 @@
 //!
 //! Its *door* is an abstract socket, whose name it publishes in its address record. Each of the others calls there once. Both
 //! ends check that the other is the same user, and the door is closed as soon as all have called.
+//!
+//! 1. The first rank gives each caller the descriptors, and the process of every rank of the node.
+//! 2. A caller says that it is ready, once it has mapped the segment.
+//! 3. When all are, the first rank tells them so. A rank that fails hangs up instead, so all of them fail or none.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -55,25 +59,27 @@ impl Door {
         &self.name
     }
 
-    /// Gives each of these ranks the descriptors.
+    /// Gives the descriptors to all `ranks` but the first, which is this one.
     pub(super) fn hand_out(
         self,
         job: &Job,
         ranks: &[u32],
-        descriptors: &[OwnedFd],
-    ) -> Result<(), String> {
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<Meeting, String> {
         let processes: Vec<_> =
             ranks.iter().map(|&rank| process_of(job, rank)).collect::<Result<_, _>>()?;
         let timeout = join_timeout()?;
         let start = Instant::now();
-        let mut awaited = ranks.len();
-        while awaited > 0 {
+        let mut callers = Vec::new();
+        while callers.len() < ranks.len() - 1 {
             if poll(&mut [PollFd::new(&self.listener, PollFlags::IN)], Some(&LOOK_EVERY)) == Ok(1) {
-                let (socket, _) = self.listener.accept().map_err(|error| error.to_string())?;
+                let (mut socket, _) = self.listener.accept().map_err(|error| error.to_string())?;
                 if is_same_user(&socket) {
-                    give(&socket, descriptors)
-                        .map_err(|error| format!("a rank has hung up: {error}"))?;
-                    awaited -= 1;
+                    (socket.set_read_timeout(Some(timeout)))
+                        .and_then(|()| give(&socket, &descriptors))
+                        .and_then(|()| socket.write_all(bytemuck::cast_slice(&processes)))
+                        .map_err(has_failed)?;
+                    callers.push(socket);
                 }
             } else if let Some(position) =
                 processes.iter().position(|process| process.state() == ProcessState::Ended)
@@ -84,7 +90,43 @@ impl Door {
                 return Err(not_joined("a rank", timeout));
             }
         }
-        Ok(())
+        Ok(Meeting { descriptors, processes, others: Others::Callers(callers) })
+    }
+}
+
+/// What a rank has from the door.
+pub(super) struct Meeting {
+    pub(super) descriptors: Vec<OwnedFd>,
+    /// The process of each rank of the node.
+    pub(super) processes: Vec<Process>,
+    pub(super) others: Others,
+}
+
+/// The ranks that this one is connected to.
+pub(super) enum Others {
+    Callers(Vec<UnixStream>),
+    First(UnixStream),
+}
+
+impl Others {
+    /// Waits until every rank of the node has come this far.
+    pub(super) fn await_all(self) -> Result<(), String> {
+        let tell = |mut socket: &UnixStream| socket.write_all(&[0]);
+        let hear = |mut socket: &UnixStream| socket.read_exact(&mut [0]);
+        let met = match self {
+            Self::Callers(callers) => {
+                callers.iter().try_for_each(hear).and_then(|()| callers.iter().try_for_each(tell))
+            }
+            Self::First(first) => tell(&first).and_then(|()| hear(&first)),
+        };
+        met.map_err(has_failed)
+    }
+}
+
+fn has_failed(error: io::Error) -> String {
+    match join_timeout() {
+        Ok(timeout) if error.kind() == io::ErrorKind::WouldBlock => not_joined("a rank", timeout),
+        _ => format!("another of them has failed: {error}"),
     }
 }
 
@@ -125,15 +167,20 @@ fn take(mut socket: &UnixStream, count: usize) -> io::Result<Vec<OwnedFd>> {
     Ok(descriptors)
 }
 
-/// Calls at the door of the rank `first`, for so many descriptors.
-pub(super) fn fetch(job: &Job, first: u32, count: usize) -> Result<Vec<OwnedFd>, String> {
+/// Calls at the door of the first of `ranks`, for so many descriptors.
+pub(super) fn call(job: &Job, ranks: &[u32], count: usize) -> Result<Meeting, String> {
+    let first = ranks[0];
     process_of(job, first)?;
     let failed = |error| format!("rank {first} has not handed it out: {error}");
-    let socket = SocketAddr::from_abstract_name(job.door(first)?)
+    let mut socket = SocketAddr::from_abstract_name(job.door(first)?)
         .and_then(|name| UnixStream::connect_addr(&name))
         .map_err(failed)?;
     if !is_same_user(&socket) {
         return Err(format!("rank {first} runs as another user"));
     }
-    take(&socket, count).map_err(failed)
+    socket.set_read_timeout(Some(join_timeout()?)).map_err(failed)?;
+    let descriptors = take(&socket, count).map_err(failed)?;
+    let mut processes = vec![Process::default(); ranks.len()];
+    socket.read_exact(bytemuck::cast_slice_mut(&mut processes)).map_err(failed)?;
+    Ok(Meeting { descriptors, processes, others: Others::First(socket) })
 }

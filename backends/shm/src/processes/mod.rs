@@ -33,7 +33,7 @@ use crate::payloads::Payloads;
 use crate::routed::Routed;
 use crate::segment::{Layout, Segment};
 use attach::CrossMemory;
-use door::Door;
+use door::{Door, Meeting};
 use windows::Windows;
 
 /// What the ports of one process have in common.
@@ -138,29 +138,27 @@ fn meet(
     let position = position.ok_or("the launcher does not list this rank on its own node")?;
     let layout = Layout::new(ranks.len() as u32 * config.ports);
     fabric_launch::raise_limits();
-    let mut bells = if position == 0 {
-        let descriptors = make_descriptors(layout)?;
-        door.hand_out(job, &ranks[1..], &descriptors)?;
-        descriptors
+    let Meeting { descriptors: mut bells, processes, others } = if position == 0 {
+        door.hand_out(job, ranks, make_descriptors(layout)?)?
     } else {
         drop(door);
-        door::fetch(job, ranks[0], 1 + layout.ports as usize)?
+        door::call(job, ranks, 1 + layout.ports as usize)?
     };
     let file = bells.remove(0);
     let map = MmapOptions::new().len(layout.bytes()).map_raw(&file);
     let segment = Arc::new(Segment::new(map.map_err(|error| error.to_string())?, layout));
+    others.await_all()?;
     let commons = Arc::new(Commons { file, bells, segment: segment.clone() });
     let ringer = commons.clone();
     let bells: Bells = Arc::new(move |port| {
         _ = rustix::io::write(&ringer.bells[port as usize], &1u64.to_ne_bytes())
     });
 
-    let node = NodeWatch::of_job(job.clone());
+    let node = NodeWatch::of_ranks(ranks.iter().copied().zip(processes.iter().copied()));
     let next = (position + 1) % ranks.len();
-    let next_process = job.process(ranks[next])?;
     let endpoint = |port| {
         let me = position as u32 * config.ports + port;
-        let ward = next_process.descriptor().filter(|_| next != position);
+        let ward = processes[next].descriptor().filter(|_| next != position);
         let mates = Processes {
             me,
             commons: commons.clone(),
