@@ -1,6 +1,6 @@
 //! Options with nothing left open, and the ports that they make.
 
-use fabric_contract::forced;
+use fabric_contract::{check_forced, forced};
 use fabric_launch::{Bootstrap, Place};
 use fabric_transport::{Config, Error, Transport};
 
@@ -19,6 +19,7 @@ pub(crate) struct ResolvedOptions {
 impl Options {
     /// Decides, for a rank at `place` or for a process that is no rank yet.
     pub(crate) fn resolve(&self, place: Option<Place>) -> Result<ResolvedOptions, Error> {
+        check_forced()?;
         let mut options = self.with_environment(place.is_some())?;
         let is_several = place.map_or(options.ranks > Some(1), |place| place.ranks != 1);
         let spans_nodes = place.is_some_and(|place| !place.is_one_node());

@@ -133,6 +133,7 @@ fn a_mistyped_variable_is_refused_by_name() {
         ("FABRIC_RANKS=two", "FABRIC_RANKS is `two`"),
         ("FABRIC_BACKEND=local FABRIC_PROVIDER=pigeon", "no provider `pigeon`"),
         ("FABRIC_BAKEND=local", "did you mean FABRIC_BACKEND?"),
+        ("FABRIC_FORCE=nocma", "FABRIC_FORCE lists `nocma`"),
     ] {
         says(variable, "first", &[], false, cause);
     }

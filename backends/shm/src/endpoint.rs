@@ -27,7 +27,9 @@ pub(crate) fn capabilities(identity: Identity, config: &Config) -> Result<Capabi
     let name = format!("the {} back end", identity.backend);
     let strategy = config.strategy(&name, STRATEGIES)?;
     if let Some(provider) = config.provider.as_deref().filter(|&provider| provider != "shm") {
-        return Err(Error::Config(format!("{name} has no provider `{provider}`, only shm")));
+        return Err(Error::Config(format!(
+            "{name} has no provider `{provider}`: use the back end mpi, ofi or ucx, in a build with its feature"
+        )));
     }
     Ok(Capabilities {
         provider: "shm".into(),

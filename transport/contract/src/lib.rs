@@ -56,7 +56,7 @@ pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};
 pub use remote::{
     Access, Attachment, Exposure, MOST_ACCESSES, Operands, RemoteKey, RemoteSupport, Support,
 };
-pub use support::{Contexts, Doorbell, Spares, TagBits, forced};
+pub use support::{Contexts, Doorbell, Spares, TagBits, check_forced, forced};
 
 /// The version of the packets' format, which all ranks must share.
 pub const WIRE_VERSION: u8 = 3;

@@ -11,11 +11,33 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{Fault, Lane, MAX_TAG, Post, Ring, Span};
+use crate::{Error, Fault, Lane, MAX_TAG, Post, Ring, Span};
+
+/// What `FABRIC_FORCE` can list.
+const FORCEABLE: &str = "as-cxi, as-efa, as-verbs, context, distributed, eagain, emulate, endless-sleep, endpoint-mr, \
+                         fence, grant, local-mr, no-cma, pieces, route, synchronous";
+
+fn items_of(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
 
 /// Whether `FABRIC_FORCE` lists `path`. Tests use it to reach code that only hardware would reach.
 pub fn forced(path: &str) -> bool {
-    std::env::var("FABRIC_FORCE").is_ok_and(|paths| paths.split(',').any(|listed| listed == path))
+    debug_assert!(items_of(FORCEABLE).any(|known| known == path));
+    let paths = std::env::var("FABRIC_FORCE").unwrap_or_default();
+    items_of(&paths).any(|listed| listed.eq_ignore_ascii_case(path))
+}
+
+/// Refuses a `FABRIC_FORCE` that lists anything unknown.
+pub fn check_forced() -> Result<(), Error> {
+    let paths = std::env::var("FABRIC_FORCE").unwrap_or_default();
+    let is_known = |path: &str| items_of(FORCEABLE).any(|known| known.eq_ignore_ascii_case(path));
+    match items_of(&paths).find(|path| !is_known(path)) {
+        Some(path) => {
+            Err(Error::Config(format!("FABRIC_FORCE lists `{path}`, which is none of {FORCEABLE}")))
+        }
+        None => Ok(()),
+    }
 }
 
 /// A sleep on a fabric's file descriptor, which any thread can end.

@@ -172,7 +172,11 @@ pub(in crate::patterns) fn agree_serving<P: Transport, E: From<Error>>(
     let own = port.as_port_mut();
     if result.is_err() {
         // The other members may have gone on, and would wait for this one.
-        own.engine().fail(Error::Aborted(format!("its handler has failed in {intent}")));
+        fail(
+            own,
+            &Error::Aborted(format!("its handler has failed in {intent}")),
+            Location::caller(),
+        );
     }
     own.scratch = Some(scratch);
     result
