@@ -89,16 +89,21 @@ fn stream<'a, T: Pod>(
     site: &Site<'_>,
 ) -> Result<&'a [u8], Error> {
     let mut sent = 0;
-    let mut patience = FIRST_STREAM_PATIENCE;
+    // A port that also receives must wait for a peer anyway.
+    let mut patience = if reception.is_some() { STREAM_PATIENCE } else { FIRST_STREAM_PATIENCE };
     let mut refused_at = None;
     while !rest.is_empty() {
         let (chunk, later) = rest.split_at(stream_bytes.min(rest.len()));
         let is_sent =
             engine.send_directly(&to, item_type, &[chunk, &[], &[]]) != Directly::Declined;
-        let has_taken = reception
-            .as_mut()
-            .filter(|reception| !reception.is_whole && (sent >= STREAMED_AHEAD || !is_sent))
-            .is_some_and(|reception| reception.take_in_place(engine, Some(Duration::ZERO)));
+        let has_taken = match &mut reception {
+            Some(reception) if !reception.is_whole && (sent >= STREAMED_AHEAD || !is_sent) => {
+                // A wait may have parked chunks, and none after those can be taken in place.
+                reception.take_in_place(engine, Some(Duration::ZERO))
+                    || reception.catch_up(engine, stream_bytes)?
+            }
+            _ => false,
+        };
         if is_sent {
             rest = later;
             sent += 1;
@@ -143,7 +148,7 @@ fn send_chunks<T: Pod>(
     let mut backlog = Backlog { chunks: Vec::new(), is_buffered, is_draining: false };
     while !rest.is_empty() {
         if let Some(reception) = &mut reception {
-            reception.catch_up(engine)?;
+            reception.catch_up(engine, usize::MAX)?;
         }
         engine.keep_up()?;
         backlog.prune(&mut engine.core()?.services.operations);

@@ -64,11 +64,15 @@ impl<'a, T: Pod> Reception<'a, T> {
         count_of::<T>(None, &preview, self.items.len()).is_ok().then_some(preview)
     }
 
-    pub(super) fn catch_up(&mut self, engine: &mut (dyn Engine + 'static)) -> Result<(), Error> {
-        while let Some(preview) = self.due_chunk(&engine.core()?.services.matcher) {
+    /// Takes the chunks that are due, until one is longer than `most_bytes`. Returns whether it has taken any.
+    pub(super) fn catch_up(&mut self, engine: &mut (dyn Engine + 'static), most_bytes: usize) -> Result<bool, Error> {
+        let before = self.filled_bytes;
+        while let Some(preview) = self.due_chunk(&engine.core()?.services.matcher)
+            && preview.chunk_bytes <= most_bytes
+        {
             self.take_chunk(engine, &preview)?;
         }
-        Ok(())
+        Ok(self.filled_bytes > before)
     }
 
     /// Waits for the rest of the message, and returns its number of items.
