@@ -16,7 +16,7 @@ use crate::segment::{Card, LINE_BYTES, MappedRing, Segment};
 const MARK_BYTES: usize = size_of::<u64>();
 
 /// The first lines of a record are asked for at once. Otherwise the reader would wait for each after it has parsed the first.
-const PREFETCHED_LINES: u64 = 32;
+const PREFETCHED_LINES: u64 = 128;
 
 #[inline]
 fn lines_for(body_bytes: usize) -> u64 {
