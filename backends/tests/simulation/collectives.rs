@@ -207,3 +207,15 @@ fn a_wrong_root_group_or_number_of_parts_is_refused_and_harms_nothing() {
         port.barrier()
     });
 }
+
+#[test]
+fn started_collectives_that_differ_name_a_line_of_the_program() {
+    let job = simulate(&calm(), 2, &Config::default(), |port| {
+        let own = vec![0u8; 1 + port.info().index()];
+        port.start_broadcast(0, own)?.wait(port).map(drop)
+    });
+    for result in job.unwrap().results {
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains("differ") && error.contains(file!()), "{error}");
+    }
+}

@@ -184,3 +184,23 @@ pub(super) fn call(job: &Job, ranks: &[u32], count: usize) -> Result<Meeting, St
     socket.read_exact(bytemuck::cast_slice_mut(&mut processes)).map_err(failed)?;
     Ok(Meeting { descriptors, processes, others: Others::First(socket) })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_ranks_meet_or_none() {
+        for has_one_failed in [false, true] {
+            let (callers, mut firsts): (Vec<_>, Vec<_>) =
+                (0..3).map(|_| UnixStream::pair().unwrap()).unzip();
+            firsts.truncate(3 - usize::from(has_one_failed));
+            let ranks = firsts.into_iter().map(Others::First).chain([Others::Callers(callers)]);
+            let waits: Vec<_> =
+                ranks.map(|others| std::thread::spawn(|| others.await_all())).collect();
+            for wait in waits {
+                assert_eq!(wait.join().unwrap().is_err(), has_one_failed);
+            }
+        }
+    }
+}

@@ -254,18 +254,21 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`split`](Self::split).
+    #[track_caller]
     fn start_split(&mut self, colour: usize, key: usize) -> Result<Pending<Group>, Error> {
         let split = Split::new(self.port_and_group().0.as_port_mut(), Some(colour), key);
         start(self, Intent::of::<u8>(Kind::Split), |team| split.run_to_end(team))
     }
 
     /// Starts [`split_by_node`](Self::split_by_node).
+    #[track_caller]
     fn start_split_by_node(&mut self) -> Result<Pending<Group>, Error> {
         let split = Split::new(self.port_and_group().0.as_port_mut(), None, 0);
         start(self, Intent::of::<u8>(Kind::SplitByNode), |team| split.run_to_end(team))
     }
 
     /// Starts [`barrier`](Self::barrier).
+    #[track_caller]
     fn start_barrier(&mut self) -> Result<Pending<()>, Error> {
         start(self, Intent::of::<u8>(Kind::Barrier), move |mut team| async move {
             let result = team.agree().await;
@@ -274,6 +277,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`broadcast`](Self::broadcast). It ends with `items`.
+    #[track_caller]
     fn start_broadcast<T: Pod + Send + Sync>(
         &mut self,
         root: usize,
@@ -290,6 +294,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`all_reduce`](Self::all_reduce).
+    #[track_caller]
     fn start_all_reduce<T: Pod + Send + Sync>(
         &mut self,
         value: T,
@@ -303,6 +308,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`all_reduce_each`](Self::all_reduce_each). It ends with `items`.
+    #[track_caller]
     fn start_all_reduce_each<T: Pod + Send + Sync>(
         &mut self,
         mut items: Vec<T>,
@@ -319,6 +325,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`reduce`](Self::reduce).
+    #[track_caller]
     fn start_reduce<T: Pod + Send + Sync>(
         &mut self,
         root: usize,
@@ -337,6 +344,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`reduce_each`](Self::reduce_each). It ends with `Some` at the root alone.
+    #[track_caller]
     fn start_reduce_each<T: Pod + Send + Sync>(
         &mut self,
         root: usize,
@@ -354,6 +362,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`reduce_scatter`](Self::reduce_scatter).
+    #[track_caller]
     fn start_reduce_scatter<T: Pod + Send + Sync>(
         &mut self,
         parts: &[impl AsRef<[T]>],
@@ -371,6 +380,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`scan`](Self::scan).
+    #[track_caller]
     fn start_scan<T: Pod + Send + Sync>(
         &mut self,
         value: T,
@@ -384,6 +394,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`scan_each`](Self::scan_each). It ends with `items`.
+    #[track_caller]
     fn start_scan_each<T: Pod + Send + Sync>(
         &mut self,
         mut items: Vec<T>,
@@ -400,6 +411,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`exclusive_scan`](Self::exclusive_scan).
+    #[track_caller]
     fn start_exclusive_scan<T: Pod + Send + Sync>(
         &mut self,
         value: T,
@@ -417,6 +429,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`exclusive_scan_each`](Self::exclusive_scan_each). It ends with `items`, or at the first member with `None`.
+    #[track_caller]
     fn start_exclusive_scan_each<T: Pod + Send + Sync>(
         &mut self,
         mut items: Vec<T>,
@@ -433,6 +446,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`gather`](Self::gather).
+    #[track_caller]
     fn start_gather<T: Pod + Send + Sync>(
         &mut self,
         root: usize,
@@ -446,6 +460,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`all_gather`](Self::all_gather).
+    #[track_caller]
     fn start_all_gather<T: Pod + Send + Sync>(
         &mut self,
         items: Vec<T>,
@@ -458,6 +473,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`scatter`](Self::scatter).
+    #[track_caller]
     fn start_scatter<T: Pod + Send + Sync>(
         &mut self,
         root: usize,
@@ -470,6 +486,7 @@ pub trait Collectives: Members {
     }
 
     /// Starts [`all_to_all`](Self::all_to_all).
+    #[track_caller]
     fn start_all_to_all<T: Pod + Send + Sync>(
         &mut self,
         parts: Vec<Vec<T>>,

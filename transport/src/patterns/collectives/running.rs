@@ -197,15 +197,22 @@ fn finish<T>(schedule: impl Future<Output = T>) -> T {
 
 #[cold]
 fn fail(port: &mut Port, error: &Error, location: &'static Location<'static>) -> Error {
-    port.engine().fail(match error {
+    port.engine().fail(located(error, location))
+}
+
+/// Adds the program's line to a mistake that fails the job.
+#[cold]
+fn located(error: &Error, location: &'static Location<'static>) -> Error {
+    match error {
         Error::Aborted(cause) => {
             Error::Aborted(format!("{cause}, at {}", Site::at(NAME, location).place()))
         }
         error => error.clone(),
-    })
+    }
 }
 
 /// Hands a collective to the engine. `body` ends with [`Team::end`].
+#[track_caller]
 pub(super) fn start<R: Send + 'static, F>(
     members: &mut impl Members,
     intent: Intent,
@@ -218,6 +225,7 @@ where
     launch(port, roster, context, intent, body)
 }
 
+#[track_caller]
 fn launch<R: Send + 'static, F>(
     port: &mut Port,
     roster: Roster,
@@ -228,13 +236,16 @@ fn launch<R: Send + 'static, F>(
 where
     F: Future<Output = Result<R, Error>> + Send + 'static,
 {
+    let location = Location::caller();
     let intent = intent.over(&roster);
     let mut engine = port.engine();
     let services = engine.core()?.services;
     let operation =
         services.collectives.start(&mut services.operations, context, intent, |wires| {
             let schedule = body(Team::new(wires, roster, intent));
-            Box::pin(async { Ok(Box::new(schedule.await?) as _) })
+            Box::pin(async move {
+                Ok(Box::new(schedule.await.map_err(|error| located(&error, location))?) as _)
+            })
         });
     // Its first message leaves now, and travels while the program computes.
     engine.absorb()?;

@@ -65,7 +65,11 @@ impl<'a, T: Pod> Reception<'a, T> {
     }
 
     /// Takes the chunks that are due, until one is longer than `most_bytes`. Returns whether it has taken any.
-    pub(super) fn catch_up(&mut self, engine: &mut (dyn Engine + 'static), most_bytes: usize) -> Result<bool, Error> {
+    pub(super) fn catch_up(
+        &mut self,
+        engine: &mut (dyn Engine + 'static),
+        most_bytes: usize,
+    ) -> Result<bool, Error> {
         let before = self.filled_bytes;
         while let Some(preview) = self.due_chunk(&engine.core()?.services.matcher)
             && preview.chunk_bytes <= most_bytes
