@@ -132,7 +132,7 @@ static void sample_sort(long turn) {
         for (int splitter = 1; splitter < ranks; splitter++) {
             bucket += received[splitter * SAMPLES] <= keys[i];
         }
-        buckets[bucket_starts[bucket] + own_counts[bucket]++] = keys[i];
+        buckets[bucket * len + own_counts[bucket]++] = keys[i];
     }
     MPI_Alltoall(own_counts, 1, MPI_INT, counts, 1, MPI_INT, MPI_COMM_WORLD);
     lay_out();
