@@ -25,6 +25,9 @@ pub(crate) struct Client {
     rank: u32,
     /// Whether a rank serves it, which a debugger may hold.
     pub(crate) is_to_rank: bool,
+    /// A late reply would then be taken for that to the next command. The socket stays open, or Hydra would kill this rank
+    /// before it has said why it fails.
+    has_timed_out: bool,
 }
 
 #[allow(unsafe_code)]
@@ -68,8 +71,13 @@ fn place_in(mapping: &str, place: Place) -> Option<Place> {
 
 impl Client {
     pub(crate) fn new(socket: UnixStream, rank: u32) -> Result<Self, String> {
-        let mut client =
-            Self { socket: BufReader::new(socket), space: String::new(), rank, is_to_rank: false };
+        let mut client = Self {
+            socket: BufReader::new(socket),
+            space: String::new(),
+            rank,
+            is_to_rank: false,
+            has_timed_out: false,
+        };
         client.call("cmd=init pmi_version=1 pmi_subversion=1")?;
         client.space =
             word(&client.call("cmd=get_my_kvsname")?, "kvsname").unwrap_or_default().into();
@@ -81,12 +89,14 @@ impl Client {
     }
 
     fn call(&mut self, command: &str) -> Result<String, String> {
+        if self.has_timed_out {
+            return Err(not_joined("a rank", join_timeout()?));
+        }
         let mut reply = String::new();
         let sent = self.socket.get_mut().write_all(format!("{command}\n").as_bytes());
         match sent.and_then(|()| self.socket.read_line(&mut reply)) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                // A late reply must not be taken for that to the next command.
-                _ = self.socket.get_ref().shutdown(std::net::Shutdown::Both);
+                self.has_timed_out = true;
                 Err(not_joined("a rank", join_timeout()?))
             }
             Err(error) => Err(format!("cannot talk to the launcher: {error}")),
