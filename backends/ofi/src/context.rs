@@ -4,6 +4,8 @@ use std::ffi::c_void;
 
 use ofi_sys::fi_context2;
 
+use crate::multi_recv::Filling;
+
 /// The record that is posted with an operation.
 #[derive(Default)]
 #[repr(C)]
@@ -23,6 +25,7 @@ pub(crate) struct Operation {
     /// It is a send or an access that has not completed.
     pub(crate) is_sending: bool,
     pub(crate) role: Role,
+    pub(crate) filling: Filling,
 }
 
 /// What an operation's completion means.

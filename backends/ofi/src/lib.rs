@@ -14,6 +14,7 @@ mod cma;
 mod context;
 mod endpoint;
 mod info;
+mod multi_recv;
 mod open;
 mod provider;
 mod quirks;

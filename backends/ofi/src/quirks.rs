@@ -54,6 +54,8 @@ pub(crate) struct Quirks {
     pub(crate) mismatches_unexpected: bool,
     /// `FI_OPT_MIN_MULTI_RECV` must be set after `fi_enable`, where others need it before.
     pub(crate) sets_multi_recv_late: bool,
+    /// It may give a multi-receive buffer back while a message is still arriving in it.
+    pub(crate) closes_multi_recv_early: bool,
     /// It moves, or signals its descriptor, only while the queue is being polled. So sleeping on that is no use.
     pub(crate) never_wakes: bool,
     /// It aborts on an error that belongs to no operation, unless an event queue is bound.
@@ -86,6 +88,7 @@ impl Quirks {
             quirks.may_have_split_rails |= ["psm3", "verbs"].contains(&layer);
             quirks.connects_lazily |= ["shm", "ofi_rxm"].contains(&layer);
             quirks.is_tcp |= TCP.contains(&layer);
+            quirks.closes_multi_recv_early |= TCP.contains(&layer);
             quirks.copies_in_software |= layer == "shm" || TCP.contains(&layer);
             quirks.packet_bytes = match layer {
                 "shm" => Some(4096),

@@ -144,8 +144,8 @@ impl Endpoint {
             op: post.op,
             peer: post.peer,
             start: start.addr(),
-            is_sending: false,
             role,
+            ..Operation::default()
         };
         // SAFETY: it is one of this endpoint's.
         unsafe { *Operation::of(context) = operation };

@@ -58,7 +58,12 @@ impl Endpoint {
                 let has_message = flags & u64::from(FI_RECV) != 0 && len > 0;
                 (completion.offset, completion.len) =
                     if has_message { (buf.addr() - start, len) } else { (0, 0) };
-                completion.last = flags & u64::from(FI_MULTI_RECV) != 0;
+                let closes = flags & u64::from(FI_MULTI_RECV) != 0;
+                completion.last = if self.quirks.closes_multi_recv_early {
+                    operation.filling.handle_completion(completion.offset, completion.len, closes)
+                } else {
+                    closes
+                };
             }
             if completion.last {
                 operation.end();

@@ -1,13 +1,14 @@
 //! How payloads and accesses travel: their route, their pieces and their flags.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Delivery, Event, Pool, Request, Transport, Window, ignore,
+    AnyPort, Blocking, Collectives, Delivery, Event, Pool, Request, Transport, Window, ignore,
 };
 
 use crate::stub::transfers::{
-    DELIVERED_ATOMICS, EMULATES_READS, LARGEST_BYTES, READS, REFUSED_READS,
+    DELIVERED_ATOMICS, EMULATES_READS, LARGEST_BYTES, OVERTAKEN, OVERTAKES, READS, REFUSED_READS,
 };
 use crate::{Case, Outcome, PASSING, is_rank};
 
@@ -86,6 +87,32 @@ fn get_from_every_rank(port: &mut AnyPort, _: u32) -> Outcome {
     port.finish_with(ignore)
 }
 
+/// Rank 0 dawdles, so that it finds the packets of several peers at once.
+fn flood_rank_zero(port: &mut AnyPort, rank: u32) -> Outcome {
+    const DELIVERIES: usize = 200;
+    const LEN: usize = 30_000;
+    port.barrier()?;
+    if rank != 0 {
+        let bytes = pattern(LEN);
+        for _ in 0..DELIVERIES {
+            port.deliver_with(0, Delivery::new(&bytes[..]), ignore)?;
+        }
+        return port.finish_with(ignore);
+    }
+    let mut arrived = 0;
+    port.finish_with(|_, event| -> Outcome {
+        if let Event::Delivery { payload, .. } = event {
+            assert!(*payload == pattern(LEN));
+            arrived += 1;
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        Ok(())
+    })?;
+    assert_eq!(arrived, DELIVERIES * (port.info().ranks as usize - 1));
+    assert!(OVERTAKEN.load(Relaxed) > 0);
+    Ok(())
+}
+
 const LIMITED: Case = Case { prepare: limit_transfers, body: move_everything, ..PASSING };
 
 pub(crate) const CASES: &[Case] = &[
@@ -104,6 +131,14 @@ pub(crate) const CASES: &[Case] = &[
         name: "transfers_above_the_providers_limit_arrive_whole_by_probes",
         variables: "FABRIC_PROVIDER=tcp FABRIC_RECEIVE=probe FABRIC_FORCE=eagain",
         ..LIMITED
+    },
+    Case {
+        name: "a_multi_receive_buffer_is_kept_until_its_slowest_message_has_arrived",
+        ranks: 4,
+        variables: "FABRIC_PROVIDER=tcp FABRIC_RECEIVE=multi-recv",
+        prepare: || OVERTAKES.store(true, Relaxed),
+        body: flood_rank_zero,
+        ..PASSING
     },
     Case {
         name: "payloads_are_not_read_where_their_sender_would_have_to_serve_the_read",

@@ -238,8 +238,14 @@ unsafe extern "C" fn open_queue(
         if INJECT_FAILS.load(Relaxed) {
             return -(FI_EAVAIL as isize);
         }
-        // SAFETY: as in `fi_fabric`.
-        unsafe { QUEUE.wait().read.unwrap()(queue, entries, count) }
+        // SAFETY: as in `fi_fabric`. The entries that were read have the queue's format.
+        unsafe {
+            let read = QUEUE.wait().read.unwrap()(queue, entries, count);
+            if read > 0 && transfers::OVERTAKES.load(Relaxed) {
+                transfers::overtake(std::slice::from_raw_parts_mut(entries.cast(), read as usize));
+            }
+            read
+        }
     }
     unsafe extern "C" fn read_error(
         queue: *mut fid_cq,

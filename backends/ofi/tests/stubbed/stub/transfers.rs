@@ -17,6 +17,10 @@ pub(crate) static READS: AtomicUsize = AtomicUsize::new(0);
 pub(crate) static REFUSED_READS: AtomicUsize = AtomicUsize::new(0);
 /// The atomic accesses that were to complete only once their target could see them.
 pub(crate) static DELIVERED_ATOMICS: AtomicUsize = AtomicUsize::new(0);
+/// The message that fills a multi-receive buffer completes before the one in front of it, as if that came from a slow peer.
+pub(crate) static OVERTAKES: AtomicBool = AtomicBool::new(false);
+/// How often that has happened.
+pub(crate) static OVERTAKEN: AtomicUsize = AtomicUsize::new(0);
 
 static TAGGED: OnceLock<fi_ops_tagged> = OnceLock::new();
 static RMA: OnceLock<fi_ops_rma> = OnceLock::new();
@@ -41,6 +45,16 @@ pub(super) unsafe fn patch_calls(endpoint: &mut fid_ep) {
                 calls.readwritemsg = Some(fetch);
                 calls.compwritemsg = Some(compare);
             });
+        }
+    }
+}
+
+pub(super) fn overtake(entries: &mut [fi_cq_tagged_entry]) {
+    for index in 1..entries.len() {
+        let fills_buffer = entries[index].flags & u64::from(FI_MULTI_RECV) != 0;
+        if fills_buffer && entries[index].op_context == entries[index - 1].op_context {
+            entries.swap(index - 1, index);
+            OVERTAKEN.fetch_add(1, Relaxed);
         }
     }
 }
