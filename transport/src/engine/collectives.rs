@@ -1,91 +1,29 @@
 //! Collectives that have been started, and advance during any call.
 //!
-//! Each is a suspended [schedule](crate::schedule). Whenever it needs the port, it leaves a [`Wish`] and
-//! yields. The service carries that out, at once or when an operation ends, and resumes it with a [`Reply`].
+//! Each is a suspended [schedule](crate::schedule), which the service resumes whenever the operation that it waits for has
+//! ended. Its [wires](super::suspending) reach the port while it runs.
 //!
 //! The collectives of one group and channel are numbered as they start, and that number is the tag of their messages. So
 //! any number can be under way, beside a blocking one.
 
 use std::any::Any;
-use std::cell::Cell;
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::matcher::{Matched, Matcher, Outgoing, Selector, Underway};
+use super::matcher::Matcher;
 use super::operations::{Claimant, Goal, OperationId, Operations, Outcome};
-use crate::buffer::Staging;
-use crate::protocol::wire::Class;
-use crate::protocol::{ChannelIndex, Protocol};
-use crate::schedule::{Intent, Leaving, Pieces, Received, Wires};
-use crate::{Error, Event, Payload, Values};
+use super::suspending::{Conversation, Turn};
+use crate::protocol::{AnyInjector, ChannelIndex, Protocol};
+use crate::schedule::Intent;
+use crate::{Error, Event, Values};
 use fabric_contract::Fault;
 
 /// The context of blocking collectives. A port makes one at a time, so they have no numbers.
 pub(crate) const BLOCKING_CONTEXT: u32 = 0;
-
-enum Wish {
-    Send(u32, Payload),
-    Receive(u32),
-    Await(Underway),
-}
-
-enum Reply {
-    Sent(Option<Underway>),
-    Ended(Outcome),
-}
-
-thread_local! {
-    /// What a schedule and the service hand each other, within one poll. So neither is ever here between polls.
-    static WISH: Cell<Option<Wish>> = const { Cell::new(None) };
-    static REPLY: Cell<Option<Reply>> = const { Cell::new(None) };
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The wires of a started collective.
-pub(crate) struct SuspendingWires {
-    memory: Arc<Mutex<Staging>>,
-}
-
-async fn ask(wish: Wish) -> Reply {
-    WISH.set(Some(wish));
-    poll_fn(|_| REPLY.take().map_or(Poll::Pending, Poll::Ready)).await
-}
-
-impl Wires for SuspendingWires {
-    type Departure = Underway;
-
-    async fn send(&mut self, peer: u32, pieces: &Pieces<'_>) -> Result<Option<Underway>, Error> {
-        let payload = lock(&self.memory).join(pieces)?;
-        let Reply::Sent(departure) = ask(Wish::Send(peer, payload)).await else {
-            unreachable!("a send does not wait")
-        };
-        Ok(departure)
-    }
-
-    async fn await_departure(&mut self, leaving: Leaving<Underway>) -> Result<(), Error> {
-        if let Leaving::Until(departure) = leaving {
-            ask(Wish::Await(departure)).await;
-        }
-        Ok(())
-    }
-
-    async fn receive(&mut self, peer: u32) -> Result<Received, Error> {
-        match ask(Wish::Receive(peer)).await {
-            Reply::Ended(Outcome::Message(received)) => Ok(received),
-            Reply::Ended(Outcome::Failed(error)) => Err(error),
-            _ => unreachable!("a receive ends with a message, or fails"),
-        }
-    }
-}
 
 type CollectiveResult = Result<Box<dyn Any + Send>, Error>;
 
@@ -103,10 +41,8 @@ enum Recipient {
 struct RunningCollective {
     schedule: Schedule,
     intent: Intent,
-    context: u32,
-    number: u32,
+    conversation: Conversation,
     recipient: Recipient,
-    awaited: Option<OperationId>,
 }
 
 #[derive(Default)]
@@ -116,7 +52,7 @@ pub(crate) struct StartedCollectives {
     unfenced: Vec<usize>,
     /// The next number, by context.
     numbers: FxHashMap<u32, u32>,
-    memory: Arc<Mutex<Staging>>,
+
     /// The program has called `close`, and wants no result.
     pub(super) is_closing: bool,
 }
@@ -127,7 +63,7 @@ impl StartedCollectives {
         operations: &mut Operations,
         context: u32,
         intent: Intent,
-        schedule: impl FnOnce(SuspendingWires) -> Schedule,
+        schedule: Schedule,
     ) -> OperationId {
         let operation = operations.start(Goal::Collective(intent));
         self.add(context, intent, Recipient::Operation(operation), schedule);
@@ -140,7 +76,7 @@ impl StartedCollectives {
         channel: ChannelIndex,
         context: u32,
         intent: Intent,
-        schedule: impl FnOnce(SuspendingWires) -> Schedule,
+        schedule: Schedule,
     ) {
         self.add(context, intent, Recipient::Channel(channel), schedule);
     }
@@ -155,23 +91,10 @@ impl StartedCollectives {
         std::mem::replace(next, next.wrapping_add(1))
     }
 
-    fn add(
-        &mut self,
-        context: u32,
-        intent: Intent,
-        recipient: Recipient,
-        schedule: impl FnOnce(SuspendingWires) -> Schedule,
-    ) {
-        let schedule = schedule(SuspendingWires { memory: self.memory.clone() });
+    fn add(&mut self, context: u32, intent: Intent, recipient: Recipient, schedule: Schedule) {
         let number = if context == BLOCKING_CONTEXT { 0 } else { self.next_number(context) };
-        let key = self.open.insert(RunningCollective {
-            schedule,
-            intent,
-            context,
-            number,
-            recipient,
-            awaited: None,
-        });
+        let conversation = Conversation::new(context, number);
+        let key = self.open.insert(RunningCollective { schedule, intent, conversation, recipient });
         self.unfenced.push(key);
     }
 
@@ -197,11 +120,7 @@ impl StartedCollectives {
             .iter()
             .map(|(_, started)| started)
             .find(is_it)
-            .map(|started| (started.intent, started.awaited))
-    }
-
-    pub(super) fn trim(&mut self) {
-        lock(&self.memory).trim();
+            .map(|started| (started.intent, started.conversation.awaited))
     }
 
     /// Resumes those that can go on. Returns whether any could.
@@ -210,15 +129,24 @@ impl StartedCollectives {
         protocol: &mut Protocol,
         matcher: &mut Matcher,
         operations: &mut Operations,
+        fabric: &mut dyn AnyInjector,
     ) -> Result<bool, Fault> {
         if protocol.accesses() == 0 {
             operations.runnable.extend(self.unfenced.drain(..));
         }
         let has_work = !operations.runnable.is_empty();
         while let Some(key) = operations.runnable.pop_front() {
-            if let Some(result) = self.open[key].resume(key, protocol, matcher, operations)? {
-                let recipient = self.open.remove(key).recipient;
-                self.hand_over(result, recipient, protocol, operations)?;
+            let RunningCollective { schedule, intent, conversation, .. } = &mut self.open[key];
+            let item_type = matcher.types.id_of(intent.item_type);
+            let mut turn = Turn { item_type, protocol, matcher, operations, fabric, conversation };
+            match resume(schedule, intent, &mut turn) {
+                Poll::Pending => {
+                    operations.hand_to(conversation.suspension()?, Claimant::Collective(key))
+                }
+                Poll::Ready(result) => {
+                    let recipient = self.open.remove(key).recipient;
+                    self.hand_over(result, recipient, protocol, operations)?;
+                }
             }
         }
         Ok(has_work)
@@ -248,68 +176,10 @@ impl StartedCollectives {
     }
 }
 
-impl RunningCollective {
-    /// Runs the schedule until it must wait. Returns its result, if it has come to its end.
-    fn resume(
-        &mut self,
-        key: usize,
-        protocol: &mut Protocol,
-        matcher: &mut Matcher,
-        operations: &mut Operations,
-    ) -> Result<Option<CollectiveResult>, Fault> {
-        let item_type = matcher.types.id_of(self.intent.item_type);
-        let mut reply = self.awaited.take().map(|id| Reply::Ended(operations.take(id)));
-        loop {
-            REPLY.set(reply);
-            // The program's reduction runs in here, and on whichever thread drives the port.
-            let poll = || self.schedule.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-            match catch_unwind(AssertUnwindSafe(poll)) {
-                Ok(Poll::Pending) => {}
-                Ok(Poll::Ready(result)) => return Ok(Some(result)),
-                Err(_) => {
-                    return Ok(Some(Err(Error::Aborted(format!("{} has panicked", self.intent)))));
-                }
-            }
-            let with = |peer| Selector {
-                peer,
-                class: Class::Collective,
-                context: self.context,
-                tag: self.number,
-            };
-            let wish = WISH.take().expect("a schedule yields only with a wish");
-            let awaited = match wish {
-                Wish::Send(peer, payload) => {
-                    let sent = matcher.send(
-                        protocol,
-                        operations,
-                        with(peer),
-                        item_type,
-                        Outgoing::Owned(payload),
-                    )?;
-                    reply = Some(Reply::Sent(matcher.follow(protocol, operations, sent)));
-                    continue;
-                }
-                Wish::Receive(peer) => {
-                    match matcher.receive(protocol, operations, with(peer), item_type)? {
-                        Matched::Now(received) => {
-                            reply = Some(Reply::Ended(Outcome::Message(received)));
-                            continue;
-                        }
-                        Matched::Later(operation) => operation,
-                    }
-                }
-                Wish::Await(Underway::Until(operation)) => operation,
-                Wish::Await(Underway::InPackets(sent)) => {
-                    let Some(operation) = matcher.departure(protocol, operations, sent) else {
-                        reply = Some(Reply::Ended(Outcome::Nothing));
-                        continue;
-                    };
-                    operation
-                }
-            };
-            self.awaited = Some(awaited);
-            operations.hand_to(awaited, Claimant::Collective(key));
-            return Ok(None);
-        }
-    }
+/// Runs the schedule until it must wait, or has come to its end.
+fn resume(schedule: &mut Schedule, intent: &Intent, turn: &mut Turn<'_>) -> Poll<CollectiveResult> {
+    // The program's reduction runs in here, and on whichever thread drives the port.
+    let poll = || schedule.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    catch_unwind(AssertUnwindSafe(|| turn.lend(poll)))
+        .unwrap_or_else(|_| Poll::Ready(Err(Error::Aborted(format!("{intent} has panicked")))))
 }

@@ -115,7 +115,8 @@ impl<B: Fabric> Driver<B> {
     #[inline(never)]
     pub(super) fn serve_all(&mut self) -> Result<bool, Fault> {
         let ended = self.services.operations.ended;
-        let has_worked = self.serve_remote()? | self.services.serve(&mut self.protocol)?;
+        let has_worked =
+            self.serve_remote()? | self.services.serve(&mut self.protocol, &mut self.link)?;
         self.transmit()?;
         Ok(has_worked || self.services.operations.ended != ended)
     }

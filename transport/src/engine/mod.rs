@@ -23,6 +23,7 @@ mod pace;
 pub(crate) mod remote;
 mod services;
 mod site;
+pub(crate) mod suspending;
 
 use std::io::Write;
 use std::time::{Duration, Instant};

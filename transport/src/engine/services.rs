@@ -7,12 +7,9 @@ use super::mailboxes::{Mailboxes, Routes};
 use super::matcher::{Matcher, Selector};
 use super::operations::{Home, Operations};
 use crate::Error;
-use crate::protocol::Protocol;
+use crate::protocol::{AnyInjector, Protocol};
 use crate::waker::Notifier;
 use fabric_contract::{Capabilities, Fault};
-
-/// Memory that has been idle for this many ticks goes back to the system.
-const TICKS_A_TRIM: u32 = 16;
 
 pub(crate) struct Services {
     pub(crate) home: Arc<Home>,
@@ -20,7 +17,7 @@ pub(crate) struct Services {
     pub(crate) matcher: Matcher,
     pub(crate) collectives: StartedCollectives,
     pub(crate) mailboxes: Mailboxes,
-    ticks: u32,
+
     is_closed: bool,
 }
 
@@ -47,7 +44,7 @@ impl Services {
                 Routes::new(me as usize, members as usize, protocol.mailbox_width)
                     .within(fabric, protocol.config().mailbox_bytes),
             ),
-            ticks: 0,
+
             is_closed: false,
         })
     }
@@ -62,11 +59,19 @@ impl Services {
 
     /// Returns whether any service has done something.
     #[inline]
-    pub(super) fn serve(&mut self, protocol: &mut Protocol) -> Result<bool, Fault> {
+    pub(super) fn serve(
+        &mut self,
+        protocol: &mut Protocol,
+        fabric: &mut dyn AnyInjector,
+    ) -> Result<bool, Fault> {
         let mut has_worked = self.matcher.serve(protocol, &mut self.operations)?;
         if self.collectives.can_go_on(&self.operations) {
-            has_worked |=
-                self.collectives.serve(protocol, &mut self.matcher, &mut self.operations)?;
+            has_worked |= self.collectives.serve(
+                protocol,
+                &mut self.matcher,
+                &mut self.operations,
+                fabric,
+            )?;
         }
         if !self.is_closed {
             has_worked |= self.mailboxes.serve(protocol, &self.matcher, &mut self.operations)?;
@@ -80,10 +85,6 @@ impl Services {
         protocol: &mut Protocol,
         awaited: Option<Selector>,
     ) -> Result<(), Fault> {
-        self.ticks = (self.ticks + 1) % TICKS_A_TRIM;
-        if self.ticks == 0 {
-            self.collectives.trim();
-        }
         self.matcher.tick(protocol, awaited);
         self.mailboxes.flush_relays(protocol, &self.matcher)
     }

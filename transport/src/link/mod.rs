@@ -489,7 +489,7 @@ impl<B: Fabric> Link<B> {
 
 impl<B: Fabric> Injector for Link<B> {
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8])) -> bool {
         self.backend.inject(peer, len, write)
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::Port;
-use crate::engine::collectives::{Schedule, SuspendingWires};
+use crate::engine::collectives::Schedule;
+use crate::engine::suspending::SuspendingWires;
 use crate::schedule::{Intent, Kind, Locality, Max, Roster, Sum, Team};
 use crate::{Collective, Error, Values};
 
@@ -75,9 +76,8 @@ impl Port {
                 Intent::reducing::<u64, _>(Kind::ExclusiveScan, values.len(), &Sum)
             }
         };
-        collectives.collect(channel, context, intent, |wires| {
-            schedule(Team::new(wires, roster, intent), collective, values)
-        });
+        let team = Team::new(SuspendingWires, roster, intent);
+        collectives.collect(channel, context, intent, schedule(team, collective, values));
         engine.absorb()
     }
 }

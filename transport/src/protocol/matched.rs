@@ -115,6 +115,11 @@ impl VectorFetch {
 #[derive(Clone, Copy)]
 pub(crate) struct Watermark(u64);
 
+impl Watermark {
+    /// The mark of a message that went straight into a packet.
+    pub(crate) const NEVER_HELD: Self = Self(0);
+}
+
 impl Protocol {
     /// Takes the room for a message or an announcement. If there is none, `Event::Room` follows on [`MATCHED`].
     #[inline]
@@ -170,11 +175,7 @@ impl Protocol {
         } else {
             self.out.send_fragments(peer, Some(channel), envelope, &[bytes]);
         }
-        self.watermark(peer)
-    }
 
-    /// The mark of the last message for this peer.
-    pub(crate) fn watermark(&mut self, peer: u32) -> Watermark {
         Watermark(self.out.peers.get(peer).flow(MATCHED).send.ever_held())
     }
 

@@ -56,7 +56,7 @@ use std::time::Instant;
 pub(crate) use deadlock::Waiting;
 pub(crate) use liveness::tick_period;
 pub(crate) use matched::{Label, MATCHED, MatcherInput, VectorFetch, Watermark};
-pub(crate) use packets::{Injector, Packet};
+pub(crate) use packets::{AnyInjector, Injector, Packet};
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::CallError;
 pub(crate) use rendezvous::{Fetch, IncomingOffer, Source};

@@ -25,14 +25,42 @@ const OPEN_BATCHES: usize = 1024;
 
 /// A fabric that may lend the memory of a packet. See [`Fabric::inject`](fabric_contract::Fabric::inject).
 pub(crate) trait Injector {
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool;
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8])) -> bool;
 }
 
 /// For a caller that has no fabric at hand.
 impl Injector for () {
     #[inline]
-    fn inject(&mut self, _: u32, _: usize, _: impl FnOnce(&mut [u8])) -> bool {
+    fn inject(&mut self, _: u32, _: usize, _: impl FnMut(&mut [u8])) -> bool {
         false
+    }
+}
+
+/// An [`Injector`] for code that is the same on every back end.
+pub(crate) trait AnyInjector {
+    fn inject_dynamically(
+        &mut self,
+        peer: u32,
+        len: usize,
+        write: &mut dyn FnMut(&mut [u8]),
+    ) -> bool;
+}
+
+impl<I: Injector> AnyInjector for I {
+    fn inject_dynamically(
+        &mut self,
+        peer: u32,
+        len: usize,
+        write: &mut dyn FnMut(&mut [u8]),
+    ) -> bool {
+        self.inject(peer, len, write)
+    }
+}
+
+impl Injector for &mut dyn AnyInjector {
+    #[inline]
+    fn inject(&mut self, peer: u32, len: usize, mut write: impl FnMut(&mut [u8])) -> bool {
+        (**self).inject_dynamically(peer, len, &mut write)
     }
 }
 

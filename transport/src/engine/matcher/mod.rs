@@ -43,7 +43,7 @@ use queues::Queues;
 pub(crate) use receiving::{Foretold, Matched, Preview};
 use receiving::{Inflow, Message, PostedReceive};
 use sending::Outflow;
-pub(crate) use sending::{Outgoing, Underway};
+pub(crate) use sending::Outgoing;
 
 /// How far a receiver may be behind one sender before that only announces. It lets 2 MiB pass, whatever the sizes.
 const ALLOWANCE_BYTES: u64 = 5 << 19;

@@ -112,32 +112,24 @@ enum Stage {
     Arrived,
     Queued,
     InPackets(Watermark),
-    Announced,
+    /// It has this number in its stream.
+    Announced(u32),
 }
 
 /// A message that has just been sent.
 #[derive(Clone, Copy)]
 pub(crate) struct Sent {
     to: Selector,
-    number: u32,
     stage: Stage,
     /// Whether a blocking send may return now. If not, its receiver is too far behind, or this port holds too much.
     pub(crate) is_buffered: bool,
-}
-
-/// A message that had not left when it was sent.
-#[derive(Clone, Copy)]
-pub(crate) enum Underway {
-    /// Most have left by the time anybody asks, and so never need an operation.
-    InPackets(Sent),
-    Until(OperationId),
 }
 
 impl Sent {
     /// Whether it waits for something that only polling can bring.
     #[inline]
     pub(crate) fn needs_polling(&self) -> bool {
-        matches!(self.stage, Stage::Queued | Stage::Announced)
+        matches!(self.stage, Stage::Queued | Stage::Announced(_))
     }
 }
 
@@ -202,7 +194,7 @@ impl Matcher {
         };
         let label = outflow.label(to, item_type);
         let stage = self.start(protocol, to.stream(), label, data, is_announced)?;
-        Ok(Sent { to, number: label.number, stage, is_buffered })
+        Ok(Sent { to, stage, is_buffered })
     }
 
     /// Starts a message of `len` bytes to another port. The next sends on its stream must be for its chunks, none
@@ -238,7 +230,7 @@ impl Matcher {
         let label = self.streams.get(to.stream()).outflow.label(to, item_type);
         let message = Message::arrived(self.me, label, data.into_payload(protocol)?);
         self.handle_message(protocol, operations, message)?;
-        Ok(Sent { to, number: label.number, stage: Stage::Arrived, is_buffered: true })
+        Ok(Sent { to, stage: Stage::Arrived, is_buffered: true })
     }
 
     /// The declaration is a message of the stream, so it is known by the time the type is compared.
@@ -276,7 +268,9 @@ impl Matcher {
         self.kept_cost += cost(len);
         let payload = data.into_payload(protocol)?;
         if is_accepted {
-            return protocol.announce_matched(id.peer(), label, payload).map(|()| Stage::Announced);
+            return protocol
+                .announce_matched(id.peer(), label, payload)
+                .map(|()| Stage::Announced(label.number));
         }
         outflow.unsent.push_back(Unsent { label, payload, is_announced, departure: None });
         self.unsent += 1;
@@ -299,34 +293,19 @@ impl Matcher {
             self.unsent -= 1;
             let stage = if is_announced {
                 protocol.announce_matched(id.peer(), label, payload)?;
-                Stage::Announced
+                Stage::Announced(label.number)
             } else {
                 self.kept_cost -= cost(payload.len());
                 Stage::InPackets(protocol.send_matched(id.peer(), label, &payload))
             };
             if let Some(operation) = departure {
-                self.end_on_departure(id, label.number, stage, operation);
+                self.end_on_departure(id, stage, operation);
             }
         }
         Ok(())
     }
 
-    /// As [`departure`](Self::departure), for a caller that asks later whether the message has left.
-    #[inline]
-    pub(crate) fn follow(
-        &mut self,
-        protocol: &mut Protocol,
-        operations: &mut Operations,
-        sent: Sent,
-    ) -> Option<Underway> {
-        match sent.stage {
-            Stage::InPackets(_) => Some(Underway::InPackets(sent)),
-            _ => self.departure(protocol, operations, sent).map(Underway::Until),
-        }
-    }
-
-    /// An operation that ends when the message has left, unless it has. No input may have been served since it was sent,
-    /// unless it is in packets.
+    /// An operation that ends when the message has left, unless it has. No input may have been served since it was sent.
     #[inline]
     pub(crate) fn departure(
         &mut self,
@@ -340,29 +319,22 @@ impl Matcher {
             _ => {}
         }
         let operation = operations.start(Goal::Send(sent.to));
-        self.end_on_departure(sent.to.stream(), sent.number, sent.stage, operation);
+        self.end_on_departure(sent.to.stream(), sent.stage, operation);
         Some(operation)
     }
 
-    /// The same for the message that has just been [sent directly](Self::send_directly).
+    /// The same for a message that was [sent directly](Self::send_directly), at any time since.
     pub(crate) fn departure_of_direct(
         &mut self,
         protocol: &mut Protocol,
         operations: &mut Operations,
         to: Selector,
     ) -> Option<OperationId> {
-        let number = self.streams.get(to.stream()).outflow.next_number.wrapping_sub(1);
-        let stage = Stage::InPackets(protocol.watermark(to.peer));
-        self.departure(protocol, operations, Sent { to, number, stage, is_buffered: true })
+        let stage = Stage::InPackets(Watermark::NEVER_HELD);
+        self.departure(protocol, operations, Sent { to, stage, is_buffered: true })
     }
 
-    fn end_on_departure(
-        &mut self,
-        id: StreamId,
-        number: u32,
-        stage: Stage,
-        operation: OperationId,
-    ) {
+    fn end_on_departure(&mut self, id: StreamId, stage: Stage, operation: OperationId) {
         let outflow = &mut self.streams.get(id).outflow;
         match stage {
             Stage::Arrived => unreachable!("a message that has arrived needs no operation"),
@@ -370,7 +342,7 @@ impl Matcher {
                 outflow.unsent.back_mut().expect("the message is the last in its queue").departure =
                     Some(operation)
             }
-            Stage::Announced => _ = self.offered.insert((id, number), operation),
+            Stage::Announced(number) => _ = self.offered.insert((id, number), operation),
             Stage::InPackets(mark) => {
                 self.departing.extend(outflow.departing.is_empty().then_some(id));
                 outflow.departing.push_back((mark, operation));

@@ -5,9 +5,10 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use super::Members;
-use crate::engine::collectives::{BLOCKING_CONTEXT, SuspendingWires};
+use crate::engine::collectives::BLOCKING_CONTEXT;
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{OperationId, Outcome};
+use crate::engine::suspending::SuspendingWires;
 use crate::engine::{Departure, Site, Subject, Wait};
 use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
@@ -240,13 +241,11 @@ where
     let intent = intent.over(&roster);
     let mut engine = port.engine();
     let services = engine.core()?.services;
-    let operation =
-        services.collectives.start(&mut services.operations, context, intent, |wires| {
-            let schedule = body(Team::new(wires, roster, intent));
-            Box::pin(async move {
-                Ok(Box::new(schedule.await.map_err(|error| located(&error, location))?) as _)
-            })
-        });
+    let schedule = body(Team::new(SuspendingWires, roster, intent));
+    let schedule = Box::pin(async move {
+        Ok(Box::new(schedule.await.map_err(|error| located(&error, location))?) as _)
+    });
+    let operation = services.collectives.start(&mut services.operations, context, intent, schedule);
     // Its first message leaves now, and travels while the program computes.
     engine.absorb()?;
     drop(engine);
