@@ -4,6 +4,7 @@
 //! Dropping a buffer only puts it back on its pool's list, on any thread.
 #![allow(unsafe_code)]
 
+mod appender;
 mod loan;
 mod payload;
 mod pool;
@@ -11,6 +12,7 @@ mod staging;
 mod vector;
 mod view;
 
+pub(crate) use appender::Appender;
 pub(crate) use loan::{LentSlice, lend};
 pub use payload::Payload;
 pub(crate) use pool::Region;

@@ -103,18 +103,6 @@ impl Buffer {
         copy_out(&mut self[start..], bytemuck::cast_slice(items));
     }
 
-    /// Has `write` fill the start of the room that is left, and keeps as many bytes as it returns, if it does.
-    #[inline]
-    pub(crate) fn append_with(&mut self, write: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
-        let len = self.view.len;
-        let room_bytes = self.capacity - len;
-        // SAFETY: the lease keeps all of the capacity mapped and initialised, and this is its only view.
-        let room = unsafe { std::slice::from_raw_parts_mut(self.view.start.add(len), room_bytes) };
-        let Some(written) = write(room) else { return false };
-        self.view.len = len + written.min(room_bytes);
-        true
-    }
-
     /// The bytes as plain data, to be filled in place.
     #[inline]
     pub fn cast_mut<T: Pod>(&mut self) -> Result<&mut [T], crate::Error> {

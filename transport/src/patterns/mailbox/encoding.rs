@@ -8,6 +8,9 @@ pub trait SealedEncoding {}
 pub trait Encoding<T>: SealedEncoding {
     #[doc(hidden)]
     const IS_SERIALIZED: bool = false;
+    /// No item takes fewer bytes.
+    #[doc(hidden)]
+    const LEAST_BYTES: usize = 1;
 
     /// The bytes that the item takes, which is at least one.
     #[doc(hidden)]
@@ -22,6 +25,15 @@ pub trait Encoding<T>: SealedEncoding {
     fn read(bytes: &mut &[u8]) -> Option<T>;
 }
 
+/// Takes an item off the front of `bytes`, which stay as they are unless one can be read.
+#[inline]
+pub(super) fn next_item<T, E: Encoding<T>>(bytes: &mut &[u8]) -> Option<T> {
+    let mut rest = *bytes;
+    let item = E::read(&mut rest)?;
+    *bytes = rest;
+    Some(item)
+}
+
 /// Items are plain data, and travel as they lie in memory.
 #[derive(Debug)]
 pub struct Plain;
@@ -29,6 +41,7 @@ pub struct Plain;
 impl SealedEncoding for Plain {}
 
 impl<T: Pod> Encoding<T> for Plain {
+    const LEAST_BYTES: usize = size_of::<T>();
     fn len(_: &T) -> Result<usize, String> {
         const { assert!(size_of::<T>() > 0, "an item has at least one byte") };
         Ok(size_of::<T>())

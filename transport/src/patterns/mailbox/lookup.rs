@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 #[cfg(feature = "serde")]
 use super::Serialized;
-use super::encoding::{Encoding, Plain, SealedEncoding};
+use super::encoding::{Encoding, Plain, SealedEncoding, next_item};
 use super::outbox::{Batches, Outbox};
 use super::pumping::{Aim, Batching, Pump, Tenancy};
 use crate::engine::{Core, Site};
@@ -27,18 +27,22 @@ struct Fields<E>(PhantomData<E>);
 impl<E> SealedEncoding for Fields<E> {}
 
 impl<L, V, E: Encoding<L> + Encoding<V>> Encoding<(L, V)> for Fields<E> {
+    /// Testing for this first leaves plain fields no test of their own.
+    const LEAST_BYTES: usize = <E as Encoding<L>>::LEAST_BYTES + <E as Encoding<V>>::LEAST_BYTES;
     fn len((label, value): &(L, V)) -> Result<usize, String> {
         Ok(E::len(label)? + E::len(value)?)
     }
 
     #[inline]
     fn write((label, value): &(L, V), room: &mut [u8]) -> Option<usize> {
+        room.get(..<Self as Encoding<(L, V)>>::LEAST_BYTES)?;
         let len = E::write(label, room)?;
         Some(len + E::write(value, &mut room[len..])?)
     }
 
     #[inline]
     fn read(bytes: &mut &[u8]) -> Option<(L, V)> {
+        bytes.get(..<Self as Encoding<(L, V)>>::LEAST_BYTES)?;
         Some((E::read(bytes)?, E::read(bytes)?))
     }
 }
@@ -65,16 +69,7 @@ impl<L, K, E: Encoding<L> + Encoding<K>> Encoding<Question<L, K>> for Fields<E> 
     }
 }
 
-/// Takes the label and the key of the next question.
-#[inline]
-fn next_direct<L, K, E: Encoding<L> + Encoding<K>>(items: &mut &[u8]) -> Option<(L, K)> {
-    let mut rest = *items;
-    let fields = Fields::<E>::read(&mut rest)?;
-    *items = rest;
-    Some(fields)
-}
-
-/// The same for one that has come through a relay, if it has this asker.
+/// Takes the label and the key of the next question that has come through a relay, if it has this asker.
 #[inline]
 fn next_of<L, K, E: Encoding<L> + Encoding<K>>(asker: u32, items: &mut &[u8]) -> Option<(L, K)> {
     let mut rest = items.strip_prefix(&asker.to_ne_bytes())?;
@@ -227,11 +222,11 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
 
     #[inline(never)]
     fn take_answers(&mut self, mut items: &[u8]) {
-        while !items.is_empty() {
-            let Some((label, value)) = Fields::<E>::read(&mut items) else {
-                return self.answers.batches.note_unreadable::<V>();
-            };
+        while let Some((label, value)) = next_item::<_, Fields<E>>(&mut items) {
             (self.take)(label, value);
+        }
+        if !items.is_empty() {
+            self.answers.batches.note_unreadable::<V>();
         }
     }
 
@@ -244,7 +239,7 @@ impl<K, V, L, F: FnMut(K) -> V, G: FnMut(L, V), E: Encoding<K> + Encoding<V> + E
             let left = items.len();
             let find = |(label, key)| (label, (self.find)(key));
             if self.questions.batches.are_direct() {
-                let questions = std::iter::from_fn(|| next_direct::<_, _, E>(&mut items));
+                let questions = std::iter::from_fn(|| next_item::<_, Fields<E>>(&mut items));
                 self.answers.send_all(sender as usize, questions.map(find), most_bytes);
             } else {
                 let asker = Plain::read(&mut &*items).unwrap_or(u32::MAX);

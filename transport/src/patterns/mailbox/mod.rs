@@ -15,6 +15,7 @@ use bytemuck::Pod;
 
 #[cfg(feature = "serde")]
 pub use encoding::Serialized;
+use encoding::next_item;
 pub use encoding::{Encoding, Plain};
 pub use lookup::Lookup;
 use outbox::Batches;
@@ -37,10 +38,10 @@ pub trait Handler<T, E> {
 impl<T, E: Encoding<T>, F: FnMut(&mut Outbox<T, E>, T)> Handler<T, E> for F {
     #[inline(never)]
     fn handle(&mut self, outbox: &mut Outbox<T, E>, mut items: &[u8]) -> Option<()> {
-        while !items.is_empty() {
-            self(outbox, E::read(&mut items)?);
+        while let Some(item) = next_item::<T, E>(&mut items) {
+            self(outbox, item);
         }
-        Some(())
+        items.is_empty().then_some(())
     }
 }
 

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::encoding::{Encoding, Plain};
-use crate::buffer::Staging;
+use crate::buffer::{Appender, Staging};
 use crate::engine::Core;
 use crate::engine::mailboxes::{Mailboxes, Routes, empty_batch, relay_header};
 use crate::message::check_member;
@@ -36,10 +36,8 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
     /// Adds the item to its open batch, if there is one with room and the item needs no relay.
     #[inline]
     pub(super) fn append(&mut self, to: usize, item: &T) -> bool {
-        match self.batches.direct.get_mut(to) {
-            Some(Some(batch)) => batch.append_with(|room| E::write(item, room)),
-            _ => false,
-        }
+        let batch = self.batches.direct.get_mut(to);
+        batch.is_some_and(|batch| batch.append_with(|room| E::write(item, room)))
     }
 
     /// Sends a run of items to one member, until they end or so much waits. The place in their batch stays in a register.
@@ -54,7 +52,7 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
             && let Some(first) = items.next()
         {
             let mut next = Some(first);
-            if let Some(Some(batch)) = self.batches.direct.get_mut(to) {
+            if let Some(batch) = self.batches.direct.get_mut(to) {
                 batch.append_with(|room| {
                     let mut len = 0;
                     while let Some(written) =
@@ -101,8 +99,8 @@ pub(super) struct Batches {
     routes: Routes,
     batch_bytes: usize,
     /// The open batches by way out, in one of the two. The first is looked at without asking the routes.
-    direct: Vec<Option<Buffer>>,
-    routed: Vec<Option<Buffer>>,
+    direct: Vec<Appender>,
+    routed: Vec<Appender>,
     open_ways: Vec<usize>,
     /// Whether the port was last told that there are open batches.
     has_told_of_open: bool,
@@ -120,7 +118,7 @@ impl Batches {
     pub(super) fn new(mailboxes: &Mailboxes, channel: usize, limit_bytes: usize) -> Self {
         let routes = mailboxes.routes;
         let no_batches = |is_used: bool| {
-            (0..if is_used { routes.ways_out() } else { 0 }).map(|_| None).collect()
+            (0..if is_used { routes.ways_out() } else { 0 }).map(|_| Appender::default()).collect()
         };
         Self {
             channel,
@@ -139,7 +137,7 @@ impl Batches {
         }
     }
 
-    fn open(&mut self, way: usize) -> &mut Option<Buffer> {
+    fn open(&mut self, way: usize) -> &mut Appender {
         if self.routes.is_direct() { &mut self.direct[way] } else { &mut self.routed[way] }
     }
 
@@ -150,9 +148,8 @@ impl Batches {
     }
 
     /// The open batch of a way, or a new one if that has no room for `len` bytes.
-    fn room_for(&mut self, way: usize, len: usize) -> Result<&mut Buffer, Error> {
-        let room_bytes = self.open(way).as_ref().map(|batch| batch.capacity() - batch.len());
-        if room_bytes.is_none_or(|room_bytes| room_bytes < len) {
+    fn room_for(&mut self, way: usize, len: usize) -> Result<&mut Appender, Error> {
+        if self.open(way).room_bytes() < len {
             if self.waiting_bytes().saturating_add(len) > self.limit_bytes {
                 return Err(Error::Usage(format!(
                     "the items that wait in a mailbox have passed `Config::mailbox_bytes` = {} (FABRIC_MAILBOX_BYTES)",
@@ -162,12 +159,12 @@ impl Batches {
             let mut memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner);
             let batch = empty_batch(&mut memory, len.max(self.batch_bytes))?;
             drop(memory);
-            match self.open(way).replace(batch) {
+            match std::mem::replace(self.open(way), Appender::new(batch)).into_buffer() {
                 Some(full) => self.add_full(way, full),
                 None => self.open_ways.push(way),
             }
         }
-        Ok(self.open(way).as_mut().expect("the way has a batch"))
+        Ok(self.open(way))
     }
 
     fn add_full(&mut self, way: usize, batch: Buffer) {
@@ -192,7 +189,7 @@ impl Batches {
     pub(super) fn close_all(&mut self) -> bool {
         let had_open = !self.open_ways.is_empty();
         while let Some(way) = self.open_ways.pop() {
-            if let Some(batch) = self.open(way).take() {
+            if let Some(batch) = std::mem::take(self.open(way)).into_buffer() {
                 self.add_full(way, batch);
             }
         }
