@@ -42,17 +42,19 @@
 //! | Await calls from many tasks | `AnyPort::drive`, with the feature `futures` |
 //! | Share a port with a library | A [`Channel`] |
 //! | Pick a fabric, or change a limit | [`Options`] and [`Config`] |
+//! | Use a back end from another crate | [`Backend::plug_in`] |
 //! | Join processes that are already running | [`join`], or `join_mpi` with the feature `mpi` |
 //! | Test with delays, reordering and dead ranks | [`simulate`] |
 //!
 //! # Cargo features
 //!
-//! With none, ranks are threads of one process. `mpi`, `ofi` and `ucx` add those fabrics, in any combination. `serde` lets
+//! With none, ranks are threads or processes of one node. `mpi`, `ofi` and `ucx` add those fabrics, in any combination. `serde` lets
 //! mailboxes carry any serializable type, and `futures` adds the calls that are awaited.
 //!
 //! This crate re-exports the interface of `fabric-transport`. A library that only uses a port can depend on that alone.
 
 mod any;
+mod backend;
 mod choice;
 mod errors;
 #[cfg(feature = "futures")]
@@ -60,6 +62,7 @@ mod futures;
 mod join;
 mod limits;
 mod options;
+mod plugged;
 #[doc(hidden)]
 pub mod raw;
 mod resolved;
@@ -68,7 +71,8 @@ mod simulate;
 mod tuning;
 
 pub use any::AnyPort;
-pub use choice::Backend;
+pub use backend::Backend;
+pub use fabric_contract::Library;
 #[doc(hidden)]
 pub use fabric_launch::exit_now;
 pub use fabric_sim::{Simulation, Statistics};
@@ -93,6 +97,7 @@ pub use join::join_mpi;
 #[cfg(feature = "mpi")]
 pub use mpi;
 pub use options::Options;
+pub use plugged::Plugged;
 pub use run::{is_launched, run};
 pub use simulate::{Simulated, simulate};
 pub use tuning::Tuning;

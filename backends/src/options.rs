@@ -35,8 +35,18 @@ pub struct Options {
 }
 
 /// The variables that users set, after their `FABRIC_`, and one that launchers set, which is near one of them.
-const VARIABLES: [&str; 7] =
-    ["BACKEND", "PROVIDER", "RECEIVE", "RANKS", "SEED", "JOIN_TIMEOUT", "RANK"];
+const VARIABLES: [&str; 10] = [
+    "BACKEND",
+    "PROVIDER",
+    "RECEIVE",
+    "RANKS",
+    "SEED",
+    "JOIN_TIMEOUT",
+    "OFI_LIBRARY",
+    "UCX_LIBRARY",
+    "PMIX_LIBRARY",
+    "RANK",
+];
 
 /// The variable that `name` was meant to be, if it is near one. Other software has the prefix too.
 fn misspelt(name: &str) -> Option<&'static str> {
@@ -82,10 +92,9 @@ impl Options {
             }
         }
         let mut this = self.clone();
+        let backends = format!("one of {}", Backend::names());
         let strategies = format!("one of {}", Strategy::VARIANTS.join(", "));
-        let backend = variable("BACKEND", "one of auto, local, shm, mpi, ofi, ucx, sim", |word| {
-            word.parse().ok()
-        })?;
+        let backend = variable("BACKEND", &backends, |word| word.parse().ok())?;
         this.backend = backend.filter(|_| self.backend == Backend::Auto).unwrap_or(self.backend);
         this.config.receive =
             self.config.receive.or(variable("RECEIVE", &strategies, |word| word.parse().ok())?);
@@ -114,6 +123,7 @@ mod tests {
             ("FABRIC_JOIN_TIMOUT", Some("JOIN_TIMEOUT")),
             ("FABRIC_TIMEOUT", Some("PEER_TIMEOUT")),
             ("FABRIC_LIB_DIR", None),
+            ("FABRIC_UCX_LIBARY", Some("UCX_LIBRARY")),
             ("FABRIC_RANKS_ON_NODE", None),
             ("FABRIC_BAKEND", Some("BACKEND")),
             ("FABRIC_RECIEVE", Some("RECEIVE")),

@@ -1,5 +1,5 @@
 //! The libraries under a port with none of the protocol, for benchmarks. No part of the public interface.
-#![allow(unsafe_code)]
+#![allow(unsafe_code, missing_docs)]
 
 use fabric_contract::RawMemory;
 pub use fabric_contract::{Access, IDLE_TAG, InFlight, Operands, Raw, parent};
@@ -22,6 +22,58 @@ pub fn auto_choice(spans_nodes: bool) -> Result<(Backend, String), Error> {
     Ok((backend, reason.unwrap_or_default()))
 }
 
+/// What benchmarks need to know of a back end before they start a job on it.
+#[derive(Clone, Copy)]
+pub struct Profile {
+    /// The providers that it has on every machine. `None` stands for its default.
+    pub providers: &'static [Option<&'static str>],
+    /// Whether it has a library that [`open`] can measure alone.
+    pub has_baseline: bool,
+    /// Whether a port keeps MPI running, so that MPI's own calls can be measured beside it.
+    pub runs_mpi: bool,
+    /// Whether its ranks can be processes, and whether those can be on several nodes.
+    pub joins_processes: bool,
+    pub joins_nodes: bool,
+}
+
+impl Profile {
+    pub fn of(backend: Backend) -> Self {
+        let fabric = Self {
+            providers: &[Some("shm"), Some("tcp")],
+            has_baseline: true,
+            runs_mpi: false,
+            joins_processes: true,
+            joins_nodes: true,
+        };
+        let rings =
+            Self { providers: &[Some("shm")], has_baseline: false, joins_nodes: false, ..fabric };
+        match backend {
+            Backend::Ofi | Backend::Ucx => fabric,
+            Backend::Mpi => Self { runs_mpi: true, ..fabric },
+            Backend::Shm => rings,
+            Backend::Auto | Backend::Local | Backend::Sim => {
+                Self { joins_processes: false, ..rings }
+            }
+            Backend::Plugged(_) => Self { providers: &[None], has_baseline: false, ..fabric },
+        }
+    }
+
+    /// That of the back end with this name. A name from another program's results is taken for a fabric's.
+    pub fn named(name: &str) -> Self {
+        Self::of(name.parse().unwrap_or(Backend::Ucx))
+    }
+}
+
+/// The most requests that may be open on a port, if its fabric queues few receives. `auto` may pick such a fabric.
+#[cfg_attr(not(feature = "ofi"), expect(unused_variables))]
+pub fn most_requests(backend: Backend, config: &Config) -> Option<usize> {
+    #[cfg(feature = "ofi")]
+    if matches!(backend, Backend::Ofi | Backend::Auto) {
+        return Some(fabric_ofi::sure_receives(config, crate::is_launched()));
+    }
+    None
+}
+
 /// Whether the launcher, if there is one, has put all ranks on this node.
 pub fn is_one_node() -> bool {
     fabric_launch::detect()
@@ -36,7 +88,7 @@ pub fn rdma_devices() -> Vec<String> {
     named.chain(fabric_launch::has_slingshot().then(|| "cxi (Slingshot)".into())).collect()
 }
 
-/// An endpoint of the library under `port`, unless that is the local back end.
+/// An endpoint of the library under `port`, if it has one.
 ///
 /// # Safety
 /// It is used only on the port's thread, while the port is open. On MPI the port has no progress thread.
@@ -56,19 +108,19 @@ pub unsafe fn open(
         rank_on_node,
         ranks_on_node: info.ranks_on_node,
     };
-    Ok(match info.backend {
+    Ok(match info.backend.parse()? {
         #[cfg(feature = "mpi")]
-        "mpi" => {
-            let shares_memory = place.is_one_node() && info.provider != "tcp";
+        Backend::Mpi => {
+            let shares_memory = place.is_one_node() && !info.is_over_tcp;
             // SAFETY: the caller's duty.
             Some(Box::new(unsafe {
                 fabric_mpi::RawEndpoint::new(memory, synchronous, shares_memory)
             }))
         }
         #[cfg(feature = "ofi")]
-        "ofi" => Some(Box::new(fabric_ofi::RawEndpoint::new(memory, config, place)?)),
+        Backend::Ofi => Some(Box::new(fabric_ofi::RawEndpoint::new(memory, config, place)?)),
         #[cfg(feature = "ucx")]
-        "ucx" => Some(Box::new(fabric_ucx::RawEndpoint::new(memory, config, place)?)),
+        Backend::Ucx => Some(Box::new(fabric_ucx::RawEndpoint::new(memory, config, place)?)),
         _ => None,
     })
 }

@@ -69,6 +69,7 @@ impl ResolvedOptions {
             Backend::Ucx => {
                 self.route(bootstrap, |bootstrap| fabric_ucx::open(bootstrap, config, terms))
             }
+            Backend::Plugged(plugged) => Ok((plugged.open(bootstrap, config, terms)?, false)),
             other => Err(Error::Config(format!("the {other} back end cannot join a running job"))),
         }
     }
@@ -127,9 +128,7 @@ impl ResolvedOptions {
         }
         if info.address.rank == 0 {
             self.reasons.iter().for_each(|reason| tracing::info!("{reason}"));
-            let is_tcp =
-                ["tcp", "net", "sockets"].iter().any(|slow| info.provider.starts_with(slow));
-            if is_tcp && info.ranks_on_node < info.ranks {
+            if info.is_over_tcp && info.ranks_on_node < info.ranks {
                 tracing::warn!("nodes talk over TCP, which is many times slower than RDMA");
             }
             fabric_launch::locked_memory_advice()

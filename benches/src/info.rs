@@ -10,15 +10,6 @@ use crate::bench::Outcome;
 use crate::record;
 use crate::rounds::Rounds;
 
-pub(crate) fn has_no_library(backend: Backend) -> bool {
-    matches!(backend, Backend::Local | Backend::Shm)
-}
-
-/// The providers that every machine has.
-pub(crate) fn providers(backend: Backend) -> &'static [&'static str] {
-    if has_no_library(backend) { &["shm"] } else { &["shm", "tcp"] }
-}
-
 pub(crate) fn strategies(backend: Backend, provider: Option<&str>) -> Vec<String> {
     let mut config = Config::default();
     config.provider = provider.map(Into::into);
@@ -26,9 +17,10 @@ pub(crate) fn strategies(backend: Backend, provider: Option<&str>) -> Vec<String
 }
 
 /// Only an open port knows, and a process can start MPI once. So a job of one rank is asked.
-fn remote_memory(backend: Backend, provider: &str) -> Outcome<String> {
-    let printed = Rounds::here()
-        .launch_own(&format!("describe --json --backend {backend} --provider {provider}"))?;
+fn remote_memory(backend: Backend, provider: Option<&str>) -> Outcome<String> {
+    let provider = provider.map(|name| format!(" --provider {name}")).unwrap_or_default();
+    let printed =
+        Rounds::here().launch_own(&format!("describe --json --backend {backend}{provider}"))?;
     Ok(printed.map_or_else(
         |failure| format!("not known, since {failure}"),
         |text| text.lines().next().unwrap_or_default().into(),
@@ -36,27 +28,30 @@ fn remote_memory(backend: Backend, provider: &str) -> Outcome<String> {
 }
 
 pub(crate) fn run(as_json: bool) -> Outcome {
-    let mut text = String::new();
+    let mut text = format!("Back ends{}\n\n", Backend::versions().replace('\n', "\n  "));
     let mut backends = Vec::new();
     for backend in Backend::compiled() {
-        let library = backend
-            .library()
-            .unwrap_or(if backend == Backend::Shm { "processes" } else { "threads" }.into());
+        let loaded = backend.load();
+        let providers = if loaded.is_ok() { raw::Profile::of(backend).providers } else { &[] };
         let mut by_provider = BTreeMap::new();
         let mut remote = BTreeMap::new();
-        for &provider in providers(backend) {
-            by_provider.insert(provider, strategies(backend, Some(provider)));
-            remote.insert(provider, remote_memory(backend, provider)?);
+        for &provider in providers {
+            let name = provider.unwrap_or("default");
+            by_provider.insert(name, strategies(backend, provider));
+            remote.insert(name, remote_memory(backend, provider)?);
             text += &format!(
-                "{backend} over {provider} ({library})\n  strategies     {}\n  remote memory  {}\n",
-                by_provider[provider].join(", "),
-                remote[provider]
+                "{backend} over {name}\n  strategies     {}\n  remote memory  {}\n",
+                by_provider[name].join(", "),
+                remote[name]
             );
         }
+        let library = loaded.as_ref().ok().and_then(Option::as_ref);
         backends.push(json!({
             "name": backend.to_string(),
-            "library": backend.library(),
-            "providers": providers(backend),
+            "library": library.map(|library| &library.name),
+            "library_file": library.map(|library| library.file.to_string_lossy()),
+            "passed_over": loaded.as_ref().err().map(ToString::to_string),
+            "providers": by_provider.keys().collect::<Vec<_>>(),
             "strategies": by_provider.values().flatten().unique().collect::<Vec<_>>(),
             "strategies_by_provider": by_provider,
             "remote_memory_by_provider": remote,

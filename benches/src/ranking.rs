@@ -91,7 +91,7 @@ pub(crate) struct Ranking<'a> {
 impl<'a> Ranking<'a> {
     /// Threads of one process are no fabric, so they are ranked only if there is nothing else.
     pub(crate) fn of(records: Vec<&'a Record>) -> Option<Self> {
-        let records = records.into_iter().min_set_by_key(|record| record.backend == "local");
+        let records = records.into_iter().min_set_by_key(|record| record.is_of_threads());
         let mut records = records.into_iter().sorted_by(|a, b| a.cost().total_cmp(&b.cost()));
         let best = records.next()?;
         Some(Self { best, others: records.map(|other| (other, best.against(other))).collect() })
@@ -123,7 +123,7 @@ pub(crate) fn winners<'a>(blocks: Vec<&'a Record>, figures: &[&'a Record]) -> Ve
 pub(crate) fn recommend(results: &Results) -> Result<Recommendation, String> {
     let figures = results.figures();
     let mut blocks = BLOCK.by_choice(&figures);
-    blocks.retain(|record| record.backend != "local");
+    blocks.retain(|record| !record.is_of_threads());
     let is_repeated = |record: &Record| record.samples().len() >= LEAST_JOBS;
     let is_unrun = |(name, case): (&String, &Case)| name.starts_with("summary") && case.is_unrun();
     if results.cases.iter().any(is_unrun)

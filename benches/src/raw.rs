@@ -154,10 +154,14 @@ impl Bench<'_> {
         Ok(())
     }
 
+    pub(crate) fn runs_mpi(&self) -> bool {
+        fabric_backends::raw::Profile::named(self.port.info().backend).runs_mpi
+    }
+
     /// Opens the baseline if the back end is MPI, and returns whether there is one.
     #[cfg(feature = "mpi")]
     pub(crate) fn open_raw_on_mpi(&mut self) -> Outcome<bool> {
-        if self.port.info().backend == "mpi" && self.raw.is_none() {
+        if self.runs_mpi() && self.raw.is_none() {
             self.open_raw(false)?;
         }
         Ok(self.raw.is_some())
@@ -166,7 +170,7 @@ impl Bench<'_> {
     #[cfg(feature = "mpi")]
     #[allow(unsafe_code)]
     pub(crate) fn raw_collectives(&self) -> fabric_backends::raw::RawCollectives {
-        assert!(self.port.info().backend == "mpi" && self.raw.is_some());
+        assert!(self.runs_mpi() && self.raw.is_some());
         // SAFETY: the port keeps MPI running, and has no progress thread. The result does not outlive a run.
         unsafe { fabric_backends::raw::RawCollectives::new() }
     }

@@ -59,6 +59,11 @@ pub(crate) struct Record {
 }
 
 impl Record {
+    /// Whether its ranks were threads of one process.
+    pub(crate) fn is_of_threads(&self) -> bool {
+        !fabric_backends::raw::Profile::named(&self.backend).joins_processes
+    }
+
     pub(crate) fn fabric(&self) -> String {
         format!("{} over {}", self.backend, self.provider)
     }

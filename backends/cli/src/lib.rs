@@ -19,12 +19,11 @@ const WRONG_CALL: u8 = 2;
 /// Reads the command line, and runs `program`, which returns its exit status. `libraries` follow the version number,
 /// and diagnostics from `level` up go to standard error.
 pub fn main<A: Parser>(
-    libraries: &str,
+    libraries: fn() -> String,
     level: tracing::Level,
     program: impl FnOnce(A) -> u8,
 ) -> ExitCode {
-    let version = format!("{}{libraries}", env!("CARGO_PKG_VERSION"));
-    let matches = A::command().version(&*version.leak()).try_get_matches();
+    let matches = A::command().version(env!("CARGO_PKG_VERSION")).try_get_matches();
     let status = match matches.and_then(|matches| A::from_arg_matches(&matches)) {
         Ok(arguments) => {
             output::show_diagnostics(level);
@@ -33,6 +32,10 @@ pub fn main<A: Parser>(
         Err(mistake) if mistake.use_stderr() => {
             _ = mistake.print();
             WRONG_CALL
+        }
+        Err(version) if version.kind() == clap::error::ErrorKind::DisplayVersion => {
+            output::result(&format!("{}{}\n", version.to_string().trim_end(), libraries()));
+            0
         }
         Err(help) => {
             output::note_result(help.print());

@@ -1,14 +1,14 @@
 //! Taking back the signals that fabric libraries take over.
 //!
-//! UCX, and the PSM libraries that libfabric links, install handlers as they are loaded. Rust then installs none of its
-//! own, so a stack overflow is a bare crash, and PSM turns Ctrl-C into a backtrace file. libfabric's shm installs more
-//! when it opens an endpoint, and they unlink its segment even if the program means to go on.
+//! UCX installs handlers as it is loaded, which hide Rust's message for a stack overflow. libfabric's shm installs some when
+//! it opens an endpoint, and they unlink its segment even if the program means to go on.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 
-const TAKEN: [c_int; 7] = [
+const TAKEN: [c_int; 8] = [
+    libc::SIGHUP,
     libc::SIGINT,
     libc::SIGTERM,
     libc::SIGSEGV,
@@ -41,30 +41,14 @@ pub fn keeping_signal_handlers<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// The loader runs this after the constructors of shared libraries, and before Rust's runtime starts.
-#[cfg(target_os = "linux")]
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_MAIN: extern "C" fn() = {
-    extern "C" fn remove_libraries_handlers() {
-        // A user who sets this wants UCX's backtraces.
-        let libraries: &[_] = match std::env::var_os("UCX_HANDLE_ERRORS") {
-            Some(_) => &["libinfinipath", "libpsm"],
-            None => &["libinfinipath", "libpsm", "libucs"],
-        };
-        for signal in TAKEN {
-            // SAFETY: `dladdr` takes any address, and on success gives the name of a file that stays loaded.
-            unsafe {
-                let mut owner: libc::Dl_info = std::mem::zeroed();
-                if libc::dladdr(action_of(signal).sa_sigaction as *const _, &mut owner) == 0 {
-                    continue;
-                }
-                let file = std::ffi::CStr::from_ptr(owner.dli_fname).to_string_lossy();
-                if libraries.iter().any(|library| file.contains(library)) {
-                    libc::signal(signal, libc::SIG_DFL);
-                }
-            }
+/// Gives back each signal whose handler lies in a file with one of these words in its name.
+pub fn remove_signal_handlers_of(libraries: &[&str]) {
+    for signal in TAKEN {
+        let owner =
+            fabric_load::file_of(std::ptr::without_provenance_mut(action_of(signal).sa_sigaction));
+        if libraries.iter().any(|library| owner.to_string_lossy().contains(library)) {
+            // SAFETY: the default action is always valid.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
         }
     }
-    remove_libraries_handlers
-};
+}

@@ -232,11 +232,6 @@ unsafe impl Fabric for Endpoint {
         self.doorbell.ring()
     }
 
-    /// MPI has no call for this. Long-lived pools keep its own cache of registrations warm.
-    unsafe fn register(&mut self, _: *mut u8, _: usize) -> Result<(), Fault> {
-        Ok(())
-    }
-
     #[inline(always)]
     unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         let _permit = self.communicators.permit()?;

@@ -22,11 +22,13 @@ mod raw;
 mod remote;
 mod resources;
 mod segments;
+#[cfg(target_os = "linux")]
+mod signals;
 mod status;
 mod wildcards;
 mod window;
 
 pub use collectives::RawCollectives;
 pub use endpoint::Endpoint;
-pub use open::{STRATEGIES, World, all_gather, library, open};
+pub use open::{STRATEGIES, World, all_gather, library, linked, open};
 pub use raw::{RawEndpoint, Window};

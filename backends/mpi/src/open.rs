@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use fabric_contract::{
-    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Lane, Pull,
-    Strategy,
+    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Lane,
+    Library, Pull, Strategy,
 };
 use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
 use mpi::collective::SystemOperation;
@@ -47,6 +47,11 @@ pub fn library() -> String {
     let version = mpi::environment::library_version().unwrap_or_default();
     let first = version.split([',', '\n', '\0']).next().unwrap_or_default();
     first.split_whitespace().filter(|&word| word != "Version:").collect::<Vec<_>>().join(" ")
+}
+
+/// The library that the program is linked to.
+pub fn linked() -> Library {
+    Library { name: library(), file: fabric_load::file_of(mpi::ffi::MPI_Init as *mut _) }
 }
 
 /// MPI, started. It stays on the thread that started it, which must also end it. If it is dropped
@@ -299,6 +304,7 @@ fn endpoints(
     let own = Capabilities {
         library: library(),
         provider: provider.into(),
+        is_over_tcp: provider == "tcp",
         wakes: false,
         packet_bytes: if is_tcp { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
         instant_bytes: provider::instant_bytes(&library(), provider),

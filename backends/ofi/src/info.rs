@@ -11,11 +11,11 @@ use crate::quirks::{self, Quirks};
 use crate::status::text;
 
 /// The capabilities that pulling a payload needs.
-pub(crate) const READING: u64 = (FI_RMA | FI_READ | FI_REMOTE_READ) as u64;
+pub(crate) const READING: u64 = FI_RMA | FI_READ | FI_REMOTE_READ;
 /// Those that a window needs.
-pub(crate) const WRITING: u64 = READING | (FI_WRITE | FI_REMOTE_WRITE) as u64;
+pub(crate) const WRITING: u64 = READING | FI_WRITE | FI_REMOTE_WRITE;
 /// Those that a window with native atomic accesses needs.
-pub(crate) const ATOMICS: u64 = WRITING | FI_ATOMIC as u64;
+pub(crate) const ATOMICS: u64 = WRITING | FI_ATOMIC;
 
 /// The newest interface that this code is written for. From this one on, efa uses the RDMA of every device that has it.
 const NEWEST_API: u32 = 1 << 16 | 18;
@@ -38,14 +38,13 @@ impl Info {
         unsafe {
             let hints = Self(fi_allocinfo());
             let Some(wanted) = hints.0.as_mut() else { return Vec::new() };
-            wanted.caps = u64::from(FI_MSG | FI_TAGGED) | caps;
+            wanted.caps = FI_MSG | FI_TAGGED | caps;
             // Only the mode and registration bits that the code honours.
             wanted.mode = FI_CONTEXT | FI_CONTEXT2;
             (*wanted.domain_attr).mr_mode =
-                (FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR)
-                    as i32;
+                FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
             // Without this, opx writes no completion for a read.
-            (*wanted.tx_attr).op_flags = FI_COMPLETION.into();
+            (*wanted.tx_attr).op_flags = FI_COMPLETION;
             (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
             (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;
             (*wanted.ep_attr).type_ = FI_EP_RDM;

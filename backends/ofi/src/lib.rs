@@ -5,7 +5,8 @@
 //! registered whenever the provider asks for that.
 //!
 //! ```
-//! assert!(fabric_ofi::library().starts_with("libfabric"));
+//! assert!(fabric_ofi::load()?.name.starts_with("libfabric"));
+//! # Ok::<(), fabric_contract::Error>(())
 //! ```
 #![allow(unsafe_code)]
 
@@ -27,6 +28,6 @@ mod status;
 mod uuid;
 
 pub use endpoint::Endpoint;
-pub use open::{library, open};
-pub use provider::{rdma_provider, strategies};
+pub use open::{load, open};
+pub use provider::{knows_provider, rdma_provider, strategies, sure_receives};
 pub use raw::RawEndpoint;

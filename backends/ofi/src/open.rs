@@ -3,7 +3,9 @@
 //! A rank opens its ports, and publishes a [`Card`] for each. What the ports can do is settled after that, since some of it
 //! depends on other ranks' cards.
 
-use fabric_contract::{Capabilities, Config, Error, Pull, RemoteKey, RemoteSupport, Strategy};
+use fabric_contract::{
+    Capabilities, Config, Error, Library, Pull, RemoteKey, RemoteSupport, Strategy,
+};
 use fabric_launch::{Bootstrap, Job, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
 use crate::card::Card;
@@ -17,11 +19,13 @@ use crate::{Endpoint, cma, provider, remote};
 
 const WATCHED: WatchedLibrary = WatchedLibrary { name: "libfabric", waits_for_peers: false };
 
-/// The library's name and version.
-pub fn library() -> String {
-    // SAFETY: this has no preconditions.
-    let version = unsafe { ofi_sys::fi_version() };
-    format!("libfabric {}.{}", version >> 16, version & 0xffff)
+/// Loads libfabric, unless that has been tried.
+pub fn load() -> Result<Library, Error> {
+    // The PSM libraries that it links would take over Ctrl-C and the signals of a crash, as they are loaded.
+    fabric_launch::set_default("IPATH_NO_BACKTRACE", "1");
+    fabric_launch::set_default("HFI_NO_BACKTRACE", "1");
+    let loaded = ofi_sys::load().map_err(|cause| Error::Config(cause.into()))?;
+    Ok(Library { name: format!("libfabric {}", loaded.version), file: loaded.file.clone() })
 }
 
 /// The provider's entries for this rank's ports, their strategy, and the capabilities of remote memory that they have.
@@ -73,6 +77,7 @@ pub fn open(
     config: &Config,
     terms: &str,
 ) -> Result<(Vec<Endpoint>, bool), Error> {
+    let library = load()?;
     let job = bootstrap.job.clone();
     let place = job.place;
     let expected_shm = config.provider.is_none() && place.is_one_node();
@@ -162,8 +167,9 @@ pub fn open(
             registers_packets: resources.needs_local_regions,
             pull: if reads { Pull::Read } else { Pull::Never },
             remote,
-            library: library(),
+            library: library.name.clone(),
             provider: info.name(),
+            is_over_tcp: quirks.is_tcp || info.is("sockets"),
             ..Capabilities::new(place.identity("ofi"), strategy)
         };
         let watchdog = Watchdog::start(WATCHED, place, config, node.clone())?;

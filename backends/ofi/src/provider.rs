@@ -13,8 +13,24 @@ use crate::resources::Resources;
 pub(crate) const SHM_ADVICE: &str = "libfabric offers shm only while /dev/shm has room for about 16 MiB a core: \
      enlarge /dev/shm, or choose the provider tcp";
 
-/// The best provider for an RDMA network that this node has.
+/// Whether this is the name of one of libfabric's own providers, and of no other library's.
+pub fn knows_provider(name: &str) -> bool {
+    name.contains(';') || RDMA.contains(&name) || ["net", "sockets", "udp"].contains(&name)
+}
+
+/// The requests whose receives any provider that `config` may lead to can queue. Between nodes that may be TCP.
+pub fn sure_receives(config: &Config, may_span_nodes: bool) -> usize {
+    let may_be_tcp = config.provider.as_deref().map_or(may_span_nodes, |name| TCP.contains(&name));
+    // TCP queues 256 in all, and others as few as 1,024.
+    if may_be_tcp { Config::default().max_requests } else { 900 }
+}
+
+/// The best provider for an RDMA network that this node has. With no adapter, the library is not loaded to ask.
 pub fn rdma_provider(config: &Config, place: Place) -> Option<&'static str> {
+    let has_adapter = fabric_launch::has_slingshot() || !fabric_launch::adapters().is_empty();
+    if !has_adapter || crate::load().is_err() {
+        return None;
+    }
     rdma_among(&Info::all(config, place.ranks, 0))
 }
 
@@ -158,11 +174,12 @@ fn check_queues(info: &Info, config: &Config, place: Place) -> Result<(), Error>
 
 /// What a strategy asks of a provider.
 pub(crate) fn capabilities(strategy: Option<Strategy>) -> u64 {
-    if strategy == Some(Strategy::MultiRecv) { FI_MULTI_RECV.into() } else { 0 }
+    if strategy == Some(Strategy::MultiRecv) { FI_MULTI_RECV } else { 0 }
 }
 
 /// The strategies of the provider that `config` names, the default first.
 pub fn strategies(config: &Config, ranks: u32) -> Result<Vec<Strategy>, Error> {
+    crate::load()?;
     crate::quirks::set_defaults(config, ranks);
     strategies_at(config, Place::ALONE)
 }

@@ -10,7 +10,8 @@ use fabric_launch::Place;
 use ofi_sys::*;
 
 use crate::info::ATOMICS;
-use crate::resources::{FI_ADDR_UNSPEC, Region, Resources};
+use crate::quirks::Quirks;
+use crate::resources::{Region, Resources};
 use crate::status::check;
 use crate::{provider, remote};
 
@@ -25,7 +26,7 @@ pub struct RawEndpoint {
     window_bytes: usize,
     target: Option<(fi_addr_t, RemoteKey)>,
     rank: u32,
-    matches_backlog: bool,
+    quirks: Quirks,
     room: usize,
     addresses: Vec<(Vec<u8>, fi_addr_t)>,
     free_contexts: Vec<*mut c_void>,
@@ -35,6 +36,7 @@ pub struct RawEndpoint {
 impl RawEndpoint {
     /// Opens an endpoint beside the rank's ports.
     pub fn new(mut memory: RawMemory, config: &Config, place: Place) -> Result<Self, Error> {
+        crate::load()?;
         let mut choice = provider::choose(config, place, 0)?;
         let asked = provider::add_remote(&mut choice, config, place, 0);
         let info = choice.ports.swap_remove(0);
@@ -59,7 +61,7 @@ impl RawEndpoint {
             window_bytes: 0,
             target: None,
             rank,
-            matches_backlog: !info.quirks().mismatches_unexpected,
+            quirks: info.quirks(),
             room: info
                 .receive_queue()
                 .min(info.quirks().most_unexpected.unwrap_or(usize::MAX))
@@ -147,7 +149,11 @@ impl Raw for RawEndpoint {
     }
 
     fn matches_backlog(&self) -> bool {
-        self.matches_backlog
+        !self.quirks.mismatches_unexpected
+    }
+
+    fn passes_unmatched(&self) -> bool {
+        !self.quirks.is_tcp
     }
 
     fn room(&self) -> usize {
@@ -206,7 +212,7 @@ impl Raw for RawEndpoint {
             if count != -(FI_EAGAIN as isize) {
                 check("fi_cq_read", count)?;
                 for entry in &self.entries[..count as usize] {
-                    *(if entry.flags & u64::from(FI_RECV) != 0 {
+                    *(if entry.flags & FI_RECV != 0 {
                         &mut pending.receives
                     } else {
                         &mut pending.sends

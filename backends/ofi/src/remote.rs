@@ -11,7 +11,7 @@ use crate::quirks::Quirks;
 use crate::resources::{Region, Resources};
 
 /// The flags of an access that writes. Without them it may complete before the owner of the memory can see it.
-const DELIVERED: u64 = (FI_COMPLETION | FI_DELIVERY_COMPLETE) as u64;
+const DELIVERED: u64 = FI_COMPLETION | FI_DELIVERY_COMPLETE;
 
 /// What the provider does by itself, given the capabilities that were asked of it.
 pub(crate) fn support(resources: &Resources, quirks: Quirks, asked: u64) -> RemoteSupport {

@@ -16,8 +16,6 @@ use crate::info::{Info, READING, WRITING};
 use crate::siblings::Membership;
 use crate::status::{call, check, describe, make};
 
-/// bindgen cannot read this macro.
-pub(crate) const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 /// The shortest message that a multi-receive buffer can hold many of.
 const SHORTEST_PACKET_BYTES: usize = 12;
 
@@ -83,7 +81,7 @@ impl Resources {
         // SAFETY: `info` is an entry with all its attributes. Each object is made before it is used,
         // and `Drop` closes those that were made.
         unsafe {
-            let mode = (*(*info.0).domain_attr).mr_mode as u32;
+            let mode = (*(*info.0).domain_attr).mr_mode;
             let binding_is_forced = forced("endpoint-mr") && mode & FI_MR_ENDPOINT == 0;
             let binds_regions = mode & FI_MR_ENDPOINT != 0 || binding_is_forced;
             let mut this = Self::default();
@@ -116,7 +114,7 @@ impl Resources {
             this.open_addresses((place.ranks * config.ports) as usize)?;
             this.endpoint = make!(fi_endpoint(this.domain, info.0))?;
             call!(fi_ep_bind(this.endpoint, this.addresses.cast(), 0))?;
-            call!(fi_ep_bind(this.endpoint, this.queue.cast(), (FI_SEND | FI_RECV).into()))?;
+            call!(fi_ep_bind(this.endpoint, this.queue.cast(), FI_SEND | FI_RECV))?;
             if quirks.needs_event_queue {
                 this.bind_event_queue();
             }
@@ -161,8 +159,7 @@ impl Resources {
             };
             self.queue = queue;
             let mut descriptor: c_int = -1;
-            if fi_control(self.queue.cast(), FI_GETWAIT as c_int, (&raw mut descriptor).cast()) == 0
-            {
+            if fi_control(self.queue.cast(), FI_GETWAIT, (&raw mut descriptor).cast()) == 0 {
                 self.descriptor = Some(descriptor).filter(|&fd| fd >= 0);
             }
         }
@@ -214,8 +211,8 @@ impl Resources {
         unsafe {
             call!(fi_setopt(
                 self.endpoint.cast(),
-                FI_OPT_ENDPOINT as c_int,
-                FI_OPT_MIN_MULTI_RECV as c_int,
+                FI_OPT_ENDPOINT,
+                FI_OPT_MIN_MULTI_RECV,
                 (&raw const packet_bytes).cast(),
                 size_of::<usize>()
             ))
@@ -226,7 +223,7 @@ impl Resources {
     pub(crate) fn flag(&self, option: c_int) -> Option<bool> {
         let mut value = 0u8;
         let mut len = size_of_val(&value);
-        let level = FI_OPT_ENDPOINT as c_int;
+        let level = FI_OPT_ENDPOINT;
         // SAFETY: the endpoint is open, and `len` is the room.
         let code = unsafe {
             fi_getopt(self.endpoint.cast(), level, option, (&raw mut value).cast(), &mut len)
@@ -242,7 +239,7 @@ impl Resources {
             // SAFETY: the endpoint is enabled, and `len` is the room.
             let code =
                 unsafe { fi_getname(self.endpoint.cast(), address.as_mut_ptr().cast(), &mut len) };
-            let too_small = code == -(FI_ETOOSMALL as c_int) && len > address.len();
+            let too_small = code == -FI_ETOOSMALL && len > address.len();
             address.resize(len, 0);
             if !too_small {
                 return Ok(check("fi_getname", code as isize).map(|()| address)?);
@@ -281,7 +278,7 @@ impl Resources {
             access |= FI_READ | FI_WRITE;
         }
         // SAFETY: the caller's duty.
-        unsafe { self.register_for(access.into(), start, len) }
+        unsafe { self.register_for(access, start, len) }
     }
 
     /// Registers the only kind of region that peers may write.
@@ -295,7 +292,7 @@ impl Resources {
     ) -> Result<Region, String> {
         let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
         // SAFETY: the caller's duty.
-        let region = unsafe { self.register_for(access.into(), memory.cast(), memory.len()) }?;
+        let region = unsafe { self.register_for(access, memory.cast(), memory.len()) }?;
         self.windows.insert(id, region);
         Ok(region)
     }
@@ -329,7 +326,7 @@ impl Resources {
                 }
             }
             let origin = if self.has_virtual_addresses { 0 } else { start.addr() };
-            Ok(Region { region, descriptor: fi_mr_desc(region), key: fi_mr_key(region), origin })
+            Ok(Region { region, descriptor: (*region).mem_desc, key: (*region).key, origin })
         }
     }
 
@@ -350,7 +347,7 @@ impl Resources {
         unsafe {
             let mut error = fi_cq_err_entry::default();
             let mut entry = fi_cq_tagged_entry::default();
-            if fi_trecvmsg(self.endpoint, &message, u64::from(FI_PEEK) | FI_CLAIM) != 0 {
+            if fi_trecvmsg(self.endpoint, &message, FI_PEEK | FI_CLAIM) != 0 {
                 return false;
             }
             while fi_cq_read(self.queue, (&raw mut entry).cast(), 1) == -(FI_EAGAIN as isize) {
@@ -358,7 +355,7 @@ impl Resources {
                     return false;
                 }
             }
-            fi_cq_readerr(self.queue, &mut error, 0) == 1 && error.err == FI_ENOMSG as c_int
+            fi_cq_readerr(self.queue, &mut error, 0) == 1 && error.err == FI_ENOMSG
         }
     }
 

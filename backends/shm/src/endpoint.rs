@@ -97,10 +97,6 @@ unsafe impl Fabric for Endpoint {
         Arc::new(move || bells(me))
     }
 
-    unsafe fn register(&mut self, _: *mut u8, _: usize) -> Result<(), Fault> {
-        Ok(())
-    }
-
     #[inline(always)]
     fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
         assert!(len <= LARGEST_PACKET_BYTES);

@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_contract::{
-    Access, Attachment, Capabilities, Completion, Exposure, Fabric, Fault, Lane, Post, Posted,
-    ProcessState, RemoteKey, Ring, Span,
+    Access, Attachment, Capabilities, Completion, Exposure, Fabric, Fault, Lane, MemoryKind, Post,
+    Posted, ProcessState, RemoteKey, Ring, Span,
 };
 
 use crate::Endpoint;
@@ -117,8 +117,17 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         self.far.ring()
     }
 
-    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<B::Registration, Fault> {
-        unsafe { self.far.register(start, len) }
+    unsafe fn register(
+        &mut self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+    ) -> Result<B::Registration, Fault> {
+        // The rings are filled by the processor.
+        if self.near.is_some() {
+            kind.require_host()?;
+        }
+        unsafe { self.far.register(start, len, kind) }
     }
 
     unsafe fn deregister(&mut self, registration: B::Registration) -> bool {

@@ -54,7 +54,11 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
         cores_on_node: fabric_launch::cores_of([None]),
         backend: "local",
     };
-    let first = Capabilities { library: "threads".into(), ..capabilities(identity, config)? };
+    let first = Capabilities {
+        library: "threads".into(),
+        ranks_share_process: true,
+        ..capabilities(identity, config)?
+    };
     let layout = Layout::new(ranks * config.ports);
     let map = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon();
     let map = map.map_err(|error| {

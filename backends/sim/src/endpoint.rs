@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_contract::{
-    Access, Capabilities, Completion, Exposure, Fabric, Fault, Lane, Post, Posted, RemoteKey, Ring,
-    Span, Spares,
+    Access, Capabilities, Completion, Exposure, Fabric, Fault, Lane, MemoryKind, Post, Posted,
+    RemoteKey, Ring, Span, Spares,
 };
 
 use crate::World;
@@ -62,8 +62,13 @@ unsafe impl Fabric for Endpoint {
         Arc::new(move || world.network().ring(me))
     }
 
-    unsafe fn register(&mut self, _: *mut u8, _: usize) -> Result<IsRegistered, Fault> {
-        Ok(true)
+    unsafe fn register(
+        &mut self,
+        _: *mut u8,
+        _: usize,
+        kind: MemoryKind,
+    ) -> Result<IsRegistered, Fault> {
+        kind.require_host().map(|()| true)
     }
 
     unsafe fn send(&mut self, post: Post, span: Span<IsRegistered>) -> Result<Posted, Fault> {

@@ -33,7 +33,8 @@ pub fn open(
         let ranks_on_node = width.min(ranks - rank / width * width);
         let identity =
             Identity { rank, ranks, ranks_on_node, cores_on_node: u32::MAX, backend: "sim" };
-        let rank = Capabilities::new(identity, strategy);
+        let rank =
+            Capabilities { ranks_share_process: true, ..Capabilities::new(identity, strategy) };
         let capabilities = Capabilities {
             library: "a simulation".into(),
             provider: format!("seed {}", simulation.seed),

@@ -7,19 +7,13 @@ mod groups;
 mod losses;
 mod mailbox;
 mod mixed;
-#[path = "../shared/mixed/mod.rs"]
-mod mixed_programs;
 mod mixing;
 mod nodes;
 mod ordered;
 mod progress;
 mod random;
 mod remote;
-#[path = "../shared/remote.rs"]
-mod remote_cases;
 mod scale;
-#[path = "../shared/seeds.rs"]
-mod seeds;
 mod stalls;
 mod started;
 
@@ -28,7 +22,7 @@ use fabric_backends::{AnyPort, Config, Error, Event, Simulation, Transport, simu
 type Outcome<T = ()> = Result<T, Error>;
 
 fn seeds() -> impl Iterator<Item = u64> {
-    seeds::seeds("0..120")
+    fabric_conformance::seeds::seeds("0..120")
 }
 
 fn calm() -> Simulation {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use fabric_backends::{Config, Error, Simulation, simulate};
 use fastrand::Rng;
 
-use crate::mixed_programs::{Call, Program, execute, generate};
 use crate::{Outcome, seeds};
+use fabric_conformance::mixed::{Call, Program, execute, generate};
 
 /// A program takes as long as several of the other random tests' jobs.
 fn some_seeds() -> impl Iterator<Item = u64> {

@@ -9,8 +9,8 @@ use fabric_backends::{
     Simulation, Transport, Window, ignore, simulate,
 };
 
-use crate::remote_cases::CASES;
 use crate::{Outcome, calm, echo, passes};
+use fabric_conformance::remote::CASES;
 
 #[test]
 fn every_case_of_the_conformance_suite_passes_in_any_weather() {

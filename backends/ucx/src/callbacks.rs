@@ -119,7 +119,7 @@ pub(crate) unsafe extern "C" fn active_message<const QUEUE: usize>(
         } else {
             0
         };
-        if (*param).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) != 0 {
+        if (*param).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
             inbox.parked[QUEUE].push_back((tag, Parked::Rendezvous(data, len)));
             return UCS_INPROGRESS;
         }

@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use fabric_contract::{
-    Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, Post, Posted,
-    ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits,
+    Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, MemoryKind,
+    Post, Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits,
 };
 use fabric_launch::{NodeWatch, Resolver, Watchdog};
 use ucx_sys::*;
@@ -91,7 +91,7 @@ impl Endpoint {
         &mut self,
         post: Post,
         span: Span<ucp_mem_h>,
-        cb: ucp_request_param_t__bindgen_ty_1,
+        cb: Callback,
         flags: u32,
     ) -> (*mut Context, ucp_request_param_t) {
         let context = self.resources.contexts.of(post.op);
@@ -120,7 +120,7 @@ impl Endpoint {
         message: ucp_tag_message_h,
     ) -> Result<(), String> {
         // With this flag a receive always ends in its callback.
-        let cb = ucp_request_param_t__bindgen_ty_1 { recv: Some(callbacks::received) };
+        let cb = Callback { recv: Some(callbacks::received) };
         let (context, param) = self.prepare(post, span, cb, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
         let worker = self.resources.worker;
         let start = span.start.cast();
@@ -183,8 +183,7 @@ impl Endpoint {
                 }
                 Parked::Rendezvous(data, len) => {
                     drop(inbox);
-                    let cb =
-                        ucp_request_param_t__bindgen_ty_1 { recv_am: Some(callbacks::fetched) };
+                    let cb = Callback { recv_am: Some(callbacks::fetched) };
                     let (context, param) =
                         self.prepare(Post { tag, ..post }, span, cb, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
                     let worker = self.resources.worker;
@@ -249,7 +248,13 @@ unsafe impl Fabric for Endpoint {
         self.doorbell.ring()
     }
 
-    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<ucp_mem_h, Fault> {
+    unsafe fn register(
+        &mut self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+    ) -> Result<ucp_mem_h, Fault> {
+        kind.require_host()?;
         // SAFETY: the caller's duty.
         let registered = unsafe { self.resources.register(start, len) };
         registered.map_err(|cause| fabric_launch::registration_failure(len, &cause).into())
@@ -267,7 +272,7 @@ unsafe impl Fabric for Endpoint {
             return Ok(Posted::Again);
         };
         let active = self.capabilities.strategy == Strategy::ActiveMessage;
-        let cb = ucp_request_param_t__bindgen_ty_1 { send: Some(callbacks::sent) };
+        let cb = Callback { send: Some(callbacks::sent) };
         let (context, mut param) = self.prepare(post, span, cb, 0);
         // SAFETY: the caller keeps the span valid while the send is pending, and the context, which
         // holds the header, lasts as long as the worker.
@@ -334,7 +339,7 @@ unsafe impl Fabric for Endpoint {
     ) -> Result<Posted, Fault> {
         let lost = |cause| Fault { peer: post.peer, cause };
         let endpoint = self.resources.endpoints[post.peer.unwrap_or_default() as usize];
-        let cb = ucp_request_param_t__bindgen_ty_1 { send: Some(callbacks::sent) };
+        let cb = Callback { send: Some(callbacks::sent) };
         let (context, param) = self.prepare(post, span, cb, 0);
         self.is_fence_due |= self.fence_watchdog.is_some() && access != Access::Get;
         // SAFETY: the caller's duty. Attaching has made the endpoint, and the context lasts as long as the worker.

@@ -6,30 +6,14 @@
 //!
 //! Other calls that lack a file fail in good order, and [`advice`] names the limit in their errors.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_uint};
 use std::io::Write;
 use std::sync::Once;
 
-/// `UCS_LOG_FUNC_RC_CONTINUE`, which passes a message on to the next handler.
-const CONTINUE: c_int = 1;
+use ucx_sys::{UCS_LOG_FUNC_RC_CONTINUE, ucs_log_component_config, ucs_log_push_handler, va_list};
+
 /// A call that has failed has closed up to so many files again.
 const SPARE_FILES: usize = 4;
-
-/// `ucs_log_func_t`: the file, line, function, level and component of a message, and then its format and arguments.
-/// The last is a `va_list`, which is passed as one pointer on every 64-bit system that UCX runs on.
-type Handler = unsafe extern "C" fn(
-    *const c_char,
-    c_uint,
-    *const c_char,
-    c_int,
-    *const c_void,
-    *const c_char,
-    *mut c_void,
-) -> c_int;
-
-unsafe extern "C" {
-    fn ucs_log_push_handler(handler: Handler);
-}
 
 /// Sets the hook, once for the process.
 pub(crate) fn watch_log() {
@@ -42,11 +26,11 @@ unsafe extern "C" fn read_message(
     _: *const c_char,
     _: c_uint,
     _: *const c_char,
-    _: c_int,
-    _: *const c_void,
+    _: c_uint,
+    _: *const ucs_log_component_config,
     format: *const c_char,
-    _: *mut c_void,
-) -> c_int {
+    _: va_list,
+) -> c_uint {
     // SAFETY: UCX gives a C string.
     let format = unsafe { CStr::from_ptr(format) };
     if format.to_str().is_ok_and(|format| format.contains("(ulimit -n)")) {
@@ -55,7 +39,7 @@ unsafe extern "C" fn read_message(
         _ = std::io::stderr().write_all(text.as_bytes());
         fabric_launch::exit_now(1)
     }
-    CONTINUE
+    UCS_LOG_FUNC_RC_CONTINUE
 }
 
 /// What to add to the message of a failure, if this process is out of files or nearly so.

@@ -4,7 +4,8 @@
 //! peer. UCX may run a callback inside any call, so callbacks only append to a queue in a `RefCell`.
 //!
 //! ```
-//! assert!(fabric_ucx::library().starts_with("UCX 1."));
+//! assert!(fabric_ucx::load()?.name.starts_with("UCX 1."));
+//! # Ok::<(), fabric_contract::Error>(())
 //! ```
 #![allow(unsafe_code)]
 
@@ -22,6 +23,6 @@ mod segments;
 mod status;
 
 pub use endpoint::Endpoint;
-pub use open::{STRATEGIES, library, open};
+pub use open::{STRATEGIES, load, open};
 pub use provider::rdma_provider;
 pub use raw::RawEndpoint;

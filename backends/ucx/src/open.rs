@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 
 use fabric_contract::{
-    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Pull,
-    Strategy, parent,
+    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Library,
+    Pull, Strategy, parent,
 };
 use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
@@ -29,11 +29,17 @@ const SOCKET_BURST_BYTES: usize = 160 << 10;
 /// UCX picks the size at which it turns to rendezvous. On those transports it is below this.
 const BUFFERED_BYTES: usize = 64 << 10;
 
-/// The library's name and version.
-pub fn library() -> String {
+/// Loads UCX, unless that has been tried.
+pub fn load() -> Result<Library, Error> {
+    // UCX takes over the signals of a crash, and SIGHUP, as it is loaded. A user who sets this wants its backtraces.
+    let loaded = match std::env::var_os("UCX_HANDLE_ERRORS") {
+        Some(_) => ucx_sys::load(),
+        None => fabric_launch::keeping_signal_handlers(ucx_sys::load),
+    };
+    let loaded = loaded.map_err(|cause| Error::Config(cause.into()))?;
     // SAFETY: this gives a static string.
     let version = unsafe { CStr::from_ptr(ucx_sys::ucp_get_version_string()) };
-    format!("UCX {}", version.to_string_lossy())
+    Ok(Library { name: format!("UCX {}", version.to_string_lossy()), file: loaded.file.clone() })
 }
 
 /// This rank's ports, once all ranks agree on `terms`, and whether they use RDMA.
@@ -42,6 +48,7 @@ pub fn open(
     config: &Config,
     terms: &str,
 ) -> Result<(Vec<Endpoint>, bool), Error> {
+    let library = load()?;
     let job = &bootstrap.job.clone();
     let place = job.place;
     let provider = config.provider.as_deref();
@@ -99,7 +106,8 @@ pub fn open(
         },
         remote: facts.remote_support(),
         has_cpu_atomics: provider::is_shared_memory_alone(&settings),
-        library: library(),
+        library: library.name,
+        is_over_tcp: lanes.starts_with("tcp"),
         provider: lanes,
         ..Capabilities::new(place.identity("ucx"), strategy)
     };

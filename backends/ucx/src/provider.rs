@@ -23,10 +23,7 @@ pub fn rdma_provider() -> Option<String> {
 
 /// Whether `ucp_worker_fence` can wait until writes are in their target's memory.
 pub(crate) fn has_strong_fence() -> bool {
-    let [mut major, mut minor, mut release] = [0; 3];
-    // SAFETY: this only writes the three numbers.
-    unsafe { ucx_sys::ucp_get_version(&mut major, &mut minor, &mut release) };
-    (major, minor) >= (1, 14)
+    ucx_sys::load().is_ok_and(|library| library.version >= ucx_sys::Version(1, 14))
 }
 
 /// The settings for a provider. What the user's own `UCX_*` variables say is left alone, unless a

@@ -68,6 +68,7 @@ unsafe extern "C" fn received(
 impl RawEndpoint {
     /// Opens a worker beside the rank's ports.
     pub fn new(mut memory: RawMemory, config: &Config, place: Place) -> Result<Self, Error> {
+        crate::load()?;
         let settings = provider::settings(config.provider.as_deref(), place);
         let mut resources = Resources::new(&settings, place.ranks, Strategy::Announce, false)
             .map_err(Error::Fabric)?;
@@ -103,7 +104,7 @@ impl RawEndpoint {
     }
 
     #[inline]
-    fn param(&self, cb: ucp_request_param_t__bindgen_ty_1) -> ucp_request_param_t {
+    fn param(&self, cb: Callback) -> ucp_request_param_t {
         let op_attr_mask =
             UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMH;
         let user_data = std::ptr::from_ref(self.ended).cast_mut().cast();
@@ -123,7 +124,7 @@ impl Raw for RawEndpoint {
     fn send(&mut self, peer: u32, tag: u32, bytes: Range<usize>) -> Result<(), String> {
         let to = self.endpoint(peer)?;
         let start = self.memory.start(&bytes).cast();
-        let param = self.param(ucp_request_param_t__bindgen_ty_1 { send: Some(end::<false>) });
+        let param = self.param(Callback { send: Some(end::<false>) });
         // SAFETY: the memory is out of reach while the send is counted as pending.
         unsafe {
             let result =
@@ -144,7 +145,7 @@ impl Raw for RawEndpoint {
     fn receive(&mut self, peer: Option<u32>, tag: u32, bytes: Range<usize>) -> Result<(), String> {
         let (bits, ignore) = raw_bits(peer, tag);
         let start = self.memory.start(&bytes).cast();
-        let param = self.param(ucp_request_param_t__bindgen_ty_1 { recv: Some(received) });
+        let param = self.param(Callback { recv: Some(received) });
         // SAFETY: as for a send.
         unsafe {
             let result =
@@ -174,7 +175,7 @@ impl Raw for RawEndpoint {
         let (endpoint, target) = self.target.ok_or("no window is attached")?;
         let start = self.memory.start_of_access(access, &bytes, self.window_bytes);
         let span = Span { start, len: bytes.len(), registration: self.region };
-        let param = self.param(ucp_request_param_t__bindgen_ty_1 { send: Some(end::<false>) });
+        let param = self.param(Callback { send: Some(end::<false>) });
         // SAFETY: as for a send, and the target is in bounds.
         unsafe {
             let request = remote::post(endpoint, access, span, target, param)?;
@@ -185,7 +186,7 @@ impl Raw for RawEndpoint {
 
     fn flush(&mut self) -> Result<(), String> {
         let (endpoint, _) = self.target.ok_or("no window is attached")?;
-        let param = self.param(ucp_request_param_t__bindgen_ty_1 { send: Some(end::<false>) });
+        let param = self.param(Callback { send: Some(end::<false>) });
         // SAFETY: the endpoint is open, and the callback counts the end of the flush.
         unsafe {
             self.memory.pending().sends += usize::from(remote::flush(endpoint, &param)?.is_some());

@@ -10,7 +10,7 @@ use ucx_sys::*;
 use crate::status::{call, request};
 
 /// `ucp_dt_make_contig(8)`, which is a macro.
-const WORD: ucp_datatype_t = 8 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG as ucp_datatype_t;
+const WORD: u64 = 8 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 
 /// What peers attach with, to reach a region from `start` on.
 ///

@@ -54,19 +54,19 @@ impl Resources {
             | UCP_FEATURE_AMO64
             | if active { UCP_FEATURE_AM } else { 0 };
         let params = ucp_params_t {
-            field_mask: (UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS).into(),
-            features: features.into(),
+            field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
+            features,
             estimated_num_eps: peers as usize,
             ..Default::default()
         };
         let wanted = ucp_worker_params_t {
-            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             // A port is made on one thread and used on another.
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
             ..Default::default()
         };
         let mut granted = ucp_worker_attr_t {
-            field_mask: UCP_WORKER_ATTR_FIELD_THREAD_MODE.into(),
+            field_mask: UCP_WORKER_ATTR_FIELD_THREAD_MODE,
             ..Default::default()
         };
         let mut this = Self {
@@ -90,13 +90,7 @@ impl Resources {
                 call!(ucp_config_modify(config, name.as_ptr(), value.as_ptr()))
             });
             let made = made.and_then(|()| {
-                call!(ucp_init_version(
-                    UCP_API_MAJOR,
-                    UCP_API_MINOR,
-                    &params,
-                    config,
-                    &mut this.context
-                ))
+                call!(ucp_init_version(API.0, API.1, &params, config, &mut this.context))
             });
             ucp_config_release(config);
             made?;
@@ -108,15 +102,21 @@ impl Resources {
             call!(ucp_worker_get_efd(this.worker, &mut this.descriptor))?;
             let handlers = [callbacks::active_message::<0>, callbacks::active_message::<1>];
             for (id, handler) in (0..).zip(handlers).filter(|_| active) {
-                let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
+                let field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID
                     | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
                     | UCP_AM_HANDLER_PARAM_FIELD_CB
                     | UCP_AM_HANDLER_PARAM_FIELD_ARG;
-                let field_mask = fields.into();
+
                 let flags = UCP_AM_FLAG_WHOLE_MSG;
                 let arg = this.inbox_pointer();
-                let handler =
-                    ucp_am_handler_param_t { field_mask, id, flags, cb: Some(handler), arg };
+                let handler = ucp_am_handler_param_t {
+                    field_mask,
+                    id,
+                    flags,
+                    cb: Some(handler),
+                    arg,
+                    _rest: [],
+                };
                 call!(ucp_worker_set_am_recv_handler(this.worker, &handler))?;
             }
         }
@@ -151,7 +151,7 @@ impl Resources {
             fields |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
         }
         let params = ucp_ep_params_t {
-            field_mask: fields.into(),
+            field_mask: fields,
             address: address.as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
             err_handler: ucp_err_handler_t {
@@ -207,7 +207,7 @@ impl Resources {
         start: *mut u8,
         length: usize,
     ) -> Result<ucp_mem_h, String> {
-        let field_mask = (UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH).into();
+        let field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
         let params = ucp_mem_map_params_t {
             field_mask,
             address: start.cast(),

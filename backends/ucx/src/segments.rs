@@ -55,13 +55,13 @@ impl Segment {
     /// The context is open.
     unsafe fn allocate(context: ucp_context_h, len: usize) -> Result<Self, String> {
         let params = ucp_mem_map_params_t {
-            field_mask: (UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS).into(),
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
             length: len,
             flags: UCP_MEM_MAP_ALLOCATE,
             ..Default::default()
         };
         let mut found =
-            ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS.into(), ..Default::default() };
+            ucp_mem_attr_t { field_mask: UCP_MEM_ATTR_FIELD_ADDRESS, ..Default::default() };
         let mut region = null_mut();
         // SAFETY: the caller's duty, and the region is used only once it is made.
         unsafe {

@@ -1,10 +1,11 @@
 //! The cases of a comparison. Each is the arguments of a scenario.
 
 use fabric_backends::Backend;
+use fabric_backends::raw::{Profile, is_one_node};
 use itertools::Itertools;
 
 use crate::arguments::Compare;
-use crate::info::{has_no_library, providers, strategies};
+use crate::info::strategies;
 
 /// A scenario with its flags, and the ranks to start on this machine.
 type Entry = (&'static str, u32);
@@ -48,17 +49,14 @@ impl Fabric {
     /// A launcher's job gets each library's own choice of provider, and TCP.
     pub(super) fn all(is_launched: bool) -> Vec<Self> {
         let mut fabrics = Vec::new();
-        for backend in Backend::compiled() {
+        for backend in Backend::compiled().filter(|backend| backend.load().is_ok()) {
+            let Profile { providers, joins_processes, joins_nodes, .. } = Profile::of(backend);
             if !is_launched {
-                fabrics.extend(
-                    providers(backend)
-                        .iter()
-                        .map(|&provider| Self { backend, provider: Some(provider) }),
-                );
-            } else if backend == Backend::Shm && fabric_backends::raw::is_one_node() {
-                fabrics.push(Self { backend, provider: None });
-            } else if !has_no_library(backend) {
-                fabrics.extend([None, Some("tcp")].map(|provider| Self { backend, provider }));
+                fabrics.extend(providers.iter().map(|&provider| Self { backend, provider }));
+            } else if joins_nodes || (joins_processes && is_one_node()) {
+                // The library's own choice stands in for the first.
+                let providers = [None].iter().chain(&providers[1..]);
+                fabrics.extend(providers.map(|&provider| Self { backend, provider }));
             }
         }
         fabrics
@@ -85,7 +83,9 @@ impl Cases {
             for (&(scenario, ranks), fabric) in itertools::iproduct!(entries, fabrics) {
                 let is_wanted =
                     if arguments.only.is_empty() { is_usual } else { is_asked_for(scenario) };
-                if !is_wanted || (has_no_library(fabric.backend) && scenario.contains("--raw")) {
+                if !is_wanted
+                    || (!Profile::of(fabric.backend).has_baseline && scenario.contains("--raw"))
+                {
                     continue;
                 }
                 let ranks = if is_launched { String::new() } else { format!(" --ranks {ranks}") };

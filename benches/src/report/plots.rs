@@ -41,7 +41,7 @@ fn size(bytes: f64) -> String {
 fn in_order(records: Vec<&Record>) -> impl Iterator<Item = &Record> {
     records
         .into_iter()
-        .sorted_by_key(|record| (record.backend == "local", &record.provider, &record.backend))
+        .sorted_by_key(|record| (record.is_of_threads(), &record.provider, &record.backend))
 }
 
 fn metrics(

@@ -39,7 +39,7 @@ pub(super) fn rows<'a>(results: &'a Results) -> Vec<Row<'a>> {
     let fabrics = columns
         .iter()
         .flatten()
-        .sorted_by_key(|record| (record.backend == "local", &record.provider, &record.backend));
+        .sorted_by_key(|record| (record.is_of_threads(), &record.provider, &record.backend));
     let row = |fabric: String| {
         let cell = |(records, leaders): (&Vec<&'a Record>, &Vec<&Record>)| {
             let record = *records.iter().find(|record| record.fabric() == fabric)?;

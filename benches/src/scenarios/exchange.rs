@@ -29,12 +29,10 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     let windows = [false, true]
         .map(|kept| move |bench: &mut Bench<'_>, steps| windows(bench, bytes, kept, steps));
     #[cfg(feature = "mpi")]
-    let variants = match bench.template.backend.as_str() {
-        "mpi" if !bench.job.progress_thread => {
-            [variants, vec![("put_new_window", &windows[0]), ("put_kept_window", &windows[1])]]
-                .concat()
-        }
-        _ => variants,
+    let variants = if bench.runs_mpi() && !bench.job.progress_thread {
+        [variants, vec![("put_new_window", &windows[0]), ("put_kept_window", &windows[1])]].concat()
+    } else {
+        variants
     };
     bench.measure(bytes, "", Unit::Microseconds, &variants).map(drop)
 }

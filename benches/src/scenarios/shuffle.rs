@@ -121,7 +121,7 @@ impl Shuffle {
 }
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
-    if bench.port.info().backend == "mpi" {
+    if bench.runs_mpi() {
         bench.open_raw(true)?;
     }
     let bytes = bench.sizes(&[128 << 10])[0];

@@ -25,18 +25,9 @@ const MOST_IDLE: usize = 4096;
 /// Where the messages wait that rank 0 does not take.
 const ASIDE: Channel = Channel::named("aside");
 
-/// The most receives that a port keeps posted. libfabric, which `auto` may pick, queues as few as 1,024. Over TCP it queues
-/// 256, and that may be its own choice between nodes.
+/// The most receives that a port keeps posted.
 pub(super) fn most_posted(backend: Backend, config: &Config) -> usize {
-    let may_be_tcp = match &config.provider {
-        Some(provider) => ["tcp", "net"].contains(&provider.as_str()),
-        None => fabric_backends::is_launched(),
-    };
-    match backend {
-        Backend::Ofi | Backend::Auto if may_be_tcp => config.max_requests,
-        Backend::Ofi | Backend::Auto => 900,
-        _ => MOST_IDLE,
-    }
+    fabric_backends::raw::most_requests(backend, config).unwrap_or(MOST_IDLE)
 }
 
 #[derive(Clone, Copy)]
@@ -146,10 +137,7 @@ fn points(bench: &Bench<'_>, bytes: usize) -> Vec<(String, Point)> {
     points.extend(
         counts.iter().map(|&posted| (format!("posted={posted}"), Point { posted, ..plain })),
     );
-    // libfabric's TCP can stop at a message that no receive matches, and never reach those behind it.
-    let info = bench.port.info();
-    let is_tcp = ["tcp", "net"].iter().any(|name| info.provider.starts_with(name));
-    let can_queue = !(info.backend == "ofi" && is_tcp);
+    let can_queue = bench.raw.as_ref().is_none_or(|raw| raw.passes_unmatched());
     for &queued in counts.iter().filter(|_| is_small && can_queue) {
         points.push((format!("queued={queued}"), Point { queued, ..plain }));
     }

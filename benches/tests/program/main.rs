@@ -1,6 +1,7 @@
 //! The program, run as a user would run it. No test judges a time.
 
 mod diff;
+mod loading;
 mod merging;
 
 use std::path::Path;

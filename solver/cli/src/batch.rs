@@ -84,7 +84,7 @@ pub(crate) fn follow_limit(
     port: &mut AnyPort,
     extension_seconds: Arc<AtomicI64>,
 ) -> Result<Option<Duration>, Error> {
-    if !is_in_a_job() || port.info().backend == "sim" {
+    if !is_in_a_job() || port.info().is_simulated {
         return Ok(left_by_environment());
     }
     let (sender, first_answer) = channel();

@@ -82,9 +82,9 @@ impl Node {
     /// All ranks call this together, in an open phase, which it leaves ended.
     pub(crate) fn survey(port: &mut AnyPort) -> Result<Self, Error> {
         let info = port.info().clone();
-        if ["local", "sim"].contains(&info.backend) {
+        if info.ranks_share_process {
             port.finish_with(fabric_backends::ignore)?;
-            let threads = if info.backend == "sim" { 1 } else { even_share(info.ranks) };
+            let threads = if info.is_simulated { 1 } else { even_share(info.ranks) };
             return Ok(Self { ranks: info.ranks, threads, cores_in_use: usize::MAX });
         }
 

@@ -40,7 +40,7 @@ fn run(command: Command) -> exit::Outcome {
 
 fn main() -> ExitCode {
     signals::hold();
-    fabric_cli::main(&Backend::versions(), tracing::Level::INFO, |arguments: Arguments| {
+    fabric_cli::main(Backend::versions, tracing::Level::INFO, |arguments: Arguments| {
         run(arguments.command).err().map_or(0, exit::Exit::tell)
     })
 }

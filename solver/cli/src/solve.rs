@@ -59,7 +59,8 @@ fn rank(
         node.warn_of_idle_cores();
     }
     settings.threads = arguments.work.threads.unwrap_or(node.threads);
-    let ranks_in_process = if ["local", "sim"].contains(&info.backend) { info.ranks } else { 1 };
+
+    let ranks_in_process = if info.ranks_share_process { info.ranks } else { 1 };
     let own_share = || memory::share_bytes(node.ranks, ranks_in_process, settings.threads);
     settings.memory_bytes = arguments.work.memory.unwrap_or_else(own_share);
     settings.time_limit = match arguments.time_limit {

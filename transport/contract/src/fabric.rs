@@ -53,6 +53,25 @@ pub enum Pull {
     Read,
 }
 
+/// Whose memory a region is. A later version may add kinds that the processor cannot read, such as a GPU's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The processor's.
+    Host,
+}
+
+impl MemoryKind {
+    /// Fails unless the processor can read and write this kind.
+    pub fn require_host(self) -> Result<(), Fault> {
+        if self == Self::Host {
+            Ok(())
+        } else {
+            Err(format!("the back end cannot use {self:?} memory").into())
+        }
+    }
+}
+
 /// Memory that a back end may use until it completes the operation.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<R> {
@@ -182,17 +201,31 @@ pub struct Identity {
 }
 
 /// Who a back end's endpoint is, and what it can do.
+///
+/// Later versions add fields. So make one from another, as in `Capabilities { wakes: false, ..seat.capabilities }`.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "these are the fields of `Info`")]
 pub struct Capabilities {
+    /// This rank.
     pub rank: u32,
+    /// The ranks in the job.
     pub ranks: u32,
+    /// This port, among those of its rank.
     pub port: u32,
+    /// The ranks that share this machine, this one included.
     pub ranks_on_node: u32,
+    /// The cores that those ranks have among them.
     pub cores_on_node: u32,
+    /// Whether all ranks are in this process.
+    pub ranks_share_process: bool,
+    /// The name of the back end.
     pub backend: &'static str,
+    /// The name and version of its library.
     pub library: String,
+    /// The provider or lanes in use.
     pub provider: String,
+    /// Whether messages between nodes pass through the kernel's TCP, of which users are warned.
+    pub is_over_tcp: bool,
+    /// How unexpected data is received.
     pub strategy: Strategy,
     /// The node of each rank, if messages within a node are much cheaper. This must be the same on every port.
     pub nodes: Option<Arc<[u32]>>,
@@ -247,7 +280,9 @@ impl Capabilities {
             port: 0,
             ranks_on_node,
             cores_on_node,
+            ranks_share_process: false,
             backend,
+            is_over_tcp: false,
             library: String::new(),
             provider: String::new(),
             strategy,
@@ -297,11 +332,18 @@ pub unsafe trait Fabric: Send {
     /// See [`Ring`].
     fn ring(&self) -> Ring;
 
-    /// Registers whole pages.
+    /// Registers whole pages. Unless this is overridden, only the processor's memory is accepted, and nothing is done to it.
     ///
     /// # Safety
     /// They stay mapped until they are deregistered or `close` returns `true`.
-    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Self::Registration, Fault>;
+    unsafe fn register(
+        &mut self,
+        _start: *mut u8,
+        _len: usize,
+        kind: MemoryKind,
+    ) -> Result<Self::Registration, Fault> {
+        kind.require_host().map(|()| Default::default())
+    }
 
     /// Ends a registration that no pending operation uses. Returns whether the fabric has let go.
     ///
@@ -375,11 +417,15 @@ pub unsafe trait Fabric: Send {
     /// bounds, and its owner keeps it meanwhile.
     unsafe fn access(
         &mut self,
-        access: Access,
-        post: Post,
-        span: Span<Self::Registration>,
-        target: RemoteKey,
-    ) -> Result<Posted, Fault>;
+        _access: Access,
+        _post: Post,
+        _span: Span<Self::Registration>,
+        _target: RemoteKey,
+    ) -> Result<Posted, Fault> {
+        Err("the back end promises accesses to remote memory, and does not implement `access`"
+            .to_owned()
+            .into())
+    }
 
     /// Carries out an access within an [`Attachment::mapping`] of `peer`.
     ///
@@ -398,9 +444,11 @@ pub unsafe trait Fabric: Send {
     /// The offered pages are zeroed. They stay mapped until `close_window` or an orderly `close` returns `true`.
     unsafe fn open_window(
         &mut self,
-        id: u32,
-        offered: *mut [u8],
-    ) -> Result<Option<Exposure>, Fault>;
+        _id: u32,
+        _offered: *mut [u8],
+    ) -> Result<Option<Exposure>, Fault> {
+        Ok(None)
+    }
 
     /// Ends a window that no port uses any more, again on every port. Returns whether the fabric has let go.
     fn close_window(&mut self, _id: u32) -> bool {

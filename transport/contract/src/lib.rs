@@ -1,8 +1,11 @@
-//! The contract between `fabric-transport` and its back ends. Programs do not use this crate: the transport re-exports
-//! the names that they need.
+//! The contract between `fabric-transport` and its back ends. It is for those who write a back end. Programs do not use
+//! this crate: the transport re-exports the names that they need.
 //!
 //! A back end implements [`Fabric`] for its endpoint. It moves bytes between buffers that the transport owns, and reports
 //! completions. Credit, order, rendezvous, phases and liveness are written once, above it.
+//!
+//! A fabric that only sends and receives packets implements the safe trait [`Packets`] instead, and [`OverPackets`] keeps the
+//! rules below for it. Either way, a [`Plugin`] tells how to open the endpoints.
 //!
 //! # What a back end must do
 //!
@@ -19,6 +22,9 @@
 //! 6. **Make progress in [`Fabric::progress`].** It may need that call for anything, at either end.
 //! 7. **Connect on first use**, so that a port's memory grows with the peers that it meets.
 //! 8. **Tell the truth in [`Capabilities`].** Those that shape the protocol must be the same on every port.
+//! 9. **Touch a payload only if it is the processor's memory.** A payload's [`Span`] is a range of addresses with a
+//!    registration, and [`MemoryKind`] says what was registered. A back end refuses a kind that it does not know. Packets,
+//!    and spans with the default registration, are always the processor's.
 //!
 //! # What it may rely on
 //!
@@ -39,6 +45,8 @@ mod error;
 mod fabric;
 pub mod limits;
 mod mapping;
+mod packets;
+mod plugin;
 mod raw;
 mod remote;
 mod support;
@@ -48,15 +56,20 @@ pub use config::{Config, Strategy};
 pub use error::{Error, Failure};
 pub use fabric::{
     AHEAD_TAGS, CHUNK_BYTES, Capabilities, Completion, EAGER_BYTES, Fabric, Fault, Identity,
-    LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, MAX_TAG, PACKET_BYTES,
-    Post, Posted, ProcessState, Pull, Ring, Span,
+    LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, MAX_TAG, MemoryKind,
+    PACKET_BYTES, Post, Posted, ProcessState, Pull, Ring, Span,
 };
 pub use mapping::Mapping;
+pub use packets::{OverPackets, Packets};
+pub use plugin::{Joining, Library, Peers, Plugin, Seat};
+#[doc(hidden)]
 pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};
 pub use remote::{
     Access, Attachment, Exposure, MOST_ACCESSES, Operands, RemoteKey, RemoteSupport, Support,
 };
-pub use support::{Contexts, Doorbell, Spares, TagBits, check_forced, forced};
+pub use support::{Contexts, Doorbell, Spares, TagBits};
+#[doc(hidden)]
+pub use support::{check_forced, forced};
 
 /// The version of the packets' format, which all ranks must share.
 pub const WIRE_VERSION: u8 = 3;

@@ -51,6 +51,10 @@ pub trait Raw {
     fn matches_backlog(&self) -> bool {
         true
     }
+    /// Whether messages still arrive behind one that no receive matches.
+    fn passes_unmatched(&self) -> bool {
+        true
+    }
     /// The most receives that may be posted, and the most messages that may wait for theirs.
     fn room(&self) -> usize {
         RAW_PENDING

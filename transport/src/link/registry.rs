@@ -9,7 +9,7 @@ use memmap2::MmapRaw;
 
 use crate::Shared;
 use crate::buffer::Region;
-use fabric_contract::{Fabric, Fault, Span};
+use fabric_contract::{Fabric, Fault, MemoryKind, Span};
 
 struct Piece<R> {
     region: Weak<Region>,
@@ -67,7 +67,7 @@ impl<R: Copy> Registry<R> {
             _ = region.map.advise(memmap2::Advice::DontFork);
         }
         // SAFETY: `pieces` keeps the pages mapped, and the link leaks it unless the fabric lets go.
-        let registration = unsafe { backend.register(start, len) }?;
+        let registration = unsafe { backend.register(start, len, MemoryKind::Host) }?;
         let (Ok(index) | Err(index)) = self.position(id);
         let map = region.map.clone();
         self.pieces

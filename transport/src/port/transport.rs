@@ -23,7 +23,13 @@ pub struct Info {
     pub ports: u32,
     /// The ranks that share this machine, this one included.
     pub ranks_on_node: u32,
-    /// The back end: `local`, `mpi`, `ofi`, `ucx` or `sim`.
+    /// Whether all ranks are in this process, as threads or in a simulation.
+    pub ranks_share_process: bool,
+    /// Whether the job is a simulation, in which ranks take turns on one thread and time is virtual.
+    pub is_simulated: bool,
+    /// Whether messages between nodes pass through the kernel's TCP.
+    pub is_over_tcp: bool,
+    /// The name of the back end, such as `shm` or `ucx`.
     pub backend: &'static str,
     /// The fabric library and its version.
     pub library: String,

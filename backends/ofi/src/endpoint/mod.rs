@@ -11,8 +11,8 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use fabric_contract::{
-    Access, Capabilities, Completion, Config, Doorbell, Exposure, Fabric, Fault, Lane, Post,
-    Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits, forced,
+    Access, Capabilities, Completion, Config, Doorbell, Exposure, Fabric, Fault, Lane, MemoryKind,
+    Post, Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits, forced,
 };
 use fabric_launch::{NodeWatch, Resolver, Watchdog};
 use ofi_sys::*;
@@ -21,7 +21,7 @@ use crate::card::Card;
 use crate::context::{Operation, Role};
 use crate::quirks::Quirks;
 use crate::remote;
-use crate::resources::{FI_ADDR_UNSPEC, Region, Resources};
+use crate::resources::{Region, Resources};
 use crate::status::check;
 use contact::Strangers;
 use pieces::{Kind, MORE, Pieces};
@@ -249,7 +249,7 @@ impl Endpoint {
         if self.refuses() && !(self.quirks.mismatches_unexpected && post.lane == Lane::Exact) {
             return Ok(Posted::Again);
         }
-        let peeking = flags & u64::from(FI_PEEK) != 0;
+        let peeking = flags & FI_PEEK != 0;
         let role = match post.lane {
             _ if peeking => Role::Peek,
             Lane::Packet => Role::Whole,
@@ -271,7 +271,7 @@ impl Endpoint {
         let code = self.watchdog.watch(|| unsafe {
             if self.is_untagged(post) {
                 let message = fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 };
-                fi_recvmsg(endpoint, &message, FI_MULTI_RECV.into())
+                fi_recvmsg(endpoint, &message, FI_MULTI_RECV)
             } else if flags == 0 {
                 fi_trecv(
                     endpoint,
@@ -313,7 +313,13 @@ unsafe impl Fabric for Endpoint {
         self.doorbell.ring()
     }
 
-    unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Region, Fault> {
+    unsafe fn register(
+        &mut self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+    ) -> Result<Region, Fault> {
+        kind.require_host()?;
         // SAFETY: the caller's duty.
         let registered = unsafe { self.resources.register(start, len) };
         registered.map_err(|cause| fabric_launch::registration_failure(len, &cause).into())

@@ -34,7 +34,7 @@ impl Endpoint {
     fn probe(&mut self, queue: usize) -> Result<(), Fault> {
         let Some(&(post, span)) = self.spares.0[queue].front() else { return Ok(()) };
         let (flags, next) = match self.peeks[queue] {
-            Peek::Idle => (u64::from(FI_PEEK) | FI_CLAIM, Peek::Posted),
+            Peek::Idle => (FI_PEEK | FI_CLAIM, Peek::Posted),
             Peek::Posted => return Ok(()),
             Peek::Found => (FI_CLAIM, Peek::Idle),
         };

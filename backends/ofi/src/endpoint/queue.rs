@@ -1,6 +1,5 @@
 //! Reading the completion queue, and sleeping on it.
 
-use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -53,12 +52,12 @@ impl Endpoint {
                     continue;
                 }
             }
-            if multi_recv && start != 0 && flags & u64::from(FI_TAGGED) == 0 {
+            if multi_recv && start != 0 && flags & FI_TAGGED == 0 {
                 // The entry that gives the buffer back may hold no message.
-                let has_message = flags & u64::from(FI_RECV) != 0 && len > 0;
+                let has_message = flags & FI_RECV != 0 && len > 0;
                 (completion.offset, completion.len) =
                     if has_message { (buf.addr() - start, len) } else { (0, 0) };
-                let closes = flags & u64::from(FI_MULTI_RECV) != 0;
+                let closes = flags & FI_MULTI_RECV != 0;
                 completion.last = if self.quirks.closes_multi_recv_early {
                     operation.filling.handle_completion(completion.offset, completion.len, closes)
                 } else {
@@ -89,7 +88,7 @@ impl Endpoint {
             operation.end();
             (operation.op, operation.peer, operation.role)
         });
-        if let Some((op, _, Role::Peek)) = operation.filter(|_| error.err == FI_ENOMSG as c_int) {
+        if let Some((op, _, Role::Peek)) = operation.filter(|_| error.err == FI_ENOMSG) {
             self.peek_ended(op, Peek::Idle);
             return Ok(());
         }

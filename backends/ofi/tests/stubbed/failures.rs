@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use fabric_backends::{AnyPort, Blocking, Pool, Transport};
-use fabric_contract::Fabric;
+use fabric_contract::{Fabric, MemoryKind};
 
 use crate::{Case, FAILING, Outcome, PASSING, open_alone, stub};
 
@@ -85,7 +85,9 @@ pub(crate) const CASES: &[Case] = &[
             let before = stub::OPEN_REGIONS.load(Relaxed);
             stub::BINDING_FAILS.store(true, Relaxed);
             // SAFETY: no registration is made.
-            assert!(unsafe { endpoint.register(buffer.as_mut_ptr(), buffer.len()) }.is_err());
+            let registered =
+                unsafe { endpoint.register(buffer.as_mut_ptr(), buffer.len(), MemoryKind::Host) };
+            assert!(registered.is_err());
             assert_eq!(stub::OPEN_REGIONS.load(Relaxed), before);
             Ok(())
         }),

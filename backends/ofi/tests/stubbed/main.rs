@@ -68,6 +68,7 @@ fn open_alone(ports: u32) -> Result<fabric_ofi::Endpoint, Error> {
 }
 
 fn run_case(case: &Case) -> Outcome {
+    stub::install();
     (case.prepare)();
     if let Some(alone) = case.alone {
         return alone();

@@ -37,7 +37,7 @@ pub(crate) const CASES: &[Case] = &[
         name: "every_transfer_asks_for_its_completion",
         ranks: 1,
         body: |_, _| {
-            assert_ne!(stub::DEFAULT_FLAGS.load(Relaxed) & u64::from(ofi_sys::FI_COMPLETION), 0);
+            assert_ne!(stub::DEFAULT_FLAGS.load(Relaxed) & ofi_sys::FI_COMPLETION, 0);
             Ok(())
         },
         ..PASSING

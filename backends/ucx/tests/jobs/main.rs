@@ -159,5 +159,6 @@ const CASES: &[Case] = &[
 ];
 
 fn main() {
+    stub::install();
     harness::main(CASES);
 }

@@ -1,8 +1,6 @@
 //! A layer between the back end and UCX, which notes what the back end asks for.
-//!
-//! These functions take the place of UCX's, and find the real ones in the next library.
 
-use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ucx_sys::*;
@@ -12,33 +10,32 @@ pub(crate) static REGISTERED_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// The calls of `ucp_worker_fence`.
 pub(crate) static FENCES: AtomicUsize = AtomicUsize::new(0);
 
-fn real(name: &CStr) -> *mut c_void {
-    // SAFETY: the name is a C string.
-    unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }
+static REAL: OnceLock<Functions> = OnceLock::new();
+
+/// Loads UCX, with these functions in the place of its own.
+pub(crate) fn install() {
+    let patch = |functions: &mut Functions| {
+        REAL.set(*functions).unwrap();
+        functions.ucp_mem_map = map;
+        functions.ucp_worker_fence = fence;
+    };
+    load_and_patch(patch).unwrap();
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_mem_map(
+unsafe extern "C" fn map(
     context: ucp_context_h,
     params: *const ucp_mem_map_params_t,
     region: *mut ucp_mem_h,
 ) -> ucs_status_t {
-    // SAFETY: the real function has this signature, and gets the arguments as they came.
+    // SAFETY: the real function gets the arguments as they came.
     unsafe {
         REGISTERED_BYTES.fetch_add((*params).length, Relaxed);
-        let map: unsafe extern "C" fn(ucp_context_h, *const _, *mut ucp_mem_h) -> ucs_status_t =
-            std::mem::transmute(real(c"ucp_mem_map"));
-        map(context, params, region)
+        (REAL.wait().ucp_mem_map)(context, params, region)
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
+unsafe extern "C" fn fence(worker: ucp_worker_h) -> ucs_status_t {
     FENCES.fetch_add(1, Relaxed);
-    // SAFETY: the real function has this signature, and gets the argument as it came.
-    unsafe {
-        let fence: unsafe extern "C" fn(ucp_worker_h) -> ucs_status_t =
-            std::mem::transmute(real(c"ucp_worker_fence"));
-        fence(worker)
-    }
+    // SAFETY: as in `map`.
+    unsafe { (REAL.wait().ucp_worker_fence)(worker) }
 }

@@ -68,7 +68,7 @@ impl<'a> Communicator<'a> {
         Ok(Self {
             rank: info.address.rank,
             ranks: info.ranks,
-            is_simulated: info.backend == "sim",
+            is_simulated: info.is_simulated,
             waker: port.waker(),
             extension_seconds: settings.extension_seconds.clone(),
             first_deadline: settings

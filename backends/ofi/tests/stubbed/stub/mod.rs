@@ -1,11 +1,10 @@
 //! A layer between the back end and a real provider, which makes that provider misbehave as others do.
 //!
-//! This program's `fi_getinfo` and `fi_fabric` take the place of libfabric's. Every other object is made through a table
+//! Two functions take the place of libfabric's `fi_getinfo` and `fi_fabric`. Every other object is made through a table
 //! of calls in its parent, so each table is copied on the way down, with some of its calls replaced.
 
 pub(crate) mod transfers;
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -41,23 +40,28 @@ pub(crate) static API_VERSION: AtomicU32 = AtomicU32::new(0);
 /// The flags that the endpoint gives to a transfer that names none.
 pub(crate) static DEFAULT_FLAGS: AtomicU64 = AtomicU64::new(0);
 
+static REAL: OnceLock<Functions> = OnceLock::new();
 static FABRIC: OnceLock<fi_ops_fabric> = OnceLock::new();
 static DOMAIN: OnceLock<fi_ops_domain> = OnceLock::new();
 static REGISTRATION: OnceLock<fi_ops_mr> = OnceLock::new();
 static QUEUE: OnceLock<fi_ops_cq> = OnceLock::new();
 static ENDPOINT: OnceLock<fi_ops> = OnceLock::new();
 
-const INVALID: c_int = -(FI_EINVAL as c_int);
+const INVALID: c_int = -FI_EINVAL;
 
 /// Keeps the provider's table in `original`, and points `table` at a copy that `change` has changed.
 ///
 /// # Safety
 /// `table` points at a valid table.
 unsafe fn patch<T: Copy>(table: &mut *mut T, original: &OnceLock<T>, change: impl FnOnce(&mut T)) {
-    // SAFETY: the caller's duty.
-    let copy = Box::leak(Box::new(*original.get_or_init(|| unsafe { **table })));
-    change(copy);
-    *table = copy;
+    // SAFETY: the caller's duty. A table starts with its size, which may be more than is declared here.
+    unsafe {
+        original.get_or_init(|| **table);
+        let words = table.cast::<usize>().read() / size_of::<usize>();
+        let copy = std::slice::from_raw_parts(table.cast::<usize>(), words).to_vec().leak();
+        *table = copy.as_mut_ptr().cast();
+        change(&mut **table);
+    }
 }
 
 fn hang_if(flag: &AtomicBool) {
@@ -66,8 +70,17 @@ fn hang_if(flag: &AtomicBool) {
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn fi_getinfo(
+/// Loads libfabric, with this layer before it.
+pub(crate) fn install() {
+    let patch = |functions: &mut Functions| {
+        REAL.set(*functions).unwrap();
+        functions.fi_getinfo = get_info;
+        functions.fi_fabric = open_fabric;
+    };
+    fabric_launch::keeping_signal_handlers(|| load_and_patch(patch)).unwrap();
+}
+
+unsafe extern "C" fn get_info(
     version: u32,
     node: *const c_char,
     service: *const c_char,
@@ -75,53 +88,31 @@ unsafe extern "C" fn fi_getinfo(
     hints: *const fi_info,
     list: *mut *mut fi_info,
 ) -> c_int {
-    type Real = unsafe extern "C" fn(
-        u32,
-        *const c_char,
-        *const c_char,
-        u64,
-        *const fi_info,
-        *mut *mut fi_info,
-    ) -> c_int;
     // SAFETY: libfabric's own call gets the arguments as they came, and each entry has all its attributes.
     unsafe {
-        let real: Real = std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"fi_getinfo".as_ptr()));
-        let code = real(version, node, service, flags, hints, list);
+        let code = (REAL.wait().fi_getinfo)(version, node, service, flags, hints, list);
         for entry in std::iter::successors((*list).as_ref(), |entry| entry.next.as_ref()) {
             if LACKS_SHARED_RECEIVES.load(Relaxed) {
                 (*entry.domain_attr).max_ep_srx_ctx = 0;
             }
             if NEEDS_BINDING.load(Relaxed) {
-                (*entry.domain_attr).mr_mode |= FI_MR_ENDPOINT as c_int;
+                (*entry.domain_attr).mr_mode |= FI_MR_ENDPOINT;
             }
-            // A layered provider asks for the entries of the one below it, which checks them against its own.
-            if (*entry.ep_attr).type_ == FI_EP_RDM {
-                let largest_bytes = &mut (*entry.ep_attr).max_msg_size;
-                *largest_bytes = transfers::LARGEST_BYTES.load(Relaxed).min(*largest_bytes);
-            }
+            let largest_bytes = &mut (*entry.ep_attr).max_msg_size;
+            *largest_bytes = transfers::LARGEST_BYTES.load(Relaxed).min(*largest_bytes);
         }
         code
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn fi_fabric(
+unsafe extern "C" fn open_fabric(
     wanted: *mut fi_fabric_attr,
     made: *mut *mut fid_fabric,
     context: *mut c_void,
 ) -> c_int {
-    type Real =
-        unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
-    // A layered provider calls this again, for the provider below it.
-    thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
     // SAFETY: here and below, libfabric's own call gets the arguments as they came, and what it made is patched.
     unsafe {
-        let real: Real = std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"fi_fabric".as_ptr()));
-        if IS_INSIDE.replace(true) {
-            return real(wanted, made, context);
-        }
-        assert_eq!(real(wanted, made, context), 0);
-        IS_INSIDE.set(false);
+        assert_eq!((REAL.wait().fi_fabric)(wanted, made, context), 0);
         API_VERSION.store((*wanted).api_version, Relaxed);
         patch(&mut (**made).ops, &FABRIC, |calls| {
             calls.domain = Some(open_domain);
@@ -137,7 +128,7 @@ unsafe extern "C" fn open_domain(
     made: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: as in `fi_fabric`.
+    // SAFETY: as in `open_fabric`.
     unsafe {
         assert_eq!(FABRIC.wait().domain.unwrap()(fabric, info, made, context), 0);
         patch(&mut (**made).ops, &DOMAIN, |calls| {
@@ -172,11 +163,11 @@ unsafe extern "C" fn register(
     }
     unsafe extern "C" fn close(region: *mut fid) -> c_int {
         OPEN_REGIONS.fetch_sub(1, Relaxed);
-        // SAFETY: as in `fi_fabric`.
+        // SAFETY: as in `open_fabric`.
         unsafe { REGION.wait().close.unwrap()(region) }
     }
     OPEN_REGIONS.fetch_add(1, Relaxed);
-    // SAFETY: as in `fi_fabric`.
+    // SAFETY: as in `open_fabric`.
     unsafe {
         let real = REGISTRATION.wait().reg.unwrap();
         assert_eq!(real(domain, start, len, access, offset, key, flags, made, context), 0);
@@ -200,11 +191,11 @@ unsafe extern "C" fn open_events(
             return -(FI_EAGAIN as isize);
         }
         // SAFETY: the caller gives room for an entry.
-        unsafe { (*entry).err = FI_ENOMEM as c_int };
+        unsafe { (*entry).err = FI_ENOMEM };
         size_of::<fi_eq_err_entry>() as isize
     }
     static EVENTS: OnceLock<fi_ops_eq> = OnceLock::new();
-    // SAFETY: as in `fi_fabric`.
+    // SAFETY: as in `open_fabric`.
     unsafe {
         assert_eq!(FABRIC.wait().eq_open.unwrap()(fabric, wanted, made, context), 0);
         patch(&mut (**made).ops, &EVENTS, |calls| calls.readerr = Some(read_error));
@@ -218,7 +209,7 @@ unsafe extern "C" fn open_addresses(
     made: *mut *mut fid_av,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: as in `fi_fabric`.
+    // SAFETY: as in `open_fabric`.
     unsafe {
         if NEEDS_AV_TYPE.load(Relaxed) && (*wanted).type_ == FI_AV_UNSPEC {
             return INVALID;
@@ -238,7 +229,7 @@ unsafe extern "C" fn open_queue(
         if INJECT_FAILS.load(Relaxed) {
             return -(FI_EAVAIL as isize);
         }
-        // SAFETY: as in `fi_fabric`. The entries that were read have the queue's format.
+        // SAFETY: as in `open_fabric`. The entries that were read have the queue's format.
         unsafe {
             let read = QUEUE.wait().read.unwrap()(queue, entries, count);
             if read > 0 && transfers::OVERTAKES.load(Relaxed) {
@@ -252,16 +243,16 @@ unsafe extern "C" fn open_queue(
         entry: *mut fi_cq_err_entry,
         flags: u64,
     ) -> isize {
-        // SAFETY: as in `fi_fabric`.
+        // SAFETY: as in `open_fabric`.
         unsafe {
             if !INJECT_FAILS.swap(false, Relaxed) {
                 return QUEUE.wait().readerr.unwrap()(queue, entry, flags);
             }
-            (*entry).err = FI_EIO as c_int;
+            (*entry).err = FI_EIO;
         }
         1
     }
-    // SAFETY: as in `fi_fabric`.
+    // SAFETY: as in `open_fabric`.
     unsafe {
         QUEUE_SIZE.store((*wanted).size, Relaxed);
         let code = DOMAIN.wait().cq_open.unwrap()(domain, wanted, made, context);
@@ -283,7 +274,7 @@ unsafe extern "C" fn open_endpoint(
 ) -> c_int {
     unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
         hang_if(&CLOSE_HANGS);
-        // SAFETY: as in `fi_fabric`.
+        // SAFETY: as in `open_fabric`.
         unsafe { ENDPOINT.wait().close.unwrap()(endpoint) }
     }
     unsafe extern "C" fn control(
@@ -291,23 +282,19 @@ unsafe extern "C" fn open_endpoint(
         command: c_int,
         argument: *mut c_void,
     ) -> c_int {
-        if ENABLE_FAILS.load(Relaxed) && command == FI_ENABLE as c_int {
+        if ENABLE_FAILS.load(Relaxed) && command == FI_ENABLE {
             return INVALID;
         }
-        // SAFETY: as in `fi_fabric`.
+        // SAFETY: as in `open_fabric`.
         unsafe { ENDPOINT.wait().control.unwrap()(endpoint, command, argument) }
     }
-    // SAFETY: as in `fi_fabric`.
+    // SAFETY: as in `open_fabric`.
     unsafe {
         if ENDPOINT_IS_REFUSED.load(Relaxed) {
             *made = std::ptr::dangling_mut();
             return INVALID;
         }
         assert_eq!(DOMAIN.wait().endpoint.unwrap()(domain, info, made, context), 0);
-        // A provider may open connected endpoints for itself.
-        if (*(*info).ep_attr).type_ != FI_EP_RDM {
-            return 0;
-        }
         patch(&mut (**made).fid.ops, &ENDPOINT, |calls| {
             calls.close = Some(close);
             calls.control = Some(control);

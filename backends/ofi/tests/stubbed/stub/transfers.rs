@@ -51,7 +51,7 @@ pub(super) unsafe fn patch_calls(endpoint: &mut fid_ep) {
 
 pub(super) fn overtake(entries: &mut [fi_cq_tagged_entry]) {
     for index in 1..entries.len() {
-        let fills_buffer = entries[index].flags & u64::from(FI_MULTI_RECV) != 0;
+        let fills_buffer = entries[index].flags & FI_MULTI_RECV != 0;
         if fills_buffer && entries[index].op_context == entries[index - 1].op_context {
             entries.swap(index - 1, index);
             OVERTAKEN.fetch_add(1, Relaxed);
@@ -64,7 +64,7 @@ fn if_it_fits(len: usize, post: impl FnOnce() -> isize) -> isize {
 }
 
 fn count_atomic(flags: u64, code: isize) -> isize {
-    let is_delivered = code == 0 && flags & u64::from(FI_DELIVERY_COMPLETE) != 0;
+    let is_delivered = code == 0 && flags & FI_DELIVERY_COMPLETE != 0;
     DELIVERED_ATOMICS.fetch_add(is_delivered.into(), Relaxed);
     code
 }

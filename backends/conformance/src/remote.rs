@@ -9,7 +9,7 @@ use fabric_backends::{
 
 type Outcome = Result<(), Error>;
 
-pub(crate) const CASES: [fn(&mut AnyPort) -> Outcome; 7] = [
+pub const CASES: [fn(&mut AnyPort) -> Outcome; 7] = [
     puts_and_gets_of_every_size_reach_their_items_and_no_others,
     atomic_accesses_from_every_member_lose_no_update,
     a_notice_follows_its_data,

@@ -10,27 +10,27 @@ mod generate;
 
 use fabric_backends::Error;
 
-pub(crate) use collective::CollectiveCall;
-pub(crate) use execute::execute;
-pub(crate) use generate::generate;
+pub use collective::CollectiveCall;
+pub use execute::execute;
+pub use generate::generate;
 
 type Outcome<T = ()> = Result<T, Error>;
 
 /// The mailboxes of a program, beside its lookup.
 const MAILBOXES: usize = 2;
 
-pub(crate) struct Program {
+pub struct Program {
     /// The members of each group. The first is the whole job.
     groups: Vec<Vec<usize>>,
     /// The words of each member's part of the window. The first is a counter.
     window_words: usize,
     /// By member.
-    pub(crate) calls: Vec<Vec<Call>>,
+    pub calls: Vec<Vec<Call>>,
 }
 
 /// So many messages of one length. `id` is unique in the program, and decides their tag, channel and contents.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Burst {
+pub struct Burst {
     id: u64,
     count: usize,
     words: usize,
@@ -38,14 +38,14 @@ pub(crate) struct Burst {
 
 /// How a member waits for what it has started.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Manner {
+pub enum Manner {
     Wait,
     WithHandler,
     Test,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Call {
+pub enum Call {
     Compute {
         micros: u64,
     },

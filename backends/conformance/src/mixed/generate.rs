@@ -29,7 +29,7 @@ struct Generator {
     added: Vec<u64>,
 }
 
-pub(crate) fn generate(seed: u64, members: usize) -> Program {
+pub fn generate(seed: u64, members: usize) -> Program {
     let mut random = Rng::with_seed(seed);
     let mut groups = vec![Vec::from_iter(0..members); 4];
     for group in &mut groups[1..] {

@@ -7,7 +7,7 @@ use super::execute::{Ending, ending};
 use super::{Outcome, words};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
-pub(crate) enum Algorithm {
+pub enum Algorithm {
     Barrier,
     Broadcast,
     AllReduce,
@@ -22,10 +22,10 @@ pub(crate) enum Algorithm {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct CollectiveCall {
+pub struct CollectiveCall {
     pub(super) id: u64,
-    pub(crate) algorithm: Algorithm,
-    pub(crate) group: usize,
+    pub algorithm: Algorithm,
+    pub group: usize,
     /// The size of the group, and a position in it.
     pub(super) size: usize,
     pub(super) root: usize,

@@ -90,7 +90,7 @@ struct Member {
 }
 
 /// Runs this port's part of the program. One that was broken on purpose may have wrong values before it has its error.
-pub(crate) fn execute(port: &mut AnyPort, program: &Program, checks_values: bool) -> Outcome {
+pub fn execute(port: &mut AnyPort, program: &Program, checks_values: bool) -> Outcome {
     let me = port.info().index();
     let members = port.info().members();
     let mut member = Member {

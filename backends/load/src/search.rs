@@ -1,0 +1,150 @@
+//! Where a library is looked for.
+//!
+//! The first of these that applies decides, so a copy that the user has pointed at is never silently passed over:
+//!
+//! 1. The variable for its file, such as `FABRIC_UCX_LIBRARY`.
+//! 2. The variable for its installation, such as `UCX_DIR`, if that has the library. Sites' modules set these too.
+//! 3. That variable as it was when the program was built, if this machine has the library there.
+//! 4. The dynamic loader's own search.
+
+use std::ffi::{CStr, OsStr, OsString, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use crate::{Handle, Loaded, Version};
+
+/// A library to load.
+pub struct Wanted {
+    /// Its name in messages.
+    pub name: &'static str,
+    /// The name of its file.
+    pub soname: &'static str,
+    /// The files of the same installation that it needs, each after those that it needs itself.
+    pub companions: &'static [&'static str],
+    /// The variable that names its file.
+    pub file_variable: &'static str,
+    /// The variable that names the folder of its installation, and the value that this had in the build.
+    pub prefix_variable: (&'static str, Option<&'static str>),
+    /// The packages that provide it.
+    pub packages: &'static str,
+    /// The oldest version that works.
+    pub oldest: Version,
+    /// The function that tells its version, and how to call that, given its address.
+    pub version: (&'static CStr, unsafe fn(*mut c_void) -> Version),
+}
+
+/// What the dynamic loader is asked for.
+struct Candidate {
+    file: PathBuf,
+    /// How it came to be chosen.
+    origin: String,
+}
+
+fn open(file: &Path, flags: c_int) -> Result<Handle, String> {
+    // SAFETY: this runs the constructors of the site's library, as linking to it would.
+    let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL | flags) };
+    library.map(|library| Handle(library.into_raw())).map_err(|error| error.to_string())
+}
+
+/// The file of the library that holds this function.
+pub fn file_of(function: *mut c_void) -> PathBuf {
+    let address: *const c_void = std::ptr::without_provenance(function.addr());
+    // SAFETY: the structure is plain data. `dladdr` takes any address, and on success gives the name of a file that is loaded.
+    let name = unsafe {
+        let mut owner: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(address, &mut owner) == 0 { c"" } else { CStr::from_ptr(owner.dli_fname) }
+    };
+    let file = Path::new(OsStr::from_bytes(name.to_bytes()));
+    file.canonicalize().unwrap_or(file.into())
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    let value = std::env::var_os(name)?;
+    Some(OsStr::from_bytes(value.as_bytes().trim_ascii()).to_owned())
+        .filter(|value| !value.is_empty())
+}
+
+impl Wanted {
+    /// Loads the library, and has `take` take its functions.
+    pub fn load<F>(
+        &self,
+        take: impl FnOnce(Handle) -> Result<F, String>,
+    ) -> Result<Loaded<F>, String> {
+        let Self { name, soname, file_variable, packages, oldest, .. } = self;
+        let Candidate { file, origin } = self.candidate();
+        self.load_from(&file, take).map_err(|cause| {
+            format!(
+                "{name} cannot be used: {cause}. It was looked for {origin}. Install version {oldest} or later \
+                 ({packages}), load the site's module, or set {file_variable} to the path of its {soname}"
+            )
+        })
+    }
+
+    fn file_under(&self, folder: &Path) -> Option<PathBuf> {
+        let files = ["", "lib64", "lib"].map(|below| folder.join(below).join(self.soname));
+        files.into_iter().find(|file| file.is_file())
+    }
+
+    fn candidate(&self) -> Candidate {
+        let Self { soname, file_variable, prefix_variable: (prefix_variable, at_build), .. } = self;
+        if let Some(named) = variable(file_variable).map(PathBuf::from) {
+            let origin = format!("at {}, which {file_variable} names", named.display());
+            return Candidate { file: self.file_under(&named).unwrap_or(named), origin };
+        }
+        let prefixes = [
+            (variable(prefix_variable), "names"),
+            (at_build.map(Into::into), "named in the build"),
+        ];
+        let mut places = Vec::new();
+        for (prefix, names) in prefixes {
+            let Some(prefix) = prefix.map(PathBuf::from) else { continue };
+            let place = format!("under {}, which {prefix_variable} {names}", prefix.display());
+            if let Some(file) = self.file_under(&prefix) {
+                return Candidate { file, origin: place };
+            }
+            places.push(place);
+        }
+        places.push("in LD_LIBRARY_PATH and the system's folders".into());
+        Candidate { file: soname.into(), origin: places.join(", and ") }
+    }
+
+    fn load_from<F>(
+        &self,
+        file: &Path,
+        take: impl FnOnce(Handle) -> Result<F, String>,
+    ) -> Result<Loaded<F>, String> {
+        if let Some(folder) = file.parent().filter(|folder| !folder.as_os_str().is_empty()) {
+            self.refuse_second_copy(file)?;
+            // The loader would otherwise look for these in the system's folders, and mix two versions.
+            let companions = self.companions.iter().map(|name| folder.join(name));
+            companions
+                .filter(|file| file.is_file())
+                .try_for_each(|file| open(&file, 0).map(drop))?;
+        }
+        let handle = open(file, 0)?;
+        let (name, ask) = self.version;
+        // SAFETY: the address is only handed to the function that knows its type.
+        let tells_version = unsafe { handle.function(name, None) }?;
+        let file = file_of(tells_version);
+        // SAFETY: as above.
+        let version = unsafe { ask(tells_version) };
+        if version < self.oldest {
+            return Err(format!("{} has version {version}, which is too old", file.display()));
+        }
+        let functions = take(handle).map_err(|cause| format!("{}: {cause}", file.display()))?;
+        Ok(Loaded { file, version, functions })
+    }
+
+    /// An MPI may have brought its own copy, whose companions the loader would give to ours.
+    fn refuse_second_copy(&self, file: &Path) -> Result<(), String> {
+        let Ok(present) = open(self.soname.as_ref(), libc::RTLD_NOLOAD) else { return Ok(()) };
+        // SAFETY: the address is not called.
+        let present = file_of(unsafe { present.function(self.version.0, None) }?);
+        if self.companions.is_empty() || file.canonicalize().is_ok_and(|file| file == present) {
+            return Ok(());
+        }
+        Err(format!("the process has already loaded another copy, {}", present.display()))
+    }
+}
