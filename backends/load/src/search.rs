@@ -7,7 +7,7 @@
 //! 3. That variable as it was when the program was built, if this machine has the library there.
 //! 4. The dynamic loader's own search.
 
-use std::ffi::{CStr, OsStr, OsString, c_int, c_void};
+use std::ffi::{CStr, OsStr, OsString, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -21,8 +21,8 @@ pub struct Wanted {
     pub name: &'static str,
     /// The name of its file.
     pub soname: &'static str,
-    /// The files of the same installation that it needs, each after those that it needs itself.
-    pub companions: &'static [&'static str],
+    /// A function of another file of its installation, which it needs.
+    pub companion: Option<&'static CStr>,
     /// The variable that names its file.
     pub file_variable: &'static str,
     /// The variable that names the folder of its installation, and the value that this had in the build.
@@ -42,9 +42,9 @@ struct Candidate {
     origin: String,
 }
 
-fn open(file: &Path, flags: c_int) -> Result<Handle, String> {
+fn open(file: &Path) -> Result<Handle, String> {
     // SAFETY: this runs the constructors of the site's library, as linking to it would.
-    let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL | flags) };
+    let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) };
     library.map(|library| Handle(library.into_raw())).map_err(|error| error.to_string())
 }
 
@@ -115,15 +115,7 @@ impl Wanted {
         file: &Path,
         take: impl FnOnce(Handle) -> Result<F, String>,
     ) -> Result<Loaded<F>, String> {
-        if let Some(folder) = file.parent().filter(|folder| !folder.as_os_str().is_empty()) {
-            self.refuse_second_copy(file)?;
-            // The loader would otherwise look for these in the system's folders, and mix two versions.
-            let companions = self.companions.iter().map(|name| folder.join(name));
-            companions
-                .filter(|file| file.is_file())
-                .try_for_each(|file| open(&file, 0).map(drop))?;
-        }
-        let handle = open(file, 0)?;
+        let handle = open(file)?;
         let (name, ask) = self.version;
         // SAFETY: the address is only handed to the function that knows its type.
         let tells_version = unsafe { handle.function(name, None) }?;
@@ -133,18 +125,23 @@ impl Wanted {
         if version < self.oldest {
             return Err(format!("{} has version {version}, which is too old", file.display()));
         }
+        self.check_companion(handle, &file)?;
         let functions = take(handle).map_err(|cause| format!("{}: {cause}", file.display()))?;
         Ok(Loaded { file, version, functions })
     }
 
-    /// An MPI may have brought its own copy, whose companions the loader would give to ours.
-    fn refuse_second_copy(&self, file: &Path) -> Result<(), String> {
-        let Ok(present) = open(self.soname.as_ref(), libc::RTLD_NOLOAD) else { return Ok(()) };
+    /// The loader finds the companion by its own search, or takes a copy that an MPI has brought. Two versions do not mix.
+    fn check_companion(&self, handle: Handle, file: &Path) -> Result<(), String> {
+        let Some(name) = self.companion else { return Ok(()) };
         // SAFETY: the address is not called.
-        let present = file_of(unsafe { present.function(self.version.0, None) }?);
-        if self.companions.is_empty() || file.canonicalize().is_ok_and(|file| file == present) {
+        let companion = file_of(unsafe { handle.function(name, None) }?);
+        if companion.parent() == file.parent() {
             return Ok(());
         }
-        Err(format!("the process has already loaded another copy, {}", present.display()))
+        Err(format!(
+            "{} was loaded with {} of another installation, so put its own folder first in LD_LIBRARY_PATH",
+            file.display(),
+            companion.display()
+        ))
     }
 }

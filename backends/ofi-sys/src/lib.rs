@@ -38,7 +38,7 @@ pub use structures::*;
 const WANTED: Wanted = Wanted {
     name: "libfabric",
     soname: "libfabric.so.1",
-    companions: &[],
+    companion: None,
     file_variable: "FABRIC_OFI_LIBRARY",
     prefix_variable: ("LIBFABRIC_DIR", option_env!("LIBFABRIC_DIR")),
     packages: "libfabric1 on Debian, libfabric on Red Hat",

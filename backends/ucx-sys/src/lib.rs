@@ -38,7 +38,7 @@ pub const API: Version = Version(1, 13);
 const WANTED: Wanted = Wanted {
     name: "UCX",
     soname: "libucp.so.0",
-    companions: &["libucm.so.0", "libucs.so.0", "libuct.so.0"],
+    companion: Some(c"ucs_status_string"),
     file_variable: "FABRIC_UCX_LIBRARY",
     prefix_variable: ("UCX_DIR", option_env!("UCX_DIR")),
     packages: "libucx0 on Debian, ucx on Red Hat",

@@ -75,6 +75,16 @@ fn a_library_that_is_too_old_or_incomplete_is_refused_by_name() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "ucx"), ignore = "skipped without --features ucx")]
+fn the_files_of_two_installations_of_ucx_are_not_mixed() {
+    let system = Backend::Ucx.load().unwrap().unwrap().file;
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(system, folder.path().join("libucp.so.0")).unwrap();
+    let (code, text) = bench(&[("FABRIC_UCX_LIBRARY", folder.path())], "pingpong --backend ucx");
+    assert!(code == Some(2) && text.contains("of another installation"), "{text}");
+}
+
+#[test]
 #[cfg_attr(
     not(all(feature = "ofi", feature = "ucx")),
     ignore = "skipped without --features ofi,ucx"

@@ -295,6 +295,10 @@ unsafe extern "C" fn open_endpoint(
             return INVALID;
         }
         assert_eq!(DOMAIN.wait().endpoint.unwrap()(domain, info, made, context), 0);
+        // A provider may open connected endpoints for itself.
+        if (*(*info).ep_attr).type_ != FI_EP_RDM {
+            return 0;
+        }
         patch(&mut (**made).fid.ops, &ENDPOINT, |calls| {
             calls.close = Some(close);
             calls.control = Some(control);
