@@ -108,7 +108,7 @@ pub unsafe fn open(
         rank_on_node,
         ranks_on_node: info.ranks_on_node,
     };
-    Ok(match info.backend.parse()? {
+    Ok(match info.backend.parse::<Backend>()? {
         #[cfg(feature = "mpi")]
         Backend::Mpi => {
             let shares_memory = place.is_one_node() && !info.is_over_tcp;

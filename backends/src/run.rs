@@ -200,8 +200,8 @@ fn start_ranks(
 ) -> Result<i32, Error> {
     // What can be refused is refused once, rather than by every rank. The usual choices need no trial.
     if config.receive.is_some() || config.provider.as_deref().is_some_and(|name| name != "shm") {
-        let provider = config.provider.as_deref().unwrap_or("shm");
-        let name = format!("the {provider} provider of the {backend} back end");
+        let provider = config.provider.as_ref().map(|name| format!("the {name} provider of "));
+        let name = format!("{}the {backend} back end", provider.unwrap_or_default());
         config.strategy(&name, &backend.strategies(config)?)?;
     }
     if *backend == Backend::Mpi {

@@ -2,7 +2,7 @@
 //!
 //! Each port binds a socket in a folder that only its user can enter, and publishes the path as its address. The kernel
 //! keeps each datagram whole, and loses none. That is all that [`Packets`] asks for, and [`OverPackets`] makes large
-//! messages and remote memory from it.
+//! messages and remote memory from it. A rank that is killed leaves its folder behind.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -31,7 +31,8 @@ impl Plugin for UnixSockets {
         }
         let ports: io::Result<Vec<_>> = (0..config.ports).map(|_| Sockets::bind()).collect();
         let ports = ports.map_err(fault("binding a socket"))?;
-        let addresses: Vec<_> = ports.iter().map(|port| path_in(&port.folder).into_os_string().into_vec()).collect();
+        let addresses: Vec<_> =
+            ports.iter().map(|port| path_in(&port.folder).into_os_string().into_vec()).collect();
         let seats = job.exchange(&addresses)?;
         ports.into_iter().zip(seats).map(|(port, seat)| OverPackets::new(port, seat)).collect()
     }
@@ -63,7 +64,8 @@ fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 impl Sockets {
     fn bind() -> io::Result<Self> {
-        let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
+        let folder =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
         let inbound = UnixDatagram::bind(path_in(&folder))?;
         inbound.set_nonblocking(true)?;
         Ok(Self { inbound, outbound: HashMap::new(), folder })

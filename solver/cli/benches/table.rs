@@ -2,7 +2,6 @@
 //!
 //! `cargo bench --bench table --features mpi,ofi,ucx -- [GROUP...]`, where a group is `roots`, `ranks`,
 //! `deliveries`, `safety`, `scaling` or `large`. The cases of a group take turns, so that noise falls on all alike.
-//! Run `roots` and `large` with no features: loading libfabric adds 0.2 s to every process.
 
 use std::process::Command;
 use std::time::Instant;
