@@ -34,6 +34,7 @@
 //!
 //! | To | Use |
 //! |---|---|
+//! | Call and serve functions with typed arguments | A `Call` and a `Server`, with the feature `serde` |
 //! | Send large data with no copy | A [`Pool`] of registered buffers |
 //! | Send or read many small items | A [`Mailbox`] or a [`Lookup`] |
 //! | Reduce, broadcast or gather | [`Collectives`], over all ports or a [`Group`] |
@@ -48,8 +49,8 @@
 //!
 //! # Cargo features
 //!
-//! With none, ranks are threads or processes of one node. `mpi`, `ofi` and `ucx` add those fabrics, in any combination. `serde` lets
-//! mailboxes carry any serializable type, and `futures` adds the calls that are awaited.
+//! With none, ranks are threads or processes of one node. `mpi`, `ofi` and `ucx` add those fabrics, in any combination. `serde` adds
+//! typed calls and lets mailboxes carry any serializable type, and `futures` adds the calls that are awaited.
 //!
 //! This crate re-exports the interface of `fabric-transport`. A library that only uses a port can depend on that alone.
 
@@ -76,8 +77,6 @@ pub use fabric_contract::Library;
 #[doc(hidden)]
 pub use fabric_launch::exit_now;
 pub use fabric_sim::{Simulation, Statistics};
-#[cfg(feature = "serde")]
-pub use fabric_transport::Serialized;
 pub use fabric_transport::{
     Address, Blocking, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event,
     Failure, Info, OnChannel, Payload, Pool, Request, RequestId, Responder, SendError, Shared,
@@ -87,6 +86,10 @@ pub use fabric_transport::{
     Among, Awaiting, Collectives, Encoding, Grid, Group, Handle, Lease, Located, Lookup, Mailbox,
     Max, Min, Ordered, Outbox, Parts, Pending, Pendings, Periodic, Plain, Published, Reduction,
     Sendable, Started, Stride, Sum, Window,
+};
+#[cfg(feature = "serde")]
+pub use fabric_transport::{
+    Bulk, Call, CallError, Calls, Cause, Content, NoError, Reply, Serialized, Server,
 };
 #[cfg(feature = "futures")]
 pub use futures::{Client, Incoming};

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fabric_contract::{
-    Capabilities, Fault, Identity, Joining, Library, Peers, Plugin, ProcessState, Seat,
+    AddressBook, Capabilities, Fault, Identity, Joining, Library, Plugin, ProcessState, Seat,
 };
 use fabric_launch::{Bootstrap, NodeWatch, Resolver};
 use fabric_transport::{Config, Error, Strategy};
@@ -126,7 +126,7 @@ fn open<P: Plugin>(
         provider: config.provider.clone().unwrap_or("default".into()),
         ..Capabilities::new(identity, config.strategy(&name, &strategies)?)
     };
-    let mut job = Meeting {
+    let mut job = PluginJob {
         bootstrap,
         terms,
         identity,
@@ -148,7 +148,7 @@ fn misuse(name: &str) -> Error {
 }
 
 /// The job, as a plugin sees it while it opens.
-struct Meeting<'a, 'b> {
+struct PluginJob<'a, 'b> {
     bootstrap: &'a mut Bootstrap<'b>,
     terms: &'a str,
     identity: Identity,
@@ -157,7 +157,7 @@ struct Meeting<'a, 'b> {
     has_exchanged: bool,
 }
 
-impl Joining for Meeting<'_, '_> {
+impl Joining for PluginJob<'_, '_> {
     fn identity(&self) -> Identity {
         self.identity
     }
@@ -172,20 +172,22 @@ impl Joining for Meeting<'_, '_> {
         let job = &self.bootstrap.job;
         let node = NodeWatch::of_job(job.clone());
         let seat = |port| {
-            let peers =
-                Directory { resolver: Resolver::new(job.clone(), self.ports), node: node.clone() };
+            let peers = JobAddresses {
+                resolver: Resolver::new(job.clone(), self.ports),
+                node: node.clone(),
+            };
             Seat::new(Capabilities { port, ..self.first_port.clone() }, Box::new(peers))
         };
         Ok((0..self.ports).map(seat).collect())
     }
 }
 
-struct Directory {
+struct JobAddresses {
     resolver: Resolver,
     node: NodeWatch,
 }
 
-impl Peers for Directory {
+impl AddressBook for JobAddresses {
     fn address(&mut self, peer: u32) -> Result<Option<Vec<u8>>, Fault> {
         self.resolver.poll(peer).map_err(|cause| Fault { peer: Some(peer), cause })
     }

@@ -74,7 +74,8 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         let cause = "a rank started this process, and MPI would take it for that rank: choose another back end";
         return Err(Error::Config(cause.into()).into());
     }
-    let _turn = if launched.is_some() || ranks > 1 || is_mpi { Some(Turn::take()?) } else { None };
+    let _turn =
+        if launched.is_some() || ranks > 1 || is_mpi { Some(TurnAtFabric::take()?) } else { None };
     if ranks > 1 {
         std::process::exit(start_ranks(&resolved, ranks)?);
     }
@@ -129,11 +130,11 @@ fn run_simulated<T, E: Display + From<Error>>(
 }
 
 /// The right to be a rank of a job, or its starter. A process has only one identity and one exit status.
-struct Turn;
+struct TurnAtFabric;
 
 static IS_TAKEN: AtomicBool = AtomicBool::new(false);
 
-impl Turn {
+impl TurnAtFabric {
     fn take() -> Result<Self, Error> {
         if IS_TAKEN.swap(true, Ordering::Acquire) {
             return Err(Error::Config(
@@ -146,7 +147,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for TurnAtFabric {
     fn drop(&mut self) {
         IS_TAKEN.store(false, Ordering::Release);
     }

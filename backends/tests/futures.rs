@@ -476,3 +476,36 @@ fn a_started_reduction_has_as_much_stack_on_the_keeper_as_on_a_main_thread() {
 fn use_stack() -> u8 {
     std::hint::black_box(&mut [0; 3 << 20])[0]
 }
+
+#[test]
+#[cfg(feature = "serde")]
+fn typed_calls_are_awaited_and_served_and_a_deferred_one_is_answered_by_a_task() {
+    use fabric_backends::{Backend, Call, Calls, Cause, Client, Options, Server, run};
+
+    const DOUBLE: Call<u32, u32, String> = Call::new("double");
+    async fn rank(client: Client) -> Result<(), Error> {
+        let replier = client.clone();
+        let mut server = Server::new(()).on_deferred(DOUBLE, move |(), number, reply| {
+            let replier = replier.clone();
+            let doubled = number.checked_mul(2).ok_or("too large".to_owned());
+            tokio::spawn(async move { replier.reply(reply, doubled) });
+        });
+        let serving = client.clone();
+        let serving = tokio::spawn(async move { serving.serve(&mut server).await });
+        let other = 1 - client.info().address.rank;
+        let caller = client.clone();
+        let calling = tokio::spawn(async move { caller.call_to(other, DOUBLE, &21).await });
+        assert_eq!(calling.await.unwrap()?, 42);
+        let failed = client.call_to(other, DOUBLE, &u32::MAX).await.unwrap_err();
+        assert_eq!(failed.cause, Cause::Handler("too large".into()));
+        assert_eq!(client.start(|port| port.start_call(other, DOUBLE, &4))?.await??, 8);
+        client.finish().await?;
+        serving.await.unwrap()
+    }
+
+    let mut options = Options::default();
+    options.backend = Backend::Local;
+    options.ranks = Some(2);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
+    run(&options, |port| runtime.block_on(port.drive(rank))).unwrap();
+}

@@ -86,6 +86,8 @@ pub(crate) enum Scenario {
     Collective(Collective),
     /// Latency and bandwidth of puts, gets and atomic accesses to a peer's memory
     Rma(Job),
+    /// A typed call, against the same as a plain request
+    Typed(Job),
     /// Awaited calls, against the same calls by polling
     Futures(Job),
     /// Print how remote memory is reached

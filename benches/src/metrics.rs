@@ -55,6 +55,7 @@ const MEANINGS: &[(&str, &str)] = &[
     ("get_bandwidth", "up to 32 gets at a time"),
     ("window_get", "a get from a window"),
     ("published_get", "a get from a published buffer"),
+    ("call_to", "a typed call"),
     ("call_with", "a call that waits by polling"),
     ("awaited_in_task", "a call that a spawned task awaits"),
     ("awaited_rate", "calls by so many tasks"),

@@ -60,14 +60,16 @@ pub use message::collective::{Collective, Values};
 pub use message::counters::{Counters, Traffic};
 pub use message::event::{Event, Responder};
 pub use message::outgoing::{Delivery, Request, RequestId, SendError};
-#[cfg(feature = "serde")]
-pub use patterns::Serialized;
 pub use patterns::{
     Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic,
     Plain, Published, Sendable, Stride, Window,
 };
 #[doc(hidden)]
 pub use patterns::{Batching, Handler};
+#[cfg(feature = "serde")]
+pub use patterns::{
+    Bulk, Call, CallError, Calls, Cause, Content, NoError, Reply, Serialized, Server,
+};
 pub use port::{
     Awaiting, Blocking, Info, OnChannel, Pending, Pendings, Started, Transport, ignore,
 };

@@ -41,9 +41,18 @@ pub fn keeping_signal_handlers<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
+/// The same for the loading of a library, which may bring UCX with it. A user who sets `UCX_HANDLE_ERRORS` wants its backtraces.
+pub fn loading_library<T>(load: impl FnOnce() -> T) -> T {
+    match std::env::var_os("UCX_HANDLE_ERRORS") {
+        Some(_) => load(),
+        None => keeping_signal_handlers(load),
+    }
+}
+
 /// Gives back each signal whose handler lies in a file with one of these words in its name.
 pub fn remove_signal_handlers_of(libraries: &[&str]) {
-    for signal in TAKEN {
+    // `nohup` may have had SIGHUP ignored, which nothing tells any more.
+    for signal in TAKEN.into_iter().filter(|&signal| signal != libc::SIGHUP) {
         let owner =
             fabric_load::file_of(std::ptr::without_provenance_mut(action_of(signal).sa_sigaction));
         if libraries.iter().any(|library| owner.to_string_lossy().contains(library)) {

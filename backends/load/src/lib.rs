@@ -79,12 +79,16 @@ macro_rules! functions {
 
         /// Loads the library, unless that has been tried. The error says what was looked for, and where.
         pub fn load() -> Result<&'static $crate::Loaded<Functions>, &'static str> {
-            load_and_patch(|_| {})
+            // SAFETY: nothing is replaced.
+            unsafe { load_and_patch(|_| {}) }
         }
 
         /// The same, for a test that puts a layer of its own before some functions.
+        ///
+        /// # Safety
+        /// Each replacement keeps the promises of the function that it replaces.
         #[doc(hidden)]
-        pub fn load_and_patch(patch: impl FnOnce(&mut Functions)) -> Result<&'static $crate::Loaded<Functions>, &'static str> {
+        pub unsafe fn load_and_patch(patch: impl FnOnce(&mut Functions)) -> Result<&'static $crate::Loaded<Functions>, &'static str> {
             let take = |handle: $crate::Handle| {
                 let mut functions = Functions {
                     // SAFETY: a test checks each declaration against the library's headers.
@@ -96,7 +100,8 @@ macro_rules! functions {
                 patch(&mut functions);
                 Ok(functions)
             };
-            LIBRARY.get_or_init(|| WANTED.load(take)).as_ref().map_err(String::as_str)
+            // SAFETY: `WANTED` tells how to call the function that it names.
+            LIBRARY.get_or_init(|| unsafe { WANTED.load(take) }).as_ref().map_err(String::as_str)
         }
 
         $(

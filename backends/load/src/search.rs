@@ -68,13 +68,17 @@ fn variable(name: &str) -> Option<OsString> {
 
 impl Wanted {
     /// Loads the library, and has `take` take its functions.
-    pub fn load<F>(
+    ///
+    /// # Safety
+    /// The second half of [`version`](Self::version) may be called with the function that the first names.
+    pub unsafe fn load<F>(
         &self,
         take: impl FnOnce(Handle) -> Result<F, String>,
     ) -> Result<Loaded<F>, String> {
         let Self { name, soname, file_variable, packages, oldest, .. } = self;
         let Candidate { file, origin } = self.candidate();
-        self.load_from(&file, take).map_err(|cause| {
+        // SAFETY: the caller's duty.
+        unsafe { self.load_from(&file, take) }.map_err(|cause| {
             format!(
                 "{name} cannot be used: {cause}. It was looked for {origin}. Install version {oldest} or later \
                  ({packages}), load the site's module, or set {file_variable} to the path of its {soname}"
@@ -110,7 +114,9 @@ impl Wanted {
         Candidate { file: soname.into(), origin: places.join(", and ") }
     }
 
-    fn load_from<F>(
+    /// # Safety
+    /// As for [`load`](Self::load).
+    unsafe fn load_from<F>(
         &self,
         file: &Path,
         take: impl FnOnce(Handle) -> Result<F, String>,
@@ -120,7 +126,7 @@ impl Wanted {
         // SAFETY: the address is only handed to the function that knows its type.
         let tells_version = unsafe { handle.function(name, None) }?;
         let file = file_of(tells_version);
-        // SAFETY: as above.
+        // SAFETY: the caller's duty.
         let version = unsafe { ask(tells_version) };
         if version < self.oldest {
             return Err(format!("{} has version {version}, which is too old", file.display()));

@@ -26,6 +26,9 @@ const OFI_HEADERS: &[&str] = &[
 ];
 const UCX_HEADERS: &[&str] = &["ucp/api/ucp.h", "ucs/debug/log_def.h"];
 
+/// The structures that have grown, that we allocate, and that the library may use to their ends.
+const USED_WHOLE: [&str; 2] = ["fi_cq_attr", "fi_cq_err_entry"];
+
 fn last_name(path: &syn::Path) -> String {
     path.segments.last().unwrap().ident.to_string()
 }
@@ -64,6 +67,7 @@ fn c_type(rust: &Type) -> String {
         }
         Type::Array(array) => format!("typeof({}[{}])", c_type(&array.elem), c_value(&array.len)),
         Type::BareFn(function) => {
+            assert!(function.abi.is_some(), "a callback needs `extern \"C\"`");
             function_pointer(function.inputs.iter().map(|argument| &argument.ty), &function.output)
         }
         Type::Path(named) => match &named.path.segments.last().unwrap().arguments {
@@ -180,10 +184,11 @@ impl Assertions {
 
     fn add_structure(&mut self, structure: &syn::ItemStruct) {
         let name = structure.ident.to_string();
-        assert!(
-            structure.attrs.iter().any(|attribute| attribute.path().is_ident("repr")),
-            "{name} needs `repr(C)`"
-        );
+        let is_like_c = |attribute: &syn::Attribute| {
+            attribute.path().is_ident("repr")
+                && attribute.parse_args::<syn::Ident>().is_ok_and(|layout| layout == "C")
+        };
+        assert!(structure.attrs.iter().any(is_like_c), "{name} needs `repr(C)`");
         let theirs = named_type(&name);
         let mirror = format!("struct mirror_of_{name}");
         let mut declarations = String::new();
@@ -208,6 +213,11 @@ impl Assertions {
         if members.last().unwrap().0 != "_rest" {
             self.assert(
                 format!("sizeof({theirs}) == sizeof({mirror})"),
+                &format!("the size of {name}"),
+            );
+        } else if USED_WHOLE.contains(&name.as_str()) {
+            self.assert(
+                format!("sizeof({theirs}) <= sizeof({mirror})"),
                 &format!("the size of {name}"),
             );
         }
@@ -285,7 +295,7 @@ fn check_ucx() {
         ["ucs_status_t = c_schar", "ucs_status_t = c_int", "ucs_status_t"],
         [
             "pub send: Option<unsafe extern \"C\" fn(",
-            "pub send: Option<fn(u8, ",
+            "pub send: Option<extern \"C\" fn(u8, ",
             "ucp_request_param_t.cb.send",
         ],
     ];

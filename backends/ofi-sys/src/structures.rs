@@ -116,6 +116,7 @@ pub struct fi_av_attr {
     pub flags: u64,
 }
 
+/// After version 2.6 it has one more word.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct fi_cq_attr {
@@ -125,6 +126,7 @@ pub struct fi_cq_attr {
     pub wait_obj: c_uint,
     pub _signalling: [c_int; 2],
     pub _wait_set: usize,
+    pub _rest: [usize; 1],
 }
 
 #[derive(Clone, Copy, Default)]

@@ -24,7 +24,8 @@ pub fn load() -> Result<Library, Error> {
     // The PSM libraries that it links would take over Ctrl-C and the signals of a crash, as they are loaded.
     fabric_launch::set_default("IPATH_NO_BACKTRACE", "1");
     fabric_launch::set_default("HFI_NO_BACKTRACE", "1");
-    let loaded = ofi_sys::load().map_err(|cause| Error::Config(cause.into()))?;
+    let loaded = fabric_launch::loading_library(ofi_sys::load)
+        .map_err(|cause| Error::Config(cause.into()))?;
     Ok(Library { name: format!("libfabric {}", loaded.version), file: loaded.file.clone() })
 }
 

@@ -5,6 +5,8 @@
 //! [`SPIN`], yielding to the runtime every few microseconds. Then it hands the polling to a thread, which sleeps on the
 //! fabric until something arrives or a task wants the lock.
 
+#[cfg(feature = "serde")]
+mod calls;
 mod client;
 mod drive;
 mod hub;

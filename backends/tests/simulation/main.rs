@@ -16,6 +16,8 @@ mod remote;
 mod scale;
 mod stalls;
 mod started;
+#[cfg(feature = "serde")]
+mod typed;
 
 use fabric_backends::{AnyPort, Config, Error, Event, Simulation, Transport, simulate};
 

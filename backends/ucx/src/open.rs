@@ -31,12 +31,8 @@ const BUFFERED_BYTES: usize = 64 << 10;
 
 /// Loads UCX, unless that has been tried.
 pub fn load() -> Result<Library, Error> {
-    // UCX takes over the signals of a crash, and SIGHUP, as it is loaded. A user who sets this wants its backtraces.
-    let loaded = match std::env::var_os("UCX_HANDLE_ERRORS") {
-        Some(_) => ucx_sys::load(),
-        None => fabric_launch::keeping_signal_handlers(ucx_sys::load),
-    };
-    let loaded = loaded.map_err(|cause| Error::Config(cause.into()))?;
+    let loaded = fabric_launch::loading_library(ucx_sys::load)
+        .map_err(|cause| Error::Config(cause.into()))?;
     // SAFETY: this gives a static string.
     let version = unsafe { CStr::from_ptr(ucx_sys::ucp_get_version_string()) };
     Ok(Library { name: format!("UCX {}", version.to_string_lossy()), file: loaded.file.clone() })

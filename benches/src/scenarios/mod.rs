@@ -16,6 +16,7 @@ mod rma;
 mod shuffle;
 mod stream;
 mod summary;
+mod typed;
 mod wakeup;
 mod wildcard;
 
@@ -66,6 +67,7 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
             ("pentago", &how.job, [2, 2, 1], &|bench| pentago::run(bench, how.input))
         }
         Scenario::Rma(job) => ("rma", job, [2, 2, 1], &rma::run),
+        Scenario::Typed(job) => ("typed", job, [2, 2, 1], &typed::run),
         Scenario::Futures(job) => ("futures", job, [2, 2, 1], &futures::run),
         Scenario::Histogram(job) => {
             ("histogram", job, [2, 1, 1], &|bench| irregular::run(bench, Kernel::Histogram))

@@ -95,6 +95,7 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
             ("pentago", "request_latency", "us", true),
             ("pentago --input get", "request_latency", "us", true),
             ("rma --bytes 8", "fetch_add_latency", "us", true),
+            ("typed", "call_to", "us", false),
             ("futures", "awaited", "us", false),
             ("overlap --bytes 8000", "arrival", "us", true),
             ("overlap --bytes 8000 --progress-thread", "arrival", "us", false),

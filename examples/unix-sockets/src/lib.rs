@@ -1,7 +1,7 @@
 //! A back end over Unix datagram sockets, for the ranks of one node.
 //!
 //! Each port binds a socket in a folder that only its user can enter, and publishes the path as its address. The kernel
-//! keeps each datagram whole, and loses none. That is all that [`Packets`] asks for, and [`OverPackets`] makes large
+//! keeps each datagram whole, and loses none. That is all that [`PacketFabric`] asks for, and [`OverPackets`] makes large
 //! messages and remote memory from it. A rank that is killed leaves its folder behind.
 
 use std::collections::HashMap;
@@ -14,7 +14,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 
-use fabric_contract::{Config, Error, Fault, Joining, OverPackets, Packets, Plugin};
+use fabric_contract::{Config, Error, Fault, Joining, OverPackets, PacketFabric, Plugin};
 use tempfile::TempDir;
 
 /// The back end `unix`.
@@ -72,7 +72,7 @@ impl Sockets {
     }
 }
 
-impl Packets for Sockets {
+impl PacketFabric for Sockets {
     const LONGEST_BYTES: usize = 64 << 10;
 
     fn connect(&mut self, peer: u32, address: &[u8]) -> Result<(), Fault> {

@@ -36,6 +36,9 @@ pub enum Error {
     /// A request has no answer. No call returns this: it is what `?` makes of a [`Failure`].
     #[error(transparent)]
     Request(#[from] Failure),
+    /// A typed call has failed, and the port is unharmed. No call returns this: it is what `?` makes of a `CallError`.
+    #[error("{0}")]
+    Call(String),
     /// The fabric, the launcher or the operating system has failed.
     #[error("{0}")]
     Fabric(String),

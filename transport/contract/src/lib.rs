@@ -4,7 +4,7 @@
 //! A back end implements [`Fabric`] for its endpoint. It moves bytes between buffers that the transport owns, and reports
 //! completions. Credit, order, rendezvous, phases and liveness are written once, above it.
 //!
-//! A fabric that only sends and receives packets implements the safe trait [`Packets`] instead, and [`OverPackets`] keeps the
+//! A fabric that only sends and receives packets implements the safe trait [`PacketFabric`] instead, and [`OverPackets`] keeps the
 //! rules below for it. Either way, a [`Plugin`] tells how to open the endpoints.
 //!
 //! # What a back end must do
@@ -60,8 +60,8 @@ pub use fabric::{
     PACKET_BYTES, Post, Posted, ProcessState, Pull, Ring, Span,
 };
 pub use mapping::Mapping;
-pub use packets::{OverPackets, Packets};
-pub use plugin::{Joining, Library, Peers, Plugin, Seat};
+pub use packets::{OverPackets, PacketFabric};
+pub use plugin::{AddressBook, Joining, Library, Plugin, Seat};
 #[doc(hidden)]
 pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};
 pub use remote::{

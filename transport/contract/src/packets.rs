@@ -1,7 +1,7 @@
 //! A whole [`Fabric`] from one that only sends and receives packets.
 //!
 //! Each packet of that fabric is a *frame*: a header, and then either a packet of the transport or a chunk of a payload. The
-//! transport sends a payload only once its receive is posted, since this fabric offers no way to [pull](crate::Pull) one. So
+//! transport sends a payload only once its receive is posted, since this fabric offers no way to [pull](Pull) one. So
 //! a chunk always finds its buffer, by its tag, and chunks may come in any order. The transport emulates remote memory.
 #![allow(unsafe_code)]
 
@@ -12,13 +12,13 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Capabilities, Completion, Doorbell, EAGER_BYTES, Error, Fabric, Fault, LARGEST_EAGER_BYTES,
-    LARGEST_PACKET_BYTES, Lane, PACKET_BYTES, Peers, Post, Posted, ProcessState, Ring, Seat, Span,
-    Strategy,
+    AddressBook, Capabilities, Completion, Doorbell, EAGER_BYTES, Error, Fabric, Fault,
+    LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, PACKET_BYTES, Post, Posted, ProcessState,
+    Pull, RemoteSupport, Ring, Seat, Span, Strategy,
 };
 
 /// One port of a fabric that carries packets. Each arrives whole and once, in any order. No call waits.
-pub trait Packets: Send {
+pub trait PacketFabric: Send {
     /// The longest packet, which is the same on every port. It is 4,096 bytes at least, and 64 KiB at most are used.
     const LONGEST_BYTES: usize;
 
@@ -39,7 +39,7 @@ pub trait Packets: Send {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Header {
+struct FrameHeader {
     /// That of the payload's receive, or [`NO_PAYLOAD`].
     tag: u32,
     /// Where the chunk starts in its payload, and the length of that.
@@ -48,24 +48,24 @@ struct Header {
 }
 
 const NO_PAYLOAD: u32 = u32::MAX;
-const HEADER_BYTES: usize = size_of::<Header>();
+const HEADER_BYTES: usize = size_of::<FrameHeader>();
 /// A poll moves no more frames than this in each direction, for each payload.
 const FRAMES_A_POLL: usize = 16;
 /// Nothing tells when a peer has room again, so a port with a payload to send sleeps no longer than this.
 const NAP: Duration = Duration::from_micros(50);
 
 /// A payload that is being sent or received.
-struct Transfer {
+struct ChunkedPayload {
     post: Post,
     span: Span<()>,
     moved_bytes: usize,
 }
 
-/// The endpoint of a back end that implements only [`Packets`].
+/// The endpoint of a back end that implements only [`PacketFabric`].
 pub struct OverPackets<P> {
     packets: P,
     capabilities: Capabilities,
-    peers: Box<dyn Peers>,
+    peers: Box<dyn AddressBook>,
     is_connected: Vec<bool>,
     /// The frame that is being made, the one that is being read, and the one whose packet the transport has.
     outgoing: Vec<u8>,
@@ -73,9 +73,9 @@ pub struct OverPackets<P> {
     lent: Vec<u8>,
     /// The length of the incoming frame, while that holds a packet.
     arrived_bytes: Option<usize>,
-    sends: VecDeque<Transfer>,
+    sends: VecDeque<ChunkedPayload>,
     /// By tag.
-    receives: HashMap<u32, Transfer>,
+    receives: HashMap<u32, ChunkedPayload>,
     is_streaming: bool,
     /// A send has failed. What has arrived is read first, since a peer's last word may name the real cause.
     fault: Option<Fault>,
@@ -84,16 +84,16 @@ pub struct OverPackets<P> {
 }
 
 // SAFETY: the spans lead to memory that is lent to this endpoint, and is tied to no thread.
-unsafe impl<P: Packets> Send for OverPackets<P> {}
+unsafe impl<P: PacketFabric> Send for OverPackets<P> {}
 
-impl<P: Packets> OverPackets<P> {
+impl<P: PacketFabric> OverPackets<P> {
     const FRAME_BYTES: usize = {
         assert!(P::LONGEST_BYTES >= HEADER_BYTES + PACKET_BYTES, "a packet must hold 4,096 bytes");
         let most = HEADER_BYTES + LARGEST_PACKET_BYTES;
         if P::LONGEST_BYTES < most { P::LONGEST_BYTES } else { most }
     };
 
-    /// The endpoint of the port that has this seat.
+    /// The endpoint of the port that has this seat. It sets those capabilities that follow from its own ways.
     pub fn new(packets: P, Seat { capabilities, peers }: Seat) -> Result<Self, Error> {
         if capabilities.strategy != Strategy::Announce {
             return Err(Error::Config("a back end of packets receives only by `announce`".into()));
@@ -108,6 +108,8 @@ impl<P: Packets> OverPackets<P> {
                 EAGER_BYTES
             },
             receives_anywhere: true,
+            pull: Pull::Never,
+            remote: RemoteSupport::default(),
             ..capabilities
         };
         Ok(Self {
@@ -142,7 +144,7 @@ impl<P: Packets> OverPackets<P> {
     }
 
     /// Returns `false` if the frame must be tried again.
-    fn send_frame(&mut self, peer: u32, header: Header, body: &[u8]) -> bool {
+    fn send_frame(&mut self, peer: u32, header: FrameHeader, body: &[u8]) -> bool {
         self.outgoing.clear();
         self.outgoing.extend_from_slice(bytemuck::bytes_of(&header));
         self.outgoing.extend_from_slice(body);
@@ -156,14 +158,14 @@ impl<P: Packets> OverPackets<P> {
     }
 
     /// Sends some more of a payload. Returns whether all of it has left.
-    fn send_chunks(&mut self, send: &mut Transfer) -> bool {
+    fn send_chunks(&mut self, send: &mut ChunkedPayload) -> bool {
         let peer = send.post.peer.expect("a send has a peer");
         // SAFETY: a pending send's span stays valid and unchanged, and is the processor's memory.
         let payload = unsafe { std::slice::from_raw_parts(send.span.start, send.span.len) };
         for _ in 0..FRAMES_A_POLL {
             let rest = &payload[send.moved_bytes..];
             let chunk = &rest[..rest.len().min(Self::FRAME_BYTES - HEADER_BYTES)];
-            let header = Header {
+            let header = FrameHeader {
                 tag: send.post.tag,
                 offset: send.moved_bytes as u32,
                 len: payload.len() as u32,
@@ -191,7 +193,7 @@ impl<P: Packets> OverPackets<P> {
                 self.incoming.get(..len).and_then(|frame| frame.split_at_checked(HEADER_BYTES));
             let (header, body) =
                 frame.ok_or_else(|| format!("a packet of {len} bytes has arrived damaged"))?;
-            let header: Header = bytemuck::pod_read_unaligned(header);
+            let header: FrameHeader = bytemuck::pod_read_unaligned(header);
             if header.tag == NO_PAYLOAD {
                 self.arrived_bytes = Some(len);
             } else {
@@ -205,12 +207,13 @@ impl<P: Packets> OverPackets<P> {
 
 /// Copies a chunk into its receive. Returns the end of that, if the payload is now whole.
 fn land(
-    receives: &mut HashMap<u32, Transfer>,
-    Header { tag, offset, len }: Header,
+    receives: &mut HashMap<u32, ChunkedPayload>,
+    FrameHeader { tag, offset, len }: FrameHeader,
     chunk: &[u8],
 ) -> Result<Option<Completion>, Fault> {
     let [offset, len] = [offset as usize, len as usize];
-    let fits = |receive: &&mut Transfer| offset + chunk.len() <= len && len <= receive.span.len;
+    let fits =
+        |receive: &&mut ChunkedPayload| offset + chunk.len() <= len && len <= receive.span.len;
     let Some(receive) = receives.get_mut(&tag).filter(fits) else {
         return Err("a payload has arrived that fits no receive".to_owned().into());
     };
@@ -223,8 +226,8 @@ fn land(
     Ok(receives.remove(&tag).map(|receive| Completion::received(receive.post.op, tag, len)))
 }
 
-// SAFETY: only this endpoint's own calls touch a span, within its bounds, and only while a `Transfer` holds it.
-unsafe impl<P: Packets> Fabric for OverPackets<P> {
+// SAFETY: only this endpoint's own calls touch a span, within its bounds, and only while a `ChunkedPayload` holds it.
+unsafe impl<P: PacketFabric> Fabric for OverPackets<P> {
     type Registration = ();
     const PINS_PAGES: bool = false;
 
@@ -238,7 +241,7 @@ unsafe impl<P: Packets> Fabric for OverPackets<P> {
 
     unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         if post.lane != Lane::Packet {
-            let mut send = Transfer { post, span, moved_bytes: 0 };
+            let mut send = ChunkedPayload { post, span, moved_bytes: 0 };
             if self.send_chunks(&mut send) {
                 return Ok(Posted::Done);
             }
@@ -247,7 +250,7 @@ unsafe impl<P: Packets> Fabric for OverPackets<P> {
         }
         // SAFETY: the caller keeps the span valid during the call.
         let packet = unsafe { std::slice::from_raw_parts(span.start, span.len) };
-        let header = Header { tag: NO_PAYLOAD, ..Header::zeroed() };
+        let header = FrameHeader { tag: NO_PAYLOAD, ..FrameHeader::zeroed() };
         let is_sent = self.send_frame(post.peer.expect("a send has a peer"), header, packet);
         Ok(if is_sent { Posted::Done } else { Posted::Again })
     }
@@ -261,7 +264,7 @@ unsafe impl<P: Packets> Fabric for OverPackets<P> {
     unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         // Packets are lent, so their buffers are never used.
         if post.lane != Lane::Packet {
-            self.receives.insert(post.tag, Transfer { post, span, moved_bytes: 0 });
+            self.receives.insert(post.tag, ChunkedPayload { post, span, moved_bytes: 0 });
         }
         Ok(Posted::Pending)
     }

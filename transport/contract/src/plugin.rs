@@ -58,18 +58,18 @@ pub struct Seat {
     /// Who the port is, and its strategy. The rest promises the least, and a back end changes what it does better.
     pub capabilities: Capabilities,
     /// The other ports.
-    pub peers: Box<dyn Peers>,
+    pub peers: Box<dyn AddressBook>,
 }
 
 impl Seat {
     #[doc(hidden)]
-    pub fn new(capabilities: Capabilities, peers: Box<dyn Peers>) -> Self {
+    pub fn new(capabilities: Capabilities, peers: Box<dyn AddressBook>) -> Self {
         Self { capabilities, peers }
     }
 }
 
 /// What the launcher and the kernel know of a job's ports.
-pub trait Peers: Send {
+pub trait AddressBook: Send {
     /// The address that a port has published, or `None` while that is being looked up. Ask once it is needed, and keep it.
     fn address(&mut self, peer: u32) -> Result<Option<Vec<u8>>, Fault>;
 

@@ -79,6 +79,45 @@ impl Payload {
         std::mem::replace(self, ().into())
     }
 
+    /// A copy of `bytes`, after which so many more can be [appended](Self::append) with no further copy.
+    #[cfg(feature = "serde")]
+    pub(crate) fn with_room(bytes: &[u8], room_bytes: usize) -> Self {
+        let Some(mut buffer) = large_room(bytes.len().saturating_add(room_bytes)) else {
+            return bytes.into();
+        };
+        buffer.extend_from_slice(bytes);
+        buffer.into()
+    }
+
+    /// Adds a short tail. A buffer with room for it stays where it is.
+    #[cfg(feature = "serde")]
+    pub(crate) fn append(self, tail: &[u8]) -> Self {
+        let mut buffer = match self.into_buffer() {
+            Ok(buffer) if buffer.capacity() - buffer.len() >= tail.len() => buffer,
+            other => {
+                let front = other.map_or_else(|payload| payload, Self::from);
+                let Some(mut buffer) = large_room(front.len() + tail.len()) else {
+                    return [&front, tail].concat().into();
+                };
+                buffer.extend_from_slice(&front);
+                buffer
+            }
+        };
+        buffer.extend_from_slice(tail);
+        buffer.into()
+    }
+
+    /// Keeps the first `len` bytes, where they are.
+    #[cfg(feature = "serde")]
+    pub(crate) fn truncate(&mut self, len: usize) {
+        let len = len.min(self.len());
+        match &mut self.0 {
+            Storage::Inline(own, _) | Storage::Outside(Outside::Heap(own, _)) => *own = len,
+            Storage::Outside(Outside::Owned(buffer)) => buffer.set_len(len),
+            Storage::Outside(Outside::Shared(shared)) => *shared = shared.slice(0..len),
+        }
+    }
+
     /// A copy that is in no pool.
     fn loose(bytes: &[u8]) -> Self {
         if bytes.len() <= Self::INLINE_BYTES {
@@ -95,9 +134,7 @@ impl Payload {
 
     /// A copy of bytes that do not fit inline.
     fn long(bytes: &[u8]) -> Self {
-        let is_large = (EAGER_BYTES + 1..=i32::MAX as usize).contains(&bytes.len());
-        let room = is_large.then(|| common_room(bytes.len()).ok()).flatten();
-        let Some(mut buffer) = room else { return Self::loose(bytes) };
+        let Some(mut buffer) = large_room(bytes.len()) else { return Self::loose(bytes) };
         buffer.extend_from_slice(bytes);
         buffer.into()
     }
@@ -113,6 +150,13 @@ impl Payload {
         let rest = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)).to_le();
         let word = |i: usize| whole.get(i).map_or(rest, |&word| u64::from_ne_bytes(word));
         Self(Storage::Inline(bytes.len(), [word(0), word(1), word(2), word(3), word(4), word(5)]))
+    }
+
+    /// The first `len` of these bytes.
+    #[cfg(feature = "serde")]
+    #[inline(always)]
+    pub(crate) fn inline(bytes: [u8; Self::INLINE_BYTES], len: usize) -> Self {
+        Self(Storage::Inline(len, bytemuck::cast(bytes)))
     }
 
     /// The buffer, if the payload is one.
@@ -131,6 +175,12 @@ impl Payload {
             loose => Err(Self(loose)),
         }
     }
+}
+
+/// Memory that a fabric can send from, if a payload of this length would otherwise be copied there.
+fn large_room(len: usize) -> Option<Buffer> {
+    let is_large = (EAGER_BYTES + 1..=i32::MAX as usize).contains(&len);
+    is_large.then(|| common_room(len).ok())?
 }
 
 #[cold]

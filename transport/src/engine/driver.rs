@@ -539,6 +539,7 @@ impl<B: Fabric> Driver<B> {
             Some(Subject::Message(from, _)) => Some(from),
             _ => None,
         };
+        self.protocol.expire_backlog(now);
         self.services.tick(&mut self.protocol, awaited)?;
         let program = wait.map_or_else(Program::default, |wait| {
             let is_same_call = std::mem::replace(&mut wait.has_ticked, true);

@@ -34,7 +34,9 @@ impl<B: Fabric> Driver<B> {
         self.services.collectives.is_closing = true;
         self.services.mailboxes.flush_relays(&mut self.protocol, &self.services.matcher)?;
         self.wait_until(&mut wait, |driver| {
-            driver.services.is_drained() && driver.remote.is_drained(&driver.protocol)
+            driver.services.is_drained()
+                && !driver.protocol.has_backlog()
+                && driver.remote.is_drained(&driver.protocol)
         })?;
         self.remote.end();
         self.services.close(&mut self.protocol)?;

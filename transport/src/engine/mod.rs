@@ -28,7 +28,7 @@ pub(crate) mod suspending;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use crate::protocol::{CallError, ChannelIndex};
+use crate::protocol::{ChannelIndex, StepError};
 use crate::schedule::{Directly, Pieces};
 use crate::waker::WOKEN;
 use crate::{
@@ -40,7 +40,7 @@ use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport};
 use matcher::{Outgoing, Selector};
 pub(crate) use matching::Departure;
 use matching::Take;
-use operations::{Claimant, OperationId};
+use operations::{Claimant, Goal, OperationId};
 use remote::RemoteAccess;
 pub(crate) use services::Core;
 pub(crate) use site::{Site, Subject};
@@ -78,7 +78,7 @@ pub(crate) trait Engine: RemoteAccess + Send {
     /// The same even after a failure, for calls that send nothing.
     fn core_anyway(&mut self) -> Core<'_>;
     /// Sends what a call has caused, and makes a fault final.
-    fn conclude(&mut self, result: Result<(), CallError>) -> Result<(), Error>;
+    fn conclude(&mut self, result: Result<(), StepError>) -> Result<(), Error>;
     /// Fails the port, unless it has failed, and tells the other ranks why. Returns what every call now fails with.
     fn fail(&mut self, error: Error) -> Error;
     fn failure(&self) -> Option<&Error>;
@@ -142,6 +142,15 @@ pub(crate) trait Engine: RemoteAccess + Send {
         peer: u32,
         request: &mut Request,
     ) -> Result<Option<RequestId>, Error>;
+    /// Sends a request as soon as there is room, as the call with this name. Its answer ends the operation.
+    #[cfg_attr(not(feature = "serde"), allow(dead_code, reason = "only typed calls use it"))]
+    fn start_call(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        request: Request,
+        name: &'static str,
+    ) -> Result<OperationId, Error>;
     /// Returns `false` if there is no room.
     fn deliver(
         &mut self,
@@ -163,7 +172,7 @@ impl dyn Engine {
     #[inline]
     pub(crate) fn call<T>(
         &mut self,
-        call: impl FnOnce(Core<'_>) -> Result<T, CallError>,
+        call: impl FnOnce(Core<'_>) -> Result<T, StepError>,
     ) -> Result<T, Error> {
         match call(self.core()?) {
             Ok(value) => self.conclude(Ok(())).map(|()| value),
@@ -173,7 +182,7 @@ impl dyn Engine {
 
     /// The error of a call that has failed.
     #[cold]
-    pub(crate) fn refuse(&mut self, error: CallError) -> Error {
+    pub(crate) fn refuse(&mut self, error: StepError) -> Error {
         self.conclude(Err(error)).expect_err("an error stays one")
     }
 
@@ -218,6 +227,12 @@ impl<B: Fabric> Driver<B> {
         result.map_err(|fault| self.fail_with_fault(fault))
     }
 
+    #[inline]
+    fn deadline_of(&self, request: &Request) -> Option<Instant> {
+        let after = Duration::from_nanos(request.deadline_ns?.get());
+        self.link.now().checked_add(after)
+    }
+
     /// Makes a call that may meet a fault, unless the port has failed.
     #[inline]
     fn attempt<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Error> {
@@ -236,11 +251,11 @@ impl<B: Fabric> Engine for Driver<B> {
         self.parts()
     }
 
-    fn conclude(&mut self, result: Result<(), CallError>) -> Result<(), Error> {
+    fn conclude(&mut self, result: Result<(), StepError>) -> Result<(), Error> {
         match result {
             Ok(()) => self.settle(Ok(())),
-            Err(CallError::Misuse(error)) => self.settle(Ok(())).and(Err(error)),
-            Err(CallError::Fault(fault)) => self.settle(Err(fault)),
+            Err(StepError::Misuse(error)) => self.settle(Ok(())).and(Err(error)),
+            Err(StepError::Fault(fault)) => self.settle(Err(fault)),
         }
     }
 
@@ -388,11 +403,33 @@ impl<B: Fabric> Engine for Driver<B> {
         if !self.protocol.accept_request(channel, peer, request.payload.len())? {
             return Ok(None);
         }
-        let deadline = request
-            .deadline_ns
-            .and_then(|ns| self.link.now().checked_add(Duration::from_nanos(ns.get())));
+        let deadline = self.deadline_of(request);
         let id = self.protocol.request(channel, peer, request, deadline, &mut self.link);
         self.settle_send(id).map(Some)
+    }
+
+    fn start_call(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        request: Request,
+        name: &'static str,
+    ) -> Result<OperationId, Error> {
+        self.usable()?;
+        let deadline = self.deadline_of(&request);
+        let claimant = || self.services.operations.start(Goal::Call { peer, name });
+        match self.protocol.start_claimed(
+            channel,
+            peer,
+            request,
+            deadline,
+            claimant,
+            &mut self.link,
+        ) {
+            Ok(operation) => self.settle_send(Ok(operation)),
+            Err(StepError::Misuse(error)) => Err(error),
+            Err(StepError::Fault(fault)) => Err(self.fail_with_fault(fault)),
+        }
     }
 
     fn deliver(

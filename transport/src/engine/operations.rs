@@ -18,7 +18,7 @@ use crate::buffer::Vector;
 use crate::link::AreaId;
 use crate::schedule::{Intent, Received};
 use crate::waker::{NUDGED, Notifier, WOKEN};
-use crate::{Buffer, Error};
+use crate::{Address, Buffer, Error, Failure, Payload};
 
 pub(crate) type OperationId = usize;
 
@@ -32,6 +32,11 @@ pub(crate) enum Goal {
         peer: u32,
         errand: Errand,
     },
+    /// The answer to the typed call with this name.
+    Call {
+        peer: u32,
+        name: &'static str,
+    },
     /// Every access to remote memory has taken effect.
     Flush,
     /// A mailbox has something to do.
@@ -44,7 +49,7 @@ pub(crate) enum Outcome {
     Message(Received),
     /// The vector of a started receive, or else the message that it has refused.
     Filled(Result<Vector, Preview>),
-    /// The result of a collective.
+    /// The result of a collective, or an [`Answered`].
     Value(Box<dyn Any + Send>),
     /// What a get has filled.
     Buffer(Buffer),
@@ -58,6 +63,14 @@ pub(crate) enum Outcome {
     },
     /// Unless it is an [`Error::Usage`], it fails the port when the program learns of it.
     Failed(Error),
+}
+
+/// How a started call has ended.
+#[cfg_attr(not(feature = "serde"), expect(dead_code))]
+pub(crate) struct Answered {
+    pub(crate) name: &'static str,
+    pub(crate) from: Address,
+    pub(crate) result: Result<Payload, Failure>,
 }
 
 /// Who learns that an operation has ended.

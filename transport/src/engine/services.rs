@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::collectives::StartedCollectives;
 use super::mailboxes::{Mailboxes, Routes};
 use super::matcher::{Matcher, Selector};
-use super::operations::{Home, Operations};
+use super::operations::{Answered, Goal, Home, Operations, Outcome};
 use crate::Error;
-use crate::protocol::{AnyInjector, Protocol};
+use crate::protocol::{AnyInjector, ClaimedAnswer, Protocol};
 use crate::waker::Notifier;
 use fabric_contract::{Capabilities, Fault};
 
@@ -65,6 +65,14 @@ impl Services {
         fabric: &mut dyn AnyInjector,
     ) -> Result<bool, Fault> {
         let mut has_worked = self.matcher.serve(protocol, &mut self.operations)?;
+        while let Some(ClaimedAnswer { claimant, result }) = protocol.poll_claimed_answer() {
+            let Goal::Call { peer, name } = self.operations.goal(claimant) else {
+                unreachable!("only a call claims an answer")
+            };
+            let answered = Answered { name, from: protocol.address(peer), result };
+            self.operations.end(claimant, Outcome::Value(Box::new(answered)));
+            has_worked = true;
+        }
         if self.collectives.can_go_on(&self.operations) {
             has_worked |= self.collectives.serve(
                 protocol,

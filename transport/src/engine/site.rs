@@ -108,6 +108,9 @@ pub(super) fn program_at(
                     services.collectives.awaited(Some(id)).and_then(|awaited| awaited.1);
                 (format!("`{name}` for {intent}"), within(operation))
             }
+            Goal::Call { peer, name: call } => {
+                (format!("`{name}` for `{call}` from {}", address(peer)), None)
+            }
             goal => (format!("`{name}`"), of_goal(goal)),
         },
     };

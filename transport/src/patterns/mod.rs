@@ -1,16 +1,22 @@
-//! Ways to communicate that are built on the port's channels: collectives, ordered messages, mailboxes and
-//! remote memory.
+//! Ways to communicate that are built on the port's channels: collectives, ordered messages, mailboxes,
+//! remote memory and typed calls.
 //!
 //! Their *members* are the ports of the job, numbered as [`Info::index`](crate::Info::index) does. A pattern only
 //! starts operations, and waits in the engine's one loop. A program that uses
 //! none of them pays nothing, since their channels and buffers are set up on first use.
 
+#[cfg(feature = "serde")]
+mod calls;
 mod collectives;
 mod mailbox;
 mod matching;
 mod ordered;
 mod remote;
+#[cfg(feature = "serde")]
+mod skipping;
 
+#[cfg(feature = "serde")]
+pub use calls::{Bulk, Call, CallError, Calls, Cause, Content, NoError, Reply, Server};
 pub use collectives::{Among, Collectives, Grid, Group, Periodic};
 #[cfg(feature = "serde")]
 pub use mailbox::Serialized;

@@ -5,6 +5,7 @@
 //! messages move. Events stay for the program, so no handler ever runs here. [`Config::progress_thread`] only makes the
 //! intervals short.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -62,7 +63,7 @@ impl Ward {
         } else if self.visitor.seems_busy() && self.cadence.nap < self.cadence.idle_nap {
             self.cadence.after(Tended::Idle);
         } else {
-            match unless_exiting(|| self.visitor.visit(|engine| engine.tend()))
+            match unless_exiting(|| self.visitor.visit(|engine| tend(&mut **engine)))
                 .unwrap_or(Visit::Gone)
             {
                 Visit::Done(tended) => self.cadence.after(tended),
@@ -73,6 +74,14 @@ impl Ward {
         self.due = Instant::now() + self.cadence.nap;
         true
     }
+}
+
+/// A back end that panics has left its work half done. Nobody sees that on this thread, so the port fails.
+fn tend(engine: &mut dyn Engine) -> Tended {
+    catch_unwind(AssertUnwindSafe(|| engine.tend())).unwrap_or_else(|_| {
+        engine.fail(Error::Fabric("the back end has panicked on the port's own thread".into()));
+        Tended::Idle
+    })
 }
 
 /// Starts a keeper for these ports. It ends when they have all been dropped, and looks at once if it is unparked.

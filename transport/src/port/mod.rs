@@ -1,6 +1,8 @@
 //! The port: what a program holds. It checks the program's calls, and passes them to its engine.
 
 mod blocking;
+#[cfg(feature = "serde")]
+mod claiming;
 mod collect;
 mod keeper;
 mod pending;
@@ -12,6 +14,8 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 pub use blocking::{Blocking, OnChannel, ignore};
+#[cfg(feature = "serde")]
+pub(crate) use claiming::Attempt;
 pub(crate) use collect::context_of_started;
 pub use pending::{Awaiting, Pending, Pendings, Started};
 pub use transport::{Info, Sealed, Transport};

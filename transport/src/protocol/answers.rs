@@ -20,6 +20,7 @@ impl Protocol {
         let asked = self.client.find(peer, id)?;
         if polling != Some(asked.channel)
             || asked.is_given_up()
+            || asked.claimant.is_some()
             || !matches!(asked.answer, Answer::Anywhere)
         {
             return self.queue_response(peer, id, body).map(|()| None);
@@ -53,13 +54,7 @@ impl Protocol {
         let asked = self.client.close(slot);
         let len = result.as_ref().map_or(0, |payload| payload.len());
         if !asked.is_given_up() {
-            let from = self.address(asked.peer);
-            self.channels[asked.channel].queue(Event::Response {
-                from,
-                id: asked.id,
-                tag: asked.tag,
-                result,
-            });
+            self.report(asked.asker(), result);
         }
         self.retire(asked.channel, asked.peer, len)
     }
@@ -71,6 +66,9 @@ impl Protocol {
         self.counters.received.bytes += len as u64;
         self.out.peers.get(peer).due -= 1;
         self.channels[channel].phase.awaited -= 1;
+        if self.backlogged > 0 {
+            self.send_backlog(&mut ())?;
+        }
         self.note_room();
         self.join_wave(channel, false)
     }

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 
+use super::claims::Backlogged;
 use super::credit::Lender;
 use super::outbound::ChannelName;
 use super::rendezvous::ReceivePool;
@@ -96,6 +97,7 @@ pub(super) struct ChannelState {
     pub(super) refusals: usize,
     /// The peers among those that a limit on the whole port has refused, oldest first.
     pub(super) crowded_out: VecDeque<u32>,
+    pub(super) backlog: VecDeque<Backlogged>,
     /// Whether something has ended since then that may have made room for them.
     pub(super) may_have_room: bool,
 }
@@ -131,6 +133,7 @@ impl ChannelState {
             offers: 0,
             refusals: 0,
             crowded_out: VecDeque::new(),
+            backlog: VecDeque::new(),
             may_have_room: false,
         })
     }

@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 /// The calls that a port has made on one channel, and that need every other port.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Calls {
+pub(super) struct PhaseEndings {
     pub(super) channel: u64,
 
     pub(super) endings: u64,
@@ -28,7 +28,7 @@ pub(super) struct Closing {
     pub(super) byes: usize,
     pub(super) is_doomed: bool,
     /// The neighbours that are closing, and their calls.
-    neighbours: Vec<(u32, Vec<Calls>)>,
+    neighbours: Vec<(u32, Vec<PhaseEndings>)>,
     /// The neighbours on whose side of the tree every port is closing, and those that were told so of this side.
     pub(super) closed_sides: Vec<u32>,
     pub(super) told_sides: Vec<u32>,
@@ -50,7 +50,7 @@ impl Closing {
     }
 
     pub(super) fn handle_neighbour(&mut self, peer: u32, calls: &[u8]) {
-        let calls = calls.chunks_exact(size_of::<Calls>()).map(bytemuck::pod_read_unaligned);
+        let calls = calls.chunks_exact(size_of::<PhaseEndings>()).map(bytemuck::pod_read_unaligned);
         self.neighbours.push((peer, calls.collect()));
     }
 
@@ -59,7 +59,7 @@ impl Closing {
     }
 
     /// A neighbour that is closing and has made fewer calls than this port. One that closes itself waits for nobody.
-    pub(super) fn stranded_by(&self, own: impl Iterator<Item = Calls>) -> Option<u32> {
+    pub(super) fn stranded_by(&self, own: impl Iterator<Item = PhaseEndings>) -> Option<u32> {
         if self.has_begun || self.neighbours.is_empty() {
             return None;
         }
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn only_a_call_that_the_closing_neighbour_has_not_made_is_stranded() {
-        let calls = |channel, endings| Calls { channel, endings };
+        let calls = |channel, endings| PhaseEndings { channel, endings };
         let mut closing = Closing::default();
         closing.handle_neighbour(3, bytemuck::bytes_of(&calls(0, 2)));
         assert_eq!(closing.stranded_by([calls(0, 2), calls(9, 0)].into_iter()), None);

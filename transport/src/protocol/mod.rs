@@ -23,6 +23,7 @@
 
 mod answers;
 mod channel;
+mod claims;
 mod closing;
 mod control;
 mod credit;
@@ -53,12 +54,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub(crate) use claims::ClaimedAnswer;
 pub(crate) use deadlock::Waiting;
 pub(crate) use liveness::tick_period;
 pub(crate) use matched::{Label, MATCHED, MatcherInput, VectorFetch, Watermark};
 pub(crate) use packets::{AnyInjector, Injector, Packet};
 pub(crate) use peer::ChannelIndex;
-pub(crate) use phases::CallError;
+pub(crate) use phases::StepError;
 pub(crate) use rendezvous::{Fetch, IncomingOffer, Source};
 pub(crate) use sending::check_size;
 pub(crate) use transfers::Transfer;
@@ -129,6 +131,9 @@ pub(crate) struct Protocol {
     /// The channels whose phases have ended, until that has left for this port's children.
     ended_phases: Vec<ChannelIndex>,
     matcher_inputs: VecDeque<MatcherInput>,
+    claimed_answers: VecDeque<ClaimedAnswer>,
+    /// The requests in all channels' backlogs.
+    backlogged: usize,
     /// Each port that has asked whether a debugger holds another, and that other.
     inquiries: Vec<(u32, u32)>,
     /// The mirrors of what [`Outbound`] counts beside its records.
@@ -203,6 +208,8 @@ impl Protocol {
             deadlock: deadlock::DeadlockDetector::default(),
             ended_phases: Vec::new(),
             matcher_inputs: VecDeque::new(),
+            claimed_answers: VecDeque::new(),
+            backlogged: 0,
             inquiries: Vec::new(),
             watching_records_received: 0,
             other_progress_received: 0,
@@ -415,6 +422,7 @@ impl Protocol {
     #[inline]
     pub(crate) fn has_work_for_services(&self) -> bool {
         !self.matcher_inputs.is_empty()
+            || !self.claimed_answers.is_empty()
             || self.service_channels.iter().any(|&channel| self.has_event(channel))
     }
 

@@ -3,7 +3,7 @@
 //! A port learns that a phase has ended before its children do. Its program gets the event only once the result has left
 //! for them, so that a program which then stops polling, to compute or to call MPI, leaves no child waiting.
 
-use super::closing::Calls;
+use super::closing::PhaseEndings;
 use super::rpc::{Answer, slot};
 use super::termination::PhaseState;
 use super::wire::{CONTROL_BYTES, Control, Envelope, Purpose, Refusal, Tally};
@@ -17,19 +17,19 @@ const ABORT_CONTACTS: usize = 32;
 const ABORT_CAUSE_BYTES: usize = CONTROL_BYTES - 16;
 
 /// Why a call of the program's has failed.
-pub(crate) enum CallError {
+pub(crate) enum StepError {
     /// It breaks a rule, and harms nothing.
     Misuse(Error),
     Fault(Fault),
 }
 
-impl From<Error> for CallError {
+impl From<Error> for StepError {
     fn from(error: Error) -> Self {
         Self::Misuse(error)
     }
 }
 
-impl From<Fault> for CallError {
+impl From<Fault> for StepError {
     fn from(fault: Fault) -> Self {
         Self::Fault(fault)
     }
@@ -37,7 +37,7 @@ impl From<Fault> for CallError {
 
 impl Protocol {
     /// Opens the next phase.
-    pub(crate) fn begin(&mut self, channel: ChannelIndex) -> Result<(), CallError> {
+    pub(crate) fn begin(&mut self, channel: ChannelIndex) -> Result<(), StepError> {
         if self.channels[channel].phase.begin()? {
             self.admit_early(channel)?;
         }
@@ -49,7 +49,7 @@ impl Protocol {
         &mut self,
         channel: ChannelIndex,
         may_go_on_sending: bool,
-    ) -> Result<(), CallError> {
+    ) -> Result<(), StepError> {
         let ending = if may_go_on_sending { PhaseState::Quiescing } else { PhaseState::Finishing };
         self.channels[channel].phase.end(ending)?;
         self.check_not_stranded()?;
@@ -160,8 +160,8 @@ impl Protocol {
         }
     }
 
-    fn calls(&self) -> impl Iterator<Item = Calls> {
-        self.channels.iter().map(|channel| Calls {
+    fn calls(&self) -> impl Iterator<Item = PhaseEndings> {
+        self.channels.iter().map(|channel| PhaseEndings {
             channel: channel.name.id.into(),
 
             // A closing port goes on ending the main channel's phases.

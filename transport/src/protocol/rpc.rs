@@ -69,9 +69,23 @@ pub(super) struct Asked {
     repeat: Option<Duration>,
     /// The program has closed the port, and will never learn how the request has ended.
     pub(super) is_orphaned: bool,
+    pub(super) claimant: Option<usize>,
+}
+
+/// Who learns how a request has ended.
+pub(super) struct Asker {
+    pub(super) id: RequestId,
+    pub(super) peer: u32,
+    pub(super) channel: ChannelIndex,
+    pub(super) tag: u64,
+    pub(super) claimant: Option<usize>,
 }
 
 impl Asked {
+    pub(super) fn asker(&self) -> Asker {
+        let Self { id, peer, channel, tag, claimant, .. } = *self;
+        Asker { id, peer, channel, tag, claimant }
+    }
     #[inline]
     pub(super) fn is_given_up(&self) -> bool {
         self.repeat.is_some()
@@ -117,11 +131,19 @@ impl OpenRequests {
             timer: deadline,
             repeat: None,
             is_orphaned: false,
+            claimant: None,
         });
         if let Some(deadline) = deadline {
             self.set_timer(deadline);
         }
         id
+    }
+
+    /// Returns `false` if the program has been told of the request's end.
+    pub(super) fn claim(&mut self, id: RequestId, claimant: usize) -> bool {
+        let asked = self.open.get_mut(slot(id.0 as u32));
+        let asked = asked.filter(|asked| asked.id == id && !asked.is_given_up());
+        asked.map(|asked| asked.claimant = Some(claimant)).is_some()
     }
 
     /// Whether an open request has a deadline, or is being cancelled.

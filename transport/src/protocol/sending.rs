@@ -74,11 +74,8 @@ impl Protocol {
         peer: u32,
         len: usize,
     ) -> Result<bool, Error> {
-        self.channels[channel].phase.check_may_send()?;
-        check_size("a request", len, self.channels[channel].message_bytes)?;
-        // A channel with no open request always gets one, so that the others cannot starve it.
-        let is_full = self.client.len() >= self.config.max_requests
-            && self.client.iter().any(|asked| asked.channel == channel);
+        self.check_request(channel, len)?;
+        let is_full = !self.has_slot(channel);
         if is_full {
             self.note_refusal(channel, peer, Full::Port);
         }
@@ -420,13 +417,10 @@ impl Protocol {
 
     /// Fails a request now, and asks its peer to let go of it.
     pub(crate) fn give_up(&mut self, id: RequestId, failure: Failure, now: Instant) {
-        let Some(&super::rpc::Asked { peer, channel, tag, is_orphaned, .. }) =
-            self.client.give_up(id, now)
-        else {
-            return;
-        };
-        let from = self.address(peer);
-        self.channels[channel].queue(Event::Response { from, id, tag, result: Err(failure) });
+        let Some(asked) = self.client.give_up(id, now) else { return };
+        let super::rpc::Asked { peer, is_orphaned, .. } = *asked;
+        let asker = asked.asker();
+        self.report(asker, Err(failure));
         self.out.tell(peer, &Control::Cancel { id: id.0 as u32, is_orphaned });
     }
 
@@ -450,14 +444,18 @@ impl Protocol {
             return None;
         }
         let is_holding = self.out.packets.pages.queued_bytes > 0;
-        if !is_holding && self.offers.is_empty() && !self.offers.transfers.is_busy() {
+        if !is_holding
+            && !self.has_backlog()
+            && self.offers.is_empty()
+            && !self.offers.transfers.is_busy()
+        {
             return Some(true);
         }
         let blocks_a_peer = |channel: &super::ChannelState| {
             channel.requests.is_exhausted(&self.landings)
                 || channel.deliveries.is_exhausted(&self.landings)
                 || channel.early.len() > 0
-                || (is_holding && channel.parked.len() > 0)
+                || ((is_holding || self.has_backlog()) && channel.parked.len() > 0)
         };
         self.channels.iter().any(blocks_a_peer).then_some(false)
     }

@@ -126,7 +126,11 @@ impl Protocol {
             || self.offers.has_ending_send(&self.out.peers)
             || !self.landings.is_empty()
             || self.native_accesses > 0;
-        if is_fabric_busy || self.client.has_timer() || self.out.is_quiet {
+        if is_fabric_busy
+            || self.client.has_timer()
+            || self.has_backlog_with_deadline()
+            || self.out.is_quiet
+        {
             return true;
         }
         let keeps_payloads = self.channels.iter().any(|channel| {

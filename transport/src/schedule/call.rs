@@ -56,7 +56,7 @@ const ANY_LEN: u64 = u64::MAX;
 /// It ends each message of a collective's first exchange. The type of the items travels in that message's label.
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Call {
+pub(crate) struct CollectiveCall {
     /// The number of items or of parts, or the id of a window.
     len: u64,
     root: u32,
@@ -72,7 +72,7 @@ pub(crate) struct Call {
 /// A member's call, and the type of its items.
 #[derive(Clone, Copy)]
 pub(crate) struct Intent {
-    pub(crate) call: Call,
+    pub(crate) call: CollectiveCall,
     pub(crate) item_type: ItemType,
     /// Its group, unless that is the whole job.
     group: Option<GroupOutline>,
@@ -90,7 +90,7 @@ impl Intent {
     #[inline]
     pub(crate) fn of<T>(kind: Kind) -> Self {
         const { assert!(size_of::<T>() > 0, "an item has at least one byte") };
-        let call = Call {
+        let call = CollectiveCall {
             len: ANY_LEN,
             root: NO_ROOT,
             context: 0,
@@ -146,7 +146,7 @@ impl Intent {
     }
 }
 
-impl Call {
+impl CollectiveCall {
     /// What comes before this call, if `message` ends with it.
     #[inline(always)]
     pub(super) fn strip_from<'a>(&self, message: &'a [u8]) -> Option<&'a [u8]> {
@@ -184,7 +184,7 @@ impl Call {
     }
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for CollectiveCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.describe(format_args!("{} bytes", self.item_bytes), f)
     }

@@ -4,7 +4,7 @@
 //! wires that wait in place, so it runs to its end on the caller's stack, and may borrow. A `start_` call gives it wires
 //! that suspend it, and the engine resumes it during any other call.
 //!
-//! Every algorithm starts with an [exchange](opening) in which the members compare their [`Call`]s. So
+//! Every algorithm starts with an [exchange](opening) in which the members compare their [`CollectiveCall`]s. So
 //! a mismatch is always found, and no member ends before all have begun. Short data travels in that exchange, and
 //! needs nothing more. Longer data follows it in chunks.
 //!
@@ -25,7 +25,7 @@ mod reduction;
 mod team;
 mod wires;
 
-pub(crate) use call::{Call, Intent, Kind};
+pub(crate) use call::{CollectiveCall, Intent, Kind};
 pub(crate) use locality::Locality;
 pub use parts::Parts;
 pub use reduction::{Located, Max, Min, Reduction, Sum};

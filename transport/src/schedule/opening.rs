@@ -6,7 +6,7 @@
 
 use super::Wires;
 use super::team::Team;
-use super::{Call, Received};
+use super::{CollectiveCall, Received};
 use crate::Error;
 use crate::message::check_member;
 
@@ -186,12 +186,17 @@ impl<W: Wires> Team<W> {
         if foreign_type.is_none() && self.intent.call.strip_from(&payload).is_some_and(take) {
             return Ok(());
         }
-        let theirs = payload.last_chunk().unwrap_or(&[0; size_of::<Call>()]);
+        let theirs = payload.last_chunk().unwrap_or(&[0; size_of::<CollectiveCall>()]);
         Err(self.mismatch(from, bytemuck::pod_read_unaligned(theirs), foreign_type))
     }
 
     #[cold]
-    fn mismatch(&self, from: usize, theirs: Call, foreign_type: Option<Box<str>>) -> Error {
+    fn mismatch(
+        &self,
+        from: usize,
+        theirs: CollectiveCall,
+        foreign_type: Option<Box<str>>,
+    ) -> Error {
         let own = self.intent.call;
         let mut cause = format!(
             "the collectives differ: {} called {own}, and {} called {theirs}{}",

@@ -19,7 +19,8 @@ pub(crate) fn install() {
         functions.ucp_mem_map = map;
         functions.ucp_worker_fence = fence;
     };
-    load_and_patch(patch).unwrap();
+    // SAFETY: each replacement only counts, and calls the real function.
+    unsafe { load_and_patch(patch) }.unwrap();
 }
 
 unsafe extern "C" fn map(

@@ -9,7 +9,7 @@ use crate::buffer::Staging;
 use crate::engine::matcher::Matcher;
 use fabric_contract::Fault;
 
-use crate::protocol::{CallError, ChannelIndex, Protocol, fault};
+use crate::protocol::{ChannelIndex, Protocol, StepError, fault};
 use crate::{Address, Buffer, Delivery, Error, Event, Payload, Request, Responder};
 
 /// The batches that may be on their way to one relay.
@@ -378,7 +378,7 @@ impl Depot {
     }
 
     /// Starts to quiesce, unless that has begun.
-    pub(crate) fn quiesce(&mut self, protocol: &mut Protocol) -> Result<(), CallError> {
+    pub(crate) fn quiesce(&mut self, protocol: &mut Protocol) -> Result<(), StepError> {
         if std::mem::replace(&mut self.is_quiescing, true) {
             Ok(())
         } else {
@@ -391,7 +391,7 @@ impl Depot {
         &mut self,
         protocol: &mut Protocol,
         matcher: &Matcher,
-    ) -> Result<Next, CallError> {
+    ) -> Result<Next, StepError> {
         while self.inbox.is_empty()
             && !self.is_full(protocol)
             && let Some(event) = protocol.poll_event(self.channel)?

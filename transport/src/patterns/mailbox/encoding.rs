@@ -80,7 +80,7 @@ impl<T: serde::Serialize + serde::de::DeserializeOwned> Encoding<T> for Serializ
         let refusal = |cause: &dyn std::fmt::Display| {
             format!("a `{}` cannot be serialized: {cause}", std::any::type_name::<T>())
         };
-        item.serialize(super::skipping::Finder).map_err(|cause| refusal(&cause))?;
+        item.serialize(crate::patterns::skipping::Finder).map_err(|cause| refusal(&cause))?;
         let len = postcard::serialize_with_flavor(item, postcard::ser_flavors::Size::default());
         let len = len.map_err(|cause| refusal(&cause))?;
         Ok(len + if len < LONG.into() { 1 } else { 5 })
@@ -88,7 +88,7 @@ impl<T: serde::Serialize + serde::de::DeserializeOwned> Encoding<T> for Serializ
 
     #[inline]
     fn write(item: &T, room: &mut [u8]) -> Option<usize> {
-        item.serialize(super::skipping::Finder).ok()?;
+        item.serialize(crate::patterns::skipping::Finder).ok()?;
         let (first, rest) = room.split_first_mut()?;
         let len = postcard::to_slice(item, rest).ok()?.len();
         *first = len.min(LONG.into()) as u8;

@@ -8,8 +8,6 @@ mod encoding;
 mod lookup;
 mod outbox;
 mod pumping;
-#[cfg(feature = "serde")]
-mod skipping;
 
 use bytemuck::Pod;
 

@@ -77,7 +77,8 @@ pub(crate) fn install() {
         functions.fi_getinfo = get_info;
         functions.fi_fabric = open_fabric;
     };
-    fabric_launch::keeping_signal_handlers(|| load_and_patch(patch)).unwrap();
+    // SAFETY: each replacement calls the real function, and leaves its results valid.
+    fabric_launch::loading_library(|| unsafe { load_and_patch(patch) }).unwrap();
 }
 
 unsafe extern "C" fn get_info(

@@ -1,0 +1,229 @@
+//! The side that is called.
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustc_hash::FxHashMap;
+
+use super::content::{Status, status_of};
+use super::{Call, CallError, Calls, Content, NoError, Signature, unreadable};
+use crate::{Address, Blocking, Error, Event, Payload, Responder, Transport, ignore};
+
+/// Gets the state, the argument and the right to answer. It returns the answer, unless it has taken that right.
+type Procedure<'a, S> =
+    Box<dyn FnMut(&mut S, Payload, &mut Option<Responder>) -> Option<Payload> + Send + 'a>;
+
+struct Registered<'a, S> {
+    name: &'static str,
+    signature: Signature,
+    describe_types: fn() -> String,
+    procedure: Procedure<'a, S>,
+}
+
+/// The handlers of typed calls, and the state that they share.
+///
+/// A handler runs only inside the server's own methods. One that panics fails its call alone. [`Call`] has an example.
+pub struct Server<'a, S> {
+    /// What every handler gets.
+    pub state: S,
+    calls: FxHashMap<u64, Registered<'a, S>>,
+    /// The first two calls whose names cannot be told apart.
+    clash: Option<[&'static str; 2]>,
+}
+
+fn text(status: Status, text: String) -> Payload {
+    text.pack(status).expect("a string can be serialized")
+}
+
+#[inline]
+fn pack_result<R: Content, E: Content>(result: Result<R, E>) -> Payload {
+    let packed = match result {
+        Ok(answer) => answer.pack(Status::Answer),
+        Err(error) => error.pack(Status::Failed),
+    };
+    packed.unwrap_or_else(|cause| text(Status::Malformed, cause))
+}
+
+#[inline]
+fn unpack_argument<A: Content>(payload: Payload) -> Result<A, Payload> {
+    let argument = (status_of(&payload) == Some(Status::Argument)).then(|| A::unpack(payload));
+    argument.flatten().ok_or_else(|| text(Status::Malformed, unreadable::<A>("argument")))
+}
+
+#[cold]
+fn panicked(panic: &(dyn Any + Send)) -> Payload {
+    let message = panic.downcast_ref::<String>().map(String::as_str);
+    let message = message.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    text(Status::Panicked, message.into())
+}
+
+impl<'a, S> Server<'a, S> {
+    /// A server with no calls yet.
+    pub fn new(state: S) -> Self {
+        Self { state, calls: FxHashMap::default(), clash: None }
+    }
+
+    /// Adds a call whose handler cannot fail.
+    pub fn on<A: Content, R: Content>(
+        self,
+        call: Call<A, R>,
+        mut handler: impl FnMut(&mut S, A) -> R + Send + 'a,
+    ) -> Self {
+        self.try_on(call, move |state, argument| Ok::<_, NoError>(handler(state, argument)))
+    }
+
+    /// Adds a call whose handler may return the call's error.
+    pub fn try_on<A: Content, R: Content, E: Content>(
+        self,
+        call: Call<A, R, E>,
+        mut handler: impl FnMut(&mut S, A) -> Result<R, E> + Send + 'a,
+    ) -> Self {
+        self.add(
+            call,
+            Box::new(move |state, payload, _| {
+                Some(unpack_argument(payload).map_or_else(
+                    |refusal| refusal,
+                    |argument| pack_result(handler(state, argument)),
+                ))
+            }),
+        )
+    }
+
+    /// Adds a call that is answered later. Its handler keeps the [`Reply`] in the state, or hands it to a task.
+    pub fn on_deferred<A: Content, R: Content, E: Content>(
+        self,
+        call: Call<A, R, E>,
+        mut handler: impl FnMut(&mut S, A, Reply<R, E>) + Send + 'a,
+    ) -> Self {
+        self.add(
+            call,
+            Box::new(move |state, payload, responder| {
+                let argument = match unpack_argument(payload) {
+                    Ok(argument) => argument,
+                    Err(refusal) => return Some(refusal),
+                };
+                handler(
+                    state,
+                    argument,
+                    Reply { responder: responder.take()?, types: PhantomData },
+                );
+                None
+            }),
+        )
+    }
+
+    fn add<A, R, E>(mut self, call: Call<A, R, E>, procedure: Procedure<'a, S>) -> Self {
+        let signature = call.signature();
+        let describe_types = Call::<A, R, E>::describe_types;
+        let registered = Registered { name: call.name, signature, describe_types, procedure };
+        if let Some(earlier) = self.calls.insert(signature.name(), registered) {
+            self.clash.get_or_insert([earlier.name, call.name]);
+        }
+        self
+    }
+
+    /// Runs the handler of an event that is a call, and gives `respond` the answer. Returns any other event.
+    #[doc(hidden)]
+    #[inline]
+    pub fn dispatch(
+        &mut self,
+        event: Event,
+        respond: impl FnOnce(Responder, Payload) -> Result<(), Error>,
+    ) -> Result<Option<Event>, Error> {
+        if let Some([first, second]) = self.clash {
+            return Err(Error::Usage(format!(
+                "a server has the calls `{first}` and `{second}`, which it cannot tell apart: rename one"
+            )));
+        }
+        let (signature, payload, responder) = match event {
+            Event::Request { tag, payload, responder, .. } if Signature::of_tag(tag).is_some() => {
+                (Signature(tag), payload, responder)
+            }
+            other => return Ok(Some(other)),
+        };
+        let mut responder = Some(responder);
+        let answer = match self.calls.get_mut(&signature.name()) {
+            Some(known) if known.signature == signature => {
+                let run = || (known.procedure)(&mut self.state, payload, &mut responder);
+                catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| Some(panicked(&*panic)))
+            }
+            Some(known) => Some(text(Status::OtherTypes, (known.describe_types)())),
+            None => Some(text(Status::Unknown, String::new())),
+        };
+        match responder.zip(answer).map(|(responder, answer)| respond(responder, answer)) {
+            // The caller has been told that the answer is too large.
+            None | Some(Ok(()) | Err(Error::Usage(_))) => Ok(None),
+            Some(Err(error)) => Err(error),
+        }
+    }
+
+    /// Answers an event that is a call, and returns any other.
+    #[inline]
+    pub fn try_handle(
+        &mut self,
+        port: &mut impl Transport,
+        event: Event,
+    ) -> Result<Option<Event>, Error> {
+        self.dispatch(event, |responder, answer| port.respond(responder, answer))
+    }
+
+    /// Answers an event that is a call, and treats any other as [`ignore`] does.
+    #[inline]
+    pub fn handle(&mut self, port: &mut impl Transport, event: Event) -> Result<(), Error> {
+        self.try_handle(port, event)?.map_or(Ok(()), |other| ignore(port, other))
+    }
+
+    /// This server as the handler of a call that waits, such as [`Pending::wait_with`](crate::Pending::wait_with).
+    #[inline]
+    pub fn handler<P: Transport>(&mut self) -> impl FnMut(&mut P, Event) -> Result<(), Error> {
+        |port, event| self.handle(port, event)
+    }
+
+    /// Makes a call, and serves those that come until it is answered.
+    #[track_caller]
+    #[inline]
+    pub fn call<A: Content, R: Content, E: Content>(
+        &mut self,
+        port: &mut impl Transport,
+        server: impl Into<Address>,
+        call: Call<A, R, E>,
+        argument: A::Passed<'_>,
+    ) -> Result<R, CallError<E>> {
+        port.call_to_with(server, call, argument, self.handler())
+    }
+
+    /// Finishes the phase, and serves until every port has.
+    #[track_caller]
+    pub fn finish(&mut self, port: &mut impl Transport) -> Result<(), Error> {
+        port.finish_with(self.handler())
+    }
+}
+
+impl<S> fmt::Debug for Server<'_, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.calls.values().map(|known| known.name)).finish()
+    }
+}
+
+/// The right to answer one call, on the port that received it. It can travel between threads. If it is dropped, the caller
+/// gets [`Failure::Unanswered`](crate::Failure::Unanswered).
+#[derive(Debug)]
+pub struct Reply<R, E = NoError> {
+    responder: Responder,
+    types: PhantomData<fn(R, E)>,
+}
+
+impl<R: Content, E: Content> Reply<R, E> {
+    /// Answers the call.
+    pub fn send(self, port: &mut impl Transport, result: Result<R, E>) -> Result<(), Error> {
+        let (responder, answer) = self.into_response(result);
+        port.respond(responder, answer)
+    }
+
+    #[doc(hidden)]
+    pub fn into_response(self, result: Result<R, E>) -> (Responder, Payload) {
+        (self.responder, pack_result(result))
+    }
+}
