@@ -56,6 +56,7 @@ const MEANINGS: &[(&str, &str)] = &[
     ("window_get", "a get from a window"),
     ("published_get", "a get from a published buffer"),
     ("call_to", "a typed call"),
+    ("server_call", "a typed call, whose caller serves meanwhile"),
     ("call_with", "a call that waits by polling"),
     ("awaited_in_task", "a call that a spawned task awaits"),
     ("awaited_rate", "calls by so many tasks"),

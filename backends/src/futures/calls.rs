@@ -15,8 +15,8 @@ impl Client {
         let server = server.into();
         let request = call.request(server, argument)?;
         match self.call(server, request).await {
-            Ok(answer) => call.answer(server, Ok(answer)),
-            Err(Error::Request(failure)) => call.answer(server, Err(failure)),
+            Ok(answer) => call.answer(server, &mut Ok(answer)),
+            Err(Error::Request(failure)) => call.answer(server, &mut Err(failure)),
             Err(error) => Err(call.failure(server, Cause::Port(error))),
         }
     }

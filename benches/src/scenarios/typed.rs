@@ -37,14 +37,22 @@ fn untyped(bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
     port.begin().map(|()| timed)
 }
 
-fn typed(bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
+fn typed<const SERVES: bool>(bench: &mut Bench<'_>, rounds: u64) -> Outcome<(Duration, u64)> {
     let port = &mut *bench.port;
-    let timed = time_calls(bench.rank, rounds, |number| Ok(port.call_to(1, NEXT, &number)?))?;
-    Server::new(()).on(NEXT, |(), number| number + 1).finish(port)?;
+    let mut server = Server::new(()).on(NEXT, |(), number| number + 1);
+    let timed = time_calls(bench.rank, rounds, |number| {
+        Ok(if SERVES {
+            server.call(port, 1, NEXT, &number)?
+        } else {
+            port.call_to(1, NEXT, &number)?
+        })
+    })?;
+    server.finish(port)?;
     port.begin().map(|()| timed)
 }
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
-    let variants: [(&str, Run<'_>); 2] = [("call_to", &typed), ("call_with", &untyped)];
+    let variants: [(&str, Run<'_>); 3] =
+        [("call_to", &typed::<false>), ("server_call", &typed::<true>), ("call_with", &untyped)];
     bench.measure(8, "", Unit::Microseconds, &variants).map(drop)
 }

@@ -147,16 +147,27 @@ impl Payload {
             return Self(Storage::Inline(8, [u64::from_ne_bytes(word), 0, 0, 0, 0, 0]));
         }
         let (whole, rest) = bytes.as_chunks();
-        let rest = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)).to_le();
+        let rest = match bytes.last_chunk() {
+            // The last word overlaps the whole ones, and has the rest at its end.
+            Some(&last) => u64::from_le_bytes(last).unbounded_shr(64 - 8 * rest.len() as u32),
+            None => rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+        }
+        .to_le();
         let word = |i: usize| whole.get(i).map_or(rest, |&word| u64::from_ne_bytes(word));
         Self(Storage::Inline(bytes.len(), [word(0), word(1), word(2), word(3), word(4), word(5)]))
     }
 
-    /// The first `len` of these bytes.
+    /// Becomes what `write` makes of the inline room, if that returns a length. Otherwise it becomes empty.
     #[cfg(feature = "serde")]
     #[inline(always)]
-    pub(crate) fn inline(bytes: [u8; Self::INLINE_BYTES], len: usize) -> Self {
-        Self(Storage::Inline(len, bytemuck::cast(bytes)))
+    pub(crate) fn rewrite(&mut self, write: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
+        if let Storage::Outside(_) = self.0 {
+            *self = ().into();
+        }
+        let Storage::Inline(len, words) = &mut self.0 else { unreachable!("it is inline") };
+        let written = write(bytemuck::bytes_of_mut(words));
+        *len = written.unwrap_or(0);
+        written.is_some()
     }
 
     /// The buffer, if the payload is one.

@@ -84,6 +84,14 @@ pub struct Responder {
     pub(crate) notifier: Option<Arc<Notifier>>,
 }
 
+impl Responder {
+    /// Moves the right to answer out of this one.
+    #[cfg(feature = "serde")]
+    pub(crate) fn take(&mut self) -> Self {
+        Self { ticket: self.ticket, notifier: self.notifier.take() }
+    }
+}
+
 impl Drop for Responder {
     fn drop(&mut self) {
         if let Some(notifier) = &self.notifier {

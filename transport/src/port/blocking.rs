@@ -143,13 +143,10 @@ pub trait Blocking: Transport + Sized {
     ) -> Result<Result<Payload, Failure>, E> {
         let to = to.into();
         let asked = self.request_with(to, request, &mut handle)?;
-        let site = site_to(self, "call_with", to);
-        loop {
-            match next_event(self, &site)? {
-                Event::Response { id, result, .. } if id == asked => return Ok(result),
-                event => reserving(self, Awaited::Response(asked), |port| handle(port, event))?,
-            }
-        }
+        let take = |result: &mut Result<Payload, Failure>| {
+            std::mem::replace(result, Err(Failure::Cancelled))
+        };
+        await_response(self, &site_to(self, "call_with", to), asked, handle, take)
     }
 
     /// An empty buffer of `pool`, as soon as one is free.
@@ -255,9 +252,31 @@ pub fn ignore<T>(_: &mut T, event: Event) -> Result<(), Error> {
     )))
 }
 
+/// Gives the handler every event until the response to `asked`, which `read` gets where it lies.
+#[inline(always)]
+pub(crate) fn await_response<P: Transport, T, E: From<Error>>(
+    port: &mut P,
+    site: &Site<'_>,
+    asked: RequestId,
+    mut handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+    read: impl FnOnce(&mut Result<Payload, Failure>) -> T,
+) -> Result<T, E> {
+    loop {
+        let mut polled = port.as_port_mut().next_event(site, None, 0);
+        if let Ok(Some(Event::Response { id, result, .. })) = &mut polled
+            && *id == asked
+        {
+            return Ok(read(result));
+        }
+        if let Some(event) = polled? {
+            reserving(port, Awaited::Response(asked), |port| handle(port, event))?;
+        }
+    }
+}
+
 #[track_caller]
 #[inline]
-fn site_to(port: &impl Transport, name: &'static str, to: Address) -> Site<'static> {
+pub(crate) fn site_to(port: &impl Transport, name: &'static str, to: Address) -> Site<'static> {
     Site::here(name).about(Subject::Peer(port.info().index_of(to) as u32))
 }
 

@@ -1,13 +1,13 @@
 //! Requests that are waited for as operations, and not through their events.
 
-use super::{Port, Transport};
+use super::Port;
 use crate::engine::operations::{Goal, OperationId};
 use crate::engine::{Site, Subject};
-use crate::{Address, Error, Event, Failure, Payload, Request, SendError};
+use crate::{Address, Error, Event, Failure, Payload, Request, RequestId};
 
 /// What has come of a request that was tried at once.
-pub(crate) enum Attempt {
-    Ended(Result<Payload, Failure>),
+pub(crate) enum Attempt<T> {
+    Ended(T),
     /// This ends with its [answer](crate::engine::operations::Answered).
     UnderWay(OperationId),
 }
@@ -25,30 +25,38 @@ impl Port {
         self.engine().start_call(channel, peer, request, name)
     }
 
-    /// Sends a request and waits for the next event, which is mostly its response. Any other stays for the program.
+    /// Sends a request from where it lies, unless there is no room for it.
     #[inline]
-    #[track_caller]
-    pub(crate) fn attempt_call(
+    pub(crate) fn try_request(
         &mut self,
         to: Address,
-        request: Request,
-        name: &'static str,
-    ) -> Result<Attempt, Error> {
-        let asked = match self.request(to, request) {
-            Ok(asked) => asked,
-            Err(SendError::Full(request)) => {
-                return self.start_call(to, request, name).map(Attempt::UnderWay);
-            }
-            Err(SendError::Failed(error)) => return Err(error),
-        };
+        request: &mut Request,
+    ) -> Result<Option<RequestId>, Error> {
         let peer = self.number(to)?;
-        let site = Site::here(name).about(Subject::Peer(peer));
-        match self.next_event(&site, None, 0)? {
-            Some(Event::Response { id, result, .. }) if id == asked => {
-                return Ok(Attempt::Ended(result));
-            }
-            Some(event) => self.put_back(event),
-            None => {}
+        let channel = self.channel_index;
+        self.engine().request(channel, peer, request)
+    }
+
+    /// Waits for the next event, which is mostly the response to `asked`, and then has `read` read that. Any other event stays
+    /// for the program.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn attempt_call<T>(
+        &mut self,
+        to: Address,
+        asked: RequestId,
+        name: &'static str,
+        read: impl FnOnce(&mut Result<Payload, Failure>) -> T,
+    ) -> Result<Attempt<T>, Error> {
+        let peer = self.number(to)?;
+        let mut polled = self.next_event(&Site::here(name).about(Subject::Peer(peer)), None, 0);
+        if let Ok(Some(Event::Response { id, result, .. })) = &mut polled
+            && *id == asked
+        {
+            return Ok(Attempt::Ended(read(result)));
+        }
+        if let Some(event) = polled? {
+            self.put_back(event);
         }
         let channel = self.channel_index;
         self.engine().call(|core| {

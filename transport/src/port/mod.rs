@@ -14,11 +14,14 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 pub use blocking::{Blocking, OnChannel, ignore};
-#[cfg(feature = "serde")]
-pub(crate) use claiming::Attempt;
 pub(crate) use collect::context_of_started;
 pub use pending::{Awaiting, Pending, Pendings, Started};
 pub use transport::{Info, Sealed, Transport};
+#[cfg(feature = "serde")]
+pub(crate) use {
+    blocking::{await_response, site_to},
+    claiming::Attempt,
+};
 
 use crate::engine::operations::{Home, OperationId};
 use crate::engine::{self, Engine, Site, Wait};
@@ -26,7 +29,7 @@ use crate::link::{Entered, Owner};
 use crate::protocol::ChannelIndex;
 use crate::schedule::{Locality, Scratch};
 use crate::waker::WOKEN;
-use crate::{Address, Channel, Config, Error, Event, RequestId};
+use crate::{Address, Channel, Config, Error, Event, Payload, RequestId, Responder};
 use fabric_contract::Fabric;
 use keeper::Cadence;
 
@@ -188,6 +191,19 @@ impl Port {
             return Ok(address.rank * ports + address.port);
         }
         Err(no_such(address, ranks, ports))
+    }
+
+    /// Answers a request from where its responder and the payload lie.
+    #[inline]
+    pub(crate) fn respond_in_place(
+        &mut self,
+        responder: &mut Responder,
+        payload: &mut Payload,
+    ) -> Result<(), Error> {
+        if !responder.notifier.as_ref().is_some_and(|its| Arc::ptr_eq(its, &self.home.notifier)) {
+            return Err(Error::Usage("a request is answered on the port that received it".into()));
+        }
+        self.engine().respond(responder, payload)
     }
 
     /// Makes `channel` the one that calls are for, and returns the one that was.

@@ -1,6 +1,5 @@
 //! The trait that programs are written against.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Port;
@@ -172,11 +171,7 @@ pub trait Transport: Sealed + Send {
     /// Answers a request. This is never refused for lack of room.
     #[inline]
     fn respond(&mut self, mut responder: Responder, mut payload: Payload) -> Result<(), Error> {
-        let port = self.as_port_mut();
-        if !responder.notifier.as_ref().is_some_and(|its| Arc::ptr_eq(its, &port.home.notifier)) {
-            return Err(Error::Usage("a request is answered on the port that received it".into()));
-        }
-        port.engine().respond(&mut responder, &mut payload)
+        self.as_port_mut().respond_in_place(&mut responder, &mut payload)
     }
 
     /// Sends data that the receiver does not expect.

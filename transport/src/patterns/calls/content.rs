@@ -2,6 +2,8 @@
 //!
 //! Bulk data comes first, so that it is aligned and need not move. Then comes the value in the `postcard` format, then with
 //! bulk data the value's length (`u32`), and last a [`Status`] byte.
+//!
+//! Payloads are written and read where they lie. Moving one that has just been written takes longer than serializing a number.
 
 use bytemuck::NoUninit;
 use serde::Serialize;
@@ -37,14 +39,18 @@ pub trait Content: SealedContent + Sized {
         Self: 'a;
 
     #[doc(hidden)]
-    fn pack_passed(passed: Self::Passed<'_>, status: Status) -> Result<Payload, String>;
+    fn pack_passed(
+        passed: Self::Passed<'_>,
+        status: Status,
+        into: &mut Payload,
+    ) -> Result<(), String>;
 
     #[doc(hidden)]
-    fn pack(self, status: Status) -> Result<Payload, String>;
+    fn pack(self, status: Status, into: &mut Payload) -> Result<(), String>;
 
-    /// Reads a payload whose status has been looked at.
+    /// Reads a payload whose status has been looked at, and may empty it.
     #[doc(hidden)]
-    fn unpack(payload: Payload) -> Option<Self>;
+    fn unpack(payload: &mut Payload) -> Option<Self>;
 }
 
 #[inline]
@@ -66,7 +72,17 @@ where
     Ok(bytes)
 }
 
-#[inline]
+#[inline(never)]
+fn pack_long<T: Serialize + DeserializeOwned>(
+    value: &T,
+    status: Status,
+) -> Result<Payload, String> {
+    let mut bytes = encode(value, 1)?;
+    bytes.push(status as u8);
+    Ok(bytes.into())
+}
+
+#[inline(always)]
 fn decode<T>(mut bytes: &[u8]) -> Option<T>
 where
     Serialized: Encoding<T>,
@@ -82,25 +98,26 @@ impl<T: Serialize + DeserializeOwned> Content for T {
     where
         T: 'a;
 
-    #[inline]
-    fn pack_passed(value: &T, status: Status) -> Result<Payload, String> {
-        let mut room = [0; Payload::INLINE_BYTES];
-        if let Some(len) = Serialized::write(value, &mut room[..Payload::INLINE_BYTES - 1]) {
-            room[len] = status as u8;
-            return Ok(Payload::inline(room, len + 1));
+    #[inline(always)]
+    fn pack_passed(value: &T, status: Status, into: &mut Payload) -> Result<(), String> {
+        let fits = into.rewrite(|room| {
+            let len = Serialized::write(value, room)?;
+            *room.get_mut(len)? = status as u8;
+            Some(len + 1)
+        });
+        if !fits {
+            *into = pack_long(value, status)?;
         }
-        let mut bytes = encode(value, 1)?;
-        bytes.push(status as u8);
-        Ok(bytes.into())
+        Ok(())
     }
 
     #[inline]
-    fn pack(self, status: Status) -> Result<Payload, String> {
-        Self::pack_passed(&self, status)
+    fn pack(self, status: Status, into: &mut Payload) -> Result<(), String> {
+        Self::pack_passed(&self, status, into)
     }
 
     #[inline]
-    fn unpack(payload: Payload) -> Option<T> {
+    fn unpack(payload: &mut Payload) -> Option<T> {
         decode(payload.split_last()?.1)
     }
 }
@@ -132,19 +149,21 @@ impl<T: Serialize + DeserializeOwned> Content for Bulk<T> {
     where
         T: 'a;
 
-    fn pack_passed(bulk: Self, status: Status) -> Result<Payload, String> {
-        bulk.pack(status)
+    fn pack_passed(bulk: Self, status: Status, into: &mut Payload) -> Result<(), String> {
+        bulk.pack(status, into)
     }
 
-    fn pack(self, status: Status) -> Result<Payload, String> {
+    fn pack(self, status: Status, into: &mut Payload) -> Result<(), String> {
         let mut tail = encode(&self.value, size_of::<u32>() + 1)?;
         let len = tail.len() as u32;
         tail.extend(len.to_le_bytes());
         tail.push(status as u8);
-        Ok(self.data.append(&tail))
+        *into = self.data.append(&tail);
+        Ok(())
     }
 
-    fn unpack(mut data: Payload) -> Option<Self> {
+    fn unpack(payload: &mut Payload) -> Option<Self> {
+        let mut data = payload.take();
         let (rest, len) = data.split_last()?.1.split_last_chunk()?;
         let data_bytes = rest.len().checked_sub(u32::from_le_bytes(*len) as usize)?;
         let value = decode(&rest[data_bytes..])?;
@@ -160,14 +179,20 @@ mod tests {
     use super::*;
     use crate::Pool;
 
+    fn packed(content: impl Content) -> Payload {
+        let mut payload = "what was there before, which is too long to lie inline".into();
+        content.pack(Status::Answer, &mut payload).unwrap();
+        payload
+    }
+
     #[test]
     fn bulk_data_in_a_buffer_with_room_stays_where_it_is() {
         let mut buffer = Pool::new(100_020, 1).unwrap().take_empty().unwrap();
         buffer.extend_from_slice(&[7u8; 100_000]);
         for data in [buffer.into(), Bulk::copying((), &[7u8; 1 << 16]).data] {
             let (start, len) = (data.as_ptr(), data.len());
-            let packed = Bulk { value: "label".to_owned(), data }.pack(Status::Argument).unwrap();
-            let Bulk::<String> { value, data } = Content::unpack(packed).unwrap();
+            let payload = &mut packed(Bulk { value: "label".to_owned(), data });
+            let Bulk::<String> { value, data } = Content::unpack(payload).unwrap();
             assert_eq!((&*value, data.as_ptr(), data.len()), ("label", start, len));
         }
     }
@@ -180,16 +205,16 @@ mod tests {
             value in prop::collection::vec(any::<u16>(), 0..200),
             data in prop::collection::vec(any::<u8>(), 0..100),
         ) {
-            let packed = value.clone().pack(Status::Answer).unwrap();
-            prop_assert!(status_of(&packed) == Some(Status::Answer));
-            prop_assert_eq!(Content::unpack(packed), Some(value.clone()));
+            let payload = &mut packed(value.clone());
+            prop_assert!(status_of(payload) == Some(Status::Answer));
+            prop_assert_eq!(Content::unpack(payload), Some(value.clone()));
 
-            let packed = Bulk::copying(value.clone(), &data).pack(Status::Answer).unwrap();
-            let bulk: Bulk<Vec<u16>> = Content::unpack(packed).unwrap();
+            let payload = &mut packed(Bulk::copying(value.clone(), &data));
+            let bulk: Bulk<Vec<u16>> = Content::unpack(payload).unwrap();
             prop_assert_eq!((bulk.value, &bulk.data[..]), (value, &data[..]));
 
-            _ = <Bulk<Vec<u16>> as Content>::unpack(data[..].into());
-            _ = <Vec<u16> as Content>::unpack(data[..].into());
+            _ = <Bulk<Vec<u16>> as Content>::unpack(&mut data[..].into());
+            _ = <Vec<u16> as Content>::unpack(&mut data[..].into());
         }
     }
 }

@@ -20,7 +20,7 @@ pub use server::{Reply, Server};
 
 use crate::engine::operations::{Answered, OperationId, Outcome};
 use crate::message::channel::hash;
-use crate::port::{Attempt, Port};
+use crate::port::{Attempt, Port, await_response, site_to};
 use crate::{Address, Blocking, Error, Event, Failure, Payload, Pending, Request, Transport};
 
 /// The tag of a call, from its highest bits down: the mark, and two hashes of 24 bits.
@@ -129,45 +129,58 @@ impl<A, R, E> Call<A, R, E> {
 }
 
 impl<A: Content, R: Content, E: Content> Call<A, R, E> {
+    /// The request, with no argument yet.
+    #[inline(always)]
+    fn blank_request(self) -> Request {
+        let request = Request::new(()).tag(self.signature().0);
+        match self.deadline {
+            Some(after) => request.deadline(after),
+            None => request,
+        }
+    }
+
+    #[inline(always)]
+    fn fill(
+        self,
+        request: &mut Request,
+        server: Address,
+        argument: A::Passed<'_>,
+    ) -> Result<(), CallError<E>> {
+        A::pack_passed(argument, Status::Argument, &mut request.payload)
+            .map_err(|text| self.failure(server, Cause::Malformed(text)))
+    }
+
     #[doc(hidden)]
-    #[inline]
     pub fn request(
         self,
         server: Address,
         argument: A::Passed<'_>,
     ) -> Result<Request, CallError<E>> {
-        let payload = A::pack_passed(argument, Status::Argument)
-            .map_err(|text| self.failure(server, Cause::Malformed(text)))?;
-        let request = Request::new(payload).tag(self.signature().0);
-        Ok(match self.deadline {
-            Some(after) => request.deadline(after),
-            None => request,
-        })
+        let mut request = self.blank_request();
+        self.fill(&mut request, server, argument).map(|()| request)
     }
 
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn answer(
         self,
         server: Address,
-        result: Result<Payload, Failure>,
+        result: &mut Result<Payload, Failure>,
     ) -> Result<R, CallError<E>> {
         let cause = match result {
-            Ok(payload) if status_of(&payload) == Some(Status::Answer) => {
-                match R::unpack(payload) {
-                    Some(answer) => return Ok(answer),
-                    None => Cause::Malformed(unreadable::<R>("answer")),
-                }
-            }
+            Ok(payload) if status_of(payload) == Some(Status::Answer) => match R::unpack(payload) {
+                Some(answer) => return Ok(answer),
+                None => Cause::Malformed(unreadable::<R>("answer")),
+            },
             Ok(payload) => Self::cause_in(payload),
-            Err(failure) => Cause::Request(failure),
+            Err(failure) => Cause::Request(*failure),
         };
         Err(self.failure(server, cause))
     }
 
     #[cold]
-    fn cause_in(payload: Payload) -> Cause<E> {
-        let cause = match status_of(&payload) {
+    fn cause_in(payload: &mut Payload) -> Cause<E> {
+        let cause = match status_of(payload) {
             Some(Status::Failed) => {
                 return E::unpack(payload)
                     .map_or_else(|| Cause::Malformed(unreadable::<E>("error")), Cause::Handler);
@@ -189,9 +202,9 @@ impl<A: Content, R: Content, E: Content> Call<A, R, E> {
     fn pending(port: &Port, operation: OperationId) -> Pending<Result<R, CallError<E>>> {
         Pending::new(port, operation, None, |outcome, _| {
             let Outcome::Value(value) = outcome else { unreachable!("a call ends with a value") };
-            let Answered { name, from, result } =
+            let Answered { name, from, mut result } =
                 *value.downcast().expect("a call ends with its answer");
-            Ok(Self::new(name).answer(from, result))
+            Ok(Self::new(name).answer(from, &mut result))
         })
     }
 }
@@ -214,11 +227,16 @@ pub trait Calls: Transport + Sized {
         let server = server.into();
         let of_port = |error| call.failure(server, Cause::Port(error));
         let port = self.as_port_mut();
-        match port
-            .attempt_call(server, call.request(server, argument)?, call.name)
-            .map_err(of_port)?
-        {
-            Attempt::Ended(result) => call.answer(server, result),
+        let mut request = call.blank_request();
+        call.fill(&mut request, server, argument)?;
+        let attempt = match port.try_request(server, &mut request).map_err(of_port)? {
+            Some(asked) => {
+                port.attempt_call(server, asked, call.name, |result| call.answer(server, result))
+            }
+            None => port.start_call(server, request, call.name).map(Attempt::UnderWay),
+        };
+        match attempt.map_err(of_port)? {
+            Attempt::Ended(result) => result,
             Attempt::UnderWay(operation) => {
                 Call::<A, R, E>::pending(port, operation).wait(port).map_err(of_port)?
             }
@@ -233,13 +251,19 @@ pub trait Calls: Transport + Sized {
         server: impl Into<Address>,
         call: Call<A, R, E>,
         argument: A::Passed<'_>,
-        handle: impl FnMut(&mut Self, Event) -> Result<(), Error>,
+        mut handle: impl FnMut(&mut Self, Event) -> Result<(), Error>,
     ) -> Result<R, CallError<E>> {
         let server = server.into();
-        match self.call_with(server, call.request(server, argument)?, handle) {
-            Ok(result) => call.answer(server, result),
-            Err(error) => Err(call.failure(server, Cause::Port(error))),
-        }
+        let of_port = |error| call.failure(server, Cause::Port(error));
+        let mut request = call.blank_request();
+        call.fill(&mut request, server, argument)?;
+        let asked = match self.as_port_mut().try_request(server, &mut request).map_err(of_port)? {
+            Some(asked) => asked,
+            None => self.request_with(server, request, &mut handle).map_err(of_port)?,
+        };
+        let site = site_to(self, call.name, server);
+        await_response(self, &site, asked, handle, |result| call.answer(server, result))
+            .map_err(of_port)?
     }
 
     /// Starts a call. This never waits: calls beyond [`Config::max_requests`](crate::Config::max_requests) queue.
@@ -250,12 +274,9 @@ pub trait Calls: Transport + Sized {
         argument: A::Passed<'_>,
     ) -> Result<Pending<Result<R, CallError<E>>>, Error> {
         let server = server.into();
-        let request = call.request(server, argument);
-        let request = request.map_err(|CallError { call, cause, .. }| match cause {
-            Cause::Malformed(text) => {
-                Error::Usage(format!("the call `{call}` cannot be made: {text}"))
-            }
-            _ => unreachable!("only its argument keeps a request from being made"),
+        let mut request = call.blank_request();
+        A::pack_passed(argument, Status::Argument, &mut request.payload).map_err(|text| {
+            Error::Usage(format!("the call `{}` cannot be made: {text}", call.name))
         })?;
         let port = self.as_port_mut();
         let operation = port.start_call(server, request, call.name)?;

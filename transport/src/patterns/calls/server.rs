@@ -11,9 +11,8 @@ use super::content::{Status, status_of};
 use super::{Call, CallError, Calls, Content, NoError, Signature, unreadable};
 use crate::{Address, Blocking, Error, Event, Payload, Responder, Transport, ignore};
 
-/// Gets the state, the argument and the right to answer. It returns the answer, unless it has taken that right.
-type Procedure<'a, S> =
-    Box<dyn FnMut(&mut S, Payload, &mut Option<Responder>) -> Option<Payload> + Send + 'a>;
+/// Gets the state, the argument and the right to answer. It puts the answer in the argument's place, or takes that right.
+type Procedure<'a, S> = Box<dyn FnMut(&mut S, &mut Payload, &mut Responder) + Send + 'a>;
 
 struct Registered<'a, S> {
     name: &'static str,
@@ -33,30 +32,37 @@ pub struct Server<'a, S> {
     clash: Option<[&'static str; 2]>,
 }
 
-fn text(status: Status, text: String) -> Payload {
-    text.pack(status).expect("a string can be serialized")
+#[cold]
+fn refuse(status: Status, text: String, into: &mut Payload) {
+    text.pack(status, into).expect("a string can be serialized");
 }
 
-#[inline]
-fn pack_result<R: Content, E: Content>(result: Result<R, E>) -> Payload {
+#[inline(always)]
+fn pack_result<R: Content, E: Content>(result: Result<R, E>, into: &mut Payload) {
     let packed = match result {
-        Ok(answer) => answer.pack(Status::Answer),
-        Err(error) => error.pack(Status::Failed),
+        Ok(answer) => answer.pack(Status::Answer, into),
+        Err(error) => error.pack(Status::Failed, into),
     };
-    packed.unwrap_or_else(|cause| text(Status::Malformed, cause))
+    if let Err(cause) = packed {
+        refuse(Status::Malformed, cause, into);
+    }
 }
 
-#[inline]
-fn unpack_argument<A: Content>(payload: Payload) -> Result<A, Payload> {
-    let argument = (status_of(&payload) == Some(Status::Argument)).then(|| A::unpack(payload));
-    argument.flatten().ok_or_else(|| text(Status::Malformed, unreadable::<A>("argument")))
+/// If there is none, the payload becomes the answer that says so.
+#[inline(always)]
+fn unpack_argument<A: Content>(payload: &mut Payload) -> Option<A> {
+    let argument =
+        if status_of(payload) == Some(Status::Argument) { A::unpack(payload) } else { None };
+    if argument.is_none() {
+        refuse(Status::Malformed, unreadable::<A>("argument"), payload);
+    }
+    argument
 }
 
 #[cold]
-fn panicked(panic: &(dyn Any + Send)) -> Payload {
+fn message_of(panic: &(dyn Any + Send)) -> String {
     let message = panic.downcast_ref::<String>().map(String::as_str);
-    let message = message.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    text(Status::Panicked, message.into())
+    message.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message").into()
 }
 
 impl<'a, S> Server<'a, S> {
@@ -83,10 +89,9 @@ impl<'a, S> Server<'a, S> {
         self.add(
             call,
             Box::new(move |state, payload, _| {
-                Some(unpack_argument(payload).map_or_else(
-                    |refusal| refusal,
-                    |argument| pack_result(handler(state, argument)),
-                ))
+                if let Some(argument) = unpack_argument(payload) {
+                    pack_result(handler(state, argument), payload);
+                }
             }),
         )
     }
@@ -100,16 +105,13 @@ impl<'a, S> Server<'a, S> {
         self.add(
             call,
             Box::new(move |state, payload, responder| {
-                let argument = match unpack_argument(payload) {
-                    Ok(argument) => argument,
-                    Err(refusal) => return Some(refusal),
-                };
-                handler(
-                    state,
-                    argument,
-                    Reply { responder: responder.take()?, types: PhantomData },
-                );
-                None
+                if let Some(argument) = unpack_argument(payload) {
+                    handler(
+                        state,
+                        argument,
+                        Reply { responder: responder.take(), types: PhantomData },
+                    );
+                }
             }),
         )
     }
@@ -124,39 +126,48 @@ impl<'a, S> Server<'a, S> {
         self
     }
 
-    /// Runs the handler of an event that is a call, and gives `respond` the answer. Returns any other event.
-    #[doc(hidden)]
-    #[inline]
-    pub fn dispatch(
+    /// Runs the handler of an event that is a call, and gives `respond` the answer. Returns whether it was one.
+    #[inline(always)]
+    fn serve(
         &mut self,
-        event: Event,
-        respond: impl FnOnce(Responder, Payload) -> Result<(), Error>,
-    ) -> Result<Option<Event>, Error> {
+        event: &mut Event,
+        respond: impl FnOnce(&mut Responder, &mut Payload) -> Result<(), Error>,
+    ) -> Result<bool, Error> {
         if let Some([first, second]) = self.clash {
             return Err(Error::Usage(format!(
                 "a server has the calls `{first}` and `{second}`, which it cannot tell apart: rename one"
             )));
         }
-        let (signature, payload, responder) = match event {
-            Event::Request { tag, payload, responder, .. } if Signature::of_tag(tag).is_some() => {
-                (Signature(tag), payload, responder)
-            }
-            other => return Ok(Some(other)),
-        };
-        let mut responder = Some(responder);
-        let answer = match self.calls.get_mut(&signature.name()) {
+        let Event::Request { tag, payload, responder, .. } = event else { return Ok(false) };
+        let Some(signature) = Signature::of_tag(*tag) else { return Ok(false) };
+        match self.calls.get_mut(&signature.name()) {
             Some(known) if known.signature == signature => {
-                let run = || (known.procedure)(&mut self.state, payload, &mut responder);
-                catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| Some(panicked(&*panic)))
+                let run = || (known.procedure)(&mut self.state, payload, responder);
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
+                    refuse(Status::Panicked, message_of(&*panic), payload);
+                }
             }
-            Some(known) => Some(text(Status::OtherTypes, (known.describe_types)())),
-            None => Some(text(Status::Unknown, String::new())),
-        };
-        match responder.zip(answer).map(|(responder, answer)| respond(responder, answer)) {
-            // The caller has been told that the answer is too large.
-            None | Some(Ok(()) | Err(Error::Usage(_))) => Ok(None),
-            Some(Err(error)) => Err(error),
+            Some(known) => refuse(Status::OtherTypes, (known.describe_types)(), payload),
+            None => refuse(Status::Unknown, String::new(), payload),
         }
+        let is_deferred = responder.notifier.is_none();
+        match if is_deferred { Ok(()) } else { respond(responder, payload) } {
+            // The caller has been told that the answer is too large.
+            Err(Error::Usage(_)) if responder.notifier.is_none() => Ok(true),
+            answered => answered.map(|()| true),
+        }
+    }
+
+    /// The same for a server that has no port at hand. Returns an event that is no call.
+    #[doc(hidden)]
+    pub fn dispatch(
+        &mut self,
+        mut event: Event,
+        respond: impl FnOnce(Responder, Payload) -> Result<(), Error>,
+    ) -> Result<Option<Event>, Error> {
+        let was_call =
+            self.serve(&mut event, |responder, answer| respond(responder.take(), answer.take()))?;
+        Ok((!was_call).then_some(event))
     }
 
     /// Answers an event that is a call, and returns any other.
@@ -164,15 +175,21 @@ impl<'a, S> Server<'a, S> {
     pub fn try_handle(
         &mut self,
         port: &mut impl Transport,
-        event: Event,
+        mut event: Event,
     ) -> Result<Option<Event>, Error> {
-        self.dispatch(event, |responder, answer| port.respond(responder, answer))
+        let port = port.as_port_mut();
+        let was_call =
+            self.serve(&mut event, |responder, answer| port.respond_in_place(responder, answer))?;
+        Ok((!was_call).then_some(event))
     }
 
     /// Answers an event that is a call, and treats any other as [`ignore`] does.
-    #[inline]
-    pub fn handle(&mut self, port: &mut impl Transport, event: Event) -> Result<(), Error> {
-        self.try_handle(port, event)?.map_or(Ok(()), |other| ignore(port, other))
+    #[inline(always)]
+    pub fn handle(&mut self, port: &mut impl Transport, mut event: Event) -> Result<(), Error> {
+        let own = port.as_port_mut();
+        let was_call =
+            self.serve(&mut event, |responder, answer| own.respond_in_place(responder, answer))?;
+        if was_call { Ok(()) } else { ignore(port, event) }
     }
 
     /// This server as the handler of a call that waits, such as [`Pending::wait_with`](crate::Pending::wait_with).
@@ -224,6 +241,8 @@ impl<R: Content, E: Content> Reply<R, E> {
 
     #[doc(hidden)]
     pub fn into_response(self, result: Result<R, E>) -> (Responder, Payload) {
-        (self.responder, pack_result(result))
+        let mut answer = ().into();
+        pack_result(result, &mut answer);
+        (self.responder, answer)
     }
 }
