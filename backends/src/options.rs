@@ -60,6 +60,8 @@ fn misspelt(name: &str) -> Option<&'static str> {
         .filter(|known| distance(known) <= known.len() / 3);
     nearest
         .or((rest == "STRATEGY").then_some("RECEIVE"))
+        .or(rest.starts_with("UCX_").then_some("UCX_LIBRARY"))
+        .or((rest.starts_with("OFI_") || rest.starts_with("LIBFABRIC_")).then_some("OFI_LIBRARY"))
         .or((rest == "TIMEOUT").then_some("PEER_TIMEOUT"))
         .filter(|known| name.strip_prefix("FABRIC_") != Some(known))
 }
@@ -123,6 +125,8 @@ mod tests {
             ("FABRIC_JOIN_TIMOUT", Some("JOIN_TIMEOUT")),
             ("FABRIC_TIMEOUT", Some("PEER_TIMEOUT")),
             ("FABRIC_LIB_DIR", None),
+            ("FABRIC_UCX_DIR", Some("UCX_LIBRARY")),
+            ("FABRIC_LIBFABRIC_LIBRARY", Some("OFI_LIBRARY")),
             ("FABRIC_UCX_LIBARY", Some("UCX_LIBRARY")),
             ("FABRIC_RANKS_ON_NODE", None),
             ("FABRIC_BAKEND", Some("BACKEND")),

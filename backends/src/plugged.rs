@@ -135,16 +135,20 @@ fn open<P: Plugin>(
         has_exchanged: false,
     };
     let endpoints = P::open(&mut job, config)?;
-    if !job.has_exchanged || endpoints.len() != config.ports as usize {
-        return Err(misuse(P::NAME));
+    if !job.has_exchanged {
+        return Err(misuse(P::NAME, "has not called `exchange`"));
+    }
+    if endpoints.len() != config.ports as usize {
+        return Err(misuse(
+            P::NAME,
+            &format!("has made {} endpoints for {} ports", endpoints.len(), config.ports),
+        ));
     }
     AnyPort::over(endpoints, config)
 }
 
-fn misuse(name: &str) -> Error {
-    Error::Fabric(format!(
-        "the {name} back end must call `exchange` once, with an address for each port, and return an endpoint for each"
-    ))
+fn misuse(name: &str, mistake: &str) -> Error {
+    Error::Fabric(format!("the {name} back end {mistake}"))
 }
 
 /// The job, as a plugin sees it while it opens.
@@ -163,10 +167,15 @@ impl Joining for PluginJob<'_, '_> {
     }
 
     fn exchange(&mut self, addresses: &[Vec<u8>]) -> Result<Vec<Seat>, Error> {
-        if std::mem::replace(&mut self.has_exchanged, true)
-            || addresses.len() != self.ports as usize
-        {
-            return Err(misuse(self.identity.backend));
+        let name = self.identity.backend;
+        if std::mem::replace(&mut self.has_exchanged, true) {
+            return Err(misuse(name, "has called `exchange` twice"));
+        }
+        if addresses.len() != self.ports as usize {
+            return Err(misuse(
+                name,
+                &format!("has given {} addresses for {} ports", addresses.len(), self.ports),
+            ));
         }
         self.bootstrap.exchange(self.terms, addresses)?;
         let job = &self.bootstrap.job;

@@ -3,11 +3,10 @@
 //! The first of these that applies decides, so a copy that the user has pointed at is never silently passed over:
 //!
 //! 1. The variable for its file, such as `FABRIC_UCX_LIBRARY`.
-//! 2. The variable for its installation, such as `UCX_DIR`, if that has the library. Sites' modules set these too.
-//! 3. That variable as it was when the program was built, if this machine has the library there.
-//! 4. The dynamic loader's own search.
+//! 2. The installation that a variable such as `UCX_DIR` named when the program was built, if this machine has the library there.
+//! 3. The dynamic loader's own search.
 
-use std::ffi::{CStr, OsStr, OsString, c_void};
+use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -25,7 +24,7 @@ pub struct Wanted {
     pub companion: Option<&'static CStr>,
     /// The variable that names its file.
     pub file_variable: &'static str,
-    /// The variable that names the folder of its installation, and the value that this had in the build.
+    /// The variable that names the folder of its installation in a build, and the value that it had.
     pub prefix_variable: (&'static str, Option<&'static str>),
     /// The packages that provide it.
     pub packages: &'static str,
@@ -60,10 +59,10 @@ pub fn file_of(function: *mut c_void) -> PathBuf {
     file.canonicalize().unwrap_or(file.into())
 }
 
-fn variable(name: &str) -> Option<OsString> {
+fn variable(name: &str) -> Option<PathBuf> {
     let value = std::env::var_os(name)?;
-    Some(OsStr::from_bytes(value.as_bytes().trim_ascii()).to_owned())
-        .filter(|value| !value.is_empty())
+    let trimmed = OsStr::from_bytes(value.as_bytes().trim_ascii());
+    (!trimmed.is_empty()).then(|| trimmed.into())
 }
 
 impl Wanted {
@@ -87,31 +86,32 @@ impl Wanted {
     }
 
     fn file_under(&self, folder: &Path) -> Option<PathBuf> {
-        let files = ["", "lib64", "lib"].map(|below| folder.join(below).join(self.soname));
+        let of_debian = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
+        let files =
+            ["", "lib64", "lib", &of_debian].map(|below| folder.join(below).join(self.soname));
         files.into_iter().find(|file| file.is_file())
     }
 
     fn candidate(&self) -> Candidate {
         let Self { soname, file_variable, prefix_variable: (prefix_variable, at_build), .. } = self;
-        if let Some(named) = variable(file_variable).map(PathBuf::from) {
+        if let Some(named) = variable(file_variable) {
             let origin = format!("at {}, which {file_variable} names", named.display());
-            return Candidate { file: self.file_under(&named).unwrap_or(named), origin };
+            let file = match self.file_under(&named) {
+                Some(file) => file,
+                None if named.is_dir() => named.join("lib").join(soname),
+                None => named,
+            };
+            return Candidate { file, origin };
         }
-        let prefixes = [
-            (variable(prefix_variable), "names"),
-            (at_build.map(Into::into), "named in the build"),
-        ];
-        let mut places = Vec::new();
-        for (prefix, names) in prefixes {
-            let Some(prefix) = prefix.map(PathBuf::from) else { continue };
-            let place = format!("under {}, which {prefix_variable} {names}", prefix.display());
-            if let Some(file) = self.file_under(&prefix) {
-                return Candidate { file, origin: place };
-            }
-            places.push(place);
+        let usual = "in LD_LIBRARY_PATH and the system's folders";
+        let Some(prefix) = at_build.filter(|prefix| !prefix.is_empty()) else {
+            return Candidate { file: soname.into(), origin: usual.into() };
+        };
+        let origin = format!("under {prefix}, which {prefix_variable} named in the build");
+        match self.file_under(prefix.as_ref()) {
+            Some(file) => Candidate { file, origin },
+            None => Candidate { file: soname.into(), origin: format!("{origin}, and {usual}") },
         }
-        places.push("in LD_LIBRARY_PATH and the system's folders".into());
-        Candidate { file: soname.into(), origin: places.join(", and ") }
     }
 
     /// # Safety
@@ -121,7 +121,13 @@ impl Wanted {
         file: &Path,
         take: impl FnOnce(Handle) -> Result<F, String>,
     ) -> Result<Loaded<F>, String> {
-        let handle = open(file)?;
+        let handle = open(file).map_err(|cause| {
+            if cause.contains("undefined symbol") {
+                format!("{cause}, so LD_LIBRARY_PATH may hold files of another installation")
+            } else {
+                cause
+            }
+        })?;
         let (name, ask) = self.version;
         // SAFETY: the address is only handed to the function that knows its type.
         let tells_version = unsafe { handle.function(name, None) }?;

@@ -173,7 +173,7 @@ fn mistakes_are_named() {
         twice.call(port, 1 - rank, SQUARE, &2)?;
         twice.finish(port)
     });
-    assert!(text.contains("the calls `square` and `square`"), "{text}");
+    assert!(text.contains("two handlers for the call `square`"), "{text}");
 
     let text = first_error(|port, rank| {
         port.call_to_with(1 - rank, SQUARE, &2, echo)?;

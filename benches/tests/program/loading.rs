@@ -67,10 +67,9 @@ fn a_library_that_is_too_old_or_incomplete_is_refused_by_name() {
             "libfabric.so.1",
             &format!("unsigned fi_version(void) {{ return {version}; }}"),
         );
-        for variable in ["LIBFABRIC_DIR", "FABRIC_OFI_LIBRARY"] {
-            let (code, text) = bench(&[(variable, prefix.path())], "pingpong --backend ofi");
-            assert!(code == Some(2) && text.contains(cause) && text.contains(variable), "{text}");
-        }
+        let (code, text) =
+            bench(&[("FABRIC_OFI_LIBRARY", prefix.path())], "pingpong --backend ofi");
+        assert!(code == Some(2) && text.contains(cause), "{text}");
     }
 }
 

@@ -7,7 +7,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -30,6 +30,12 @@ pub trait PacketFabric: Send {
 
     /// Writes the next packet from any peer at the start of `room`, and returns its length, if one has come.
     fn receive(&mut self, room: &mut [u8]) -> Result<Option<usize>, Fault>;
+
+    /// Sends more of the packets that it has accepted but still holds, as a stream does after a partial write. Returns whether
+    /// it holds none any more. The port calls this in every poll, and until then neither sleeps for long nor closes.
+    fn flush(&mut self) -> Result<bool, Fault> {
+        Ok(true)
+    }
 
     /// What can be read while a packet waits. With none, a port that waits takes short naps instead of sleeping.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -54,6 +60,9 @@ const FRAMES_A_POLL: usize = 16;
 /// Nothing tells when a peer has room again, so a port with a payload to send sleeps no longer than this.
 const NAP: Duration = Duration::from_micros(50);
 
+/// How long closing waits for a peer to take what is left for it.
+const LAST_FLUSH: Duration = Duration::from_secs(10);
+
 /// A payload that is being sent or received.
 struct ChunkedPayload {
     post: Post,
@@ -77,6 +86,7 @@ pub struct OverPackets<P> {
     /// By tag.
     receives: HashMap<u32, ChunkedPayload>,
     is_streaming: bool,
+    is_flushed: bool,
     /// A send has failed. What has arrived is read first, since a peer's last word may name the real cause.
     fault: Option<Fault>,
     is_closing: bool,
@@ -124,6 +134,7 @@ impl<P: PacketFabric> OverPackets<P> {
             sends: VecDeque::new(),
             receives: HashMap::new(),
             is_streaming: false,
+            is_flushed: true,
             fault: None,
             is_closing: false,
             doorbell: Doorbell::new()?,
@@ -155,6 +166,13 @@ impl<P: PacketFabric> OverPackets<P> {
             self.fault.get_or_insert(Fault { peer: Some(peer), cause });
             true
         })
+    }
+
+    fn flush(&mut self) {
+        self.is_flushed = self.packets.flush().unwrap_or_else(|fault| {
+            self.fault.get_or_insert(fault);
+            true
+        });
     }
 
     /// Sends some more of a payload. Returns whether all of it has left.
@@ -284,14 +302,17 @@ unsafe impl<P: PacketFabric> Fabric for OverPackets<P> {
                 self.sends.push_back(send);
             }
         }
+        self.flush();
         let is_drained = self.receive_frames(completions)?;
         // Once all are closing, a peer may have left with nothing lost.
         self.fault.take_if(|_| is_drained).filter(|_| !self.is_closing).map_or(Ok(()), Err)
     }
 
     fn wait(&mut self, timeout: Duration, also: &[BorrowedFd<'_>]) -> Result<(), Fault> {
+        self.flush();
         if self.arrived_bytes.is_none() && self.fault.is_none() {
-            let timeout = if self.sends.is_empty() { timeout } else { timeout.min(NAP) };
+            let timeout =
+                if self.sends.is_empty() && self.is_flushed { timeout } else { timeout.min(NAP) };
             self.doorbell.wait(self.packets.descriptor(), also, timeout);
         }
         Ok(())
@@ -309,7 +330,98 @@ unsafe impl<P: PacketFabric> Fabric for OverPackets<P> {
         self.peers.process_state(rank)
     }
 
-    fn close(&mut self, _: bool) -> bool {
+    fn close(&mut self, orderly: bool) -> bool {
+        // A peer may be waiting for the last packet.
+        let start = Instant::now();
+        self.flush();
+        while orderly && !self.is_flushed && start.elapsed() < LAST_FLUSH {
+            std::thread::sleep(NAP);
+            self.flush();
+        }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Identity;
+
+    /// A port that talks to itself. A packet takes two flushes to leave, and later ones overtake earlier ones.
+    #[derive(Default)]
+    struct Sluggish {
+        held: Vec<Vec<u8>>,
+        flushes: usize,
+        arrived: Vec<Vec<u8>>,
+    }
+
+    impl PacketFabric for Sluggish {
+        const LONGEST_BYTES: usize = 4096;
+
+        fn connect(&mut self, _: u32, _: &[u8]) -> Result<(), Fault> {
+            Ok(())
+        }
+
+        fn send(&mut self, _: u32, packet: &[u8]) -> Result<bool, Fault> {
+            self.held.push(packet.into());
+            Ok(true)
+        }
+
+        fn flush(&mut self) -> Result<bool, Fault> {
+            self.flushes += 1;
+            if self.flushes.is_multiple_of(2) {
+                self.arrived.extend(self.held.pop());
+            }
+            Ok(self.held.is_empty())
+        }
+
+        fn receive(&mut self, room: &mut [u8]) -> Result<Option<usize>, Fault> {
+            Ok(self.arrived.pop().map(|packet| {
+                room[..packet.len()].copy_from_slice(&packet);
+                packet.len()
+            }))
+        }
+    }
+
+    struct Alone;
+
+    impl AddressBook for Alone {
+        fn address(&mut self, _: u32) -> Result<Option<Vec<u8>>, Fault> {
+            Ok(Some(Vec::new()))
+        }
+
+        fn process_state(&mut self, _: u32) -> ProcessState {
+            ProcessState::Running
+        }
+    }
+
+    #[test]
+    fn a_payload_is_whole_though_its_chunks_come_backwards_and_closing_flushes() {
+        let identity =
+            Identity { rank: 0, ranks: 1, ranks_on_node: 1, cores_on_node: 1, backend: "sluggish" };
+        let seat = Seat::new(Capabilities::new(identity, Strategy::Announce), Box::new(Alone));
+        let mut sent: Vec<u8> = (0..20_000).map(|index| (index % 251) as u8).collect();
+        let mut received = vec![0; 30_000];
+        let mut endpoint = OverPackets::new(Sluggish::default(), seat).unwrap();
+        let span = |bytes: &mut [u8]| Span {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            registration: (),
+        };
+        let post = |op, lane| Post { op, lane, peer: Some(0), tag: 7 };
+        // SAFETY: both vectors outlive the endpoint, and are left alone until their operations have ended.
+        unsafe {
+            endpoint.receive(post(1, Lane::Exact), span(&mut received)).unwrap();
+            assert_eq!(endpoint.send(post(2, Lane::Exact), span(&mut sent)).unwrap(), Posted::Done);
+        }
+        let mut completions = Vec::new();
+        (0..20).for_each(|_| endpoint.progress(&mut completions).unwrap());
+        assert!(matches!(completions[..], [Completion { op: 1, len: 20_000, .. }]));
+        assert_eq!(received[..20_000], sent);
+
+        // SAFETY: a packet is copied during the call.
+        unsafe { endpoint.send(post(3, Lane::Packet), span(&mut sent[..10])) }.unwrap();
+        endpoint.close(true);
+        assert_eq!(endpoint.packets.arrived.len(), 1);
     }
 }

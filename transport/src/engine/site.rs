@@ -108,9 +108,7 @@ pub(super) fn program_at(
                     services.collectives.awaited(Some(id)).and_then(|awaited| awaited.1);
                 (format!("`{name}` for {intent}"), within(operation))
             }
-            Goal::Call { peer, name: call } => {
-                (format!("`{name}` for `{call}` from {}", address(peer)), None)
-            }
+            Goal::Call { peer, name: call } => (format!("`{call}` to {}", address(peer)), None),
             goal => (format!("`{name}`"), of_goal(goal)),
         },
     };

@@ -112,12 +112,12 @@ impl<A, R, E> Call<A, R, E> {
         fn describe<T>() -> String {
             format!("`{}` (size {})", type_name::<T>(), size_of::<T>())
         }
-        format!(
-            "argument {}, answer {} and error {}",
-            describe::<A>(),
-            describe::<R>(),
-            describe::<E>()
-        )
+        let error = if type_name::<E>() == type_name::<NoError>() {
+            "no error".into()
+        } else {
+            format!("error {}", describe::<E>())
+        };
+        format!("argument {}, answer {} and {error}", describe::<A>(), describe::<R>())
     }
 
     /// For a caller that makes the request itself.

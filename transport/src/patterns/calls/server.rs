@@ -60,6 +60,15 @@ fn unpack_argument<A: Content>(payload: &mut Payload) -> Option<A> {
 }
 
 #[cold]
+fn clash([first, second]: [&str; 2]) -> Error {
+    Error::Usage(if first == second {
+        format!("a server has two handlers for the call `{first}`")
+    } else {
+        format!("the names of the calls `{first}` and `{second}` have the same hash: rename one")
+    })
+}
+
+#[cold]
 fn message_of(panic: &(dyn Any + Send)) -> String {
     let message = panic.downcast_ref::<String>().map(String::as_str);
     message.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message").into()
@@ -133,10 +142,8 @@ impl<'a, S> Server<'a, S> {
         event: &mut Event,
         respond: impl FnOnce(&mut Responder, &mut Payload) -> Result<(), Error>,
     ) -> Result<bool, Error> {
-        if let Some([first, second]) = self.clash {
-            return Err(Error::Usage(format!(
-                "a server has the calls `{first}` and `{second}`, which it cannot tell apart: rename one"
-            )));
+        if let Some(names) = self.clash {
+            return Err(clash(names));
         }
         let Event::Request { tag, payload, responder, .. } = event else { return Ok(false) };
         let Some(signature) = Signature::of_tag(*tag) else { return Ok(false) };
