@@ -1,6 +1,6 @@
 //! The suite that every back end must pass.
 //!
-//! A back end from another crate gets it as a test with `harness = false`, whose `main` calls [`test`]:
+//! A back end from another crate gets it as a test with `harness = false`, whose `main` calls [`test()`]:
 //!
 //! ```ignore
 //! fn main() -> Result<(), fabric_backends::Error> {
