@@ -54,10 +54,8 @@ fn rank(port: &mut AnyPort) -> Result<(), Error> {
 
     if std::env::args().any(|argument| argument == "lose") {
         port.begin()?;
-        match (me + 1 == ranks, port.info().backend) {
-            (false, _) => {}
-            (true, "ofi" | "ucx") => std::process::exit(0),
-            (true, _) => return Err(Error::Usage("the server has crashed".into())),
+        if me + 1 == ranks {
+            return Err(Error::Usage("the server has crashed".into()));
         }
         let asked = port.call_with(owner(ranks - 1), Request::new(()).tag(u64::MAX), &mut serve);
         if let Err(Error::PeerLost { peer, .. }) = &asked {

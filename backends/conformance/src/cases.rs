@@ -280,7 +280,7 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
     }
     std::thread::sleep(A_WHILE);
     // The senders have offered 20 MiB each. Threads and memory checkers would add their own.
-    if port.info().backend != "local"
+    if !port.info().ranks_share_process
         && port.info().ports == 1
         && std::env::var_os("FABRIC_WRAPPER").is_none()
     {

@@ -39,6 +39,7 @@
 //! - Peers are numbered `rank * ports + port`.
 
 mod address;
+mod capabilities;
 mod config;
 pub mod copying;
 mod error;
@@ -52,12 +53,15 @@ mod remote;
 mod support;
 
 pub use address::{Address, parent};
+pub use capabilities::{
+    CHUNK_BYTES, Capabilities, EAGER_BYTES, Identity, LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES,
+    LARGEST_PACKET_BYTES, PACKET_BYTES, Pull,
+};
 pub use config::{Config, Strategy};
 pub use error::{Error, Failure};
 pub use fabric::{
-    AHEAD_TAGS, CHUNK_BYTES, Capabilities, Completion, EAGER_BYTES, Fabric, Fault, Identity,
-    LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, MAX_TAG, MemoryKind,
-    PACKET_BYTES, Post, Posted, ProcessState, Pull, Ring, Span,
+    AHEAD_TAGS, Completion, Fabric, Fault, Lane, MAX_TAG, MemoryKind, Post, Posted, ProcessState,
+    Ring, Span,
 };
 pub use mapping::Mapping;
 pub use packets::{OverPackets, PacketFabric};

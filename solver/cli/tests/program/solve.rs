@@ -50,7 +50,7 @@ fn the_originals_flags_work() {
 #[test]
 fn the_version_names_the_back_ends_and_completions_name_the_flags() {
     let run = solve("90094444");
-    has(&run.then(0, "--version"), "\nlocal threads");
+    has(&run.then(0, "--version"), "\nlocal needs no library");
     has(&run.then(0, "completions bash"), "--checkpoint-every");
 }
 
