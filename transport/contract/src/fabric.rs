@@ -251,7 +251,7 @@ pub unsafe trait Fabric: Send {
         std::process::exit(1)
     }
 
-    /// Under [`Pull::Read`], what a peer needs to read these bytes.
+    /// Under [`Pull::Read`](crate::Pull::Read), what a peer needs to read these bytes.
     fn expose(&mut self, _span: Span<Self::Registration>) -> RemoteKey {
         RemoteKey::default()
     }
@@ -262,7 +262,7 @@ pub unsafe trait Fabric: Send {
     }
 
     /// Starts an access to the memory of `post.peer`, which was exposed or attached. Only what
-    /// [`Capabilities::remote`] or [`Pull::Read`] promises is asked for.
+    /// [`Capabilities::remote`] or [`Pull::Read`](crate::Pull::Read) promises is asked for.
     ///
     /// # Safety
     /// As for [`send`](Self::send) if this is a put, and else as for [`receive`](Self::receive). The target is in
