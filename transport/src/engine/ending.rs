@@ -135,9 +135,11 @@ impl<B: Fabric> Driver<B> {
             Error::Deadlock(report) => self.protocol.abort(None, report),
             own => self.protocol.abort(Some(me), &own.to_string()),
         };
-        self.send_last_words();
         self.services.operations.turn_tasks_away(&error);
-        self.failure.insert(error).clone()
+        // The back end is called last, since one that has panicked may do so again.
+        self.failure = Some(error.clone());
+        self.send_last_words();
+        error
     }
 }
 
