@@ -118,7 +118,7 @@ fn open<P: Plugin>(
     let name = format!("the {} back end", P::NAME);
     let strategies = P::strategies(config)?;
     if strategies.is_empty() {
-        return Err(Error::Fabric(format!("{name} lists no strategy")));
+        return Err(misuse(P::NAME, "lists no strategy"));
     }
     let identity = bootstrap.job.place.identity(P::NAME);
     let first_port = Capabilities {

@@ -22,6 +22,8 @@ use twin::Twin;
 
 /// What starts the line on which our job names its back end.
 const ON: &str = "on ";
+/// A line that our job prints if its messages pass through TCP.
+const OVER_TCP: &str = "over TCP";
 /// This only detects a hang.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -119,6 +121,8 @@ pub(crate) fn run(arguments: &Everyday) -> Outcome {
     let rounds = arguments.rounds.unwrap_or(if arguments.quick { 3 } else { 7 }) as usize;
     let mut table = Table::new(arguments, twins.iter().map(|twin| twin.name.clone()).collect());
     let usual: Vec<_> = Call::VARIANTS.iter().copied().filter(|call| !call.is_program()).collect();
+    // Our job runs first, so the twins go by what it has said.
+    let mut is_over_tcp = false;
     for &call in if arguments.calls.is_empty() { &usual } else { &arguments.calls } {
         let sizes = sizes_of(call, arguments);
         let mut rows: Vec<_> =
@@ -128,8 +132,12 @@ pub(crate) fn run(arguments: &Everyday) -> Outcome {
             for program in (0..=twins.len()).map(|turn| (turn + round) % (twins.len() + 1)) {
                 let (times, printed) = match program.checked_sub(1).map(|index| &twins[index]) {
                     None => time(our_command(arguments)?, "ours", call, &sizes)?,
-                    Some(twin) => time(twin.command(&arguments.fabric), &twin.name, call, &sizes)?,
+                    Some(twin) => {
+                        let command = twin.command(arguments.fabric.ranks, is_over_tcp);
+                        time(command, &twin.name, call, &sizes)?
+                    }
                 };
+                is_over_tcp |= printed.lines().any(|line| line == OVER_TCP);
                 printed
                     .lines()
                     .filter_map(|line| line.strip_prefix(ON))

@@ -133,6 +133,9 @@ pub(crate) fn run(job: &EverydayJob) -> Outcome {
             lines += &format!("{bytes} {}\n", measure(port, job.call, bytes)?);
         }
         if info.index() == 0 {
+            if info.is_over_tcp {
+                crate::record::print(super::OVER_TCP);
+            }
             crate::record::print(&format!(
                 "{lines}{}{} {}, {}",
                 super::ON,

@@ -8,7 +8,7 @@ use fabric_backends::raw::mpi_variables::{ON_THIS_MACHINE, ONE_NODE, PROVIDERS};
 use tempfile::TempDir;
 
 use super::outnumber_cores;
-use crate::arguments::FabricChoice;
+
 use crate::bench::Outcome;
 
 /// Debian's names for the compilers of two libraries that are installed side by side.
@@ -73,19 +73,18 @@ impl Twin {
         if found.is_empty() { Ok(vec![build("mpicc".as_ref())?]) } else { Ok(found) }
     }
 
-    /// A job on this machine, over TCP if ours is.
-    pub(super) fn command(&self, fabric: &FabricChoice) -> Command {
-        let is_tcp = fabric.provider.as_deref().is_some_and(|name| name.starts_with("tcp"));
-        let provider =
-            PROVIDERS.iter().filter(|provider| provider.0 == if is_tcp { "tcp" } else { "shm" });
+    /// A job on this machine.
+    pub(super) fn command(&self, ranks: u32, is_over_tcp: bool) -> Command {
+        let wanted = if is_over_tcp { "tcp" } else { "shm" };
+        let provider = PROVIDERS.iter().filter(|provider| provider.0 == wanted);
         let variables =
             provider.flat_map(|provider| provider.1).chain(ONE_NODE).chain(ON_THIS_MACHINE);
         let mut command = Command::new(&self.launcher);
         command.envs(variables.copied().filter(|(name, _)| std::env::var_os(name).is_none()));
-        if outnumber_cores(fabric.ranks) {
+        if outnumber_cores(ranks) {
             command.env("OMPI_MCA_mpi_yield_when_idle", "1");
         }
-        command.args(["-n", &fabric.ranks.to_string()]).arg(self.folder.path().join("twin"));
+        command.args(["-n", &ranks.to_string()]).arg(self.folder.path().join("twin"));
         command
     }
 }

@@ -11,7 +11,7 @@ use crate::record::{Record, figure};
 use crate::results::{Case, Results};
 use crate::statistics::{LEAST_JOBS, MARGIN};
 
-fn first_screen(results: &Results) -> Markup {
+fn first_screen(results: &Results, figures: &[&Record]) -> Markup {
     let rows = summary::rows(results);
     html! {
         @match summary::flags(results) {
@@ -24,7 +24,7 @@ fn first_screen(results: &Results) -> Markup {
                 tr { th { "Fabric" } @for (title, _) in COLUMNS { th { (title) } } }
                 @for row in &rows {
                     tr {
-                        th { @for cell in row.cells.iter().flatten().take(1) { i style={ "background:" (colour(cell.record)) } {} } (row.fabric) }
+                        th { @for cell in row.cells.iter().flatten().take(1) { i style={ "background:" (colour(cell.record, figures)) } {} } (row.fabric) }
                         @for cell in &row.cells {
                             @match cell {
                                 Some(cell) => td.best[cell.leads] {
@@ -84,7 +84,7 @@ pub(crate) fn page(results: &Results) -> String {
         .filter_map(|(name, case)| Some((name, case.failure.as_ref()?, case.failed.as_ref()?)))
         .collect();
     let body = html! {
-        (first_screen(results))
+        (first_screen(results, &figures))
         @for question in QUESTIONS {
             @if let Some((answer, plot)) = question.answer(&figures).zip(plot(question, &figures)) {
                 h2 { (question.title) }

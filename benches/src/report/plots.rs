@@ -8,15 +8,15 @@ use super::questions::{Plot, Question, number_in};
 use crate::ranking::{Topic, is_usual};
 use crate::record::Record;
 
-/// A fabric has the same colour in every plot and on every page: a back end has a hue, and TCP is its lighter shade.
-pub(super) fn colour(record: &Record) -> &'static str {
-    let shades = match record.backend.as_str() {
-        "mpi" => ["#0072b2", "#56b4e9"],
-        "ofi" => ["#d55e00", "#e69f00"],
-        "ucx" => ["#00795a", "#5fc9a5"],
-        _ => ["#5a6475"; 2],
-    };
-    shades[usize::from(record.provider == "tcp")]
+/// The palette of Okabe and Ito, which colour-blind readers can tell apart. Its yellow is darkened, to show on white.
+const PALETTE: [&str; 8] =
+    ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00", "#000000", "#9c9a2b"];
+
+/// A fabric's colour, which is the same in every plot of a page with these figures.
+pub(super) fn colour(record: &Record, figures: &[&Record]) -> &'static str {
+    let fabrics = in_order(figures.iter().copied().unique_by(|other| other.fabric()).collect());
+    let place = fabrics.take_while(|other| other.fabric() != record.fabric()).count();
+    PALETTE[place % PALETTE.len()]
 }
 
 fn dot(record: &Record) -> Dot {
@@ -65,7 +65,7 @@ fn metrics(
         };
         DotRow {
             label: first.fabric(),
-            colour: colour(first),
+            colour: colour(first, figures),
             dots: series.iter().map(|(_, records)| own(records)).collect(),
         }
     };
@@ -93,9 +93,10 @@ fn curves(
                 .dedup_by(|a, b| along(a) == along(b))
                 .collect();
             units = Some(unit(records[0]));
-            legend.push((fabric, colour(records[0])));
+            let colour = colour(records[0], figures);
+            legend.push((fabric, colour));
             let points = records.iter().map(|record| (along(record), dot(record))).collect();
-            curves.push(Curve { colour: colour(records[0]), is_dashed, points });
+            curves.push(Curve { colour, is_dashed, points });
         }
     }
     let plot = chart::curves(title, &units?, &curves, tick);
@@ -115,7 +116,7 @@ pub(super) fn plot(
         Plot::Strategies => {
             let row = |record: &Record| DotRow {
                 label: format!("{} {} {}", record.backend, record.provider, record.strategy),
-                colour: colour(record),
+                colour: colour(record, figures),
                 dots: vec![Some(dot(record))],
             };
             Some(chart::dots(
@@ -145,5 +146,28 @@ pub(super) fn plot(
                 if topic.scenario == "wildcard" { " The exact receive is dashed." } else { "" };
             Some(noted(plot, &format!("By the number of {axis}.{dashed}")))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_fabric_has_a_colour_of_its_own_whatever_its_name() {
+        let record = |(backend, provider): (&str, &str)| Record {
+            backend: backend.into(),
+            provider: provider.into(),
+            ..Record::default()
+        };
+        let records: Vec<_> =
+            itertools::iproduct!(["shm", "ofi", "unix", "local"], ["verbs", "tcp"])
+                .map(record)
+                .collect();
+        let figures: Vec<_> = records.iter().chain(&records).collect();
+        assert_eq!(
+            figures.iter().map(|record| colour(record, &figures)).unique().count(),
+            records.len()
+        );
     }
 }

@@ -2,6 +2,10 @@
 //!
 //! Each crate's source is translated into a C file of static assertions, which the C compiler then judges. A structure gets
 //! a *mirror* in C with the members that Rust has, so that the two layouts can be compared. `CPATH` selects other headers.
+//! What no static assertion can tell, the same file checks when it is [`running`].
+
+mod running;
+mod translation;
 
 use std::fmt::Write;
 use std::path::Path;
@@ -9,10 +13,8 @@ use std::process::Command;
 
 use libtest_mimic::{Arguments, Trial};
 use syn::parse::{ParseStream, Parser};
-use syn::{
-    BinOp, Expr, FnArg, ForeignItemFn, GenericArgument, Item, Lit, PathArguments, ReturnType,
-    Signature, Type, UnOp,
-};
+use syn::{FnArg, ForeignItemFn, Item, Signature, Type};
+use translation::{c_type, c_value, function_pointer, last_name, named_type};
 
 const OFI_HEADERS: &[&str] = &[
     "rdma/fabric.h",
@@ -29,80 +31,12 @@ const UCX_HEADERS: &[&str] = &["ucp/api/ucp.h", "ucs/debug/log_def.h"];
 /// The structures that have grown, that we allocate, and that the library may use to their ends.
 const USED_WHOLE: [&str; 2] = ["fi_cq_attr", "fi_cq_err_entry"];
 
-fn last_name(path: &syn::Path) -> String {
-    path.segments.last().unwrap().ident.to_string()
-}
-
-fn named_type(name: &str) -> String {
-    match name {
-        "c_void" => "void".into(),
-        "c_char" => "char".into(),
-        "c_schar" => "signed char".into(),
-        "c_int" => "int".into(),
-        "c_uint" => "unsigned".into(),
-        "usize" => "size_t".into(),
-        "isize" => "ssize_t".into(),
-        "u8" | "u16" | "u32" | "u64" => format!("uint{}_t", &name[1..]),
-        "FILE" | "va_list" => name.into(),
-        _ if name.ends_with("_t") || name.ends_with("_h") => name.into(),
-        _ => format!("struct {name}"),
-    }
-}
-
-fn function_pointer<'a>(arguments: impl Iterator<Item = &'a Type>, result: &ReturnType) -> String {
-    let arguments: Vec<_> = arguments.map(c_type).collect();
-    let arguments = if arguments.is_empty() { "void".into() } else { arguments.join(", ") };
-    let result = match result {
-        ReturnType::Default => "void".into(),
-        ReturnType::Type(_, result) => c_type(result),
-    };
-    format!("typeof({result} (*)({arguments}))")
-}
-
-fn c_type(rust: &Type) -> String {
-    match rust {
-        Type::Ptr(pointer) => {
-            let qualifier = if pointer.const_token.is_some() { "const " } else { "" };
-            format!("typeof({qualifier}{} *)", c_type(&pointer.elem))
-        }
-        Type::Array(array) => format!("typeof({}[{}])", c_type(&array.elem), c_value(&array.len)),
-        Type::BareFn(function) => {
-            assert!(function.abi.is_some(), "a callback needs `extern \"C\"`");
-            function_pointer(function.inputs.iter().map(|argument| &argument.ty), &function.output)
-        }
-        Type::Path(named) => match &named.path.segments.last().unwrap().arguments {
-            // An `Option` holds a function pointer that may be null.
-            PathArguments::AngleBracketed(option) => match &option.args[0] {
-                GenericArgument::Type(function) => c_type(function),
-                _ => panic!("a generic argument is no type"),
-            },
-            _ => named_type(&last_name(&named.path)),
-        },
-        _ => panic!("a type has no translation"),
-    }
-}
-
-fn c_value(rust: &Expr) -> String {
-    match rust {
-        Expr::Lit(syn::ExprLit { lit: Lit::Int(number), .. }) => {
-            format!("{}ull", number.base10_digits())
-        }
-        Expr::Path(named) => last_name(&named.path),
-        Expr::Unary(unary) => {
-            let sign = if matches!(unary.op, UnOp::Neg(_)) { '-' } else { '~' };
-            format!("{sign}{}", c_value(&unary.expr))
-        }
-        Expr::Binary(shift) if matches!(shift.op, BinOp::Shl(_)) => {
-            format!("({} << {})", c_value(&shift.left), c_value(&shift.right))
-        }
-        _ => panic!("a value has no translation"),
-    }
-}
-
 /// The C file for one crate.
 #[derive(Default)]
 struct Assertions {
     text: String,
+    /// The body of `main`.
+    statements: String,
     /// The unions, which have no names in C.
     unions: Vec<syn::ItemUnion>,
 }
@@ -151,7 +85,10 @@ impl Assertions {
                     std::iter::from_fn(|| (!input.is_empty()).then(|| input.parse())).collect()
                 };
                 let functions: Vec<ForeignItemFn> = all.parse2(list.mac.tokens.clone()).unwrap();
-                functions.iter().for_each(|function| self.add_function(&function.sig));
+                for function in &functions {
+                    self.add_function(&function.sig);
+                    self.statements += &running::checks_of(function);
+                }
             }
             _ => {}
         }
@@ -233,14 +170,22 @@ impl Assertions {
     }
 }
 
-/// What the compiler objects to, if anything.
+/// What the compiler or the program objects to, if anything.
 fn objections(headers: &[&str], source: &str) -> Option<String> {
-    let system = ["errno.h", "stddef.h", "stdint.h", "stdio.h"];
-    let includes = system.iter().chain(headers).map(|header| format!("#include <{header}>\n"));
-    let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
-    std::fs::write(&file, includes.collect::<String>() + &Assertions::of(source).text).unwrap();
-    let output =
-        Command::new("cc").args(["-fsyntax-only", "-w"]).arg(file.path()).output().unwrap();
+    let system = [
+        "dlfcn.h", "errno.h", "stddef.h", "stdint.h", "stdio.h", "stdlib.h", "unistd.h", "signal.h",
+    ];
+    let includes: String =
+        system.iter().chain(headers).map(|header| format!("#include <{header}>\n")).collect();
+    let Assertions { text, statements, .. } = Assertions::of(source);
+    let folder = tempfile::tempdir().unwrap();
+    let program = format!("{includes}{text}{}", running::program(&statements));
+    std::fs::write(folder.path().join("check.c"), program).unwrap();
+    let output = Command::new("sh")
+        .args(["-c", "cc -w -Wno-int-conversion -D_GNU_SOURCE check.c -ldl && ./a.out"])
+        .current_dir(&folder)
+        .output()
+        .unwrap();
     (!output.status.success()).then(|| String::from_utf8_lossy(&output.stderr).into())
 }
 
@@ -285,6 +230,17 @@ fn check_libfabric() {
         ["_internal: [usize; 8]", "_internal: [usize; 4]", "the size of fi_context2"],
         ["mr_mode: c_int", "mr_mode: c_uint", "the type of fi_domain_attr.mr_mode"],
         ["command: c_int", "command: u64", "fi_control"],
+        [
+            ".atomic, readwritevalid)",
+            ".atomic, compwritevalid)",
+            "the jump of fi_fetch_atomicvalid",
+        ],
+        [
+            "(*object.cast::<fid_ep>()).ops, cancel)",
+            "(*object.cast::<fid_ep>()).ops, getopt)",
+            "the jump of fi_cancel",
+        ],
+        ["FABRIC_1.1", "FABRIC_1.4", "the version of fi_fabric"],
     ];
     check("ofi-sys", OFI_HEADERS, &mistakes);
 }
