@@ -57,13 +57,17 @@ impl Backend {
                     "the job has several processes, and the {self} back end cannot join them"
                 )));
             }
+            Self::Mpi if config.outlives_ranks => return Err(mpi_cannot_outlive()),
             Self::Auto => {}
             named => return named.load().map(|_| (named, None)),
         }
 
         let is_compiled = |backend: &Self| Self::compiled().any(|compiled| compiled == *backend);
-        let fabrics: Vec<_> =
+        let mut fabrics: Vec<_> =
             [Self::Ucx, Self::Ofi, Self::Mpi].into_iter().filter(is_compiled).collect();
+        if config.outlives_ranks && fabrics.len() > 1 {
+            fabrics.retain(|&fabric| fabric != Self::Mpi);
+        }
         let rings_will_do = config.provider.as_deref().is_none_or(|provider| provider == "shm")
             && config.receive.is_none_or(|wanted| fabric_shm::STRATEGIES.contains(&wanted));
         if !is_job && (rings_will_do || fabrics.is_empty()) {
@@ -85,8 +89,15 @@ impl Backend {
             rdma: &|backend| backend.rdma(config, across_nodes?),
             load: &|backend| backend.load().map(drop),
         };
-        machine.best_of(&fabrics, config).map(|(backend, reason)| (backend, Some(reason)))
+        match machine.best_of(&fabrics, config)? {
+            (Self::Mpi, _) if config.outlives_ranks => Err(mpi_cannot_outlive()),
+            (backend, reason) => Ok((backend, Some(reason))),
+        }
     }
+}
+
+fn mpi_cannot_outlive() -> Error {
+    Config::cannot_outlive("MPI ends with any of its ranks: use the back end shm, ofi or ucx")
 }
 
 /// What the choice among fabrics asks of a node.

@@ -84,8 +84,8 @@ pub use fabric_transport::{
 };
 pub use fabric_transport::{
     Among, Awaiting, Collectives, Encoding, Grid, Group, Handle, Lease, Located, Lookup, Mailbox,
-    Max, Min, Ordered, Outbox, Parts, Pending, Pendings, Periodic, Plain, Published, Reduction,
-    Sendable, Started, Stride, Sum, Window,
+    Max, Min, Ordered, Outbox, Parts, Pending, Pendings, Periodic, Plain, Published, Recovery,
+    Reduction, Sendable, Started, Stride, Sum, Window,
 };
 #[cfg(feature = "serde")]
 pub use fabric_transport::{

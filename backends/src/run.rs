@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_launch::{Bootstrap, Ending, Job, Launcher, Place};
-use fabric_transport::{Config, Error, Transport};
+use fabric_transport::{Address, Config, Error, Transport};
 
 use crate::errors::{Errors, Running};
 use crate::resolved::ResolvedOptions;
@@ -32,7 +32,8 @@ const MOST_RANKS_HERE: u32 = 4096;
 /// runs a job of its own, on any back end but MPI.
 ///
 /// If `body` fails on one port, all others fail too, and the
-/// first error is returned. Which back end was picked, and any warnings, go to `tracing`.
+/// first error is returned. In a job that [outlives its ranks](Config::outlives_ranks), only its rank fails. If ranks share this
+/// process, the results are then those of the survivors, unless there are none. Which back end was picked, and any warnings, go to `tracing`.
 ///
 /// ```
 /// use fabric_backends::{Collectives, Error, Options, Sum, run};
@@ -63,7 +64,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
     }
     let serve = |ports: Vec<AnyPort>, rdma| {
         resolved.announce(&ports[0], rdma)?;
-        drive(ports, &body)
+        drive(ports, &body, config.outlives_ranks && resolved.backend == Backend::Local)
     };
     if resolved.backend == Backend::Local {
         return serve(AnyPort::over(fabric_shm::open_threads(ranks, config)?, config)?, false);
@@ -125,8 +126,19 @@ fn run_simulated<T, E: Display + From<Error>>(
         })
     };
     let mut results = crate::simulate(simulation, ranks, config, noting_the_cause)?.results;
+    if config.outlives_ranks && results.iter().any(Result::is_ok) {
+        let ports = (0..).map(|member| Address::of_peer(member, config.ports));
+        let survived = |(port, result): (Address, Result<T, E>)| {
+            result.inspect_err(|error| warn_of_loss(port, error)).ok()
+        };
+        return Ok(ports.zip(results).filter_map(survived).collect());
+    }
     results.swap(0, cause.get().unwrap_or(0));
     results.into_iter().collect()
+}
+
+fn warn_of_loss(port: Address, error: &impl Display) {
+    eprintln!("warning: {port} is lost: {error}");
 }
 
 /// The right to be a rank of a job, or its starter. A process has only one identity and one exit status.
@@ -208,14 +220,16 @@ fn start_ranks(
     if *backend == Backend::Mpi {
         fabric_launch::spawn_mpirun(ranks)
     } else {
-        fabric_launch::spawn(ranks)
+        fabric_launch::spawn(ranks, config.outlives_ranks)
     }
 }
 
-/// Runs `body` on each port, the first on this thread. Returns the first error that is not the echo of another.
+/// Runs `body` on each port, the first on this thread. Returns the first error that is not the echo of another, unless
+/// some port ends well and the ports `outlive_each_other`.
 fn drive<T: Send, E: Send + Display + From<Error>>(
     ports: Vec<AnyPort>,
     body: &(impl Fn(&mut AnyPort) -> Result<T, E> + Sync),
+    outlive_each_other: bool,
 ) -> Result<Vec<T>, E> {
     let errors = Errors::new();
     let one = |mut port: AnyPort, running: Running<'_, E>| {
@@ -223,7 +237,15 @@ fn drive<T: Send, E: Send + Display + From<Error>>(
         let is_echo = port.0.has_lost_a_peer();
         let address = port.info().address;
         drop(port);
-        result.map_err(|error| running.fail(address, error, is_echo)).ok()
+        let fail = |error| {
+            if outlive_each_other {
+                warn_of_loss(address, &error);
+                errors.keep(error, is_echo)
+            } else {
+                running.fail(address, error, is_echo)
+            }
+        };
+        result.map_err(fail).ok()
     };
     let ports: Vec<_> = ports.into_iter().map(|port| (port, errors.start())).collect();
     let results: Vec<_> = std::thread::scope(|scope| {
@@ -244,5 +266,6 @@ fn drive<T: Send, E: Send + Display + From<Error>>(
         let first = first.and_then(|(port, running)| one(port, running));
         first.into_iter().chain(threads.into_iter().filter_map(join)).collect()
     });
-    errors.into_cause().map_or(Ok(results), Err)
+    let has_survived = outlive_each_other && !results.is_empty();
+    errors.into_cause().filter(|_| !has_survived).map_or(Ok(results), Err)
 }

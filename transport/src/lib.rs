@@ -62,7 +62,7 @@ pub use message::event::{Event, Responder};
 pub use message::outgoing::{Delivery, Request, RequestId, SendError};
 pub use patterns::{
     Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic,
-    Plain, Published, Sendable, Stride, Window,
+    Plain, Published, Recovery, Sendable, Stride, Window,
 };
 #[doc(hidden)]
 pub use patterns::{Batching, Handler};

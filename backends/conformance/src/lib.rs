@@ -17,6 +17,8 @@ mod job;
 #[doc(hidden)]
 pub mod mixed;
 #[doc(hidden)]
+pub mod outliving;
+#[doc(hidden)]
 pub mod remote;
 #[doc(hidden)]
 pub mod seeds;

@@ -48,8 +48,8 @@ fn start(mut command: Command, blocked: SigSet, socket: Option<UnixStream>) -> i
 }
 
 /// Runs `ranks` copies of this program, and returns the job's exit code. The first rank to fail ends
-/// the others. If this process dies, the kernel ends them.
-pub fn spawn(ranks: u32) -> Result<i32, Error> {
+/// the others, unless the job outlives its ranks. If this process dies, the kernel ends them.
+pub fn spawn(ranks: u32, outlives_ranks: bool) -> Result<i32, Error> {
     let failed = |error| Error::Fabric(format!("cannot run {ranks} ranks: {error}"));
     let signals = Signals::listen().map_err(failed)?;
     let server = Arc::new(Server::new(ranks));
@@ -73,7 +73,7 @@ pub fn spawn(ranks: u32) -> Result<i32, Error> {
         let serve = move || server.serve(rank, BufReader::new(ours));
         std::thread::Builder::new().spawn(serve).map_err(failed)?;
     }
-    children.supervise_ranks(&server, &signals)
+    children.supervise_ranks(&server, &signals, outlives_ranks)
 }
 
 /// Runs `ranks` copies of this program through `mpirun` (or `FABRIC_MPIRUN`), and returns its exit code.

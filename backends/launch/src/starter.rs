@@ -28,9 +28,11 @@ pub(crate) struct Roll {
     pub(crate) stages: Vec<Stage>,
     /// The first rank that failed, or that hung up before it had left.
     pub(crate) first_casualty: Option<u32>,
+    /// By rank, whether it has closed its ports in good order.
+    pub(crate) has_closed: Vec<bool>,
     /// The ranks that wait in a barrier.
     pub(crate) waiting: usize,
-    barriers: u64,
+    pub(crate) barriers: u64,
     values: HashMap<String, String>,
 }
 
@@ -47,6 +49,7 @@ impl Server {
         let roll = Roll {
             stages: vec![Stage::Started; ranks as usize],
             first_casualty: None,
+            has_closed: vec![false; ranks as usize],
             waiting: 0,
             barriers: 0,
             values: HashMap::new(),
@@ -100,7 +103,10 @@ impl Server {
                     return format!("rc=-1 failed_rank={rank}");
                 }
             }
-            "finalize" => roll.stages[rank as usize] = Stage::Left,
+            "finalize" => {
+                roll.stages[rank as usize] = Stage::Left;
+                roll.has_closed[rank as usize] = true;
+            }
             "failed" => {
                 roll.stages[rank as usize] = Stage::Left;
                 self.note_casualty(&mut roll, rank);

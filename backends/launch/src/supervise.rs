@@ -2,6 +2,8 @@
 //!
 //! Signals to the starter go on to the ranks, and Ctrl-Z stops them all. The job ends when a rank fails, or has exited
 //! while the others wait for it to join. A rank that could not say why it ended is named.
+//!
+//! A job that outlives its ranks ends with the last of them instead, and the survivors give it its status.
 
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -9,10 +11,11 @@ use std::process::{Child, ExitStatus};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use fabric_contract::Error;
+use fabric_contract::{Error, ProcessState};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill, raise};
 use nix::unistd::Pid;
 
+use crate::Process;
 use crate::starter::{Server, Stage};
 
 const TICK: Duration = Duration::from_millis(10);
@@ -85,6 +88,10 @@ fn ranks_below(pid: u32) -> Vec<u32> {
     ranks
 }
 
+fn warn(text: &str) {
+    _ = io::stderr().write_all(format!("warning: {text}\n").as_bytes());
+}
+
 fn never_joined(rank: usize) -> Error {
     Error::Fabric(format!(
         "rank {rank} has exited without joining the job, for which the other ranks wait"
@@ -127,18 +134,63 @@ impl Children {
         statuses.map_err(|error| Error::Fabric(format!("cannot wait for the ranks: {error}")))
     }
 
+    /// The processes of those that have not ended.
+    fn running(&self, statuses: &[Option<ExitStatus>]) -> Vec<u32> {
+        let running = self.0.iter().zip(statuses).filter(|(_, status)| status.is_none());
+        running.map(|(child, _)| child.id()).collect()
+    }
+
+    /// Waits for a tick, and forwards a signal that comes. Returns how each has ended, if it has.
+    fn tick(&mut self, signals: &Signals) -> Result<Vec<Option<ExitStatus>>, Error> {
+        let signal = signals.next();
+        let statuses = self.statuses()?;
+        signal.inspect(|&signal| forward(signal, &self.running(&statuses)));
+        Ok(statuses)
+    }
+
+    /// Waits until every rank has ended, or is frozen after the survivors have closed. Returns the job's exit code.
+    fn supervise_survivors(mut self, server: &Server, signals: &Signals) -> Result<i32, Error> {
+        let is_frozen = |&pid: &u32| {
+            Process::with_id(pid).is_some_and(|process| process.state() == ProcessState::Stopped)
+        };
+        let mut is_named = vec![false; self.0.len()];
+        loop {
+            let statuses = self.tick(signals)?;
+            let has_closed = server.roll().has_closed.clone();
+            let ended =
+                statuses.iter().enumerate().filter_map(|(rank, status)| Some((rank, (*status)?)));
+            let (survivors, lost): (Vec<_>, Vec<_>) =
+                ended.partition(|&(rank, _)| has_closed[rank]);
+            for &(rank, status) in &lost {
+                if !std::mem::replace(&mut is_named[rank], true) {
+                    warn(&format!("rank {rank} is lost: it has ended with {status}"));
+                }
+            }
+            let running = self.running(&statuses);
+            if !running.is_empty() && (survivors.is_empty() || !running.iter().all(is_frozen)) {
+                continue;
+            }
+            for rank in (0..statuses.len()).filter(|&rank| statuses[rank].is_none()) {
+                warn(&format!("rank {rank} is lost: it is frozen, and is now killed"));
+            }
+            let code_of = |(_, status): &(usize, ExitStatus)| status.code().unwrap_or(1);
+            let of_lost = lost.iter().map(code_of).fold(1, i32::max);
+            return Ok(survivors.iter().map(code_of).max().unwrap_or(of_lost));
+        }
+    }
+
     /// Waits for children that are the ranks, and returns the job's exit code.
     pub(crate) fn supervise_ranks(
         mut self,
         server: &Server,
         signals: &Signals,
+        outlives_ranks: bool,
     ) -> Result<i32, Error> {
         loop {
-            let signal = signals.next();
-            let statuses = self.statuses()?;
-            if let Some(signal) = signal {
-                let running = self.0.iter().zip(&statuses).filter(|(_, status)| status.is_none());
-                forward(signal, &running.map(|(child, _)| child.id()).collect::<Vec<_>>());
+            let statuses = self.tick(signals)?;
+            // Until all have met, no rank can go on without another.
+            if outlives_ranks && server.roll().barriers > 0 {
+                return self.supervise_survivors(server, signals);
             }
             let ended =
                 statuses.iter().enumerate().filter_map(|(rank, status)| Some((rank, (*status)?)));

@@ -73,6 +73,8 @@ struct Judge {
     place: Place,
     ports: u32,
     timeout: Duration,
+    /// Whether the job goes on beside dead and frozen ranks, so that they explain no call.
+    outlives_ranks: bool,
     node: NodeWatch,
     /// How long the call has lasted with no debugger to explain it, and with a frozen rank.
     unexplained: Duration,
@@ -95,7 +97,8 @@ impl Judge {
             Some(peer.load(Relaxed)).filter(|&peer| peer != NO_PEER).map(|peer| peer / self.ports)
         };
         let lost = rank_in(&calls.lost);
-        let states = self.states_of_others();
+        let mut states = self.states_of_others();
+        states.retain(|its| !self.outlives_ranks || its.1 == ProcessState::Debugged);
         let first_that_is = |state| states.iter().find(|its| its.1 == state).map(|its| its.0);
         let stopped = first_that_is(ProcessState::Stopped);
         if let Some(dead) = first_that_is(ProcessState::Ended)
@@ -176,6 +179,7 @@ impl Watchdog {
             place,
             ports: config.ports,
             timeout: config.peer_timeout,
+            outlives_ranks: config.outlives_ranks,
             node,
             unexplained: Duration::ZERO,
             frozen: Duration::ZERO,
@@ -248,6 +252,7 @@ mod tests {
             place: Place { ranks: 3, ranks_on_node: 2, ..Place::ALONE },
             ports: 1,
             timeout: Duration::from_secs(10),
+            outlives_ranks: false,
             node: NodeWatch::of_ranks([(1, peer.process)]),
             unexplained: Duration::ZERO,
             frozen: Duration::ZERO,

@@ -81,7 +81,7 @@ pub fn open(
     let library = load()?;
     let job = bootstrap.job.clone();
     let place = job.place;
-    let expected_shm = config.provider.is_none() && place.is_one_node();
+    let expected_shm = config.provider.is_none() && provider::prefers_shm(config, place);
     let named_shm = config.provider.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("shm"));
     let cma_group =
         if expected_shm || named_shm { cma::group(place.ranks > 1) } else { cma::NO_GROUP };
@@ -89,6 +89,7 @@ pub fn open(
     let provider = choice.ports[0].provider();
     let quirks = choice.ports[0].quirks();
     let is_shm = quirks.shared_memory_ports.is_some();
+    let why_loss_is_fatal = is_shm.then_some("a rank that dies in libfabric's shm may hold a lock that the others need: use the provider tcp, or the back end shm");
     if is_shm {
         // SAFETY: this has no preconditions.
         let user = unsafe { libc::getuid() };
@@ -103,6 +104,10 @@ pub fn open(
     let mut cards = Vec::new();
     for info in &choice.ports {
         let mut resources = Resources::new(info, config, place, strategy == Strategy::MultiRecv)?;
+        if config.outlives_ranks {
+            // The error of an injected send names no peer.
+            resources.inject_bytes = 0;
+        }
         resources.membership = is_shm.then(Membership::enter);
         let mut card = Card {
             largest_bytes: resources.largest_bytes,
@@ -170,6 +175,7 @@ pub fn open(
             remote,
             library: library.name.clone(),
             provider: info.name(),
+            why_loss_is_fatal,
             is_over_tcp: quirks.is_tcp || info.is("sockets"),
             ..Capabilities::new(place.identity("ofi"), strategy)
         };

@@ -76,6 +76,11 @@ fn not_offered(wanted: &str, usable: &[Info], refused: &[Info]) -> Error {
     ))
 }
 
+/// Whether shm is the provider of a job that names none.
+pub(crate) fn prefers_shm(config: &Config, place: Place) -> bool {
+    place.is_one_node() && !config.outlives_ranks
+}
+
 pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice, Error> {
     let entries = Info::all(config, place.ranks, caps).into_iter();
     let (mut all, refused): (Vec<_>, Vec<_>) =
@@ -83,7 +88,9 @@ pub(crate) fn choose(config: &Config, place: Place, caps: u64) -> Result<Choice,
     let names = match config.provider.as_deref() {
         Some("tcp") => TCP.to_vec(),
         Some(name) => vec![name],
-        None if place.is_one_node() && all.iter().any(|entry| entry.is("shm")) => vec!["shm"],
+        None if prefers_shm(config, place) && all.iter().any(|entry| entry.is("shm")) => {
+            vec!["shm"]
+        }
         None => rdma_among(&all).map_or(TCP.to_vec(), |name| vec![name]),
     };
     // Of a provider's forms, the one with no layer above it is the fastest.

@@ -37,13 +37,13 @@ pub(crate) fn capabilities(identity: Identity, config: &Config) -> Result<Capabi
         polls_quickly: true,
         packet_bytes: LARGEST_PACKET_BYTES,
         eager_bytes: LARGEST_EAGER_BYTES,
-        // Senders that share a ring would crowd each other out of it.
-        stream_bytes: (!Layout::new(identity.ranks * config.ports).are_rings_shared())
-            .then_some(STREAM_BYTES),
+        // Senders would crowd each other out of small, shared rings.
+        stream_bytes: (!Layout::is_large(identity.ranks * config.ports)).then_some(STREAM_BYTES),
         pull: Pull::Rendezvous { buffered_bytes: 0 },
         remote: RemoteSupport::all(Support::Direct),
         has_cpu_atomics: true,
         receives_anywhere: true,
+        why_loss_is_fatal: None,
         ..Capabilities::new(identity, strategy)
     })
 }
@@ -201,6 +201,11 @@ unsafe impl Fabric for Endpoint {
 
     fn is_streaming(&self) -> bool {
         self.payloads.is_streaming()
+    }
+
+    fn abandon(&mut self, peer: u32) {
+        self.payloads.abandon(peer);
+        self.mates.abandon(peer);
     }
 
     fn note_closing(&mut self) {

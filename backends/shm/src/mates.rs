@@ -36,5 +36,7 @@ pub(crate) trait Mates: Send {
 
     fn process_state(&mut self, rank: u32) -> ProcessState;
 
+    fn abandon(&mut self, _peer: u32) {}
+
     fn note_closing(&mut self) {}
 }

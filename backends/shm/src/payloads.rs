@@ -120,6 +120,8 @@ pub(crate) struct Payloads {
     /// Whether [`progress`](Self::progress) has anything to do.
     pub(crate) has_work: bool,
     streamed_at: Option<Instant>,
+    /// The peers that the port has outlived.
+    lost: Vec<u32>,
 }
 
 // SAFETY: the pointers are those of pending operations, which go wherever their port goes.
@@ -177,6 +179,29 @@ impl Payloads {
         self.streamed.remove(&op);
     }
 
+    /// Sends nothing more to this peer, and ends the receives from it, which gives their memory back.
+    pub(crate) fn abandon(&mut self, peer: u32) {
+        self.lost.push(peer);
+        self.unmatched.exact.retain(|key, _| key.1 != peer);
+        let posted = self
+            .posted
+            .exact
+            .extract_if(|key, _| key.1 == peer)
+            .map(|(_, (op, _))| Completion::sent(op));
+        let streamed =
+            self.streamed.extract_if(|_, read| read.peer == peer).map(|(_, read)| read.completion);
+        let due = self.due.iter().filter(|read| read.peer == peer).map(|read| read.completion);
+        let unsent = self
+            .unsent
+            .iter()
+            .filter(|unsent| unsent.peer == peer)
+            .filter_map(|unsent| unsent.completion);
+        self.completions.extend(posted.chain(streamed).chain(due).chain(unsent));
+        self.due.retain(|read| read.peer != peer);
+        self.unsent.retain(|unsent| unsent.peer != peer);
+        self.has_work = true;
+    }
+
     /// Handles a record that is no packet.
     #[inline(never)]
     pub(crate) fn handle_record(&mut self, kind: u8, body: &[u8]) {
@@ -184,6 +209,7 @@ impl Payloads {
         let note: Note = bytemuck::pod_read_unaligned(note);
         self.has_work = true;
         match kind {
+            OFFER | ASK | CHUNK if self.lost.contains(&note.sender) => {}
             OFFER => {
                 let key = (note.lane, note.sender, note.tag);
                 match self.posted.pop(key) {

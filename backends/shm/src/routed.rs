@@ -270,6 +270,15 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         self.far.note_lost(peer);
     }
 
+    fn abandon(&mut self, peer: u32) {
+        if let Some(near) = &mut self.near
+            && let Some(number) = near.number_of(peer)
+        {
+            near.endpoint.abandon(number);
+        }
+        self.far.abandon(peer);
+    }
+
     fn is_streaming(&self) -> bool {
         self.near.as_ref().is_some_and(|near| near.endpoint.is_streaming())
     }

@@ -17,9 +17,9 @@ const APART_BYTES: usize = 2 * LINE_BYTES;
 const RING_HEADER_BYTES: usize = 2 * APART_BYTES;
 /// The powers of two leave 18 different remainders by this. So the partners of a collective rarely share a ring.
 const MOST_RINGS: u32 = 19;
-/// A ring of one sender's holds all that its credit allows, so its messages never wait for its next poll.
-const OWN_RING_BYTES: usize = 512 << 10;
-const SHARED_RING_BYTES: usize = 256 << 10;
+/// A large ring holds all that its sender's credit allows, so its messages never wait for its next poll.
+const LARGE_RING_BYTES: usize = 512 << 10;
+const SMALL_RING_BYTES: usize = 256 << 10;
 
 /// What a port tells the others of itself.
 #[repr(C, align(128))]
@@ -41,13 +41,19 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(ports: u32) -> Self {
-        let rings = ports.min(MOST_RINGS);
+    /// A sender that died with the lock of a shared ring would block the others. So in a job that outlives its ranks, none is shared.
+    pub(crate) fn new(ports: u32, outlives_ranks: bool) -> Self {
+        let rings = if outlives_ranks { ports } else { ports.min(MOST_RINGS) };
         Self {
             ports,
             rings,
-            ring_bytes: if ports > rings { SHARED_RING_BYTES } else { OWN_RING_BYTES },
+            ring_bytes: if Self::is_large(ports) { SMALL_RING_BYTES } else { LARGE_RING_BYTES },
         }
+    }
+
+    /// Whether a node of so many ports has small rings.
+    pub(crate) fn is_large(ports: u32) -> bool {
+        ports > MOST_RINGS
     }
 
     fn inbox_bytes(self) -> usize {
@@ -177,14 +183,14 @@ mod tests {
     #[test]
     fn an_inbox_has_a_fixed_size_however_many_ports_there_are() {
         for ports in [20, 128, 4096] {
-            assert!(Layout::new(ports).bytes() / ports as usize <= 5 << 20, "{ports}");
+            assert!(Layout::new(ports, false).bytes() / ports as usize <= 5 << 20, "{ports}");
         }
     }
 
     #[test]
     fn senders_have_rings_of_their_own_unless_the_layout_says_that_they_share() {
         for ports in 1..40 {
-            let layout = Layout::new(ports);
+            let layout = Layout::new(ports, false);
             let mut rings: Vec<_> =
                 (0..ports).map(|sender| layout.ring_of(sender, ports / 2)).collect();
             rings.sort_unstable();

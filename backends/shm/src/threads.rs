@@ -59,7 +59,7 @@ pub fn open(ranks: u32, config: &Config) -> Result<Vec<Endpoint>, Error> {
         ranks_share_process: true,
         ..capabilities(identity, config)?
     };
-    let layout = Layout::new(ranks * config.ports);
+    let layout = Layout::new(ranks * config.ports, config.outlives_ranks);
     let map = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon();
     let map = map.map_err(|error| {
         Error::Fabric(format!("cannot map the rings of {} ports: {error}", layout.ports))

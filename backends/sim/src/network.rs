@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 use std::time::Duration;
 
 use fabric_contract::{EAGER_BYTES, LARGEST_EAGER_BYTES, Lane, Post, Pull, RemoteSupport, Support};
@@ -21,6 +22,10 @@ pub struct Simulation {
     pub ranks_on_node: u32,
     /// A rank that dies without a word, and when. Default: none.
     pub kill: Option<(u32, Duration)>,
+    /// More ranks that die, each once the job has sent so many [messages](Statistics::messages). Default: none.
+    pub kills_by_count: Vec<(u32, u64)>,
+    /// A rank that is frozen, and when. It then goes on. Default: none.
+    pub freeze: Option<(u32, Range<Duration>)>,
     /// A rank that is slow, and how long each of its polls takes at most. Default: none.
     pub slow: Option<(u32, Duration)>,
     /// The number, counting from 0 over the whole job, of a message that has one bit flipped. Default: none.
@@ -37,6 +42,8 @@ impl Simulation {
             calm: false,
             ranks_on_node: 1,
             kill: None,
+            kills_by_count: Vec::new(),
+            freeze: None,
             slow: None,
             flip: None,
             time_limit: Duration::from_secs(600),
@@ -215,9 +222,12 @@ impl Network {
     }
 
     pub(crate) fn is_killed(&self, port: u32) -> bool {
-        self.simulation
-            .kill
-            .is_some_and(|(rank, at)| rank == port / self.ports_a_rank && at <= self.now())
+        let own = port / self.ports_a_rank;
+        let Simulation { kill, kills_by_count, .. } = &self.simulation;
+        kill.is_some_and(|(rank, at)| rank == own && at <= self.now())
+            || kills_by_count
+                .iter()
+                .any(|&(rank, count)| rank == own && count <= self.statistics.messages)
     }
 
     /// Says so if the time is up.
@@ -327,7 +337,13 @@ impl Network {
         }
     }
 
-    fn schedule(&mut self, port: u32, turn: u64) {
+    fn schedule(&mut self, port: u32, mut turn: u64) {
+        if let Some((rank, frozen)) = &self.simulation.freeze
+            && *rank == port / self.ports_a_rank
+            && frozen.contains(&Duration::from_nanos(turn))
+        {
+            turn = frozen.end.as_nanos() as u64;
+        }
         self.ports[port as usize].turn = Some(turn);
         self.turns.push(Reverse((turn, port)));
     }

@@ -49,6 +49,7 @@ pub fn open(
             remote,
             registers_packets,
             receives_anywhere: !registers_packets,
+            why_loss_is_fatal: None,
             ..rank
         };
         Endpoint::new(me, capabilities, world.clone())

@@ -181,6 +181,7 @@ impl Client {
             state.port()?.finish()?;
             state.has_phase_ended = false;
             state.has_finished = true;
+            state.unfinished = None;
             state.phase
         };
         poll_fn(|context| {
@@ -188,7 +189,11 @@ impl Client {
             if state.has_ended(phase) {
                 return Poll::Ready(Ok(()));
             }
-            state.port()?;
+            let lost = state.unfinished;
+            let port = state.port()?;
+            if let Some(lost) = lost {
+                return Poll::Ready(Err(port.0.loss_of(lost)));
+            }
             enlist(&mut state.finishers, context.waker());
             Poll::Pending
         })

@@ -68,6 +68,8 @@ pub(super) struct State {
     pub(super) has_phase_ended: bool,
     /// Whether a client has called `finish` in this phase.
     pub(super) has_finished: bool,
+    /// The lost port that has kept that call from its end.
+    pub(super) unfinished: Option<Address>,
     /// The ends of what the program began before `drive`. They go back to the port with it.
     pub(super) foreign: Vec<Event>,
     /// When every other port was first seen to be closing.
@@ -155,6 +157,11 @@ impl State {
                 self.due.append(&mut self.listeners);
                 self.due.append(&mut self.finishers);
             }
+            Event::Unfinished { lost, .. } if self.has_finished => {
+                self.has_finished = false;
+                self.unfinished = Some(lost);
+                self.due.append(&mut self.finishers);
+            }
             event => {
                 self.incoming.push_back((self.phase, event));
                 self.due.append(&mut self.listeners);
@@ -234,6 +241,7 @@ impl Hub {
                 phase: 0,
                 has_phase_ended: false,
                 has_finished: false,
+                unfinished: None,
                 foreign: Vec::new(),
                 alone_since: None,
                 is_forsaken: false,

@@ -10,6 +10,7 @@ mod mixed;
 mod mixing;
 mod nodes;
 mod ordered;
+mod outliving;
 mod progress;
 mod random;
 mod remote;

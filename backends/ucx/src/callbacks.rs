@@ -24,8 +24,8 @@ pub(crate) struct Inbox {
     /// For each queue of spares: messages, with their tags.
     pub(crate) parked: [VecDeque<(u32, Parked)>; 2],
     pub(crate) overflow: [VecDeque<u8>; 2],
-    /// An endpoint that has failed.
-    pub(crate) broken: Option<(ucp_ep_h, ucs_status_t)>,
+    /// The endpoints that have failed.
+    pub(crate) broken: Vec<(ucp_ep_h, ucs_status_t)>,
 }
 
 /// What the callback of an operation is given.
@@ -99,7 +99,7 @@ pub(crate) unsafe extern "C" fn broken(
     status: ucs_status_t,
 ) {
     // SAFETY: the handler was set with the inbox, which outlives the worker.
-    unsafe { &*inbox.cast::<RefCell<Inbox>>() }.borrow_mut().broken = Some((endpoint, status));
+    unsafe { &*inbox.cast::<RefCell<Inbox>>() }.borrow_mut().broken.push((endpoint, status));
 }
 
 /// The handler of the active messages for one queue of spares. Any size may come either way.

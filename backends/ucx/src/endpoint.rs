@@ -222,12 +222,18 @@ impl Endpoint {
             }
             match check("a transfer", status) {
                 Ok(()) => completions.push(completion),
+                // A sender has died halfway through a packet. The buffer is needed for the next.
+                Err(_) if context.peer.is_none() && self.resources.outlives_peers => {
+                    completions.push(Completion::sent(completion.op))
+                }
                 Err(cause) => outcome = Err(Fault { peer: context.peer, cause }),
             }
         }
         inbox.ended.clear();
         // A peer's last word, which may name the real cause, goes before the news that it hung up.
-        if let Some((endpoint, status)) = inbox.broken.take_if(|_| completions.is_empty()) {
+        if completions.is_empty()
+            && let Some((endpoint, status)) = inbox.broken.pop()
+        {
             let peer = self.resources.endpoints.iter().position(|&known| known == endpoint);
             check("the connection", status)
                 .map_err(|cause| Fault { peer: peer.map(|p| p as u32), cause })?;

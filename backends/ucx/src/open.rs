@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use fabric_contract::{
     CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Library,
-    Pull, Strategy, parent,
+    Pull, RemoteSupport, Strategy, parent,
 };
 use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
@@ -47,7 +47,15 @@ pub fn open(
     let library = load()?;
     let job = &bootstrap.job.clone();
     let place = job.place;
-    let provider = config.provider.as_deref();
+    // UCX's shared memory reports no dead peer.
+    let is_left_open = config.provider.is_none() && std::env::var_os("UCX_TLS").is_none();
+    let needs_tcp = config.outlives_ranks && place.is_one_node() && is_left_open;
+    let provider = config.provider.as_deref().or(needs_tcp.then_some("tcp"));
+    if config.outlives_ranks && provider == Some("shm") {
+        return Err(Config::cannot_outlive(
+            "UCX's shared memory reports no dead peer: use the provider tcp, or the back end shm",
+        ));
+    }
     let strategy = config.strategy("UCX", STRATEGIES)?;
     if provider == Some("shm") && !place.is_one_node() {
         return Err(Error::Config("shared memory does not reach from one node to another".into()));
@@ -63,14 +71,16 @@ pub fn open(
     };
     let mut ports = Vec::new();
     for _ in 0..config.ports {
-        // Reports of a dead peer would move shared memory to TCP, so they are asked of TCP alone.
+        // Reports of a dead peer would move shared memory to TCP, so they are asked of TCP alone, unless the job needs them.
         let resources = Resources::new(
             &settings,
             place.ranks * config.ports,
             strategy,
-            provider == Some("tcp"),
+            provider == Some("tcp") || config.outlives_ranks,
         );
-        ports.push(resources.map_err(refused)?);
+        let mut resources = resources.map_err(refused)?;
+        resources.outlives_peers = config.outlives_ranks;
+        ports.push(resources);
     }
     let addresses = ports.iter().map(Resources::address).collect::<Result<Vec<_>, _>>();
     bootstrap.exchange(terms, &addresses.map_err(Error::Fabric)?)?;
@@ -100,7 +110,13 @@ pub fn open(
         pull: Pull::Rendezvous {
             buffered_bytes: if facts.buffers_any_size() { usize::MAX } else { BUFFERED_BYTES },
         },
-        remote: facts.remote_support(),
+        // A fence blocks until every peer has answered.
+        remote: if config.outlives_ranks && facts.needs_fence() {
+            RemoteSupport::default()
+        } else {
+            facts.remote_support()
+        },
+        why_loss_is_fatal: None,
         has_cpu_atomics: provider::is_shared_memory_alone(&settings),
         library: library.name,
         is_over_tcp: lanes.starts_with("tcp"),

@@ -33,6 +33,7 @@ pub(crate) struct Resources {
     segments: Segments,
     pub(crate) keys: Keys,
     reports_failures: bool,
+    pub(crate) outlives_peers: bool,
     /// Callbacks point at these. The `Rc` is never cloned: a `Box` that moves would claim to be the only pointer.
     pub(crate) inbox: Rc<RefCell<Inbox>>,
     pub(crate) contexts: Contexts<Context>,
@@ -78,6 +79,7 @@ impl Resources {
             segments: Segments::default(),
             keys: Keys::default(),
             reports_failures,
+            outlives_peers: false,
             inbox: Rc::default(),
             contexts: Contexts::default(),
         };

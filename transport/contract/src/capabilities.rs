@@ -113,6 +113,9 @@ pub struct Capabilities {
     pub has_heartbeats: bool,
     /// Whether only the thread that opened the endpoint may call it.
     pub is_tied_to_thread: bool,
+    /// Why the endpoint cannot go on once a peer is lost, unless it can. One that can keeps the rules of
+    /// [`Fabric::abandon`](crate::Fabric::abandon).
+    pub why_loss_is_fatal: Option<&'static str>,
 }
 
 impl Capabilities {
@@ -150,6 +153,7 @@ impl Capabilities {
             has_cpu_atomics: false,
             has_heartbeats: true,
             is_tied_to_thread: false,
+            why_loss_is_fatal: Some("the back end does not say that it can outlive a peer"),
         }
     }
 }

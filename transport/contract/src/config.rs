@@ -84,6 +84,8 @@ pub struct Config {
     /// What may wait in one mailbox, each way. A handler that sends more fails the job. Senders wait
     /// while this much has arrived during other calls. Default: 256 MiB.
     pub mailbox_bytes: usize,
+    /// Whether the job goes on when a rank is lost. Only the operations that involve that rank then fail. Default: no.
+    pub outlives_ranks: bool,
 }
 
 impl Default for Config {
@@ -106,6 +108,7 @@ impl Default for Config {
             progress_thread: false,
             report_stalls: true,
             mailbox_bytes: 256 << 20,
+            outlives_ranks: false,
         }
     }
 }
@@ -162,9 +165,22 @@ impl Config {
         }
     }
 
+    /// The error of a job that is to outlive its ranks, and cannot for this reason.
+    #[doc(hidden)]
+    pub fn cannot_outlive(reason: &str) -> Error {
+        Error::Config(format!("`Config::outlives_ranks` is set, but {reason}"))
+    }
+
     /// Refuses limits that no back end can keep.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Error> {
+        if let Some(strategy) =
+            self.receive.filter(|strategy| self.outlives_ranks && *strategy != Strategy::Announce)
+        {
+            return Err(Self::cannot_outlive(&format!(
+                "under `{strategy}` a lost rank could spoil buffers that others need: receive by `announce`"
+            )));
+        }
         let tags = MAX_TAG as usize / 4;
         let limits = [
             ("ports", self.ports as usize, 1024),
@@ -194,7 +210,7 @@ impl Config {
     #[doc(hidden)]
     pub fn terms(&self) -> String {
         format!(
-            "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} message_bytes={} unasked_bytes={} checksums={}",
+            "protocol={} ports={} provider={} receive={} delivery_bytes={} request_bytes={} message_bytes={} unasked_bytes={} checksums={} outlives_ranks={}",
             crate::WIRE_VERSION,
             self.ports,
             self.provider.as_deref().unwrap_or("default").replace(' ', ""),
@@ -203,7 +219,8 @@ impl Config {
             self.request_bytes,
             self.message_bytes,
             self.unasked_bytes,
-            self.checksums
+            self.checksums,
+            self.outlives_ranks
         )
     }
 }

@@ -24,7 +24,7 @@ pub enum Error {
     /// Something that was sent has been dropped unseen: by `close`, by the handler `ignore`, or with its mailbox.
     #[error("{0}")]
     Lost(String),
-    /// A peer has died, frozen or been cut off.
+    /// A peer has died, frozen or been cut off. The job has failed, unless it [outlives](crate::Config::outlives_ranks) that.
     #[error("{peer} is lost: {cause}")]
     #[non_exhaustive]
     PeerLost {
@@ -35,7 +35,7 @@ pub enum Error {
     },
     /// A request has no answer. No call returns this: it is what `?` makes of a [`Failure`].
     #[error(transparent)]
-    Request(#[from] Failure),
+    Request(Failure),
     /// A typed call has failed, and the port is unharmed. No call returns this: it is what `?` makes of a `CallError`.
     #[error("{0}")]
     Call(String),
@@ -58,6 +58,17 @@ impl Error {
     }
 }
 
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::PeerLost(peer) => {
+                Self::peer_lost(peer, "it will never answer a request".into())
+            }
+            _ => Self::Request(failure),
+        }
+    }
+}
+
 /// Why a request has no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -74,4 +85,7 @@ pub enum Failure {
     /// The answer does not fit the asker's buffer, or is above [`Config::message_bytes`](crate::Config::message_bytes).
     #[error("the answer does not fit the request's buffer")]
     TooLarge,
+    /// The peer is lost, in a job that [outlives](crate::Config::outlives_ranks) that. `?` makes an [`Error::PeerLost`] of it.
+    #[error("{0} is lost")]
+    PeerLost(Address),
 }

@@ -348,8 +348,14 @@ pub unsafe trait Fabric: Send {
         None
     }
 
-    /// The protocol has found that this peer is lost.
+    /// The port is failing, since this peer is lost.
     fn note_lost(&mut self, _peer: u32) {}
+
+    /// The port goes on without this peer, under [`Config::outlives_ranks`](crate::Config::outlives_ranks).
+    ///
+    /// In such a job, a [`Fault`] that names a peer must harm no operation with another, and no receive of packets. The
+    /// operations with a lost peer stay pending, and may complete at any time or never. Only packets are still sent to it.
+    fn abandon(&mut self, _peer: u32) {}
 
     /// Every port is closing, so peers may exit from now on.
     fn note_closing(&mut self) {}

@@ -13,7 +13,7 @@
 //!    Only [`Fabric::wait`] sleeps. Opening and closing a window, and closing the endpoint, may wait for the same call on
 //!    the other ports.
 //! 2. **Lose nothing, and say so if it must.** Each message arrives whole and once, or some call returns a [`Fault`]. A
-//!    fault is final for the port.
+//!    fault is final for the port, unless the job [outlives](Fabric::abandon) the peer that it names.
 //! 3. **Complete what is pending, and nothing else.** An operation has one last [`Completion`], after which its number
 //!    and its memory are the transport's again.
 //! 4. **Keep within a [`Span`].** It only reads one that is sent. If it cannot be sure that the fabric has let go of
@@ -76,4 +76,4 @@ pub use support::{Contexts, Doorbell, Spares, TagBits};
 pub use support::{check_forced, forced};
 
 /// The version of the packets' format, which all ranks must share.
-pub const WIRE_VERSION: u8 = 3;
+pub const WIRE_VERSION: u8 = 4;

@@ -38,9 +38,24 @@ struct Free {
     least: usize,
     /// The ports that wait for a buffer to come back, and the signal that each wants.
     waiting: Vec<(Arc<Notifier>, u8)>,
+    /// The chunks that are never handed out again, each with a pool of one buffer in its place.
+    replaced: Vec<(u32, Pool)>,
 }
 
 impl Free {
+    fn wake_waiters(&mut self) {
+        for (notifier, reason) in self.waiting.drain(..) {
+            notifier.signal(reason);
+        }
+    }
+
+    fn is_replaced(&self, chunk: u32) -> bool {
+        self.replaced.iter().any(|(replaced, _)| *replaced == chunk)
+    }
+
+    fn substitutes(&self) -> impl Iterator<Item = &Pool> {
+        self.replaced.iter().map(|(_, substitute)| substitute)
+    }
     fn add_waiter(&mut self, notifier: &Arc<Notifier>, reason: u8) {
         if !self.waiting.iter().any(|waiter| Arc::ptr_eq(&waiter.0, notifier) && waiter.1 == reason)
         {
@@ -109,6 +124,16 @@ impl ChunkRef {
         (self.region.as_ptr(), self.chunk >> self.region().piece_shift)
     }
 
+    /// Gives the pool new memory in this chunk's place, since a fabric may hold the chunk for ever.
+    pub(super) fn replace(&self) -> Result<(), Error> {
+        let mut free = self.region().free();
+        if !free.is_replaced(self.chunk) {
+            free.replaced.push((self.chunk, Pool::new(self.region().buffer_bytes, 1)?));
+            free.wake_waiters();
+        }
+        Ok(())
+    }
+
     pub(super) fn share_region(&self) -> Arc<Region> {
         // SAFETY: the pointer is from `Arc::into_raw`, and this lease keeps that count alive.
         unsafe {
@@ -135,9 +160,9 @@ impl Drop for ChunkRef {
         // SAFETY: this was the chunk's last lease, so it owns the count that `take` made.
         let region = unsafe { Arc::from_raw(self.region.as_ptr()) };
         let mut free = region.free();
-        free.chunks.push(self.chunk);
-        for (notifier, reason) in free.waiting.drain(..) {
-            notifier.signal(reason);
+        if !free.is_replaced(self.chunk) {
+            free.chunks.push(self.chunk);
+            free.wake_waiters();
         }
     }
 }
@@ -205,6 +230,7 @@ impl Pool {
             chunks: (0..count as u32).rev().collect(),
             least: count,
             waiting: Vec::new(),
+            replaced: Vec::new(),
         });
         let leases = (0..count).map(|_| CachePadded::default()).collect();
         Ok(Self(Arc::new(Region {
@@ -234,7 +260,8 @@ impl Pool {
     pub(crate) fn watch(&self, notifier: &Arc<Notifier>, reason: u8) -> usize {
         let mut free = self.0.free();
         free.add_waiter(notifier, reason);
-        self.0.leases.len() - free.chunks.len()
+        let substitutes: usize = free.substitutes().map(|pool| pool.watch(notifier, reason)).sum();
+        self.0.leases.len() - free.chunks.len() - free.replaced.len() + substitutes
     }
 
     /// Whether every buffer is free.
@@ -247,7 +274,7 @@ impl Pool {
         let mut free = self.0.free();
         let Some(chunk) = free.chunks.pop() else {
             notifier.inspect(|&(notifier, reason)| free.add_waiter(notifier, reason));
-            return None;
+            return free.substitutes().find_map(|pool| pool.take_or_wait(notifier));
         };
         free.least = free.least.min(free.chunks.len());
         drop(free);
@@ -260,7 +287,8 @@ impl Pool {
 
     /// The number of free buffers.
     pub fn available(&self) -> usize {
-        self.0.free().chunks.len()
+        let free = self.0.free();
+        free.chunks.len() + free.substitutes().map(Self::available).sum::<usize>()
     }
 
     /// The most buffers that have been out at once.
@@ -283,6 +311,19 @@ impl fmt::Debug for Pool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_buffer_that_is_replaced_never_comes_back_and_the_pool_keeps_its_size() {
+        let pool = Pool::new(100, 1).unwrap();
+        let stuck = pool.take_full().unwrap().freeze();
+        (0..2).for_each(|_| stuck.replace_in_pool().unwrap());
+        let substitute = pool.take_full().unwrap();
+        assert_ne!(substitute.as_ptr(), stuck.as_ptr());
+        drop(stuck);
+        assert_eq!(pool.available(), 0);
+        drop(substitute);
+        assert_eq!(pool.available(), 1);
+    }
 
     #[test]
     fn each_buffer_lies_whole_in_a_piece_that_starts_on_a_page() {

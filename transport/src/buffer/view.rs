@@ -33,6 +33,11 @@ impl Shared {
         Self { lease: self.lease.clone(), start: self.start_of(part), len: part.len() }
     }
 
+    /// None of these bytes. This makes no reference to them, so a fabric may be writing them.
+    pub(crate) fn empty(&self) -> Self {
+        Self { lease: self.lease.clone(), start: self.start, len: 0 }
+    }
+
     fn start_of(&self, part: &[u8]) -> *mut u8 {
         self.start.with_addr(part.as_ptr().addr())
     }
@@ -44,6 +49,11 @@ impl Shared {
     /// The region, and the piece of it in which these bytes lie.
     pub(crate) fn piece_id(&self) -> (*const Region, u32) {
         self.lease.piece_id()
+    }
+
+    /// Gives the pool another buffer, since a fabric may hold this one for ever.
+    pub(crate) fn replace_in_pool(&self) -> Result<(), crate::Error> {
+        self.lease.replace()
     }
 
     pub(crate) fn region(&self) -> Arc<Region> {

@@ -14,16 +14,32 @@ use std::task::{Context, Poll, Waker};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::matcher::Matcher;
+use super::matcher::{Matcher, Selector};
 use super::operations::{Claimant, Goal, OperationId, Operations, Outcome};
 use super::suspending::{Conversation, Turn};
+use crate::protocol::wire::Class;
 use crate::protocol::{AnyInjector, ChannelIndex, Protocol};
 use crate::schedule::Intent;
 use crate::{Error, Event, Values};
 use fabric_contract::Fault;
 
-/// The context of blocking collectives. A port makes one at a time, so they have no numbers.
-pub(crate) const BLOCKING_CONTEXT: u32 = 0;
+/// What tells the messages of one collective from all others.
+#[derive(Clone, Copy)]
+pub(crate) struct Topic {
+    pub(super) context: u32,
+    pub(super) tag: u32,
+}
+
+impl Topic {
+    /// A port makes one blocking collective at a time, so they can all share a topic. Members that are in different groups
+    /// then still meet, and find that out.
+    pub(super) const BLOCKING: Self = Self { context: 0, tag: 0 };
+
+    #[inline(always)]
+    pub(crate) fn with(self, peer: u32) -> Selector {
+        Selector { peer, class: Class::Collective, context: self.context, tag: self.tag }
+    }
+}
 
 type CollectiveResult = Result<Box<dyn Any + Send>, Error>;
 
@@ -36,6 +52,17 @@ enum Recipient {
     Operation(OperationId),
     /// It is that of `collect`, and becomes an event of this channel.
     Channel(ChannelIndex),
+}
+
+impl Recipient {
+    fn tell_of_loss(self, protocol: &mut Protocol, operations: &mut Operations, lost: u32) {
+        match self {
+            Self::Operation(id) => operations.end(id, Outcome::Failed(protocol.loss_of(lost))),
+            Self::Channel(channel) => {
+                protocol.queue_event(channel, Event::Uncollected { lost: protocol.address(lost) })
+            }
+        }
+    }
 }
 
 struct RunningCollective {
@@ -61,12 +88,12 @@ impl StartedCollectives {
     pub(crate) fn start(
         &mut self,
         operations: &mut Operations,
-        context: u32,
+        topic: Topic,
         intent: Intent,
         schedule: Schedule,
     ) -> OperationId {
         let operation = operations.start(Goal::Collective(intent));
-        self.add(context, intent, Recipient::Operation(operation), schedule);
+        self.add(topic, intent, Recipient::Operation(operation), schedule);
         operation
     }
 
@@ -74,11 +101,11 @@ impl StartedCollectives {
     pub(crate) fn collect(
         &mut self,
         channel: ChannelIndex,
-        context: u32,
+        topic: Topic,
         intent: Intent,
         schedule: Schedule,
     ) {
-        self.add(context, intent, Recipient::Channel(channel), schedule);
+        self.add(topic, intent, Recipient::Channel(channel), schedule);
     }
 
     pub(crate) fn is_collecting(&self, channel: ChannelIndex) -> bool {
@@ -86,16 +113,30 @@ impl StartedCollectives {
     }
 
     /// Uses up a number. A call that is refused does too, so that the next is never taken for it by a peer.
-    pub(crate) fn next_number(&mut self, context: u32) -> u32 {
+    pub(super) fn next_number(&mut self, context: u32) -> u32 {
         let next = self.numbers.entry(context).or_default();
         std::mem::replace(next, next.wrapping_add(1))
     }
 
-    fn add(&mut self, context: u32, intent: Intent, recipient: Recipient, schedule: Schedule) {
-        let number = if context == BLOCKING_CONTEXT { 0 } else { self.next_number(context) };
-        let conversation = Conversation::new(context, number);
+    fn add(&mut self, topic: Topic, intent: Intent, recipient: Recipient, schedule: Schedule) {
+        let conversation = Conversation::new(topic);
         let key = self.open.insert(RunningCollective { schedule, intent, conversation, recipient });
         self.unfenced.push(key);
+    }
+
+    /// Fails those that are left after a revocation, and numbers the next from 0, as every survivor does.
+    pub(super) fn restart(&mut self, protocol: &mut Protocol, operations: &mut Operations) {
+        let lost = protocol.losses().after(0).expect("a revocation follows a loss");
+        for started in self.open.drain() {
+            started
+                .conversation
+                .awaited
+                .inspect(|&awaited| operations.hand_to(awaited, Claimant::Nobody));
+            started.recipient.tell_of_loss(protocol, operations, lost);
+        }
+        operations.runnable.clear();
+        self.unfenced.clear();
+        self.numbers.clear();
     }
 
     /// Whether [`serve`](Self::serve) may resume any.
@@ -170,7 +211,10 @@ impl StartedCollectives {
             }
             // Members that still wait for this one learn that it has closed.
             (Err(_), _) if self.is_closing => {}
-            (Err(error), _) => return Err(protocol.doom(error)),
+            (Err(error), _) => match protocol.outlived_in(&error) {
+                Some(lost) => recipient.tell_of_loss(protocol, operations, lost),
+                None => return Err(protocol.doom(error)),
+            },
         }
         Ok(())
     }

@@ -14,9 +14,9 @@ use super::mailboxes::MailboxSet;
 use super::pace::{Pace, Rest};
 use super::remote::Remote;
 use super::services::{Core, Services};
-use super::site::{Site, Subject, program_at};
+use super::site::Site;
 use crate::link::{Arrival, Ended, Link, PayloadOperation, Sending};
-use crate::protocol::{ChannelIndex, Command, Packet, Program, Protocol};
+use crate::protocol::{ChannelIndex, Command, Packet, Protocol};
 use crate::waker::{NUDGED, Notifier};
 use crate::{Config, Error, Event, Payload};
 use fabric_contract::{Capabilities, Completion, Fabric, Fault};
@@ -30,8 +30,8 @@ const MOST_ABSORBING_POLLS: usize = 4096;
 
 /// How a call waits, and how far it has got.
 pub(crate) struct Wait<'a> {
-    site: &'a Site<'a>,
-    timeout: Option<Duration>,
+    pub(super) site: &'a Site<'a>,
+    pub(super) timeout: Option<Duration>,
     /// The signals that end it.
     pub(crate) ends_on: u8,
     /// Whether it says that the program has nothing more to send.
@@ -39,7 +39,7 @@ pub(crate) struct Wait<'a> {
     /// The mailboxes whose own call it is.
     pub(crate) attends: MailboxSet,
     start: Option<Instant>,
-    has_ticked: bool,
+    pub(super) has_ticked: bool,
 }
 
 impl<'a> Wait<'a> {
@@ -77,6 +77,9 @@ pub(super) struct Driver<B: Fabric> {
 
 impl<B: Fabric> Driver<B> {
     pub(super) fn new(backend: B, fabric: &Capabilities, config: &Config) -> Result<Self, Error> {
+        if let Some(reason) = fabric.why_loss_is_fatal.filter(|_| config.outlives_ranks) {
+            return Err(Config::cannot_outlive(reason));
+        }
         let notifier = Notifier::new(backend.ring());
         let protocol = Protocol::new(fabric, config, notifier.clone(), backend.now())?;
         let mut driver = Self {
@@ -152,7 +155,7 @@ impl<B: Fabric> Driver<B> {
     }
 
     #[inline(always)]
-    fn transmit_packets(&mut self) -> Result<(), Fault> {
+    pub(super) fn transmit_packets(&mut self) -> Result<(), Fault> {
         while let Some(packet) = self.protocol.poll_packet() {
             self.transmit_packet(packet)?;
         }
@@ -178,6 +181,7 @@ impl<B: Fabric> Driver<B> {
             Command::Read { peer, from, len, buffer, target } => {
                 self.link.start(PayloadOperation::Read { peer, from, len, buffer, target })
             }
+            Command::SetAside { peer } => self.link.set_aside(peer),
             Command::Fill(into) => self.link.start(PayloadOperation::FillVector(into)),
             Command::Expose { peer, key, payload } => {
                 self.protocol.handle_exposed(key, self.link.expose(peer, &payload)?);
@@ -273,17 +277,29 @@ impl<B: Fabric> Driver<B> {
     fn take_arrival(&mut self) -> Result<(), Fault> {
         match self.link.next_arrival()? {
             Some(Arrival::Packet(header)) => {
-                self.protocol.handle_header(header, !self.link.has_record())
+                let is_heeded = self.protocol.handle_header(header, !self.link.has_record());
+                if !is_heeded {
+                    self.link.skip_packet();
+                }
             }
             Some(Arrival::End(completion)) => self.take_end(completion)?,
+            Some(Arrival::Fault(fault)) => self.outlive(fault)?,
             None => {}
         }
         Ok(())
     }
 
+    /// Goes on without the peer that the fabric has named, if the job may.
+    #[cold]
+    pub(super) fn outlive(&mut self, fault: Fault) -> Result<(), Fault> {
+        self.protocol.outlive(fault)?;
+        self.transmit()
+    }
+
     #[inline(never)]
     fn take_end(&mut self, completion: Completion) -> Result<(), Fault> {
-        match self.link.complete(completion) {
+        let Some(ended) = self.link.complete(completion) else { return Ok(()) };
+        match ended {
             Ended::PacketSent(packet) => self.protocol.handle_packet_sent(packet),
             Ended::TransferSent(transfer) => self.protocol.handle_transfer_sent(transfer)?,
             Ended::Landed(target, tag, buffer) => {
@@ -468,96 +484,5 @@ impl<B: Fabric> Driver<B> {
             }
         }
         self.park_arrivals().map(|()| true)
-    }
-
-    /// Sends the packets that wait, and drops all that arrives, for a port that has failed.
-    pub(super) fn send_last_words(&mut self) {
-        self.protocol.retry_packets();
-        // A packet that fails is used up, so this ends.
-        while self.transmit_packets().is_err() {}
-        _ = self.link.progress(1);
-        while self.link.has_record() || self.link.has_arrivals() {
-            if self.link.has_record() {
-                _ = self.link.next_record();
-                continue;
-            }
-            match self.link.next_arrival() {
-                Ok(Some(Arrival::Packet(header))) => {
-                    self.protocol.handle_header(header, !self.link.has_record())
-                }
-                Ok(Some(Arrival::End(completion))) => {
-                    if let Ended::PacketSent(packet) = self.link.complete(completion) {
-                        self.protocol.handle_packet_sent(packet);
-                    }
-                }
-                _ => {}
-            }
-        }
-    }
-
-    /// Does what cannot wait for a slow program to read all that has arrived. Every call can afford the coarse clock,
-    /// however long the program takes between them.
-    #[inline]
-    pub(super) fn keep_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
-        if self.link.coarse_clock() == self.coarse_clock { Ok(()) } else { self.catch_up(wait) }
-    }
-
-    #[inline(never)]
-    fn catch_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
-        self.coarse_clock = self.link.coarse_clock();
-        self.recent_sends /= 2;
-        // A call that does not wait may be the only kind that the program makes.
-        if wait.is_none() || (self.protocol.is_moving() && self.is_behind()) {
-            self.absorb()?;
-        }
-        self.keep_time(self.link.now(), wait).map(drop)
-    }
-
-    fn is_behind(&self) -> bool {
-        self.link.has_record() || self.link.has_arrivals() || self.protocol.has_any_event()
-    }
-
-    /// Does what has fallen due. Returns whether that has handled arrivals or ended a timer.
-    pub(super) fn keep_time(
-        &mut self,
-        now: Instant,
-        wait: Option<&mut Wait<'_>>,
-    ) -> Result<bool, Fault> {
-        let is_timer_due = self.protocol.next_timer().is_some_and(|at| at <= now);
-        self.protocol.handle_time(now)?;
-        let is_tick_due = self.protocol.next_tick() <= now;
-        if is_tick_due {
-            self.tick(now, wait)?;
-        }
-        self.transmit().map(|()| is_timer_due || is_tick_due)
-    }
-
-    #[cold]
-    fn tick(&mut self, now: Instant, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
-        self.absorb()?;
-        let awaited = match wait.as_ref().map(|wait| wait.site.subject) {
-            Some(Subject::Message(from, _)) => Some(from),
-            _ => None,
-        };
-        self.protocol.expire_backlog(now);
-        self.services.tick(&mut self.protocol, awaited)?;
-        let program = wait.map_or_else(Program::default, |wait| {
-            let is_same_call = std::mem::replace(&mut wait.has_ticked, true);
-            program_at(
-                wait.site,
-                wait.timeout.is_none().then_some(is_same_call),
-                &self.protocol,
-                &self.services,
-            )
-        });
-        let unattributed_error = self.link.unattributed_error();
-        let kernel = &mut |rank| self.link.process_state(rank);
-        let stall = self.protocol.handle_tick(now, &program, kernel, unattributed_error)?;
-        if let Some(stall) = stall.filter(|_| self.protocol.config().report_stalls) {
-            super::warn(&stall);
-        }
-        crate::buffer::trim_common_staging();
-        self.link.sweep();
-        Ok(())
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::driver::{Driver, Wait};
 use super::site::Site;
 use crate::Error;
+use crate::link::{Arrival, Ended};
 use fabric_contract::{Fabric, Fault};
 
 /// How long a port waits for the last records, which nothing can acknowledge.
@@ -102,9 +103,37 @@ impl<B: Fabric> Driver<B> {
         fault
     }
 
-    /// Makes a fault final.
+    /// Sends the packets that wait, and drops all that arrives, for a port that has failed.
+    pub(super) fn send_last_words(&mut self) {
+        self.protocol.retry_packets();
+        // A packet that fails is used up, so this ends.
+        while self.transmit_packets().is_err() {}
+        _ = self.link.progress(1);
+        while self.link.has_record() || self.link.has_arrivals() {
+            if self.link.has_record() {
+                _ = self.link.next_record();
+                continue;
+            }
+            match self.link.next_arrival() {
+                Ok(Some(Arrival::Packet(header))) => {
+                    _ = self.protocol.handle_header(header, !self.link.has_record())
+                }
+                Ok(Some(Arrival::End(completion))) => {
+                    if let Some(Ended::PacketSent(packet)) = self.link.complete(completion) {
+                        self.protocol.handle_packet_sent(packet);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Makes a fault final, unless it is a loss that the port has outlived.
     #[cold]
     pub(super) fn fail_with_fault(&mut self, fault: Fault) -> Error {
+        if let Some(peer) = fault.peer.filter(|&peer| self.protocol.losses().has(peer)) {
+            return self.protocol.loss_of(peer);
+        }
         fault.peer.inspect(|&peer| self.link.note_lost(peer));
         if let Some(report) = self.link.deadlock() {
             return self
@@ -126,10 +155,13 @@ impl<B: Fabric> Driver<B> {
         if let Some(failure) = &self.failure {
             return failure.clone();
         }
+        if self.protocol.outlived_in(&error).is_some() {
+            return error;
+        }
         tracing::debug!(%error, "the port has failed");
         let me = self.protocol.number_of(self.protocol.own_address());
         self.told = match &error {
-            Error::PeerLost { peer, cause, .. } => {
+            Error::PeerLost { peer, cause, .. } if !self.protocol.config().outlives_ranks => {
                 self.protocol.abort(Some(self.protocol.number_of(*peer)), cause)
             }
             Error::Deadlock(report) => self.protocol.abort(None, report),

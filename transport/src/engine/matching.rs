@@ -163,7 +163,8 @@ impl<B: Fabric> Driver<B> {
             if !is_idle {
                 self.serve_all()?;
             }
-            let Some(wanted) = self.services.matcher.foretell(from, item_type) else {
+            let Some(wanted) = self.services.matcher.foretell(&self.protocol, from, item_type)
+            else {
                 return Ok(false);
             };
             if !self.link.has_record() {

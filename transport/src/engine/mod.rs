@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`driver`], [`pace`] | The wait loop, and how it passes idle time |
+//! | [`driver`], [`pace`], [`timekeeping`] | The wait loop, how it passes idle time, and its timers |
 //! | [`services`], [`operations`] | What every wait runs, and the table of what is under way |
 //! | [`matcher`], [`collectives`], [`mailboxes`], [`remote`] | The services |
 //! | [`matching`] | The short way for a matched message |
@@ -24,6 +24,7 @@ pub(crate) mod remote;
 mod services;
 mod site;
 pub(crate) mod suspending;
+mod timekeeping;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -439,6 +440,9 @@ impl<B: Fabric> Engine for Driver<B> {
         delivery: &mut Delivery,
     ) -> Result<bool, Error> {
         self.usable()?;
+        if self.protocol.losses().has(peer) {
+            return Err(self.protocol.loss_of(peer));
+        }
         if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
             return Ok(false);
         }

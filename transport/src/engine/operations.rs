@@ -41,6 +41,8 @@ pub(crate) enum Goal {
     Flush,
     /// A mailbox has something to do.
     Mailbox,
+    /// The survivors have agreed.
+    Agreement,
 }
 
 /// What an operation gives the program.
@@ -49,7 +51,7 @@ pub(crate) enum Outcome {
     Message(Received),
     /// The vector of a started receive, or else the message that it has refused.
     Filled(Result<Vector, Preview>),
-    /// The result of a collective, or an [`Answered`].
+    /// The result of a collective, an [`Answered`] or a [`Verdict`].
     Value(Box<dyn Any + Send>),
     /// What a get has filled.
     Buffer(Buffer),
@@ -71,6 +73,16 @@ pub(crate) struct Answered {
     pub(crate) name: &'static str,
     pub(crate) from: Address,
     pub(crate) result: Result<Payload, Failure>,
+}
+
+/// What the survivors have agreed on.
+pub(crate) struct Verdict {
+    pub(crate) is_unanimous: bool,
+    pub(crate) lost_ranks: Vec<u32>,
+    /// The port that has this verdict, and the size of its job.
+    pub(crate) me: Address,
+    pub(crate) ranks: u32,
+    pub(crate) ports: u32,
 }
 
 /// Who learns that an operation has ended.
@@ -230,7 +242,11 @@ pub(crate) enum Claimed {
     Operation(OperationId),
     Lease(usize),
     Publication(usize),
-    Mailbox(usize),
+    /// A mailbox, and the ranks that were lost before it was opened.
+    Mailbox {
+        slot: usize,
+        losses: usize,
+    },
 }
 
 /// An operation, and the task that awaits it.

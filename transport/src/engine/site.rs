@@ -109,6 +109,7 @@ pub(super) fn program_at(
                 (format!("`{name}` for {intent}"), within(operation))
             }
             Goal::Call { peer, name: call } => (format!("`{call}` to {}", address(peer)), None),
+            Goal::Agreement => ("an agreement, by `shrink` or `agree`".into(), None),
             goal => (format!("`{name}`"), of_goal(goal)),
         },
     };

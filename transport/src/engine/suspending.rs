@@ -10,24 +10,24 @@ use std::task::Poll;
 use fabric_contract::Fault;
 use scoped_tls_hkt::scoped_thread_local;
 
-use super::matcher::{Matched, Matcher, Outgoing, Selector};
+use super::collectives::Topic;
+use super::matcher::{Matched, Matcher, Outgoing};
 use super::operations::{OperationId, Operations, Outcome};
 use crate::Error;
-use crate::protocol::wire::Class;
+
 use crate::protocol::{AnyInjector, Protocol};
 use crate::schedule::{Directly, Leaving, Pieces, Received, Wires};
 
 /// What the wires of one collective keep between its turns.
 pub(super) struct Conversation {
-    context: u32,
-    number: u32,
+    topic: Topic,
     pub(super) awaited: Option<OperationId>,
     fault: Option<Fault>,
 }
 
 impl Conversation {
-    pub(super) fn new(context: u32, number: u32) -> Self {
-        Self { context, number, awaited: None, fault: None }
+    pub(super) fn new(topic: Topic) -> Self {
+        Self { topic, awaited: None, fault: None }
     }
 
     /// The operation that the schedule has yielded for.
@@ -36,10 +36,6 @@ impl Conversation {
             Some(fault) => Err(fault),
             None => Ok(self.awaited.expect("a schedule yields only to wait")),
         }
-    }
-
-    fn with(&self, peer: u32) -> Selector {
-        Selector { peer, class: Class::Collective, context: self.context, tag: self.number }
     }
 }
 
@@ -84,12 +80,13 @@ impl Turn<'_> {
             [whole, [], []] => Outgoing::Borrowed(whole),
             _ => Outgoing::Owned(protocol.join(pieces)?),
         };
-        let sent = matcher.send(protocol, operations, conversation.with(peer), *item_type, data)?;
+        let sent =
+            matcher.send(protocol, operations, conversation.topic.with(peer), *item_type, data)?;
         Ok(matcher.departure(protocol, operations, sent))
     }
 
     fn send_directly(&mut self, peer: u32, pieces: &Pieces<'_>) -> Directly {
-        let to = self.conversation.with(peer);
+        let to = self.conversation.topic.with(peer);
         if !self.matcher.send_directly(self.protocol, to, self.item_type, pieces, &mut self.fabric)
         {
             return Directly::Declined;
@@ -98,20 +95,26 @@ impl Turn<'_> {
     }
 
     fn departure_of_direct(&mut self, peer: u32) -> Option<OperationId> {
-        let to = self.conversation.with(peer);
+        let to = self.conversation.topic.with(peer);
         self.matcher.departure_of_direct(self.protocol, self.operations, to)
     }
 
     fn receive(&mut self, peer: u32) -> Result<Matched, Fault> {
-        let from = self.conversation.with(peer);
+        let from = self.conversation.topic.with(peer);
         self.matcher.receive(self.protocol, self.operations, from, self.item_type)
     }
 }
 
-/// Hands the fault to the service, which never resumes the schedule.
+/// Hands the fault to the service, which never resumes the schedule. A loss that the port has outlived only fails the schedule.
 #[cold]
-async fn give_up<T>(fault: Fault) -> T {
-    in_turn(|turn| turn.conversation.fault = Some(fault));
+async fn give_up<T>(fault: Fault) -> Result<T, Error> {
+    in_turn(|turn| match fault.peer.filter(|&peer| turn.protocol.losses().has(peer)) {
+        Some(lost) => Err(turn.protocol.loss_of(lost)),
+        None => {
+            turn.conversation.fault = Some(fault);
+            Ok(())
+        }
+    })?;
     pending().await
 }
 
@@ -143,8 +146,10 @@ impl Wires for SuspendingWires {
             Leaving::InPacket { peer } => in_turn(|turn| turn.departure_of_direct(peer)),
             Leaving::Until(operation) => Some(operation),
         };
-        if let Some(operation) = departure {
-            outcome_of(operation).await;
+        if let Some(operation) = departure
+            && let Outcome::Failed(error) = outcome_of(operation).await
+        {
+            return Err(error);
         }
         Ok(())
     }

@@ -59,7 +59,9 @@ impl<B: Fabric> Link<B> {
 
     /// No access to the area may be under way.
     pub(crate) fn remove_area(&mut self, area: AreaId) {
-        if let Some(attachment) = self.lent.attached.0.remove(area).attachment {
+        let Area { peer, attachment, .. } = self.lent.attached.0.remove(area);
+        // An access that was set aside may still use it.
+        if let Some(attachment) = attachment.filter(|_| !self.is_lost(peer)) {
             // SAFETY: the attachment is this back end's, and is forgotten here.
             unsafe { self.backend.detach(attachment) };
         }

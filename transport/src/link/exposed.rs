@@ -26,8 +26,8 @@ pub(crate) struct Publication {
     pub(crate) bytes: Shared,
     /// What a handle must show. It is `None` once the program has withdrawn the buffer.
     pub(crate) nonce: Option<u64>,
-    /// The leases that peers have on it.
-    pub(crate) leases: usize,
+    /// The peer of each lease on it.
+    pub(crate) leases: Vec<u32>,
     pub(crate) sum: u32,
     /// What peers attach with. It is empty if they must ask.
     pub(crate) key: Vec<u8>,
@@ -38,6 +38,15 @@ pub(super) struct Exposed {
     /// Ports open and close windows in the same order, so a window has the same id on each.
     windows: Slab<OwnPart>,
     publications: Slab<Publication>,
+}
+
+impl Exposed {
+    /// A lost peer never releases its leases, so their buffers stay for ever.
+    pub(super) fn replace_leased_to(&self, peer: u32) -> Result<(), crate::Error> {
+        let mut leased =
+            self.publications.iter().filter(|(_, published)| published.leases.contains(&peer));
+        leased.try_for_each(|(_, published)| published.bytes.replace_in_pool())
+    }
 }
 
 /// This port's part of a window, for the program to use as ordinary memory.

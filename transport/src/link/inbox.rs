@@ -79,6 +79,14 @@ impl<R: Copy> Inbox<R> {
         !self.rest.is_empty()
     }
 
+    pub(super) fn skip(&mut self) {
+        self.rest = &[];
+    }
+
+    pub(super) fn sender(&self) -> u32 {
+        self.sender
+    }
+
     /// Hands used buffers back to the fabric, unless one is still being read.
     #[inline(always)]
     pub(super) fn repost<B: Fabric<Registration = R>>(

@@ -9,17 +9,19 @@ mod exiting;
 mod exposed;
 mod handoff;
 mod inbox;
+mod payloads;
 mod registry;
+mod setting_aside;
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashSet;
 use slab::Slab;
 
-use crate::buffer::LentSlice;
 use crate::protocol::wire::{Envelope, Head, Header};
-use crate::protocol::{Fetch, Injector, Packet, Source, Target, Transfer, VectorFetch};
+use crate::protocol::{Injector, Packet, Target, Transfer, VectorFetch};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
@@ -28,11 +30,11 @@ use exposed::Exposed;
 pub(crate) use exposed::{LentPart, Publication};
 use fabric_contract::limits::PACKETS_IN_FLIGHT;
 use fabric_contract::{
-    Access, Capabilities, Completion, Fabric, Fault, Lane, Post, Posted, ProcessState, RemoteKey,
-    Span,
+    Capabilities, Completion, Fabric, Fault, Lane, Post, Posted, ProcessState, RemoteKey, Span,
 };
 pub(crate) use handoff::{Entered, Owner, Visit, Visitor};
 use inbox::Inbox;
+pub(crate) use payloads::PayloadOperation;
 use registry::{Registry, Slots};
 
 /// What has come of the fabric's work.
@@ -41,6 +43,8 @@ pub(crate) enum Arrival {
     Packet(Header),
     /// An operation has ended, for `complete`.
     End(Completion),
+    /// The fabric has failed, or one of its peers.
+    Fault(Fault),
 }
 
 /// What the end of an operation gives back.
@@ -64,43 +68,13 @@ pub(crate) enum Sending {
     Refused(Packet),
 }
 
-/// An operation on a payload.
-pub(crate) enum PayloadOperation {
-    Send(Transfer),
-    Receive {
-        peer: Option<u32>,
-        lane: Lane,
-        tag: u32,
-        buffer: Buffer,
-        target: Target,
-    },
-    /// A receive or a read into the program's slice. There is one at a time.
-    Fill(Fetch, LentSlice),
-    FillVector(VectorFetch),
-    /// What is left of one whose loan was taken back. The fabric may yet report its end.
-    TakenBack,
-    Read {
-        peer: u32,
-        from: RemoteKey,
-        len: usize,
-        buffer: Buffer,
-        target: Target,
-    },
-    Access {
-        peer: u32,
-        target: RemoteKey,
-        local: Local,
-        ticket: usize,
-    },
-}
-
 /// All memory that the fabric may be touching. It is leaked unless the back end lets go of it.
 struct Lent<B: Fabric> {
     registry: Registry<B::Registration>,
     inbox: Inbox<B::Registration>,
     packets: Slab<Packet>,
-    /// Registered copies of those packets, if the fabric needs them.
-    copies: Option<Slots<B::Registration>>,
+    /// Registered copies of those packets, if the fabric needs them. There is one block, unless packets are set aside.
+    copies: Vec<Slots<B::Registration>>,
     bulks: Slab<PayloadOperation>,
     exposed: Exposed,
     attached: Attached,
@@ -109,9 +83,10 @@ struct Lent<B: Fabric> {
 pub(crate) struct Link<B: Fabric> {
     backend: B,
     lent: ManuallyDrop<Lent<B>>,
-    /// Operations are numbered: the inbox's buffers, then packets, then payloads.
-    first_packet: u32,
-    first_bulk: u32,
+    /// Operations are numbered: the inbox's buffers, and from here on packets and payloads in turn.
+    first_send: u32,
+    /// The size of a packet, if the fabric needs registered copies.
+    copy_bytes: Option<usize>,
     /// Payloads that the fabric has refused to post so far.
     unposted: VecDeque<usize>,
     completions: Vec<Completion>,
@@ -119,7 +94,11 @@ pub(crate) struct Link<B: Fabric> {
     /// A packet that the back end has lent, and that has not been opened.
     lent_packet: Option<*const [u8]>,
     /// A fault waits until the completions that came with it are read. They may tell its real cause.
-    fault: Option<Fault>,
+    faults: VecDeque<Fault>,
+    outlives_ranks: bool,
+    /// The peers that the port has outlived, and the operations with them that the fabric still has.
+    lost: FxHashSet<u32>,
+    set_aside: FxHashSet<u32>,
     /// After `close`, whether the fabric let go.
     released: Option<bool>,
 }
@@ -131,16 +110,12 @@ unsafe impl<B: Fabric> Send for Link<B> {}
 impl<B: Fabric> Link<B> {
     pub(crate) fn new(backend: B, fabric: &Capabilities, config: &Config) -> Result<Self, Error> {
         let inbox = Inbox::new(fabric.ranks * config.ports, fabric, config.checksums)?;
-        let copies = fabric
-            .registers_packets
-            .then(|| Slots::new(fabric.packet_bytes, PACKETS_IN_FLIGHT))
-            .transpose()?;
-        let first_packet = inbox.operations();
+        let first_send = inbox.operations();
         let lent = Lent {
             registry: Registry::default(),
             inbox,
             packets: Slab::new(),
-            copies,
+            copies: Vec::new(),
             bulks: Slab::new(),
             exposed: Exposed::default(),
             attached: Attached::default(),
@@ -148,21 +123,43 @@ impl<B: Fabric> Link<B> {
         let mut link = Self {
             backend,
             lent: ManuallyDrop::new(lent),
-            first_packet,
-            first_bulk: first_packet + PACKETS_IN_FLIGHT as u32,
+            first_send,
+            copy_bytes: fabric.registers_packets.then_some(fabric.packet_bytes),
             unposted: VecDeque::new(),
             completions: Vec::new(),
             next_completion: 0,
             lent_packet: None,
-            fault: None,
+            faults: VecDeque::new(),
+            outlives_ranks: config.outlives_ranks,
+            lost: FxHashSet::default(),
+            set_aside: FxHashSet::default(),
             released: None,
         };
-        let Lent { registry, inbox, copies, .. } = &mut *link.lent;
-        if let Some(copies) = copies {
-            copies.register(&mut link.backend, registry)?;
+        if let Some(packet_bytes) = link.copy_bytes {
+            link.add_copies(packet_bytes)?;
         }
+        let Lent { registry, inbox, .. } = &mut *link.lent;
         inbox.open(&mut link.backend, registry)?;
         Ok(link)
+    }
+
+    #[cold]
+    fn add_copies(&mut self, packet_bytes: usize) -> Result<(), Fault> {
+        let Lent { registry, copies, .. } = &mut *self.lent;
+        let mut block =
+            Slots::new(packet_bytes, PACKETS_IN_FLIGHT).map_err(crate::protocol::fault)?;
+        let registered = block.register(&mut self.backend, registry);
+        copies.push(block);
+        registered
+    }
+
+    #[inline]
+    fn packet_op(&self, key: usize) -> u32 {
+        self.first_send + 2 * key as u32
+    }
+
+    fn payload_op(&self, key: usize) -> u32 {
+        self.packet_op(key) + 1
     }
 
     pub(crate) fn register(&mut self, pool: &Pool) -> Result<(), Fault> {
@@ -183,87 +180,42 @@ impl<B: Fabric> Link<B> {
     #[inline(always)]
     pub(crate) fn send_packet(&mut self, packet: Packet) -> Result<Sending, Fault> {
         let key = self.lent.packets.vacant_key();
-        assert!(key < PACKETS_IN_FLIGHT);
+
         let bytes = &packet.page.bytes;
-        let span = match &self.lent.copies {
+        let span = match self.copy_bytes {
             None => Span {
                 start: bytes.as_ptr().cast_mut(),
                 len: bytes.len(),
                 registration: Default::default(),
             },
-            Some(copies) => {
-                let span = copies.span(key as u32, bytes.len());
+            Some(packet_bytes) => {
+                while self.lent.copies.len() <= key / PACKETS_IN_FLIGHT {
+                    self.add_copies(packet_bytes)?;
+                }
+                let block = &self.lent.copies[key / PACKETS_IN_FLIGHT];
+                let span = block.span((key % PACKETS_IN_FLIGHT) as u32, bytes.len());
                 // SAFETY: the key is vacant, so neither the fabric nor anything else refers to its slot.
                 unsafe { span.start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
                 span
             }
         };
-        let post = Post {
-            op: self.first_packet + key as u32,
-            lane: Lane::Packet,
-            peer: Some(packet.peer),
-            tag: 0,
-        };
+        let post =
+            Post { op: self.packet_op(key), lane: Lane::Packet, peer: Some(packet.peer), tag: 0 };
         // SAFETY: if the send may be pending, the packet is kept under its key, and moving it does not move its bytes.
         match unsafe { self.backend.send(post, span) } {
             Ok(Posted::Done) => Ok(Sending::Done(packet)),
             Ok(Posted::Again) => Ok(Sending::Refused(packet)),
             pending => {
+                let peer = packet.peer;
                 self.lent.packets.insert(packet);
-                pending.map(|_| Sending::Pending)
+                if self.is_lost(peer) {
+                    self.set_aside_packet(key);
+                } else if let Err(fault) = pending {
+                    self.defer_loss(fault)?;
+                }
+                Ok(Sending::Pending)
             }
         }
-    }
-
-    /// Starts an operation on a payload, now or as soon as the fabric takes it.
-    pub(crate) fn start(&mut self, bulk: PayloadOperation) -> Result<(), Fault> {
-        let key = self.lent.bulks.insert(bulk);
-        self.post(key)
-    }
-
-    fn post(&mut self, key: usize) -> Result<(), Fault> {
-        let Lent { registry, bulks, .. } = &mut *self.lent;
-        let backend = &mut self.backend;
-        let op = self.first_bulk + key as u32;
-        let posted = match bulks[key] {
-            PayloadOperation::Send(Transfer { peer, lane, tag, ref payload, .. }) => {
-                let span = registry.span(backend, payload, payload.len())?;
-                // SAFETY: `bulks` keeps the read-only payload until the operation completes.
-                unsafe { backend.send(Post { op, lane, peer: Some(peer), tag }, span) }?
-            }
-            PayloadOperation::Receive { peer, lane, tag, ref buffer, .. } => {
-                let span = registry.span(backend, buffer.view(), buffer.capacity())?;
-                // SAFETY: `bulks` keeps the buffer, unread, until the operation completes.
-                unsafe { backend.receive(Post { op, lane, peer, tag }, span) }?
-            }
-            PayloadOperation::Fill(fetch, ref loan) => {
-                // SAFETY: `bulks` keeps the loan until the operation completes, or the back end gives it back.
-                unsafe { fill(backend, op, fetch, loan.bytes()) }?
-            }
-            PayloadOperation::FillVector(ref mut into) => {
-                // SAFETY: `bulks` keeps the vector, untouched, until the operation completes.
-                unsafe { fill(backend, op, into.fetch, into.room()) }?
-            }
-            PayloadOperation::TakenBack => return Ok(()),
-            PayloadOperation::Read { peer, from, len, ref buffer, .. } => {
-                let span = registry.span(backend, buffer.view(), len.min(buffer.capacity()))?;
-                let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
-                // SAFETY: as for a receive, and the sender keeps its payload until it hears of the end.
-                unsafe { backend.access(Access::Get, post, span, from) }?
-            }
-            PayloadOperation::Access { peer, target, ref local, .. } => {
-                let span = registry.span(backend, local.view(), local.view().len())?;
-                let post = Post { op, lane: Lane::Exact, peer: Some(peer), tag: 0 };
-                // SAFETY: `bulks` keeps the span until the operation completes, and `start_access` has checked the target.
-                unsafe { backend.access(local.access(), post, span, target) }?
-            }
-        };
-        match posted {
-            Posted::Pending => {}
-            Posted::Done => self.completions.push(Completion::sent(op)),
-            Posted::Again => self.unposted.push_back(key),
-        }
-        Ok(())
     }
 
     /// Posts what was refused, and asks the fabric for completions, up to `tries` times. Returns whether there are any.
@@ -289,7 +241,7 @@ impl<B: Fabric> Link<B> {
         }
         for _ in 0..tries {
             if let Err(fault) = self.backend.progress(&mut self.completions) {
-                self.fault.get_or_insert(fault);
+                self.defer(fault);
             }
             if self.lent_packet.is_none() && !self.has_record() {
                 self.lent_packet = self.backend.lend_packet();
@@ -304,19 +256,14 @@ impl<B: Fabric> Link<B> {
         Ok(false)
     }
 
-    /// Each has one try, so that a peer that is stuck blocks no other.
-    #[inline(never)]
-    fn retry(&mut self) -> Result<(), Fault> {
-        for _ in 0..self.unposted.len() {
-            let key = self.unposted.pop_front().expect("each try puts one back at most");
-            self.post(key)?;
-        }
-        Ok(())
-    }
-
     #[inline]
     pub(crate) fn has_record(&self) -> bool {
         self.lent.inbox.is_reading()
+    }
+
+    /// Drops what is left of the packet in hand.
+    pub(crate) fn skip_packet(&mut self) {
+        self.lent.inbox.skip();
     }
 
     /// As `next_record`, if that is a whole message.
@@ -342,10 +289,10 @@ impl<B: Fabric> Link<B> {
                     let header = unsafe { self.lent.inbox.start_reading(packet) }?;
                     return Ok(Some(Arrival::Packet(header)));
                 }
-                return self.fault.take().map_or(Ok(None), Err);
+                return Ok(self.faults.pop_front().map(Arrival::Fault));
             };
             self.next_completion += 1;
-            if completion.op >= self.first_packet {
+            if completion.op >= self.first_send {
                 return Ok(Some(Arrival::End(completion)));
             }
             if let Some(header) = self.lent.inbox.complete(completion)? {
@@ -354,68 +301,27 @@ impl<B: Fabric> Link<B> {
         }
     }
 
+    /// Returns `None` for an operation that was set aside.
     #[inline(always)]
-    pub(crate) fn complete(&mut self, completion: Completion) -> Ended {
-        let Some(key) = completion.op.checked_sub(self.first_bulk) else {
-            return Ended::PacketSent(
-                self.lent.packets.remove((completion.op - self.first_packet) as usize),
-            );
+    pub(crate) fn complete(&mut self, completion: Completion) -> Option<Ended> {
+        let number = (completion.op - self.first_send) as usize;
+        let ended = match number % 2 {
+            0 => Ended::PacketSent(self.lent.packets.remove(number / 2)),
+            _ => self.lent.bulks.remove(number / 2).end(completion),
         };
-        let (target, mut buffer, len) = match self.lent.bulks.remove(key as usize) {
-            PayloadOperation::Send(transfer) => return Ended::TransferSent(transfer),
-            PayloadOperation::Fill(fetch, loan) => {
-                return Ended::Filled(filled_bytes(fetch, loan.bytes().len(), completion));
-            }
-            PayloadOperation::FillVector(mut into) => {
-                let len = filled_bytes(into.fetch, into.room().len(), completion);
-                return Ended::FilledVector(into, len);
-            }
-            PayloadOperation::TakenBack => return Ended::Filled(0),
-            PayloadOperation::Access { ticket, local, .. } => {
-                return Ended::Accessed(ticket, local);
-            }
-            PayloadOperation::Receive { buffer, target, .. } => (target, buffer, completion.len),
-            PayloadOperation::Read { buffer, target, len, .. } => (target, buffer, len),
-        };
-        buffer.set_len(len.min(buffer.capacity()));
-        Ended::Landed(target, completion.tag, buffer)
-    }
-
-    /// Ends the loan of the program's slice, if one is out after a failure. Returns whether the fabric has let go.
-    pub(crate) fn take_back_loan(&mut self, patience: Duration) -> bool {
-        let is_loan =
-            |(_, bulk): &(usize, &PayloadOperation)| matches!(bulk, PayloadOperation::Fill(..));
-        let Some((key, _)) = self.lent.bulks.iter().find(is_loan) else { return true };
-        let op = self.first_bulk + key as u32;
-        if !self.backend.take_back(op, patience, &mut self.completions) {
-            return false;
-        }
-        self.lent.bulks[key] = PayloadOperation::TakenBack;
-        true
+        let was_set_aside = !self.set_aside.is_empty() && self.set_aside.remove(&completion.op);
+        (!was_set_aside).then_some(ended)
     }
 
     pub(crate) fn exit_process(&self) -> ! {
         self.backend.exit_process()
     }
 
-    pub(crate) fn is_sending_payloads(&self) -> bool {
-        self.lent.bulks.iter().any(|(_, bulk)| matches!(bulk, PayloadOperation::Send(_)))
-    }
-
     #[inline]
     pub(crate) fn has_arrivals(&self) -> bool {
         self.lent_packet.is_some()
             || self.next_completion < self.completions.len()
-            || self.fault.is_some()
-    }
-
-    /// Whether a wildcard receive of a payload waits to be posted. A clear-to-send must not leave before it is, since
-    /// libfabric 1.17's shm fails to match a wildcard with a message that came first.
-    #[inline]
-    pub(crate) fn has_unposted_wildcard(&self) -> bool {
-        self.unposted.iter().any(|&key| {
-            matches!(self.lent.bulks[key], PayloadOperation::Receive { lane: Lane::Pooled, .. })
-        })
+            || !self.faults.is_empty()
     }
 
     /// Whether something waits to be posted.
@@ -469,12 +375,13 @@ impl<B: Fabric> Link<B> {
         if self.lent_packet.is_some() || self.has_record() {
             return Ok(());
         }
-        self.backend.wait(timeout, &[])
+        self.backend.wait(timeout, &[]).or_else(|fault| self.defer_loss(fault))
     }
 
     /// Ends the endpoint. The port makes no call after this one.
     pub(crate) fn close(&mut self, orderly: bool) {
         if self.released.is_none() {
+            let orderly = orderly && self.lost.is_empty();
             self.released = Some(self.backend.close(orderly));
             if !orderly {
                 std::mem::forget(std::mem::take(&mut self.lent.exposed));
@@ -491,34 +398,6 @@ impl<B: Fabric> Injector for Link<B> {
     #[inline(always)]
     fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8])) -> bool {
         self.backend.inject(peer, len, write)
-    }
-}
-
-/// Posts the receive or the read of a payload into memory that is not registered.
-///
-/// # Safety
-/// As for [`Fabric::receive`]. `room` has the length of the payload, which its sender keeps until it hears of the end.
-unsafe fn fill<B: Fabric>(
-    backend: &mut B,
-    op: u32,
-    fetch: Fetch,
-    room: *mut [u8],
-) -> Result<Posted, Fault> {
-    let span = Span { start: room.cast(), len: room.len(), registration: Default::default() };
-    let post = Post { op, lane: Lane::Exact, peer: Some(fetch.peer), tag: 0 };
-    // SAFETY: the caller's duty.
-    unsafe {
-        match fetch.source {
-            Source::Receive { lane, tag } => backend.receive(Post { lane, tag, ..post }, span),
-            Source::Read(from) => backend.access(Access::Get, post, span, from),
-        }
-    }
-}
-
-fn filled_bytes(fetch: Fetch, room_bytes: usize, completion: Completion) -> usize {
-    match fetch.source {
-        Source::Receive { .. } => completion.len.min(room_bytes),
-        Source::Read(_) => room_bytes,
     }
 }
 

@@ -65,13 +65,33 @@ pub enum Event {
     Finished,
     /// The result of `collect`.
     Collected(Values),
-    /// A delivery that asked to be acknowledged was dropped unseen, since its receiver was closing.
+    /// A delivery that asked to be acknowledged was dropped unseen, since its receiver was closing. Or else that is
+    /// lost, and may or may not have seen it.
     #[non_exhaustive]
     Undelivered {
         /// The receiver.
         to: Address,
         /// The delivery's tag.
         tag: u64,
+    },
+    /// A port is lost, in a job that [outlives](crate::Config::outlives_ranks) that.
+    #[non_exhaustive]
+    PeerLost {
+        /// The port.
+        peer: Address,
+    },
+    /// It comes in place of `Finished`, since a port is lost. The phase stays open, and can be ended after
+    /// [`shrink`](crate::Recovery::shrink).
+    #[non_exhaustive]
+    Unfinished {
+        /// The port.
+        lost: Address,
+    },
+    /// The same in place of `Collected`.
+    #[non_exhaustive]
+    Uncollected {
+        /// The port.
+        lost: Address,
     },
 }
 

@@ -14,7 +14,7 @@ use crate::message::cut;
 /// The id of bytes and of a `Payload`, which match any type.
 pub(crate) const ANY_TYPE: u32 = 0;
 /// The matcher has its own uses for the ids below this.
-pub(crate) const FIRST_TYPE: u32 = 4;
+pub(crate) const FIRST_TYPE: u32 = 5;
 const NAME_BYTES: usize = 1000;
 
 /// The type of the items of a message, a collective, a mailbox or a window.

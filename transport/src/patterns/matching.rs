@@ -21,7 +21,7 @@ pub(super) fn await_departure(
     }
 }
 
-/// Waits until the next message that fits is known, and leaves it. Returns `None` if its sender has closed.
+/// Waits until the next message that fits is known, and leaves it. Returns `None` if its sender has closed, or is cut off.
 #[inline(never)]
 pub(super) fn preview(
     engine: &mut (dyn Engine + 'static),
@@ -32,7 +32,7 @@ pub(super) fn preview(
     let mut preview = None;
     engine.wait_until(&mut Wait::new(site, None), &mut |core| {
         preview = core.services.matcher.preview(from, item_type);
-        preview.is_some() || core.services.matcher.has_ended(from)
+        preview.is_some() || core.services.matcher.has_ended(core.protocol, from)
     })?;
     Ok(preview)
 }

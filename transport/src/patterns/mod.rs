@@ -11,6 +11,7 @@ mod collectives;
 mod mailbox;
 mod matching;
 mod ordered;
+mod recovery;
 mod remote;
 #[cfg(feature = "serde")]
 mod skipping;
@@ -22,6 +23,7 @@ pub use collectives::{Among, Collectives, Grid, Group, Periodic};
 pub use mailbox::Serialized;
 pub use mailbox::{Batching, Encoding, Handler, Lookup, Mailbox, Outbox, Plain};
 pub use ordered::{Ordered, Sendable, Stride};
+pub use recovery::Recovery;
 pub use remote::{Lease, Published, Window};
 
 use crate::Error;

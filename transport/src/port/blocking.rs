@@ -221,6 +221,7 @@ pub trait Blocking: Transport + Sized {
         loop {
             match next_event(self, &site)? {
                 Event::Collected(values) => return Ok(values),
+                Event::Uncollected { lost } => return Err(self.as_port_mut().loss_of(lost).into()),
                 event => reserving(self, Awaited::Collected, |port| handle(port, event))?,
             }
         }
@@ -242,7 +243,7 @@ pub fn ignore<T>(_: &mut T, event: Event) -> Result<(), Error> {
         Event::Undelivered { to, .. } => format!("word that {to} never saw a delivery"),
         Event::Response {
             from,
-            result: Err(failure @ (Failure::Unanswered | Failure::TooLarge)),
+            result: Err(failure @ (Failure::Unanswered | Failure::TooLarge | Failure::PeerLost(_))),
             ..
         } => format!("the failure of a request to {from}: {failure}"),
         _ => return Ok(()),
@@ -310,8 +311,12 @@ fn await_end_of_phase<T: Transport, E: From<Error>>(
 ) -> Result<(), E> {
     loop {
         let polled = port.as_port_mut().next_event(site, None, 0);
-        if matches!(polled, Ok(Some(Event::Finished))) {
-            return Ok(());
+        match polled {
+            Ok(Some(Event::Finished)) => return Ok(()),
+            Ok(Some(Event::Unfinished { lost })) => {
+                return Err(port.as_port_mut().loss_of(lost).into());
+            }
+            _ => {}
         }
         // Through `reserving`, the event would be moved twice, which takes longer than receiving it.
         port.as_port_mut().reserve(Awaited::Finished);

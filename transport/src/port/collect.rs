@@ -20,6 +20,16 @@ pub(crate) fn context_of_started(words: [u32; 2]) -> u32 {
 /// Stands in the place of a group's hash, which is odd or else 0. So `collect` has its own order of calls.
 const COLLECT: u32 = 2;
 
+/// The members of a job that has lost these ranks, in order.
+pub(crate) fn survivors(
+    mut lost_ranks: Vec<u32>,
+    ranks: u32,
+    ports: u32,
+) -> impl Iterator<Item = u32> {
+    lost_ranks.sort_unstable();
+    (0..ranks * ports).filter(move |member| lost_ranks.binary_search(&(member / ports)).is_err())
+}
+
 impl Port {
     /// The node of a member, if the job knows its nodes.
     pub(crate) fn node_of(&self, member: u32) -> Option<u32> {
@@ -50,22 +60,36 @@ impl Port {
         }
     }
 
+    /// The members of `collect`, and what stands in the place of their group's hash.
+    fn roster_of_survivors(&mut self) -> (Roster, u32) {
+        let job = self.roster();
+        let lost = self.engine().core_anyway().protocol.losses().settled().to_vec();
+        if lost.is_empty() {
+            return (job, COLLECT);
+        }
+        let group = COLLECT * (1 + lost.len() as u32);
+        let peers: Arc<[u32]> = survivors(lost, self.info.ranks, self.info.ports).collect();
+        let me = peers.partition_point(|&peer| (peer as usize) < job.me);
+        let locality = self.locality_among(peers.iter().copied(), me);
+        (Roster { size: peers.len(), peers: Some(peers), locality, me, ..job }, group)
+    }
+
     pub(super) fn start_collect(
         &mut self,
         collective: Collective,
         values: &[u64],
     ) -> Result<(), Error> {
         let values = Values::new(if collective == Collective::Barrier { &[] } else { values });
-        let context = context_of_started([COLLECT, self.channel.0]);
         let channel = self.channel_index;
-        let roster = self.roster();
+        let (roster, group) = self.roster_of_survivors();
+        let context = context_of_started([group, self.channel.0]);
         let mut engine = self.engine();
-        let collectives = &mut engine.core()?.services.collectives;
-        if collectives.is_collecting(channel) {
+        let mut core = engine.core()?;
+        if core.services.collectives.is_collecting(channel) {
             return Err(Error::Usage("the last collective has not ended".into()));
         }
+        let topic = core.next_topic(context, roster.peers.as_ref());
         let Some(values) = values else {
-            collectives.next_number(context);
             return Err(Error::Usage(format!("a collective takes {} values at most", Values::MAX)));
         };
         let intent = match collective {
@@ -77,7 +101,12 @@ impl Port {
             }
         };
         let team = Team::new(SuspendingWires, roster, intent);
-        collectives.collect(channel, context, intent, schedule(team, collective, values));
+        core.services.collectives.collect(
+            channel,
+            topic,
+            intent,
+            schedule(team, collective, values),
+        );
         engine.absorb()
     }
 }

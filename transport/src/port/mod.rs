@@ -14,7 +14,7 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 pub use blocking::{Blocking, OnChannel, ignore};
-pub(crate) use collect::context_of_started;
+pub(crate) use collect::{context_of_started, survivors};
 pub use pending::{Awaiting, Pending, Pendings, Started};
 pub use transport::{Info, Sealed, Transport};
 #[cfg(feature = "serde")]
@@ -45,7 +45,8 @@ impl Awaited {
     fn is(self, event: &Event) -> bool {
         match (self, event) {
             (Self::Response(asked), Event::Response { id, .. }) => asked == *id,
-            (Self::Finished, Event::Finished) | (Self::Collected, Event::Collected(_)) => true,
+            (Self::Finished, Event::Finished | Event::Unfinished { .. }) => true,
+            (Self::Collected, Event::Collected(_) | Event::Uncollected { .. }) => true,
             _ => false,
         }
     }
@@ -336,6 +337,12 @@ impl Port {
     /// Whether the port has failed only because another has.
     pub fn has_lost_a_peer(&self) -> bool {
         self.engine.inspect(|engine| matches!(engine.failure(), Some(Error::PeerLost { .. })))
+    }
+
+    /// The error of an operation that involved this lost peer.
+    pub fn loss_of(&mut self, peer: Address) -> Error {
+        let number = self.info.index_of(peer) as u32;
+        self.engine().core_anyway().protocol.loss_of(number)
     }
 
     /// Whether every other port has begun to close.

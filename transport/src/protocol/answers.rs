@@ -61,7 +61,12 @@ impl Protocol {
 
     /// Books the end of a request.
     #[inline(always)]
-    fn retire(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> Result<(), Fault> {
+    pub(super) fn retire(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        len: usize,
+    ) -> Result<(), Fault> {
         self.counters.received.responses += 1;
         self.counters.received.bytes += len as u64;
         self.out.peers.get(peer).due -= 1;

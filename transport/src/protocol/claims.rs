@@ -71,14 +71,13 @@ impl Protocol {
                 self.backlogged -= 1;
                 let id = self.request(channel, peer, &mut request, deadline, fabric)?;
                 self.channels[channel].phase.awaited -= 1;
-                self.client.claim(id, claimant);
+                self.claim(channel, id, claimant);
             }
         }
         Ok(())
     }
 
     /// Gives a claimant to a request of the program's, whose response it has not had.
-    #[cfg_attr(not(feature = "serde"), expect(dead_code, reason = "only typed calls use it"))]
     pub(crate) fn claim(&mut self, channel: ChannelIndex, id: RequestId, claimant: usize) {
         if self.client.claim(id, claimant) {
             return;

@@ -6,6 +6,9 @@
 //! 3. It falls *quiet*, and waves count every record sent and received, since a barrier alone flushes nothing.
 //! 4. It waits for its children's `Bye`, which says that they have the last result, and sends its own.
 //!
+//! If a rank is lost in a job that outlives that, a closing port joins the agreement, and starts again among the survivors. One
+//! that is quiet already has nothing left to lose, and leaves at once.
+//!
 //! What a closing port drops, and whose sender is not told so, is a *loss*. Closing still runs its course, and then fails.
 
 use bytemuck::{Pod, Zeroable};
@@ -24,7 +27,7 @@ pub(super) struct Closing {
     pub(super) has_begun: bool,
     /// The waves now count records.
     pub(super) is_counting: bool,
-    pub(super) records_received: u64,
+
     pub(super) byes: usize,
     pub(super) is_doomed: bool,
     /// The neighbours that are closing, and their calls.
@@ -47,6 +50,13 @@ impl Closing {
             1 => first.clone(),
             _ => format!("{first}, and {} more", count - 1),
         })
+    }
+
+    /// The tree has changed.
+    pub(super) fn forget_neighbours(&mut self) {
+        self.neighbours.clear();
+        self.closed_sides.clear();
+        self.told_sides.clear();
     }
 
     pub(super) fn handle_neighbour(&mut self, peer: u32, calls: &[u8]) {

@@ -1,6 +1,7 @@
 //! The protocol's own records, each passed to its mechanism.
 
 use super::credit::Lending;
+use super::ledger::Book;
 use super::matched::MatcherInput;
 use super::wire::Control;
 use super::{ChannelIndex, Protocol, fault, out_of_turn};
@@ -44,6 +45,13 @@ impl Protocol {
         if asks {
             state.lender.enqueue(peer);
         }
+        self.lend(channel);
+        Some(())
+    }
+
+    /// Makes the loans that there are to spare, and recalls those that others wait for.
+    pub(super) fn lend(&mut self, channel: ChannelIndex) {
+        let state = &mut self.channels[channel];
         let id = state.name.id;
         while let Some(step) = state.lender.poll(&self.out.terms[channel]) {
             match step {
@@ -60,7 +68,6 @@ impl Protocol {
                 }
             }
         }
-        Some(())
     }
 
     /// Something that was due from `peer` has come.
@@ -70,7 +77,7 @@ impl Protocol {
         Ok(())
     }
 
-    fn handle_acknowledgement(
+    pub(super) fn handle_acknowledgement(
         &mut self,
         channel: ChannelIndex,
         peer: u32,
@@ -78,6 +85,10 @@ impl Protocol {
         was_seen: bool,
     ) -> Result<(), Fault> {
         self.settle_due(peer)?;
+        let unacknowledged = &mut self.out.peers.get(peer).flow(channel).unacknowledged;
+        if let Some(position) = unacknowledged.iter().position(|&its| its == tag) {
+            unacknowledged.remove(position);
+        }
         let by = self.address(peer);
         let state = &mut self.channels[channel];
         state.phase.awaited =
@@ -90,13 +101,36 @@ impl Protocol {
         self.join_wave(channel, false)
     }
 
+    /// The peer has answered a greeting, or never will.
+    pub(super) fn handle_greeting(&mut self, peer: u32) -> Result<(), Fault> {
+        self.settle_due(peer)?;
+        let greetings = &mut self.out.peers.get(peer).greetings;
+        *greetings = greetings.checked_sub(1).ok_or_else(|| out_of_turn(peer))?;
+        self.greetings -= 1;
+        self.greet(self.greeting_channel, &[]);
+        Ok(())
+    }
+
     #[inline(never)]
     pub(super) fn handle_control(&mut self, peer: u32, body: &[u8]) -> Result<(), Fault> {
         let control = Control::decode(body).ok_or_else(|| out_of_turn(peer))?;
         tracing::trace!(peer, ?control, "received");
-        self.closing.records_received += u64::from(control.is_counted());
-        self.watching_records_received += u64::from(control.is_counted() && !control.is_progress());
-        self.other_progress_received += u64::from(!control.is_counted() && control.is_progress());
+        if let Some(book) = Book::of(&control) {
+            self.out.ledger.note_received(peer, book);
+        }
+        self.obey(peer, control, body)
+    }
+
+    /// Handles a record that has been counted.
+    pub(super) fn obey(
+        &mut self,
+        peer: u32,
+        control: Control<'_>,
+        body: &[u8],
+    ) -> Result<(), Fault> {
+        if control.epoch().is_some_and(|epoch| !self.losses.admit(peer, epoch, body)) {
+            return Ok(());
+        }
         let allowed = |handled: Option<()>| handled.ok_or_else(|| out_of_turn(peer));
         match control {
             Control::ReadyToSend(offer) => self.handle_offer(peer, offer, body),
@@ -132,12 +166,12 @@ impl Protocol {
             Control::Answered { id, refusal, sum } => self.handle_answered(peer, id, refusal, sum),
             Control::Cancel { id, is_orphaned: false } => self.handle_cancel(peer, id),
             Control::Cancel { id, is_orphaned: true } => self.handle_orphan(peer, id),
-            Control::Up { channel, sum } => {
+            Control::Up { channel, sum, .. } => {
                 let channel = self.channel_index(channel).map_err(fault)?;
                 self.handle_up(channel, peer, sum);
                 Ok(())
             }
-            Control::Down { channel, sum } => {
+            Control::Down { channel, sum, .. } => {
                 let channel = self.channel_index(channel).map_err(fault)?;
                 self.handle_down(channel, sum);
                 Ok(())
@@ -162,34 +196,40 @@ impl Protocol {
                 self.out.peers.get(peer).silence.handle_pong(activity);
                 Ok(())
             }
-            Control::Pong { .. } => {
-                self.settle_due(peer)?;
-                self.greetings = self.greetings.saturating_sub(1);
-                self.greet(self.greeting_channel, &[]);
-                Ok(())
-            }
+            Control::Pong { .. } => self.handle_greeting(peer),
             Control::Inquiry { suspect } => {
                 allowed((suspect < self.size).then(|| self.inquiries.push((peer, suspect))))
             }
             Control::Vouch { suspect } => allowed(
                 (suspect < self.size).then(|| self.out.peers.get(suspect).silence.handle_vouch()),
             ),
-            Control::Stuck { survey } => allowed(self.deadlock.handle_stuck(survey)),
-            Control::Recount => {
-                self.deadlock.handle_recount(&mut self.out, self.tree);
+            Control::Stuck { view, .. } | Control::Recount { view }
+                if !self.deadlock.is_of_view(view) =>
+            {
+                Ok(())
+            }
+            Control::Stuck { survey, .. } => allowed(self.deadlock.handle_stuck(survey)),
+            Control::Recount { .. } => {
+                self.deadlock.handle_recount(&mut self.out, &self.tree);
                 Ok(())
             }
             Control::Abort { lost: Some(lost), cause } => {
-                self.closing.is_doomed = true;
-                Err(Fault { peer: Some(lost.min(self.size - 1)), cause: cause.into() })
+                let fault = Fault { peer: Some(lost.min(self.size - 1)), cause: cause.into() };
+                self.outlive(fault).inspect_err(|_| self.closing.is_doomed = true)
             }
             Control::Abort { lost: None, cause } => Err(self.doom(Error::Deadlock(cause.into()))),
-            Control::AllClosing => {
+            Control::Lost { rank, cause } => self.handle_word_of_loss(peer, rank, cause),
+            Control::Revoke { agreement } => {
+                self.handle_revocation(agreement);
+                Ok(())
+            }
+            Control::Vote { bytes } => self.handle_vote(peer, bytes),
+            Control::AllClosing { .. } => {
                 self.closing.closed_sides.push(peer);
                 self.pass_on_closing();
                 Ok(())
             }
-            Control::Closing { calls } => {
+            Control::Closing { calls, .. } => {
                 self.closing.handle_neighbour(peer, calls);
                 self.check_not_stranded()
             }

@@ -136,6 +136,11 @@ impl SendWindow {
         self.held.pop_front()
     }
 
+    /// The peer is lost. Returns the pages that were held, which count as having left.
+    pub(super) fn write_off(&mut self) -> VecDeque<Page> {
+        std::mem::replace(self, Self { released_cost: self.ever_held(), ..Self::default() }).held
+    }
+
     /// Returns whether to send `Borrow`.
     pub(super) fn borrow(&mut self, terms: &Terms) -> bool {
         let asks = terms.loan > 0 && self.loan == Loan::None;
@@ -264,6 +269,13 @@ impl Lender {
 
     pub(super) fn handle_repay(&mut self) {
         self.recalled -= 1;
+    }
+
+    /// Takes back the loan of a peer that is lost, whose window this is.
+    pub(super) fn write_off(&mut self, peer: u32, window: ReceiveWindow) {
+        self.borrowers.retain(|&borrower| borrower != peer);
+        self.waiting.retain(|&borrower| borrower != peer);
+        self.recalled -= usize::from(window.is_recalled());
     }
 
     /// Recalls one loan for each peer that waits, and no more.

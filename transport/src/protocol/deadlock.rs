@@ -195,6 +195,8 @@ impl Survey {
 /// One port's part in the surveys.
 #[derive(Default)]
 pub(super) struct DeadlockDetector {
+    /// Tells the surveys of this tree from those of one before or after a loss.
+    view: u32,
     /// This port's counts at the last tick, and how long they have been the same.
     counts: Counts,
     still_for: Duration,
@@ -207,8 +209,16 @@ pub(super) struct DeadlockDetector {
 }
 
 impl DeadlockDetector {
+    pub(super) fn of_view(view: u32) -> Self {
+        Self { view, ..Self::default() }
+    }
+
+    pub(super) fn is_of_view(&self, view: u32) -> bool {
+        self.view == view
+    }
+
     /// Counts a tick. Returns whether the port should [`report`](Self::report), if only a message can end its call.
-    pub(super) fn tick(&mut self, tree: Tree, counts: Counts, elapsed: Duration) -> bool {
+    pub(super) fn tick(&mut self, tree: &Tree, counts: Counts, elapsed: Duration) -> bool {
         let is_still = std::mem::replace(&mut self.counts, counts) == counts;
         self.still_for = if is_still { self.still_for + elapsed } else { Duration::ZERO };
         self.still_for >= STUCK_AFTER
@@ -220,7 +230,7 @@ impl DeadlockDetector {
     pub(super) fn report(
         &mut self,
         out: &mut Outbound,
-        tree: Tree,
+        tree: &Tree,
         me: u32,
         ports_a_rank: u32,
         waiting: Waiting,
@@ -231,7 +241,7 @@ impl DeadlockDetector {
             let mut room = [0; CONTROL_BYTES];
             let survey =
                 postcard::to_slice(&survey, &mut room).expect("a survey's lines are bounded");
-            out.tell(parent, &Control::Stuck { survey });
+            out.tell(parent, &Control::Stuck { view: self.view, survey });
             self.has_reported = true;
             return None;
         }
@@ -252,11 +262,11 @@ impl DeadlockDetector {
         Some(())
     }
 
-    pub(super) fn handle_recount(&mut self, out: &mut Outbound, tree: Tree) {
+    pub(super) fn handle_recount(&mut self, out: &mut Outbound, tree: &Tree) {
         self.reports = 0;
         self.has_reported = false;
         self.still_for = Duration::ZERO;
-        tree.children().for_each(|child| out.tell(child, &Control::Recount));
+        tree.children().for_each(|child| out.tell(child, &Control::Recount { view: self.view }));
     }
 }
 

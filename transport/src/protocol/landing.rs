@@ -2,6 +2,7 @@
 
 use super::channel::Queued;
 use super::credit::cost;
+use super::ledger::Book;
 use super::matched::{Label, MATCHED};
 use super::receiving::AdmittedAs;
 use super::rendezvous::{IncomingOffer, Landings};
@@ -33,8 +34,11 @@ impl Protocol {
             Target::Pooled => return self.handle_payload(Landings::key_of(tag), buffer),
             Target::Answer(slot) => slot,
         };
-        self.other_progress_received += 1;
         let asked = self.client.in_slot(slot);
+        if self.losses.has(asked.peer) {
+            return Ok(());
+        }
+        self.out.ledger.note_received(asked.peer, Book::Signals);
         self.out.peers.get(asked.peer).silence.was_heard = true;
         match asked.answer {
             Answer::Told { refusal, sum } => self.end_posted(slot, buffer, refusal, sum),
@@ -61,6 +65,9 @@ impl Protocol {
     }
 
     fn handle_payload(&mut self, key: usize, buffer: Buffer) -> Result<(), Fault> {
+        if self.landings.sender_of(key).is_some_and(|peer| self.losses.has(peer)) {
+            return Ok(());
+        }
         let incoming = self.end_landing(key, &buffer)?;
         let IncomingOffer { peer, channel, offer, .. } = incoming;
         if let Purpose::Response { id } = offer.envelope.purpose {
@@ -72,8 +79,8 @@ impl Protocol {
             return Ok(());
         }
         if incoming.is_unwanted {
-            let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
-            self.channels[channel].pool(is_request).unseen -= usize::from(incoming.is_in_pool);
+            self.channels[channel].pool(incoming.is_request()).unseen -=
+                usize::from(incoming.is_in_pool);
             return self.drop_unseen(incoming);
         }
         let event = self.admit(channel, peer, &offer.envelope, buffer.len()).with(buffer.into());
@@ -94,17 +101,22 @@ impl Protocol {
     ) -> Result<(), Fault> {
         self.trace("received", peer, &offer.envelope);
         if let Purpose::Response { id } = offer.envelope.purpose {
-            self.landings.admit(peer, &offer, self.config.message_bytes)?;
+            self.landings.admit(&mut self.out, peer, &offer, self.config.message_bytes)?;
             let channel = self.client.find(peer, id)?.channel;
             return self.land_anywhere(IncomingOffer::new(peer, channel, offer));
         }
         if let Some(label) = Label::of(&offer.envelope) {
-            self.landings.admit(peer, &offer, self.channels[MATCHED].message_bytes)?;
+            self.landings.admit(
+                &mut self.out,
+                peer,
+                &offer,
+                self.channels[MATCHED].message_bytes,
+            )?;
             self.handle_matched_offer(label, IncomingOffer::new(peer, MATCHED, offer));
             return Ok(());
         }
         let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
-        self.landings.admit(peer, &offer, self.channels[channel].message_bytes)?;
+        self.landings.admit(&mut self.out, peer, &offer, self.channels[channel].message_bytes)?;
         if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
             self.channels[channel].early.push(peer, &Head::Control, body);
             return Ok(());
@@ -124,8 +136,7 @@ impl Protocol {
         if self.is_turning_down(channel) {
             return self.decline(incoming);
         }
-        let is_request = matches!(offer.envelope.purpose, Purpose::Request { .. });
-        let pool = self.channels[channel].pool(is_request);
+        let pool = self.channels[channel].pool(incoming.is_request());
         pool.waiting.push_back(incoming);
         self.landings.schedule(&mut self.out, pool, &mut self.operations)
     }

@@ -180,7 +180,7 @@ fn ping(out: &mut Outbound, peer: u32) {
 impl FailureDetector {
     pub(super) fn new(
         me: u32,
-        tree: Tree,
+        tree: &Tree,
         fabric: &Capabilities,
         config: &Config,
         now: Instant,
@@ -202,6 +202,12 @@ impl FailureDetector {
             last_tick: now,
             held_error: None,
         }
+    }
+
+    /// The job goes on without this rank, and has this tree now.
+    pub(super) fn write_off(&mut self, rank: u32, tree: &Tree) {
+        self.neighbours = tree.neighbours().collect();
+        self.node_mates.retain(|mate| mate.0 != rank);
     }
 
     pub(super) fn next_tick(&self) -> Instant {
@@ -250,6 +256,9 @@ impl FailureDetector {
         for index in 0..out.peers.known.len() {
             let peer = out.peers.known[index];
             let record = out.peers.get(peer);
+            if record.packets.is_lost {
+                continue;
+            }
             let is_suspect = self.held_error.is_some() && record.silence.is_pinged;
             all_have_answered &= !is_suspect;
             let is_wanted = std::mem::take(&mut record.silence.is_wanted);

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::credit::cost;
+use super::ledger::Book;
 use super::rendezvous::{Fetch, IncomingOffer};
 use super::wire::{Class, Control, Envelope, Purpose, total_len};
 use super::{ChannelIndex, Command, Injector, Protocol};
@@ -279,7 +280,7 @@ impl Protocol {
         class: Class,
         len: usize,
     ) {
-        self.closing.records_received += 1;
+        self.out.ledger.note_received(peer, Book::Records);
         self.trace("received", peer, envelope);
         self.count_arrival(peer, class, len);
     }

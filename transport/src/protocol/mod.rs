@@ -14,13 +14,16 @@
 //! | [`rpc`] | Requests, deadlines and cancelling |
 //! | [`tree`], [`termination`] | The end of a phase |
 //! | [`liveness`], [`closing`] | Lost peers, and closing |
+//! | [`losses`], [`agreement`] | Who is left, in a job that outlives its ranks |
+//! | [`ledger`] | The counts that show that no record is in flight |
 //! | [`deadlock`], [`stall`] | Saying what a job that does not move waits for |
 //! | [`peer`], [`channel`] | The records of one peer, and of one channel |
 //!
 //! [`Protocol`] only joins them: [`sending`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
-//! [`matched`] for the matcher, and
+//! [`matched`] for the matcher, [`outliving`] for a loss, and
 //! [`receiving`], [`answers`], [`landing`] and [`control`] for what arrives.
 
+mod agreement;
 mod answers;
 mod channel;
 mod claims;
@@ -30,9 +33,12 @@ mod credit;
 mod deadlock;
 mod fragments;
 mod landing;
+mod ledger;
 mod liveness;
+mod losses;
 mod matched;
 mod outbound;
+mod outliving;
 mod packets;
 mod page;
 #[cfg(test)]
@@ -57,7 +63,9 @@ use std::time::Instant;
 pub(crate) use claims::ClaimedAnswer;
 pub(crate) use deadlock::Waiting;
 pub(crate) use liveness::tick_period;
+pub(crate) use losses::Losses;
 pub(crate) use matched::{Label, MATCHED, MatcherInput, VectorFetch, Watermark};
+pub(crate) use outliving::{Agreed, News};
 pub(crate) use packets::{AnyInjector, Injector, Packet};
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::StepError;
@@ -96,6 +104,8 @@ pub(crate) enum Command {
     Fill(VectorFetch),
     /// [`Protocol::handle_exposed`] follows.
     Expose { peer: u32, key: u32, payload: Shared },
+    /// The peer is lost. Every packet, transfer and access for it ends as usual, now and from now on, with no effect.
+    SetAside { peer: u32 },
 }
 
 pub(crate) struct Protocol {
@@ -136,9 +146,12 @@ pub(crate) struct Protocol {
     backlogged: usize,
     /// Each port that has asked whether a debugger holds another, and that other.
     inquiries: Vec<(u32, u32)>,
-    /// The mirrors of what [`Outbound`] counts beside its records.
-    watching_records_received: u64,
-    other_progress_received: u64,
+    losses: Losses,
+    agreement: agreement::Agreement,
+    revocation: outliving::Revocation,
+    news: VecDeque<News>,
+    /// The latest that the port's mailboxes have had.
+    pub(crate) mailbox_generation: u32,
     /// The ticks at which the program was not in the same wait as at the one before.
     moves: u64,
     /// The ticks since memory was last given back.
@@ -161,6 +174,11 @@ pub(crate) struct Protocol {
 #[cold]
 pub(crate) fn out_of_turn(peer: u32) -> Fault {
     Fault { peer: Some(peer), cause: "it sent a message that the protocol does not allow".into() }
+}
+
+#[cold]
+fn out_of_tags() -> Fault {
+    "so many transfers with lost ranks have been set aside that no tags are left".to_owned().into()
 }
 
 #[cold]
@@ -199,7 +217,7 @@ impl Protocol {
             spare_notifier: None,
             client: rpc::OpenRequests::default(),
             server: rpc::ServedRequests::default(),
-            detector: liveness::FailureDetector::new(me, tree, fabric, config, now),
+            detector: liveness::FailureDetector::new(me, &tree, fabric, config, now),
             channels: Vec::new(),
             closing: closing::Closing::default(),
             stall: stall::StallClock::default(),
@@ -211,8 +229,11 @@ impl Protocol {
             claimed_answers: VecDeque::new(),
             backlogged: 0,
             inquiries: Vec::new(),
-            watching_records_received: 0,
-            other_progress_received: 0,
+            losses: Losses::new(config.ports),
+            agreement: Default::default(),
+            revocation: Default::default(),
+            news: VecDeque::new(),
+            mailbox_generation: 0,
             moves: 0,
             untrimmed_ticks: 0,
             verdict: None,
@@ -423,6 +444,7 @@ impl Protocol {
     pub(crate) fn has_work_for_services(&self) -> bool {
         !self.matcher_inputs.is_empty()
             || !self.claimed_answers.is_empty()
+            || !self.news.is_empty()
             || self.service_channels.iter().any(|&channel| self.has_event(channel))
     }
 

@@ -5,6 +5,7 @@
 
 use super::credit::{Terms, cost};
 use super::fragments;
+use super::ledger::{Book, Ledger};
 use super::packets::{Injector, Packets};
 use super::page::Page;
 use super::peer::{ChannelIndex, Peers};
@@ -42,13 +43,9 @@ pub(super) struct Outbound {
     overdrafts: usize,
     /// The key of the last message that was sent in fragments.
     fragmented: u32,
-    /// The messages and control records that closing counts.
-    pub(super) records: u64,
-    /// The messages that are held, and the control records that closing counts but that only watch.
-    held_messages: u64,
-    watching_records: u64,
-    /// What can end a call and is not among `records`: waves, and answers that go to a posted receive.
-    pub(super) other_progress: u64,
+    pub(super) ledger: Ledger,
+    /// The messages that the ledger has as sent, and that wait for credit.
+    pub(super) held_messages: u64,
     /// The port is counting its last records, and sends no more of them.
     pub(super) is_quiet: bool,
     scratch: Vec<u8>,
@@ -71,18 +68,11 @@ impl Outbound {
                 as u32,
             overdrafts: 0,
             fragmented: 0,
-            records: 0,
+            ledger: Ledger::new(config.outlives_ranks),
             held_messages: 0,
-            watching_records: 0,
-            other_progress: 0,
             is_quiet: false,
             scratch: vec![0; CONTROL_BYTES],
         })
-    }
-
-    /// The records that have left, and that can lead to the end of a peer's call.
-    pub(super) fn progress_sent(&self) -> u64 {
-        self.records + self.other_progress - self.held_messages - self.watching_records
     }
 
     #[inline]
@@ -153,7 +143,7 @@ impl Outbound {
             return false;
         }
         window.spend(cost);
-        self.records += 1;
+        self.ledger.note_sent(peer, Book::Records);
         self.packets.push_directly(
             peer,
             &mut record.packets,
@@ -178,7 +168,7 @@ impl Outbound {
         if is_urgent && self.send_directly(peer, channel.index, envelope, &[payload], fabric) {
             return;
         }
-        self.records += 1;
+        self.ledger.note_sent(peer, Book::Records);
         self.send(
             peer,
             channel,
@@ -198,7 +188,7 @@ impl Outbound {
         payload: &[u8],
         fabric: &mut impl Injector,
     ) {
-        self.records += 1;
+        self.ledger.note_sent(peer, Book::Records);
         let queue = &mut self.peers.get(peer).packets;
         if self.packets.is_clear(queue) {
             return self.packets.push_directly(
@@ -220,7 +210,7 @@ impl Outbound {
         envelope: Envelope,
         pieces: &[&[u8]],
     ) {
-        self.records += 1;
+        self.ledger.note_sent(peer, Book::Records);
         self.fragmented = self.fragmented.wrapping_add(1);
         let mut unpaid = cost(total_len(pieces));
         for (head, body) in
@@ -283,7 +273,7 @@ impl Outbound {
 
     /// Sends `ReadyToSend` through the channel's window, as if it were an empty message.
     pub(super) fn send_offer(&mut self, peer: u32, channel: ChannelName, offer: Offer) {
-        self.records += 1;
+        self.ledger.note_sent(peer, Book::Records);
         let mut room = [0; OFFER_BYTES];
         self.send(
             peer,
@@ -316,9 +306,9 @@ impl Outbound {
             return;
         }
         tracing::trace!(peer, ?control, "sent");
-        self.records += u64::from(control.is_counted());
-        self.watching_records += u64::from(control.is_counted() && !control.is_progress());
-        self.other_progress += u64::from(!control.is_counted() && control.is_progress());
+        if let Some(book) = Book::of(control) {
+            self.ledger.note_sent(peer, book);
+        }
         let queue = &mut self.peers.get(peer).packets;
         self.packets.push(
             peer,
@@ -330,6 +320,26 @@ impl Outbound {
         if matches!(control, Control::Down { .. }) {
             self.packets.mark_result(queue);
         }
+    }
+
+    /// Drops all that waits for a peer that is lost, and all that is sent to it from now on.
+    pub(super) fn write_off(&mut self, peer: u32) {
+        self.ledger.write_off(peer);
+        let record = self.peers.get(peer);
+        self.packets.write_off(&mut record.packets);
+        for flow in record.flows_mut() {
+            self.overdrafts -= std::mem::take(&mut flow.overdrafts);
+            for page in flow.send.write_off() {
+                self.held_messages -= u64::from(page.messages);
+                self.packets.pages.recycle(page);
+            }
+        }
+    }
+
+    /// Gives one try to a record for a peer that is lost.
+    pub(super) fn tell_lost(&mut self, peer: u32, control: &Control<'_>) {
+        let queue = &mut self.peers.get(peer).packets;
+        self.packets.push_notice(peer, queue, control.encode(&mut self.scratch));
     }
 
     /// Sends what the window has come to cover.

@@ -81,6 +81,8 @@ pub(super) struct PacketQueue {
     is_ready: bool,
     is_waiting: bool,
     pub(super) was_sent_to: bool,
+    /// Whether the peer is lost, so that its records are dropped.
+    pub(super) is_lost: bool,
 }
 
 impl PacketQueue {
@@ -95,6 +97,7 @@ impl PacketQueue {
 }
 
 /// A sealed page, on its way to the fabric.
+#[derive(Clone)]
 pub(crate) struct Packet {
     pub(crate) peer: u32,
     pub(crate) page: Page,
@@ -145,6 +148,9 @@ impl Packets {
         pieces: &[&[u8]],
         is_urgent: bool,
     ) {
+        if queue.is_lost {
+            return;
+        }
         let pages_before = queue.pages.len();
         self.pages.append(&mut queue.pages, head, pieces, |_| true);
         queue.is_urgent |= is_urgent;
@@ -160,6 +166,7 @@ impl Packets {
     pub(super) fn is_clear(&self, queue: &PacketQueue) -> bool {
         self.direct.is_none()
             && queue.pages.is_empty()
+            && !queue.is_lost
             && self.in_flight < PACKETS_TO_PEER.min(PACKETS_IN_FLIGHT / 2)
             && self.window.is_none_or(|window| queue.debt < window)
     }
@@ -219,6 +226,28 @@ impl Packets {
         queue.pages.push_back(page);
         queue.is_urgent = true;
         self.make_ready(peer, queue);
+    }
+
+    /// Drops the pages of a peer that is lost.
+    pub(super) fn write_off(&mut self, queue: &mut PacketQueue) {
+        queue.is_lost = true;
+        queue.owed = 0;
+        queue.pages.drain(..).for_each(|page| self.discard(page));
+    }
+
+    #[inline(always)]
+    fn discard(&mut self, page: Page) {
+        self.unsent_results -= usize::from(page.holds_result);
+        self.pages.recycle(page);
+    }
+
+    /// Queues a control record for a peer that is lost, whatever its window.
+    pub(super) fn push_notice(&mut self, peer: u32, queue: &mut PacketQueue, body: &[u8]) {
+        if queue.pages.is_empty() {
+            queue.debt = 0;
+            let page = self.pages.with_record(&Head::Control, &[body]);
+            self.push_page(peer, queue, page);
+        }
     }
 
     /// Notes that the record which was last pushed is the result of a wave.
@@ -343,17 +372,16 @@ impl Packets {
     pub(super) fn handle_sent(&mut self, queue: &mut PacketQueue, mut packet: Packet) {
         self.unseal(queue, &mut packet.page);
         queue.is_stuck = false;
-        self.unsent_results -= usize::from(packet.page.holds_result);
-        self.pages.recycle(packet.page);
+        self.discard(packet.page);
     }
 
     /// The fabric cannot take the packet now.
     pub(super) fn handle_refused(&mut self, queue: &mut PacketQueue, packet: Packet) {
         let Packet { peer, mut page, credit } = packet;
         self.unseal(queue, &mut page);
-        queue.owed += credit;
-        if page.bytes.len() == HEADER_BYTES {
-            self.pages.recycle(page);
+        queue.owed += if queue.is_lost { 0 } else { credit };
+        if page.bytes.len() == HEADER_BYTES || queue.is_lost {
+            self.discard(page);
         } else {
             queue.debt -= u8::from(self.window.is_some());
             queue.pages.push_front(page);

@@ -14,7 +14,7 @@ const SPARE_BYTES: usize = 2 << 20;
 pub(crate) type Page = Box<Contents>;
 
 /// Room for a header, and then records.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Contents {
     pub(crate) bytes: Vec<u8>,
     /// What its records take of a window, while it waits for credit.

@@ -78,7 +78,7 @@ impl Pair {
             if self.reorders { side.packets.pop_back() } else { side.packets.pop_front() }
         {
             let (header, mut records) = Header::open(&packet, false).unwrap();
-            side.protocol.handle_header(header, records.is_empty());
+            assert!(side.protocol.handle_header(header, records.is_empty()));
             while let Some((head, body)) = Head::read(&mut records) {
                 side.protocol.handle_record(header.sender, head, body, None).unwrap();
             }

@@ -1,5 +1,7 @@
 //! All that a port knows of one peer. The record is made on first contact, in either direction.
 
+use std::collections::VecDeque;
+
 use super::credit::{ReceiveWindow, SendWindow};
 use super::fragments::Reassembly;
 use super::liveness::Silence;
@@ -28,6 +30,8 @@ pub(super) struct Flow {
     pub(super) is_refused: bool,
     /// The same for a limit on the whole port.
     pub(super) is_crowded_out: bool,
+    /// In a job that outlives its ranks, the tags of the deliveries that wait to be acknowledged.
+    pub(super) unacknowledged: VecDeque<u64>,
 }
 
 #[derive(Default)]
@@ -39,6 +43,8 @@ pub(super) struct Peer {
     pub(super) silence: Silence,
     /// Responses, acknowledgements, greetings and the ends of offers that are due from the peer.
     pub(super) due: u32,
+    /// The greetings among those.
+    pub(super) greetings: u32,
     main: Flow,
     others: Vec<(ChannelIndex, Flow)>,
 }
@@ -67,6 +73,10 @@ impl Peer {
 
     pub(super) fn flows(&self) -> impl Iterator<Item = &Flow> {
         [&self.main].into_iter().chain(self.others.iter().map(|other| &other.1))
+    }
+
+    pub(super) fn flows_mut(&mut self) -> impl Iterator<Item = &mut Flow> {
+        [&mut self.main].into_iter().chain(self.others.iter_mut().map(|other| &mut other.1))
     }
 
     /// Whether anything here depends on the peer's being alive.

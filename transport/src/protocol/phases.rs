@@ -4,6 +4,7 @@
 //! for them, so that a program which then stops polling, to compute or to call MPI, leaves no child waiting.
 
 use super::closing::PhaseEndings;
+use super::ledger::{Balance, Book};
 use super::rpc::{Answer, slot};
 use super::termination::PhaseState;
 use super::wire::{CONTROL_BYTES, Control, Envelope, Purpose, Refusal, Tally};
@@ -14,7 +15,7 @@ use fabric_contract::Fault;
 
 /// A failing port tells this many peers at most, beside its neighbours.
 const ABORT_CONTACTS: usize = 32;
-const ABORT_CAUSE_BYTES: usize = CONTROL_BYTES - 16;
+pub(super) const ABORT_CAUSE_BYTES: usize = CONTROL_BYTES - 16;
 
 /// Why a call of the program's has failed.
 pub(crate) enum StepError {
@@ -50,6 +51,7 @@ impl Protocol {
         channel: ChannelIndex,
         may_go_on_sending: bool,
     ) -> Result<(), StepError> {
+        self.check_settled()?;
         let ending = if may_go_on_sending { PhaseState::Quiescing } else { PhaseState::Finishing };
         self.channels[channel].phase.end(ending)?;
         self.check_not_stranded()?;
@@ -106,23 +108,22 @@ impl Protocol {
     #[inline(never)]
     fn start_wave(&mut self, channel: ChannelIndex, mut own: Tally) {
         self.counters.waves += 1;
+        let messages = Balance { sent: own.sent, received: own.received };
+        Balance { sent: own.sent, received: own.received } =
+            self.out.ledger.among_survivors(Book::Phase(channel), messages);
         if channel == 0 && self.out.is_quiet {
-            own = Tally {
-                sent: self.out.records,
-                received: self.closing.records_received,
-                quiescing: 0,
-                closing: 1,
-            };
+            let Balance { sent, received } = self.out.ledger.for_closing();
+            own = Tally { sent, received, quiescing: 0, closing: 1 };
         } else if channel == 0 && self.closing.has_begun {
             let has_work = self.out.peers.iter().any(|(_, peer)| peer.has_messages_under_way());
             own.closing = (!has_work).into();
         }
-        let sum = self.channels[channel].waves.join(self.tree, own);
+        let sum = self.channels[channel].waves.join(&self.tree, own);
         self.climb(channel, sum);
     }
 
     pub(super) fn handle_up(&mut self, channel: ChannelIndex, child: u32, sum: Tally) {
-        let sum = self.channels[channel].waves.handle_up(self.tree, child, sum);
+        let sum = self.channels[channel].waves.handle_up(&self.tree, child, sum);
         self.climb(channel, sum);
     }
 
@@ -130,9 +131,14 @@ impl Protocol {
     fn climb(&mut self, channel: ChannelIndex, sum: Option<Tally>) {
         let Some(sum) = sum else { return };
         match self.tree.parent() {
-            Some(parent) => {
-                self.out.tell(parent, &Control::Up { channel: self.channels[channel].name.id, sum })
-            }
+            Some(parent) => self.out.tell(
+                parent,
+                &Control::Up {
+                    epoch: self.losses.epoch(),
+                    channel: self.channels[channel].name.id,
+                    sum,
+                },
+            ),
             None => self.handle_down(channel, sum),
         }
     }
@@ -143,11 +149,14 @@ impl Protocol {
             return;
         }
         for child in self.tree.children() {
-            self.out.tell(child, &Control::Down { channel: state.name.id, sum });
+            self.out.tell(
+                child,
+                &Control::Down { epoch: self.losses.epoch(), channel: state.name.id, sum },
+            );
         }
         if state.phase.handle_wave(sum, self.now) {
             self.ended_phases.push(channel);
-            self.out.is_quiet |= channel == 0 && sum.closing == u64::from(self.size);
+            self.out.is_quiet |= channel == 0 && sum.closing == u64::from(self.survivors());
             self.release_results();
         }
     }
@@ -187,11 +196,7 @@ impl Protocol {
     /// Ends this port's part in every request and offer, and tells its neighbours which calls it has made.
     pub(crate) fn begin_closing(&mut self) -> Result<(), Fault> {
         self.closing.has_begun = true;
-        let calls: Vec<_> = self.calls().collect();
-        for neighbour in self.tree.neighbours() {
-            self.out.tell(neighbour, &Control::Closing { calls: bytemuck::cast_slice(&calls) });
-        }
-        self.pass_on_closing();
+        self.announce_closing();
         for index in self.channels_of_program() {
             self.note_queued_as_lost(index);
             let channel = &mut self.channels[index];
@@ -220,6 +225,17 @@ impl Protocol {
             .try_for_each(|ticket| self.refuse_ticket(ticket, Refusal::Unanswered))
     }
 
+    pub(super) fn announce_closing(&mut self) {
+        if !self.closing.has_begun || self.losses.unsettled().is_some() {
+            return;
+        }
+        let calls: Vec<_> = self.calls().collect();
+        let closing =
+            Control::Closing { epoch: self.losses.epoch(), calls: bytemuck::cast_slice(&calls) };
+        self.tree.neighbours().for_each(|neighbour| self.out.tell(neighbour, &closing));
+        self.pass_on_closing();
+    }
+
     /// Tells each neighbour, once, when every port on this side of it is closing.
     pub(super) fn pass_on_closing(&mut self) {
         for neighbour in self.tree.neighbours() {
@@ -229,7 +245,7 @@ impl Protocol {
                 closing.has_begun && others.all(|other| closing.closed_sides.contains(&other));
             if is_due && !closing.told_sides.contains(&neighbour) {
                 closing.told_sides.push(neighbour);
-                self.out.tell(neighbour, &Control::AllClosing);
+                self.out.tell(neighbour, &Control::AllClosing { epoch: self.losses.epoch() });
             }
         }
     }
@@ -297,6 +313,7 @@ impl Protocol {
                 responder.notifier = None;
                 self.refuse_ticket(responder.ticket, Refusal::Unseen)?;
             }
+            Event::Undelivered { to, .. } if self.losses.has(self.number_of(to)) => {}
             Event::Undelivered { to, tag } => {
                 self.closing.note_loss(|| {
                     format!("its delivery with tag {tag} to {to}, which that never saw")
@@ -314,6 +331,12 @@ impl Protocol {
     /// Drops every event, and takes closing as far as it can go. Returns whether every record of the job has arrived.
     pub(crate) fn continue_closing(&mut self) -> Result<bool, Fault> {
         self.drop_events()?;
+        if self.losses.unsettled().is_some() {
+            if self.out.is_quiet {
+                return Ok(true);
+            }
+            return self.join_agreement(true).map(|()| false);
+        }
         let phase = &mut self.channels[0].phase;
         match phase.state {
             PhaseState::Open => phase.end(PhaseState::Finishing).map_err(super::fault)?,
@@ -329,7 +352,11 @@ impl Protocol {
 
     /// Whether `continue_closing` has more to do before anything else arrives.
     pub(crate) fn can_close_further(&self) -> bool {
-        !self.channels[0].phase.is_ending() || self.has_any_event()
+        let is_waiting = match self.losses.unsettled() {
+            Some(_) => self.agreement.is_joined(),
+            None => self.channels[0].phase.is_ending(),
+        };
+        !is_waiting || self.has_any_event()
     }
 
     /// Whether the job is so small that a failing port tells all that it is in contact with.
@@ -348,11 +375,14 @@ impl Protocol {
     }
 
     pub(crate) fn has_subtree_closed(&self) -> bool {
-        self.closing.byes == self.tree.children().count()
+        self.closing.byes >= self.tree.children().count() || self.losses.unsettled().is_some()
     }
 
     pub(crate) fn say_bye(&mut self) {
-        if let Some(parent) = self.tree.parent() {
+        if self.losses.unsettled().is_some() {
+            // Others may have missed the last waves, and must not wait for this port in an agreement.
+            self.abort(Some(self.me), "it has closed");
+        } else if let Some(parent) = self.tree.parent() {
             self.out.tell(parent, &Control::Bye);
         }
     }

@@ -6,6 +6,7 @@
 
 use super::channel::Queued;
 use super::credit::cost;
+use super::ledger::Book;
 use super::matched::Label;
 use super::rpc::{Answer, slot};
 use super::wire::{Control, Envelope, Fragment, Head, Header, Purpose};
@@ -40,12 +41,16 @@ impl Admitted {
 }
 
 impl Protocol {
-    /// A packet has arrived. Its records follow, unless it is bare.
+    /// A packet has arrived. Its records follow, unless it is bare. Returns `false` if they are a lost peer's, and must not.
     #[inline]
-    pub(crate) fn handle_header(&mut self, header: Header, is_bare: bool) {
+    pub(crate) fn handle_header(&mut self, header: Header, is_bare: bool) -> bool {
         let peer = self.out.peers.get(header.sender);
         peer.silence.was_heard = true;
+        if peer.packets.is_lost {
+            return false;
+        }
         self.out.packets.handle_arrival(&mut peer.packets, header, is_bare);
+        true
     }
 
     /// Handles any record. A whole message is parked.
@@ -57,6 +62,8 @@ impl Protocol {
         polling: Option<ChannelIndex>,
     ) -> Result<(), Fault> {
         match head {
+            // An earlier record of its packet has said so.
+            _ if self.losses.has(peer) => Ok(()),
             Head::Message(envelope) => self.park_message(peer, envelope, body),
             Head::Fragment(envelope, fragment) => {
                 let payload = self.reassemble(peer, &envelope, fragment, body)?;
@@ -112,13 +119,13 @@ impl Protocol {
         polling: Option<ChannelIndex>,
     ) -> Result<(), Fault> {
         if let Purpose::Response { id } = envelope.purpose {
-            self.closing.records_received += 1;
+            self.out.ledger.note_received(peer, Book::Records);
             self.trace("received", peer, &envelope);
             self.client.find(peer, id)?;
             return self.end_request(slot(id), Ok(payload.into()));
         }
         if let Some(label) = Label::of(&envelope) {
-            self.closing.records_received += 1;
+            self.out.ledger.note_received(peer, Book::Records);
             self.trace("received", peer, &envelope);
             self.handle_matched(peer, label, payload.into());
             return Ok(());
@@ -141,7 +148,7 @@ impl Protocol {
         body: &[u8],
         polling: Option<ChannelIndex>,
     ) -> Result<Option<Admitted>, Fault> {
-        self.closing.records_received += 1;
+        self.out.ledger.note_received(peer, Book::Records);
         self.trace("received", peer, &envelope);
         if let Purpose::Response { id } = envelope.purpose {
             return self.handle_response(peer, id, body, polling);
@@ -204,6 +211,7 @@ impl Protocol {
         len: usize,
     ) -> Admitted {
         self.channels[channel].phase.received += 1;
+        self.out.ledger.note_received(peer, Book::Phase(channel));
         self.counters.received.bytes += len as u64;
         if self.closing.has_begun {
             self.note_dropped(channel, peer, envelope);
@@ -306,6 +314,7 @@ impl Protocol {
         let mut early = std::mem::take(&mut self.channels[channel].early);
         while let Some((peer, head, body)) = early.pop() {
             match Control::decode(body).filter(|_| head == Head::Control) {
+                Some(_) if self.losses.has(peer) => {}
                 Some(Control::ReadyToSend(offer)) => self.take_offer(channel, peer, offer)?,
                 _ => self.channels[channel].parked.push(peer, &head, body),
             }

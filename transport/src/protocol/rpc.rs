@@ -54,6 +54,8 @@ pub(super) enum Answer {
     },
     /// The payload has come, and `Answered` has not.
     Landed(Buffer),
+    /// The server is lost. The slot is never used again, so that a late payload finds no other receive with its tag.
+    Abandoned,
 }
 
 /// An open request of this port.
@@ -96,6 +98,8 @@ impl Asked {
 #[derive(Default)]
 pub(super) struct OpenRequests {
     open: Slab<Asked>,
+    /// Those that only keep their slots.
+    pub(super) abandoned: usize,
     serial: u64,
     /// No timer is earlier than this.
     pub(super) next_timer: Option<Instant>,
@@ -104,11 +108,14 @@ pub(super) struct OpenRequests {
 impl OpenRequests {
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.open.len()
+        self.open.len() - self.abandoned
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Asked> {
-        self.open.iter().map(|(_, asked)| asked)
+        self.open
+            .iter()
+            .map(|(_, asked)| asked)
+            .filter(|asked| !matches!(asked.answer, Answer::Abandoned))
     }
 
     #[inline]
@@ -171,6 +178,23 @@ impl OpenRequests {
     #[inline]
     pub(super) fn close(&mut self, slot: usize) -> Asked {
         self.open.remove(slot)
+    }
+
+    /// Keeps the slot of a request that has just been closed. Its id is no request's, since serial numbers start at 1.
+    pub(super) fn abandon(&mut self, asked: Asker) {
+        let key = self.open.insert(Asked {
+            id: RequestId(0),
+            peer: asked.peer,
+            channel: asked.channel,
+            tag: 0,
+            answer: Answer::Abandoned,
+            timer: None,
+            repeat: None,
+            is_orphaned: false,
+            claimant: None,
+        });
+        debug_assert_eq!(key, slot(asked.id.0 as u32));
+        self.abandoned += 1;
     }
 
     /// Marks the request as given up, and returns it, unless it has ended or was given up before.

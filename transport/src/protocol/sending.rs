@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+use super::ledger::Book;
 use super::matched::{Label, MatcherInput};
 use super::outbound::Full;
 use super::rendezvous::OutgoingOffer;
@@ -141,6 +142,7 @@ impl Protocol {
         self.counters.sent.bytes += len as u64;
         let state = &mut self.channels[channel];
         state.phase.sent += 1;
+        self.out.ledger.note_sent(peer, Book::Phase(channel));
         let envelope =
             Envelope { purpose, channel: state.name.id, is_odd: state.phase.is_odd, tag };
         self.trace("sent", peer, &envelope);
@@ -159,8 +161,7 @@ impl Protocol {
         let len = delivery.payload.len();
         self.counters.sent.deliveries += 1;
         if delivery.acknowledged {
-            self.channels[channel].phase.awaited += 1;
-            self.out.peers.get(peer).due += 1;
+            self.await_acknowledgement(channel, peer, delivery.tag);
         }
         let purpose = Purpose::Delivery { is_acknowledged: delivery.acknowledged };
         if len > self.body_bytes {
@@ -180,6 +181,13 @@ impl Protocol {
         Ok(())
     }
 
+    fn await_acknowledgement(&mut self, channel: ChannelIndex, peer: u32, tag: u64) {
+        self.channels[channel].phase.awaited += 1;
+        let record = self.out.peers.get(peer);
+        record.due += 1;
+        record.flow(channel).unacknowledged.extend(self.config.outlives_ranks.then_some(tag));
+    }
+
     /// Sends a request that has been accepted.
     #[inline(always)]
     pub(crate) fn request(
@@ -190,6 +198,9 @@ impl Protocol {
         deadline: Option<Instant>,
         fabric: &mut impl Injector,
     ) -> Result<RequestId, Fault> {
+        if self.losses.has(peer) {
+            return self.refuse_request_to_lost(channel, peer, request.tag);
+        }
         let len = request.payload.len();
         let capacity = request.answer.as_ref().map(|buffer| buffer.capacity() as u32);
         let id = match request.answer.take() {
@@ -355,6 +366,9 @@ impl Protocol {
         served: Served,
         payload: Payload,
     ) -> Result<Result<(), Error>, Fault> {
+        if self.losses.has(served.peer) {
+            return Ok(Ok(()));
+        }
         let len = payload.len();
         let Some(capacity) = served.capacity else {
             let allowed = check_size("an answer", len, self.config.message_bytes);
@@ -393,7 +407,7 @@ impl Protocol {
             payload,
             offer: None,
         };
-        self.out.other_progress += 1;
+        self.out.ledger.note_sent(served.peer, Book::Signals);
         self.offers.transfers.push(&mut self.out.peers, transfer);
         Ok(())
     }
@@ -427,13 +441,15 @@ impl Protocol {
     /// Makes first contact with these peers.
     pub(crate) fn greet(&mut self, channel: ChannelIndex, peers: &[u32]) {
         self.greeting_channel = channel;
-        self.greetings += peers.len();
+        for &peer in peers.iter().filter(|&&peer| !self.losses.has(peer)) {
+            self.greetings += 1;
+            let record = self.out.peers.get(peer);
+            record.due += 1;
+            record.greetings += 1;
+            self.out.tell(peer, &Control::Ping { is_greeting: true, is_quiet: false });
+        }
         if self.greetings == 0 {
             self.channels[channel].queue(Event::Connected);
-        }
-        for &peer in peers {
-            self.out.peers.get(peer).due += 1;
-            self.out.tell(peer, &Control::Ping { is_greeting: true, is_quiet: false });
         }
     }
 

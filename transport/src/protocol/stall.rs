@@ -150,7 +150,7 @@ impl Reasons<'_> {
         if !waves.is_joined() {
             return;
         }
-        if let Some(child) = waves.missing_child(protocol.tree) {
+        if let Some(child) = waves.missing_child(&protocol.tree) {
             let instead = match activity_of(protocol, child) {
                 Activity::Working | Activity::Finishing => "",
                 Activity::Collecting => ", and is in a collective",

@@ -39,6 +39,8 @@ pub(super) struct Phase {
     pub(super) awaited: u64,
     /// The phases that this port has started to end.
     pub(super) endings: u64,
+    /// Those among them that have ended.
+    pub(super) ended: u64,
     wave: Wave,
     /// The waves of this phase, and the result of the last.
     waves: u32,
@@ -54,6 +56,7 @@ impl Phase {
             received: 0,
             awaited: 0,
             endings: 0,
+            ended: 0,
             wave: Wave::Due,
             waves: 0,
             last: None,
@@ -98,6 +101,25 @@ impl Phase {
         self.endings += 1;
         self.count_again(ending);
         Ok(())
+    }
+
+    /// A port is lost, so no wave can end. Returns whether the phase was ending. It is then open again.
+    pub(super) fn interrupt(&mut self) -> bool {
+        self.wave = Wave::Due;
+        let was_ending = self.is_ending();
+        if was_ending {
+            self.state = PhaseState::Open;
+        }
+        was_ending
+    }
+
+    /// Opens the phase after so many, which some survivor has seen end. Returns whether that is a new one here.
+    pub(super) fn resume(&mut self, ended: u64) -> bool {
+        self.state = PhaseState::Open;
+        self.ended = ended;
+        self.endings = ended;
+        let is_odd = ended % 2 == 1;
+        std::mem::replace(&mut self.is_odd, is_odd) != is_odd
     }
 
     /// Starts a series of waves.
@@ -145,6 +167,7 @@ impl Phase {
         let is_steady = self.last.replace(sums).is_some_and(|last| last.received == sums.sent);
         if is_even && (sums.quiescing == 0 || is_steady) {
             self.state = PhaseState::Ended;
+            self.ended += 1;
             return true;
         }
         // Pause for longer each time, so that a slow receiver keeps nobody busy.

@@ -12,6 +12,7 @@ use fabric_contract::Lane;
 use fabric_contract::limits::{BULK_BYTES_TO_PEER, BULK_IN_FLIGHT, BULK_TO_PEER};
 
 /// A payload, and the receive that it is for.
+#[derive(Clone)]
 pub(crate) struct Transfer {
     pub(crate) peer: u32,
     pub(crate) lane: Lane,

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::Protocol;
 use super::deadlock::{Counts, Waiting};
+use super::ledger::Balance;
 use super::liveness::Kernel;
 use super::stall::{self, Reason};
 use super::wire::{Activity, Control};
@@ -53,10 +54,12 @@ impl Protocol {
         if let Some(peer) = program.awaited_peer {
             self.out.peers.get(peer).silence.is_wanted = true;
         }
-        self.detector
-            .tick(&mut self.out, elapsed, kernel)
-            .inspect_err(|_| self.closing.is_doomed = true)?;
-        if let Some(cause) = unattributed_error {
+        self.remind_the_lost();
+        if let Err(fault) = self.detector.tick(&mut self.out, elapsed, kernel) {
+            self.outlive(fault).inspect_err(|_| self.closing.is_doomed = true)?;
+        }
+        // A back end that outlives its peers names the peer in every fault that matters.
+        if let Some(cause) = unattributed_error.filter(|_| !self.config.outlives_ranks) {
             self.detector.handle_unattributed_error(&mut self.out, cause);
         }
         for (asker, suspect) in std::mem::take(&mut self.inquiries) {
@@ -72,13 +75,9 @@ impl Protocol {
         let is_stalled = self.stall.tick(caller, traffic, elapsed, stall_time);
 
         self.moves += u64::from(!matches!(caller, Caller::Blocked { is_same_call: true, .. }));
-        let counts = Counts {
-            sent: self.out.progress_sent(),
-            received: self.closing.records_received + self.other_progress_received
-                - self.watching_records_received,
-            moves: self.moves,
-        };
-        if self.deadlock.tick(self.tree, counts, elapsed) && !self.may_still_act(program) {
+        let Balance { sent, received } = self.out.ledger.of_progress();
+        let counts = Counts { sent: sent - self.out.held_messages, received, moves: self.moves };
+        if self.deadlock.tick(&self.tree, counts, elapsed) && !self.may_still_act(program) {
             self.report_as_stuck(program)?;
         }
 
@@ -158,7 +157,7 @@ impl Protocol {
         let mut waiting = program.waiting.clone();
         let reasons = stall::reasons(self).into_iter().filter(|reason| reason.is_notable);
         waiting.notes.extend(reasons.map(|reason| reason.text));
-        match self.deadlock.report(&mut self.out, self.tree, self.me, self.config.ports, waiting) {
+        match self.deadlock.report(&mut self.out, &self.tree, self.me, self.config.ports, waiting) {
             Some(report) => Err(self.doom(Error::Deadlock(report))),
             None => Ok(()),
         }

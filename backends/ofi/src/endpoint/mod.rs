@@ -57,6 +57,7 @@ pub struct Endpoint {
     quirks: Quirks,
     /// The first error that named no peer, until the protocol asks for it.
     unattributed: Option<String>,
+    outlives_ranks: bool,
     /// Sleeps since the last completion that the provider has cut short.
     false_alarms: u32,
     doorbell: Doorbell,
@@ -96,6 +97,7 @@ impl Endpoint {
             posts: forced("eagain").then_some(0),
             quirks,
             unattributed: None,
+            outlives_ranks: config.outlives_ranks,
             false_alarms: 0,
             doorbell: Doorbell::new()?,
             watchdog,
@@ -454,6 +456,10 @@ unsafe impl Fabric for Endpoint {
 
     fn note_lost(&mut self, peer: u32) {
         self.watchdog.note_lost(peer);
+    }
+
+    fn abandon(&mut self, peer: u32) {
+        self.pieces.abandon(peer);
     }
 
     fn note_closing(&mut self) {

@@ -101,6 +101,12 @@ impl Pieces {
         self.due.retain(|&due| due != op);
     }
 
+    /// The same for every operation with a peer.
+    pub(super) fn abandon(&mut self, peer: u32) {
+        self.open.retain(|_, transfer| transfer.post.peer != Some(peer));
+        self.due.retain(|op| self.open.contains_key(op));
+    }
+
     #[inline]
     pub(super) fn are_due(&self) -> bool {
         !self.due.is_empty()
@@ -139,7 +145,8 @@ impl Endpoint {
     /// Gives one try to each piece that is due.
     #[cold]
     pub(super) fn post_due_pieces(&mut self) -> Result<(), Fault> {
-        for op in std::mem::take(&mut self.pieces.due) {
+        for _ in 0..self.pieces.due.len() {
+            let op = self.pieces.due.pop_front().expect("each try puts one back at most");
             // SAFETY: the protocol has had no completion, so the operation is still pending.
             if unsafe { self.post_piece(op) }? == Posted::Again {
                 self.pieces.due.push_back(op);

@@ -28,7 +28,7 @@ impl Endpoint {
         });
         match count {
             AGAIN => return Ok(false),
-            ERROR_AVAILABLE => return self.read_error().map(|()| true),
+            ERROR_AVAILABLE => return self.read_error(completions).map(|()| true),
             _ => check("fi_cq_read", count)?,
         }
         self.false_alarms = 0;
@@ -72,7 +72,7 @@ impl Endpoint {
         Ok(true)
     }
 
-    fn read_error(&mut self) -> Result<(), Fault> {
+    fn read_error(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         let mut error = fi_cq_err_entry::default();
         // SAFETY: a zeroed entry asks the provider to keep its own details.
         if unsafe { fi_cq_readerr(self.resources.queue, &mut error, 0) } < 1 {
@@ -105,6 +105,10 @@ impl Endpoint {
         let cause = format!("a transfer failed: {} ({detail})", describe(error.err.abs()));
         match operation {
             Some((_, peer @ Some(_), _)) => return Err(Fault { peer, cause }),
+            // A sender has died halfway through a packet. The buffer is needed for the next.
+            Some((op, None, Role::Whole)) if self.outlives_ranks => {
+                completions.push(Completion::sent(op))
+            }
             _ => _ = self.unattributed.get_or_insert(cause),
         }
         Ok(())

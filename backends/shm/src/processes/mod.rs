@@ -109,6 +109,10 @@ impl Mates for Processes {
         self.node.state(rank)
     }
 
+    fn abandon(&mut self, peer: u32) {
+        self.ward.take_if(|ward| ward.peer == peer);
+    }
+
     fn note_closing(&mut self) {
         self.ward = None;
     }
@@ -136,7 +140,7 @@ fn meet(
 ) -> Result<Vec<Endpoint>, String> {
     let position = ranks.iter().position(|&rank| rank == job.place.rank);
     let position = position.ok_or("the launcher does not list this rank on its own node")?;
-    let layout = Layout::new(ranks.len() as u32 * config.ports);
+    let layout = Layout::new(ranks.len() as u32 * config.ports, config.outlives_ranks);
     fabric_launch::raise_limits();
     let Meeting { descriptors: mut bells, processes, others } = if position == 0 {
         door.hand_out(job, ranks, make_descriptors(layout)?)?

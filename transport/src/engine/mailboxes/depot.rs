@@ -64,6 +64,8 @@ pub(crate) struct Depot {
     /// The mailboxes that have been opened here, and the type of the last if it is live.
     generation: u32,
     item_type: Option<u32>,
+    /// The mailboxes up to this one were given up for a loss, and their batches are dropped.
+    stale_generation: u32,
 
     lanes: Vec<LaneQueue>,
     /// The lanes that have batches, and the memory of those.
@@ -89,12 +91,18 @@ pub(crate) struct Depot {
 }
 
 impl Depot {
-    pub(super) fn new(channel: ChannelIndex, routes: Routes, memory: Arc<Mutex<Staging>>) -> Self {
+    pub(super) fn new(
+        channel: ChannelIndex,
+        routes: Routes,
+        memory: Arc<Mutex<Staging>>,
+        stale_generation: u32,
+    ) -> Self {
         Self {
             channel,
             routes,
             memory,
-            generation: 0,
+            generation: stale_generation,
+            stale_generation,
             item_type: None,
             lanes: (0..routes.lanes()).map(|_| LaneQueue::default()).collect(),
             backed_up: Vec::new(),
@@ -112,10 +120,36 @@ impl Depot {
         }
     }
 
-    pub(super) fn open(&mut self, item_type: u32) {
+    /// Returns the new mailbox's generation.
+    pub(super) fn open(&mut self, item_type: u32) -> u32 {
         self.generation = self.generation.wrapping_add(1);
         self.item_type = Some(item_type);
         self.inbox.extend(self.early.extract_if(.., |batch| batch.tag as u32 == self.generation));
+        self.generation
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.queue.clear());
+        self.backed_up.clear();
+        self.queued_bytes = 0;
+        self.relay = Relay::default();
+        self.inbox.clear();
+        self.own_bytes = 0;
+        self.resume(self.generation);
+    }
+
+    /// Leaves no mailbox open, and drops the batches up to this generation.
+    pub(super) fn resume(&mut self, stale_generation: u32) {
+        self.generation = stale_generation;
+        self.stale_generation = stale_generation;
+        self.item_type = None;
+        self.early.retain(|batch| batch.tag as u32 > stale_generation);
+        self.arrived_bytes =
+            self.early.iter().map(|batch| batch.items.len() + OVERHEAD_BYTES).sum();
+        self.has_open_items = false;
+        self.is_idle = false;
+        self.is_quiescing = false;
+        self.has_quiesced = false;
     }
 
     pub(super) fn handle_drop(&mut self, protocol: &mut Protocol) -> Result<(), Fault> {
@@ -133,7 +167,13 @@ impl Depot {
         if self.has_open_items {
             protocol.note_loss(|| "items that a mailbox had not sent".into());
         }
-        for batch in self.inbox.iter().chain(&self.early) {
+        // After a loss, an early batch may be for a mailbox that could not be opened here.
+        let early = self
+            .early
+            .iter()
+            .filter(|_| protocol.losses().unsettled().is_none())
+            .collect::<Vec<_>>();
+        for batch in self.inbox.iter().chain(early) {
             protocol.note_loss(|| {
                 format!("items from {} for a mailbox, which it never handled", batch.from)
             });
@@ -249,6 +289,9 @@ impl Depot {
 
     /// Keeps a batch for the mailbox of its generation.
     fn accept(&mut self, protocol: &mut Protocol, batch: Arrived) -> Result<(), Fault> {
+        if self.stale_generation > 0 && batch.tag as u32 <= self.stale_generation {
+            return Ok(());
+        }
         self.arrived_bytes += batch.items.len() + OVERHEAD_BYTES;
         match (batch.tag as u32).wrapping_sub(self.generation) as i32 {
             0 if self.item_type.is_some() => self.inbox.push_back(batch),
@@ -292,7 +335,16 @@ impl Depot {
         matcher: &Matcher,
         index: usize,
     ) -> Result<(), Fault> {
-        let peer = self.routes.end_of(index) as u32;
+        let Some(peer) = self
+            .routes
+            .ends_of(index)
+            .map(|end| end as u32)
+            .find(|&end| !protocol.losses().has(end))
+        else {
+            self.queued_bytes -=
+                self.lanes[index].queue.drain(..).map(|(_, batch)| batch.capacity()).sum::<usize>();
+            return Ok(());
+        };
         let is_for_relay = self.routes.leads_to_relay(index);
         let accept =
             if is_for_relay { Protocol::accept_request } else { Protocol::accept_delivery };
@@ -346,7 +398,7 @@ impl Depot {
                 self.lanes[self.routes.lane_to_relay(protocol.number_of(from) as usize)]
                     .unanswered -= 1;
             }
-            Event::Finished => self.has_quiesced = true,
+            Event::Finished => self.has_quiesced = self.is_quiescing,
             _ => {}
         }
         self.transmit(protocol, matcher)
@@ -398,7 +450,7 @@ impl Depot {
         {
             self.handle_event(protocol, matcher, event)?;
         }
-        let own_type = self.item_type.expect("the mailbox is live");
+        let Some(own_type) = self.item_type else { return Ok(Next::Nothing) };
         if let Some(Arrived { from, tag, items }) = self.inbox.pop_front() {
             self.is_idle = false;
             self.arrived_bytes -= items.len() + OVERHEAD_BYTES;

@@ -32,6 +32,9 @@ pub(crate) use routes::Routes;
 /// This much fits a packet of any fabric.
 const PACKET_BYTES: usize = 3900;
 
+/// A lost rank may have been some generations ahead of every survivor.
+const LEAD_OF_THE_LOST: u32 = 1024;
+
 /// A set of mailboxes, a bit for each slot.
 pub(crate) type MailboxSet = u32;
 const _: () = assert!(Channel::MAILBOXES <= MailboxSet::BITS as usize);
@@ -52,6 +55,8 @@ pub(crate) struct Mailboxes {
     pub(super) attended: MailboxSet,
     /// The service channels that have been looked at.
     known_channels: usize,
+    /// The mailboxes up to this generation were given up for a loss.
+    stale_generation: u32,
     /// By slot, an operation that ends when anything happens to its mailbox.
     watchers: [Option<OperationId>; Channel::MAILBOXES],
     /// The memory of batches, which outboxes share.
@@ -66,6 +71,7 @@ impl Mailboxes {
             taken: 0,
             attended: 0,
             known_channels: 0,
+            stale_generation: 0,
             watchers: [None; Channel::MAILBOXES],
             memory: Arc::default(),
         }
@@ -77,6 +83,7 @@ impl Mailboxes {
         protocol: &mut Protocol,
         item_types: &[u32],
     ) -> Result<usize, Error> {
+        protocol.check_settled()?;
         let slot = self.taken.trailing_ones() as usize;
         if slot == Channel::MAILBOXES {
             return Err(Error::Usage(format!(
@@ -89,7 +96,8 @@ impl Mailboxes {
         }
         self.add_new_channels(protocol);
         for (number, &item_type) in (2 * slot..).zip(item_types) {
-            self.depot(number).open(item_type);
+            let generation = self.depot(number).open(item_type);
+            protocol.mailbox_generation = protocol.mailbox_generation.max(generation);
         }
         self.taken |= 1 << slot;
         Ok(slot)
@@ -120,10 +128,32 @@ impl Mailboxes {
             self.known_channels += 1;
             if let Some(number) = protocol.channel_at(index).mailbox() {
                 self.depots.resize_with(self.depots.len().max(number + 1), || None);
-                self.depots[number] =
-                    Some(Box::new(Depot::new(index, self.routes, self.memory.clone())));
+                self.depots[number] = Some(Box::new(Depot::new(
+                    index,
+                    self.routes,
+                    self.memory.clone(),
+                    self.stale_generation,
+                )));
             }
         }
+    }
+
+    /// A member is lost, so no mailbox can quiesce. Each drops its items, and gives up its slot.
+    pub(super) fn abandon(&mut self, operations: &mut Operations) {
+        self.taken = 0;
+        self.all().for_each(Depot::abandon);
+        self.watchers
+            .iter_mut()
+            .filter_map(Option::take)
+            .for_each(|watcher| operations.end(watcher, Outcome::Nothing));
+    }
+
+    /// The survivors have agreed on the latest generation that any of them has had. Their next mailboxes follow that.
+    pub(super) fn resume(&mut self, protocol: &mut Protocol, latest_generation: u32) {
+        let stale_generation = latest_generation.wrapping_add(LEAD_OF_THE_LOST);
+        self.stale_generation = stale_generation;
+        protocol.mailbox_generation = stale_generation;
+        self.all().for_each(|depot| depot.resume(stale_generation));
     }
 
     /// The program has dropped the mailbox in this slot.

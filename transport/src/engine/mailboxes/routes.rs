@@ -98,8 +98,17 @@ impl Routes {
         lane == self.me / self.width
     }
 
-    /// The member at the end of a lane.
-    pub(crate) fn end_of(&self, lane: usize) -> usize {
+    /// The members that can be at the end of a lane, the usual one first. Any member of its column can stand in for a relay.
+    pub(crate) fn ends_of(self, lane: usize) -> impl Iterator<Item = usize> {
+        let usual = self.end_of(lane);
+        let rows = if self.leads_to_relay(lane) { self.rows } else { 1 };
+        let ends =
+            (0..rows).map(move |step| (usual + step * self.width) % (self.rows * self.width));
+        ends.filter(move |&end| end < self.members)
+    }
+
+    /// The usual member at the end of a lane.
+    fn end_of(&self, lane: usize) -> usize {
         let own_column = self.me % self.width;
         let Some(column) = lane.checked_sub(self.rows) else {
             return lane * self.width + own_column;

@@ -51,6 +51,7 @@ impl Matcher {
         item_type: u32,
         vector: Vector,
     ) -> Result<OperationId, Fault> {
+        self.cuts.check(protocol, from)?;
         let operation = operations.start(Goal::Receive(from));
         let filling = self.fillings.open.insert(Filling {
             operation,

@@ -21,6 +21,7 @@
 //! A receive whose sender has closed would wait for ever. So a port that waits sends one `Probe`, which the peer answers
 //! when it closes, with the number of its last message.
 
+mod cutting_off;
 mod filling;
 mod pulling;
 mod queues;
@@ -60,6 +61,8 @@ const DECLARATION: u32 = 1;
 const PADDED: u32 = 2;
 /// A heading has the length of its message as its tag, and no payload.
 const HEADING: u32 = 3;
+/// A marker has the era of the messages after it as its tag.
+const MARKER: u32 = 4;
 
 fn cost(len: usize) -> u64 {
     len as u64 + OVERHEAD_BYTES
@@ -217,6 +220,7 @@ pub(crate) struct Matcher {
     unsent: usize,
     kept_cost: u64,
 
+    cuts: cutting_off::Cuts,
     is_closed: bool,
 }
 
@@ -243,6 +247,7 @@ impl Matcher {
             departing: Vec::new(),
             unsent: 0,
             kept_cost: 0,
+            cuts: Default::default(),
             is_closed: false,
         })
     }
@@ -274,6 +279,10 @@ impl Matcher {
         while let Some(input) = protocol.poll_matcher_input() {
             has_worked = true;
             match input {
+                MatcherInput::Arrived { peer, .. }
+                | MatcherInput::Announced { peer, .. }
+                | MatcherInput::Pulled { peer, .. }
+                    if protocol.losses().has(peer) => {}
                 MatcherInput::Arrived { peer, label, payload } => {
                     self.handle_message(
                         protocol,

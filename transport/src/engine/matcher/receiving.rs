@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use super::{
-    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, Matcher, Notice, PADDED,
-    Receipt, Selector, StreamId, cost,
+    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, MARKER, Matcher, Notice,
+    PADDED, Receipt, Selector, StreamId, cost,
 };
 use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
@@ -106,7 +106,7 @@ pub(super) struct Inflow {
     pub(super) unpulled: VecDeque<(usize, u32)>,
     pub(super) pulls: usize,
     /// The unexpected messages whose payloads are here or on their way.
-    held_cost: u64,
+    pub(super) held_cost: u64,
     held_messages: u64,
     /// What receives have taken, and the cost in the last receipt.
     taken: Receipt,
@@ -116,9 +116,18 @@ pub(super) struct Inflow {
     pub(super) has_probed: bool,
     /// Once the sender has closed, the number after its last message's.
     pub(super) end: Option<u32>,
+    /// That of its last marker.
+    pub(super) era: u32,
 }
 
 impl Inflow {
+    /// The sender may have given up a message between its chunks.
+    pub(super) fn begin_era(&mut self, era: u32) {
+        self.era = era;
+        let unchunked = std::mem::take(&mut self.unchunked);
+        self.taken.messages += u64::from(unchunked.start == 0 && unchunked.end > 0);
+    }
+
     pub(super) fn has_allowance(&self) -> bool {
         self.held_cost < ALLOWANCE_BYTES || self.held_messages < ALLOWED_MESSAGES
     }
@@ -217,7 +226,11 @@ impl Matcher {
         }
         let selector = message.selector();
         let id = selector.stream();
-        let unchunked = &mut self.streams.get(id).inflow.unchunked;
+        if message.label.item_type == MARKER {
+            return self.handle_marker(protocol, operations, id, message.label.tag);
+        }
+        let Inflow { unchunked, era, .. } = &mut self.streams.get(id).inflow;
+        let is_rejected = self.cuts.rejects(protocol, selector, *era);
         if message.label.item_type == HEADING {
             *unchunked = 0..message.label.tag as usize;
             return Ok(());
@@ -234,6 +247,9 @@ impl Matcher {
         let is_here = matches!(message.body, Body::Here(_));
         let is_last = message.is_last();
         let key = self.messages.insert(message);
+        if is_rejected {
+            return self.drop_message(protocol, key);
+        }
         let receive =
             if is_last { self.posted.pop_front(selector) } else { self.posted.front(selector) };
         if let Some(receive) = receive {
@@ -348,8 +364,16 @@ impl Matcher {
     /// The stream's next message or chunk, if a receive can take that as it arrives: no earlier message fits, no earlier
     /// receive waits, and that message ends no other wait.
     #[inline(always)]
-    pub(crate) fn foretell(&mut self, from: Selector, item_type: u32) -> Option<Foretold> {
-        if self.unexpected.has_any(from) || self.posted.has_any(from) {
+    pub(crate) fn foretell(
+        &mut self,
+        protocol: &Protocol,
+        from: Selector,
+        item_type: u32,
+    ) -> Option<Foretold> {
+        if self.unexpected.has_any(from)
+            || self.posted.has_any(from)
+            || self.cuts.cause(protocol, from).is_some()
+        {
             return None;
         }
         let inflow = &self.streams.get(from.stream()).inflow;
@@ -359,7 +383,8 @@ impl Matcher {
             label,
             chunked_bytes: if inflow.unchunked.is_empty() { 0 } else { inflow.unchunked.end },
         };
-        (inflow.overtaking.is_empty() && inflow.end.is_none()).then_some(foretold)
+        (inflow.overtaking.is_empty() && inflow.end.is_none() && inflow.era == self.cuts.era)
+            .then_some(foretold)
     }
 
     /// The receive has read that message from its packet.
@@ -397,10 +422,11 @@ impl Matcher {
         }
     }
 
-    /// Whether the sender has closed, and its last message has come.
+    /// Whether the sender has closed and its last message has come, or else is cut off.
     #[inline]
-    pub(crate) fn has_ended(&mut self, from: Selector) -> bool {
+    pub(crate) fn has_ended(&mut self, protocol: &Protocol, from: Selector) -> bool {
         self.streams.get(from.stream()).inflow.has_ended()
+            || self.cuts.cause(protocol, from).is_some()
     }
 
     /// Claims the next message that fits, whether it has arrived or not, or else the next chunk of one.
@@ -412,6 +438,7 @@ impl Matcher {
         from: Selector,
         item_type: u32,
     ) -> Result<Matched, Fault> {
+        self.cuts.check(protocol, from)?;
         let key = self.unexpected.pop_front(from);
         if let Some(key) = key
             && matches!(self.messages[key].body, Body::Here(_))
@@ -488,6 +515,7 @@ impl Foretold {
             sent == Label { item_type: sent.item_type, ..self.label }
                 && sent.item_type != DECLARATION
                 && sent.item_type != HEADING
+                && sent.item_type != MARKER
                 && types_match(sent.item_type, self.label.item_type)
         });
         is_it && take(body, self.chunked_bytes.max(body.len()))

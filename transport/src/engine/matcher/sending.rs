@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::receiving::Message;
 use super::{
-    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, Matcher, PADDED, Receipt,
-    Selector, Stream, StreamId, cost,
+    ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, MARKER, Matcher, PADDED,
+    Receipt, Selector, Stream, StreamId, cost,
 };
 use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
@@ -60,6 +60,8 @@ pub(super) struct Outflow {
     /// What is left of a message that is being sent in chunks.
     unchunked_bytes: usize,
     pub(super) is_probed: bool,
+    /// That of its last marker.
+    era: u32,
 }
 
 impl Outflow {
@@ -67,6 +69,26 @@ impl Outflow {
         if receipt.serial > self.receipt.serial {
             self.receipt = receipt;
         }
+    }
+
+    /// Moves to `taken` the operations that `is_wanted` picks. Their messages still leave.
+    pub(super) fn take_departures(
+        &mut self,
+        is_wanted: impl Fn(OperationId) -> bool,
+        taken: &mut Vec<OperationId>,
+    ) {
+        taken.extend(
+            self.unsent
+                .iter_mut()
+                .filter_map(|unsent| unsent.departure.take_if(|operation| is_wanted(*operation))),
+        );
+        taken.extend(
+            self.departing
+                .iter()
+                .map(|departing| departing.1)
+                .filter(|&operation| is_wanted(operation)),
+        );
+        self.departing.retain(|departing| !is_wanted(departing.1));
     }
 
     /// Whether the receiver needs no declaration of the type.
@@ -156,6 +178,8 @@ impl Matcher {
             && outflow.unsent.is_empty()
             && outflow.has_allowance()
             && outflow.knows(item_type)
+            && outflow.era == self.cuts.era
+            && self.cuts.cause(protocol, to).is_none()
             && protocol.send_matched_directly(to.peer, label, pieces, fabric);
         if is_sent {
             outflow.count(total_len(pieces));
@@ -174,12 +198,11 @@ impl Matcher {
         item_type: u32,
         data: Outgoing<'_>,
     ) -> Result<Sent, Fault> {
+        self.cuts.check(protocol, to)?;
         if to.peer == self.me {
             return self.send_to_self(protocol, operations, to, item_type, data);
         }
-        if !self.streams.get(to.stream()).outflow.knows(item_type) {
-            self.declare(protocol, to, item_type)?;
-        }
+        self.introduce(protocol, to, item_type)?;
         let len = data.bytes().len();
         let outflow = &mut self.streams.get(to.stream()).outflow;
         let has_allowance = outflow.has_allowance();
@@ -206,9 +229,8 @@ impl Matcher {
         item_type: u32,
         len: usize,
     ) -> Result<bool, Fault> {
-        if !self.streams.get(to.stream()).outflow.knows(item_type) {
-            self.declare(protocol, to, item_type)?;
-        }
+        self.cuts.check(protocol, to)?;
+        self.introduce(protocol, to, item_type)?;
         let outflow = &mut self.streams.get(to.stream()).outflow;
         let is_buffered = outflow.has_allowance() && self.kept_cost < HELD_BYTES;
         outflow.messages += 1;
@@ -227,10 +249,30 @@ impl Matcher {
         item_type: u32,
         data: Outgoing<'_>,
     ) -> Result<Sent, Fault> {
-        let label = self.streams.get(to.stream()).outflow.label(to, item_type);
+        let stream = self.streams.get(to.stream());
+        stream.inflow.era = self.cuts.era;
+        let label = stream.outflow.label(to, item_type);
         let message = Message::arrived(self.me, label, data.into_payload(protocol)?);
         self.handle_message(protocol, operations, message)?;
         Ok(Sent { to, stage: Stage::Arrived, is_buffered: true })
+    }
+
+    /// Sends what must come before a message of this type.
+    #[inline]
+    fn introduce(
+        &mut self,
+        protocol: &mut Protocol,
+        to: Selector,
+        item_type: u32,
+    ) -> Result<(), Fault> {
+        let outflow = &mut self.streams.get(to.stream()).outflow;
+        let is_known = outflow.knows(item_type);
+        if std::mem::replace(&mut outflow.era, self.cuts.era) != self.cuts.era {
+            outflow.unchunked_bytes = 0;
+            let label = outflow.label(Selector { tag: self.cuts.era, ..to }, MARKER);
+            self.start(protocol, to.stream(), label, Outgoing::Borrowed(&[]), false)?;
+        }
+        if is_known { Ok(()) } else { self.declare(protocol, to, item_type) }
     }
 
     /// The declaration is a message of the stream, so it is known by the time the type is compared.
@@ -275,6 +317,13 @@ impl Matcher {
         outflow.unsent.push_back(Unsent { label, payload, is_announced, departure: None });
         self.unsent += 1;
         Ok(Stage::Queued)
+    }
+
+    /// Drops the messages that wait in the stream of a lost peer.
+    pub(super) fn forget_unsent(&mut self, outflow: Outflow) {
+        self.unsent -= outflow.unsent.len();
+        self.kept_cost -=
+            outflow.unsent.iter().map(|unsent| cost(unsent.payload.len())).sum::<u64>();
     }
 
     /// Sends what the protocol now has room for.

@@ -77,6 +77,14 @@ impl Matcher {
                 format!("a message with tag {tag} from {from}, which it never received")
             });
         }
+        self.drop_message(protocol, key)
+    }
+
+    pub(super) fn drop_message(
+        &mut self,
+        protocol: &mut Protocol,
+        key: usize,
+    ) -> Result<(), Fault> {
         self.claim(protocol, key, Fate::Discarded)?;
         if matches!(self.messages[key].body, Body::Here(_)) {
             self.messages.remove(key);

@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, fence};
 use super::operations::Errand;
 use super::{Ask, OFFSET_BITS, RemoteAddress};
 use crate::engine::driver::Driver;
-use crate::engine::operations::{Claim, Claimed, Goal, OperationId, Outcome};
+use crate::engine::operations::{Claim, Claimant, Claimed, Goal, OperationId, Outcome};
 use crate::link::{AreaId, LentPart, Local, Publication};
 use fabric_contract::copying::copy_out;
 use fabric_contract::{Access, Fabric, Fault, Operands, Support};
@@ -68,7 +68,9 @@ pub(crate) trait RemoteAccess {
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault>;
     /// Waits until every access of this port has taken effect.
     fn flush(&mut self) -> Result<(), Fault>;
-    /// An operation that ends when they have, unless that is now.
+    /// Fails if a member of the windows is lost.
+    fn check_windows(&self) -> Result<(), Fault>;
+    /// An operation that ends when every access has taken effect, unless that is now.
     fn start_flush(&mut self) -> Option<OperationId>;
 }
 
@@ -124,7 +126,11 @@ impl<B: Fabric> Driver<B> {
                 keys.push_back(self.start_access(part, Local::Buffer(Access::Get, buffer))?);
             }
             let key = keys.pop_front().expect("every chunk is asked for");
-            let Outcome::Buffer(buffer) = self.await_outcome(key)? else {
+            let outcome = self.await_outcome(key).inspect_err(|_| {
+                keys.drain(..)
+                    .for_each(|key| self.services.operations.hand_to(key, Claimant::Nobody))
+            });
+            let Outcome::Buffer(buffer) = outcome? else {
                 unreachable!("a get ends with its buffer")
             };
             copy_out(chunk, &buffer);
@@ -181,7 +187,7 @@ impl<B: Fabric> RemoteAccess for Driver<B> {
         self.remote.nonce = self.remote.nonce.wrapping_add(1);
         let nonce = self.remote.nonce;
         let sum = self.protocol.checksum(&bytes);
-        let publication = Publication { bytes, nonce: Some(nonce), leases: 0, sum, key };
+        let publication = Publication { bytes, nonce: Some(nonce), leases: Vec::new(), sum, key };
         let id = self.link.publications().insert(publication);
         Ok((
             self.claim(Claimed::Publication(id)),
@@ -206,6 +212,7 @@ impl<B: Fabric> RemoteAccess for Driver<B> {
         shared: Option<&Shared>,
     ) -> Result<(), Fault> {
         self.keep_up(None)?;
+        self.check_reachable(place)?;
         if self.link.put_mapped(place.area, place.offset, bytes) {
             return Ok(());
         }
@@ -215,6 +222,7 @@ impl<B: Fabric> RemoteAccess for Driver<B> {
     #[inline(always)]
     fn try_get(&mut self, place: RemoteAddress, bytes: &mut [u8]) -> Result<bool, Fault> {
         self.keep_up(None)?;
+        self.check_reachable(place)?;
         if !self.link.get_mapped(place.area, place.offset, bytes) {
             self.attach(place)?;
             if !self.link.get_mapped(place.area, place.offset, bytes) {
@@ -242,6 +250,7 @@ impl<B: Fabric> RemoteAccess for Driver<B> {
         operands: Operands,
     ) -> Result<Atomic, Fault> {
         self.keep_up(None)?;
+        self.check_reachable(place)?;
         self.attach(place)?;
         if self.remote.has_cpu_atomics
             && let Some(found) = self.link.atomic_mapped(access, place.area, place.offset, operands)
@@ -254,7 +263,18 @@ impl<B: Fabric> RemoteAccess for Driver<B> {
 
     fn await_outcome(&mut self, key: usize) -> Result<Outcome, Fault> {
         self.await_remote(|driver| driver.services.operations.has_ended(key))?;
-        Ok(self.services.operations.take(key))
+        let outcome = self.services.operations.take(key);
+        if let Outcome::Failed(error) = &outcome
+            && let Some(lost) = self.protocol.outlived_in(error)
+        {
+            return Err(self.protocol.fault_of(lost));
+        }
+        Ok(outcome)
+    }
+
+    #[inline(always)]
+    fn check_windows(&self) -> Result<(), Fault> {
+        self.protocol.losses().after(0).map_or(Ok(()), |lost| Err(self.protocol.fault_of(lost)))
     }
 
     fn start_flush(&mut self) -> Option<OperationId> {

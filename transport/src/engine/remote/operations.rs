@@ -40,11 +40,36 @@ impl<B: Fabric> Driver<B> {
 
     /// Makes the area ready, if the fabric can reach it.
     pub(super) fn attach(&mut self, place: RemoteAddress) -> Result<(), Fault> {
-        while self.link.is_native(place.area) && !self.link.attach(place.area)? {
-            // No arrival tells that a peer's address has been looked up.
-            self.step_briefly()?;
+        while self.link.is_native(place.area) {
+            match self.link.attach(place.area) {
+                Ok(true) => break,
+                // No arrival tells that a peer's address has been looked up.
+                Ok(false) => self.step_briefly()?,
+                Err(fault) => self.outlive(fault)?,
+            }
+            self.check_reachable(place)?;
         }
         Ok(())
+    }
+
+    /// Fails if the owner of the memory is lost. Every member owns a window.
+    #[inline(always)]
+    pub(super) fn check_reachable(&self, place: RemoteAddress) -> Result<(), Fault> {
+        let losses = self.protocol.losses();
+        let Some(first) = losses.after(0) else { return Ok(()) };
+        match place.memory {
+            _ if losses.has(place.peer) => Err(self.protocol.fault_of(place.peer)),
+            Memory::Window(_) => Err(self.protocol.fault_of(first)),
+            Memory::Lease(_) => Ok(()),
+        }
+    }
+
+    /// How a flush of the windows has ended.
+    pub(super) fn outcome_of_flush(&self) -> Outcome {
+        self.protocol
+            .losses()
+            .after(0)
+            .map_or(Outcome::Nothing, |lost| Outcome::Failed(self.protocol.loss_of(lost)))
     }
 
     pub(super) fn claim(&self, claimed: Claimed) -> Claim {
@@ -128,7 +153,7 @@ impl<B: Fabric> Driver<B> {
         if std::mem::replace(&mut self.remote.roused_at, tick) != tick {
             self.remote.roused.clear();
         }
-        if !self.remote.roused.insert(peer) {
+        if !self.remote.roused.insert(peer) || self.protocol.losses().has(peer) {
             return Ok(());
         }
         let channel = self.remote_channel()?;
@@ -166,8 +191,10 @@ impl<B: Fabric> Driver<B> {
         key: usize,
         local: Local,
     ) -> Result<(), Fault> {
-        self.protocol.handle_native_access_ended(self.errand_of(key).0);
+        let (peer, _) = self.errand_of(key);
+        self.protocol.handle_native_access_ended(peer);
         let outcome = match local {
+            _ if self.protocol.losses().has(peer) => Outcome::Failed(self.protocol.loss_of(peer)),
             Local::Source(_) => Outcome::Nothing,
             Local::Buffer(Access::Get, buffer) => Outcome::Buffer(buffer),
             Local::Buffer(_, buffer) => {
@@ -185,6 +212,9 @@ impl<B: Fabric> Driver<B> {
         // A port that closes forgets its releases.
         let Some(key) = self.remote.asked.remove(&id) else { return Ok(()) };
         let (peer, errand) = self.errand_of(key);
+        if let Err(Failure::PeerLost(_)) = answer {
+            return self.end_operation(key, Outcome::Failed(self.protocol.loss_of(peer)));
+        }
         let outcome = answer.ok().and_then(|answer| match errand {
             Errand::Access(Access::Put, _) | Errand::Release => Some(Outcome::Nothing),
             Errand::Access(Access::Get, _) => answer.into_buffer().ok().map(Outcome::Buffer),
@@ -228,7 +258,7 @@ impl<B: Fabric> Driver<B> {
         while self.protocol.accesses() == 0
             && let Some(flush) = self.remote.flushes.pop()
         {
-            self.services.operations.end(flush, Outcome::Nothing);
+            self.services.operations.end(flush, self.outcome_of_flush());
         }
         Ok(())
     }
@@ -267,7 +297,9 @@ impl<B: Fabric> Driver<B> {
                 Claimed::Operation(key) => self.services.operations.hand_to(key, Claimant::Nobody),
                 Claimed::Lease(lease) => self.leave_lease(lease)?,
                 Claimed::Publication(id) => self.withdraw(id),
-                Claimed::Mailbox(slot) => {
+                Claimed::Mailbox { losses, .. }
+                    if self.protocol.losses().after(losses).is_some() => {}
+                Claimed::Mailbox { slot, .. } => {
                     self.services.mailboxes.handle_drop(&mut self.protocol, slot)?
                 }
             }

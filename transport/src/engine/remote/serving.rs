@@ -26,9 +26,11 @@ impl<B: Fabric> Driver<B> {
     fn serve_channel(&mut self, channel: ChannelIndex) -> Result<(), Fault> {
         while let Some(event) = self.protocol.poll_event(channel)? {
             match event {
-                Event::Request { tag, payload, mut responder, .. } => {
+                Event::Request { from, tag, payload, mut responder } => {
                     // A request that is dropped fails its asker.
-                    if let Some(mut answer) = self.answer(tag, &payload)? {
+                    if let Some(mut answer) =
+                        self.answer(self.protocol.number_of(from), tag, &payload)?
+                    {
                         responder.notifier = None;
                         self.protocol
                             .respond(responder.ticket, &mut answer, &mut self.link)?
@@ -44,7 +46,10 @@ impl<B: Fabric> Driver<B> {
     }
 
     /// Carries out a request, unless it is not allowed.
-    fn answer(&mut self, tag: u64, payload: &[u8]) -> Result<Option<Payload>, Fault> {
+    fn answer(&mut self, peer: u32, tag: u64, payload: &[u8]) -> Result<Option<Payload>, Fault> {
+        if self.protocol.losses().has(peer) {
+            return Ok(None);
+        }
         if let Some(window) = ((tag >> OFFSET_BITS) as u32).checked_sub(1) {
             let offset = (tag & ((1 << OFFSET_BITS) - 1)) as usize;
             return Ok(self.link.serve_put(window, offset, payload).map(Payload::from));
@@ -60,33 +65,40 @@ impl<B: Fabric> Driver<B> {
                 let served = self.link.serve(access, window, offset, &mut span);
                 served.map(|()| Payload::of(&bytemuck::from_bytes::<Operands>(&span).found))
             }
-            Ask::Lease { publication, nonce } => Some(self.grant(publication as usize, nonce)?),
+            Ask::Lease { publication, nonce } => {
+                Some(self.grant(peer, publication as usize, nonce)?)
+            }
             Ask::GetPublished { publication, offset, len } => {
                 let published = self.link.publications().get(publication as usize);
                 let range = offset..offset.saturating_add(len);
                 published
-                    .filter(|published| published.leases > 0 && range.end <= published.bytes.len())
+                    .filter(|published| {
+                        !published.leases.is_empty() && range.end <= published.bytes.len()
+                    })
                     .map(|published| published.bytes.slice(range).into())
             }
-            Ask::Release { publication } => self.release(publication as usize).map(Payload::from),
+            Ask::Release { publication } => {
+                self.release(peer, publication as usize).map(Payload::from)
+            }
         })
     }
 
-    fn grant(&mut self, id: usize, nonce: u64) -> Result<Payload, Fault> {
+    fn grant(&mut self, peer: u32, id: usize, nonce: u64) -> Result<Payload, Fault> {
         // The program may have withdrawn the buffer just before it told the peer so.
         self.handle_drops()?;
         let published = self.link.publications().get_mut(id);
         let Some(published) = published.filter(|published| published.nonce == Some(nonce)) else {
             return Ok(().into());
         };
-        published.leases += 1;
+        published.leases.push(peer);
         let grant = Grant { len: published.bytes.len() as u32, sum: published.sum };
         Ok([bytemuck::bytes_of(&grant), &published.key].concat().into())
     }
 
-    fn release(&mut self, id: usize) -> Option<()> {
+    fn release(&mut self, peer: u32, id: usize) -> Option<()> {
         let published = self.link.publications().get_mut(id)?;
-        published.leases = published.leases.checked_sub(1)?;
+        let position = published.leases.iter().position(|&holder| holder == peer)?;
+        published.leases.swap_remove(position);
         self.drop_if_unused(id);
         Some(())
     }
@@ -99,7 +111,7 @@ impl<B: Fabric> Driver<B> {
 
     fn drop_if_unused(&mut self, id: usize) {
         let publications = self.link.publications();
-        if publications[id].nonce.is_none() && publications[id].leases == 0 {
+        if publications[id].nonce.is_none() && publications[id].leases.is_empty() {
             publications.remove(id);
         }
     }

@@ -44,7 +44,7 @@ pub enum Cause<E> {
     /// The argument or the answer cannot be written or read.
     #[error("{0}")]
     Malformed(String),
-    /// Its deadline has passed, or the server has dropped it.
+    /// Its deadline has passed, or the server has dropped it or is lost.
     #[error("{0}")]
     Request(Failure),
     /// The port has refused the call, or has failed.
@@ -56,6 +56,9 @@ impl<E: Display> From<CallError<E>> for Error {
     fn from(error: CallError<E>) -> Self {
         match error.cause {
             Cause::Port(error) => error,
+            Cause::Request(Failure::PeerLost(peer)) => {
+                Self::peer_lost(peer, format!("it will never answer the call `{}`", error.call))
+            }
             _ => Self::Call(error.to_string()),
         }
     }

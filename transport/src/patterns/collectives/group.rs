@@ -42,7 +42,7 @@ impl Group {
     }
 
     /// The same for the member `me` of a job of this size.
-    pub(super) fn of_member(
+    pub(in crate::patterns) fn of_member(
         me: usize,
         job_size: usize,
         members: impl IntoIterator<Item = usize>,

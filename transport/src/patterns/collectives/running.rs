@@ -5,14 +5,14 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use super::Members;
-use crate::engine::collectives::BLOCKING_CONTEXT;
-use crate::engine::matcher::{Outgoing, Selector};
+use crate::engine::collectives::Topic;
+use crate::engine::matcher::Outgoing;
 use crate::engine::operations::{OperationId, Outcome};
 use crate::engine::suspending::SuspendingWires;
 use crate::engine::{Departure, Site, Subject, Wait};
 use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
-use crate::protocol::wire::Class;
+
 use crate::schedule::{Directly, Intent, Leaving, Pieces, Received, Roster, Team, Wires};
 use crate::{Error, Event, Pending, Transport};
 
@@ -22,23 +22,18 @@ pub(in crate::patterns) struct BlockingWires<'a> {
     location: &'static Location<'static>,
     intent: &'a Intent,
     item_type: u32,
+    topic: Topic,
 }
 
 impl<'a> BlockingWires<'a> {
     #[inline(always)]
     fn site(&self, peer: u32) -> Site<'a> {
-        Site::at(NAME, self.location).about(Subject::Message(with(peer), Some(self.intent)))
+        Site::at(NAME, self.location)
+            .about(Subject::Message(self.topic.with(peer), Some(self.intent)))
     }
 }
 
 const NAME: &str = "a collective";
-
-/// A port makes one blocking collective at a time, so they all share a context and a tag. Members that are in different
-/// groups therefore still meet, and find that out.
-#[inline]
-fn with(peer: u32) -> Selector {
-    Selector { peer, class: Class::Collective, context: BLOCKING_CONTEXT, tag: 0 }
-}
 
 impl Wires for BlockingWires<'_> {
     type Departure = OperationId;
@@ -49,7 +44,7 @@ impl Wires for BlockingWires<'_> {
             [whole, [], []] => Outgoing::Borrowed(whole),
             _ => Outgoing::Owned(engine.call(|core| Ok(core.protocol.join(pieces)?))?),
         };
-        engine.send_matched(with(peer), self.item_type, data, Departure::Always)
+        engine.send_matched(self.topic.with(peer), self.item_type, data, Departure::Always)
     }
 
     async fn await_departure(&mut self, leaving: Leaving<OperationId>) -> Result<(), Error> {
@@ -62,12 +57,17 @@ impl Wires for BlockingWires<'_> {
 
     async fn receive(&mut self, peer: u32) -> Result<Received, Error> {
         let site = self.site(peer);
-        matching::receive(&mut **self.port.polling_engine(), with(peer), self.item_type, &site)
+        matching::receive(
+            &mut **self.port.polling_engine(),
+            self.topic.with(peer),
+            self.item_type,
+            &site,
+        )
     }
 
     #[inline(always)]
     fn send_directly(&mut self, peer: u32, pieces: &Pieces<'_>) -> Directly {
-        self.port.engine().send_directly(&with(peer), self.item_type, pieces)
+        self.port.engine().send_directly(&self.topic.with(peer), self.item_type, pieces)
     }
 
     #[inline(always)]
@@ -75,7 +75,7 @@ impl Wires for BlockingWires<'_> {
         let site = self.site(peer);
         let take = &mut |bytes: &[u8], _| take(bytes);
         self.port.polling_engine().receive_in_place(
-            &with(peer),
+            &self.topic.with(peer),
             self.item_type,
             &mut Wait::new(&site, None),
             take,
@@ -83,14 +83,14 @@ impl Wires for BlockingWires<'_> {
     }
 
     fn expect(&mut self, peer: Option<u32>) {
-        self.port.engine().expect(peer.map(with));
+        self.port.engine().expect(peer.map(|peer| self.topic.with(peer)));
     }
 
     fn fetch(&mut self, peer: u32, room: &mut [u8]) -> Result<bool, Error> {
         let site = self.site(peer);
         let mut engine = self.port.polling_engine();
-        matching::preview(&mut **engine, with(peer), self.item_type, &site)?;
-        engine.fetch(with(peer), room, &site)
+        matching::preview(&mut **engine, self.topic.with(peer), self.item_type, &site)?;
+        engine.fetch(self.topic.with(peer), room, &site)
     }
 }
 
@@ -126,7 +126,8 @@ pub(in crate::patterns) fn run<R>(
     roster.chunk_bytes = port.stream_bytes.unwrap_or(roster.chunk_bytes);
     let intent = intent.in_context(context).over(&roster);
     let mut engine = port.engine();
-    let core = engine.core()?;
+    let mut core = engine.core()?;
+    let topic = core.topic_of_blocking(context, roster.peers.as_ref());
     let item_type = core.services.matcher.types.id_of(intent.item_type);
     let has_accesses = core.protocol.accesses() > 0;
     drop(engine);
@@ -136,7 +137,8 @@ pub(in crate::patterns) fn run<R>(
 
     let scratch = port.scratch.take().ok_or_else(nested)?;
     let guard = FailOnPanic::new(port, NAME);
-    let wires = BlockingWires { port: &mut *guard.port, location, intent: &intent, item_type };
+    let wires =
+        BlockingWires { port: &mut *guard.port, location, intent: &intent, item_type, topic };
     let mut team = Team::with_scratch(wires, roster, intent, scratch);
     let mut result = finish(body(&mut team));
     if team.has_messages_leaving() {
@@ -147,6 +149,8 @@ pub(in crate::patterns) fn run<R>(
     if let Err(error) = &result
         && !matches!(error, Error::Usage(_))
     {
+        // The port may outlive the error, and must not wait for the messages of this call in its next.
+        port.scratch = Some(Box::default());
         return Err(fail(port, error, location));
     }
     port.scratch = Some(scratch);
@@ -162,16 +166,16 @@ pub(in crate::patterns) fn agree_serving<P: Transport, E: From<Error>>(
     handle: impl FnMut(&mut P, Event) -> Result<(), E>,
 ) -> Result<(), E> {
     let (own, roster, context) = assemble(port)?;
-    own.engine().core()?;
+    let topic = own.engine().core()?.topic_of_blocking(context, None);
     let scratch = own.scratch.take().ok_or_else(nested)?;
-    let agreement =
-        launch(own, roster, BLOCKING_CONTEXT, intent.in_context(context), async |mut team| {
-            let result = team.agree().await;
-            team.end(result).await
-        })?;
+    let agreement = launch(own, roster, topic, intent.in_context(context), async |mut team| {
+        let result = team.agree().await;
+        team.end(result).await
+    })?;
     let result = agreement.wait_with(port, handle);
     let own = port.as_port_mut();
-    if result.is_err() {
+    let has_lost_a_member = own.engine().core_anyway().protocol.losses().after(0).is_some();
+    if result.is_err() && !has_lost_a_member {
         // The other members may have gone on, and would wait for this one.
         fail(
             own,
@@ -223,14 +227,15 @@ where
     F: Future<Output = Result<R, Error>> + Send + 'static,
 {
     let (port, roster, context) = assemble(members)?;
-    launch(port, roster, context, intent, body)
+    let topic = port.engine().core()?.next_topic(context, roster.peers.as_ref());
+    launch(port, roster, topic, intent, body)
 }
 
 #[track_caller]
 fn launch<R: Send + 'static, F>(
     port: &mut Port,
     roster: Roster,
-    context: u32,
+    topic: Topic,
     intent: Intent,
     body: impl FnOnce(Team<SuspendingWires>) -> F,
 ) -> Result<Pending<R>, Error>
@@ -245,7 +250,7 @@ where
     let schedule = Box::pin(async move {
         Ok(Box::new(schedule.await.map_err(|error| located(&error, location))?) as _)
     });
-    let operation = services.collectives.start(&mut services.operations, context, intent, schedule);
+    let operation = services.collectives.start(&mut services.operations, topic, intent, schedule);
     // Its first message leaves now, and travels while the program computes.
     engine.absorb()?;
     drop(engine);

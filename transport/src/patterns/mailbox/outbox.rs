@@ -9,7 +9,8 @@ use crate::engine::Core;
 use crate::engine::mailboxes::{Mailboxes, Routes, empty_batch, relay_header};
 use crate::message::check_member;
 use crate::port::Port;
-use crate::{Buffer, Error};
+use crate::protocol::Protocol;
+use crate::{Address, Buffer, Error};
 
 /// What a mailbox's handler sends through.
 pub struct Outbox<T, E = Plain> {
@@ -76,6 +77,7 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
     pub(super) fn send_slowly(&mut self, to: usize, item: T) -> Result<(), Error> {
         let routes = self.batches.routes;
         check_member(to, routes.members)?;
+        self.batches.check_not_lost(to)?;
         let len = E::len(&item).map_err(Error::Usage)?;
         let header = if routes.is_direct() { Default::default() } else { relay_header(to, len) };
         let batch = self.batches.room_for(routes.way_to(to), header.len() + len)?;
@@ -110,12 +112,17 @@ pub(super) struct Batches {
     backlog_bytes: usize,
     pub(super) limit_bytes: usize,
     memory: Arc<Mutex<Staging>>,
+    /// The ranks that were lost before the mailbox was opened, in order.
+    lost_ranks: Vec<u32>,
+    ports_a_rank: u32,
     /// What has gone wrong in a handler, which cannot return it.
     pub(super) fault: Option<Error>,
 }
 
 impl Batches {
-    pub(super) fn new(mailboxes: &Mailboxes, channel: usize, limit_bytes: usize) -> Self {
+    pub(super) fn new(mailboxes: &Mailboxes, protocol: &Protocol, channel: usize) -> Self {
+        let mut lost_ranks = protocol.losses().ranks().to_vec();
+        lost_ranks.sort_unstable();
         let routes = mailboxes.routes;
         let no_batches = |is_used: bool| {
             (0..if is_used { routes.ways_out() } else { 0 }).map(|_| Appender::default()).collect()
@@ -131,7 +138,9 @@ impl Batches {
             full: Vec::new(),
             full_bytes: 0,
             backlog_bytes: 0,
-            limit_bytes,
+            limit_bytes: protocol.config().mailbox_bytes,
+            lost_ranks,
+            ports_a_rank: protocol.config().ports,
             memory: mailboxes.memory.clone(),
             fault: None,
         }
@@ -139,6 +148,18 @@ impl Batches {
 
     fn open(&mut self, way: usize) -> &mut Appender {
         if self.routes.is_direct() { &mut self.direct[way] } else { &mut self.routed[way] }
+    }
+
+    #[inline]
+    fn check_not_lost(&self, member: usize) -> Result<(), Error> {
+        if self.lost_ranks.is_empty() {
+            return Ok(());
+        }
+        let address = Address::of_peer(member as u32, self.ports_a_rank);
+        match self.lost_ranks.binary_search(&address.rank) {
+            Ok(_) => Err(Error::peer_lost(address, "a mailbox can send it no item".into())),
+            Err(_) => Ok(()),
+        }
     }
 
     /// The memory of the full batches, here and at the port.
@@ -199,6 +220,7 @@ impl Batches {
     /// Gives the port the full batches, and learns how many wait there.
     pub(super) fn hand_over(&mut self, port: &mut Port) -> Result<(), Error> {
         let mut engine = port.engine();
+        super::pumping::check_no_loss(engine.core()?.protocol, self.lost_ranks.len())?;
         // Items have been lost, so no result can be trusted.
         if let Some(fault) = self.fault.take() {
             return Err(engine.fail(Error::Aborted(fault.to_string())));

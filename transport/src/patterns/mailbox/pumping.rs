@@ -13,6 +13,7 @@ use crate::engine::operations::{Claim, Claimed, Goal, Outcome};
 use crate::engine::{Core, Site, Wait};
 use crate::message::item_type::ItemType;
 use crate::port::Port;
+use crate::protocol::Protocol;
 use crate::{Address, Error, Payload, Pending, Transport};
 
 /// A relay of heavy traffic sends its last, partial batches only after this much silence, since more may come to fill them.
@@ -35,10 +36,18 @@ pub(super) enum Aim {
 /// What a mailbox does besides while it waits, if anything.
 pub(super) type Meanwhile<'a, P> = Option<&'a mut dyn FnMut(&mut P) -> Result<(), Error>>;
 
+/// Fails if a rank has been lost after so many, which ends every mailbox.
+#[inline]
+pub(super) fn check_no_loss(protocol: &Protocol, earlier_losses: usize) -> Result<(), Error> {
+    protocol.losses().after(earlier_losses).map_or(Ok(()), |lost| Err(protocol.loss_of(lost)))
+}
+
 /// A mailbox's place at its port.
 pub(super) struct Tenancy {
     claim: Claim,
     slot: usize,
+    /// The ranks that were lost before it was opened.
+    losses: usize,
     /// The stages that have quiesced, in the `quiesce` that is under way.
     pub(super) quiet_stages: usize,
 }
@@ -55,10 +64,11 @@ impl Tenancy {
         let id = services.matcher.types.id_of(item_type);
         let slot = services.mailboxes.open(protocol, &[id; STAGES])?;
         let batches = std::array::from_fn(|stage| {
-            Batches::new(&services.mailboxes, 2 * slot + stage, protocol.config().mailbox_bytes)
+            Batches::new(&services.mailboxes, protocol, 2 * slot + stage)
         });
-        let claim = Claim::new(&services.home, Claimed::Mailbox(slot));
-        Ok((Self { claim, slot, quiet_stages: 0 }, batches))
+        let losses = protocol.losses().ranks().len();
+        let claim = Claim::new(&services.home, Claimed::Mailbox { slot, losses });
+        Ok((Self { claim, slot, losses, quiet_stages: 0 }, batches))
     }
 
     fn wait<'a>(&self, site: &'a Site<'a>, timeout: Option<Duration>) -> Wait<'a> {
@@ -139,6 +149,7 @@ pub(super) trait Pump {
     fn work(&mut self, port: &mut Port, site: &Site<'_>) -> Result<(), Error> {
         port.check_home(&self.tenancy().claim.home, "a mailbox")?;
         loop {
+            check_no_loss(port.engine().core()?.protocol, self.tenancy().losses)?;
             while self.step(port)? {}
             let mut wait = self.tenancy().wait(site, Some(Duration::ZERO));
             if !port
@@ -176,7 +187,8 @@ pub(super) trait Pump {
     /// Whether the aim is reached, or a step may bring it nearer.
     fn can_advance(&self, aim: Aim, core: &mut Core<'_>) -> bool {
         let has_room = core.services.mailboxes.depot(2 * self.tenancy().slot).backlog_bytes() == 0;
-        (aim == Aim::Room && has_room) || self.has_work(core)
+        let has_failed = core.protocol.losses().after(self.tenancy().losses).is_some();
+        (aim == Aim::Room && has_room) || has_failed || self.has_work(core)
     }
 
     fn advance(

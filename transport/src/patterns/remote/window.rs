@@ -232,12 +232,14 @@ impl<T: Pod> Window<T> {
     /// Waits until every access that this port has started, to any memory, has taken effect.
     #[inline]
     pub fn flush(&self, port: &mut impl Transport) -> Result<(), Error> {
-        reach_home(port, &self.home, |reach| reach.flush())
+        reach_home(port, &self.home, |reach| reach.flush().and_then(|()| reach.check_windows()))
     }
 
     /// Starts a [`flush`](Self::flush).
     pub fn start_flush(&self, port: &mut impl Transport) -> Result<Pending<()>, Error> {
-        let operation = reach_home(port, &self.home, |reach| Ok(reach.start_flush()))?;
+        let operation = reach_home(port, &self.home, |reach| {
+            reach.check_windows().map(|()| reach.start_flush())
+        })?;
         Ok(Pending::of_ending(port.as_port(), operation))
     }
 

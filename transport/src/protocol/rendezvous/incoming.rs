@@ -10,7 +10,7 @@ use crate::buffer::Staging;
 use crate::protocol::outbound::Outbound;
 use crate::protocol::peer::ChannelIndex;
 use crate::protocol::wire::{Control, Offer, Purpose, Route};
-use crate::protocol::{Command, Target, fault, out_of_turn};
+use crate::protocol::{Command, Target, fault, out_of_tags, out_of_turn};
 use crate::waker::{NUDGED, Notifier};
 use crate::{Buffer, Error, Pool};
 use fabric_contract::limits::BULK_BYTES_TO_PEER;
@@ -36,6 +36,10 @@ pub(crate) struct IncomingOffer {
 impl IncomingOffer {
     pub(in crate::protocol) fn new(peer: u32, channel: ChannelIndex, offer: Offer) -> Self {
         Self { peer, channel, offer, is_unwanted: false, is_in_pool: false }
+    }
+
+    pub(in crate::protocol) fn is_request(&self) -> bool {
+        matches!(self.offer.envelope.purpose, Purpose::Request { .. })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -143,17 +147,44 @@ pub(in crate::protocol) struct Landings {
     notifier: Arc<Notifier>,
     /// Payloads that have a buffer, and have not arrived.
     open: Slab<IncomingOffer>,
+    /// Those among them whose senders are lost. They stay, so that a late payload finds no other receive with its tag.
+    abandoned: usize,
     /// What libraries may be holding of payloads that wait for a buffer here.
     pub(in crate::protocol) waiting_charge: usize,
 }
 
 impl Landings {
     pub(in crate::protocol) fn new(policy: Policy, notifier: Arc<Notifier>) -> Self {
-        Self { policy, notifier, open: Slab::new(), waiting_charge: 0 }
+        Self { policy, notifier, open: Slab::new(), abandoned: 0, waiting_charge: 0 }
     }
 
     pub(in crate::protocol) fn is_empty(&self) -> bool {
-        self.open.is_empty()
+        self.open.len() == self.abandoned
+    }
+
+    pub(in crate::protocol) fn sender_of(&self, key: usize) -> Option<u32> {
+        Some(self.open.get(key)?.peer)
+    }
+
+    /// Gives up the payloads of a peer that is lost. Returns those that had a buffer.
+    pub(in crate::protocol) fn write_off(
+        &mut self,
+        out: &mut Outbound,
+        peer: u32,
+    ) -> Result<Vec<IncomingOffer>, Fault> {
+        let record = out.peers.get(peer);
+        self.waiting_charge -= std::mem::take(&mut record.ahead).waiting_charge;
+        record.flows_mut().for_each(|flow| flow.landings = 0);
+        let abandoned: Vec<_> = self
+            .iter_mut()
+            .map(|incoming| *incoming)
+            .filter(|incoming| incoming.peer == peer)
+            .collect();
+        self.abandoned += abandoned.len();
+        if self.abandoned > FIRST_TAG as usize {
+            return Err(out_of_tags());
+        }
+        Ok(abandoned)
     }
 
     pub(in crate::protocol) fn iter_mut(&mut self) -> impl Iterator<Item = &mut IncomingOffer> {
@@ -167,6 +198,7 @@ impl Landings {
     /// Checks an offer that has just come. It must then be landed or declined.
     pub(in crate::protocol) fn admit(
         &mut self,
+        out: &mut Outbound,
         peer: u32,
         offer: &Offer,
         limit_bytes: usize,
@@ -178,7 +210,9 @@ impl Landings {
             }
             Route::Read(_) => self.policy.pull == Pull::Read,
         };
-        self.waiting_charge += self.charge_of(offer) as usize;
+        let charge = self.charge_of(offer) as usize;
+        self.waiting_charge += charge;
+        out.peers.get(peer).ahead.waiting_charge += charge;
         if is_possible && offer.len as usize <= limit_bytes {
             Ok(())
         } else {
@@ -212,8 +246,8 @@ impl Landings {
             let flow = out.peers.get(incoming.peer).flow(incoming.channel);
             // Half of the buffers go one to a peer, so that peers which stall leave some for the others. And more than
             // half a megabyte on its way would only spread a peer's payloads over colder buffers.
-            let may_have_more =
-                self.open.len() < pool.buffers / 2 && flow.landing_bytes < BULK_BYTES_TO_PEER;
+            let may_have_more = self.open.len() - self.abandoned < pool.buffers / 2
+                && flow.landing_bytes < BULK_BYTES_TO_PEER;
             if flow.landings > 0 && !may_have_more {
                 next += pool
                     .waiting
@@ -267,7 +301,9 @@ impl Landings {
         let flow = out.peers.get(peer).flow(incoming.channel);
         flow.landings += 1;
         flow.landing_bytes += offer.len as usize;
-        self.waiting_charge -= self.charge_of(&offer) as usize;
+        let charge = self.charge_of(&offer) as usize;
+        self.waiting_charge -= charge;
+        out.peers.get(peer).ahead.waiting_charge -= charge;
         let key = self.open.insert(incoming);
         let source = match offer.route {
             Route::Read(from) => Source::Read(from),

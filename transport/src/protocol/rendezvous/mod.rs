@@ -34,6 +34,8 @@ pub(super) struct AheadTags {
     /// The tags of the peer's that have landed, and their charge, until `Landed` tells of them.
     owed: u32,
     owed_charge: u32,
+    /// The charge of the peer's payloads that wait for a buffer here.
+    waiting_charge: usize,
 }
 
 impl AheadTags {

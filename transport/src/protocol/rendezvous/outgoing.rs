@@ -1,5 +1,7 @@
 //! The sender's side of a rendezvous: it picks a route, announces the payload, and keeps it until the receiver has it.
 
+use std::mem::ManuallyDrop;
+
 use slab::Slab;
 
 use super::Policy;
@@ -8,7 +10,7 @@ use crate::protocol::outbound::{ChannelName, Outbound};
 use crate::protocol::peer::Peers;
 use crate::protocol::transfers::{Transfer, Transfers};
 use crate::protocol::wire::{Control, Envelope, Offer, Purpose, Route};
-use crate::protocol::{Command, out_of_turn};
+use crate::protocol::{Command, fault, out_of_turn};
 use fabric_contract::{Fault, Lane, MAX_TAG, Pull};
 
 /// A payload that this port has offered.
@@ -165,6 +167,28 @@ impl Offers {
     ) -> Option<OutgoingOffer> {
         self.transfers.handle_sent(&mut out.peers, &transfer);
         Some(self.end(out, transfer.offer?))
+    }
+
+    /// Ends the offers to a peer that is lost, and returns them. Those that are in a transfer end with that.
+    pub(in crate::protocol) fn write_off(
+        &mut self,
+        out: &mut Outbound,
+        peer: u32,
+    ) -> Result<Vec<OutgoingOffer>, Fault> {
+        let is_waiting =
+            |outgoing: &&OutgoingOffer| outgoing.peer == peer && outgoing.payload.is_some();
+        let keys: Vec<_> =
+            self.iter().filter(is_waiting).map(|outgoing| outgoing.offer.key).collect();
+        let mut ended: Vec<_> = keys.into_iter().map(|key| self.end(out, key)).collect();
+        let is_exposed =
+            |outgoing: &&mut OutgoingOffer| matches!(outgoing.offer.route, Route::Read(_));
+        // The peer may wake, and read them.
+        for payload in
+            ended.iter_mut().filter(is_exposed).filter_map(|outgoing| outgoing.payload.take())
+        {
+            ManuallyDrop::new(payload).replace_in_pool().map_err(fault)?;
+        }
+        Ok(ended)
     }
 
     fn end(&mut self, out: &mut Outbound, key: u32) -> OutgoingOffer {

@@ -134,13 +134,15 @@ pub(crate) enum Control<'a> {
         is_orphaned: bool,
     },
 
-    /// A subtree's part of a wave.
+    /// A subtree's part of a wave. The epoch is the number of ranks that the job has agreed to be lost.
     Up {
+        epoch: u32,
         channel: u32,
         sum: Tally,
     },
     /// The result of a wave.
     Down {
+        epoch: u32,
         channel: u32,
         sum: Tally,
     },
@@ -168,22 +170,42 @@ pub(crate) enum Control<'a> {
     },
     /// Every port of the sender's subtree is stuck.
     Stuck {
+        view: u32,
         survey: &'a [u8],
     },
     /// Starts the next survey for a deadlock.
-    Recount,
+    Recount {
+        view: u32,
+    },
     /// The job has failed. If no port is lost, it is deadlocked.
     Abort {
         lost: Option<u32>,
         cause: &'a str,
     },
 
+    /// The job goes on without this rank, which may be the receiver's.
+    Lost {
+        rank: u32,
+        cause: &'a str,
+    },
+    /// Ordered messages and collectives fail until the agreement with this number.
+    Revoke {
+        agreement: u64,
+    },
+    /// It is passed to the agreement.
+    Vote {
+        bytes: &'a [u8],
+    },
+
     /// The sender has begun to close. `calls` is what it had started on each channel.
     Closing {
+        epoch: u32,
         calls: &'a [u8],
     },
     /// Every port on the sender's side of the tree has begun to close.
-    AllClosing,
+    AllClosing {
+        epoch: u32,
+    },
     /// The sender's subtree has closed.
     Bye,
 }
@@ -202,8 +224,20 @@ impl<'a> Control<'a> {
     pub(crate) fn is_counted(&self) -> bool {
         match *self {
             Self::Up { .. } | Self::Down { .. } | Self::Bye | Self::Abort { .. } => false,
+            Self::Lost { .. } | Self::Revoke { .. } | Self::Vote { .. } => false,
             Self::Ping { is_quiet, .. } | Self::Pong { is_quiet, .. } => !is_quiet,
             _ => true,
+        }
+    }
+
+    /// That of a record which belongs to one tree.
+    pub(crate) fn epoch(&self) -> Option<u32> {
+        match *self {
+            Self::Up { epoch, .. }
+            | Self::Down { epoch, .. }
+            | Self::Closing { epoch, .. }
+            | Self::AllClosing { epoch } => Some(epoch),
+            _ => None,
         }
     }
 
@@ -211,7 +245,10 @@ impl<'a> Control<'a> {
     pub(crate) fn is_progress(&self) -> bool {
         match *self {
             Self::Ping { is_greeting, .. } | Self::Pong { is_greeting, .. } => is_greeting,
-            Self::Inquiry { .. } | Self::Vouch { .. } | Self::Stuck { .. } | Self::Recount => false,
+            Self::Inquiry { .. }
+            | Self::Vouch { .. }
+            | Self::Stuck { .. }
+            | Self::Recount { .. } => false,
             _ => true,
         }
     }
