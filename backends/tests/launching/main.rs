@@ -2,6 +2,7 @@
 
 mod limits;
 mod liveness;
+mod outliving;
 mod programs;
 
 use std::io::{BufRead, BufReader, Write};
@@ -16,6 +17,7 @@ use nix::unistd::Pid;
 
 use limits::*;
 use liveness::*;
+use outliving::*;
 
 /// `prefix` is variables and then any wrapper, as `env` takes them.
 fn start(prefix: &str, program: &str) -> Child {
@@ -276,6 +278,24 @@ fn main() {
                 a_port_that_has_lost_its_peer_leaves_no_descriptor
             );
         }
+    }
+    let rxm = "FABRIC_PROVIDER=tcp;ofi_rxm";
+    for (backend, more) in [
+        (Backend::Shm, ""),
+        (Backend::Ofi, ""),
+        (Backend::Ofi, rxm),
+        (Backend::Ucx, ""),
+        (Backend::Ucx, "FABRIC_FORCE=route"),
+    ] {
+        test!(backend, format!("FABRIC_RANKS=4 FABRIC_PEER_TIMEOUT=1 {more}");
+            the_survivors_of_killed_ranks_go_on,
+            a_frozen_rank_is_left_behind_and_then_killed,
+            a_rank_that_wakes_too_late_fails_alone
+        );
+    }
+    test!(Backend::Shm, "FABRIC_RANKS=4"; a_job_with_no_survivor_fails);
+    for backend in [Backend::Mpi, Backend::Ofi, Backend::Ucx] {
+        test!(backend, "FABRIC_PROVIDER=shm"; outliving_is_refused_with_the_reason);
     }
     for rxm in ["FABRIC_PROVIDER=tcp;ofi_rxm", "FABRIC_PROVIDER=tcp;ofi_rxm FI_OFI_RXM_USE_SRX=0"] {
         test!(Backend::Ofi, rxm; the_survivors_of_a_killed_rank_name_it);

@@ -305,6 +305,6 @@ pub(crate) fn run_named(name: &str) -> Outcome {
             println!("{:?}", mpi::environment::threading_support());
             Ok(())
         }),
-        _ => panic!("there is no program `{name}`"),
+        _ => crate::outliving::run_named(name),
     }
 }

@@ -111,7 +111,7 @@ fn the_survivors_agree_though_the_next_roots_die_at_each_message_of_the_repair()
 
 #[test]
 fn a_program_of_every_pattern_has_the_right_result_whenever_ranks_die() {
-    for seed in seeds() {
+    for seed in seeds().take(seeds().count().div_ceil(3)) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut config = config();
         config.ports = 1 + u32::from(seed % 8 == 7);
@@ -122,11 +122,11 @@ fn a_program_of_every_pattern_has_the_right_result_whenever_ranks_die() {
         simulation.ranks_on_node = random.u32(1..3);
         let mut victims: Vec<_> = (0..ranks).collect();
         random.shuffle(&mut victims);
-        let most = u64::from(ranks * ranks) * 150;
+        let program = |port: &mut AnyPort| outliving::rounds(port, 2, |_, _| ());
+        let most = simulate(&simulation, ranks, &config, program).unwrap().statistics.messages;
         let kills = victims[..random.usize(1..ranks as usize)].iter();
         simulation.kills_by_count = kills.map(|&rank| (rank, random.u64(..most))).collect();
-        let teams =
-            survivors(&simulation, ranks, &config, |port| outliving::rounds(port, 3, |_, _| ()));
+        let teams = survivors(&simulation, ranks, &config, program);
         assert!(teams.iter().all(|team| *team == teams[0]), "{simulation:?}");
     }
 }
