@@ -14,7 +14,7 @@ const SLINGSHOT: &str = "cxi";
 impl Backend {
     /// An RDMA network that the back end can use on this node.
     #[cfg_attr(not(feature = "ofi"), expect(unused_variables))]
-    fn rdma(self, config: &Config, place: Place) -> Option<String> {
+    pub(crate) fn rdma(self, config: &Config, place: Place) -> Option<String> {
         match self {
             #[cfg(feature = "ofi")]
             Self::Ofi => fabric_ofi::rdma_provider(config, place).map(Into::into),

@@ -35,6 +35,8 @@
 //! | To | Use |
 //! |---|---|
 //! | Call and serve functions with typed arguments | A `Call` and a `Server`, with the feature `serde` |
+//! | Serve processes outside the job | [`AnyPort::listen`], and a [`Connection`] |
+//! | Go on when a rank is lost | [`Config::outlives_ranks`], and [`Recovery`] |
 //! | Send large data with no copy | A [`Pool`] of registered buffers |
 //! | Send or read many small items | A [`Mailbox`] or a [`Lookup`] |
 //! | Reduce, broadcast or gather | [`Collectives`], over all ports or a [`Group`] |
@@ -57,6 +59,8 @@
 mod any;
 mod backend;
 mod choice;
+#[cfg(target_os = "linux")]
+mod clients;
 mod errors;
 #[cfg(feature = "futures")]
 mod futures;
@@ -73,6 +77,11 @@ mod tuning;
 
 pub use any::AnyPort;
 pub use backend::Backend;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use clients::reread_frames;
+#[cfg(target_os = "linux")]
+pub use clients::{Carrier, Connection, Listening, StartedRequest};
 pub use fabric_contract::Library;
 #[doc(hidden)]
 pub use fabric_launch::exit_now;

@@ -83,6 +83,9 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
     if launched.is_some() {
         fabric_launch::claim_rank();
     }
+    if config.outlives_ranks && std::env::var_os("HYDI_CONTROL_FD").is_some() {
+        fabric_launch::ignore_hydras_word_of_a_death();
+    }
 
     let on_fabric = |mut bootstrap: Bootstrap<'_>| {
         let opened = resolved.open_fabric(&mut bootstrap);

@@ -1,11 +1,12 @@
 //! The examples, on every back end of this build. `cargo test` builds them, and each checks its own result.
 
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use fabric_backends::Backend;
 
-/// Runs an example under `timeout`, and returns whether it ended well, and all that it printed.
-fn run(prefix: &str, example: &str, arguments: &[&str]) -> (bool, String) {
+fn program(example: &str) -> PathBuf {
     let program =
         std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example);
     assert!(
@@ -13,11 +14,16 @@ fn run(prefix: &str, example: &str, arguments: &[&str]) -> (bool, String) {
         "build {} first, with `cargo test` or `cargo build --examples`",
         program.display()
     );
+    program
+}
+
+/// Runs an example under `timeout`, and returns whether it ended well, and all that it printed.
+fn run(prefix: &str, example: &str, arguments: &[&str]) -> (bool, String) {
     let mut command = Command::new("timeout");
     command
         .args(["--kill-after=5", "90", "env"])
         .args(prefix.split_whitespace())
-        .arg(program)
+        .arg(program(example))
         .args(arguments);
     let output = command
         .envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")])
@@ -157,4 +163,58 @@ fn the_readme_shows_the_first_example_as_it_is() {
         std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../README.md")).unwrap();
     let (_, program) = include_str!("../examples/first.rs").split_once("\n\n").unwrap();
     assert!(readme.contains(program) && program.lines().count() <= 25);
+}
+
+/// Whether a rank has opened its port, and so has a progress thread.
+fn has_joined(rank: &Child) -> bool {
+    let mut threads = std::fs::read_dir(format!("/proc/{}/task", rank.id())).unwrap().flatten();
+    threads.any(|thread| {
+        std::fs::read(thread.path().join("comm"))
+            .is_ok_and(|name| name.starts_with(b"fabric-keeper"))
+    })
+}
+
+#[test]
+#[cfg_attr(not(feature = "serde"), ignore = "skipped without --features serde")]
+fn the_farm_has_the_right_sum_though_all_workers_but_one_are_killed() {
+    for backend in
+        Backend::compiled().filter(|backend| ![Backend::Local, Backend::Mpi].contains(backend))
+    {
+        let folder = tempfile::tempdir().unwrap();
+        let start = |rank: u32| {
+            let mut farm = Command::new(program("farm"));
+            farm.arg("300")
+                .env("FABRIC_JOB_DIR", folder.path())
+                .env("FABRIC_BACKEND", backend.to_string());
+            farm.envs([
+                ("FABRIC_RANKS", "5"),
+                ("FABRIC_RANKS_ON_NODE", "5"),
+                ("FABRIC_RANK", &rank.to_string()),
+            ]);
+            farm.stdout(Stdio::piped()).spawn().unwrap()
+        };
+        let mut ranks: Vec<_> = (0..5).map(start).collect();
+        let deadline = Instant::now() + Duration::from_secs(90);
+        let pause = || {
+            std::thread::sleep(Duration::from_millis(50));
+            Instant::now() < deadline
+        };
+        while !ranks.iter().all(has_joined) && pause() {}
+        for worker in [3, 1, 4] {
+            pause();
+            assert!(
+                ranks[worker].try_wait().unwrap().is_none(),
+                "{backend}: the farm has ended early"
+            );
+            ranks[worker].kill().unwrap();
+        }
+        while ranks.iter_mut().any(|rank| rank.try_wait().unwrap().is_none()) && pause() {}
+        let end = |mut rank: Child| rank.kill().and_then(|()| rank.wait_with_output()).unwrap();
+        let outputs: Vec<_> = ranks.into_iter().map(end).collect();
+        assert!(outputs[0].stdout.ends_with(b"sum 8955050\n"), "{backend}: {outputs:?}");
+        assert!(
+            outputs[0].status.success() && outputs[2].status.success(),
+            "{backend}: {outputs:?}"
+        );
+    }
 }

@@ -48,7 +48,9 @@ mod patterns;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::buffer::with_small_pages;
+    pub use crate::engine::clients::{ClientService, FromClient};
     pub use crate::port::{Port, Sealed};
+    pub use crate::protocol::CLIENT_TICKET;
     pub use crate::protocol::wire::reread;
 }
 

@@ -53,7 +53,10 @@ pub use node::NodeWatch;
 pub use pmix::has_pmix;
 pub use process::{Process, is_yama_strict, let_peers_read};
 pub use resolver::Resolver;
-pub use signals::{keeping_signal_handlers, loading_library, remove_signal_handlers_of};
+pub use signals::{
+    ignore_hydras_word_of_a_death, keeping_signal_handlers, loading_library,
+    remove_signal_handlers_of,
+};
 pub use spawn::{spawn, spawn_mpirun};
 pub use starter::report_to_starter;
 #[cfg(target_os = "linux")]

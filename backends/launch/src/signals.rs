@@ -49,6 +49,14 @@ pub fn loading_library<T>(load: impl FnOnce() -> T) -> T {
     }
 }
 
+/// Hydra sends SIGUSR1 to the survivors of a dead rank. That would end those whose programs do not handle it.
+pub fn ignore_hydras_word_of_a_death() {
+    if action_of(libc::SIGUSR1).sa_sigaction == libc::SIG_DFL {
+        // SAFETY: a signal can always be ignored.
+        unsafe { libc::signal(libc::SIGUSR1, libc::SIG_IGN) };
+    }
+}
+
 /// Gives back each signal whose handler lies in a file with one of these words in its name.
 pub fn remove_signal_handlers_of(libraries: &[&str]) {
     // `nohup` may have had SIGHUP ignored, which nothing tells any more.

@@ -29,6 +29,10 @@ jumps! {
     fn fi_domain(
         fabric: *mut fid_fabric, wanted: *mut fi_info, made: *mut *mut fid_domain, context: *mut c_void,
     ) -> c_int;
+    #[jump((*fabric).ops, passive_ep)]
+    fn fi_passive_ep(
+        fabric: *mut fid_fabric, wanted: *mut fi_info, made: *mut *mut fid_pep, context: *mut c_void,
+    ) -> c_int;
     #[jump((*fabric).ops, eq_open)]
     fn fi_eq_open(
         fabric: *mut fid_fabric, wanted: *mut fi_eq_attr, made: *mut *mut fid_eq, context: *mut c_void,
@@ -55,6 +59,8 @@ jumps! {
         context: *mut c_void,
     ) -> c_int;
 
+    #[jump((*events).ops, read)]
+    fn fi_eq_read(events: *mut fid_eq, kind: *mut u32, entry: *mut c_void, len: usize, flags: u64) -> isize;
     #[jump((*events).ops, readerr)]
     fn fi_eq_readerr(events: *mut fid_eq, error: *mut fi_eq_err_entry, flags: u64) -> isize;
 
@@ -77,6 +83,20 @@ jumps! {
     #[jump((*object.cast::<fid_ep>()).cm, getname)]
     fn fi_getname(object: *mut fid, address: *mut c_void, len: *mut usize) -> c_int;
 
+    #[jump((*listener).cm, listen)]
+    fn fi_listen(listener: *mut fid_pep) -> c_int;
+    #[jump((*listener).cm, reject)]
+    fn fi_reject(listener: *mut fid_pep, request: *mut fid, data: *const c_void, len: usize) -> c_int;
+    #[jump((*endpoint).cm, connect)]
+    fn fi_connect(endpoint: *mut fid_ep, address: *const c_void, data: *const c_void, len: usize) -> c_int;
+    #[jump((*endpoint).cm, accept)]
+    fn fi_accept(endpoint: *mut fid_ep, data: *const c_void, len: usize) -> c_int;
+
+    #[jump((*endpoint).msg, recv)]
+    fn fi_recv(
+        endpoint: *mut fid_ep, start: *mut c_void, len: usize, descriptor: *mut c_void, peer: fi_addr_t,
+        context: *mut c_void,
+    ) -> isize;
     #[jump((*endpoint).msg, recvmsg)]
     fn fi_recvmsg(endpoint: *mut fid_ep, message: *const fi_msg, flags: u64) -> isize;
     #[jump((*endpoint).msg, send)]
@@ -140,6 +160,11 @@ pub unsafe fn fi_enable(endpoint: *mut fid_ep) -> c_int {
 pub unsafe fn fi_ep_bind(endpoint: *mut fid_ep, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: the caller's duty.
     unsafe { bind(endpoint.cast(), other, flags) }
+}
+
+pub unsafe fn fi_pep_bind(listener: *mut fid_pep, other: *mut fid, flags: u64) -> c_int {
+    // SAFETY: the caller's duty.
+    unsafe { bind(listener.cast(), other, flags) }
 }
 
 pub unsafe fn fi_mr_reg(

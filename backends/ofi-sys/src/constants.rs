@@ -68,6 +68,10 @@ pub const FI_UINT64: c_uint = 7;
 pub const FI_SUM: c_uint = 2;
 pub const FI_CSWAP: c_uint = 12;
 
+// The events of a connection.
+pub const FI_CONNREQ: u32 = 1;
+pub const FI_CONNECTED: u32 = 2;
+
 // Commands and options.
 pub const FI_GETWAIT: c_int = 5;
 pub const FI_ENABLE: c_int = 6;

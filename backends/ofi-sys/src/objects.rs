@@ -88,6 +88,15 @@ pub struct fid_ep {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
+pub struct fid_pep {
+    pub fid: fid,
+    pub ops: *mut fi_ops_ep,
+    pub cm: *mut fi_ops_cm,
+    pub _rest: [u8; 0],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
 pub struct fi_ops {
     pub size: usize,
     pub close: Option<unsafe extern "C" fn(*mut fid) -> c_int>,
@@ -108,7 +117,14 @@ pub struct fi_ops_fabric {
             *mut c_void,
         ) -> c_int,
     >,
-    pub _passive_endpoint: usize,
+    pub passive_ep: Option<
+        unsafe extern "C" fn(
+            *mut fid_fabric,
+            *mut fi_info,
+            *mut *mut fid_pep,
+            *mut c_void,
+        ) -> c_int,
+    >,
     pub eq_open: Option<
         unsafe extern "C" fn(
             *mut fid_fabric,
@@ -189,7 +205,7 @@ pub struct fi_ops_av {
 #[repr(C)]
 pub struct fi_ops_eq {
     pub size: usize,
-    pub _read: usize,
+    pub read: Option<unsafe extern "C" fn(*mut fid_eq, *mut u32, *mut c_void, usize, u64) -> isize>,
     pub readerr: Option<unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize>,
     pub _rest: [u8; 0],
 }
@@ -231,6 +247,12 @@ pub struct fi_ops_cm {
     pub size: usize,
     pub _set_name: usize,
     pub getname: Option<unsafe extern "C" fn(*mut fid, *mut c_void, *mut usize) -> c_int>,
+    pub _get_peer: usize,
+    pub connect:
+        Option<unsafe extern "C" fn(*mut fid_ep, *const c_void, *const c_void, usize) -> c_int>,
+    pub listen: Option<unsafe extern "C" fn(*mut fid_pep) -> c_int>,
+    pub accept: Option<unsafe extern "C" fn(*mut fid_ep, *const c_void, usize) -> c_int>,
+    pub reject: Option<unsafe extern "C" fn(*mut fid_pep, *mut fid, *const c_void, usize) -> c_int>,
     pub _rest: [u8; 0],
 }
 
@@ -238,7 +260,17 @@ pub struct fi_ops_cm {
 #[repr(C)]
 pub struct fi_ops_msg {
     pub size: usize,
-    pub _other_receives: [usize; 2],
+    pub recv: Option<
+        unsafe extern "C" fn(
+            *mut fid_ep,
+            *mut c_void,
+            usize,
+            *mut c_void,
+            fi_addr_t,
+            *mut c_void,
+        ) -> isize,
+    >,
+    pub _vector_receive: usize,
     pub recvmsg: Option<unsafe extern "C" fn(*mut fid_ep, *const fi_msg, u64) -> isize>,
     pub send: Option<
         unsafe extern "C" fn(

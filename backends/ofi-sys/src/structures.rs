@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use crate::{fid_nic, iovec};
+use crate::{fid, fid_nic, iovec};
 
 pub type fi_addr_t = u64;
 
@@ -16,7 +16,8 @@ pub struct fi_info {
     pub addr_format: u32,
     pub _address_lengths: [usize; 2],
     pub src_addr: *mut c_void,
-    pub _destination_and_handle: [usize; 2],
+    pub dest_addr: *mut c_void,
+    pub handle: *mut fid,
     pub tx_attr: *mut fi_tx_attr,
     pub rx_attr: *mut fi_rx_attr,
     pub ep_attr: *mut fi_ep_attr,
@@ -254,4 +255,12 @@ pub struct fi_eq_err_entry {
     pub prov_errno: c_int,
     pub err_data: *mut c_void,
     pub err_data_size: usize,
+}
+
+/// What the peer has sent with its request follows this.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct fi_eq_cm_entry {
+    pub fid: *mut fid,
+    pub info: *mut fi_info,
 }

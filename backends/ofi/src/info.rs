@@ -1,9 +1,9 @@
 //! The entries of `fi_getinfo`: one for each provider, adapter and address.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ptr::{null, null_mut};
 
-use fabric_contract::Config;
+use fabric_contract::{Config, PAIR_PACKETS};
 use ofi_sys::*;
 
 use crate::endpoint::pieces::{LEAST_PIECE_BYTES, TAG_BITS};
@@ -48,7 +48,7 @@ impl Info {
             (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
             (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;
             (*wanted.ep_attr).type_ = FI_EP_RDM;
-            let mut entries = Self::matching(&hints);
+            let mut entries = Self::matching(&hints, None);
             entries.retain(|entry| {
                 let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *(*entry.0).ep_attr;
                 // Leading zeros are tag bits that the provider keeps for itself.
@@ -61,20 +61,41 @@ impl Info {
 
     /// Every entry for connected endpoints, on which rxm builds.
     pub(crate) fn connected() -> Vec<Self> {
-        let mut entries = Self::matching(&Self(null_mut()));
+        let mut entries = Self::matching(&Self(null_mut()), None);
         // SAFETY: an entry has all its attributes.
         entries.retain(|entry| unsafe { (*(*entry.0).ep_attr).type_ } == FI_EP_MSG);
         entries
     }
 
-    fn matching(hints: &Self) -> Vec<Self> {
+    /// Every entry for a connected endpoint with messages alone. It leads to `peer`, if there is one.
+    pub(crate) fn for_pairs(peer: Option<SocketAddr>) -> Vec<Self> {
+        // SAFETY: the hints have every attribute.
+        unsafe {
+            let hints = Self(fi_allocinfo());
+            let Some(wanted) = hints.0.as_mut() else { return Vec::new() };
+            wanted.caps = FI_MSG;
+            wanted.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*wanted.domain_attr).mr_mode =
+                FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
+            (*wanted.tx_attr).size = 2 * PAIR_PACKETS;
+            (*wanted.rx_attr).size = 2 * PAIR_PACKETS;
+            (*wanted.ep_attr).type_ = FI_EP_MSG;
+            Self::matching(&hints, peer)
+        }
+    }
+
+    fn matching(hints: &Self, peer: Option<SocketAddr>) -> Vec<Self> {
+        let texts = peer.map(|peer| [format!("{}\0", peer.ip()), format!("{}\0", peer.port())]);
+        let [node, service] = texts
+            .as_ref()
+            .map_or([null(); 2], |texts| texts.each_ref().map(|text| text.as_ptr().cast()));
         let mut list = Self(null_mut());
         // SAFETY: the hints are whole or null, and the list is walked only to its null end.
         unsafe {
             // A library refuses an interface that is newer than itself.
             let version = NEWEST_API.min(fi_version());
             fabric_launch::keeping_signal_handlers(|| {
-                fi_getinfo(version, null(), null(), 0, hints.0, &mut list.0)
+                fi_getinfo(version, node, service, 0, hints.0, &mut list.0)
             });
             let all = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
             all.map(|entry| Self(fi_dupinfo(entry))).filter(|copy| !copy.0.is_null()).collect()

@@ -17,6 +17,7 @@ mod endpoint;
 mod info;
 mod multi_recv;
 mod open;
+mod pair;
 mod provider;
 mod quirks;
 mod rail;
@@ -29,5 +30,6 @@ mod uuid;
 
 pub use endpoint::Endpoint;
 pub use open::{load, open};
+pub use pair::open_pair;
 pub use provider::{knows_provider, rdma_provider, strategies, sure_receives};
 pub use raw::RawEndpoint;

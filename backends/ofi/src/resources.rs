@@ -60,7 +60,7 @@ unsafe impl Send for Resources {}
 ///
 /// # Safety
 /// The object is open, and starts with its `fid`.
-unsafe fn close<T>(object: &mut *mut T) -> bool {
+pub(crate) unsafe fn close<T>(object: &mut *mut T) -> bool {
     let object = std::mem::replace(object, null_mut());
     // SAFETY: the caller's duty.
     object.is_null() || unsafe { fi_close(object.cast()) } == 0

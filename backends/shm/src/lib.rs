@@ -11,6 +11,7 @@
 //! | `mesh` | One port's ends of those rings, and how a sender wakes a sleeper |
 //! | `payloads` | Matching and copying large payloads |
 //! | `mates` | What differs between `threads` and `processes` |
+//! | `pipe` | Two rings between a server and one client |
 //! | `endpoint` | The contract |
 //! | `routed` | The rings within a node, beside a fabric between nodes |
 //!
@@ -25,6 +26,8 @@ mod mates;
 mod mesh;
 mod payloads;
 #[cfg(target_os = "linux")]
+mod pipe;
+#[cfg(target_os = "linux")]
 mod processes;
 mod ring;
 mod routed;
@@ -32,6 +35,8 @@ mod segment;
 mod threads;
 
 pub use endpoint::{Endpoint, STRATEGIES};
+#[cfg(target_os = "linux")]
+pub use pipe::Pipe;
 #[cfg(target_os = "linux")]
 pub use processes::{Routing, open as open_processes};
 pub use routed::Routed;

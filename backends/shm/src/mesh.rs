@@ -13,13 +13,13 @@ use bytemuck::Zeroable;
 use crate::ring::{Reader, RingMemory, Writer};
 use crate::segment::{Card, LINE_BYTES, MappedRing, Segment};
 
-const MARK_BYTES: usize = size_of::<u64>();
+pub(crate) const MARK_BYTES: usize = size_of::<u64>();
 
 /// The first lines of a record are asked for at once. Otherwise the reader would wait for each after it has parsed the first.
 const PREFETCHED_LINES: u64 = 128;
 
 #[inline]
-fn lines_for(body_bytes: usize) -> u64 {
+pub(crate) fn lines_for(body_bytes: usize) -> u64 {
     (MARK_BYTES + body_bytes).div_ceil(LINE_BYTES) as u64
 }
 

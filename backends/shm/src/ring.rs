@@ -80,7 +80,7 @@ impl Writer {
     /// The line after a record must be free too.
     #[inline]
     fn make_room(&mut self, ring: impl RingMemory, lines: u64) -> Option<()> {
-        let fits = |head| self.tail + lines < head + ring.lines();
+        let fits = |head: u64| self.tail + lines < head.wrapping_add(ring.lines());
         if !fits(self.head) {
             self.head = ring.load(Word::Head, Acquire);
         }
@@ -97,22 +97,21 @@ impl Writer {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Reader {
     head: u64,
 }
 
 impl Reader {
-    /// The position and the mark of the next record, if it has come.
+    /// The position and the mark of the next record, if it has come. No writer that keeps the rules puts two gaps in a row.
     #[inline]
     pub(crate) fn peek(&mut self, ring: impl RingMemory) -> Option<(u64, u64)> {
-        loop {
-            match ring.load(Word::Mark(self.head), Acquire) {
-                0 => return None,
-                GAP => self.release(ring, ring.lines() - (self.head & (ring.lines() - 1))),
-                mark => return Some((self.head, mark)),
-            }
+        let mut mark = ring.load(Word::Mark(self.head), Acquire);
+        if mark == GAP {
+            self.release(ring, ring.lines() - (self.head & (ring.lines() - 1)));
+            mark = ring.load(Word::Mark(self.head), Acquire);
         }
+        (mark != 0).then_some((self.head, mark))
     }
 
     /// Whether a record or a gap has come after the next so many lines, which are those of a record or none.

@@ -12,9 +12,9 @@ use crate::ring::{RingMemory, Word};
 
 pub(crate) const LINE_BYTES: usize = 64;
 /// Words that different sides write lie this far apart, since processors fetch lines in pairs.
-const APART_BYTES: usize = 2 * LINE_BYTES;
+pub(crate) const APART_BYTES: usize = 2 * LINE_BYTES;
 /// A ring starts with its head and its tail.
-const RING_HEADER_BYTES: usize = 2 * APART_BYTES;
+pub(crate) const RING_HEADER_BYTES: usize = 2 * APART_BYTES;
 /// The powers of two leave 18 different remainders by this. So the partners of a collective rarely share a ring.
 const MOST_RINGS: u32 = 19;
 /// A large ring holds all that its sender's credit allows, so its messages never wait for its next poll.
@@ -116,10 +116,8 @@ impl Segment {
         assert!(number < self.layout.rings);
         let ring_bytes = self.layout.ring_bytes;
         let offset = size_of::<Card>() + number as usize * (RING_HEADER_BYTES + ring_bytes);
-        MappedRing {
-            start: self.inbox(port).wrapping_add(offset),
-            lines: (ring_bytes / LINE_BYTES) as u64,
-        }
+        // SAFETY: the ring lies in the inbox, and the rest is the caller's duty.
+        unsafe { MappedRing::new(self.inbox(port).wrapping_add(offset), ring_bytes) }
     }
 }
 
@@ -134,6 +132,12 @@ pub(crate) struct MappedRing {
 unsafe impl Send for MappedRing {}
 
 impl MappedRing {
+    /// # Safety
+    /// A header and then `ring_bytes`, a power of two, lie at this start of a line. They stay mapped while the result is used.
+    pub(crate) unsafe fn new(start: *mut u8, ring_bytes: usize) -> Self {
+        Self { start, lines: (ring_bytes / LINE_BYTES) as u64 }
+    }
+
     /// The start of the line at this position.
     #[inline]
     pub(crate) fn line(self, position: u64) -> *mut u8 {

@@ -39,7 +39,7 @@ fn freeze() {
 }
 
 fn freeze_for_a_while() {
-    let script = format!("sleep 2; kill -CONT {}", std::process::id());
+    let script = format!("sleep $((2 * FABRIC_PEER_TIMEOUT)); kill -CONT {}", std::process::id());
     let mut waker = Command::new("sh").args(["-c", &script]).spawn().unwrap();
     freeze();
     waker.wait().unwrap();

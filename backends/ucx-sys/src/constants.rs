@@ -45,6 +45,7 @@ pub const UCP_OP_ATTR_FLAG_NO_IMM_CMPL: u32 = 1 << 16;
 
 // Active messages: how they are taken and sent.
 pub const UCP_AM_FLAG_WHOLE_MSG: u32 = 1 << 0;
+pub const UCP_AM_SEND_FLAG_EAGER: u32 = 1 << 1;
 pub const UCP_AM_SEND_FLAG_RNDV: u32 = 1 << 2;
 
 // The data of one that has arrived is still at its sender.
@@ -62,3 +63,6 @@ pub const UCP_MEM_MAP_ALLOCATE: c_uint = 1 << 1;
 pub const UCP_ATOMIC_OP_ADD: c_uint = 0;
 pub const UCP_ATOMIC_OP_CSWAP: c_uint = 2;
 pub const UCS_LOG_FUNC_RC_CONTINUE: c_uint = 1;
+
+// An endpoint is closed with no help from its peer.
+pub const UCP_EP_CLOSE_FLAG_FORCE: u32 = 1 << 0;

@@ -15,6 +15,7 @@ mod endpoint;
 mod files;
 mod lanes;
 mod open;
+mod pair;
 mod provider;
 mod raw;
 mod remote;
@@ -24,5 +25,6 @@ mod status;
 
 pub use endpoint::Endpoint;
 pub use open::{STRATEGIES, load, open};
+pub use pair::open_pair;
 pub use provider::rdma_provider;
 pub use raw::RawEndpoint;

@@ -10,7 +10,7 @@ use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
 use crate::agreement::Agreement;
 use crate::lanes::Facts;
-use crate::resources::Resources;
+use crate::resources::{self, Resources};
 use crate::{Endpoint, provider};
 
 /// The strategies of this back end, the default first.
@@ -75,7 +75,7 @@ pub fn open(
         let resources = Resources::new(
             &settings,
             place.ranks * config.ports,
-            strategy,
+            resources::features(strategy),
             provider == Some("tcp") || config.outlives_ranks,
         );
         let mut resources = resources.map_err(refused)?;

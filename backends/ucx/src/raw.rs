@@ -10,7 +10,7 @@ use fabric_contract::{
 use fabric_launch::Place;
 use ucx_sys::*;
 
-use crate::resources::Resources;
+use crate::resources::{self, Resources};
 use crate::status::{check, request};
 use crate::{provider, remote};
 
@@ -70,8 +70,9 @@ impl RawEndpoint {
     pub fn new(mut memory: RawMemory, config: &Config, place: Place) -> Result<Self, Error> {
         crate::load()?;
         let settings = provider::settings(config.provider.as_deref(), place);
-        let mut resources = Resources::new(&settings, place.ranks, Strategy::Announce, false)
-            .map_err(Error::Fabric)?;
+        let mut resources =
+            Resources::new(&settings, place.ranks, resources::features(Strategy::Announce), false)
+                .map_err(Error::Fabric)?;
         let start = memory.start(&(0..0));
         let len = memory.bytes().len();
         // SAFETY: `memory` is leaked if an operation is pending when it is dropped, and the worker is not used after that.

@@ -39,21 +39,22 @@ pub(crate) struct Resources {
     pub(crate) contexts: Contexts<Context>,
 }
 
+/// What a port asks of UCX.
+pub(crate) fn features(strategy: Strategy) -> u64 {
+    let active = if strategy == Strategy::ActiveMessage { UCP_FEATURE_AM } else { 0 };
+    UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP | UCP_FEATURE_RMA | UCP_FEATURE_AMO64 | active
+}
+
 impl Resources {
     pub(crate) fn new(
         settings: &[(&CStr, String)],
         peers: u32,
-        strategy: Strategy,
+        features: u64,
         reports_failures: bool,
     ) -> Result<Self, String> {
         fabric_launch::raise_limits();
         crate::files::watch_log();
-        let active = strategy == Strategy::ActiveMessage;
-        let features = UCP_FEATURE_TAG
-            | UCP_FEATURE_WAKEUP
-            | UCP_FEATURE_RMA
-            | UCP_FEATURE_AMO64
-            | if active { UCP_FEATURE_AM } else { 0 };
+        let active = features & UCP_FEATURE_AM != 0;
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
             features,
@@ -285,6 +286,28 @@ impl Resources {
         unsafe {
             ucp_request_cancel(self.worker, request);
             self.await_all(&[request], patience)
+        }
+    }
+
+    /// Ends every connection, and its pending sends, with no help from its peer. Each must report failures.
+    pub(crate) fn hang_up(&mut self) {
+        let param = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        for endpoint in
+            std::mem::take(&mut self.endpoints).into_iter().filter(|endpoint| !endpoint.is_null())
+        {
+            // SAFETY: the endpoint is open, and is not used again. The request is freed once.
+            unsafe {
+                if let Ok(Some(closing)) =
+                    request("ucp_ep_close_nbx", ucp_ep_close_nbx(endpoint, &param))
+                {
+                    self.await_all(&[closing], CANCELLING);
+                    ucp_request_free(closing);
+                }
+            }
         }
     }
 

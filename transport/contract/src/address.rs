@@ -12,6 +12,20 @@ pub struct Address {
 }
 
 impl Address {
+    /// No job has so many ranks.
+    const RANK_OF_CLIENTS: u32 = u32::MAX;
+
+    /// That of a port's client with this number.
+    #[doc(hidden)]
+    pub fn of_client(number: u32) -> Self {
+        Self { rank: Self::RANK_OF_CLIENTS, port: number }
+    }
+
+    /// Whether it stands for a client from outside the job. That tells one client from another, and nothing can be sent to it.
+    pub fn is_client(self) -> bool {
+        self.rank == Self::RANK_OF_CLIENTS
+    }
+
     /// The address of the port with this number, in a job of so many ports a rank.
     #[inline]
     #[doc(hidden)]
@@ -32,6 +46,9 @@ impl From<u32> for Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_client() {
+            return write!(f, "client {}", self.port);
+        }
         write!(f, "rank {}", self.rank)?;
         if self.port > 0 { write!(f, ", port {}", self.port) } else { Ok(()) }
     }

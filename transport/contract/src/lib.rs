@@ -47,6 +47,7 @@ mod fabric;
 pub mod limits;
 mod mapping;
 mod packets;
+mod pair;
 mod plugin;
 mod raw;
 mod remote;
@@ -65,6 +66,8 @@ pub use fabric::{
 };
 pub use mapping::Mapping;
 pub use packets::{OverPackets, PacketFabric};
+#[doc(hidden)]
+pub use pair::{PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairSide};
 pub use plugin::{AddressBook, Joining, Library, Plugin, Seat};
 #[doc(hidden)]
 pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};

@@ -10,6 +10,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::clients::Clients;
 use super::mailboxes::MailboxSet;
 use super::pace::{Pace, Rest};
 use super::remote::Remote;
@@ -63,6 +64,7 @@ pub(super) struct Driver<B: Fabric> {
     pub(super) link: Link<B>,
     pub(super) notifier: Arc<Notifier>,
     pub(super) remote: Remote,
+    pub(super) clients: Option<Clients>,
     pub(super) pace: Pace,
     pub(super) polls: u32,
     pub(super) coarse_clock: u64,
@@ -88,6 +90,7 @@ impl<B: Fabric> Driver<B> {
             link: Link::new(backend, fabric, config)?,
             notifier,
             remote: Remote::new(fabric),
+            clients: None,
             pace: Pace::on_fabric(fabric, config),
             polls: 0,
             coarse_clock: 0,
@@ -216,7 +219,9 @@ impl<B: Fabric> Driver<B> {
                 return Ok(event);
             }
             if !self.link.has_record() {
-                let is_patient = wait.timeout.is_none() && !self.protocol.is_quiescing(channel);
+                let is_patient = wait.timeout.is_none()
+                    && !self.protocol.is_quiescing(channel)
+                    && self.clients.is_none();
                 let has_arrived = is_patient && self.is_idle() && or_fail!(self.try_first(wait));
                 if has_arrived || or_fail!(self.advance(Some(channel), wait)) {
                     continue;
@@ -380,6 +385,9 @@ impl<B: Fabric> Driver<B> {
             if self.work()? && channel.is_none() {
                 return Ok(true);
             }
+            if self.clients.is_some() {
+                self.serve_clients(channel);
+            }
             let tries =
                 if is_spinning && !self.protocol.has_waiting_packets() { TRIES_A_POLL } else { 1 };
             let is_busy = self.link.progress(tries)?;
@@ -419,13 +427,19 @@ impl<B: Fabric> Driver<B> {
                     return Ok(true);
                 }
             } else if !self.protocol.has_output() && !has_event(&self.protocol) {
-                is_spinning = self.rest(now, left, wait.ends_on)?;
+                is_spinning = self.rest(now, left, wait.ends_on, channel)?;
             }
         }
     }
 
     /// Passes some idle time, `left` at most. Returns whether it is still time to spin.
-    fn rest(&mut self, now: Instant, left: Option<Duration>, ends_on: u8) -> Result<bool, Fault> {
+    fn rest(
+        &mut self,
+        now: Instant,
+        left: Option<Duration>,
+        ends_on: u8,
+        polling: Option<ChannelIndex>,
+    ) -> Result<bool, Fault> {
         let is_moving = self.protocol.is_moving() || self.link.has_refused_work();
         match self.pace.rest(now, is_moving) {
             Rest::Spin => return Ok(true),
@@ -434,6 +448,11 @@ impl<B: Fabric> Driver<B> {
                 self.pace.note_yield(now, self.link.now());
             }
             Rest::Nap(nap) => self.link.sleep(nap.min(left.unwrap_or(nap))),
+            Rest::Sleep(_) | Rest::SleepEndlessly
+                if self
+                    .clients
+                    .as_mut()
+                    .is_some_and(|clients| !clients.prepare_to_sleep(polling)) => {}
             Rest::Sleep(longest) => {
                 let until_tick = self.protocol.next_tick().saturating_duration_since(now);
                 self.sleep_until_rung(now, longest.min(until_tick), left, ends_on)?;
@@ -478,6 +497,9 @@ impl<B: Fabric> Driver<B> {
         for poll in 0..MOST_ABSORBING_POLLS {
             self.park_arrivals()?;
             self.work()?;
+            if self.clients.is_some() {
+                self.serve_clients(None);
+            }
             // Open MPI may report what one poll has moved only to the next.
             if !self.link.progress(2)? {
                 return Ok(poll > 0);

@@ -31,6 +31,7 @@ impl<B: Fabric> Driver<B> {
     /// Closes the endpoint once every port closes, and every record has arrived.
     pub(super) fn close(&mut self, site: &Site<'_>) -> Result<(), Fault> {
         let mut wait = Wait::new(site, None);
+        self.clients = None;
         self.handle_drops()?;
         self.services.collectives.is_closing = true;
         self.services.mailboxes.flush_relays(&mut self.protocol, &self.services.matcher)?;
@@ -170,6 +171,7 @@ impl<B: Fabric> Driver<B> {
         self.services.operations.turn_tasks_away(&error);
         // The back end is called last, since one that has panicked may do so again.
         self.failure = Some(error.clone());
+        self.clients = None;
         self.send_last_words();
         error
     }

@@ -5,6 +5,7 @@
 //! | [`driver`], [`pace`], [`timekeeping`] | The wait loop, how it passes idle time, and its timers |
 //! | [`services`], [`operations`] | What every wait runs, and the table of what is under way |
 //! | [`matcher`], [`collectives`], [`mailboxes`], [`remote`] | The services |
+//! | [`clients`] | Messages from outside the job |
 //! | [`matching`] | The short way for a matched message |
 //! | [`site`] | Where the program waits, for reports |
 //! | [`ending`] | Closing, and failing |
@@ -12,6 +13,7 @@
 //! A service holds only data that can be sent between threads, and runs none of the program's handlers. So it can run in
 //! any call, and on the port's own thread. The layers above reach it all through [`Engine`], which hides the back end.
 
+pub(crate) mod clients;
 pub(crate) mod collectives;
 mod driver;
 mod ending;
@@ -29,15 +31,16 @@ mod timekeeping;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use crate::protocol::{ChannelIndex, StepError};
+use crate::protocol::{CLIENT_TICKET, ChannelIndex, StepError};
 use crate::schedule::{Directly, Pieces};
 use crate::waker::WOKEN;
 use crate::{
     Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder,
 };
+use clients::ClientService;
 use driver::Driver;
 pub(crate) use driver::Wait;
-use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport};
+use fabric_contract::{Capabilities, Fabric, Fault, RemoteSupport, Ring};
 use matcher::{Outgoing, Selector};
 pub(crate) use matching::Departure;
 use matching::Take;
@@ -161,6 +164,9 @@ pub(crate) trait Engine: RemoteAccess + Send {
     ) -> Result<bool, Error>;
     fn respond(&mut self, responder: &mut Responder, payload: &mut Payload) -> Result<(), Error>;
     fn register(&mut self, pool: &Pool) -> Result<(), Error>;
+    /// See [`Driver::ring_for_clients`]. It fails if the port has clients already.
+    fn ring_for_clients(&self) -> Result<Ring, Error>;
+    fn set_clients(&mut self, channel: ChannelIndex, service: Option<Box<dyn ClientService>>);
     fn close(&mut self, site: &Site<'_>) -> Result<(), Error>;
 
     fn counters(&self) -> Counters;
@@ -453,8 +459,26 @@ impl<B: Fabric> Engine for Driver<B> {
     fn respond(&mut self, responder: &mut Responder, payload: &mut Payload) -> Result<(), Error> {
         self.protocol.disarm(responder);
         self.usable()?;
+        if responder.ticket & CLIENT_TICKET != 0 {
+            if let Some(clients) = &mut self.clients {
+                clients.service.respond(responder.ticket, Some(payload.take()));
+            }
+            return Ok(());
+        }
         let answered = self.protocol.respond(responder.ticket, payload, &mut self.link);
         self.settle_send(answered)?
+    }
+
+    fn ring_for_clients(&self) -> Result<Ring, Error> {
+        self.usable()?;
+        if self.clients.is_some() {
+            return Err(Error::Usage("the port is listening already".into()));
+        }
+        Ok(Driver::ring_for_clients(self))
+    }
+
+    fn set_clients(&mut self, channel: ChannelIndex, service: Option<Box<dyn ClientService>>) {
+        Driver::set_clients(self, channel, service);
     }
 
     fn register(&mut self, pool: &Pool) -> Result<(), Error> {

@@ -20,6 +20,7 @@ impl<B: Fabric> Driver<B> {
     fn catch_up(&mut self, wait: Option<&mut Wait<'_>>) -> Result<(), Fault> {
         self.coarse_clock = self.link.coarse_clock();
         self.recent_sends /= 2;
+        self.clients.iter_mut().for_each(|clients| clients.service.sweep());
         // A call that does not wait may be the only kind that the program makes.
         if wait.is_none() || (self.protocol.is_moving() && self.is_behind()) {
             self.absorb()?;

@@ -74,6 +74,12 @@ pub enum Event {
         /// The delivery's tag.
         tag: u64,
     },
+    /// A client has closed its connection, has died, or has been cut off for breaking the protocol. Nothing more comes from it.
+    #[non_exhaustive]
+    ClientLeft {
+        /// What its messages had as their sender.
+        client: Address,
+    },
     /// A port is lost, in a job that [outlives](crate::Config::outlives_ranks) that.
     #[non_exhaustive]
     PeerLost {

@@ -49,6 +49,24 @@ impl Request {
     }
 }
 
+/// For a client, which sends with no port.
+#[doc(hidden)]
+impl Request {
+    #[inline]
+    pub fn parts(&mut self) -> (u64, &Payload, Option<Buffer>, Option<Duration>) {
+        let deadline = self.deadline_ns.map(|after| Duration::from_nanos(after.get()));
+        (self.tag, &self.payload, self.answer.take(), deadline)
+    }
+}
+
+#[doc(hidden)]
+impl Delivery {
+    #[inline]
+    pub fn parts(&self) -> (u64, &Payload, bool) {
+        (self.tag, &self.payload, self.acknowledged)
+    }
+}
+
 impl<T: Into<Payload>> From<T> for Request {
     fn from(payload: T) -> Self {
         Self::new(payload)

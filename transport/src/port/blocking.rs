@@ -234,9 +234,12 @@ impl<T: Transport> Blocking for T {}
 /// use for.
 ///
 /// A request, a delivery, or word that one of the port's own was never seen, is an [`Error::Lost`]. A program that means
-/// to drop those can pass `|_, _| Ok(())`.
+/// to drop those can pass `|_, _| Ok(())`. A client's message is dropped with no error, so that no client can end its server.
 pub fn ignore<T>(_: &mut T, event: Event) -> Result<(), Error> {
     let what = match event {
+        Event::Request { from, .. } | Event::Delivery { from, .. } if from.is_client() => {
+            return Ok(());
+        }
         Event::Request { from, .. } | Event::Delivery { from, .. } => {
             format!("a message from {from}")
         }

@@ -23,6 +23,7 @@ pub(crate) use {
     claiming::Attempt,
 };
 
+use crate::engine::clients::ClientService;
 use crate::engine::operations::{Home, OperationId};
 use crate::engine::{self, Engine, Site, Wait};
 use crate::link::{Entered, Owner};
@@ -30,7 +31,7 @@ use crate::protocol::ChannelIndex;
 use crate::schedule::{Locality, Scratch};
 use crate::waker::WOKEN;
 use crate::{Address, Channel, Config, Error, Event, Payload, RequestId, Responder};
-use fabric_contract::Fabric;
+use fabric_contract::{Fabric, Ring};
 use keeper::Cadence;
 
 /// The event that ends a waiting call.
@@ -183,6 +184,11 @@ impl Port {
     fn number(&self, address: Address) -> Result<u32, Error> {
         #[cold]
         fn no_such(address: Address, ranks: u32, ports: u32) -> Error {
+            if address.is_client() {
+                return Error::Usage(format!(
+                    "{address} is outside the job, and can only be answered"
+                ));
+            }
             Error::Usage(format!(
                 "there is no {address}: the job has {ranks} ranks of {ports} ports"
             ))
@@ -337,6 +343,23 @@ impl Port {
     /// Whether the port has failed only because another has.
     pub fn has_lost_a_peer(&self) -> bool {
         self.engine.inspect(|engine| matches!(engine.failure(), Some(Error::PeerLost { .. })))
+    }
+
+    /// Takes the messages of clients on the current channel. `open` gets what rings the port.
+    pub fn serve_clients(
+        &mut self,
+        open: impl FnOnce(Ring) -> Result<Box<dyn ClientService>, Error>,
+    ) -> Result<(), Error> {
+        let ring = self.engine().ring_for_clients()?;
+        let service = open(ring)?;
+        let channel = self.channel_index;
+        self.engine().set_clients(channel, Some(service));
+        Ok(())
+    }
+
+    /// Closes the connections of all clients.
+    pub fn dismiss_clients(&mut self) {
+        self.engine().set_clients(0, None);
     }
 
     /// The error of an operation that involved this lost peer.

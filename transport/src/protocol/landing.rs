@@ -6,7 +6,7 @@ use super::ledger::Book;
 use super::matched::{Label, MATCHED};
 use super::receiving::AdmittedAs;
 use super::rendezvous::{IncomingOffer, Landings};
-use super::rpc::{Answer, slot};
+use super::rpc::{Answer, CLIENT_TICKET, slot};
 use super::wire::{Control, Head, Offer, Purpose, Refusal, Route};
 use super::{ChannelIndex, Protocol, Target, fault};
 use crate::Buffer;
@@ -179,6 +179,7 @@ impl Protocol {
     /// A buffer has come back, or a responder has been dropped.
     pub(crate) fn handle_nudge(&mut self) -> Result<(), Fault> {
         while let Some(ticket) = self.notifier.abandoned.pop() {
+            self.dropped_client_tickets.extend((ticket & CLIENT_TICKET != 0).then_some(ticket));
             self.refuse_ticket(ticket, Refusal::Unanswered)?;
         }
         for index in 0..self.channels.len() {

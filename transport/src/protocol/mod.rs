@@ -70,6 +70,7 @@ pub(crate) use packets::{AnyInjector, Injector, Packet};
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::StepError;
 pub(crate) use rendezvous::{Fetch, IncomingOffer, Source};
+pub use rpc::CLIENT_TICKET;
 pub(crate) use sending::check_size;
 pub(crate) use transfers::Transfer;
 pub(crate) use watch::{Caller, Program};
@@ -131,6 +132,8 @@ pub(crate) struct Protocol {
     landings: rendezvous::Landings,
     client: rpc::OpenRequests,
     server: rpc::ServedRequests,
+    /// The requests of clients whose responders have been dropped.
+    pub(crate) dropped_client_tickets: Vec<u64>,
     detector: liveness::FailureDetector,
     closing: closing::Closing,
     stall: stall::StallClock,
@@ -217,6 +220,7 @@ impl Protocol {
             spare_notifier: None,
             client: rpc::OpenRequests::default(),
             server: rpc::ServedRequests::default(),
+            dropped_client_tickets: Vec::new(),
             detector: liveness::FailureDetector::new(me, &tree, fabric, config, now),
             channels: Vec::new(),
             closing: closing::Closing::default(),

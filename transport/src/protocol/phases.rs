@@ -259,7 +259,9 @@ impl Protocol {
     fn note_queued_as_lost(&mut self, channel: ChannelIndex) {
         let state = &self.channels[channel];
         for queued in state.events.iter().filter(|queued| queued.acknowledge_to.is_none()) {
-            if let Event::Delivery { from, tag, .. } = queued.event {
+            if let Event::Delivery { from, tag, .. } = queued.event
+                && !from.is_client()
+            {
                 self.closing.note_loss(|| describe_unseen(Channel(state.name.id), from, tag));
             }
         }

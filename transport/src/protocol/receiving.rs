@@ -219,13 +219,18 @@ impl Protocol {
         let role = if let Purpose::Request { id, capacity } = envelope.purpose {
             self.counters.received.requests += 1;
             let ticket = self.server.open(peer, channel, id, capacity);
-            let notifier = self.spare_notifier.take().unwrap_or_else(|| self.notifier.clone());
-            AdmittedAs::Request(Responder { ticket, notifier: Some(notifier) })
+            AdmittedAs::Request(self.responder(ticket))
         } else {
             self.counters.received.deliveries += 1;
             AdmittedAs::Delivery
         };
         Admitted { from: self.address(peer), tag: envelope.tag, role }
+    }
+
+    #[inline(always)]
+    pub(crate) fn responder(&mut self, ticket: u64) -> Responder {
+        let notifier = self.spare_notifier.take().unwrap_or_else(|| self.notifier.clone());
+        Responder { ticket, notifier: Some(notifier) }
     }
 
     /// Keeps a responder that is being used from reporting its drop.

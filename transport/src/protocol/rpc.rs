@@ -226,6 +226,9 @@ impl OpenRequests {
     }
 }
 
+/// The tickets of clients' requests have this bit, and those of ranks do not.
+pub const CLIENT_TICKET: u64 = 1 << 31;
+
 /// A peer's request that the program has yet to answer.
 pub(super) struct Served {
     /// A serial number above the 32-bit slot, so that a late answer finds no later request.

@@ -218,6 +218,15 @@ impl<'a, S> Server<'a, S> {
         port.call_to_with(server, call, argument, self.handler())
     }
 
+    /// Serves until a [`Waker`](crate::Waker) of the port's wakes it.
+    #[track_caller]
+    pub fn run(&mut self, port: &mut impl Transport) -> Result<(), Error> {
+        while let Some(event) = port.poll(None)? {
+            self.handle(port, event)?;
+        }
+        Ok(())
+    }
+
     /// Finishes the phase, and serves until every port has.
     #[track_caller]
     pub fn finish(&mut self, port: &mut impl Transport) -> Result<(), Error> {

@@ -1,0 +1,368 @@
+//! The connection between a server and one client: a connected endpoint in a domain of its own, with messages and nothing else.
+//!
+//! A port's kind of endpoint would not do. On verbs it takes tens of MiB, and cannot be closed once it has lost a peer.
+//!
+//! The server listens until its client has connected. Its address holds a random token, without which a request is rejected.
+
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::ptr::{null, null_mut};
+use std::time::{Duration, Instant};
+
+use fabric_contract::{
+    Config, Contexts, Mapping, PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairSide,
+};
+use ofi_sys::*;
+
+use crate::info::Info;
+use crate::resources::close;
+use crate::status::{call, check, describe, make};
+use crate::{quirks, rail};
+
+const AGAIN: isize = -(FI_EAGAIN as isize);
+const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
+const BETWEEN_POLLS: Duration = Duration::from_micros(200);
+/// The first half of the slots are for sends, and the others for receives.
+const SLOTS: usize = 2 * PAIR_PACKETS;
+
+type Token = [u8; 16];
+
+/// An event of a connection, with room for all that a provider lets a peer send along.
+#[repr(C)]
+struct Event {
+    entry: fi_eq_cm_entry,
+    token: Token,
+    _more: [u8; 1024],
+}
+
+#[derive(Default)]
+struct Objects {
+    fabric: *mut fid_fabric,
+    events: *mut fid_eq,
+    listener: *mut fid_pep,
+    domain: *mut fid_domain,
+    queue: *mut fid_cq,
+    region: *mut fid_mr,
+    endpoint: *mut fid_ep,
+}
+
+struct Connected {
+    side: PairSide,
+    token: Token,
+    objects: Objects,
+    /// A provider may point at the entry that its listener was made from.
+    listening: Option<Info>,
+    descriptor: c_int,
+    slots: Option<Mapping>,
+    contexts: Contexts<Slot>,
+    idle_sends: Vec<u32>,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Slot {
+    _provider: fi_context2,
+    number: u32,
+}
+
+// SAFETY: the objects are this value's alone, and any one thread may use them.
+unsafe impl Send for Connected {}
+
+/// Opens one end of a client's connection. The library must be loaded.
+pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
+    quirks::set_defaults(&Config::default(), 2);
+    let mut this = Connected {
+        side,
+        token: Token::default(),
+        objects: Objects::default(),
+        listening: None,
+        descriptor: -1,
+        slots: Some(Mapping::new(SLOTS * PAIR_PACKET_BYTES).map_err(|error| error.to_string())?),
+        contexts: Contexts::default(),
+        idle_sends: Vec::new(),
+    };
+    if side.is_server {
+        this.listen()?;
+    }
+    Ok(Box::new(this))
+}
+
+/// The entry for the interface on which the two have met, or else for an IPv4 address.
+fn choose(side: PairSide, peer: Option<SocketAddr>) -> Result<Info, String> {
+    let provider = if side.is_rdma { "verbs" } else { "tcp" };
+    let entries = Info::for_pairs(peer).into_iter().filter(|entry| entry.provider() == provider);
+    let distance = |entry: &Info| match entry.ip_address() {
+        Some(ip) => (ip != side.own_ip, ip.is_ipv6()),
+        None => (true, true),
+    };
+    entries
+        .min_by_key(distance)
+        .ok_or_else(|| format!("libfabric's provider {provider} has no connected endpoint here"))
+}
+
+impl Connected {
+    fn open_fabric(&mut self, info: &Info) -> Result<(), String> {
+        let mut wanted = fi_eq_attr { wait_obj: FI_WAIT_FD, ..Default::default() };
+        // SAFETY: an entry has all its attributes, and the fabric is made before it is used.
+        unsafe {
+            self.objects.fabric = make!(fi_fabric((*info.0).fabric_attr))?;
+            self.objects.events = make!(fi_eq_open(self.objects.fabric, &mut wanted))?;
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self) -> Result<(), String> {
+        rustix::rand::getrandom(&mut self.token, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| error.to_string())?;
+        let info = choose(self.side, None)?;
+        self.open_fabric(&info)?;
+        let info = self.listening.insert(info);
+        let objects = &mut self.objects;
+        // SAFETY: each object is made before it is used.
+        unsafe {
+            objects.listener = make!(fi_passive_ep(objects.fabric, info.0))?;
+            call!(fi_pep_bind(objects.listener, objects.events.cast(), 0))?;
+            call!(fi_listen(objects.listener))
+        }
+    }
+
+    /// Makes the endpoint, with all its receives posted.
+    fn open_endpoint(&mut self, info: &Info) -> Result<(), String> {
+        let slots = self.slot(0);
+        let objects = &mut self.objects;
+        let mut wanted = fi_cq_attr {
+            size: 2 * SLOTS,
+            format: FI_CQ_FORMAT_TAGGED,
+            wait_obj: FI_WAIT_FD,
+            ..Default::default()
+        };
+        // SAFETY: each object is made before it is used, and the slots outlive their region.
+        unsafe {
+            objects.domain = make!(fi_domain(objects.fabric, info.0))?;
+            objects.queue = make!(fi_cq_open(objects.domain, &mut wanted))?;
+            call!(fi_control(objects.queue.cast(), FI_GETWAIT, (&raw mut self.descriptor).cast()))?;
+            if (*(*info.0).domain_attr).mr_mode & FI_MR_LOCAL != 0 {
+                let len = SLOTS * PAIR_PACKET_BYTES;
+                objects.region = make!(fi_mr_reg(
+                    objects.domain,
+                    slots.cast(),
+                    len,
+                    FI_SEND | FI_RECV,
+                    0,
+                    0,
+                    0
+                ))?;
+            }
+            objects.endpoint = make!(fi_endpoint(objects.domain, info.0))?;
+            call!(fi_ep_bind(objects.endpoint, objects.events.cast(), 0))?;
+            call!(fi_ep_bind(objects.endpoint, objects.queue.cast(), FI_SEND | FI_RECV))?;
+            call!(fi_enable(objects.endpoint))?;
+        }
+        (PAIR_PACKETS as u32..SLOTS as u32).try_for_each(|number| self.receive(number))
+    }
+
+    fn slot(&self, number: u32) -> *mut u8 {
+        let slots = self.slots.as_ref().expect("the slots stay until the drop").bytes();
+        slots.cast::<u8>().wrapping_add(number as usize * PAIR_PACKET_BYTES)
+    }
+
+    /// The descriptor of the slots, and the context of one that is about to be posted.
+    fn prepare(&mut self, number: u32) -> (*mut c_void, *mut c_void) {
+        let context = self.contexts.of(number);
+        // SAFETY: the slot is not posted, so nothing refers to its context. The region is null or open.
+        unsafe {
+            (*context).number = number;
+            (
+                self.objects.region.as_ref().map_or(null_mut(), |region| region.mem_desc),
+                context.cast(),
+            )
+        }
+    }
+
+    fn receive(&mut self, number: u32) -> Result<(), String> {
+        let (descriptor, context) = self.prepare(number);
+        // SAFETY: the slot is left alone until its completion.
+        unsafe {
+            call!(fi_recv(
+                self.objects.endpoint,
+                self.slot(number).cast(),
+                PAIR_PACKET_BYTES,
+                descriptor,
+                0,
+                context
+            ))
+        }
+    }
+
+    /// Waits for an event of this kind. A request that is not wanted is rejected.
+    fn await_event(&mut self, wanted: u32, deadline: Instant) -> Result<Info, String> {
+        let Objects { events, listener, .. } = self.objects;
+        while Instant::now() < deadline {
+            let mut kind = 0;
+            let mut event =
+                Event { entry: Default::default(), token: Token::default(), _more: [0; 1024] };
+            // SAFETY: the queue is open, and the event is room for so much.
+            match unsafe {
+                fi_eq_read(events, &mut kind, (&raw mut event).cast(), size_of::<Event>(), 0)
+            } {
+                AGAIN => std::thread::sleep(BETWEEN_POLLS),
+                ERROR_AVAILABLE => {
+                    let mut error = fi_eq_err_entry::default();
+                    // SAFETY: a zeroed entry asks the provider to keep its own details.
+                    unsafe { fi_eq_readerr(events, &mut error, 0) };
+                    return Err(format!("connecting failed: {}", describe(error.err.abs())));
+                }
+                code if code >= 0 && kind == FI_CONNREQ => {
+                    let info = Info(event.entry.info);
+                    if wanted == FI_CONNREQ && event.token == self.token {
+                        return Ok(info);
+                    }
+                    // SAFETY: a request has an entry with its handle, and comes only while there is a listener.
+                    unsafe { fi_reject(listener, (*info.0).handle, null(), 0) };
+                }
+                code if code >= 0 && kind == wanted => return Ok(Info(null_mut())),
+                code => check("fi_eq_read", code)?,
+            }
+        }
+        Err("the peer has not connected in time".into())
+    }
+}
+
+impl PairEndpoint for Connected {
+    /// The server's is its token, and then its socket address as text.
+    fn address(&self) -> Result<Vec<u8>, String> {
+        if self.objects.listener.is_null() {
+            return Ok(Vec::new());
+        }
+        let mut name = [0u64; 16];
+        let mut len = size_of_val(&name);
+        // SAFETY: the listener is open, and the name is room for any socket address.
+        let ip = unsafe {
+            call!(fi_getname(self.objects.listener.cast(), name.as_mut_ptr().cast(), &mut len))?;
+            rail::ip_address(name.as_ptr().cast()).ok_or("the listener has no IP address")?
+        };
+        let [_, _, high, low, ..] = name[0].to_ne_bytes();
+        let place = SocketAddr::new(ip, u16::from_be_bytes([high, low]));
+        Ok([&self.token[..], place.to_string().as_bytes()].concat())
+    }
+
+    fn connect(&mut self, address: &[u8], deadline: Instant) -> Result<(), String> {
+        if self.side.is_server {
+            let info = self.await_event(FI_CONNREQ, deadline)?;
+            self.open_endpoint(&info)?;
+            // SAFETY: the endpoint was made for the request.
+            unsafe { call!(fi_accept(self.objects.endpoint, null(), 0)) }?;
+        } else {
+            let parse = |(token, place): (&Token, _)| {
+                Some((*token, str::from_utf8(place).ok()?.parse().ok()?))
+            };
+            let (token, place) = address
+                .split_first_chunk()
+                .and_then(parse)
+                .ok_or("the server's address is damaged")?;
+            let info = choose(self.side, Some(place))?;
+            self.open_fabric(&info)?;
+            self.open_endpoint(&info)?;
+            // SAFETY: the entry has the server's address, and the token is read during the call.
+            unsafe {
+                call!(fi_connect(
+                    self.objects.endpoint,
+                    (*info.0).dest_addr,
+                    token.as_ptr().cast(),
+                    token.len()
+                ))
+            }?;
+        }
+        self.await_event(FI_CONNECTED, deadline)?;
+        // SAFETY: it is null or open, and no event is read from now on.
+        unsafe { close(&mut self.objects.listener) };
+        self.idle_sends.extend(0..PAIR_PACKETS as u32);
+        Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        !self.idle_sends.is_empty()
+    }
+
+    fn send(&mut self, pieces: &[&[u8]]) -> Result<bool, String> {
+        let Some(&number) = self.idle_sends.last() else { return Ok(false) };
+        let start = self.slot(number);
+        // SAFETY: the slot is idle, and lies in the mapping.
+        let slot = unsafe { std::slice::from_raw_parts_mut(start, PAIR_PACKET_BYTES) };
+        let mut len = 0;
+        for piece in pieces {
+            slot[len..][..piece.len()].copy_from_slice(piece);
+            len += piece.len();
+        }
+        let (descriptor, context) = self.prepare(number);
+        // SAFETY: a slot is idle only once the endpoint is connected. It is left alone until its completion.
+        match unsafe { fi_send(self.objects.endpoint, start.cast(), len, descriptor, 0, context) } {
+            AGAIN => return Ok(false),
+            code => check("a send", code)?,
+        }
+        self.idle_sends.pop();
+        Ok(true)
+    }
+
+    fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String> {
+        let queue = self.objects.queue;
+        assert!(!queue.is_null(), "only a connected endpoint is polled");
+        let mut entries = [fi_cq_tagged_entry::default(); 4];
+        // SAFETY: the queue is open, and the entries are room for that many.
+        let count = match unsafe { fi_cq_read(queue, entries.as_mut_ptr().cast(), entries.len()) } {
+            AGAIN => return Ok(()),
+            ERROR_AVAILABLE => {
+                let mut error = fi_cq_err_entry::default();
+                // SAFETY: a zeroed entry asks the provider to keep its own details.
+                unsafe { fi_cq_readerr(queue, &mut error, 0) };
+                return Err(format!("a transfer failed: {}", describe(error.err.abs())));
+            }
+            count => check("fi_cq_read", count).map(|()| count as usize)?,
+        };
+        for entry in &entries[..count] {
+            // SAFETY: every operation was posted with the context of its slot.
+            let number = unsafe { (*entry.op_context.cast::<Slot>()).number };
+            if (number as usize) < PAIR_PACKETS {
+                self.idle_sends.push(number);
+                continue;
+            }
+            // SAFETY: the receive has ended, and this lies within its slot.
+            take(unsafe {
+                std::slice::from_raw_parts(self.slot(number), entry.len.min(PAIR_PACKET_BYTES))
+            });
+            self.receive(number)?;
+        }
+        Ok(())
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the queue owns it, and is open. Before that it is -1, for which this panics.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let mut queue = self.objects.queue.cast::<fid>();
+        // SAFETY: the queue is open, and so is its fabric.
+        !queue.is_null() && unsafe { fi_trywait(self.objects.fabric, &mut queue, 1) } == 0
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        let objects = &mut self.objects;
+        // SAFETY: each is open or null, and is closed after all that depends on it.
+        unsafe {
+            if !close(&mut objects.endpoint) {
+                std::mem::forget((self.slots.take(), std::mem::take(&mut self.contexts)));
+                return;
+            }
+            close(&mut objects.listener);
+            close(&mut objects.region);
+            close(&mut objects.queue);
+            close(&mut objects.domain);
+            close(&mut objects.events);
+            close(&mut objects.fabric);
+        }
+    }
+}

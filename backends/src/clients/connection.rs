@@ -1,0 +1,345 @@
+//! The client's side of a connection.
+
+use std::fmt;
+use std::io;
+use std::time::{Duration, Instant};
+
+use fabric_transport::{Address, Buffer, Delivery, Error, Failure, Payload, Request};
+#[cfg(feature = "serde")]
+use fabric_transport::{Call, CallError, Cause, Content};
+use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, Timespec};
+
+use super::dialling::{Dialled, dial};
+use super::frames::{
+    Frame, FrameReader, ID_MASK, Kind, MAX_REQUESTS, Reading, header, malformed, write_frame,
+};
+use super::greeting::Terms;
+use super::stream::{Stream, Wants};
+
+/// How long a connection that is dropped waits for its deliveries to arrive.
+const LINGER: Duration = Duration::from_secs(30);
+/// A wait spins, then yields, and then sleeps. It reads the clock once in so many polls.
+const BEFORE_YIELDING: Duration = Duration::from_micros(5);
+const BEFORE_SLEEPING: Duration = Duration::from_micros(100);
+const POLLS_A_READING: u32 = 32;
+
+/// A request that the server has not answered yet, or whose answer the program has not had.
+enum Asked {
+    Open,
+    Ended(Result<Payload, Failure>),
+    /// The program has been told that its deadline has passed.
+    GivenUp,
+}
+
+/// A client's connection to a port that [listens](crate::AnyPort::listen). It needs no job, no launcher and no library.
+///
+/// Once the server is lost, every call fails with [`Error::PeerLost`], and a new connection can be opened. Dropping one
+/// that is not in shared memory [flushes](Self::flush) its deliveries, for up to 30 seconds.
+pub struct Connection {
+    stream: Box<dyn Stream>,
+    terms: Terms,
+    carrier: String,
+    /// Whether a delivery would be lost if the connection closed now.
+    needs_flush: bool,
+    reader: FrameReader,
+    asked: FxHashMap<u32, Asked>,
+    /// Those among them that the server has yet to answer.
+    unanswered: usize,
+    last_id: u32,
+    failure: Option<Error>,
+}
+
+/// A request of a [`Connection`] that is under way.
+#[must_use = "the answer comes from `Connection::wait`, and is kept until then"]
+#[derive(Debug)]
+pub struct StartedRequest {
+    id: u32,
+    deadline: Option<Instant>,
+    room: Option<Buffer>,
+}
+
+impl Connection {
+    /// Connects to the server with this address. On the server's machine, its user's connections share memory with it.
+    pub fn open(address: &str) -> Result<Self, Error> {
+        let Dialled { stream, terms, carrier } = dial(&address.parse()?)?;
+        Ok(Self {
+            stream,
+            terms,
+            carrier,
+            needs_flush: false,
+            reader: FrameReader::new(terms.message_bytes),
+            asked: FxHashMap::default(),
+            unanswered: 0,
+            last_id: 0,
+            failure: None,
+        })
+    }
+
+    /// The server's port, in its own job.
+    pub fn server(&self) -> Address {
+        self.terms.server
+    }
+
+    /// What carries the messages, such as `shared memory`, `TCP` or `ucx over RDMA`.
+    pub fn carrier(&self) -> &str {
+        &self.carrier
+    }
+
+    /// Sends a request, and waits for its answer. One that has none is an [`Error::Request`], which harms nothing.
+    #[inline]
+    pub fn call(&mut self, request: impl Into<Request>) -> Result<Payload, Error> {
+        let started = self.start(request)?;
+        self.wait(started)
+    }
+
+    /// Makes a typed call, and waits for its answer.
+    #[cfg(feature = "serde")]
+    pub fn call_to<A: Content, R: Content, E: Content>(
+        &mut self,
+        call: Call<A, R, E>,
+        argument: A::Passed<'_>,
+    ) -> Result<R, CallError<E>> {
+        let server = self.server();
+        match self.call(call.request(server, argument)?) {
+            Ok(answer) => call.answer(server, &mut Ok(answer)),
+            Err(Error::Request(failure)) => call.answer(server, &mut Err(failure)),
+            Err(error) => Err(call.failure(server, Cause::Port(error))),
+        }
+    }
+
+    /// Sends a request. It waits only for room, and while 128 others are unanswered.
+    #[inline]
+    pub fn start(&mut self, request: impl Into<Request>) -> Result<StartedRequest, Error> {
+        let mut request = request.into();
+        let (tag, payload, room, after) = request.parts();
+        let deadline = after.and_then(|after| Instant::now().checked_add(after));
+        let id = self.ask(Kind::Request, tag, payload, deadline)?;
+        Ok(StartedRequest { id, deadline, room })
+    }
+
+    /// Waits for the answer to a request of this connection.
+    #[inline]
+    pub fn wait(
+        &mut self,
+        StartedRequest { id, deadline, room }: StartedRequest,
+    ) -> Result<Payload, Error> {
+        self.wait_until(false, deadline, |this| {
+            Ok(!matches!(this.asked.get(&id), Some(Asked::Open)))
+        })?;
+        let answer = match self.asked.remove(&id) {
+            Some(Asked::Ended(result)) => result?,
+            Some(Asked::Open) => return Err(self.give_up(id)),
+            _ => {
+                return Err(Error::Usage(
+                    "a request is waited for on the connection that started it".into(),
+                ));
+            }
+        };
+        let Some(mut buffer) = room else { return Ok(answer) };
+        if answer.len() > buffer.capacity() {
+            return Err(Failure::TooLarge.into());
+        }
+        buffer.set_len(0);
+        buffer.extend_from_slice(&answer);
+        Ok(buffer.into())
+    }
+
+    /// Sends a delivery, as soon as there is room. If it is to be acknowledged, this also [flushes](Self::flush).
+    pub fn deliver(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
+        let delivery = delivery.into();
+        let (tag, payload, is_acknowledged) = delivery.parts();
+        self.check_size(payload)?;
+        self.send(Kind::Delivery, 0, tag, payload, None)?;
+        self.needs_flush = !self.stream.outlasts_its_writer();
+        if is_acknowledged { self.flush() } else { Ok(()) }
+    }
+
+    /// Waits until the server's program has had every delivery so far. Nothing else tells that one has arrived.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.flush_until(None)
+    }
+
+    fn flush_until(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+        self.needs_flush = false;
+        let id = self.ask(Kind::Flush, 0, &[], deadline)?;
+        self.wait(StartedRequest { id, deadline, room: None }).map(drop)
+    }
+
+    #[inline]
+    fn check_size(&self, payload: &[u8]) -> Result<(), Error> {
+        let limit_bytes = self.terms.message_bytes;
+        if payload.len() <= limit_bytes {
+            return Ok(());
+        }
+        Err(Error::Usage(format!(
+            "a message of {} bytes is above the server's `Listening::message_bytes` = {limit_bytes}",
+            payload.len()
+        )))
+    }
+
+    /// Sends a frame that is answered, and returns its id.
+    #[inline]
+    fn ask(
+        &mut self,
+        kind: Kind,
+        tag: u64,
+        payload: &[u8],
+        deadline: Option<Instant>,
+    ) -> Result<u32, Error> {
+        self.check_size(payload)?;
+        if self.asked.len() > ID_MASK as usize {
+            return Err(Error::Usage("too many answers have never been waited for".into()));
+        }
+        if !self.wait_until(false, deadline, |this| Ok(this.unanswered < MAX_REQUESTS))? {
+            return Err(Failure::Deadline.into());
+        }
+        let mut ids = (1..).map(|step| (self.last_id + step) & ID_MASK);
+        let id = ids.find(|id| !self.asked.contains_key(id)).expect("an id is free");
+        self.last_id = id;
+        self.send(kind, id, tag, payload, deadline)?;
+        self.asked.insert(id, Asked::Open);
+        self.unanswered += 1;
+        Ok(id)
+    }
+
+    #[cold]
+    fn give_up(&mut self, id: u32) -> Error {
+        self.asked.insert(id, Asked::GivenUp);
+        match self.send(Kind::Cancel, id, 0, &[], Some(Instant::now())) {
+            Ok(()) | Err(Error::Request(_)) => Failure::Deadline.into(),
+            Err(error) => error,
+        }
+    }
+
+    /// A frame cannot be taken back in part. So if the deadline passes then, the connection fails.
+    #[inline]
+    fn send(
+        &mut self,
+        kind: Kind,
+        id: u32,
+        tag: u64,
+        payload: &[u8],
+        deadline: Option<Instant>,
+    ) -> Result<(), Error> {
+        let header = header(kind, id, tag, payload.len());
+        let mut sent_bytes = 0;
+        if self.wait_until(true, deadline, |this| {
+            write_frame(&mut *this.stream, &header, payload, &mut sent_bytes)
+        })? {
+            return Ok(());
+        }
+        if sent_bytes == 0 {
+            return Err(Failure::Deadline.into());
+        }
+        Err(self.fail(&io::Error::other("it has not read all of a request before its deadline")))
+    }
+
+    /// Takes answers until `is_done`. Returns `false` if the deadline passes first.
+    #[inline]
+    fn wait_until(
+        &mut self,
+        wants_room: bool,
+        deadline: Option<Instant>,
+        mut is_done: impl FnMut(&mut Self) -> io::Result<bool>,
+    ) -> Result<bool, Error> {
+        if let Some(failure) = self.failure.as_ref().filter(|_| wants_room) {
+            return Err(failure.clone());
+        }
+        let mut idle_since = None;
+        let mut polls = 0u32;
+        loop {
+            if is_done(self).map_err(|error| self.fail(&error))? {
+                return Ok(true);
+            }
+            if let Some(failure) = &self.failure {
+                return Err(failure.clone());
+            }
+            polls = polls.wrapping_add(1);
+            if self.read().map_err(|error| self.fail(&error))? {
+                idle_since = None;
+            } else if polls.is_multiple_of(POLLS_A_READING) || idle_since.is_some() {
+                let now = Instant::now();
+                if deadline.is_some_and(|deadline| deadline <= now) {
+                    return Ok(false);
+                }
+                let idle = now - *idle_since.get_or_insert(now);
+                if idle > BEFORE_SLEEPING {
+                    self.sleep(wants_room, deadline.map(|deadline| deadline - now));
+                    idle_since = None;
+                } else if idle > BEFORE_YIELDING {
+                    std::thread::yield_now();
+                }
+            }
+        }
+    }
+
+    fn sleep(&mut self, room: bool, timeout: Option<Duration>) {
+        let Some(flags) = self.stream.prepare_to_sleep(Wants { bytes: true, room }) else { return };
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        _ = rustix::event::poll(
+            &mut [PollFd::from_borrowed_fd(self.stream.as_fd(), flags)],
+            timeout.as_ref(),
+        );
+    }
+
+    /// Returns whether anything has come.
+    #[inline]
+    fn read(&mut self) -> io::Result<bool> {
+        let Frame { kind, id, payload, .. } =
+            match self.reader.poll(|room| self.stream.read(room))? {
+                Reading::Nothing => return Ok(false),
+                Reading::Part => return Ok(true),
+                Reading::Whole(frame) => frame,
+            };
+        let result = match kind {
+            Kind::Answer => Ok(payload),
+            Kind::Cancelled => Err(Failure::Cancelled),
+            Kind::Unanswered => Err(Failure::Unanswered),
+            Kind::TooLarge => Err(Failure::TooLarge),
+            Kind::Dismissal => {
+                return Err(malformed(format!(
+                    "it has dismissed this client: {}",
+                    payload.escape_ascii()
+                )));
+            }
+            _ => return Err(malformed("it has sent a frame that only a client may")),
+        };
+        match self.asked.get_mut(&id) {
+            Some(asked @ Asked::Open) => *asked = Asked::Ended(result),
+            Some(Asked::GivenUp) => _ = self.asked.remove(&id),
+            _ => return Err(malformed("it has answered no request")),
+        }
+        self.unanswered -= 1;
+        Ok(true)
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &io::Error) -> Error {
+        let cause = match error.kind() {
+            io::ErrorKind::UnexpectedEof
+            | io::ErrorKind::BrokenPipe
+            | io::ErrorKind::ConnectionReset => {
+                "the server has ended, or has stopped listening".into()
+            }
+            _ => error.to_string(),
+        };
+        self.failure.get_or_insert(Error::peer_lost(self.terms.server, cause)).clone()
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if self.needs_flush
+            && let Err(error) = self.flush_until(Some(Instant::now() + LINGER))
+        {
+            tracing::warn!(%error, "a connection was closed before its server had every delivery");
+        }
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection(to {})", self.terms.server)
+    }
+}

@@ -1,0 +1,99 @@
+//! How a connection starts: the client sends a [`Hello`], and the server a [`Welcome`].
+//!
+//! Until the secret has been checked, a caller gets no memory, no place among the clients, and no word about the server.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use fabric_transport::{Address, Error};
+
+/// How long either end waits for the other's next word, until the connection is open.
+pub(super) const GREETING_TIME: Duration = Duration::from_secs(30);
+
+/// Its last byte is the version of this protocol and of the frames.
+const MAGIC: [u8; 8] = *b"fabric\0\x01";
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Hello {
+    magic: [u8; 8],
+    secret: [u8; 16],
+}
+
+impl Hello {
+    pub(super) fn new(secret: u128) -> Self {
+        Self { magic: MAGIC, secret: secret.to_le_bytes() }
+    }
+
+    /// The comparison of two numbers takes no longer for a secret that is nearly right.
+    pub(super) fn check(&self, secret: u128) -> Result<(), Refusal> {
+        if self.magic != MAGIC {
+            return Err(Refusal::OtherVersion);
+        }
+        if u128::from_le_bytes(self.secret) ^ secret == 0 {
+            Ok(())
+        } else {
+            Err(Refusal::WrongSecret)
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Refusal {
+    OtherVersion,
+    WrongSecret,
+    Full { max_clients: usize },
+}
+
+/// What a client learns of its server.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub(super) server: Address,
+    pub(super) message_bytes: usize,
+    /// Whether the offer of a library follows.
+    pub(super) has_offer: bool,
+}
+
+/// Five little-endian words: a status, and what that status tells.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Welcome([u32; 5]);
+
+const ADMITTED: u32 = 0x0100_fab0;
+const OTHER_VERSION: u32 = ADMITTED + 1;
+const WRONG_SECRET: u32 = ADMITTED + 2;
+const FULL: u32 = ADMITTED + 3;
+
+impl Welcome {
+    pub(super) fn new(verdict: Result<Terms, Refusal>) -> Self {
+        let words = match verdict {
+            Ok(Terms { server, message_bytes, has_offer }) => {
+                [ADMITTED, server.rank, server.port, message_bytes as u32, has_offer.into()]
+            }
+            Err(Refusal::OtherVersion) => [OTHER_VERSION, 0, 0, 0, 0],
+            Err(Refusal::WrongSecret) => [WRONG_SECRET, 0, 0, 0, 0],
+            Err(Refusal::Full { max_clients }) => [FULL, max_clients as u32, 0, 0, 0],
+        };
+        Self(words.map(u32::to_le))
+    }
+
+    pub(super) fn terms(self) -> Result<Terms, Error> {
+        let refusal = match self.0.map(u32::from_le) {
+            [ADMITTED, rank, port, message_bytes, has_offer] => {
+                return Ok(Terms {
+                    server: Address { rank, port },
+                    message_bytes: message_bytes as usize,
+                    has_offer: has_offer != 0,
+                });
+            }
+            [WRONG_SECRET, ..] => {
+                "its address has another secret. Has it been started again?".into()
+            }
+            [FULL, max_clients, ..] => format!(
+                "it has all the clients that `Listening::max_clients` = {max_clients} allows"
+            ),
+            _ => "it speaks another version of the protocol".into(),
+        };
+        Err(Error::Config(format!("the server has refused the connection: {refusal}")))
+    }
+}

@@ -1,0 +1,265 @@
+//! The server's connections, as its port polls them.
+//!
+//! A connection is *hot* while the port polls it, and otherwise the [gate](super::gate) watches it. The hot ones take turns, a frame
+//! or a part of one at a time. So an idle or frozen client costs nothing, and a busy one starves no other.
+//!
+//! A client's share of memory is one message on its way in, and the answers that it has not read. Nothing more is read from it
+//! while any of those waits. Only answers that the program had deferred can add up, and beyond [`MOST_QUEUED`] messages' worth of
+//! them the client is dismissed.
+
+use std::collections::VecDeque;
+use std::io;
+
+use fabric_transport::internal::{CLIENT_TICKET, ClientService, FromClient};
+use fabric_transport::{Address, Payload};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::frames::{Frame, FrameQueue, FrameReader, Kind, MAX_REQUESTS, Reading, malformed};
+use super::gate::{Gate, Place, Stir};
+use super::stream::{Stream, Wants};
+
+const MOST_QUEUED: usize = 16;
+
+struct Guest {
+    address: Address,
+    stream: Box<dyn Stream>,
+    _place: Place,
+    reader: FrameReader,
+    answers: FrameQueue,
+    /// The id of each open request, by its ticket.
+    open: FxHashMap<u64, u32>,
+    is_hot: bool,
+    /// Whether anything has moved since the last sweep.
+    was_busy: bool,
+    /// The client reads no more. What it has sent before is still read.
+    is_deaf: bool,
+    /// Why it is dismissed at its next turn, if it is.
+    offence: Option<io::Error>,
+}
+
+impl Guest {
+    fn send(&mut self, kind: Kind, id: u32, payload: Payload) {
+        if !self.is_deaf && self.answers.send(&mut *self.stream, kind, id, payload).is_err() {
+            self.fall_deaf();
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        let has_moved =
+            self.answers.flush(&mut *self.stream).inspect_err(|_| self.fall_deaf()).unwrap_or(true);
+        self.was_busy |= has_moved;
+        has_moved
+    }
+
+    fn fall_deaf(&mut self) {
+        self.is_deaf = true;
+        self.answers = FrameQueue::default();
+    }
+
+    /// `ticket` is for a request, if the next frame is one.
+    #[inline]
+    fn poll(&mut self, ticket: u64) -> io::Result<Option<FromClient>> {
+        if let Some(offence) = self.offence.take() {
+            return Err(offence);
+        }
+        if !self.answers.is_empty() {
+            return Ok(None);
+        }
+        let arrived = match self.reader.poll(|room| self.stream.read(room))? {
+            Reading::Nothing => return Ok(None),
+            Reading::Part => FromClient::Progress,
+            Reading::Whole(frame) => self.handle_frame(frame, ticket)?,
+        };
+        self.was_busy = true;
+        Ok(Some(arrived))
+    }
+
+    #[inline]
+    fn handle_frame(
+        &mut self,
+        Frame { kind, id, tag, payload }: Frame,
+        ticket: u64,
+    ) -> io::Result<FromClient> {
+        let client = self.address;
+        match kind {
+            Kind::Request if self.open.len() == MAX_REQUESTS => {
+                return Err(malformed(format!("it has more than {MAX_REQUESTS} requests open")));
+            }
+            Kind::Request => {
+                self.open.insert(ticket, id);
+                return Ok(FromClient::Request { client, tag, payload, ticket });
+            }
+            Kind::Delivery => return Ok(FromClient::Delivery { client, tag, payload }),
+            Kind::Cancel => {
+                if self.open.extract_if(|_, open| *open == id).next().is_some() {
+                    self.send(Kind::Cancelled, id, ().into());
+                }
+            }
+            Kind::Flush => self.send(Kind::Answer, id, ().into()),
+            _ => return Err(malformed("it has sent a frame that only a server may")),
+        }
+        Ok(FromClient::Progress)
+    }
+
+    /// Hands the connection to the gate, unless it has something to do. Returns whether it has.
+    fn cool(&mut self, gate: &Gate, key: usize) -> bool {
+        let room = !self.answers.is_empty();
+        if self.offence.is_some() || (!room && self.reader.has_frame()) {
+            return false;
+        }
+        let Some(flags) = self.stream.prepare_to_sleep(Wants { bytes: !room, room }) else {
+            return false;
+        };
+        self.offence = gate.watch(self.stream.as_fd(), flags, key).err();
+        self.is_hot = self.offence.is_some();
+        !self.is_hot
+    }
+}
+
+pub(super) struct Guests {
+    gate: Gate,
+    message_bytes: usize,
+    all: Slab<Guest>,
+    /// The keys of the hot ones, the next to have its turn first.
+    hot: VecDeque<usize>,
+    /// Whether any of those may have answers that wait.
+    has_answers: bool,
+    admitted: u32,
+    requests: u32,
+}
+
+impl Guests {
+    pub(super) fn new(gate: Gate, message_bytes: usize) -> Self {
+        Self {
+            gate,
+            message_bytes,
+            all: Slab::new(),
+            hot: VecDeque::new(),
+            has_answers: false,
+            admitted: 0,
+            requests: 0,
+        }
+    }
+
+    #[inline]
+    fn take_stirs(&mut self) {
+        while let Some(stir) = self.gate.poll() {
+            let key = match stir {
+                Stir::Admitted(stream, place) => self.add(stream, place),
+                Stir::Ready(key) => key,
+            };
+            self.heat(key);
+        }
+    }
+
+    #[cold]
+    fn add(&mut self, stream: Box<dyn Stream>, place: Place) -> usize {
+        self.admitted = self.admitted.wrapping_add(1);
+        self.all.insert(Guest {
+            address: Address::of_client(self.admitted),
+            stream,
+            _place: place,
+            reader: FrameReader::new(self.message_bytes),
+            answers: FrameQueue::default(),
+            open: FxHashMap::default(),
+            is_hot: false,
+            was_busy: true,
+            is_deaf: false,
+            offence: None,
+        })
+    }
+
+    /// The connection may have gone since the gate saw it stir.
+    fn heat(&mut self, key: usize) {
+        let Some(guest) = self.all.get_mut(key) else { return };
+        self.has_answers |= !guest.answers.is_empty();
+        guest.was_busy = true;
+        if !std::mem::replace(&mut guest.is_hot, true) {
+            self.hot.push_back(key);
+        }
+    }
+
+    #[cold]
+    fn dismiss(&mut self, key: usize, cause: &io::Error) -> FromClient {
+        let mut guest = self.all.remove(key);
+        tracing::debug!(client = %guest.address, %cause, "a connection has ended");
+        if cause.kind() == io::ErrorKind::InvalidData {
+            guest.send(Kind::Dismissal, 0, cause.to_string().into());
+        }
+        FromClient::Left(guest.address)
+    }
+
+    /// Cools the hot connections that `is_due` picks. Returns whether that has worked for all of them.
+    fn cool(&mut self, is_due: impl Fn(&mut Guest) -> bool) -> bool {
+        let mut are_all_cool = true;
+        self.hot.retain(|&key| {
+            let guest = &mut self.all[key];
+            if is_due(guest) {
+                are_all_cool &= guest.cool(&self.gate, key);
+            }
+            guest.is_hot
+        });
+        are_all_cool
+    }
+}
+
+impl ClientService for Guests {
+    fn poll(&mut self) -> Option<FromClient> {
+        for _ in 0..self.hot.len() {
+            let key = self.hot.pop_front()?;
+            // The number keeps a late answer from a later request, and from a later client with this key.
+            let ticket = u64::from(self.requests) << 32 | CLIENT_TICKET | key as u64;
+            let arrived = match self.all[key].poll(ticket) {
+                Ok(arrived) => arrived,
+                Err(cause) => return Some(self.dismiss(key, &cause)),
+            };
+            self.hot.push_back(key);
+            if arrived.is_some() {
+                self.requests = self.requests.wrapping_add(1);
+                self.has_answers |= !self.all[key].answers.is_empty();
+                return arrived;
+            }
+        }
+        None
+    }
+
+    fn respond(&mut self, ticket: u64, answer: Option<Payload>) {
+        let key = (ticket & (CLIENT_TICKET - 1)) as usize;
+        let Some(guest) = self.all.get_mut(key) else { return };
+        let Some(id) = guest.open.remove(&ticket) else { return };
+        match answer {
+            None => guest.send(Kind::Unanswered, id, ().into()),
+            Some(answer) if answer.len() > self.message_bytes => {
+                guest.send(Kind::TooLarge, id, ().into())
+            }
+            Some(answer) => guest.send(Kind::Answer, id, answer),
+        }
+        if guest.answers.queued_bytes > MOST_QUEUED * self.message_bytes {
+            guest.fall_deaf();
+            guest.offence = Some(malformed("it does not read its answers"));
+        }
+        self.heat(key);
+    }
+
+    fn flush(&mut self) -> bool {
+        self.take_stirs();
+        let mut has_moved = false;
+        if std::mem::take(&mut self.has_answers) {
+            for &key in &self.hot {
+                has_moved |= self.all[key].flush();
+                self.has_answers |= !self.all[key].answers.is_empty();
+            }
+        }
+        has_moved
+    }
+
+    fn sweep(&mut self) {
+        self.cool(|guest| !std::mem::take(&mut guest.was_busy));
+    }
+
+    fn prepare_to_sleep(&mut self, takes_messages: bool) -> bool {
+        self.take_stirs();
+        self.cool(|guest| takes_messages || !guest.answers.is_empty())
+    }
+}

@@ -1,0 +1,219 @@
+//! Moving an admitted connection from its socket to a fabric library.
+//!
+//! The server sends an [`Offer`]. Then both ends swap three *notes*: that they have the library, their addresses, and that a byte
+//! has come over the fabric. A note is a length and then JSON, and may give a failure instead. So both ends give up at the same
+//! step, and can go on with the socket.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use fabric_contract::{PairEndpoint, PairSide};
+use fabric_transport::Error;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Carrier;
+use super::frames::malformed;
+use super::packets::PacketStream;
+use super::socket::Socket;
+use super::stream::Stream;
+use crate::Backend;
+
+/// A fabric that has carried nothing after this long does not join the two.
+const CONNECTING_TIME: Duration = Duration::from_secs(10);
+const BETWEEN_POLLS: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
+const MOST_NOTE_BYTES: usize = 1 << 18;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Offer {
+    backend: String,
+    is_rdma: bool,
+    /// If not, the socket will do too.
+    pub(super) is_required: bool,
+}
+
+impl std::fmt::Display for Offer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} over {}",
+            self.backend.escape_debug(),
+            if self.is_rdma { "RDMA" } else { "TCP" }
+        )
+    }
+}
+
+/// Whether the library has connected endpoints on an adapter of this machine.
+fn has_rdma(backend: Backend) -> bool {
+    let network = backend.rdma(&Default::default(), fabric_launch::Place::ALONE);
+    network.is_some_and(|network| backend == Backend::Ucx || network == "verbs")
+}
+
+impl Offer {
+    /// What a port on the back end `own` offers its clients.
+    pub(super) fn of(carrier: Carrier, own: &str) -> Result<Option<Self>, Error> {
+        let offer = |backend: Backend, is_required| Self {
+            backend: backend.to_string(),
+            is_rdma: has_rdma(backend),
+            is_required,
+        };
+        match carrier {
+            Carrier::NoLibrary => Ok(None),
+            Carrier::Library(backend @ (Backend::Ofi | Backend::Ucx)) => {
+                backend.load().map(|_| Some(offer(backend, true)))
+            }
+            Carrier::Library(other) => Err(Error::Usage(format!(
+                "the {other} back end cannot carry clients: name ofi or ucx"
+            ))),
+            Carrier::Auto => {
+                let mut libraries = [Backend::Ucx, Backend::Ofi];
+                libraries.sort_by_key(|backend| backend.to_string() != own);
+                let usable = libraries
+                    .into_iter()
+                    .find(|&backend| has_rdma(backend) && backend.load().is_ok());
+                Ok(usable.map(|backend| offer(backend, false)))
+            }
+        }
+    }
+
+    fn load(&self) -> Result<Backend, String> {
+        let backend = [Backend::Ofi, Backend::Ucx]
+            .into_iter()
+            .find(|backend| backend.to_string() == self.backend);
+        let backend = backend.ok_or("it knows no such library")?;
+        backend.load().map_err(|error| error.to_string())?;
+        if self.is_rdma && !has_rdma(backend) {
+            return Err(format!("it has no RDMA adapter that {backend} can use"));
+        }
+        Ok(backend)
+    }
+}
+
+#[cfg_attr(not(any(feature = "ofi", feature = "ucx")), expect(unused_variables))]
+fn open(backend: Backend, side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
+    match backend {
+        #[cfg(feature = "ofi")]
+        Backend::Ofi => fabric_ofi::open_pair(side),
+        #[cfg(feature = "ucx")]
+        Backend::Ucx => fabric_ucx::open_pair(side),
+        other => Err(format!("the {other} back end cannot carry clients")),
+    }
+}
+
+pub(super) fn send_note(mut socket: &Socket, note: &impl Serialize) -> io::Result<()> {
+    let text = serde_json::to_vec(note)?;
+    socket.write_all(&[&(text.len() as u32).to_le_bytes()[..], &text].concat())
+}
+
+pub(super) fn receive_note<T: DeserializeOwned>(mut socket: &Socket) -> io::Result<T> {
+    let mut len = [0; 4];
+    socket.read_exact(&mut len)?;
+    let len = u32::from_le_bytes(len) as usize;
+    if len > MOST_NOTE_BYTES {
+        return Err(malformed("a note is too long"));
+    }
+    let mut text = vec![0; len];
+    socket.read_exact(&mut text)?;
+    Ok(serde_json::from_slice(&text)?)
+}
+
+/// Why a connection has not moved to the fabric.
+pub(super) enum Setback {
+    /// Both ends know this cause, and their socket is unharmed.
+    Declined(String),
+    Broken(io::Error),
+}
+
+impl From<io::Error> for Setback {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error)
+    }
+}
+
+/// Returns whether the socket has something to read, after a short wait.
+fn has_stirred(socket: &Socket) -> bool {
+    rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&BETWEEN_POLLS)) == Ok(1)
+}
+
+struct Talk<'a> {
+    socket: &'a Socket,
+    is_server: bool,
+}
+
+impl Talk<'_> {
+    /// Tells how this end's step has gone.
+    fn tell<T>(&self, own: &Result<T, String>, told: impl FnOnce(&T) -> &[u8]) -> io::Result<()> {
+        send_note(self.socket, &own.as_ref().map(told))
+    }
+
+    /// Learns how the other end's has.
+    fn hear<T>(&self, own: Result<T, String>) -> Result<(T, Vec<u8>), Setback> {
+        let theirs: Result<Vec<u8>, String> = receive_note(self.socket)?;
+        let at = |is_server, cause: String| {
+            let end = if is_server { "server" } else { "client" };
+            Setback::Declined(format!("at the {end}, {}", cause.replace(char::is_control, " ")))
+        };
+        Ok((
+            own.map_err(|cause| at(self.is_server, cause))?,
+            theirs.map_err(|cause| at(!self.is_server, cause))?,
+        ))
+    }
+}
+
+/// Sends a byte, and waits for the peer's.
+fn probe(stream: &mut PacketStream, socket: &Socket, deadline: Instant) -> io::Result<()> {
+    let (mut sent, mut received) = (0, 0);
+    while Instant::now() < deadline {
+        if sent == 0 {
+            sent = stream.write([&[0], &[]])?;
+        }
+        if received == 0 {
+            received = stream.read(&mut [0])?;
+        }
+        if sent + received == 2 {
+            return Ok(());
+        }
+        if has_stirred(socket)
+            && rustix::net::recv(socket, &mut [0], rustix::net::RecvFlags::PEEK)?.1 == 0
+        {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Err(io::Error::other("nothing has come over the fabric"))
+}
+
+/// The steps after the offer, which are the same at both ends.
+pub(super) fn upgrade(
+    socket: &Socket,
+    offer: &Offer,
+    is_server: bool,
+) -> Result<Box<dyn Stream>, Setback> {
+    let talk = Talk { socket, is_server };
+    let loaded = offer.load();
+    talk.tell(&loaded, |_| &[])?;
+    let (backend, _) = talk.hear(loaded)?;
+
+    let side = PairSide { is_server, is_rdma: offer.is_rdma, own_ip: socket.own_ip()? };
+    let opened = open(backend, side).and_then(|endpoint| Ok((endpoint.address()?, endpoint)));
+    talk.tell(&opened, |(address, _)| address)?;
+    let ((_, mut endpoint), address) = talk.hear(opened)?;
+
+    let deadline = Instant::now() + CONNECTING_TIME;
+    let connected = endpoint.connect(&address, deadline);
+    let start = || {
+        let mut stream = PacketStream::new(endpoint, socket.as_fd().try_clone_to_owned()?)?;
+        probe(&mut stream, socket, deadline).map(|()| stream)
+    };
+    let mut probed = connected.and_then(|()| start().map_err(|error| error.to_string()));
+    talk.tell(&probed, |_| &[])?;
+    // The peer's probe may still need this end's library.
+    while let Ok(stream) = &mut probed
+        && !has_stirred(socket)
+        && Instant::now() < deadline
+    {
+        stream.drive();
+    }
+    Ok(Box::new(talk.hear(probed)?.0))
+}

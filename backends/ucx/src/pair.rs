@@ -1,0 +1,148 @@
+//! The connection between a server and one client: a worker of its own, which has active messages and nothing else.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::{null, null_mut};
+use std::time::Instant;
+
+use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairSide};
+use fabric_launch::Place;
+use ucx_sys::*;
+
+use crate::callbacks::{self, Context, Parked};
+use crate::provider;
+use crate::resources::Resources;
+use crate::status::{check, request};
+
+struct Worker {
+    resources: Resources,
+    /// The bytes of each send, by its number.
+    packets: [Vec<u8>; PAIR_PACKETS],
+    /// The numbers of those that are not pending.
+    idle: Vec<u32>,
+    progressed: bool,
+}
+
+// SAFETY: the worker is serialized, so any one thread may use it, and callbacks run only in its calls.
+unsafe impl Send for Worker {}
+
+/// Opens one end of a client's connection. The library must be loaded.
+pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
+    let place = Place { ranks: if side.own_ip.is_loopback() { 1 } else { 2 }, ..Place::ALONE };
+    let mut settings = provider::settings(Some("tcp"), place);
+    if side.is_rdma {
+        settings = vec![(c"TLS", "rc".into())];
+    }
+    Ok(Box::new(Worker {
+        resources: Resources::new(&settings, 1, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, true)?,
+        packets: Default::default(),
+        idle: (0..PAIR_PACKETS as u32).collect(),
+        progressed: false,
+    }))
+}
+
+impl PairEndpoint for Worker {
+    fn address(&self) -> Result<Vec<u8>, String> {
+        self.resources.address()
+    }
+
+    fn connect(&mut self, address: &[u8], _: Instant) -> Result<(), String> {
+        if address.is_empty() {
+            return Err("the peer has no address".into());
+        }
+        // SAFETY: a peer that has shown the secret is trusted to send its worker's address, as a rank is.
+        unsafe { self.resources.connect(0, address) }.map(drop)
+    }
+
+    fn has_room(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
+    fn send(&mut self, pieces: &[&[u8]]) -> Result<bool, String> {
+        let endpoint = self.resources.endpoints[0];
+        let Some(&op) = self.idle.last().filter(|_| !endpoint.is_null()) else { return Ok(false) };
+        let packet = &mut self.packets[op as usize];
+        packet.clear();
+        pieces.iter().for_each(|piece| packet.extend_from_slice(piece));
+        let context = self.resources.contexts.of(op);
+        let param = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
+                | UCP_OP_ATTR_FIELD_USER_DATA
+                | UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_AM_SEND_FLAG_EAGER,
+            cb: Callback { send: Some(callbacks::sent) },
+            user_data: context.cast(),
+            ..Default::default()
+        };
+        // SAFETY: the number is idle, so nothing refers to its context. Its packet is left alone until it is idle again.
+        unsafe {
+            context.write(Context {
+                inbox: &raw const *self.resources.inbox,
+                op,
+                ..Context::default()
+            });
+            let result = ucp_am_send_nbx(
+                endpoint,
+                0,
+                null(),
+                0,
+                packet.as_ptr().cast(),
+                packet.len(),
+                &param,
+            );
+            if let Some(request) = request("a send", result)? {
+                (*context).request = request;
+                self.idle.pop();
+            }
+        }
+        Ok(true)
+    }
+
+    fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String> {
+        // SAFETY: the worker is open, and the inbox is not borrowed.
+        self.progressed = unsafe { ucp_worker_progress(self.resources.worker) } > 0;
+        let inbox = &mut *self.resources.inbox.borrow_mut();
+        let mut unread = &*inbox.overflow[0].make_contiguous();
+        let mut is_foreign = !inbox.parked[1].is_empty();
+        for (_, parked) in inbox.parked[0].drain(..) {
+            match parked {
+                Parked::Copied(len) => {
+                    take(unread.split_off(..len).expect("its bytes were copied"))
+                }
+                Parked::Rendezvous(..) => is_foreign = true,
+            }
+        }
+        inbox.overflow[0].clear();
+        while let Some((completion, status)) = inbox.ended.pop() {
+            // SAFETY: the send has ended, so nothing else refers to its context, and freeing its request runs no callback.
+            unsafe {
+                let context = self.resources.contexts.of(completion.op);
+                ucp_request_free(std::mem::replace(&mut (*context).request, null_mut()));
+            }
+            self.idle.push(completion.op);
+            check("a send", status)?;
+        }
+        if is_foreign {
+            return Err("the peer has sent something other than a packet".into());
+        }
+        inbox.broken.first().map_or(Ok(()), |&(_, status)| check("the connection", status))
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the worker owns it, and is open.
+        unsafe { BorrowedFd::borrow_raw(self.resources.descriptor) }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        // SAFETY: the worker is open.
+        !self.progressed && unsafe { ucp_worker_arm(self.resources.worker) } == UCS_OK
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.resources.hang_up();
+        if !self.resources.close(false) {
+            std::mem::forget(std::mem::take(&mut self.packets));
+        }
+    }
+}

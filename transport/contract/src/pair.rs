@@ -1,0 +1,48 @@
+//! A fabric library between a server and one client.
+//!
+//! Each connection has an endpoint of its own, with no remote memory. So a client can reach nothing of the job's, and closing the
+//! endpoint frees all that the client has caused.
+
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+/// The largest packet of a pair. UCX sends it in one segment.
+pub const PAIR_PACKET_BYTES: usize = 8000;
+/// No more packets than this are ever sent and not yet polled.
+pub const PAIR_PACKETS: usize = 18;
+
+/// Which endpoint of a pair is to be opened.
+#[derive(Clone, Copy, Debug)]
+pub struct PairSide {
+    /// The server's listens, and the client's connects to it.
+    pub is_server: bool,
+    /// If not, it uses the library's TCP.
+    pub is_rdma: bool,
+    /// This machine's address on the socket over which the two have met.
+    pub own_ip: IpAddr,
+}
+
+/// One end of a connection that carries packets in order. It is closed when it is dropped, whatever the peer does.
+pub trait PairEndpoint: Send {
+    /// What the peer connects with.
+    fn address(&self) -> Result<Vec<u8>, String>;
+
+    /// Connects to a peer that does the same. Only this call may wait. The library trusts the address, as it does a rank's.
+    fn connect(&mut self, address: &[u8], deadline: Instant) -> Result<(), String>;
+
+    /// Whether a packet can be sent now.
+    fn has_room(&self) -> bool;
+
+    /// Sends the pieces as one packet. Returns `false` if there is no room.
+    fn send(&mut self, pieces: &[&[u8]]) -> Result<bool, String>;
+
+    /// Drives the library once, and hands on each packet that has come.
+    fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String>;
+
+    /// What a connected endpoint sleeps on.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Has the descriptor become readable once a poll has work. Returns `false` if that is now.
+    fn prepare_to_sleep(&mut self) -> bool;
+}
