@@ -56,6 +56,7 @@ pub const FI_AV_MAP: c_uint = 1;
 pub const FI_AV_TABLE: c_uint = 2;
 pub const FI_EP_MSG: c_uint = 1;
 pub const FI_EP_RDM: c_uint = 3;
+pub const FI_CQ_FORMAT_MSG: c_uint = 2;
 pub const FI_CQ_FORMAT_TAGGED: c_uint = 4;
 pub const FI_WAIT_NONE: c_uint = 0;
 pub const FI_WAIT_FD: c_uint = 3;

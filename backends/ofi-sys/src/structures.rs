@@ -224,6 +224,14 @@ pub struct fi_rma_ioc {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
+pub struct fi_cq_msg_entry {
+    pub op_context: *mut c_void,
+    pub flags: u64,
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct fi_cq_tagged_entry {
     pub op_context: *mut c_void,
     pub flags: u64,

@@ -133,7 +133,7 @@ impl Connected {
         let objects = &mut self.objects;
         let mut wanted = fi_cq_attr {
             size: 2 * SLOTS,
-            format: FI_CQ_FORMAT_TAGGED,
+            format: FI_CQ_FORMAT_MSG,
             wait_obj: FI_WAIT_FD,
             ..Default::default()
         };
@@ -308,7 +308,7 @@ impl PairEndpoint for Connected {
     fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String> {
         let queue = self.objects.queue;
         assert!(!queue.is_null(), "only a connected endpoint is polled");
-        let mut entries = [fi_cq_tagged_entry::default(); 4];
+        let mut entries = [fi_cq_msg_entry::default(); 4];
         // SAFETY: the queue is open, and the entries are room for that many.
         let count = match unsafe { fi_cq_read(queue, entries.as_mut_ptr().cast(), entries.len()) } {
             AGAIN => return Ok(()),
