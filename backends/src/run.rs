@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_launch::{Bootstrap, Ending, Job, Launcher, Place};
-use fabric_transport::{Address, Config, Error, Transport};
+use fabric_transport::{Config, Error, Transport};
 
 use crate::errors::{Errors, Running};
 use crate::resolved::ResolvedOptions;
@@ -32,8 +32,7 @@ const MOST_RANKS_HERE: u32 = 4096;
 /// runs a job of its own, on any back end but MPI.
 ///
 /// If `body` fails on one port, all others fail too, and the
-/// first error is returned. In a job that [outlives its ranks](Config::outlives_ranks), only its rank fails. If ranks share this
-/// process, the results are then those of the survivors, unless there are none. Which back end was picked, and any warnings, go to `tracing`.
+/// first error is returned. In a job that [outlives its ranks](Config::outlives_ranks), the other ranks first go on to their end. Which back end was picked, and any warnings, go to `tracing`.
 ///
 /// ```
 /// use fabric_backends::{Collectives, Error, Options, Sum, run};
@@ -62,6 +61,11 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         let cause = format!("cannot start {ranks} ranks here: from 1 to {MOST_RANKS_HERE} can");
         return Err(Error::Config(cause).into());
     }
+    let has_lost_a_peer = AtomicBool::new(false);
+    let body = |port: &mut AnyPort| {
+        body(port)
+            .inspect_err(|_| has_lost_a_peer.store(port.0.has_lost_a_peer(), Ordering::Relaxed))
+    };
     let serve = |ports: Vec<AnyPort>, rdma| {
         resolved.announce(&ports[0], rdma)?;
         drive(ports, &body, config.outlives_ranks && resolved.backend == Backend::Local)
@@ -91,7 +95,8 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         let opened = resolved.open_fabric(&mut bootstrap);
         let (ports, rdma) = opened.inspect_err(|error| bootstrap.abort(&error.to_string()))?;
         let results = serve(ports, rdma);
-        bootstrap.job.leave(ending_of(&results));
+        let is_own_error = results.is_err() && !has_lost_a_peer.load(Ordering::Relaxed);
+        bootstrap.job.leave(if is_own_error { Ending::Erred } else { ending_of(&results) });
         results
     };
     #[cfg(feature = "mpi")]
@@ -129,19 +134,8 @@ fn run_simulated<T, E: Display + From<Error>>(
         })
     };
     let mut results = crate::simulate(simulation, ranks, config, noting_the_cause)?.results;
-    if config.outlives_ranks && results.iter().any(Result::is_ok) {
-        let ports = (0..).map(|member| Address::of_peer(member, config.ports));
-        let survived = |(port, result): (Address, Result<T, E>)| {
-            result.inspect_err(|error| warn_of_loss(port, error)).ok()
-        };
-        return Ok(ports.zip(results).filter_map(survived).collect());
-    }
     results.swap(0, cause.get().unwrap_or(0));
     results.into_iter().collect()
-}
-
-fn warn_of_loss(port: Address, error: &impl Display) {
-    eprintln!("warning: {port} is lost: {error}");
 }
 
 /// The right to be a rank of a job, or its starter. A process has only one identity and one exit status.
@@ -227,8 +221,7 @@ fn start_ranks(
     }
 }
 
-/// Runs `body` on each port, the first on this thread. Returns the first error that is not the echo of another, unless
-/// some port ends well and the ports `outlive_each_other`.
+/// Runs `body` on each port, the first on this thread. Returns the first error that is not the echo of another.
 fn drive<T: Send, E: Send + Display + From<Error>>(
     ports: Vec<AnyPort>,
     body: &(impl Fn(&mut AnyPort) -> Result<T, E> + Sync),
@@ -242,7 +235,7 @@ fn drive<T: Send, E: Send + Display + From<Error>>(
         drop(port);
         let fail = |error| {
             if outlive_each_other {
-                warn_of_loss(address, &error);
+                eprintln!("warning: {address} is lost: {error}");
                 errors.keep(error, is_echo)
             } else {
                 running.fail(address, error, is_echo)
@@ -269,6 +262,5 @@ fn drive<T: Send, E: Send + Display + From<Error>>(
         let first = first.and_then(|(port, running)| one(port, running));
         first.into_iter().chain(threads.into_iter().filter_map(join)).collect()
     });
-    let has_survived = outlive_each_other && !results.is_empty();
-    errors.into_cause().filter(|_| !has_survived).map_or(Ok(results), Err)
+    errors.into_cause().map_or(Ok(results), Err)
 }

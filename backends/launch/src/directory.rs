@@ -37,6 +37,8 @@ pub enum Ending {
     Closed,
     /// The rank has an error, and tells of it by itself.
     Failed,
+    /// The same, where the error is its own and not the loss of a peer. Even a job that outlives the rank then ends badly.
+    Erred,
 }
 
 /// How long ranks wait for each other at the start, under a launcher that might never end them.

@@ -93,7 +93,7 @@ impl Directory for Folder {
 
     fn leave(&mut self, ending: Ending) {
         // After a failure, a peer may still need this rank's record to learn of it.
-        if ending == Ending::Failed {
+        if ending != Ending::Closed {
             return;
         }
         self.written.iter().for_each(|path| _ = fs::remove_file(path));

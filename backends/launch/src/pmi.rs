@@ -160,7 +160,8 @@ impl Directory for Client {
         match ending {
             Ending::Closed => _ = self.call("cmd=finalize"),
             Ending::Failed if self.is_to_starter() => _ = self.call("cmd=failed"),
-            Ending::Failed => {}
+            Ending::Erred if self.is_to_starter() => _ = self.call("cmd=failed own=1"),
+            Ending::Failed | Ending::Erred => {}
         }
     }
 }

@@ -30,6 +30,8 @@ pub(crate) struct Roll {
     pub(crate) first_casualty: Option<u32>,
     /// By rank, whether it has closed its ports in good order.
     pub(crate) has_closed: Vec<bool>,
+    /// Whether some rank has failed by an error of its own.
+    pub(crate) has_own_error: bool,
     /// The ranks that wait in a barrier.
     pub(crate) waiting: usize,
     pub(crate) barriers: u64,
@@ -50,6 +52,7 @@ impl Server {
             stages: vec![Stage::Started; ranks as usize],
             first_casualty: None,
             has_closed: vec![false; ranks as usize],
+            has_own_error: false,
             waiting: 0,
             barriers: 0,
             values: HashMap::new(),
@@ -108,6 +111,7 @@ impl Server {
                 roll.has_closed[rank as usize] = true;
             }
             "failed" => {
+                roll.has_own_error |= field("own") == "1";
                 roll.stages[rank as usize] = Stage::Left;
                 self.note_casualty(&mut roll, rank);
             }

@@ -150,6 +150,9 @@ impl Children {
 
     /// Waits until every rank has ended, or is frozen after the survivors have closed. Returns the job's exit code.
     fn supervise_survivors(mut self, server: &Server, signals: &Signals) -> Result<i32, Error> {
+        /// The status of a Rust program that has panicked.
+        const PANIC: i32 = 101;
+
         let is_frozen = |&pid: &u32| {
             Process::with_id(pid).is_some_and(|process| process.state() == ProcessState::Stopped)
         };
@@ -175,7 +178,10 @@ impl Children {
             }
             let code_of = |(_, status): &(usize, ExitStatus)| status.code().unwrap_or(1);
             let of_lost = lost.iter().map(code_of).fold(1, i32::max);
-            return Ok(survivors.iter().map(code_of).max().unwrap_or(of_lost));
+            let has_bug =
+                server.roll().has_own_error || lost.iter().any(|ended| code_of(ended) == PANIC);
+            let of_survivors = survivors.iter().map(code_of).max();
+            return Ok(of_survivors.filter(|_| !has_bug).unwrap_or(of_lost));
         }
     }
 

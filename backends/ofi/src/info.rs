@@ -1,5 +1,6 @@
 //! The entries of `fi_getinfo`: one for each provider, adapter and address.
 
+use std::ffi::CStr;
 use std::net::{IpAddr, SocketAddr};
 use std::ptr::{null, null_mut};
 
@@ -48,7 +49,8 @@ impl Info {
             (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
             (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;
             (*wanted.ep_attr).type_ = FI_EP_RDM;
-            let mut entries = Self::matching(&hints, None);
+            let mut entries =
+                fabric_launch::keeping_signal_handlers(|| Self::matching(&hints, None));
             entries.retain(|entry| {
                 let fi_ep_attr { max_msg_size, mem_tag_format, .. } = *(*entry.0).ep_attr;
                 // Leading zeros are tag bits that the provider keeps for itself.
@@ -61,18 +63,21 @@ impl Info {
 
     /// Every entry for connected endpoints, on which rxm builds.
     pub(crate) fn connected() -> Vec<Self> {
-        let mut entries = Self::matching(&Self(null_mut()), None);
+        let mut entries =
+            fabric_launch::keeping_signal_handlers(|| Self::matching(&Self(null_mut()), None));
         // SAFETY: an entry has all its attributes.
         entries.retain(|entry| unsafe { (*(*entry.0).ep_attr).type_ } == FI_EP_MSG);
         entries
     }
 
-    /// Every entry for a connected endpoint with messages alone. It leads to `peer`, if there is one.
-    pub(crate) fn for_pairs(peer: Option<SocketAddr>) -> Vec<Self> {
+    /// A provider's entries for a connected endpoint with messages alone. They lead to `peer`, if there is one. No other provider is
+    /// asked, so none sets a signal handler.
+    pub(crate) fn for_pairs(provider: &CStr, peer: Option<SocketAddr>) -> Vec<Self> {
         // SAFETY: the hints have every attribute.
         unsafe {
             let hints = Self(fi_allocinfo());
             let Some(wanted) = hints.0.as_mut() else { return Vec::new() };
+            (*wanted.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
             wanted.caps = FI_MSG;
             wanted.mode = FI_CONTEXT | FI_CONTEXT2;
             (*wanted.domain_attr).mr_mode =
@@ -94,9 +99,7 @@ impl Info {
         unsafe {
             // A library refuses an interface that is newer than itself.
             let version = NEWEST_API.min(fi_version());
-            fabric_launch::keeping_signal_handlers(|| {
-                fi_getinfo(version, node, service, 0, hints.0, &mut list.0)
-            });
+            fi_getinfo(version, node, service, 0, hints.0, &mut list.0);
             let all = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
             all.map(|entry| Self(fi_dupinfo(entry))).filter(|copy| !copy.0.is_null()).collect()
         }

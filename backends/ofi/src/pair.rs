@@ -8,11 +8,10 @@ use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use fabric_contract::{
-    Config, Contexts, Mapping, PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairSide,
-};
+use fabric_contract::{Contexts, Mapping, PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairSide};
 use ofi_sys::*;
 
 use crate::info::Info;
@@ -22,7 +21,8 @@ use crate::{quirks, rail};
 
 const AGAIN: isize = -(FI_EAGAIN as isize);
 const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
-const BETWEEN_POLLS: Duration = Duration::from_micros(200);
+/// How long closing waits for sends.
+const FLUSHING: Duration = Duration::from_millis(50);
 /// The first half of the slots are for sends, and the others for receives.
 const SLOTS: usize = 2 * PAIR_PACKETS;
 
@@ -57,6 +57,7 @@ struct Connected {
     slots: Option<Mapping>,
     contexts: Contexts<Slot>,
     idle_sends: Vec<u32>,
+    is_connected: bool,
 }
 
 #[derive(Default)]
@@ -69,9 +70,17 @@ struct Slot {
 // SAFETY: the objects are this value's alone, and any one thread may use them.
 unsafe impl Send for Connected {}
 
-/// Opens one end of a client's connection. The library must be loaded.
+/// Has the loaded library start its providers, which it otherwise does when the first is asked for.
+pub fn start_providers() {
+    static STARTING: Once = Once::new();
+    STARTING.call_once(|| {
+        quirks::set_defaults_of_any_process();
+        Info::connected();
+    });
+}
+
+/// Opens one end of a client's connection, after [`start_providers`].
 pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
-    quirks::set_defaults(&Config::default(), 2);
     let mut this = Connected {
         side,
         token: Token::default(),
@@ -81,6 +90,7 @@ pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
         slots: Some(Mapping::new(SLOTS * PAIR_PACKET_BYTES).map_err(|error| error.to_string())?),
         contexts: Contexts::default(),
         idle_sends: Vec::new(),
+        is_connected: false,
     };
     if side.is_server {
         this.listen()?;
@@ -90,15 +100,15 @@ pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
 
 /// The entry for the interface on which the two have met, or else for an IPv4 address.
 fn choose(side: PairSide, peer: Option<SocketAddr>) -> Result<Info, String> {
-    let provider = if side.is_rdma { "verbs" } else { "tcp" };
-    let entries = Info::for_pairs(peer).into_iter().filter(|entry| entry.provider() == provider);
+    let provider = if side.is_rdma { c"verbs" } else { c"tcp" };
+    let entries = Info::for_pairs(provider, peer).into_iter();
     let distance = |entry: &Info| match entry.ip_address() {
         Some(ip) => (ip != side.own_ip, ip.is_ipv6()),
         None => (true, true),
     };
     entries
         .min_by_key(distance)
-        .ok_or_else(|| format!("libfabric's provider {provider} has no connected endpoint here"))
+        .ok_or_else(|| format!("libfabric's provider {provider:?} has no connected endpoint here"))
 }
 
 impl Connected {
@@ -196,9 +206,13 @@ impl Connected {
     }
 
     /// Waits for an event of this kind. A request that is not wanted is rejected.
-    fn await_event(&mut self, wanted: u32, deadline: Instant) -> Result<Info, String> {
+    fn await_event(
+        &mut self,
+        wanted: u32,
+        pause: &mut dyn FnMut() -> bool,
+    ) -> Result<Info, String> {
         let Objects { events, listener, .. } = self.objects;
-        while Instant::now() < deadline {
+        while pause() {
             let mut kind = 0;
             let mut event =
                 Event { entry: Default::default(), token: Token::default(), _more: [0; 1024] };
@@ -206,7 +220,7 @@ impl Connected {
             match unsafe {
                 fi_eq_read(events, &mut kind, (&raw mut event).cast(), size_of::<Event>(), 0)
             } {
-                AGAIN => std::thread::sleep(BETWEEN_POLLS),
+                AGAIN => {}
                 ERROR_AVAILABLE => {
                     let mut error = fi_eq_err_entry::default();
                     // SAFETY: a zeroed entry asks the provider to keep its own details.
@@ -225,7 +239,7 @@ impl Connected {
                 code => check("fi_eq_read", code)?,
             }
         }
-        Err("the peer has not connected in time".into())
+        Err("the peer has not connected".into())
     }
 }
 
@@ -247,9 +261,13 @@ impl PairEndpoint for Connected {
         Ok([&self.token[..], place.to_string().as_bytes()].concat())
     }
 
-    fn connect(&mut self, address: &[u8], deadline: Instant) -> Result<(), String> {
+    unsafe fn connect(
+        &mut self,
+        address: &[u8],
+        pause: &mut dyn FnMut() -> bool,
+    ) -> Result<(), String> {
         if self.side.is_server {
-            let info = self.await_event(FI_CONNREQ, deadline)?;
+            let info = self.await_event(FI_CONNREQ, pause)?;
             self.open_endpoint(&info)?;
             // SAFETY: the endpoint was made for the request.
             unsafe { call!(fi_accept(self.objects.endpoint, null(), 0)) }?;
@@ -274,9 +292,10 @@ impl PairEndpoint for Connected {
                 ))
             }?;
         }
-        self.await_event(FI_CONNECTED, deadline)?;
+        self.await_event(FI_CONNECTED, pause)?;
         // SAFETY: it is null or open, and no event is read from now on.
         unsafe { close(&mut self.objects.listener) };
+        self.is_connected = true;
         self.idle_sends.extend(0..PAIR_PACKETS as u32);
         Ok(())
     }
@@ -307,8 +326,8 @@ impl PairEndpoint for Connected {
 
     fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String> {
         let queue = self.objects.queue;
-        assert!(!queue.is_null(), "only a connected endpoint is polled");
-        let mut entries = [fi_cq_msg_entry::default(); 4];
+        assert!(self.is_connected, "only a connected endpoint is polled");
+        let mut entries = [fi_cq_msg_entry::default(); SLOTS];
         // SAFETY: the queue is open, and the entries are room for that many.
         let count = match unsafe { fi_cq_read(queue, entries.as_mut_ptr().cast(), entries.len()) } {
             AGAIN => return Ok(()),
@@ -350,6 +369,12 @@ impl PairEndpoint for Connected {
 
 impl Drop for Connected {
     fn drop(&mut self) {
+        let start = Instant::now();
+        while self.is_connected
+            && self.idle_sends.len() < PAIR_PACKETS
+            && start.elapsed() < FLUSHING
+            && self.poll(&mut |_| {}).is_ok()
+        {}
         let objects = &mut self.objects;
         // SAFETY: each is open or null, and is closed after all that depends on it.
         unsafe {

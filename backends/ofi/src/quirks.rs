@@ -175,6 +175,16 @@ pub(crate) fn set_defaults(config: &Config, ranks: u32) {
     let seconds = (2 * config.peer_timeout.as_secs().min(1 << 20) + 10).to_string();
     set_default("FI_PSM2_CONN_TIMEOUT", &seconds);
     set_default("FI_PSM3_CONN_TIMEOUT", &seconds);
+    if let Some(uuid) = Uuid::of_job(ranks) {
+        set_default("FI_OPX_UUID", &uuid.digits());
+        set_default("FI_PSM2_UUID", &uuid.hyphenated());
+        set_default("FI_PSM3_UUID", &uuid.hyphenated());
+    }
+    set_defaults_of_any_process();
+}
+
+/// Those that do not depend on a job.
+pub(crate) fn set_defaults_of_any_process() {
     // Addresses are never looked up by name, and that server would listen on every interface.
     set_default("FI_PSM2_NAME_SERVER", "0");
     set_default("FI_PSM3_NAME_SERVER", "0");
@@ -187,11 +197,6 @@ pub(crate) fn set_defaults(config: &Config, ranks: u32) {
     // Before Linux 5.13, efa otherwise aborts at a `fork`. It also aborts if it is given both of these.
     if !is_on("FI_EFA_USE_HUGE_PAGE") {
         set_default("FI_EFA_FORK_SAFE", "1");
-    }
-    if let Some(uuid) = Uuid::of_job(ranks) {
-        set_default("FI_OPX_UUID", &uuid.digits());
-        set_default("FI_PSM2_UUID", &uuid.hyphenated());
-        set_default("FI_PSM3_UUID", &uuid.hyphenated());
     }
     raise_limit_on_locked_memory();
 

@@ -32,6 +32,11 @@ fn prefetch(_line: *const u8) {
     };
 }
 
+#[inline(always)]
+pub(crate) fn prefetch_record(ring: MappedRing, position: u64, lines: u64) {
+    (1..lines.min(PREFETCHED_LINES)).for_each(|line| prefetch(ring.line(position + line)));
+}
+
 /// Wakes the port with this number.
 pub(crate) type Bells = Arc<dyn Fn(u32) + Send + Sync>;
 
@@ -135,7 +140,7 @@ impl Mesh {
             assert!((position & (ring.lines() - 1)) + lines <= ring.lines());
             self.last_inlet = index;
             self.lines_in_hand = lines;
-            (1..lines.min(PREFETCHED_LINES)).for_each(|line| prefetch(ring.line(position + line)));
+            prefetch_record(*ring, position, lines);
             let start = ring.line(position).wrapping_add(MARK_BYTES);
             return Some((mark as u8, std::ptr::slice_from_raw_parts(start, body_bytes)));
         }

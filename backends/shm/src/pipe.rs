@@ -24,7 +24,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recv, recvmsg, send, sendmsg,
 };
 
-use crate::mesh::{MARK_BYTES, lines_for};
+use crate::mesh::{MARK_BYTES, lines_for, prefetch_record};
 use crate::ring::{Reader, RingMemory, Writer};
 use crate::segment::{APART_BYTES, MappedRing, RING_HEADER_BYTES};
 
@@ -165,6 +165,7 @@ impl Pipe {
         if (position & (ring.lines() - 1)) + lines > ring.lines() {
             return Err(broken());
         }
+        prefetch_record(ring, position, lines);
         let len = room.len().min(record_bytes - self.read_bytes);
         // SAFETY: the record lies in the ring. No reference is made to it, and any bytes will do.
         unsafe {

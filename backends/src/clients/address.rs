@@ -1,4 +1,4 @@
-//! The address of a server, as in `fabric:NAME:SECRET` or `fabric:NAME:SECRET@10.0.0.1:4242`.
+//! The address of a server, as in `fabric:NAME:SECRET` or `fabric:NAME@10.0.0.1:4242:SECRET`. The secret comes last, so any cut shows.
 //!
 //! The name is that of an abstract Unix socket, which anyone on the machine can list. The secret is sent only to a socket of the
 //! client's own user, or to the network address.
@@ -38,8 +38,9 @@ impl ServerAddress {
 
 impl fmt::Display for ServerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME}{:016x}:{:032x}", self.name, self.secret)?;
-        self.network.map_or(Ok(()), |network| write!(f, "@{network}"))
+        write!(f, "{SCHEME}{:016x}", self.name)?;
+        self.network.map_or(Ok(()), |network| write!(f, "@{network}"))?;
+        write!(f, ":{:032x}", self.secret)
     }
 }
 
@@ -51,10 +52,10 @@ impl FromStr for ServerAddress {
         let text =
             text.trim_matches(|c: char| c.is_whitespace() || ['\u{feff}', '"', '\''].contains(&c));
         let parse = || {
-            let (name, rest) = text.strip_prefix(SCHEME)?.split_once(':')?;
-            let (secret, network) = rest
+            let (place, secret) = text.strip_prefix(SCHEME)?.rsplit_once(':')?;
+            let (name, network) = place
                 .split_once('@')
-                .map_or((rest, None), |(secret, network)| (secret, Some(network)));
+                .map_or((place, None), |(name, network)| (name, Some(network)));
             (name.len() == 16 && secret.len() == 32).then_some(())?;
             Some(Self {
                 name: u64::from_str_radix(name, 16).ok()?,
@@ -76,7 +77,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_address_reads_back_as_a_file_or_a_shell_holds_it_and_a_cut_secret_is_refused() {
+    fn an_address_reads_back_as_a_file_or_a_shell_holds_it_and_a_cut_one_is_refused() {
         for network in [None, Some("10.0.0.1:4242"), Some("[fd00::1]:7")] {
             let text = ServerAddress::new(network.map(|network| network.parse().unwrap()))
                 .unwrap()
@@ -84,7 +85,7 @@ mod tests {
             for held in [text.clone(), format!("\u{feff}{text}\r\n"), format!(" \"{text}\" ")] {
                 assert_eq!(held.parse::<ServerAddress>().unwrap().to_string(), text);
             }
-            assert!((0..56).all(|len| text[..len].parse::<ServerAddress>().is_err()));
+            assert!((0..text.len()).all(|len| text[..len].parse::<ServerAddress>().is_err()));
         }
     }
 }

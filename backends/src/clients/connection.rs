@@ -109,6 +109,8 @@ impl Connection {
     }
 
     /// Sends a request. It waits only for room, and while 128 others are unanswered.
+    ///
+    /// Over TCP, one that follows an unanswered request may be held back until a call waits, for 200 ms at most.
     #[inline]
     pub fn start(&mut self, request: impl Into<Request>) -> Result<StartedRequest, Error> {
         let mut request = request.into();
@@ -150,6 +152,7 @@ impl Connection {
         let delivery = delivery.into();
         let (tag, payload, is_acknowledged) = delivery.parts();
         self.check_size(payload)?;
+        self.stream.uncork();
         self.send(Kind::Delivery, 0, tag, payload, None)?;
         self.needs_flush = !self.stream.outlasts_its_writer();
         if is_acknowledged { self.flush() } else { Ok(()) }
@@ -197,6 +200,11 @@ impl Connection {
         let mut ids = (1..).map(|step| (self.last_id + step) & ID_MASK);
         let id = ids.find(|id| !self.asked.contains_key(id)).expect("an id is free");
         self.last_id = id;
+        if self.unanswered > 0 {
+            self.stream.cork();
+        } else {
+            self.stream.uncork();
+        }
         self.send(kind, id, tag, payload, deadline)?;
         self.asked.insert(id, Asked::Open);
         self.unanswered += 1;
@@ -254,6 +262,9 @@ impl Connection {
             }
             if let Some(failure) = &self.failure {
                 return Err(failure.clone());
+            }
+            if !self.reader.has_frame() {
+                self.stream.uncork();
             }
             polls = polls.wrapping_add(1);
             if self.read().map_err(|error| self.fail(&error))? {

@@ -44,7 +44,9 @@ fn open_stream(socket: Socket, terms: Terms) -> io::Result<Dialled> {
     if terms.has_offer {
         let offer: Offer = upgrade::receive_note(&socket)?;
         match upgrade::upgrade(&socket, &offer, false) {
-            Ok(stream) => return Ok(Dialled { stream, terms, carrier: offer.to_string() }),
+            Ok(stream) => {
+                return Ok(Dialled { stream: Box::new(stream), terms, carrier: offer.to_string() });
+            }
             Err(Setback::Broken(error)) => return Err(error),
             Err(Setback::Declined(cause)) if offer.is_required => {
                 return Err(io::Error::other(format!(

@@ -13,7 +13,7 @@ use super::stream::Stream;
 
 const HEADER_BYTES: usize = 16;
 /// A frame of up to this size is read along with its neighbours, and a longer one into memory of its own.
-const BUFFER_BYTES: usize = 8 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
 const ID_BITS: u32 = 24;
 pub(super) const ID_MASK: u32 = (1 << ID_BITS) - 1;
 /// The requests of a client that can be open at once.

@@ -9,7 +9,7 @@ use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,8 @@ use super::address::ServerAddress;
 use super::greeting::{GREETING_TIME, Hello, Refusal, Terms, Welcome};
 use super::socket::Socket;
 use super::stream::Stream;
-use super::upgrade::{self, Offer, Setback};
+use super::upgrade::Offer;
+use super::upgrades::{Closer, Upgrades};
 
 /// Beyond so many callers that have not sent their greeting, the oldest is dropped.
 const MOST_CALLERS: usize = 256;
@@ -61,6 +62,7 @@ pub(super) struct Gate {
     shared: Arc<Shared>,
     stop: UnixStream,
     thread: Option<JoinHandle<()>>,
+    closer: Option<Closer>,
 }
 
 impl Gate {
@@ -89,10 +91,10 @@ impl Gate {
             network.set_nonblocking(true)?;
             shared.add(network.as_fd(), NETWORK)?;
         }
+        let closer = offer.as_ref().map(|_| Closer::start()).transpose()?;
         let keeper = Gatekeeper {
             shared: shared.clone(),
-            offer,
-            upgrades: Vec::new(),
+            upgrades: offer.map(Upgrades::new),
             _stopped: stopped,
             local,
             network,
@@ -105,12 +107,19 @@ impl Gate {
         };
         let thread =
             std::thread::Builder::new().name("fabric-gate".into()).spawn(|| keeper.run())?;
-        Ok(Self { address, shared, stop, thread: Some(thread) })
+        Ok(Self { address, shared, stop, thread: Some(thread), closer })
     }
 
     #[inline]
     pub(super) fn poll(&self) -> Option<Stir> {
         self.shared.stirs.pop()
+    }
+
+    /// Closes a connection, without making the port wait for a library.
+    pub(super) fn retire(&self, stream: Box<dyn Stream>) {
+        if let Some(closer) = &self.closer {
+            closer.close(stream);
+        }
     }
 
     /// [`Stir::Ready`] follows once, when the descriptor has these flags.
@@ -159,9 +168,7 @@ struct Caller {
 
 struct Gatekeeper {
     shared: Arc<Shared>,
-    offer: Option<Offer>,
-    /// A thread for each client that is moving to the library, and its socket.
-    upgrades: Vec<(JoinHandle<()>, Weak<Socket>)>,
+    upgrades: Option<Upgrades>,
     _stopped: UnixStream,
     local: UnixListener,
     network: Option<TcpListener>,
@@ -187,7 +194,7 @@ impl Gatekeeper {
             );
             for event in events.drain(..) {
                 let handled = match event.data.u64() {
-                    STOP => return self.end_upgrades(),
+                    STOP => return,
                     what @ (LOCAL | NETWORK) => self.accept(what),
                     caller @ FIRST_CALLER.. => self.hear(caller),
                     key => {
@@ -244,57 +251,25 @@ impl Gatekeeper {
     }
 
     fn admit(&mut self, Caller { socket, hello, .. }: Caller) -> io::Result<()> {
-        let max_clients = self.max_clients;
-        let has_place = Arc::strong_count(&self.places) <= max_clients;
-        let offer = self
-            .offer
-            .clone()
-            .filter(|offer| offer.is_required || matches!(socket, Socket::Network(_)));
-        let terms = Terms { has_offer: offer.is_some(), ..self.terms };
-        let verdict = hello
+        let upgrades = self.upgrades.as_mut().filter(|upgrades| {
+            upgrades.is_required() || matches!(socket, Socket::Network(_)) && upgrades.has_room()
+        });
+        let mut verdict = hello
             .check(self.secret)
-            .and(has_place.then_some(terms).ok_or(Refusal::Full { max_clients }));
+            .map(|()| Terms { has_offer: upgrades.is_some(), ..self.terms });
+        if Arc::strong_count(&self.places) > self.max_clients {
+            verdict = verdict.and(Err(Refusal::Full { max_clients: self.max_clients }));
+        } else if upgrades.as_ref().is_some_and(|upgrades| !upgrades.has_room()) {
+            verdict = verdict.and(Err(Refusal::OutOfFiles));
+        }
         (&socket).write_all(bytemuck::bytes_of(&Welcome::new(verdict)))?;
         verdict.map_err(|refusal| io::Error::other(format!("{refusal:?}")))?;
         let place = self.places.clone();
-        let Some(offer) = offer else {
+        let Some(upgrades) = upgrades else {
             self.shared.tell(Stir::Admitted(socket.into_stream(Pipe::offer)?, place));
             return Ok(());
         };
-        let socket = Arc::new(socket);
-        let watched = Arc::downgrade(&socket);
         let shared = self.shared.clone();
-        let upgrade = move || match make_offer(socket, &offer) {
-            Ok(stream) => shared.tell(Stir::Admitted(stream, place)),
-            Err(error) => tracing::debug!(%error, "a client was not admitted"),
-        };
-        self.upgrades.retain(|(thread, _)| !thread.is_finished());
-        self.upgrades.push((
-            std::thread::Builder::new().name("fabric-upgrade".into()).spawn(upgrade)?,
-            watched,
-        ));
-        Ok(())
-    }
-
-    /// No thread may be inside a library when the process exits.
-    fn end_upgrades(self) {
-        for socket in self.upgrades.iter().filter_map(|(_, socket)| socket.upgrade()) {
-            _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Both);
-        }
-        self.upgrades.into_iter().for_each(|(thread, _)| _ = thread.join());
-    }
-}
-
-fn make_offer(socket: Arc<Socket>, offer: &Offer) -> io::Result<Box<dyn Stream>> {
-    socket.set_patience(Some(GREETING_TIME))?;
-    upgrade::send_note(&socket, offer)?;
-    match upgrade::upgrade(&socket, offer, true) {
-        Ok(stream) => Ok(stream),
-        Err(Setback::Broken(error)) => Err(error),
-        Err(Setback::Declined(cause)) if offer.is_required => Err(io::Error::other(cause)),
-        Err(Setback::Declined(cause)) => {
-            tracing::info!(%cause, "a client uses TCP rather than RDMA");
-            Arc::into_inner(socket).ok_or(io::ErrorKind::BrokenPipe)?.into_stream(Pipe::offer)
-        }
+        upgrades.start(socket, move |stream| shared.tell(Stir::Admitted(stream, place)))
     }
 }

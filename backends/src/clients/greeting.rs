@@ -43,6 +43,7 @@ pub(super) enum Refusal {
     OtherVersion,
     WrongSecret,
     Full { max_clients: usize },
+    OutOfFiles,
 }
 
 /// What a client learns of its server.
@@ -63,6 +64,7 @@ const ADMITTED: u32 = 0x0100_fab0;
 const OTHER_VERSION: u32 = ADMITTED + 1;
 const WRONG_SECRET: u32 = ADMITTED + 2;
 const FULL: u32 = ADMITTED + 3;
+const OUT_OF_FILES: u32 = ADMITTED + 4;
 
 impl Welcome {
     pub(super) fn new(verdict: Result<Terms, Refusal>) -> Self {
@@ -71,6 +73,7 @@ impl Welcome {
                 [ADMITTED, server.rank, server.port, message_bytes as u32, has_offer.into()]
             }
             Err(Refusal::OtherVersion) => [OTHER_VERSION, 0, 0, 0, 0],
+            Err(Refusal::OutOfFiles) => [OUT_OF_FILES, 0, 0, 0, 0],
             Err(Refusal::WrongSecret) => [WRONG_SECRET, 0, 0, 0, 0],
             Err(Refusal::Full { max_clients }) => [FULL, max_clients as u32, 0, 0, 0],
         };
@@ -92,6 +95,9 @@ impl Welcome {
             [FULL, max_clients, ..] => format!(
                 "it has all the clients that `Listening::max_clients` = {max_clients} allows"
             ),
+            [OUT_OF_FILES, ..] => {
+                "its limit on open files, `ulimit -Hn`, allows no more clients on a library".into()
+            }
             _ => "it speaks another version of the protocol".into(),
         };
         Err(Error::Config(format!("the server has refused the connection: {refusal}")))

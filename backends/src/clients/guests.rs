@@ -9,17 +9,29 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use fabric_transport::internal::{CLIENT_TICKET, ClientService, FromClient};
 use fabric_transport::{Address, Payload};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::MOST_CLIENTS;
 use super::frames::{Frame, FrameQueue, FrameReader, Kind, MAX_REQUESTS, Reading, malformed};
 use super::gate::{Gate, Place, Stir};
 use super::stream::{Stream, Wants};
 
 const MOST_QUEUED: usize = 16;
+/// Closing waits for the clients to read their answers, until none has read anything for this long.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// A ticket has a guest's key in its lowest bits. Above that it tells this listening from the port's earlier ones, whose responders
+/// the program may still hold.
+const KEY_BITS: u32 = MOST_CLIENTS.ilog2();
+static LISTENINGS: AtomicU64 = AtomicU64::new(0);
+/// No two clients of a process have the same address.
+static ADMITTED: AtomicU32 = AtomicU32::new(0);
 
 struct Guest {
     address: Address,
@@ -63,6 +75,9 @@ impl Guest {
         if let Some(offence) = self.offence.take() {
             return Err(offence);
         }
+        if !self.answers.is_empty() || !self.reader.has_frame() {
+            self.stream.uncork();
+        }
         if !self.answers.is_empty() {
             return Ok(None);
         }
@@ -72,6 +87,10 @@ impl Guest {
             Reading::Whole(frame) => self.handle_frame(frame, ticket)?,
         };
         self.was_busy = true;
+        // The answers to requests that have come together leave together.
+        if self.reader.has_frame() {
+            self.stream.cork();
+        }
         Ok(Some(arrived))
     }
 
@@ -104,6 +123,7 @@ impl Guest {
 
     /// Hands the connection to the gate, unless it has something to do. Returns whether it has.
     fn cool(&mut self, gate: &Gate, key: usize) -> bool {
+        self.stream.uncork();
         let room = !self.answers.is_empty();
         if self.offence.is_some() || (!room && self.reader.has_frame()) {
             return false;
@@ -125,7 +145,8 @@ pub(super) struct Guests {
     hot: VecDeque<usize>,
     /// Whether any of those may have answers that wait.
     has_answers: bool,
-    admitted: u32,
+    /// The bits that all tickets have.
+    ticket_base: u64,
     requests: u32,
 }
 
@@ -137,7 +158,8 @@ impl Guests {
             all: Slab::new(),
             hot: VecDeque::new(),
             has_answers: false,
-            admitted: 0,
+            ticket_base: CLIENT_TICKET
+                | (LISTENINGS.fetch_add(1, Ordering::Relaxed) << KEY_BITS & (CLIENT_TICKET - 1)),
             requests: 0,
         }
     }
@@ -155,9 +177,8 @@ impl Guests {
 
     #[cold]
     fn add(&mut self, stream: Box<dyn Stream>, place: Place) -> usize {
-        self.admitted = self.admitted.wrapping_add(1);
         self.all.insert(Guest {
-            address: Address::of_client(self.admitted),
+            address: Address::of_client(ADMITTED.fetch_add(1, Ordering::Relaxed)),
             stream,
             _place: place,
             reader: FrameReader::new(self.message_bytes),
@@ -187,6 +208,8 @@ impl Guests {
         if cause.kind() == io::ErrorKind::InvalidData {
             guest.send(Kind::Dismissal, 0, cause.to_string().into());
         }
+        guest.stream.uncork();
+        self.gate.retire(guest.stream);
         FromClient::Left(guest.address)
     }
 
@@ -204,12 +227,30 @@ impl Guests {
     }
 }
 
+impl Drop for Guests {
+    fn drop(&mut self) {
+        let mut last_move = Instant::now();
+        self.all.iter_mut().for_each(|(_, guest)| guest.stream.uncork());
+        while last_move.elapsed() < LINGER
+            && self.all.iter().any(|(_, guest)| !guest.answers.is_empty())
+        {
+            for (_, guest) in self.all.iter_mut().filter(|(_, guest)| !guest.answers.is_empty()) {
+                if guest.flush() {
+                    last_move = Instant::now();
+                }
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        self.all.drain().for_each(|guest| self.gate.retire(guest.stream));
+    }
+}
+
 impl ClientService for Guests {
     fn poll(&mut self) -> Option<FromClient> {
         for _ in 0..self.hot.len() {
             let key = self.hot.pop_front()?;
             // The number keeps a late answer from a later request, and from a later client with this key.
-            let ticket = u64::from(self.requests) << 32 | CLIENT_TICKET | key as u64;
+            let ticket = u64::from(self.requests) << 32 | self.ticket_base | key as u64;
             let arrived = match self.all[key].poll(ticket) {
                 Ok(arrived) => arrived,
                 Err(cause) => return Some(self.dismiss(key, &cause)),
@@ -225,7 +266,7 @@ impl ClientService for Guests {
     }
 
     fn respond(&mut self, ticket: u64, answer: Option<Payload>) {
-        let key = (ticket & (CLIENT_TICKET - 1)) as usize;
+        let key = ticket as usize % MOST_CLIENTS;
         let Some(guest) = self.all.get_mut(key) else { return };
         let Some(id) = guest.open.remove(&ticket) else { return };
         match answer {
@@ -238,6 +279,9 @@ impl ClientService for Guests {
         if guest.answers.queued_bytes > MOST_QUEUED * self.message_bytes {
             guest.fall_deaf();
             guest.offence = Some(malformed("it does not read its answers"));
+        }
+        if !guest.reader.has_frame() {
+            guest.stream.uncork();
         }
         self.heat(key);
     }
@@ -255,6 +299,7 @@ impl ClientService for Guests {
     }
 
     fn sweep(&mut self) {
+        self.hot.iter().for_each(|&key| self.all[key].stream.uncork());
         self.cool(|guest| !std::mem::take(&mut guest.was_busy));
     }
 

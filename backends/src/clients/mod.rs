@@ -10,6 +10,7 @@
 //! | [`socket`] | Where the two meet |
 //! | [`stream`] | What carries their bytes: shared memory, TCP or a fabric library |
 //! | [`upgrade`] | How they move from the socket to a library |
+//! | [`upgrades`] | The server's threads that do so, and that close those streams |
 //! | [`packets`] | A stream in a library's packets |
 //! | [`frames`] | Messages in those bytes |
 //! | [`gate`] | The server's thread, which admits clients and watches the idle ones |
@@ -28,6 +29,7 @@ mod packets;
 mod socket;
 mod stream;
 mod upgrade;
+mod upgrades;
 
 use std::net::SocketAddr;
 
@@ -37,6 +39,8 @@ use fabric_transport::{Error, Transport};
 pub use frames::reread as reread_frames;
 
 use crate::{AnyPort, Backend};
+
+const MOST_CLIENTS: usize = 1 << 20;
 
 /// What carries the messages of a port's clients.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,7 +81,7 @@ impl Default for Listening {
 impl Listening {
     fn check(&self) -> Result<(), Error> {
         let limits = [
-            ("max_clients", self.max_clients, 1 << 20),
+            ("max_clients", self.max_clients, MOST_CLIENTS),
             ("message_bytes", self.message_bytes, 1 << 30),
         ];
         if let Some((name, value, most)) =
@@ -141,7 +145,7 @@ impl AnyPort {
         Ok(address)
     }
 
-    /// Closes the connections of all clients, and takes no more. Closing the port does that too.
+    /// Closes the connections of all clients, once those that read have had their answers, and takes no more. Closing the port does that too.
     pub fn stop_listening(&mut self) {
         self.0.dismiss_clients();
     }

@@ -9,6 +9,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use fabric_contract::{PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint};
 use rustix::event::PollFlags;
@@ -83,6 +84,11 @@ pub(super) struct PacketStream {
     flow: Flow,
     /// Why the connection has ended. What has come before is still read.
     end: Option<io::Error>,
+    /// What counts a server's endpoints.
+    hold: Option<Arc<()>>,
+    is_corked: bool,
+    /// The data of a packet that has credit, and has not left.
+    corked: Vec<u8>,
 }
 
 impl PacketStream {
@@ -91,7 +97,20 @@ impl PacketStream {
         for descriptor in [endpoint.descriptor(), socket.as_fd()] {
             epoll::add(&epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
         }
-        Ok(Self { epoll, endpoint, socket, flow: Flow::default(), end: None })
+        Ok(Self {
+            epoll,
+            endpoint,
+            socket,
+            flow: Flow::default(),
+            end: None,
+            hold: None,
+            is_corked: false,
+            corked: Vec::new(),
+        })
+    }
+
+    pub(super) fn holding(self, hold: Arc<()>) -> Self {
+        Self { hold: Some(hold), ..self }
     }
 
     fn send(&mut self, first: &[u8], second: &[u8]) -> io::Result<bool> {
@@ -99,8 +118,19 @@ impl PacketStream {
         let has_left = self.endpoint.send(&[&header, first, second]).map_err(io::Error::other)?;
         if has_left {
             self.flow.reported = self.flow.read;
+            self.flow.sent = self.flow.sent.wrapping_add(u32::from(first.len() + second.len() > 0));
         }
         Ok(has_left)
+    }
+
+    /// Returns whether no corked data is left.
+    fn send_corked(&mut self) -> io::Result<bool> {
+        let mut corked = std::mem::take(&mut self.corked);
+        if !corked.is_empty() && self.send(&corked, &[])? {
+            corked.clear();
+        }
+        self.corked = corked;
+        Ok(self.corked.is_empty())
     }
 
     fn try_to_drive(&mut self) -> io::Result<()> {
@@ -111,6 +141,9 @@ impl PacketStream {
             }
         });
         handled.and(polled.map_err(io::Error::other))?;
+        if !self.is_corked {
+            self.send_corked()?;
+        }
         if self.flow.read.wrapping_sub(self.flow.reported) >= WINDOW / 2 {
             self.send(&[], &[])?;
         }
@@ -138,10 +171,11 @@ impl AsFd for PacketStream {
 impl Stream for PacketStream {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
         self.drive();
-        match self.flow.read(room) {
-            0 => self.check_open().map(|()| 0),
-            len => Ok(len),
+        let mut filled = 0;
+        while let len @ 1.. = self.flow.read(&mut room[filled..]) {
+            filled += len;
         }
+        if filled == 0 { self.check_open().map(|()| 0) } else { Ok(filled) }
     }
 
     fn write(&mut self, [first, second]: [&[u8]; 2]) -> io::Result<usize> {
@@ -151,11 +185,29 @@ impl Stream for PacketStream {
         self.check_open()?;
         let first = &first[..first.len().min(DATA_BYTES)];
         let second = &second[..second.len().min(DATA_BYTES - first.len())];
-        if !(self.flow.has_credit() && self.send(first, second)?) {
+        let len = first.len() + second.len();
+        let joins = self.is_corked && self.corked.len() + len <= DATA_BYTES;
+        if !((joins || self.send_corked()?) && self.flow.has_credit()) {
             return Ok(0);
         }
-        self.flow.sent = self.flow.sent.wrapping_add(1);
-        Ok(first.len() + second.len())
+        if !self.is_corked {
+            return Ok(if self.send(first, second)? { len } else { 0 });
+        }
+        self.corked.extend_from_slice(first);
+        self.corked.extend_from_slice(second);
+        Ok(len)
+    }
+
+    /// A client may make no further call, so only a server corks.
+    fn cork(&mut self) {
+        self.is_corked = self.hold.is_some();
+    }
+
+    fn uncork(&mut self) {
+        self.is_corked = false;
+        if self.end.is_none() {
+            self.end = self.send_corked().err();
+        }
     }
 
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use fabric_shm::Pipe;
 use rustix::net::{SendFlags, sockopt};
 
-use super::stream::Stream;
+use super::stream::{Stream, Tcp};
 
 /// A machine that has answered nothing for about this long is taken for gone.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -52,10 +52,7 @@ impl Socket {
     ) -> io::Result<Box<dyn Stream>> {
         Ok(match self {
             Self::Local(socket) => Box::new(pipe(socket)?),
-            Self::Network(socket) => {
-                socket.set_nonblocking(true)?;
-                Box::new(socket)
-            }
+            Self::Network(socket) => Box::new(Tcp::new(socket)?),
         })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::io::{self, IoSlice, Read};
 use std::net::TcpStream;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use fabric_shm::Pipe;
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 /// What a sleeper waits for.
@@ -22,6 +22,12 @@ pub(super) trait Stream: AsFd + Send {
 
     /// Sends the start of the pieces. Returns 0 if there is no room.
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize>;
+
+    /// Lets the next writes wait a little for those that follow, which saves TCP most of its work.
+    fn cork(&mut self) {}
+
+    /// Ends that, and sends what waits.
+    fn uncork(&mut self) {}
 
     /// What to poll the descriptor for, unless what is wanted is there already.
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags>;
@@ -57,22 +63,71 @@ fn unless_blocked(result: io::Result<usize>) -> io::Result<usize> {
     }
 }
 
-impl Stream for TcpStream {
+pub(super) struct Tcp {
+    socket: TcpStream,
+    /// The kernel sends corked bytes by itself too: with the next acknowledgement, or after 200 ms.
+    is_corked: bool,
+    has_corked_bytes: bool,
+    /// Whether the last read has left nothing.
+    is_drained: bool,
+}
+
+impl Tcp {
+    pub(super) fn new(socket: TcpStream) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, is_corked: false, has_corked_bytes: false, is_drained: true })
+    }
+}
+
+impl AsFd for Tcp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Stream for Tcp {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
-        match Read::read(self, room) {
-            Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
-            result => unless_blocked(result),
+        // A read locks the socket, and so would hold up the arrival that it waits for.
+        if self.is_drained
+            && poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default()))
+                == Ok(0)
+        {
+            return Ok(0);
         }
+        let len = match self.socket.read(room) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            result => unless_blocked(result)?,
+        };
+        self.is_drained = len < room.len();
+        Ok(len)
     }
 
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize> {
+        let flags = if self.is_corked {
+            SendFlags::NOSIGNAL | SendFlags::MORE
+        } else {
+            SendFlags::NOSIGNAL
+        };
+        self.has_corked_bytes = self.is_corked;
         let sent = sendmsg(
-            &*self,
+            &self.socket,
             &pieces.map(IoSlice::new),
             &mut SendAncillaryBuffer::default(),
-            SendFlags::NOSIGNAL,
+            flags,
         );
         unless_blocked(sent.map_err(Into::into))
+    }
+
+    fn cork(&mut self) {
+        self.is_corked = true;
+    }
+
+    fn uncork(&mut self) {
+        self.is_corked = false;
+        if std::mem::take(&mut self.has_corked_bytes) {
+            // Setting this option pushes. A socket that has failed shows that at its next read.
+            _ = self.socket.set_nodelay(true);
+        }
     }
 
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {

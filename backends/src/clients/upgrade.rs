@@ -3,6 +3,7 @@
 //! The server sends an [`Offer`]. Then both ends swap three *notes*: that they have the library, their addresses, and that a byte
 //! has come over the fabric. A note is a length and then JSON, and may give a failure instead. So both ends give up at the same
 //! step, and can go on with the socket.
+#![allow(unsafe_code)]
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -51,6 +52,16 @@ fn has_rdma(backend: Backend) -> bool {
     network.is_some_and(|network| backend == Backend::Ucx || network == "verbs")
 }
 
+/// Does all that changes the process, such as its signal handlers. So that never happens behind a server's back.
+fn load(backend: Backend) -> Result<(), Error> {
+    backend.load()?;
+    #[cfg(feature = "ofi")]
+    if backend == Backend::Ofi {
+        fabric_ofi::start_providers();
+    }
+    Ok(())
+}
+
 impl Offer {
     /// What a port on the back end `own` offers its clients.
     pub(super) fn of(carrier: Carrier, own: &str) -> Result<Option<Self>, Error> {
@@ -62,7 +73,7 @@ impl Offer {
         match carrier {
             Carrier::NoLibrary => Ok(None),
             Carrier::Library(backend @ (Backend::Ofi | Backend::Ucx)) => {
-                backend.load().map(|_| Some(offer(backend, true)))
+                load(backend).map(|()| Some(offer(backend, true)))
             }
             Carrier::Library(other) => Err(Error::Usage(format!(
                 "the {other} back end cannot carry clients: name ofi or ucx"
@@ -72,7 +83,7 @@ impl Offer {
                 libraries.sort_by_key(|backend| backend.to_string() != own);
                 let usable = libraries
                     .into_iter()
-                    .find(|&backend| has_rdma(backend) && backend.load().is_ok());
+                    .find(|&backend| has_rdma(backend) && load(backend).is_ok());
                 Ok(usable.map(|backend| offer(backend, false)))
             }
         }
@@ -83,7 +94,7 @@ impl Offer {
             .into_iter()
             .find(|backend| backend.to_string() == self.backend);
         let backend = backend.ok_or("it knows no such library")?;
-        backend.load().map_err(|error| error.to_string())?;
+        load(backend).map_err(|error| error.to_string())?;
         if self.is_rdma && !has_rdma(backend) {
             return Err(format!("it has no RDMA adapter that {backend} can use"));
         }
@@ -132,56 +143,71 @@ impl From<io::Error> for Setback {
     }
 }
 
-/// Returns whether the socket has something to read, after a short wait.
-fn has_stirred(socket: &Socket) -> bool {
-    rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&BETWEEN_POLLS)) == Ok(1)
-}
+type Note = Result<Vec<u8>, String>;
 
 struct Talk<'a> {
     socket: &'a Socket,
     is_server: bool,
+    /// The other end's next note, if that has come early.
+    early: Option<io::Result<Note>>,
 }
 
 impl Talk<'_> {
+    /// Waits a moment for the other end's note. Returns whether this end should go on with its step.
+    fn pause(&mut self, deadline: Instant) -> bool {
+        let mut socket = [PollFd::new(self.socket, PollFlags::IN)];
+        let watched = if self.early.is_none() { &mut socket[..] } else { &mut [] };
+        if rustix::event::poll(watched, Some(&BETWEEN_POLLS)) == Ok(1) {
+            self.early = Some(receive_note(self.socket));
+        }
+        matches!(self.early, None | Some(Ok(Ok(_)))) && Instant::now() < deadline
+    }
+
     /// Tells how this end's step has gone.
     fn tell<T>(&self, own: &Result<T, String>, told: impl FnOnce(&T) -> &[u8]) -> io::Result<()> {
         send_note(self.socket, &own.as_ref().map(told))
     }
 
     /// Learns how the other end's has.
-    fn hear<T>(&self, own: Result<T, String>) -> Result<(T, Vec<u8>), Setback> {
-        let theirs: Result<Vec<u8>, String> = receive_note(self.socket)?;
+    fn hear<T>(&mut self, own: Result<T, String>) -> Result<(T, Vec<u8>), Setback> {
+        let theirs = self.early.take().unwrap_or_else(|| receive_note(self.socket))?;
         let at = |is_server, cause: String| {
             let end = if is_server { "server" } else { "client" };
-            Setback::Declined(format!("at the {end}, {}", cause.replace(char::is_control, " ")))
+            format!("at the {end}, {}", cause.replace(char::is_control, " "))
         };
-        Ok((
-            own.map_err(|cause| at(self.is_server, cause))?,
-            theirs.map_err(|cause| at(!self.is_server, cause))?,
-        ))
+        match (own, theirs) {
+            (Ok(own), Ok(theirs)) => Ok((own, theirs)),
+            (Err(own), Err(theirs)) => Err(Setback::Declined(format!(
+                "{}, and {}",
+                at(self.is_server, own),
+                at(!self.is_server, theirs)
+            ))),
+            (Err(own), _) => Err(Setback::Declined(at(self.is_server, own))),
+            (_, Err(theirs)) => Err(Setback::Declined(at(!self.is_server, theirs))),
+        }
     }
-}
 
-/// Sends a byte, and waits for the peer's.
-fn probe(stream: &mut PacketStream, socket: &Socket, deadline: Instant) -> io::Result<()> {
-    let (mut sent, mut received) = (0, 0);
-    while Instant::now() < deadline {
-        if sent == 0 {
-            sent = stream.write([&[0], &[]])?;
+    /// Sends a byte over the fabric, and waits for the peer's.
+    fn probe(
+        &mut self,
+        endpoint: Box<dyn PairEndpoint>,
+        deadline: Instant,
+    ) -> io::Result<PacketStream> {
+        let mut stream = PacketStream::new(endpoint, self.socket.as_fd().try_clone_to_owned()?)?;
+        let (mut sent, mut received) = (0, 0);
+        while sent + received < 2 {
+            if !self.pause(deadline) {
+                return Err(io::Error::other("nothing has come over the fabric"));
+            }
+            if sent == 0 {
+                sent = stream.write([&[0], &[]])?;
+            }
+            if received == 0 {
+                received = stream.read(&mut [0])?;
+            }
         }
-        if received == 0 {
-            received = stream.read(&mut [0])?;
-        }
-        if sent + received == 2 {
-            return Ok(());
-        }
-        if has_stirred(socket)
-            && rustix::net::recv(socket, &mut [0], rustix::net::RecvFlags::PEEK)?.1 == 0
-        {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
+        Ok(stream)
     }
-    Err(io::Error::other("nothing has come over the fabric"))
 }
 
 /// The steps after the offer, which are the same at both ends.
@@ -189,8 +215,8 @@ pub(super) fn upgrade(
     socket: &Socket,
     offer: &Offer,
     is_server: bool,
-) -> Result<Box<dyn Stream>, Setback> {
-    let talk = Talk { socket, is_server };
+) -> Result<PacketStream, Setback> {
+    let mut talk = Talk { socket, is_server, early: None };
     let loaded = offer.load();
     talk.tell(&loaded, |_| &[])?;
     let (backend, _) = talk.hear(loaded)?;
@@ -201,19 +227,17 @@ pub(super) fn upgrade(
     let ((_, mut endpoint), address) = talk.hear(opened)?;
 
     let deadline = Instant::now() + CONNECTING_TIME;
-    let connected = endpoint.connect(&address, deadline);
-    let start = || {
-        let mut stream = PacketStream::new(endpoint, socket.as_fd().try_clone_to_owned()?)?;
-        probe(&mut stream, socket, deadline).map(|()| stream)
-    };
-    let mut probed = connected.and_then(|()| start().map_err(|error| error.to_string()));
+    // SAFETY: the server has the client's address only after its secret, and the client trusts its server. The manual says so.
+    let connected = unsafe { endpoint.connect(&address, &mut || talk.pause(deadline)) };
+    let mut probed =
+        connected.and_then(|()| talk.probe(endpoint, deadline).map_err(|error| error.to_string()));
     talk.tell(&probed, |_| &[])?;
     // The peer's probe may still need this end's library.
     while let Ok(stream) = &mut probed
-        && !has_stirred(socket)
-        && Instant::now() < deadline
+        && talk.early.is_none()
+        && talk.pause(deadline)
     {
         stream.drive();
     }
-    Ok(Box::new(talk.hear(probed)?.0))
+    Ok(talk.hear(probed)?.0)
 }

@@ -6,14 +6,16 @@ use std::net::TcpStream;
 use super::*;
 
 fn socket_to(address: &str) -> TcpStream {
-    let socket = TcpStream::connect(address.split_once('@').unwrap().1).unwrap();
+    let socket =
+        TcpStream::connect(&address[address.find('@').unwrap() + 1..address.rfind(':').unwrap()])
+            .unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     socket
 }
 
 /// A socket that has been welcomed.
 fn admitted(address: &str) -> TcpStream {
-    let secret = u128::from_str_radix(&address[24..56], 16).unwrap();
+    let secret = u128::from_str_radix(address.rsplit_once(':').unwrap().1, 16).unwrap();
     let mut socket = socket_to(address);
     socket.write_all(&[&b"fabric\0\x01"[..], &secret.to_le_bytes()].concat()).unwrap();
     socket.read_exact(&mut [0; 20]).unwrap();
@@ -36,7 +38,8 @@ fn last_words(mut socket: TcpStream) -> String {
 fn a_wrong_secret_is_refused_and_told_nothing_of_the_server() {
     on_every_way(|address| {
         let mut wrong = address.to_owned();
-        wrong.replace_range(55..56, if &address[55..56] == "0" { "1" } else { "0" });
+        let last = wrong.pop();
+        wrong.push(if last == Some('0') { '1' } else { '0' });
         let refusal = Connection::open(&wrong).unwrap_err().to_string();
         assert!(refusal.contains("another secret"), "{refusal}");
     });

@@ -7,8 +7,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Backend, Carrier, Connection, Delivery, Error, Event, Failure, Listening, Options,
-    Request, Transport, run,
+    AnyPort, Backend, Blocking, Carrier, Connection, Delivery, Error, Event, Failure, Listening,
+    Options, Request, Transport, run,
 };
 
 /// What the test server does with a request, by its tag. With no tag it echoes.
@@ -318,6 +318,43 @@ fn limits_that_make_no_sense_are_refused_by_name() {
         assert!(port.listen(&Listening::default()).is_err());
         port.stop_listening();
         port.listen(&Listening::default())
+    })
+    .unwrap();
+}
+
+#[test]
+fn the_last_answer_arrives_though_its_server_ends_at_once() {
+    let answer_once = |port: &mut AnyPort| match port.wait()? {
+        Event::Request { payload, responder, .. } => port.respond(responder, payload),
+        other => panic!("{other:?}"),
+    };
+    for (way, len) in Way::all().flat_map(|way| [(way, 8), (way, MESSAGE_BYTES)]) {
+        with_server(&way.listening(), answer_once, |address| {
+            let mut connection = Connection::open(address).unwrap();
+            let started = connection.start(pattern(len)).unwrap();
+            std::thread::sleep(Duration::from_millis(50));
+            assert!(*connection.wait(started).unwrap() == pattern(len), "{way:?}");
+        });
+    }
+}
+
+#[test]
+fn a_responder_from_an_earlier_listening_answers_no_later_client() {
+    run(&Options::default(), |port| {
+        let mut ask = || {
+            port.stop_listening();
+            let mut connection = Connection::open(&port.listen(&Listening::default())?)?;
+            let started = connection.start(())?;
+            let Event::Request { from, responder, .. } = port.wait()? else { panic!() };
+            Ok::<_, Error>((from, responder, connection, started))
+        };
+        let (earlier, stale, ..) = ask()?;
+        let (later, fresh, mut connection, started) = ask()?;
+        port.respond(stale, "stale".into())?;
+        port.respond(fresh, "fresh".into())?;
+        assert_eq!(*connection.wait(started)?, *b"fresh");
+        assert_ne!(earlier, later);
+        Ok::<_, Error>(())
     })
     .unwrap();
 }

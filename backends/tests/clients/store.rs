@@ -140,3 +140,27 @@ fn a_client_of_a_killed_server_says_so_and_can_connect_to_the_next() {
     assert_eq!(store("get", &file).arg("ключ").output().unwrap().stdout, b"\n");
     assert!(!store("get", &file).arg("other").output().unwrap().status.success());
 }
+
+#[test]
+#[cfg_attr(
+    not(all(feature = "serde", feature = "ucx")),
+    ignore = "skipped without --features serde,ucx"
+)]
+fn a_server_on_ucx_refuses_clients_before_it_runs_out_of_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("address");
+    let mut limited = Command::new("prlimit");
+    limited
+        .arg("--nofile=400")
+        .arg(store("serve", &file).get_program())
+        .arg("serve")
+        .arg(&file)
+        .arg("ucx");
+    let mut server = Running(limited.spawn().unwrap());
+    eventually("the server has written no address", || file.exists());
+    let address = std::fs::read_to_string(&file).unwrap();
+    let refusal =
+        (0..100).map(|_| Connection::open(&address)).collect::<Result<Vec<_>, _>>().unwrap_err();
+    assert!(refusal.to_string().contains("limit on open files"), "{refusal}");
+    assert!(server.0.try_wait().unwrap().is_none());
+}

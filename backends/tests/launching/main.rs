@@ -293,7 +293,7 @@ fn main() {
             a_rank_that_wakes_too_late_fails_alone
         );
     }
-    test!(Backend::Shm, "FABRIC_RANKS=4"; a_job_with_no_survivor_fails);
+    test!(Backend::Shm, "FABRIC_RANKS=4"; a_job_fails_in_the_end_if_it_has_no_survivor_or_a_bug);
     for backend in [Backend::Mpi, Backend::Ofi, Backend::Ucx] {
         test!(backend, "FABRIC_PROVIDER=shm"; outliving_is_refused_with_the_reason);
     }

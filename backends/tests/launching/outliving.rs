@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use fabric_backends::{AnyPort, Backend, Error, Options, Transport, run};
+use fabric_backends::{AnyPort, Backend, Error, Options, Recovery, Transport, run};
 use fabric_conformance::outliving::rounds;
 use nix::sys::signal::{Signal, raise};
 
@@ -45,10 +45,26 @@ fn freeze_for_a_while() {
     waker.wait().unwrap();
 }
 
+/// Rank 1 ends by `mistake`.
+fn mistaken(mistake: fn() -> Result<(), Error>) -> Result<(), Error> {
+    let mut options = Options::default();
+    options.config.outlives_ranks = true;
+    run(&options, |port| {
+        if port.info().address.rank == 1 {
+            mistake()?;
+        }
+        println!("{} are left", port.shrink()?.members());
+        Ok(())
+    })
+    .map(drop)
+}
+
 pub(crate) fn run_named(name: &str) -> Result<(), Error> {
     match name {
         "outlives-deaths" => job(5, &[0, 2], die),
         "outlives-all-deaths" => job(50, &[0, 1, 2, 3], die),
+        "outlives-an-error" => mistaken(|| Err(Error::Usage("a bug".into()))),
+        "outlives-a-panic" => mistaken(|| panic!("a bug")),
         "outlives-freezing" => job(5, &[1], freeze),
         "outlives-waking" => job(25, &[0], freeze_for_a_while),
         _ => panic!("there is no program `{name}`"),
@@ -60,7 +76,9 @@ pub(crate) fn the_survivors_of_killed_ranks_go_on(job: &str) {
     assert_eq!(text.matches("the survivors are [1, 3]").count(), 2, "{text}");
 }
 
-pub(crate) fn a_job_with_no_survivor_fails(job: &str) {
+pub(crate) fn a_job_fails_in_the_end_if_it_has_no_survivor_or_a_bug(job: &str) {
+    ends(start(job, "outlives-an-error"), Some(1), "3 are left");
+    ends(start(job, "outlives-a-panic"), Some(101), "3 are left");
     ends(start(job, "outlives-all-deaths"), Some(1), "rank 3 is lost");
 }
 

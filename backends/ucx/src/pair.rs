@@ -2,7 +2,6 @@
 
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
-use std::time::Instant;
 
 use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairSide};
 use fabric_launch::Place;
@@ -45,11 +44,12 @@ impl PairEndpoint for Worker {
         self.resources.address()
     }
 
-    fn connect(&mut self, address: &[u8], _: Instant) -> Result<(), String> {
-        if address.is_empty() {
-            return Err("the peer has no address".into());
-        }
-        // SAFETY: a peer that has shown the secret is trusted to send its worker's address, as a rank is.
+    unsafe fn connect(
+        &mut self,
+        address: &[u8],
+        _: &mut dyn FnMut() -> bool,
+    ) -> Result<(), String> {
+        // SAFETY: the caller's duty.
         unsafe { self.resources.connect(0, address) }.map(drop)
     }
 

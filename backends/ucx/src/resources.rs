@@ -85,7 +85,7 @@ impl Resources {
             contexts: Contexts::default(),
         };
         // SAFETY: each object is made before it is used, and the arguments outlive the calls.
-        unsafe {
+        let mut open = || unsafe {
             let mut config = null_mut();
             call!(ucp_config_read(null(), null(), &mut config))?;
             let made = settings.iter().try_for_each(|(name, value)| {
@@ -122,8 +122,14 @@ impl Resources {
                 };
                 call!(ucp_worker_set_am_recv_handler(this.worker, &handler))?;
             }
+            Ok(())
+        };
+        let opened: Result<(), String> = open();
+        if opened.is_err() && !this.context.is_null() && !this.close(false) {
+            // SAFETY: the context is open, and has no worker.
+            unsafe { ucp_cleanup(this.context) };
         }
-        Ok(this)
+        opened.map(|()| this)
     }
 
     fn inbox_pointer(&self) -> *mut c_void {
@@ -289,7 +295,19 @@ impl Resources {
         }
     }
 
-    /// Ends every connection, and its pending sends, with no help from its peer. Each must report failures.
+    /// # Safety
+    /// A call has just returned this, and has no callback.
+    unsafe fn await_briefly(&self, started: ucs_status_ptr_t) {
+        if let Ok(Some(request)) = request("closing", started) {
+            // SAFETY: the caller's duty. UCX lets go of a request that is freed early once it has ended.
+            unsafe {
+                self.await_all(&[request], CANCELLING);
+                ucp_request_free(request);
+            }
+        }
+    }
+
+    /// Gives the sends of every connection a moment to arrive, and then ends it with no help from its peer. Each must report failures.
     pub(crate) fn hang_up(&mut self) {
         let param = ucp_request_param_t {
             op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
@@ -299,14 +317,10 @@ impl Resources {
         for endpoint in
             std::mem::take(&mut self.endpoints).into_iter().filter(|endpoint| !endpoint.is_null())
         {
-            // SAFETY: the endpoint is open, and is not used again. The request is freed once.
+            // SAFETY: the endpoint is open, and is not used again.
             unsafe {
-                if let Ok(Some(closing)) =
-                    request("ucp_ep_close_nbx", ucp_ep_close_nbx(endpoint, &param))
-                {
-                    self.await_all(&[closing], CANCELLING);
-                    ucp_request_free(closing);
-                }
+                self.await_briefly(ucp_ep_flush_nbx(endpoint, &ucp_request_param_t::default()));
+                self.await_briefly(ucp_ep_close_nbx(endpoint, &param));
             }
         }
     }

@@ -83,7 +83,7 @@ pub enum Failure {
     #[error("the peer dropped the request unanswered")]
     Unanswered,
     /// The answer does not fit the asker's buffer, or is above [`Config::message_bytes`](crate::Config::message_bytes).
-    #[error("the answer does not fit the request's buffer")]
+    #[error("the answer does not fit the request's buffer, or the limit `message_bytes`")]
     TooLarge,
     /// The peer is lost, in a job that [outlives](crate::Config::outlives_ranks) that. `?` makes an [`Error::PeerLost`] of it.
     #[error("{0} is lost")]

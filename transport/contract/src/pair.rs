@@ -2,10 +2,10 @@
 //!
 //! Each connection has an endpoint of its own, with no remote memory. So a client can reach nothing of the job's, and closing the
 //! endpoint frees all that the client has caused.
+#![allow(unsafe_code)]
 
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
 
 /// The largest packet of a pair. UCX sends it in one segment.
 pub const PAIR_PACKET_BYTES: usize = 8000;
@@ -28,8 +28,15 @@ pub trait PairEndpoint: Send {
     /// What the peer connects with.
     fn address(&self) -> Result<Vec<u8>, String>;
 
-    /// Connects to a peer that does the same. Only this call may wait. The library trusts the address, as it does a rank's.
-    fn connect(&mut self, address: &[u8], deadline: Instant) -> Result<(), String>;
+    /// Connects to a peer that does the same. Only this call may wait, which it does by `pause`, until that returns `false`.
+    ///
+    /// # Safety
+    /// The address is that of an endpoint of this library, which may read it with no bound.
+    unsafe fn connect(
+        &mut self,
+        address: &[u8],
+        pause: &mut dyn FnMut() -> bool,
+    ) -> Result<(), String>;
 
     /// Whether a packet can be sent now.
     fn has_room(&self) -> bool;

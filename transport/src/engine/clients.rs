@@ -41,7 +41,7 @@ pub trait ClientService: Send {
     /// Sends more of the answers that wait for room. Returns whether any has moved.
     fn flush(&mut self) -> bool;
 
-    /// Stops polling the connections that have been idle since the last call, which comes every few milliseconds.
+    /// Stops polling the connections that have been idle since the last call, which comes at least with every tick.
     fn sweep(&mut self);
 
     /// Has the port rung when there is room for an answer, and if it `takes_messages` when one comes. Returns `false` if that is now.

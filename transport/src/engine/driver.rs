@@ -388,8 +388,8 @@ impl<B: Fabric> Driver<B> {
             if self.clients.is_some() {
                 self.serve_clients(channel);
             }
-            let tries =
-                if is_spinning && !self.protocol.has_waiting_packets() { TRIES_A_POLL } else { 1 };
+            let has_more_to_poll = self.protocol.has_waiting_packets() || self.clients.is_some();
+            let tries = if is_spinning && !has_more_to_poll { TRIES_A_POLL } else { 1 };
             let is_busy = self.link.progress(tries)?;
             self.polls = self.polls.wrapping_add(1);
             let is_reading_due = self.polls.is_multiple_of(POLLS_A_READING);

@@ -73,6 +73,7 @@ impl<B: Fabric> Driver<B> {
         }
         crate::buffer::trim_common_staging();
         self.link.sweep();
+        self.clients.iter_mut().for_each(|clients| clients.service.sweep());
         Ok(())
     }
 }

@@ -60,7 +60,12 @@ impl Protocol {
     /// What an operation fails with that involves this lost peer. The port is unharmed by it.
     #[cold]
     pub(crate) fn loss_of(&self, peer: u32) -> Error {
-        Error::peer_lost(self.address(peer), self.fault_of(peer).cause)
+        let address = self.address(peer);
+        let mut cause = self.fault_of(peer).cause;
+        if self.losses.settled().contains(&address.rank) {
+            cause += ". The survivors have agreed on that, so use the group that `shrink` returns, and new mailboxes";
+        }
+        Error::peer_lost(address, cause)
     }
 
     /// The same, for a call that returns faults.
@@ -105,8 +110,8 @@ impl Protocol {
             return Err(out_of_turn(peer));
         }
         if rank == self.own_address().rank {
-            let error = format!("the job has gone on without rank {rank}, since {cause}");
-            return Err(self.doom(Error::Aborted(error)));
+            let cause = format!("the job has gone on without rank {rank}, since {cause}");
+            return Err(self.doom(Error::peer_lost(self.own_address(), cause)));
         }
         self.lose(rank, cause)
     }

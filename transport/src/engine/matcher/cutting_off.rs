@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use fabric_contract::Fault;
+use fabric_contract::{Error, Fault};
 use rustc_hash::FxHashMap;
 
 use super::receiving::{Body, Fate, PostedReceive};
@@ -212,7 +212,11 @@ impl Matcher {
         for operation in failed {
             let lost =
                 cuts.cause(protocol, selector_of(operations, operation)).expect("it is cut off");
-            operations.end(operation, Outcome::Failed(protocol.loss_of(lost)));
+            let mut error = protocol.loss_of(lost);
+            if let (Error::PeerLost { cause, .. }, Some(_)) = (&mut error, cuts.revoked_for) {
+                *cause += ". A survivor has called `revoke`";
+            }
+            operations.end(operation, Outcome::Failed(error));
         }
     }
 
