@@ -46,14 +46,19 @@ pub(crate) enum Command {
     /// Draw a board, and give its value and that of every move, the best first
     ///
     /// A value is 1 for a win, 0 for a tie and -1 for a loss, with perfect play, for the player who is
-    /// to place or to turn. That of a move is for the player who makes it. From 18 stones on, a board
+    /// to place or to turn. That of a move is for the player who makes it. From 16 stones on, a board
     /// is solved on the spot unless --dir has it.
     #[command(after_help = "Examples:
   pentago query 2770840505247926250
   pentago query XO.XO. .XO..O OX..X. ..XO.O X..OX. O...X. --line
-  pentago query game.txt
+  pentago query game.txt --review
   pentago query 'place on c3, turn lower left clockwise, place on d4' --dir out")]
     Query(Query),
+    /// Print how many positions each side wins in a solve's folder, slice by slice
+    Counts {
+        /// The folder of a solve, or of the published counts
+        dir: PathBuf,
+    },
     /// Check a solve's slice files, counts and samples against each other and against a forward search
     Verify {
         /// The folder of a solve
@@ -77,8 +82,9 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct Query {
-    /// A board's number, a 6 × 6 diagram of X, O and dots, a list of moves, a file with one of those or with an earlier
-    /// answer, or - for the standard input. An m after a number or a diagram means that the stone is placed and the turn is still to come
+    /// A board's number, a 6 × 6 diagram of X, O and dots, a list of moves, a link of perfect-pentago.net, several boards, files with
+    /// those or with earlier answers, or - for the standard input. An m after a number or a diagram means that the stone is placed and
+    /// the turn is still to come
     #[arg(required = true, num_args = 1..)]
     pub(crate) board: Vec<String>,
     /// The folder of a solve, this program's or the original's
@@ -87,10 +93,13 @@ pub(crate) struct Query {
     /// Also print a line of best play, to the end of the game
     #[arg(long)]
     pub(crate) line: bool,
+    /// Judge every move of a game, and name the one that lost it
+    #[arg(long, conflicts_with = "line")]
+    pub(crate) review: bool,
     /// Threads that solve a board [default: all cores]
     #[arg(short, long, value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,
-    /// Print {"board", "value", "moves": [{"board", "value"}, ...]}, and with --line also "line": [{"move", "board"}, ...]
+    /// Print a line of JSON for each board
     #[arg(long)]
     pub(crate) json: bool,
 }

@@ -13,3 +13,18 @@ pub(crate) fn time(seconds: f64) -> String {
     let value = seconds / size;
     format!("{value:.*} {unit}", (2.0 - value.max(1.0).log10().floor()).max(0.0) as usize)
 }
+
+/// Lines of columns that are aligned to the right.
+pub(crate) fn table<const COLUMNS: usize>(
+    head: [&str; COLUMNS],
+    rows: Vec<[String; COLUMNS]>,
+) -> String {
+    let rows = [vec![head.map(String::from)], rows].concat();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &[String; COLUMNS]| {
+        std::array::from_fn::<_, COLUMNS, _>(|i| format!("{:>1$}", row[i], width(i))).join("  ")
+            + "\n"
+    };
+    rows.iter().map(line).collect()
+}

@@ -3,6 +3,7 @@
 mod arguments;
 mod batch;
 mod cores;
+mod counts;
 mod display;
 mod exit;
 mod log;
@@ -29,6 +30,7 @@ fn run(command: Command) -> exit::Outcome {
         Command::Solve(arguments) => solve::run(&arguments),
         Command::Plan(arguments) => plan::run(&arguments),
         Command::Query(arguments) => query::run(&arguments),
+        Command::Counts { dir } => counts::run(&dir),
         Command::Verify { dir, against } => verify::run(&dir, against.as_deref()),
         Command::Report { dir } => report::run(&dir),
         Command::Completions { shell } => {

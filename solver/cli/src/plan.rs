@@ -9,10 +9,11 @@ use pentago_engine::{Forecast, Settings, SliceForecast, memory_flag};
 use serde_json::json;
 
 use crate::arguments::Plan;
-use crate::display::{counted, time};
+use crate::display::{counted, table, time};
 use crate::exit::Outcome;
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+const DISK_BYTES_A_SECOND: f64 = 10e9;
 
 /// The figures of a slice, or of the whole solve: sums, but for the greatest memory and checkpoint.
 struct Row {
@@ -80,6 +81,18 @@ impl Row {
     }
 }
 
+/// Says how long the files take to write, if a fast disk might need more than a tenth of the time in the table.
+fn disk_note(all: &Row) -> Option<String> {
+    let bytes = all.file_bytes[1] as f64;
+    (bytes / DISK_BYTES_A_SECOND > all.seconds.max(10.0) / 10.0).then(|| {
+        format!(
+            "The times leave out the disk. At {} a second, writing the files takes up to {}.",
+            ByteSize(DISK_BYTES_A_SECOND as u64).display().si(),
+            time(bytes / DISK_BYTES_A_SECOND)
+        )
+    })
+}
+
 fn assumptions(settings: &Settings) -> [String; 4] {
     [
         "Memory is what the fullest rank holds if blocks pack as they have in the solves measured so far. Balance is the busiest rank's work against an even share.".into(),
@@ -128,22 +141,16 @@ pub(crate) fn run(arguments: &Plan) -> Outcome {
     }
 
     let head =
-        ["slice", "sections", "nodes", "memory", "sent", "balance", "files", "checkpoint", "time"]
-            .map(String::from);
-    let table: Vec<_> =
-        [head].into_iter().chain(slices.chain([all]).map(|row| row.cells())).collect();
-    let width =
-        |column: usize| table.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        ["slice", "sections", "nodes", "memory", "sent", "balance", "files", "checkpoint", "time"];
+    let disk = disk_note(&all);
     let mut lines = vec![format!(
         "section {root} on {} of {}\n",
         counted(ranks.into(), "rank"),
         counted(settings.threads as u64, "thread")
     )];
-    lines.extend(table.iter().map(|row| {
-        std::array::from_fn::<_, 9, _>(|i| format!("{:>1$}", row[i], width(i))).join("  ")
-    }));
+    lines.push(table(head, slices.chain([all]).map(|row| row.cells()).collect()));
     lines.push(format!(
-        "\nA solve accepts --memory {} or more, which allows for blocks that pack badly.",
+        "A solve accepts --memory {} or more, which allows for blocks that pack badly.",
         memory_flag(forecast.needed_bytes)
     ));
     lines.extend(fewest.map(|fewest| match (fewest, ByteSize(settings.memory_bytes)) {
@@ -152,6 +159,14 @@ pub(crate) fn run(arguments: &Plan) -> Outcome {
         }
         (None, memory) => format!("With {memory} a rank no number of ranks will do."),
     }));
+    let here_bytes = crate::memory::share_bytes(1, 1, settings.threads);
+    if memory.is_none() && forecast.needed_bytes > here_bytes {
+        lines.push(format!(
+            "That does not fit this machine, which has {} to spare. Give a rank's --memory to find the fewest ranks that fit.",
+            ByteSize(here_bytes)
+        ));
+    }
+    lines.extend(disk);
     lines.extend(assumptions(&settings));
     output::result(&(lines.join("\n") + "\n"));
     Ok(())

@@ -153,10 +153,10 @@ fn a_midsolve_agrees_with_the_forward_search_on_a_board_and_all_its_moves() {
     for stones in (28..36).cycle().take(40) {
         let board = played(&mut random, stones);
         let mut search = Search::default();
-        let solved = Midsolve::new(board, 1 + stones % 2).unwrap();
+        let solved = Midsolve::new(board, 1 + stones % 2, u64::MAX, |_| {}).unwrap();
         assert_eq!(solved.value(board), Some(search.value(board)), "{board}");
         for (_, placed) in board.moves() {
-            let from_placed = Midsolve::new(placed, 1).unwrap();
+            let from_placed = Midsolve::new(placed, 1, 0, |_| {}).unwrap();
             for (_, turned) in placed.moves() {
                 let expected = search.value(turned);
                 assert_eq!(
@@ -169,5 +169,5 @@ fn a_midsolve_agrees_with_the_forward_search_on_a_board_and_all_its_moves() {
         }
     }
     assert!(outcomes.iter().all(|&count| count > 50), "losses, ties and wins: {outcomes:?}");
-    assert!(Midsolve::new(played(&mut random, 17), 1).is_none());
+    assert!(Midsolve::new(played(&mut random, 15), 1, u64::MAX, |_| {}).is_none());
 }

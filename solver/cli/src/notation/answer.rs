@@ -4,7 +4,7 @@
 //!
 //! 1. The drawing, which ends with the legend. It does not show whether a turn is still to come.
 //! 2. The verdict, which starts with the board's number.
-//! 3. A line for each move, which starts with its value.
+//! 3. A link, and a line for each move, which starts with its value.
 //! 4. The best line: numbered moves, and the verdict on the board that they lead to.
 //!
 //! As JSON it has the number in `board`.
@@ -44,6 +44,17 @@ pub(super) fn split(text: &str) -> Option<(&str, &str)> {
     text.split_once(&LEGEND.to_lowercase())
 }
 
+/// Cuts answers apart, where each drawing starts.
+pub(super) fn cut(text: &str) -> Vec<String> {
+    let lines: Vec<_> = text.trim().lines().collect();
+    let is_top_row = |line: &str| line.starts_with("6 ") && line.contains(" | ");
+    let answers = lines.chunk_by(|_, next| !is_top_row(next));
+    answers
+        .map(|lines| lines.join("\n"))
+        .filter(|_| text.contains(&LEGEND.to_lowercase()))
+        .collect()
+}
+
 fn stray(line: &str) -> String {
     if verdict_number(line).is_some() || diagram::is_diagram(line) {
         return SEVERAL_BOARDS.into();
@@ -56,7 +67,8 @@ fn stray(line: &str) -> String {
 
 /// Checks that only the moves and the best line come after the verdict.
 fn check_rest<'a>(lines: impl Iterator<Item = &'a str>) -> Result<(), String> {
-    let is_choice = |line: &&str| VALUES.iter().any(|value| line.starts_with(value));
+    let is_choice =
+        |line: &&str| VALUES.iter().chain(&["https:"]).any(|start| line.starts_with(start));
     let is_step = |line: &&str| line.split_once(". ").is_some_and(|(number, _)| is_number(number));
     let mut lines = lines.skip_while(is_choice).peekable();
     if lines.next_if_eq(&BEST_LINE).is_some() {

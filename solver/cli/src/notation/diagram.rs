@@ -40,6 +40,10 @@ pub(super) fn is_diagram(text: &str) -> bool {
     cells.len() > others.iter().filter(|letter| letter.is_alphanumeric()).count() + 1
 }
 
+pub(super) fn cell_count(text: &str) -> usize {
+    text.matches(|letter| CELLS.contains(letter)).count()
+}
+
 struct Row {
     /// The y that its label gives.
     label: Option<usize>,

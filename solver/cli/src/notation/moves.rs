@@ -9,7 +9,7 @@
 use itertools::Itertools;
 use pentago_game::{Board, Move};
 
-use super::{QUADRANTS, SEVERAL_BOARDS, SIDES, is_number, name, read_number};
+use super::{Game, QUADRANTS, SEVERAL_BOARDS, SIDES, is_number, name, read_number};
 
 /// The number of the last turn, in a game that numbers both halves of each move.
 const LAST_MOVE_NUMBER: usize = 72;
@@ -33,14 +33,16 @@ fn starts_with_board(words: &[&str]) -> bool {
 }
 
 /// A game, as far as it has been read.
-struct Game {
+struct Reading {
     board: Board,
+    /// The boards before it.
+    earlier: Game,
     /// The board whose number stands before the moves.
     start: Option<Board>,
     last_number: Option<usize>,
 }
 
-impl Game {
+impl Reading {
     /// Numbers may count stones, pairs of moves or halves of moves.
     fn check_number(&mut self, number: usize) -> Result<(), String> {
         let stones = self.board.stones();
@@ -80,6 +82,7 @@ impl Game {
     fn play(&mut self, half_move: Move) -> Result<(), String> {
         let board = self.board;
         if let Some((_, next)) = board.moves().into_iter().find(|(legal, _)| *legal == half_move) {
+            self.earlier.push(board);
             self.board = next;
             return Ok(());
         }
@@ -97,8 +100,25 @@ impl Game {
     }
 }
 
-pub(super) fn read(text: &str) -> Result<Board, String> {
-    let text = text.replace("counter-", "counter").replace("anti-", "anti").replace(':', ". ");
+/// Other words for the same, and a space after the full stop of a move number.
+const SYNONYMS: [(&str, &str); 12] = [
+    ("counter-", "counter"),
+    ("counter ", "counter"),
+    ("anti-", "anti"),
+    ("anti ", "anti"),
+    ("top", "upper"),
+    ("bottom", "lower"),
+    ("rotate", "turn"),
+    ("twist", "turn"),
+    ("quadrant", ""),
+    (":", "."),
+    (".", ". "),
+    (")", ") "),
+];
+
+pub(super) fn read(text: &str) -> Result<Game, String> {
+    let text =
+        SYNONYMS.iter().fold(text.to_owned(), |text, (typed, meant)| text.replace(typed, meant));
     let words: Vec<_> = text
         .split(|letter: char| letter.is_whitespace() || ",;-".contains(letter))
         .filter(|word| !word.trim_end_matches(PUNCTUATION).is_empty())
@@ -107,7 +127,7 @@ pub(super) fn read(text: &str) -> Result<Board, String> {
     let mut words = words.iter().map(|word| word.trim_end_matches(PUNCTUATION)).peekable();
     let start = words.next_if(|_| has_start).map(read_number).transpose()?;
     let board = start.map_or_else(|| read_number("0"), Ok)?;
-    let mut game = Game { board, start, last_number: None };
+    let mut game = Reading { board, earlier: Game::new(), start, last_number: None };
     while let Some(word) = words.next() {
         let is_before_move = words.peek().is_some_and(|next| !is_number(next));
         match (word.as_bytes(), move_number(word)) {
@@ -116,7 +136,7 @@ pub(super) fn read(text: &str) -> Result<Board, String> {
             }
             (b"lower" | b"upper", _) => game.play(read_turn(word, &mut words)?)?,
             (b"black" | b"white", _) => game.check_player(word)?,
-            (b"place" | b"on" | b"turn", _) => {}
+            (b"place" | b"on" | b"at" | b"turn" | b"the", _) => {}
             (_, Some(number)) if is_before_move => game.check_number(number)?,
             (_, Some(number)) => {
                 return Err(format!(
@@ -135,7 +155,7 @@ pub(super) fn read(text: &str) -> Result<Board, String> {
     if !has_start && game.board.stones() == 0 {
         return Err("it names no board and no move".into());
     }
-    Ok(game.board)
+    Ok([game.earlier, vec![game.board]].concat())
 }
 
 fn read_turn<'a>(half: &str, words: &mut impl Iterator<Item = &'a str>) -> Result<Move, String> {

@@ -6,6 +6,15 @@ use super::*;
 
 const DIAGRAM: &str = "XO.XO.\n.XO..O\nOX..X.\n..XO.O\nX..OX.\nO...X.";
 
+/// The last board of each game.
+fn read_boards(text: &str) -> Result<Vec<Board>, String> {
+    Ok(read_all(text)?.iter().map(|game| game[game.len() - 1]).collect())
+}
+
+fn read(text: &str) -> Result<Board, String> {
+    read_boards(text)?.into_iter().exactly_one().map_err(|_| "it is a list".into())
+}
+
 #[test]
 fn a_diagram_is_read_as_people_type_and_save_it() {
     let board = read(DIAGRAM).unwrap();
@@ -34,6 +43,7 @@ fn moves_are_read_as_they_are_printed_and_as_they_are_shortened() {
         "place on a1, turn lower left anticlockwise",
         "1. black: Place on A1; turn lower-left counter-clockwise.\r\n",
         "a1 lower left ccw",
+        "1.a1, rotate the bottom left quadrant counter clockwise",
         "1m turn lower left anticlockwise",
     ] {
         assert_eq!(read(typed).map(|board| board.to_string()), Ok("729".into()), "{typed}");
@@ -54,19 +64,107 @@ fn assert_read_as(clean: &str, typed: &[&str]) {
 }
 
 #[test]
-fn several_boards_are_refused() {
+fn a_list_gives_each_of_its_boards() {
+    let board = read(DIAGRAM).unwrap();
+    let [first, second] = ["81m", "729"].map(|number| read(number).unwrap());
+    let one_line = DIAGRAM.replace('\n', " ");
+    let answer = format!("{}{first}: black is to turn\n{}\n", draw(first), link(&[first]));
+    for (typed, boards) in [
+        ("\u{feff}81m\r\n# the other\r\n\r\n729\r\n".into(), [first, second]),
+        ("81m, 729".into(), [first, second]),
+        ("\"81m\",\"729\"".into(), [first, second]),
+        ("#0,81m\nhttps://perfect-pentago.net/#729".into(), [first, second]),
+        ("{\"board\":\"81m\"}\n{\"board\":\"729\"}".into(), [first, second]),
+        (format!("{one_line}\n729"), [board, second]),
+        (format!("{DIAGRAM}\nblack to move\n\n{DIAGRAM}"), [board, board]),
+        (draw(board).repeat(2), [board, board]),
+        (format!("{answer}\n{}", draw(second)), [first, second]),
+    ] {
+        assert_eq!(read_boards(&typed), Ok(boards.into()), "{typed}");
+    }
+    assert_refused(&[("81\n2\n729", "in board 2 of its 3"), ("81\n1,378,158", "write 1378158")]);
+}
+
+#[test]
+fn a_link_is_read_as_its_game_and_printed_so() {
+    let game = read_all("b2 lower left cw").unwrap();
+    assert_eq!(link(&game[0]), "https://perfect-pentago.net/#0,81m,81");
+    for typed in
+        [&link(&game[0]), "<http://www.perfect-pentago.net#0%2C81m%2C81>", "#0,81m,81", "0,81m,81"]
+    {
+        assert_eq!(read_all(typed).as_ref(), Ok(&game), "{typed}");
+    }
+    assert_read_as("81", &["#81"]);
+    assert_read_as("0", &["perfect-pentago.net"]);
+    assert_refused(&[
+        ("#0,81m,729", "no move leads from board 81m to board 729"),
+        ("perfect-pentago.net/#0,8x", "link is damaged"),
+    ]);
+}
+
+#[test]
+fn cells_are_read_in_every_usual_spelling() {
+    for clean in [DIAGRAM, "......\n.X....\n......\n......\n....O.\n......"] {
+        let spell = |cells: [&str; 3], separator: &str| {
+            let row = |row: &str| {
+                row.chars().map(|cell| cells["XO.".find(cell).unwrap()]).join(separator)
+            };
+            clean.lines().map(row).join("\n")
+        };
+        let labelled = |text: String| {
+            text.lines().zip((1..=6).rev()).map(|(row, y)| format!("{y},{row}")).join("\r\n")
+        };
+        for cells in
+            [["B", "W", "."], ["1", "2", "0"], ["●", "○", "·"], ["X", "O", "-"], ["b", "w", "-"]]
+        {
+            let plain = spell(cells, "");
+            let halves = plain
+                .lines()
+                .collect_vec()
+                .chunks(3)
+                .map(|rows| rows.join("\n"))
+                .join("\n---+---\n");
+            assert_read_as(
+                clean,
+                &[
+                    &plain,
+                    &plain.replace('\n', " "),
+                    &spell(cells, " "),
+                    &halves,
+                    &labelled(spell(cells, ",")),
+                ],
+            );
+        }
+        let fields = |separator| spell(["X", "O", ""], separator);
+        assert_read_as(
+            clean,
+            &[&fields(","), &fields("\t"), &format!(",a,b,c,d,e,f\n{}", labelled(fields(",")))],
+        );
+    }
+}
+
+#[test]
+fn comments_are_passed_over_and_a_remark_on_the_mover_is_checked() {
+    assert_read_as(
+        DIAGRAM,
+        &[
+            &format!("# Puzzle 3\n{DIAGRAM} # hard\nBlack to move."),
+            &format!("X to play:\n{DIAGRAM}"),
+        ],
+    );
+    assert_read_as(&format!("{DIAGRAM} m"), &[&format!("{DIAGRAM}\n(white to turn)")]);
+    assert_refused(&[(&format!("{DIAGRAM}\nwhite to move"), "after 18 stones black is to place")]);
+}
+
+#[test]
+fn games_and_boards_that_run_together_are_refused() {
     let drawing = draw(read(DIAGRAM).unwrap());
     assert_refused(&[
-        ("2770840505247926250\n1378158411798223270\n", "several boards"),
-        ("81, 729", "several boards"),
-        ("81m 1", "several boards"),
-        ("1 3", "several boards"),
+        ("c3 lower left cw\nc3\nd4", "a quadrant must be turned"),
         ("81 c3 lower left cw 729", "several boards"),
         ("81 c3 lower left cw\n729 d4 lower left cw", "several boards"),
         ("1. c3 lower left cw\n1. d4 lower left cw", "move number 1"),
-        (&format!("{DIAGRAM}\n\n{DIAGRAM}"), "several boards"),
-        (&drawing.repeat(2), "several boards"),
-        (&format!("{drawing}729"), "`729` follows"),
+        (&format!("{DIAGRAM}\n{DIAGRAM}"), "several boards"),
         (&format!("{drawing}a5 lower left cw"), "`a5 lower left cw` follows"),
     ]);
 }

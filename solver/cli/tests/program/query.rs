@@ -55,11 +55,17 @@ fn every_board_and_move_has_the_value_that_a_search_finds() {
         whole.moves().into_iter().map(|next| next.1).find(|next| next.outcome().is_none()).unwrap();
     let finished = boards().find(|board| board.outcome().is_some()).unwrap();
     for (board, sign) in [(whole, 1), (middle, -1), (finished, 1)] {
-        let moves: Vec<_> = board.moves().iter().map(|(_, next)| json!({ "board": next.to_string(), "value": sign * search.value(*next) })).collect();
-        assert_eq!(
-            query(&run, &format!(" {board} ")).0,
-            json!({ "board": board.to_string(), "value": search.value(board), "moves": moves })
-        );
+        let (answer, _) = query(&run, &format!(" {board} "));
+        let figures = |entry: &Value| json!([entry["board"], entry["value"]]);
+        assert_eq!(figures(&answer), json!([board.to_string(), search.value(board)]));
+        assert_eq!(answer["mover"], ["black", "white"][board.mover()]);
+        let moves = answer["moves"].as_array().unwrap();
+        let expected = board
+            .moves()
+            .into_iter()
+            .map(|(_, next)| json!([next.to_string(), sign * search.value(next)]));
+        assert!(moves.iter().map(figures).eq(expected), "{answer}");
+        assert!(moves.iter().map(|entry| entry["move"].as_str().unwrap()).all_unique());
     }
     has(&run.then(0, &format!("query {whole} --dir out")), "black is to place, and");
     has(&run.then(0, &format!("query {finished} --dir out")), "the game is over");
@@ -82,7 +88,7 @@ fn a_midsolve_agrees_with_a_solved_slice_of_25_stones() {
     for number in 0..40 {
         let board =
             Board::new(section.board([0, 0, 0, 7 * number])).unwrap().turned(number * 37 % 256);
-        let solved = Midsolve::new(board, 2).unwrap();
+        let solved = Midsolve::new(board, 2, u64::MAX, |_| {}).unwrap();
         assert_eq!(solved.value(board), lookup.value(board).ok(), "{board}");
         for (_, next) in board.moves() {
             let value = lookup.move_value(board, next).unwrap();
@@ -115,7 +121,8 @@ fn a_typed_position_needs_no_folder_and_its_best_line_can_be_played_back() {
     let (code, drawing, errors) = ask(&["place on c3, turn lower left clockwise"]);
     assert_eq!(code, Some(2));
     has(&drawing, "1 . . X | . . .");
-    has(&errors, "solve section 10000000, which takes");
+    has(&errors, "perfect-pentago.net/#729 has its value");
+    has(&errors, "Slices 0 to 18 are published");
 }
 
 /// Runs `pentago query` in `home`. Its arguments are separated by spaces.
@@ -146,28 +153,91 @@ fn every_form_of_answer_is_read_back_as_the_board_that_was_asked_about() {
                 has(&again, &format!("{board}: "));
             }
             std::fs::write(home.join("saved"), answer.repeat(2)).unwrap();
-            let (code, again, errors) = ask(home, "saved");
-            assert!(code == Some(2) && again.is_empty(), "{again}");
-            has(&errors, if answer.is_empty() { "empty" } else { "several boards" });
+            let twice = if answer.is_empty() { String::new() } else { format!("{plain}\n{plain}") };
+            assert_eq!(ask(home, "saved").1, twice);
         }
     }
 }
 
 #[test]
-fn arguments_that_could_mean_two_boards_are_refused() {
+fn many_boards_get_an_answer_each_from_arguments_and_files_of_any_encoding() {
     let home = tempfile::tempdir().unwrap();
-    for name in ["1", "game.txt"] {
-        std::fs::write(home.path().join(name), "2770840505247926250").unwrap();
-    }
-    for (arguments, cause) in [
-        ("2770840505247926250 1378158411798223270", "several boards"),
-        ("- 2770840505247926250", "must stand alone"),
-        ("game.txt game.txt", "must stand alone"),
-        ("1", "write ./1"),
-    ] {
-        let (code, answer, errors) = ask(home.path(), arguments);
+    let home = home.path();
+    let [open, finished] = ["2770840505247926250", "1378166555056425847m"];
+    let utf16: Vec<_> = format!("\u{feff}{open}\r\n81\r\n{finished}\r\n")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    std::fs::write(home.join("list.txt"), utf16).unwrap();
+    std::fs::write(home.join("1"), open).unwrap();
+    let boards = |arguments: &str| {
+        let (code, answers, _) = ask(home, &format!("{arguments} --json"));
+        let board = |line| {
+            serde_json::from_str::<Value>(line).unwrap()["board"].as_str().unwrap().to_owned()
+        };
+        (code.unwrap(), answers.lines().map(board).join(" "))
+    };
+    assert_eq!(boards(&format!("{open} {finished}")), (0, format!("{open} {finished}")));
+    assert_eq!(boards("list.txt ./1"), (2, format!("{open} {finished} {open}")));
+    for (arguments, cause) in
+        [("1", "write ./1"), ("nofile.txt", "No such file"), ("81 --review", "needs the moves")]
+    {
+        let (code, answer, errors) = ask(home, arguments);
         assert!(code == Some(2) && answer.is_empty(), "{arguments}: {answer}");
         has(&errors, cause);
     }
-    has(&ask(home.path(), "./1").1, "2770840505247926250: ");
+}
+
+#[test]
+fn a_review_names_the_last_mistake_of_the_loser() {
+    let home = tempfile::tempdir().unwrap();
+    let mut search = Search::default();
+    let mut named = 0;
+    for (number, start) in boards().filter(|board| board.outcome().is_none()).take(40).enumerate() {
+        let mut game = vec![start];
+        while let moves @ [_, ..] = &game[game.len() - 1].moves()[..] {
+            game.push(moves[(7 * number + game.len()) % moves.len()].1);
+        }
+        let mut for_black = |board: Board| search.value(board) * [1, -1][board.mover()];
+        let result = for_black(game[game.len() - 1]);
+        let last_change =
+            game.iter().rfind(|&&board| for_black(board) != result).filter(|_| result != 0);
+        let (code, answer, errors) =
+            ask(home.path(), &format!("#{} --review --json", game.iter().join(",")));
+        assert_eq!(code, Some(0), "{errors}");
+        let losing = serde_json::from_str::<Value>(&answer).unwrap()["losing_move"].take();
+        let stone = last_change.map(|board| board.stones() + usize::from(!board.is_middle()));
+        assert_eq!(losing["number"], json!(stone), "{answer}");
+        if let Some(stone) = stone {
+            has(
+                &ask(home.path(), &format!("{} --review", game.iter().join(","))).1,
+                &format!("lost the game at move {stone}: "),
+            );
+            named += 1;
+        }
+    }
+    assert!(named > 0);
+}
+
+#[test]
+fn a_move_that_wins_at_once_is_marked_and_comes_first() {
+    let home = tempfile::tempdir().unwrap();
+    let (_, answer, _) = ask(home.path(), "XXXX.O OXOOXO XOXOOX OOXX.O XOOX.. OX.XO.");
+    let first = answer.lines().find(|line| line.starts_with("  wins")).unwrap();
+    has(first, "and the game is won");
+    has(&answer, "place on e6, and the game is won");
+}
+
+#[test]
+fn a_folders_counts_are_printed_by_slice() {
+    let run = solve("90094444 --save -1");
+    let table = run.then(0, "counts out");
+    let rows: Vec<Vec<u64>> = table
+        .lines()
+        .skip(1)
+        .map(|row| row.replace(',', "").split_whitespace().flat_map(str::parse).collect())
+        .collect();
+    assert_eq!(rows.iter().map(|row| row[0]).collect_vec(), [34, 35]);
+    assert_eq!(rows[0][2], "90094444".parse::<Section>().unwrap().positions());
+    has(&run.then(2, "counts ."), "no counts");
 }

@@ -26,7 +26,7 @@ pub use pass::Pass;
 pub use tile::Tile;
 
 use crate::{Cell, Extent, Node, Wins};
-use simd::Work;
+pub(crate) use simd::{Simd, Work};
 
 /// An instruction set that the kernel has a version for.
 #[derive(
@@ -108,7 +108,7 @@ impl Kernel {
         self.isa
     }
 
-    fn run<W: Work>(self, work: W) -> W::Output {
+    pub(crate) fn run<W: Work>(self, work: W) -> W::Output {
         match self.version {
             #[cfg(target_arch = "x86_64")]
             Version::Avx512(simd) => simd.run(work),

@@ -6,14 +6,14 @@ use crate::Node;
 ///
 /// `run` and all that it calls must be `#[inline(always)]` and keep vectors out of closures. Only
 /// then are they compiled with the instruction set's features.
-pub(super) trait Work {
+pub(crate) trait Work {
     type Output;
     fn run<S: Simd>(self, s: S) -> Self::Output;
 }
 
 /// The operands of a shift along one turn coordinate.
 #[derive(Clone, Copy)]
-pub(super) struct Shift<S: Simd> {
+pub(crate) struct Shift<S: Simd> {
     pub(super) down: S::V,
     pub(super) up: S::V,
     pub(super) keep: S::V,
@@ -64,7 +64,7 @@ static SHIFTS: [[[u64; 3]; 4]; 3] = {
 };
 
 /// An instruction set. Holding a value proves that the processor has it.
-pub(super) trait Simd: Copy {
+pub(crate) trait Simd: Copy {
     /// One node: two halves of four 64-bit words.
     type V: Copy;
     /// The operand of [`shuffle`](Self::shuffle).

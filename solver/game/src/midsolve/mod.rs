@@ -1,4 +1,4 @@
-//! The exact value of a position with up to 18 empty cells, from nothing but the position.
+//! The exact value of a position with up to 20 empty cells, from nothing but the position.
 //!
 //! Once turns are factored out, a game from there only fills the empty cells. So the solver goes backwards over the ways to
 //! fill them, one *depth* (number of new stones) at a time, with a set of [`Turns`] for each filling. It does that twice,
@@ -8,89 +8,79 @@
 //! for each outer filling, and a column for each inner one. A move in the outer half is then an OR of whole rows, and one
 //! in the inner half stays within a row, which fits the first-level cache. A table is read by two tables of the depth
 //! before, so it is reused as soon as those are done, and little more than one depth is ever in memory.
+//!
+//! Where memory is too small for that, each first stone is solved by itself. That takes a third of the memory, and several times as long.
 
 mod fillings;
+mod step;
 mod turns;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Mutex, PoisonError};
 
-use fillings::{Class, Counts, Filling, Half};
+use fillings::{Counts, Half};
+use step::{Spare, Step, Table};
 use turns::{Fives, Turns};
 
 use crate::Board;
-
-/// A table is kept, and shared out among threads, in pages of whole rows.
-const PAGE_SETS: usize = 16 << 10;
-
-type Page = Box<[Turns]>;
-
-/// For each filling, the turns of the depth before from which the player who placed its last stone reaches their goal.
-struct Table {
-    columns: usize,
-    pages: Vec<Page>,
-}
-
-impl Table {
-    fn rows_a_page(&self) -> usize {
-        PAGE_SETS / self.columns
-    }
-
-    #[inline(always)]
-    fn row(&self, row: usize) -> &[Turns] {
-        &self.pages[row / self.rows_a_page()][row % self.rows_a_page() * self.columns..]
-            [..self.columns]
-    }
-}
 
 /// The tables that stay the same throughout.
 struct Game {
     root: Board,
     outer: Half,
     inner: Half,
-    /// By parity and side, then by the side's outer set and its inner set: the turns in which it has five.
+    /// By parity and side, then by the places of the side's outer set and of its inner set: the turns in which it has five.
     fives: [[Vec<Turns>; 2]; 2],
 }
 
-/// What computing one table takes.
-struct Step<'a> {
-    game: &'a Game,
-    outer: &'a Class,
-    inner: &'a Class,
-    parity: usize,
-    mover: usize,
-    /// Whether the mover's goal is to win. If not, it is not to lose.
-    must_win: bool,
-    /// The tables after a move in each half, unless that is full.
-    after_outer: Option<&'a Table>,
-    after_inner: Option<&'a Table>,
-}
-
 impl Game {
-    fn new(root: Board) -> Self {
+    fn new(root: Board, threads: usize) -> Self {
         let empty = root.empty_cells();
         let (outer, inner) = empty.split_at(empty.len() / 2);
         let outer = Half::new(outer);
         let inner = Half::new(inner);
-        let fives = [0, 1].map(|parity| {
+        let most_stones = empty.len().div_ceil(2) as u32;
+        let of_parity = |parity| {
             let fives = Fives::new(parity);
-            let covers = |half: &Half, placed: u64| -> Vec<_> {
-                (0..1 << half.cells.len())
-                    .map(|set| fives.cover(placed | half.stones(set)))
-                    .collect()
-            };
-            let inner_covers = covers(&inner, 0);
+            let inner_covers: Vec<_> =
+                inner.sets.iter().copied().map(|set| fives.cover(inner.stones(set))).collect();
             root.sides().map(|placed| {
-                let pairs = itertools::iproduct!(covers(&outer, placed), &inner_covers);
-                pairs.map(|(outer, inner)| Fives::of(&outer, inner)).collect()
+                let mut table = Vec::new();
+                for outer_set in outer.sets.iter().copied() {
+                    let open = Fives::open_lines(
+                        fives.cover(placed | outer.stones(outer_set)),
+                        &inner_covers[inner_covers.len() - 1],
+                    );
+                    let occurs = |inner_set: u16| {
+                        outer_set.count_ones() + inner_set.count_ones() <= most_stones
+                    };
+                    table.extend(inner.sets.iter().copied().zip(&inner_covers).map(
+                        |(set, cover)| {
+                            if occurs(set) { Fives::of(&open, cover) } else { Turns::ZERO }
+                        },
+                    ));
+                }
+                table
             })
+        };
+        let fives = std::thread::scope(|scope| {
+            let helper = (threads > 1)
+                .then(|| std::thread::Builder::new().spawn_scoped(scope, || of_parity(1)).ok())
+                .flatten();
+            [
+                of_parity(0),
+                helper.map_or_else(
+                    || of_parity(1),
+                    |helper| helper.join().expect("it does not panic"),
+                ),
+            ]
         });
         Self { root, outer, inner, fives }
     }
 
-    fn fives(&self, parity: usize, side: usize, outer_set: u16) -> &[Turns] {
+    #[inline(always)]
+    fn fives(&self, parity: usize, side: usize, outer_place: u16) -> &[Turns] {
         let sets = 1 << self.inner.cells.len();
-        &self.fives[parity][side][usize::from(outer_set) * sets..][..sets]
+        &self.fives[parity][side][usize::from(outer_place) * sets..][..sets]
     }
 
     /// The new stones of each side at a depth.
@@ -100,15 +90,16 @@ impl Game {
         counts
     }
 
-    /// Works out where `winner` wins. `note` is told of each board at depths 0 and 1, and whether it is among those.
-    fn solve(
-        &self,
-        winner: usize,
-        threads: usize,
-        spare: &mut Vec<Page>,
-        mut note: impl FnMut(Board, bool),
-    ) {
-        let mut deeper = BTreeMap::<Counts, Table>::new();
+    /// Works out where `winner` wins, and notes that for each board at depths 0 and 1.
+    fn solve(&self, winner: usize, solver: &mut Solver<'_>) {
+        let Solver { threads, spare, values, done_sets, tell, .. } = solver;
+        let mut note = |board: Board, is_won| {
+            let value = values.entry(board).or_insert(0);
+            if is_won {
+                *value = if board.mover() == winner { 1 } else { -1 };
+            }
+        };
+        let mut deeper = BTreeMap::<Counts, Table<'_>>::new();
         for depth in (0..=self.outer.cells.len() + self.inner.cells.len()).rev() {
             let counts = self.counts(depth);
             let mover = (self.root.mover() + depth) % 2;
@@ -142,183 +133,154 @@ impl Game {
                         note(board, is_reached == step.must_win)
                     });
                 }
-                tables.insert(outer_counts, step.table(threads, spare));
-                spare
-                    .extend(deeper.remove(&outer_counts).into_iter().flat_map(|table| table.pages));
+                tables.insert(outer_counts, step.table(*threads, spare));
+                *done_sets += (outer.fillings.len() * inner.fillings.len()) as u64;
+                tell(*done_sets);
+                spare.keep(deeper.remove(&outer_counts));
             }
-            spare.extend(
-                std::mem::replace(&mut deeper, tables).into_values().flat_map(|table| table.pages),
-            );
+            spare.keep(std::mem::replace(&mut deeper, tables).into_values());
         }
-        spare.extend(deeper.into_values().flat_map(|table| table.pages));
+        spare.keep(deeper.into_values());
     }
 }
 
-impl Step<'_> {
-    /// Fills a row with the turns in which the mover reaches their goal by a move in the outer half.
-    #[inline(always)]
-    fn move_outer<const MOVES: usize>(&self, row: usize, sets: &mut [Turns]) {
-        let moves = self.outer.moves::<MOVES>(self.mover).nth(row).expect("each row has its moves");
-        let table = self.after_outer.expect("a move leads to a table");
-        let offers = moves.map(|after| &table.row(after.into())[..sets.len()]);
-        for (column, set) in sets.iter_mut().enumerate() {
-            *set = offers.iter().fold(Turns::ZERO, |set, offers| set | offers[column]);
+/// The fillings of so many cells at a depth.
+fn fillings_at(cells: usize, depth: usize) -> u64 {
+    let choose =
+        |n: usize, k: usize| (0..k as u64).fold(1, |ways, i| ways * (n as u64 - i) / (i + 1));
+    choose(cells, depth) * choose(depth, depth / 2)
+}
+
+/// About the most memory that solving so many empty cells at once takes.
+fn peak_bytes(cells: usize) -> u64 {
+    let widest = (0..=cells).map(|depth| fillings_at(cells, depth)).max().unwrap_or(0);
+    widest * size_of::<Turns>() as u64 * 3 / 2
+}
+
+struct Solver<'a> {
+    threads: usize,
+    /// The most empty cells that fit the memory.
+    most_cells: usize,
+    spare: Spare<'a>,
+    values: HashMap<Board, i8>,
+    done_sets: u64,
+    tell: &'a mut dyn FnMut(u64),
+}
+
+impl Solver<'_> {
+    /// The sets that a root with so many empty cells takes.
+    fn sets(most_cells: usize, cells: usize) -> u64 {
+        if cells > most_cells {
+            return cells as u64 * Self::sets(most_cells, cells - 1);
         }
+        2 * (0..=cells).map(|depth| fillings_at(cells, depth)).sum::<u64>()
     }
 
-    /// Adds those of a move in the inner half.
-    #[inline(always)]
-    fn move_inner<const MOVES: usize>(&self, row: usize, sets: &mut [Turns]) {
-        let offers = self.after_inner.expect("a move leads to a table").row(row);
-        for (set, moves) in sets.iter_mut().zip(self.inner.moves::<MOVES>(self.mover)) {
-            *set = moves.iter().fold(*set, |set, &after| set | offers[usize::from(after)]);
+    /// Solves every board that is an even number of quarter turns from `root`.
+    fn solve(&mut self, root: Board) {
+        let empty = root.empty_cells();
+        if empty.len() <= self.most_cells {
+            let game = Game::new(root, self.threads);
+            return (0..2).for_each(|winner| game.solve(winner, self));
         }
-    }
-
-    /// Fills a row with the turns in which the mover reaches their goal, each passed through `finish` with its filling.
-    #[inline(always)]
-    fn reach(&self, row: usize, sets: &mut [Turns], finish: impl Fn(Turns, &Filling) -> Turns) {
-        // With the number of moves a constant, the loops over them are unrolled.
-        macro_rules! with_moves {
-            ($class:expr, $method:ident, $none:expr) => {
-                match $class.empty_cells {
-                    0 => $none,
-                    1 => self.$method::<1>(row, sets),
-                    2 => self.$method::<2>(row, sets),
-                    3 => self.$method::<3>(row, sets),
-                    4 => self.$method::<4>(row, sets),
-                    5 => self.$method::<5>(row, sets),
-                    6 => self.$method::<6>(row, sets),
-                    7 => self.$method::<7>(row, sets),
-                    8 => self.$method::<8>(row, sets),
-                    _ => self.$method::<9>(row, sets),
-                }
-            };
-        }
-        // A full board with no five is a tie.
-        let ties = self.inner.empty_cells == 0 && !self.must_win;
-        with_moves!(
-            self.outer,
-            move_outer,
-            sets.fill(if ties { !Turns::ZERO } else { Turns::ZERO })
-        );
-        with_moves!(self.inner, move_inner, ());
-
-        let mover = self.mover % 2;
-        let other = 1 - mover;
-        let [my_fives, their_fives] = [mover, other]
-            .map(|side| self.game.fives(self.parity, side, self.outer.fillings[row][side]));
-        for (set, filling) in sets.iter_mut().zip(&self.inner.fillings) {
-            let mine = my_fives[usize::from(filling[mover])];
-            let theirs = their_fives[usize::from(filling[other])];
-            let reached =
-                if self.must_win { (mine | *set) & !theirs } else { mine | *set & !theirs };
-            *set = finish(reached, filling);
-        }
-    }
-
-    /// Fills a row of the table.
-    fn offer(&self, row: usize, sets: &mut [Turns]) {
-        // A stone that makes five wins before any quadrant is turned.
-        let placer = 1 - self.mover;
-        let fives = self.game.fives(1 - self.parity, placer, self.outer.fillings[row][placer]);
-        self.reach(row, sets, |reached, filling| {
-            fives[usize::from(filling[placer % 2])] | turns::neighbours(!reached)
-        });
-    }
-
-    fn table(&self, threads: usize, spare: &mut Vec<Page>) -> Table {
-        let columns = self.inner.fillings.len();
-        let rows = self.outer.fillings.len();
-        let mut table = Table { columns, pages: Vec::new() };
-        let rows_a_page = table.rows_a_page();
-        let new_page = || spare.pop().unwrap_or_else(|| bytemuck::zeroed_slice_box(PAGE_SETS));
-        table.pages.resize_with(rows.div_ceil(rows_a_page), new_page);
-
-        let helpers = threads.min(table.pages.len()) - 1;
-        let pages = Mutex::new(table.pages.iter_mut().zip((0..rows).step_by(rows_a_page)));
-        let next_page = || pages.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let work = || {
-            while let Some((page, first)) = next_page() {
-                page.chunks_exact_mut(columns)
-                    .zip(first..rows)
-                    .for_each(|(sets, row)| self.offer(row, sets));
-            }
-        };
-        std::thread::scope(|scope| {
-            // A thread that cannot start only leaves more to the others.
-            (0..helpers).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, work));
-            work();
-        });
-        table
-    }
-
-    /// Tells of each board of the table whether its mover reaches their goal.
-    fn for_each_board(&self, mut tell: impl FnMut(Board, bool)) {
-        let mut sets = vec![Turns::ZERO; self.inner.fillings.len()];
-        for (row, outer) in self.outer.fillings.iter().enumerate() {
-            self.reach(row, &mut sets, |reached, _| reached);
-            for (inner, &set) in self.inner.fillings.iter().zip(&sets) {
-                let added = [0, 1].map(|side| {
-                    self.game.outer.stones(outer[side]) | self.game.inner.stones(inner[side])
-                });
-                let board = self.game.root.with_stones(added);
-                for position in 0..turns::COUNT {
-                    tell(
-                        board.turned(turns::node_bit(position, self.parity)),
-                        turns::contains(set, position),
-                    );
-                }
-            }
+        for cell in empty {
+            let mut added = [0; 2];
+            added[root.mover()] = cell;
+            self.solve(root.with_stones(added).turned(1));
         }
     }
 }
 
 /// The values of a board, and of all boards up to a move later.
-pub struct Midsolve(HashMap<Board, i8>);
+pub struct Midsolve {
+    values: HashMap<Board, i8>,
+    /// Boards with fewer stones have their values from their moves.
+    least_stones: usize,
+}
 
 impl Midsolve {
     /// The fewest stones that it solves from. Each one fewer would take three times the time and the memory.
-    pub const LEAST_STONES: usize = 18;
+    pub const LEAST_STONES: usize = 16;
+    /// So many empty cells are solved at once, whatever the memory.
+    const LEAST_CELLS: usize = 18;
 
-    /// Solves `board` on so many threads, unless it has too few stones.
-    pub fn new(board: Board, threads: usize) -> Option<Self> {
-        if board.stones() < Self::LEAST_STONES {
-            return None;
-        }
-        // The boards after the eight turns are an even number of quarter turns from each other.
-        let root = if board.is_middle() { board.with_stones([0; 2]).turned(1) } else { board };
-        let game = Game::new(root);
-        let mut spare = Vec::new();
-        let mut values = HashMap::new();
-        for winner in 0..2 {
-            game.solve(winner, threads.max(1), &mut spare, |board, is_won| {
-                let value = values.entry(board).or_insert(0);
-                if is_won {
-                    *value = if board.mover() == winner { 1 } else { -1 };
-                }
-            });
-        }
-        Some(Self(values))
+    /// Solves `board` on so many threads, unless it has too few stones. `tell` hears what part is done.
+    pub fn new(
+        board: Board,
+        threads: usize,
+        memory_bytes: u64,
+        tell: impl FnMut(f64),
+    ) -> Option<Self> {
+        let fits = |&cells: &usize| peak_bytes(cells) <= memory_bytes;
+        let most_cells =
+            (Self::LEAST_CELLS..=36 - Self::LEAST_STONES).rfind(fits).unwrap_or(Self::LEAST_CELLS);
+        (board.stones() >= Self::LEAST_STONES)
+            .then(|| Self::within(most_cells, board, threads.max(1), tell))
     }
 
-    /// The value for the mover of a board before a move, if it is one that was solved.
+    fn within(most_cells: usize, board: Board, threads: usize, mut tell: impl FnMut(f64)) -> Self {
+        // The boards after the eight turns are an even number of quarter turns from each other.
+        let root = if board.is_middle() { board.with_stones([0; 2]).turned(1) } else { board };
+        let sets = Solver::sets(most_cells, 36 - root.stones());
+        let tell = &mut |done_sets| tell(done_sets as f64 / sets as f64);
+        let maps = typed_arena::Arena::new();
+        let mut solver = Solver {
+            threads,
+            most_cells,
+            spare: Spare::new(&maps),
+            values: HashMap::new(),
+            done_sets: 0,
+            tell,
+        };
+        solver.solve(root);
+        Self { values: solver.values, least_stones: root.stones().max(36 - most_cells) }
+    }
+
+    /// The value for the mover of a board, if it is one that was solved.
     pub fn value(&self, board: Board) -> Option<i8> {
-        self.0.get(&board).copied()
+        if let Some(outcome) = board.outcome() {
+            return Some(outcome);
+        } else if !board.is_middle() && board.stones() >= self.least_stones {
+            return self.values.get(&board).copied();
+        }
+        board
+            .moves()
+            .into_iter()
+            .try_fold(-1, |best, (_, next)| Some(self.move_value(board, next)?.max(best)))
     }
 
     /// The value, for the mover of `board`, of going on to `next`.
     pub fn move_value(&self, board: Board, next: Board) -> Option<i8> {
-        let value = match next.outcome() {
-            Some(outcome) => outcome,
-            None if next.is_middle() => {
-                let mut turns = next.moves().into_iter();
-                turns.try_fold(-1, |best, (_, turned)| {
-                    Some(self.move_value(next, turned)?.max(best))
-                })?
-            }
-            None => self.value(next)?,
-        };
+        let value = self.value(next)?;
         Some(if next.mover() == board.mover() { value } else { -value })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_solve_that_is_split_to_save_memory_has_the_same_values_and_ends_its_progress() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut seen = [0; 3];
+        for half_moves in [52, 53, 54, 55].repeat(4) {
+            let mut board = Board::new(0).unwrap();
+            for _ in 0..half_moves {
+                let open = board.moves().into_iter().filter(|(_, next)| next.outcome().is_none());
+                board = random.choice(open.collect::<Vec<_>>()).map_or(board, |(_, next)| next);
+            }
+            let cells = 36 - board.stones();
+            let mut done = 0.0;
+            let split = Midsolve::within(cells - 2, board, 1, |part| done = part);
+            let whole = Midsolve::within(cells, board, 1, |_| {});
+            assert_eq!(done, 1.0);
+            for (_, next) in board.moves() {
+                let value = whole.move_value(board, next).unwrap();
+                assert_eq!(split.move_value(board, next), Some(value));
+                seen[(value + 1) as usize] += 1;
+            }
+        }
+        assert!(seen[0] > 0 && seen[2] > 0, "{seen:?}");
     }
 }

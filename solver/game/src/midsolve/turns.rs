@@ -7,6 +7,7 @@ use wide::u32x4;
 
 use crate::Board;
 use crate::board::FIVES;
+use crate::kernel::Simd;
 
 pub(super) type Turns = u32x4;
 
@@ -23,19 +24,46 @@ pub(super) fn contains(set: Turns, position: usize) -> bool {
     set.to_array()[position / 32] >> (position % 32) & 1 == 1
 }
 
-/// The turns of the other parity that are one quarter turn from some in `set`.
+/// So many sets fill the widest vector.
+pub(super) const SETS_A_VECTOR: usize = 4;
+
+/// For each set, the turns of the other parity that are one quarter turn from some in it.
 #[inline(always)]
-pub(super) fn neighbours(set: Turns) -> Turns {
+pub(super) fn neighbours<S: Simd>(s: S, sets: S::V) -> S::V {
     // Both quarter turns of a quadrant together exchange its even and odd turns, and join its two halves.
-    let exchanged = |set: Turns, distance: u32, lower: u32| {
-        (set >> distance) & Turns::splat(lower) | (set & Turns::splat(lower)) << distance
-    };
-    let first = set | exchanged(set, 1, 0x5555_5555);
-    let second = exchanged(set | exchanged(set, 4, 0x0f0f_0f0f), 2, 0x3333_3333);
-    let halves = set | set << 16 | set >> 16;
-    let third = halves >> 8 | halves << 8;
-    let [a, b, c, d] = set.to_array();
-    first | second | third | Turns::from([b, c, d, a]) | Turns::from([d, a, b, c])
+    let first = s.or(sets, exchanged(s, sets, 1, 0x5555_5555_5555_5555));
+    let second = exchanged(
+        s,
+        s.or(sets, exchanged(s, sets, 4, 0x0f0f_0f0f_0f0f_0f0f)),
+        2,
+        0x3333_3333_3333_3333,
+    );
+    let third = exchanged(
+        s,
+        s.or(sets, exchanged(s, sets, 16, 0x0000_ffff_0000_ffff)),
+        8,
+        0x00ff_00ff_00ff_00ff,
+    );
+    let other_word = s.shuffle(sets, s.shuffle_by(&const { other_word_of_each_set() }));
+    let fourth = exchanged(s, s.or(sets, other_word), 32, 0x0000_0000_ffff_ffff);
+    s.or(s.or(first, second), s.or(third, fourth))
+}
+
+/// Exchanges the bits under `lower` with those that lie `distance` above them.
+#[inline(always)]
+fn exchanged<S: Simd>(s: S, v: S::V, distance: u64, lower: u64) -> S::V {
+    let (distance, lower) = (s.splat(distance), s.splat(lower));
+    s.or(s.and(s.shr(v, distance), lower), s.and_not(s.shl(v, distance), lower))
+}
+
+const fn other_word_of_each_set() -> [u8; 32] {
+    let mut sources = [0; 32];
+    let mut byte = 0;
+    while byte < 32 {
+        sources[byte] = byte as u8 ^ 8;
+        byte += 1;
+    }
+    sources
 }
 
 /// Finds the turns in which some stones make five in a row.
@@ -76,25 +104,55 @@ impl Fives {
         self.lines.iter().map(|line| line.each_ref().map(covered)).collect()
     }
 
-    /// The turns in which the stones of two covers make five together.
-    pub(super) fn of(first: &[[Turns; 5]], second: &[[Turns; 5]]) -> Turns {
-        let full = |(first, second): (&[Turns; 5], &[Turns; 5])| {
-            (0..5).fold(!Turns::ZERO, |set, place| set & (first[place] | second[place]))
-        };
-        first.iter().zip(second).map(full).fold(Turns::ZERO, |set, line| set | line)
+    /// The lines that the stones of `first` may fill along with some of `most`, each with its number.
+    pub(super) fn open_lines(
+        first: Vec<[Turns; 5]>,
+        most: &[[Turns; 5]],
+    ) -> Vec<(usize, [Turns; 5])> {
+        first
+            .into_iter()
+            .enumerate()
+            .filter(|(line, first)| full(first, &most[*line]) != Turns::ZERO)
+            .collect()
     }
+
+    /// The turns in which those and the stones of another cover make five together.
+    pub(super) fn of(open: &[(usize, [Turns; 5])], second: &[[Turns; 5]]) -> Turns {
+        open.iter().fold(Turns::ZERO, |set, (line, first)| set | full(first, &second[*line]))
+    }
+}
+
+fn full(first: &[Turns; 5], second: &[Turns; 5]) -> Turns {
+    (0..5).fold(!Turns::ZERO, |set, place| set & (first[place] | second[place]))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernel::Work;
+    use crate::{Kernel, Node};
+
+    struct Neighbours(Node);
+
+    impl Work for Neighbours {
+        type Output = [Turns; SETS_A_VECTOR];
+
+        fn run<S: Simd>(mut self, s: S) -> Self::Output {
+            let found = neighbours(s, s.load(&self.0));
+            s.store(&mut self.0, found);
+            bytemuck::cast(self.0)
+        }
+    }
 
     #[test]
     fn the_neighbours_of_a_turn_are_those_one_quarter_turn_away() {
-        for (position, parity) in itertools::iproduct!(0..COUNT, 0..2) {
+        for (kernel, position, parity) in itertools::iproduct!(Kernel::available(), 0..COUNT, 0..2)
+        {
             let mut words = [0; 4];
             words[position / 32] = 1 << (position % 32);
-            let found = neighbours(Turns::from(words));
+            let mut sets = [Turns::ZERO; SETS_A_VECTOR];
+            sets[position % SETS_A_VECTOR] = words.into();
+            let found = kernel.run(Neighbours(bytemuck::cast(sets)))[position % SETS_A_VECTOR];
             for other in 0..COUNT {
                 let [from, to] = [node_bit(position, parity), node_bit(other, 1 - parity)];
                 let quarters =
