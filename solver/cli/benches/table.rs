@@ -75,10 +75,10 @@ fn cases(group: &str) -> Vec<String> {
             let ranks = two_ranks("81182222", fabrics().last().unwrap_or(Backend::Local), "shm");
             let lines = format!("{ranks} --schedule lines");
             cases.extend(
-                ["--checksums off", "--trace", "--checkpoint-every 0"]
+                ["--checksums on", "--trace", "--checkpoint-every 0"]
                     .map(|flag| format!("{ranks} {flag}")),
             );
-            cases.extend([ranks, format!("{lines} --checksums off"), lines]);
+            cases.extend([ranks, format!("{lines} --checksums on"), lines]);
         }
         "scaling" => {
             let cores = std::thread::available_parallelism().unwrap().get();

@@ -233,10 +233,13 @@ pub(crate) struct Solve {
     /// End the job when a rank has been frozen or cut off for this long, or `never`. FABRIC_PEER_TIMEOUT overrules it
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration_or_never, help_heading = "Fabric")]
     pub(crate) peer_timeout: Duration,
-    /// Check every message with a CRC-32
-    #[arg(long, value_name = "on|off", default_value = "on", action = ArgAction::Set, hide_possible_values = true)]
+    /// When a rank is lost, go on with the others from the last checkpoint, if their memory allows
+    #[arg(long, help_heading = "Fabric")]
+    pub(crate) outlive_ranks: bool,
+    /// Check every message with a CRC-32 [default: on if the job has several nodes]
+    #[arg(long, value_name = "on|off", action = ArgAction::Set, hide_possible_values = true)]
     #[arg(value_parser = BoolishValueParser::new(), help_heading = "Fabric")]
-    pub(crate) checksums: bool,
+    pub(crate) checksums: Option<bool>,
 
     /// Record what every thread does, for `pentago report`
     #[arg(long, help_heading = "Watching")]

@@ -19,6 +19,9 @@ const LOG_EVERY: Duration = Duration::from_secs(30);
 
 pub(crate) struct Log<'a> {
     info: &'a Info,
+    /// Among the ranks that are left.
+    rank: u32,
+    ranks: u32,
     settings: &'a Settings,
     arguments: &'a Solve,
     /// It draws only on a terminal.
@@ -31,20 +34,21 @@ pub(crate) struct Log<'a> {
     resumed: Option<usize>,
 }
 
+fn bar_of(rank: u32) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} {wide_bar} {percent:>3}% {msg}");
+    let bar = if rank == 0 { ProgressBar::new(BAR_STEPS) } else { ProgressBar::hidden() };
+    bar.with_style(style.expect("the template is valid"))
+}
+
 impl<'a> Log<'a> {
     pub(crate) fn new(info: &'a Info, settings: &'a Settings, arguments: &'a Solve) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {percent:>3}% {msg}");
-        let bar = if info.address.rank == 0 {
-            ProgressBar::new(BAR_STEPS)
-        } else {
-            ProgressBar::hidden()
-        };
-        bar.set_style(style.expect("the template is valid"));
         Self {
             info,
             settings,
             arguments,
-            bar,
+            rank: info.address.rank,
+            ranks: info.ranks,
+            bar: bar_of(info.address.rank),
             last_line: Instant::now(),
             file: None,
             kept: None,
@@ -58,7 +62,7 @@ impl<'a> Log<'a> {
     }
 
     fn say(&mut self, text: &str) {
-        if self.info.address.rank == 0 {
+        if self.rank == 0 {
             self.bar.suspend(|| output::message(text));
         }
         self.keep(text);
@@ -115,12 +119,24 @@ impl<'a> Log<'a> {
                     elapsed.as_secs_f64()
                 ));
             }
+            Progress::Shrunk { rank, ranks, .. } => {
+                self.bar.finish_and_clear();
+                (self.rank, self.ranks, self.bar) = (rank, ranks, bar_of(rank));
+                self.say(&format!(
+                    "the job has lost {}, and goes on",
+                    counted((self.info.ranks - ranks).into(), "rank")
+                ));
+            }
             _ => {}
         }
     }
 
+    pub(crate) fn has_shrunk(&self) -> bool {
+        self.ranks < self.info.ranks
+    }
+
     fn open(&mut self) {
-        let rank = self.info.address.rank;
+        let rank = self.rank;
         let name = if self.arguments.log_all {
             Some(format!("log-{rank}"))
         } else {
@@ -145,14 +161,14 @@ impl<'a> Log<'a> {
         saved_nodes: u64,
         memory_bytes: u64,
     ) {
-        let Info { backend, library, provider, strategy, ranks, .. } = self.info;
+        let Info { backend, library, provider, strategy, .. } = self.info;
         let settings = self.settings;
         let typed = settings.root;
         let root = settings.root.standard();
         if typed != root {
             self.say(&format!("section {typed} is solved in its standard form, {root}"));
         }
-        let ranks = counted((*ranks).into(), "rank");
+        let ranks = counted(self.ranks.into(), "rank");
         let threads = counted(settings.threads as u64, "thread");
         self.say(&format!("{ranks} of {threads} on {backend} ({library}), over {provider}, receiving by {strategy}"));
         if let Some(slice) = self.resumed {
@@ -221,7 +237,7 @@ impl<'a> Log<'a> {
                 ),
             );
             row("time", shares(&all, seconds));
-            if self.info.ranks > 1 {
+            if self.ranks > 1 {
                 let [requests, deliveries] = [all.requests, all.deliveries].map(HumanCount);
                 row(
                     "traffic",
@@ -240,9 +256,8 @@ impl<'a> Log<'a> {
                     ),
                 );
             }
-            for (rank, effort) in (self.info.address.rank..)
-                .zip(&summary.efforts)
-                .filter(|_| self.arguments.per_rank_times)
+            for (rank, effort) in
+                (self.rank..).zip(&summary.efforts).filter(|_| self.arguments.per_rank_times)
             {
                 row(
                     &format!("rank {rank}"),
@@ -251,7 +266,7 @@ impl<'a> Log<'a> {
             }
         }
         row("files", self.settings.folder.display().to_string());
-        if self.info.address.rank == 0 {
+        if self.rank == 0 {
             output::result(&rows.concat());
         }
         self.keep(&rows.concat());

@@ -18,6 +18,7 @@ pub(crate) fn run(arguments: &Solve) -> Outcome {
     settings.resume = arguments.resume;
     settings.restart = arguments.restart.clone();
     settings.trace = arguments.trace;
+    settings.outlives_ranks = arguments.outlive_ranks;
     settings.checkpoint_every = arguments.checkpoint_every;
     settings.gather_limit = arguments.gather_limit.unwrap_or(settings.gather_limit);
     settings.line_limit = arguments.line_limit.unwrap_or(settings.line_limit);
@@ -30,7 +31,8 @@ pub(crate) fn run(arguments: &Solve) -> Outcome {
     config.provider = arguments.provider.clone();
     config.receive = arguments.receive;
     config.peer_timeout = arguments.peer_timeout;
-    config.checksums = arguments.checksums;
+    config.checksums = arguments.checksums.unwrap_or(!fabric_backends::raw::is_one_node());
+    config.outlives_ranks = arguments.outlive_ranks;
     pentago_engine::configure(config);
 
     memory::fit_allocator_to_limit();
@@ -79,6 +81,10 @@ fn rank(
         Err(Error::Stopped(stop)) => {
             log.stopped(stop);
             return Ok(STOPPED);
+        }
+        Err(Error::Refused(cause)) if log.has_shrunk() => {
+            let cause = cause.map(|cause| format!("the survivors cannot go on: {cause}"));
+            return Ok(Exit { cause, ..Exit::failure("") }.tell());
         }
         Err(refusal @ Error::Refused(_)) => return Ok(Exit::from(refusal).tell()),
         Err(error) => {

@@ -30,6 +30,7 @@ mod data;
 mod error;
 mod plan;
 mod preflight;
+mod recovery;
 mod report;
 mod settings;
 mod solve;
@@ -38,9 +39,10 @@ mod store;
 pub use error::{Error, Stop};
 pub use plan::forecast::{Forecast, SliceForecast};
 pub use plan::memory::memory_flag;
+pub use recovery::solve;
 pub use report::{Effort, Progress, Summary};
 pub use settings::{Codec, Deliveries, Input, Schedule, Settings};
-pub use solve::{configure, solve};
+pub use solve::configure;
 
 /// SplitMix64's output function. Results must not change with the version of a random-number crate.
 fn mix(mut word: u64) -> u64 {

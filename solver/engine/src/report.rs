@@ -55,6 +55,14 @@ pub enum Progress {
         /// How long it took.
         elapsed: Duration,
     },
+    /// Ranks are lost, and the survivors start again from what the folder holds.
+    #[non_exhaustive]
+    Shrunk {
+        /// This rank's number among the survivors.
+        rank: u32,
+        /// How many they are.
+        ranks: u32,
+    },
 }
 
 /// What one rank has done, or all ranks.

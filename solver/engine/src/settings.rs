@@ -107,6 +107,8 @@ pub struct Settings {
     pub extension_seconds: Arc<AtomicI64>,
     /// Setting this, on any rank, stops the solve.
     pub interrupt: Arc<AtomicBool>,
+    /// Whether the survivors of a lost rank go on. The port must have been opened with `Config::outlives_ranks`.
+    pub outlives_ranks: bool,
     /// Whether each rank writes a trace.
     pub trace: bool,
     /// The most lines of a rank that may be waiting for input from others.
@@ -142,6 +144,7 @@ impl Settings {
             time_limit: None,
             extension_seconds: Arc::default(),
             interrupt: Arc::default(),
+            outlives_ranks: false,
             trace: false,
             gather_limit: usize::MAX,
             line_limit: usize::MAX,

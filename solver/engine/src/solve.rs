@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use fabric_transport::{Collective, Config, Transport};
+use fabric_transport::{Collective, Config, Group};
 use pentago_files::{Activity, Entry, Folder, Span};
 
-use crate::comm::communicator::Communicator;
+use crate::comm::communicator::{Communicator, Port};
 use crate::compute::pool::WorkerPool;
 use crate::compute::scheduler::Source;
 use crate::data::block::MAX_BLOCK_BYTES;
@@ -21,7 +21,7 @@ use crate::store::resume::Start;
 use crate::store::saving::{Spool, Written};
 use crate::{Effort, Error, Progress, Settings, Stop, Summary};
 
-/// Sets the limits that [`solve`] needs of its transport.
+/// Sets the limits that [`solve`](crate::solve) needs of its transport.
 pub fn configure(config: &mut Config) {
     config.ports = 1;
     config.delivery_bytes = MAX_BLOCK_BYTES;
@@ -31,15 +31,15 @@ pub fn configure(config: &mut Config) {
     config.kept_bytes = 0;
 }
 
-/// Solves `settings.root` with all ranks of `port`, which was opened as [`configure`] asks. Every rank
-/// calls this, with the same settings but for its threads, memory, kernel and limits.
-pub fn solve(
-    port: &mut impl Transport,
+/// One attempt at a solve, by the ranks of `team`.
+pub(crate) fn solve_with(
+    port: &mut dyn Port,
+    team: Group,
     settings: &Settings,
     observe: &mut dyn FnMut(Progress),
 ) -> Result<Summary, Error> {
     let start = Instant::now();
-    let comm = &mut Communicator::new(port, settings)?;
+    let comm = &mut Communicator::new(port, team, settings)?;
     let (plan, folder) = preflight::check(comm, settings)?;
     let pool = WorkerPool::new(
         settings,
@@ -256,7 +256,7 @@ impl Solver<'_, '_> {
         let own =
             Effort { peak_memory_bytes: memory::peak_bytes().unwrap_or(0), ..self.pool.effort() };
         // This also leaves no vote open.
-        let all = self.comm.in_step()?.gather_at_first(&own.encode())?;
+        let all = self.comm.gather_at_first(&own.encode())?;
         let efforts = match self.comm.rank {
             0 => all.as_chunks().0.iter().copied().map(Effort::decode).collect(),
             _ => vec![own],

@@ -66,13 +66,18 @@ fn job(
     settings.line_limit = 1 << random.u32(..6);
     settings.input = if random.bool() { Input::Get } else { Input::Request };
     settings.partial_limit_bytes = 1 << random.u32(..24);
-    settings.memory_bytes = Forecast::new(&settings, ranks).unwrap().needed_bytes;
+    settings.memory_bytes = (1..=ranks)
+        .filter(|&survivors| survivors == ranks || settings.outlives_ranks)
+        .map(|survivors| Forecast::new(&settings, survivors).unwrap().needed_bytes)
+        .max()
+        .unwrap();
     configure(&mut config);
     config.delivery_buffers = random.usize(1..4);
     config.max_requests = 1 << random.u32(..6);
     config.unasked_bytes = 1 << random.u32(..20);
     config.checksums = random.bool();
-    config.receive = random.bool().then_some(Strategy::Wildcard);
+    config.outlives_ranks = settings.outlives_ranks;
+    config.receive = (random.bool() && !settings.outlives_ranks).then_some(Strategy::Wildcard);
     config.peer_timeout = Duration::from_secs(5);
     let rank = |port: &mut AnyPort| match solve(port, &settings, &mut |progress| observe(progress))
     {
@@ -160,6 +165,49 @@ fn a_solve_that_is_killed_or_stopped_resumes_on_other_ranks() {
         resumed += usize::from(kept.is_some());
     }
     assert!(resumed > 0);
+}
+
+#[test]
+fn the_survivors_of_killed_ranks_finish_the_solve_by_themselves() {
+    let expected = plain_results(ROOT);
+    let resumed = std::cell::Cell::new(0);
+    for seed in seeds().step_by(2) {
+        let mut simulation = Simulation::new(seed);
+        let mut random = Rng::with_seed(!seed);
+        let [scratch, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let run = |simulation: &Simulation, folder: &Path| {
+            let mut settings = settings(ROOT, folder);
+            settings.outlives_ranks = true;
+            settings.checkpoint_every = Duration::ZERO;
+            settings.save = (seed % 8 == 0).then_some(33);
+            let count = |progress| {
+                resumed.set(
+                    resumed.get()
+                        + usize::from(matches!(
+                            progress,
+                            Progress::Planned { resumed: Some(_), .. }
+                        )),
+                )
+            };
+            job(simulation, &mut Rng::with_seed(seed), settings, &count)
+        };
+        let unbroken = run(&simulation, scratch.path());
+        let mut victims: Vec<_> = (0..unbroken.results.len() as u32).collect();
+        random.shuffle(&mut victims);
+        victims.truncate(random.usize(1..victims.len().min(3)));
+        simulation.kills_by_count = victims
+            .iter()
+            .map(|&rank| (rank, random.u64(..unbroken.statistics.messages)))
+            .collect();
+        for (rank, result) in (0..).zip(run(&simulation, folder.path()).results) {
+            assert!(
+                result.is_ok() || victims.contains(&rank),
+                "seed {seed}, rank {rank}: {result:?}"
+            );
+        }
+        assert!(results(folder.path()) == expected, "seed {seed}");
+    }
+    assert!(resumed.get() > 0);
 }
 
 #[test]

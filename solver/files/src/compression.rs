@@ -77,8 +77,7 @@ impl Compressor {
     /// The stream of a block's values, given in row-major order.
     pub fn block(&mut self, values: &[Node]) -> &[u8] {
         let mut filtered = std::mem::take(&mut self.filtered);
-        filtered.clear();
-        filtered.extend(values.iter().copied().map(filter::interleave));
+        filter::interleave(values, &mut filtered);
         let plain = bytemuck::cast_slice(&filtered);
         if (1..=3).contains(&self.level.0) && plain.len() >= Encoder::LEAST_BYTES {
             self.encoder.compress(plain, &mut self.stream);

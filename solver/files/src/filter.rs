@@ -1,32 +1,28 @@
 //! Filter 1 of slice files: bit 2i of a node is black's bit i, and bit 2i + 1 is white's.
 
 use bytemuck::cast;
-use pentago_game::Node;
+use pentago_game::{Kernel, Node};
 
-/// The masks of an outer shuffle, from the widest exchange to the narrowest.
-const EXCHANGES: [(u64, u32); 5] = [
-    (0x0000_0000_ffff_0000, 16),
-    (0x0000_ff00_0000_ff00, 8),
-    (0x00f0_00f0_00f0_00f0, 4),
-    (0x0c0c_0c0c_0c0c_0c0c, 2),
-    (0x2222_2222_2222_2222, 1),
-];
-
-fn exchange(word: u64, (mask, distance): (u64, u32)) -> u64 {
-    let differ = (word ^ word >> distance) & mask;
-    word ^ differ ^ differ << distance
+/// Replaces `filtered` with the filtered values.
+pub(crate) fn interleave(values: &[Node], filtered: &mut Vec<Node>) {
+    filtered.resize(values.len(), Node::default());
+    // A few nodes at a time stay in the first-level cache between the two steps.
+    let kernel = Kernel::best();
+    for (values, filtered) in values.chunks(128).zip(filtered.chunks_mut(128)) {
+        for (&node, filtered) in values.iter().zip(&mut *filtered) {
+            let [black, white]: [[u32; 8]; 2] = cast(node);
+            *filtered = cast::<[[u32; 2]; 8], _>(std::array::from_fn(|i| [black[i], white[i]]));
+        }
+        kernel.shuffle_halves(filtered);
+    }
 }
 
-pub(crate) fn interleave(node: Node) -> Node {
-    let [black, white]: [[u32; 8]; 2] = cast(node);
-    let words: [u64; 8] = std::array::from_fn(|i| u64::from(black[i]) | u64::from(white[i]) << 32);
-    cast(words.map(|word| EXCHANGES.into_iter().fold(word, exchange)))
-}
-
-pub(crate) fn uninterleave(node: Node) -> Node {
-    let words =
-        cast::<_, [u64; 8]>(node).map(|word| EXCHANGES.into_iter().rev().fold(word, exchange));
-    cast([words.map(|word| word as u32), words.map(|word| (word >> 32) as u32)])
+pub(crate) fn uninterleave(nodes: &mut [Node]) {
+    Kernel::best().unshuffle_halves(nodes);
+    for node in nodes {
+        let pairs: [[u32; 2]; 8] = cast(*node);
+        *node = cast([pairs.map(|pair| pair[0]), pairs.map(|pair| pair[1])]);
+    }
 }
 
 #[cfg(test)]
@@ -40,8 +36,11 @@ mod tests {
             let mut expected = [0u64; 8];
             node.0[side][bit / 64] = 1 << (bit % 64);
             expected[(2 * bit + side) / 64] = 1 << ((2 * bit + side) % 64);
-            assert_eq!(interleave(node), cast(expected));
-            assert_eq!(uninterleave(cast(expected)), node);
+            let mut filtered = Vec::new();
+            interleave(&[node], &mut filtered);
+            assert_eq!(filtered, [cast(expected)]);
+            uninterleave(&mut filtered);
+            assert_eq!(filtered, [node]);
         }
     }
 }

@@ -148,7 +148,7 @@ impl SliceFile {
     ) -> Result<(), FileError> {
         self.inflate(blob, values)?;
         if self.headers[position].filter == 1 {
-            values.iter_mut().for_each(|node| *node = filter::uninterleave(*node));
+            filter::uninterleave(values);
         }
         // No checksum covers the header's filter, but the wrong one makes both sides win.
         match values.iter().all(Node::is_disjoint) {
@@ -195,10 +195,10 @@ mod tests {
             blob
         };
         // The compressor always interleaves, so filter 0 is made by undoing that beforehand.
-        let stored: Vec<_> = values()
-            .into_iter()
-            .map(|v| if filter == 0 { filter::uninterleave(v) } else { v })
-            .collect();
+        let mut stored = values();
+        if filter == 0 {
+            filter::uninterleave(&mut stored);
+        }
         let blobs: Vec<_> = stored
             .chunks(8)
             .map(|block| append(size_of_val(block), compressor.block(block)))

@@ -21,7 +21,7 @@ pub enum Activity {
     Slice = 1,
     /// A thread computed `line`.
     Line = 2,
-    /// `block` was asked of `peer`, for `line`.
+    /// `block` was asked of `peer`, for `line`. A request has 8 bytes, and a get those of the block.
     Request = 3,
     /// `block` was sent to `peer`, for that rank's `line`.
     Serve = 4,

@@ -13,6 +13,11 @@ pub(super) const STEPS: usize = 240;
 /// Ranks are shown together if there are more.
 const MOST_ROWS: usize = 16;
 
+/// A kind of waiting is worth advice above this share of the time, and so is a gap between two ranks' work.
+const NOTABLE: f64 = 0.05;
+/// What the threads did that no span covers.
+pub(super) const REST: &str = "messages and setting up";
+
 /// What a thread can be doing, each with what to try if it takes much of the time.
 pub(super) const STATES: [(Activity, &str); 7] = [
     (Activity::Line, ""),
@@ -30,7 +35,7 @@ pub(super) const STATES: [(Activity, &str); 7] = [
     ),
     (
         Activity::AwaitEnd,
-        "Work was uneven: some ranks ended their slices long before others. Look for a slow or shared node, or try --schedule lines.",
+        "Some threads ended their slices before others, as they do when slices are small.",
     ),
     (
         Activity::Results,
@@ -39,12 +44,19 @@ pub(super) const STATES: [(Activity, &str); 7] = [
     (Activity::Checkpoint, "Raise --checkpoint-every, or use a faster disk."),
 ];
 
-/// The kinds of message, by the span at their sender.
-pub(super) const SENDS: [(Activity, &str); 3] = [
-    (Activity::Request, "requests"),
-    (Activity::Serve, "responses"),
-    (Activity::Deliver, "deliveries"),
-];
+/// The kinds of message.
+pub(super) const SENDS: [&str; 4] = ["requests", "responses", "deliveries", "gets"];
+
+/// Which of those a span has started.
+fn kind_of_send(span: &Span) -> Option<usize> {
+    match activity(span) {
+        Activity::Request if span.bytes as usize > size_of::<u64>() => Some(3),
+        Activity::Request => Some(0),
+        Activity::Serve => Some(1),
+        Activity::Deliver => Some(2),
+        _ => None,
+    }
+}
 
 /// Some consecutive ranks.
 pub(super) struct Row {
@@ -118,7 +130,7 @@ impl Findings {
                     this.shares[state] += part * threads / all_threads;
                     this.busy[rank] +=
                         if state == 0 { part / f64::from(trace.threads) } else { 0.0 };
-                } else if let Some(kind) = SENDS.iter().position(|send| send.0 == activity) {
+                } else if let Some(kind) = kind_of_send(span) {
                     this.bandwidth[kind]
                         [((span.start_ns as f64 / step_ns) as usize).min(STEPS - 1)] +=
                         f64::from(span.bytes) / step_ns * 1e9;
@@ -155,7 +167,7 @@ impl Findings {
             .into_iter()
             .zip(STATES)
             .skip(1)
-            .filter(|(share, _)| *share >= 0.03)
+            .filter(|(share, _)| *share >= NOTABLE)
             .collect();
         losses.sort_by(|a, b| b.0.total_cmp(&a.0));
         words.extend(losses.iter().map(|(share, (state, advice))| {
@@ -166,14 +178,23 @@ impl Findings {
             )
         }));
         if losses.is_empty() {
-            words.push("No kind of waiting took 3% of the time, so computing and saving set the pace: only more or faster cores would help.".into());
+            words.push("No kind of waiting took 5% of the time, so computing and saving set the pace: only more or faster cores would help.".into());
+        }
+        let rest = 1.0 - self.shares.iter().sum::<f64>();
+        if rest >= NOTABLE {
+            words.push(format!("{} of the time went to {REST}.", percent(rest)));
         }
         let by_work = |a: &(usize, &f64), b: &(usize, &f64)| a.1.total_cmp(b.1);
         let ends =
             itertools::Itertools::minmax_by(self.busy.iter().enumerate(), by_work).into_option();
         words.extend(ends.filter(|_| self.busy.len() > 1).map(|(least, most)| {
+            let advice = if most.1 - least.1 >= NOTABLE {
+                " Look for a slow or shared node, or try --schedule lines."
+            } else {
+                ""
+            };
             format!(
-                "Rank {} was the busiest, at {}, and rank {} the least busy, at {}.",
+                "Rank {} was the busiest, at {}, and rank {} the least busy, at {}.{advice}",
                 most.0,
                 percent(*most.1),
                 least.0,

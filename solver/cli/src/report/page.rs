@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use pentago_files::Activity;
 
 use super::chart::{COLOURS, MARGIN, clock, histogram};
-use super::findings::{Findings, SENDS, STATES, STEPS};
+use super::findings::{Findings, REST, SENDS, STATES, STEPS};
 use super::timeline::{Timeline, activity, name};
 use crate::display::{counted, time};
 
@@ -69,7 +69,7 @@ pub(super) fn render(folder: &Path, timeline: &Timeline, findings: &Findings) ->
         h2 { "What held the run back" }
         ul { @for sentence in findings.words(timeline) { li { (sentence) } } }
         h2 { "Timeline" }
-        (chart::legend(STATES.iter().map(|state| name(state.0)).zip(COLOURS)))
+        (chart::legend(STATES.iter().map(|state| name(state.0)).zip(COLOURS).chain([(REST, "#fff;outline:1px solid #a9b2c1")])))
         (overview(timeline, findings))
         p.note {
             "A row's height is all of its threads. Thread 0 also moves messages while it computes. trace.json has all "
@@ -80,7 +80,7 @@ pub(super) fn render(folder: &Path, timeline: &Timeline, findings: &Findings) ->
         div.wide { (idleness(timeline, findings)) }
         h2 { "Bandwidth" }
         @if findings.sends.is_empty() { p { "No block travelled between ranks." } } @else {
-            (chart::legend(SENDS.iter().map(|send| send.1).zip(COLOURS)))
+            (chart::legend(SENDS.into_iter().zip(COLOURS)))
             (bandwidth(timeline, findings))
         }
         @for (title, times) in times.into_iter().filter(|(_, times)| !times.is_empty()) {

@@ -69,3 +69,41 @@ fn the_page_stays_small_on_a_million_events_and_names_the_cause() {
     has(&page, "1,000,000 events");
     has(&page, "The solve in &lt;b&gt;");
 }
+
+#[test]
+fn gets_count_as_traffic_and_even_ranks_get_no_advice_about_a_slow_node() {
+    let run = solve(&format!("{SMALL} --ranks 2 --schedule lines --input get --save -1 --trace"));
+    let gets = |rank| {
+        pentago_files::Trace::read(&run.path(&format!("history-{rank}.trace"))).unwrap().spans
+    };
+    let got: u32 = [0, 1]
+        .into_iter()
+        .flat_map(gets)
+        .filter(|span| span.activity == Activity::Request as u8)
+        .map(|span| span.bytes)
+        .sum();
+    assert!(got > 100_000, "{got}");
+
+    for (second_ns, is_blamed) in [(800, false), (400, true)] {
+        for (rank, busy_ns) in [(0, 800), (1, second_ns)] {
+            let span = |activity: Activity, start_ns, length_ns| Span {
+                start_ns,
+                length_ns,
+                activity: activity as u8,
+                ..Span::default()
+            };
+            let mut trace =
+                TraceWriter::create(run.path(&format!("history-{rank}.trace")), 2, 1).unwrap();
+            trace
+                .append(&[
+                    span(Activity::Line, 0, busy_ns),
+                    span(Activity::AwaitEnd, busy_ns + 100, 900 - busy_ns),
+                ])
+                .unwrap();
+            trace.finish().unwrap();
+        }
+        let words = run.then(0, "report out");
+        assert_eq!(words.contains("slow or shared node"), is_blamed, "{words}");
+        has(&words, "10.0% of the time went to messages and setting up");
+    }
+}

@@ -124,3 +124,51 @@ fn a_checkpoint_and_a_trace_of_version_1_are_still_read() {
     solve("90097117 --samples 2 --save 34").agrees_with(&run);
     has(&run.then(0, "report out"), "2 ranks with 2 threads");
 }
+
+/// Solves on three ranks, and kills the first once there is a checkpoint. Returns how the second has ended.
+fn lose_a_rank(arguments: &str) -> Run {
+    use std::process::{Command, Stdio};
+
+    let home = tempfile::tempdir().unwrap();
+    let meeting = tempfile::tempdir().unwrap();
+    let start = |rank: u32| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pentago"));
+        command.args(format!("solve 81182222 --dir out --save -1 --threads 1 --outlive-ranks --checkpoint-every 0 {arguments}").split_whitespace());
+        command.env("FABRIC_JOB_DIR", meeting.path()).env("FABRIC_RANK", rank.to_string());
+        command.envs([("FABRIC_RANKS", "3"), ("FABRIC_RANKS_ON_NODE", "3")]);
+        command
+            .current_dir(home.path())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+    };
+    let [mut first, second, third] = [0, 1, 2].map(start);
+    let lines = std::io::BufRead::lines(std::io::BufReader::new(first.stderr.as_mut().unwrap()));
+    lines.map(Result::unwrap).find(|line| line.starts_with("checkpoint of slice")).unwrap();
+    first.kill().and_then(|()| first.wait()).unwrap();
+    let [second, third] = [second, third].map(|rank| rank.wait_with_output().unwrap());
+    assert_eq!(second.status, third.status);
+    Run {
+        code: second.status.code(),
+        text: String::from_utf8([second.stdout, second.stderr].concat()).unwrap(),
+        home,
+    }
+}
+
+#[test]
+fn the_survivors_go_on_from_the_last_checkpoint_if_their_memory_allows() {
+    let run = lose_a_rank("").succeeded();
+    for said in
+        ["has lost 1 rank", "2 ranks of 1 thread", "resuming from slice", "black wins 42,156,918"]
+    {
+        has(&run.text, said);
+    }
+    run.agrees_with(&solve("81182222 --save -1"));
+
+    let plan = run.then(0, "plan 81182222 --save -1 --threads 1 --ranks 3");
+    let least = plan.split_once("accepts --memory ").unwrap().1.split(' ').next().unwrap();
+    let cramped = lose_a_rank(&format!("--memory {least}"));
+    assert_eq!(cramped.code, Some(1), "{}", cramped.text);
+    has(&cramped.text, "the survivors cannot go on");
+}

@@ -2,6 +2,8 @@
 //!
 //! Ranks vote, a few times a second, on whether to stop. Every other collective waits for a vote that finds all ranks
 //! ready for it, which keeps them in step.
+//!
+//! The solver numbers its ranks from 0 with no gap. Once a job has [outlived](crate::recovery) some, those are not the job's numbers.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use fabric_transport::{
-    Collective, Collectives, Delivery, Event, Payload, Pool, SendError, Sum, Transport, Values,
-    Waker,
+    Address, Collective, Collectives, Delivery, Event, Failure, Group, Payload, Pool, SendError,
+    Sum, Transport, Values, Waker,
 };
 
 use crate::data::block::MAX_BLOCK_BYTES;
@@ -29,22 +31,41 @@ pub(crate) type Receiver<'a> = &'a mut dyn FnMut(u64, Payload) -> Result<(), Err
 
 /// A transport, with the collectives that the solver needs of it. They run over trees.
 pub(crate) trait Port: Transport {
-    fn sum_at_first(&mut self, words: &mut [u64]) -> Result<(), fabric_transport::Error>;
-    fn gather_at_first(&mut self, words: &[u64]) -> Result<Vec<u64>, fabric_transport::Error>;
+    fn sum_at_first(
+        &mut self,
+        team: &Group,
+        words: &mut [u64],
+    ) -> Result<(), fabric_transport::Error>;
+    fn gather_at_first(
+        &mut self,
+        team: &Group,
+        words: &[u64],
+    ) -> Result<Vec<u64>, fabric_transport::Error>;
 }
 
 impl<T: Transport> Port for T {
-    fn sum_at_first(&mut self, words: &mut [u64]) -> Result<(), fabric_transport::Error> {
-        self.reduce_each(0, words, Sum)
+    fn sum_at_first(
+        &mut self,
+        team: &Group,
+        words: &mut [u64],
+    ) -> Result<(), fabric_transport::Error> {
+        team.over(self).reduce_each(0, words, Sum)
     }
 
-    fn gather_at_first(&mut self, words: &[u64]) -> Result<Vec<u64>, fabric_transport::Error> {
-        self.gather(0, words)
+    fn gather_at_first(
+        &mut self,
+        team: &Group,
+        words: &[u64],
+    ) -> Result<Vec<u64>, fabric_transport::Error> {
+        team.over(self).gather(0, words)
     }
 }
 
 pub(crate) struct Communicator<'a> {
     pub(crate) port: &'a mut dyn Port,
+    /// The ranks that solve, and their numbers in the job, which rise.
+    team: Group,
+    job_ranks: Vec<u32>,
     /// Requests that came during a collective.
     held: VecDeque<Event>,
     pub(crate) rank: u32,
@@ -62,12 +83,18 @@ pub(crate) struct Communicator<'a> {
 }
 
 impl<'a> Communicator<'a> {
-    pub(crate) fn new(port: &'a mut dyn Port, settings: &Settings) -> Result<Self, Error> {
+    pub(crate) fn new(
+        port: &'a mut dyn Port,
+        team: Group,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
         let info = port.info();
         let now = port.now();
         Ok(Self {
-            rank: info.address.rank,
-            ranks: info.ranks,
+            rank: team.index() as u32,
+            ranks: team.members() as u32,
+            job_ranks: (0..).map_while(|rank| Some(team.member_at(rank)? as u32)).collect(),
+            team,
             is_simulated: info.is_simulated,
             waker: port.waker(),
             extension_seconds: settings.extension_seconds.clone(),
@@ -80,6 +107,24 @@ impl<'a> Communicator<'a> {
             held: VecDeque::new(),
             port,
         })
+    }
+
+    pub(crate) fn address(&self, rank: u32) -> Address {
+        self.job_ranks[rank as usize].into()
+    }
+
+    pub(crate) fn rank_of(&self, address: Address) -> u32 {
+        self.job_ranks.partition_point(|&rank| rank < address.rank) as u32
+    }
+
+    pub(crate) fn sum_at_first(&mut self, words: &mut [u64]) -> Result<(), Error> {
+        self.in_step()?;
+        Ok(self.port.sum_at_first(&self.team, words)?)
+    }
+
+    pub(crate) fn gather_at_first(&mut self, words: &[u64]) -> Result<Vec<u64>, Error> {
+        self.in_step()?;
+        Ok(self.port.gather_at_first(&self.team, words)?)
     }
 
     pub(crate) fn now(&self) -> Instant {
@@ -99,9 +144,17 @@ impl<'a> Communicator<'a> {
     }
 
     fn next_event(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
-        match self.held.pop_front() {
-            Some(event) => Ok(Some(event)),
-            None => Ok(self.port.poll(Some(timeout))?),
+        let event = self
+            .held
+            .pop_front()
+            .map_or_else(|| self.port.poll(Some(timeout)), |event| Ok(Some(event)))?;
+        match event {
+            Some(
+                Event::PeerLost { peer: lost, .. }
+                | Event::Unfinished { lost, .. }
+                | Event::Uncollected { lost, .. },
+            ) => Err(fabric_transport::Error::from(Failure::PeerLost(lost)).into()),
+            event => Ok(event),
         }
     }
 
@@ -256,7 +309,7 @@ impl<'a> Communicator<'a> {
             };
             if let Some(delivery) = ready.take().or_else(|| self.send_buffers.take_full().map(fill))
             {
-                match self.port.deliver(rank.into(), delivery) {
+                match self.port.deliver(self.address(rank), delivery) {
                     Err(SendError::Full(back)) => ready = Some(back),
                     sent => return Ok(sent.map_err(fabric_transport::Error::from)?),
                 }

@@ -64,7 +64,7 @@ impl Recorder {
                     0 => comm.port.finish()?,
                     _ => drop(
                         comm.port
-                            .request(0.into(), Request::new(()))
+                            .request(comm.address(0), Request::new(()))
                             .map_err(fabric_transport::Error::from)?,
                     ),
                 }

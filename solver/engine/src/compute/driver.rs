@@ -184,28 +184,28 @@ impl Driver {
                 let packed = scheduler
                     .read(BlockId::from_tag(tag))
                     .ok_or_else(|| Error::stray("a request"))?;
-                let about = about(payload.read::<u64>()? as usize, tag, from.rank, packed.len());
+                let about =
+                    about(payload.read::<u64>()? as usize, tag, comm.rank_of(from), packed.len());
                 self.traffic.sent_bytes += packed.len() as u64;
                 comm.port.respond(responder, packed.into())?;
                 self.recorder.record(Activity::Serve, start_ns, about);
             }
-            Event::Response { from, id, result, .. } => {
-                let payload = result
-                    .map_err(|failure| Error::Broken(format!("{from} gave no block: {failure}")))?;
+            Event::Response { id, result, .. } => {
+                let payload = result.map_err(fabric_transport::Error::from)?;
                 let answer = self.asked.remove(&id).zip(payload.into_shared().ok());
                 let (wanted, packed) = answer.ok_or_else(|| Error::stray("an answer"))?;
                 self.receive_input(scheduler, wanted, packed);
             }
             Event::Delivery { from, tag: NOTICE_TAG, payload, .. } => {
-                self.throttle.receive(from.rank, payload.read()?)
+                self.throttle.receive(comm.rank_of(from), payload.read()?)
             }
             Event::Delivery { from, tag, payload, .. } => {
                 let line = self.receive_partial(scheduler, BlockId::from_tag(tag), &payload)?;
-                self.hold_senders(scheduler, Some(from.rank));
+                self.hold_senders(scheduler, Some(comm.rank_of(from)));
                 self.recorder.record(
                     Activity::Arrival,
                     start_ns,
-                    about(line, tag, from.rank, payload.len()),
+                    about(line, tag, comm.rank_of(from), payload.len()),
                 );
             }
             Event::Acknowledged { tag, .. } => {
@@ -371,7 +371,7 @@ impl Driver {
         self.recorder.record(
             Activity::Request,
             start_ns,
-            about(wanted.line, wanted.block, wanted.owner, 0),
+            about(wanted.line, wanted.block, wanted.owner, lease.len()),
         );
         Ok(lease.len())
     }
@@ -381,7 +381,7 @@ impl Driver {
             return Ok(());
         }
         let mut start_ns = self.recorder.now();
-        self.outbox.send(comm.port, |sent| {
+        self.outbox.send(comm, |sent| {
             match sent {
                 Sent::Request(wanted, id) => {
                     self.asked.insert(id, wanted);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use fabric_transport::{Delivery, Payload, Request, RequestId, SendError};
 
 use crate::Error;
-use crate::comm::communicator::Port;
+use crate::comm::communicator::Communicator;
 use crate::compute::scheduler::Departure;
 use crate::compute::throttle::{NOTICE_TAG, Notice};
 
@@ -60,19 +60,21 @@ impl PendingSend {
     /// Comes back if there is no room.
     fn send(
         self,
-        port: &mut dyn Port,
+        comm: &mut Communicator<'_>,
         rank: u32,
         tell: &mut impl FnMut(Sent),
     ) -> Result<Option<Self>, Error> {
+        let to = comm.address(rank);
+        let port = &mut comm.port;
         Ok(match self {
             Self::Request(wanted, request) => {
-                refusal(port.request(rank.into(), request), |id| tell(Sent::Request(wanted, id)))?
+                refusal(port.request(to, request), |id| tell(Sent::Request(wanted, id)))?
                     .map(|request| Self::Request(wanted, request))
             }
             Self::Partial(departure) => {
                 let delivery =
                     Delivery::new(departure.packed.clone()).tag(departure.id.tag()).acknowledged();
-                if refusal(port.deliver(rank.into(), delivery), drop)?.is_some() {
+                if refusal(port.deliver(to, delivery), drop)?.is_some() {
                     return Ok(Some(Self::Partial(departure)));
                 }
                 tell(Sent::Partial(rank, departure));
@@ -80,7 +82,7 @@ impl PendingSend {
             }
             Self::Notice(notice) => {
                 let delivery = Delivery::new(Payload::of(&notice)).tag(NOTICE_TAG);
-                refusal(port.deliver(rank.into(), delivery), drop)?.map(|_| self)
+                refusal(port.deliver(to, delivery), drop)?.map(|_| self)
             }
         })
     }
@@ -103,12 +105,12 @@ impl Outbox {
     /// Sends each queue until the transport is full for it.
     pub(crate) fn send(
         &mut self,
-        port: &mut dyn Port,
+        comm: &mut Communicator<'_>,
         mut tell: impl FnMut(Sent),
     ) -> Result<(), Error> {
         for (&(rank, _), queue) in &mut self.0 {
             while let Some(pending) = queue.pop_front() {
-                if let Some(refused) = pending.send(port, rank, &mut tell)? {
+                if let Some(refused) = pending.send(comm, rank, &mut tell)? {
                     queue.push_front(refused);
                     break;
                 }

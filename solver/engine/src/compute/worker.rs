@@ -188,7 +188,9 @@ impl Worker {
             };
             let is_plain = scheduler.settings.deliveries == Deliveries::Plain && is_sent();
             finished.start(block, (!is_plain).then_some(scheduler.settings.codec));
+            finished.is_fleeting = layout.is_soon_read(head.stage) && !is_sent();
             if scheduler.spool.is_some() {
+                values.is_fleeting = true;
                 values.start(block, Some(crate::Codec::Vector));
             }
             self.outputs.push(Output {

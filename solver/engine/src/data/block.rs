@@ -86,6 +86,8 @@ pub(crate) struct Builder {
     bytes: Vec<u8>,
     used: usize,
     form: Form,
+    /// Whether time matters more than size, since the block is soon unpacked again.
+    pub(crate) is_fleeting: bool,
 }
 
 impl Builder {
@@ -93,7 +95,7 @@ impl Builder {
     pub(crate) const BYTES: usize = MAX_BLOCK_BYTES + max_packed_bytes(CELL_NODES);
 
     pub(crate) fn new() -> Self {
-        Self { bytes: vec![0; Self::BYTES], used: 0, form: None }
+        Self { bytes: vec![0; Self::BYTES], used: 0, form: None, is_fleeting: false }
     }
 
     pub(crate) fn start(&mut self, block: Extent, form: Form) {
@@ -123,6 +125,9 @@ impl Packer {
         let plain = cast_slice(&cell[..]);
         let room = &mut builder.bytes[builder.used..];
         let packed = match builder.form {
+            Some(Codec::Vector) if builder.is_fleeting => {
+                Some(self.kernel.pack_quickly(cell, room))
+            }
             Some(Codec::Vector) => Some(self.kernel.pack(cell, room)),
             Some(Codec::Snap) => self.snap.compress(plain, room).ok(),
             None => None,

@@ -79,6 +79,11 @@ impl Layout {
         self.stages.len() - 1
     }
 
+    /// Whether a stage's partial results wait only for the rest of their plane.
+    pub(crate) fn is_soon_read(&self, stage: usize) -> bool {
+        stage.is_multiple_of(2) && self.stages[stage].paired
+    }
+
     pub(crate) fn lines(&self, stage: usize) -> usize {
         self.blocks.count() / self.blocks_a_line(stage)
     }

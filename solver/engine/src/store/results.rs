@@ -194,7 +194,7 @@ impl Results {
 
         let mut wins: Vec<_> = findings.wins.iter().map(|wins| [wins.black, wins.white]).collect();
         wins.resize(sections.len(), [0; 2]);
-        comm.in_step()?.sum_at_first(wins.as_flattened_mut())?;
+        comm.sum_at_first(wins.as_flattened_mut())?;
         let counts = sections
             .iter()
             .zip(wins)
@@ -246,7 +246,9 @@ mod tests {
                 });
                 let samples_each = ranks as usize / 44;
                 findings.samples.retain(|sample| sample.number < samples_each as u64);
-                let comm = &mut Communicator::new(port, &Settings::new(root, home.path().into()))?;
+                let all = fabric_backends::Group::new(port, 0..ranks as usize)?;
+                let comm =
+                    &mut Communicator::new(port, all, &Settings::new(root, home.path().into()))?;
                 if let Some(results) =
                     Results::gather(comm, &folder, &sections, samples_each, &findings)?
                 {

@@ -84,6 +84,38 @@ impl Work for Pack<'_> {
     }
 }
 
+/// Packs in a third of the time and in more bytes, by always choosing the node just before.
+pub(super) struct PackQuickly<'a>(pub(super) Pack<'a>);
+
+impl Work for PackQuickly<'_> {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> usize {
+        let Pack { cell, bytes } = self.0;
+        let count = cell.len().min(CELL_NODES);
+        let (head, units) = bytes[..max_packed_bytes(count)].split_at_mut(head_bytes(count));
+        let (choices, masks) = head.split_at_mut(count.div_ceil(4));
+        choices.fill(0xff);
+        let mut before = s.splat(0);
+        let mut used = 0;
+        for (node, room_for_mask) in cell.iter().zip(masks.as_chunks_mut().0) {
+            let v = s.load(node);
+            let mask = !S::in_order(s.equal_units(v, before));
+            *room_for_mask = mask.to_le_bytes();
+            s.prefetch(units.as_ptr().wrapping_add(used + 1024));
+            s.compress(
+                s.xor(v, before),
+                mask,
+                units[used..].first_chunk_mut().expect("each node has room"),
+            );
+            used += 2 * mask.count_ones() as usize;
+            before = v;
+        }
+        head_bytes(count) + used
+    }
+}
+
 /// For each node, the first candidate with the most equal units. The masks of the units that differ from it replace
 /// `equal[0]`. The compiler turns this loop into vector code.
 #[inline(always)]
@@ -221,14 +253,14 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn every_version_packs_the_same_bytes_and_reads_them_back((len, nodes) in cells()) {
+        fn every_version_packs_the_same_bytes_and_reads_them_back((len, nodes) in cells(), is_quick: bool) {
             let mut first = None;
             let mut cell = Cell::default();
             cell.shape(len).copy_from_slice(&nodes);
             for kernel in Kernel::available() {
                 let mut bytes = vec![0; max_packed_bytes(cell.len())];
                 let mut back = Cell::default();
-                let used = kernel.pack(&cell, &mut bytes);
+                let used = if is_quick { kernel.pack_quickly(&cell, &mut bytes) } else { kernel.pack(&cell, &mut bytes) };
                 prop_assert!(kernel.unpack(&bytes[..used + PACK_SLACK_BYTES], &[], back.shape(len)).is_some());
                 prop_assert_eq!(&back[..], &nodes[..]);
                 prop_assert!(kernel.unpack(&bytes[..used - 1], &[], &mut back).is_none());

@@ -17,6 +17,7 @@ mod neon;
 mod pass;
 mod permutation;
 mod portable;
+mod shuffle;
 mod simd;
 mod tile;
 
@@ -150,6 +151,21 @@ impl Kernel {
     /// length used.
     pub fn pack(self, cell: &Cell, bytes: &mut [u8]) -> usize {
         self.run(codec::Pack { cell, bytes })
+    }
+
+    /// The same in a third of the time, and in more bytes. It suits a cell that is soon unpacked again.
+    pub fn pack_quickly(self, cell: &Cell, bytes: &mut [u8]) -> usize {
+        self.run(codec::PackQuickly(codec::Pack { cell, bytes }))
+    }
+
+    /// Moves bit i of each word's low half to bit 2i, and bit i of its high half to bit 2i + 1.
+    pub fn shuffle_halves(self, nodes: &mut [Node]) {
+        self.run(shuffle::Shuffle { nodes, is_reversed: false })
+    }
+
+    /// Reverses [`shuffle_halves`](Self::shuffle_halves).
+    pub fn unshuffle_halves(self, nodes: &mut [Node]) {
+        self.run(shuffle::Shuffle { nodes, is_reversed: true })
     }
 
     /// Reverses [`pack`](Self::pack) for a cell of the same shape at the start of `bytes`. It may
