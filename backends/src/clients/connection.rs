@@ -12,10 +12,10 @@ use rustix::event::{PollFd, Timespec};
 
 use super::dialling::{Dialled, dial};
 use super::frames::{
-    Frame, FrameReader, ID_MASK, Kind, MAX_REQUESTS, Reading, header, malformed, write_frame,
+    Frame, FrameKind, FrameReader, ID_MASK, MAX_REQUESTS, Reading, header, malformed, write_frame,
 };
-use super::greeting::Terms;
-use super::stream::{Stream, Wants};
+use super::greeting::ServerTerms;
+use super::stream::{ByteStream, Wants};
 
 /// How long a connection that is dropped waits for its deliveries to arrive.
 const LINGER: Duration = Duration::from_secs(30);
@@ -25,7 +25,7 @@ const BEFORE_SLEEPING: Duration = Duration::from_micros(100);
 const POLLS_A_READING: u32 = 32;
 
 /// A request that the server has not answered yet, or whose answer the program has not had.
-enum Asked {
+enum RequestState {
     Open,
     Ended(Result<Payload, Failure>),
     /// The program has been told that its deadline has passed.
@@ -37,13 +37,13 @@ enum Asked {
 /// Once the server is lost, every call fails with [`Error::PeerLost`], and a new connection can be opened. Dropping one
 /// that is not in shared memory [flushes](Self::flush) its deliveries, for up to 30 seconds.
 pub struct Connection {
-    stream: Box<dyn Stream>,
-    terms: Terms,
+    stream: Box<dyn ByteStream>,
+    terms: ServerTerms,
     carrier: String,
     /// Whether a delivery would be lost if the connection closed now.
     needs_flush: bool,
     reader: FrameReader,
-    asked: FxHashMap<u32, Asked>,
+    asked: FxHashMap<u32, RequestState>,
     /// Those among them that the server has yet to answer.
     unanswered: usize,
     last_id: u32,
@@ -116,7 +116,7 @@ impl Connection {
         let mut request = request.into();
         let (tag, payload, room, after) = request.parts();
         let deadline = after.and_then(|after| Instant::now().checked_add(after));
-        let id = self.ask(Kind::Request, tag, payload, deadline)?;
+        let id = self.ask(FrameKind::Request, tag, payload, deadline)?;
         Ok(StartedRequest { id, deadline, room })
     }
 
@@ -127,11 +127,11 @@ impl Connection {
         StartedRequest { id, deadline, room }: StartedRequest,
     ) -> Result<Payload, Error> {
         self.wait_until(false, deadline, |this| {
-            Ok(!matches!(this.asked.get(&id), Some(Asked::Open)))
+            Ok(!matches!(this.asked.get(&id), Some(RequestState::Open)))
         })?;
         let answer = match self.asked.remove(&id) {
-            Some(Asked::Ended(result)) => result?,
-            Some(Asked::Open) => return Err(self.give_up(id)),
+            Some(RequestState::Ended(result)) => result?,
+            Some(RequestState::Open) => return Err(self.give_up(id)),
             _ => {
                 return Err(Error::Usage(
                     "a request is waited for on the connection that started it".into(),
@@ -153,7 +153,7 @@ impl Connection {
         let (tag, payload, is_acknowledged) = delivery.parts();
         self.check_size(payload)?;
         self.stream.uncork();
-        self.send(Kind::Delivery, 0, tag, payload, None)?;
+        self.send(FrameKind::Delivery, 0, tag, payload, None)?;
         self.needs_flush = !self.stream.outlasts_its_writer();
         if is_acknowledged { self.flush() } else { Ok(()) }
     }
@@ -165,7 +165,7 @@ impl Connection {
 
     fn flush_until(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
         self.needs_flush = false;
-        let id = self.ask(Kind::Flush, 0, &[], deadline)?;
+        let id = self.ask(FrameKind::Flush, 0, &[], deadline)?;
         self.wait(StartedRequest { id, deadline, room: None }).map(drop)
     }
 
@@ -185,7 +185,7 @@ impl Connection {
     #[inline]
     fn ask(
         &mut self,
-        kind: Kind,
+        kind: FrameKind,
         tag: u64,
         payload: &[u8],
         deadline: Option<Instant>,
@@ -206,15 +206,15 @@ impl Connection {
             self.stream.uncork();
         }
         self.send(kind, id, tag, payload, deadline)?;
-        self.asked.insert(id, Asked::Open);
+        self.asked.insert(id, RequestState::Open);
         self.unanswered += 1;
         Ok(id)
     }
 
     #[cold]
     fn give_up(&mut self, id: u32) -> Error {
-        self.asked.insert(id, Asked::GivenUp);
-        match self.send(Kind::Cancel, id, 0, &[], Some(Instant::now())) {
+        self.asked.insert(id, RequestState::GivenUp);
+        match self.send(FrameKind::Cancel, id, 0, &[], Some(Instant::now())) {
             Ok(()) | Err(Error::Request(_)) => Failure::Deadline.into(),
             Err(error) => error,
         }
@@ -224,7 +224,7 @@ impl Connection {
     #[inline]
     fn send(
         &mut self,
-        kind: Kind,
+        kind: FrameKind,
         id: u32,
         tag: u64,
         payload: &[u8],
@@ -304,11 +304,11 @@ impl Connection {
                 Reading::Whole(frame) => frame,
             };
         let result = match kind {
-            Kind::Answer => Ok(payload),
-            Kind::Cancelled => Err(Failure::Cancelled),
-            Kind::Unanswered => Err(Failure::Unanswered),
-            Kind::TooLarge => Err(Failure::TooLarge),
-            Kind::Dismissal => {
+            FrameKind::Answer => Ok(payload),
+            FrameKind::Cancelled => Err(Failure::Cancelled),
+            FrameKind::Unanswered => Err(Failure::Unanswered),
+            FrameKind::TooLarge => Err(Failure::TooLarge),
+            FrameKind::Dismissal => {
                 return Err(malformed(format!(
                     "it has dismissed this client: {}",
                     payload.escape_ascii()
@@ -317,8 +317,8 @@ impl Connection {
             _ => return Err(malformed("it has sent a frame that only a client may")),
         };
         match self.asked.get_mut(&id) {
-            Some(asked @ Asked::Open) => *asked = Asked::Ended(result),
-            Some(Asked::GivenUp) => _ = self.asked.remove(&id),
+            Some(asked @ RequestState::Open) => *asked = RequestState::Ended(result),
+            Some(RequestState::GivenUp) => _ = self.asked.remove(&id),
             _ => return Err(malformed("it has answered no request")),
         }
         self.unanswered -= 1;

@@ -9,14 +9,14 @@ use fabric_shm::Pipe;
 use fabric_transport::Error;
 
 use super::address::ServerAddress;
-use super::greeting::{GREETING_TIME, Hello, Terms, Welcome};
+use super::greeting::{GREETING_TIME, Hello, ServerTerms, Welcome};
 use super::socket::Socket;
-use super::stream::Stream;
-use super::upgrade::{self, Offer, Setback};
+use super::stream::ByteStream;
+use super::upgrade::{self, LibraryOffer, Setback};
 
 pub(super) struct Dialled {
-    pub(super) stream: Box<dyn Stream>,
-    pub(super) terms: Terms,
+    pub(super) stream: Box<dyn ByteStream>,
+    pub(super) terms: ServerTerms,
     /// The stream, in words.
     pub(super) carrier: String,
 }
@@ -40,9 +40,9 @@ fn greet(mut socket: &Socket, secret: u128) -> io::Result<Welcome> {
     Ok(welcome)
 }
 
-fn open_stream(socket: Socket, terms: Terms) -> io::Result<Dialled> {
+fn open_stream(socket: Socket, terms: ServerTerms) -> io::Result<Dialled> {
     if terms.has_offer {
-        let offer: Offer = upgrade::receive_note(&socket)?;
+        let offer: LibraryOffer = upgrade::receive_note(&socket)?;
         match upgrade::upgrade(&socket, &offer, false) {
             Ok(stream) => {
                 return Ok(Dialled { stream: Box::new(stream), terms, carrier: offer.to_string() });

@@ -1,6 +1,6 @@
 //! The messages of a connection. Each is a *frame*: a header of 16 bytes, and then its payload.
 //!
-//! The header has the payload's length (`u32`), an id (24 bits), the [`Kind`] (`u8`) and a tag (`u64`), all little-endian.
+//! The header has the payload's length (`u32`), an id (24 bits), the [`FrameKind`] (`u8`) and a tag (`u64`), all little-endian.
 //!
 //! A reader takes memory for a payload only as its bytes come. So a length alone costs nothing.
 
@@ -9,7 +9,7 @@ use std::io;
 
 use fabric_transport::Payload;
 
-use super::stream::Stream;
+use super::stream::ByteStream;
 
 const HEADER_BYTES: usize = 16;
 /// A frame of up to this size is read along with its neighbours, and a longer one into memory of its own.
@@ -21,7 +21,7 @@ pub(super) const MAX_REQUESTS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
-pub(super) enum Kind {
+pub(super) enum FrameKind {
     // From a client.
     Request = 1,
     Delivery,
@@ -41,13 +41,13 @@ pub(super) enum Kind {
 
 #[derive(Debug)]
 pub(super) struct Frame {
-    pub(super) kind: Kind,
+    pub(super) kind: FrameKind,
     pub(super) id: u32,
     pub(super) tag: u64,
     pub(super) payload: Payload,
 }
 
-pub(super) fn header(kind: Kind, id: u32, tag: u64, len: usize) -> [u8; HEADER_BYTES] {
+pub(super) fn header(kind: FrameKind, id: u32, tag: u64, len: usize) -> [u8; HEADER_BYTES] {
     let front = len as u64 | u64::from(id | (kind as u32) << ID_BITS) << 32;
     (u128::from(front) | u128::from(tag) << 64).to_le_bytes()
 }
@@ -121,9 +121,9 @@ impl FrameReader {
         };
         let header = u128::from_le_bytes(*header);
         let len = header as u32 as usize;
-        let kind = Kind::from_repr((header >> (32 + ID_BITS)) as u8)
+        let kind = FrameKind::from_repr((header >> (32 + ID_BITS)) as u8)
             .ok_or_else(|| malformed("a frame is of no known kind"))?;
-        if len > self.limit_bytes && (kind != Kind::Dismissal || len > BUFFER_BYTES) {
+        if len > self.limit_bytes && (kind != FrameKind::Dismissal || len > BUFFER_BYTES) {
             return Err(malformed(format!(
                 "a message of {len} bytes is above `Listening::message_bytes` = {}",
                 self.limit_bytes
@@ -176,7 +176,7 @@ impl FrameReader {
 /// Writes what there is room for of a frame, of which `sent_bytes` have left. Returns whether all of it has.
 #[inline]
 pub(super) fn write_frame(
-    stream: &mut dyn Stream,
+    stream: &mut dyn ByteStream,
     header: &[u8; HEADER_BYTES],
     payload: &[u8],
     sent_bytes: &mut usize,
@@ -208,8 +208,8 @@ impl FrameQueue {
     #[inline]
     pub(super) fn send(
         &mut self,
-        stream: &mut dyn Stream,
-        kind: Kind,
+        stream: &mut dyn ByteStream,
+        kind: FrameKind,
         id: u32,
         payload: Payload,
     ) -> io::Result<()> {
@@ -227,7 +227,7 @@ impl FrameQueue {
     }
 
     /// Returns whether any byte has left.
-    pub(super) fn flush(&mut self, stream: &mut dyn Stream) -> io::Result<bool> {
+    pub(super) fn flush(&mut self, stream: &mut dyn ByteStream) -> io::Result<bool> {
         let before = (self.frames.len(), self.sent_bytes);
         while let Some((header, payload)) = self.frames.front()
             && write_frame(stream, header, payload, &mut self.sent_bytes)?
@@ -272,7 +272,7 @@ mod tests {
         let frame = |_| {
             let len =
                 [0, 9, BUFFER_BYTES - 20, 3 * BUFFER_BYTES][random.usize(..4)] + random.usize(..8);
-            let kind = Kind::from_repr(random.u8(1..=Kind::Dismissal as u8)).unwrap();
+            let kind = FrameKind::from_repr(random.u8(1..=FrameKind::Dismissal as u8)).unwrap();
             [
                 header(kind, random.u32(..=ID_MASK), random.u64(..), len).into(),
                 vec![random.u8(..); len],

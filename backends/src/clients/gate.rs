@@ -23,10 +23,10 @@ use rustix::event::{PollFlags, Timespec};
 
 use super::Listening;
 use super::address::ServerAddress;
-use super::greeting::{GREETING_TIME, Hello, Refusal, Terms, Welcome};
+use super::greeting::{GREETING_TIME, Hello, Rejection, ServerTerms, Welcome};
 use super::socket::Socket;
-use super::stream::Stream;
-use super::upgrade::Offer;
+use super::stream::ByteStream;
+use super::upgrade::LibraryOffer;
 use super::upgrades::{Closer, Upgrades};
 
 /// Beyond so many callers that have not sent their greeting, the oldest is dropped.
@@ -45,12 +45,12 @@ pub(super) type Place = Arc<()>;
 
 /// What the thread tells the port.
 pub(super) enum Stir {
-    Admitted(Box<dyn Stream>, Place),
+    Admitted(Box<dyn ByteStream>, Place),
     /// The watched connection with this key is ready.
     Ready(usize),
 }
 
-struct Shared {
+struct GateState {
     epoll: OwnedFd,
     stirs: SegQueue<Stir>,
     ring: Ring,
@@ -59,7 +59,7 @@ struct Shared {
 /// The port's hold on the thread, which ends when this is dropped.
 pub(super) struct Gate {
     pub(super) address: Arc<ServerAddress>,
-    shared: Arc<Shared>,
+    shared: Arc<GateState>,
     stop: UnixStream,
     thread: Option<JoinHandle<()>>,
     closer: Option<Closer>,
@@ -69,7 +69,7 @@ impl Gate {
     pub(super) fn open(
         listening: &Listening,
         server: Address,
-        offer: Option<Offer>,
+        offer: Option<LibraryOffer>,
         ring: Ring,
     ) -> io::Result<Self> {
         fabric_launch::raise_limits();
@@ -79,7 +79,7 @@ impl Gate {
         )?);
         let local = UnixListener::bind_addr(&address.local()?)?;
         let (stop, stopped) = UnixStream::pair()?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(GateState {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             stirs: SegQueue::new(),
             ring,
@@ -99,7 +99,7 @@ impl Gate {
             local,
             network,
             secret: address.secret,
-            terms: Terms { server, message_bytes: listening.message_bytes, has_offer: false },
+            terms: ServerTerms { server, message_bytes: listening.message_bytes, has_offer: false },
             max_clients: listening.max_clients,
             places: Place::default(),
             callers: BTreeMap::new(),
@@ -116,7 +116,7 @@ impl Gate {
     }
 
     /// Closes a connection, without making the port wait for a library.
-    pub(super) fn retire(&self, stream: Box<dyn Stream>) {
+    pub(super) fn retire(&self, stream: Box<dyn ByteStream>) {
         if let Some(closer) = &self.closer {
             closer.close(stream);
         }
@@ -148,7 +148,7 @@ impl Drop for Gate {
     }
 }
 
-impl Shared {
+impl GateState {
     fn tell(&self, stir: Stir) {
         self.stirs.push(stir);
         (self.ring)();
@@ -159,7 +159,7 @@ impl Shared {
 }
 
 /// One that has connected, and has not shown the secret yet.
-struct Caller {
+struct Applicant {
     socket: Socket,
     since: Instant,
     hello: Hello,
@@ -167,18 +167,18 @@ struct Caller {
 }
 
 struct Gatekeeper {
-    shared: Arc<Shared>,
+    shared: Arc<GateState>,
     upgrades: Option<Upgrades>,
     _stopped: UnixStream,
     local: UnixListener,
     network: Option<TcpListener>,
     secret: u128,
-    terms: Terms,
+    terms: ServerTerms,
     max_clients: usize,
     /// Each client has a clone.
     places: Place,
     /// By number, and so oldest first.
-    callers: BTreeMap<u64, Caller>,
+    callers: BTreeMap<u64, Applicant>,
     next_caller: u64,
 }
 
@@ -229,7 +229,7 @@ impl Gatekeeper {
             self.callers.pop_first();
         }
         let caller =
-            Caller { socket, since: Instant::now(), hello: Hello::zeroed(), hello_bytes: 0 };
+            Applicant { socket, since: Instant::now(), hello: Hello::zeroed(), hello_bytes: 0 };
         self.callers.insert(self.next_caller, caller);
         self.next_caller += 1;
         Ok(())
@@ -250,17 +250,17 @@ impl Gatekeeper {
         self.admit(caller)
     }
 
-    fn admit(&mut self, Caller { socket, hello, .. }: Caller) -> io::Result<()> {
+    fn admit(&mut self, Applicant { socket, hello, .. }: Applicant) -> io::Result<()> {
         let upgrades = self.upgrades.as_mut().filter(|upgrades| {
             upgrades.is_required() || matches!(socket, Socket::Network(_)) && upgrades.has_room()
         });
         let mut verdict = hello
             .check(self.secret)
-            .map(|()| Terms { has_offer: upgrades.is_some(), ..self.terms });
+            .map(|()| ServerTerms { has_offer: upgrades.is_some(), ..self.terms });
         if Arc::strong_count(&self.places) > self.max_clients {
-            verdict = verdict.and(Err(Refusal::Full { max_clients: self.max_clients }));
+            verdict = verdict.and(Err(Rejection::Full { max_clients: self.max_clients }));
         } else if upgrades.as_ref().is_some_and(|upgrades| !upgrades.has_room()) {
-            verdict = verdict.and(Err(Refusal::OutOfFiles));
+            verdict = verdict.and(Err(Rejection::OutOfFiles));
         }
         (&socket).write_all(bytemuck::bytes_of(&Welcome::new(verdict)))?;
         verdict.map_err(|refusal| io::Error::other(format!("{refusal:?}")))?;

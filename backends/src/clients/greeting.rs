@@ -26,20 +26,20 @@ impl Hello {
     }
 
     /// The comparison of two numbers takes no longer for a secret that is nearly right.
-    pub(super) fn check(&self, secret: u128) -> Result<(), Refusal> {
+    pub(super) fn check(&self, secret: u128) -> Result<(), Rejection> {
         if self.magic != MAGIC {
-            return Err(Refusal::OtherVersion);
+            return Err(Rejection::OtherVersion);
         }
         if u128::from_le_bytes(self.secret) ^ secret == 0 {
             Ok(())
         } else {
-            Err(Refusal::WrongSecret)
+            Err(Rejection::WrongSecret)
         }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Refusal {
+pub(super) enum Rejection {
     OtherVersion,
     WrongSecret,
     Full { max_clients: usize },
@@ -48,7 +48,7 @@ pub(super) enum Refusal {
 
 /// What a client learns of its server.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct ServerTerms {
     pub(super) server: Address,
     pub(super) message_bytes: usize,
     /// Whether the offer of a library follows.
@@ -67,23 +67,23 @@ const FULL: u32 = ADMITTED + 3;
 const OUT_OF_FILES: u32 = ADMITTED + 4;
 
 impl Welcome {
-    pub(super) fn new(verdict: Result<Terms, Refusal>) -> Self {
+    pub(super) fn new(verdict: Result<ServerTerms, Rejection>) -> Self {
         let words = match verdict {
-            Ok(Terms { server, message_bytes, has_offer }) => {
+            Ok(ServerTerms { server, message_bytes, has_offer }) => {
                 [ADMITTED, server.rank, server.port, message_bytes as u32, has_offer.into()]
             }
-            Err(Refusal::OtherVersion) => [OTHER_VERSION, 0, 0, 0, 0],
-            Err(Refusal::OutOfFiles) => [OUT_OF_FILES, 0, 0, 0, 0],
-            Err(Refusal::WrongSecret) => [WRONG_SECRET, 0, 0, 0, 0],
-            Err(Refusal::Full { max_clients }) => [FULL, max_clients as u32, 0, 0, 0],
+            Err(Rejection::OtherVersion) => [OTHER_VERSION, 0, 0, 0, 0],
+            Err(Rejection::OutOfFiles) => [OUT_OF_FILES, 0, 0, 0, 0],
+            Err(Rejection::WrongSecret) => [WRONG_SECRET, 0, 0, 0, 0],
+            Err(Rejection::Full { max_clients }) => [FULL, max_clients as u32, 0, 0, 0],
         };
         Self(words.map(u32::to_le))
     }
 
-    pub(super) fn terms(self) -> Result<Terms, Error> {
+    pub(super) fn terms(self) -> Result<ServerTerms, Error> {
         let refusal = match self.0.map(u32::from_le) {
             [ADMITTED, rank, port, message_bytes, has_offer] => {
-                return Ok(Terms {
+                return Ok(ServerTerms {
                     server: Address { rank, port },
                     message_bytes: message_bytes as usize,
                     has_offer: has_offer != 0,

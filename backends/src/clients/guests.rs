@@ -18,9 +18,9 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::MOST_CLIENTS;
-use super::frames::{Frame, FrameQueue, FrameReader, Kind, MAX_REQUESTS, Reading, malformed};
+use super::frames::{Frame, FrameKind, FrameQueue, FrameReader, MAX_REQUESTS, Reading, malformed};
 use super::gate::{Gate, Place, Stir};
-use super::stream::{Stream, Wants};
+use super::stream::{ByteStream, Wants};
 
 const MOST_QUEUED: usize = 16;
 /// Closing waits for the clients to read their answers, until none has read anything for this long.
@@ -35,7 +35,7 @@ static ADMITTED: AtomicU32 = AtomicU32::new(0);
 
 struct Guest {
     address: Address,
-    stream: Box<dyn Stream>,
+    stream: Box<dyn ByteStream>,
     _place: Place,
     reader: FrameReader,
     answers: FrameQueue,
@@ -51,7 +51,7 @@ struct Guest {
 }
 
 impl Guest {
-    fn send(&mut self, kind: Kind, id: u32, payload: Payload) {
+    fn send(&mut self, kind: FrameKind, id: u32, payload: Payload) {
         if !self.is_deaf && self.answers.send(&mut *self.stream, kind, id, payload).is_err() {
             self.fall_deaf();
         }
@@ -102,20 +102,20 @@ impl Guest {
     ) -> io::Result<FromClient> {
         let client = self.address;
         match kind {
-            Kind::Request if self.open.len() == MAX_REQUESTS => {
+            FrameKind::Request if self.open.len() == MAX_REQUESTS => {
                 return Err(malformed(format!("it has more than {MAX_REQUESTS} requests open")));
             }
-            Kind::Request => {
+            FrameKind::Request => {
                 self.open.insert(ticket, id);
                 return Ok(FromClient::Request { client, tag, payload, ticket });
             }
-            Kind::Delivery => return Ok(FromClient::Delivery { client, tag, payload }),
-            Kind::Cancel => {
+            FrameKind::Delivery => return Ok(FromClient::Delivery { client, tag, payload }),
+            FrameKind::Cancel => {
                 if self.open.extract_if(|_, open| *open == id).next().is_some() {
-                    self.send(Kind::Cancelled, id, ().into());
+                    self.send(FrameKind::Cancelled, id, ().into());
                 }
             }
-            Kind::Flush => self.send(Kind::Answer, id, ().into()),
+            FrameKind::Flush => self.send(FrameKind::Answer, id, ().into()),
             _ => return Err(malformed("it has sent a frame that only a server may")),
         }
         Ok(FromClient::Progress)
@@ -176,7 +176,7 @@ impl Guests {
     }
 
     #[cold]
-    fn add(&mut self, stream: Box<dyn Stream>, place: Place) -> usize {
+    fn add(&mut self, stream: Box<dyn ByteStream>, place: Place) -> usize {
         self.all.insert(Guest {
             address: Address::of_client(ADMITTED.fetch_add(1, Ordering::Relaxed)),
             stream,
@@ -206,7 +206,7 @@ impl Guests {
         let mut guest = self.all.remove(key);
         tracing::debug!(client = %guest.address, %cause, "a connection has ended");
         if cause.kind() == io::ErrorKind::InvalidData {
-            guest.send(Kind::Dismissal, 0, cause.to_string().into());
+            guest.send(FrameKind::Dismissal, 0, cause.to_string().into());
         }
         guest.stream.uncork();
         self.gate.retire(guest.stream);
@@ -270,11 +270,11 @@ impl ClientService for Guests {
         let Some(guest) = self.all.get_mut(key) else { return };
         let Some(id) = guest.open.remove(&ticket) else { return };
         match answer {
-            None => guest.send(Kind::Unanswered, id, ().into()),
+            None => guest.send(FrameKind::Unanswered, id, ().into()),
             Some(answer) if answer.len() > self.message_bytes => {
-                guest.send(Kind::TooLarge, id, ().into())
+                guest.send(FrameKind::TooLarge, id, ().into())
             }
-            Some(answer) => guest.send(Kind::Answer, id, answer),
+            Some(answer) => guest.send(FrameKind::Answer, id, answer),
         }
         if guest.answers.queued_bytes > MOST_QUEUED * self.message_bytes {
             guest.fall_deaf();

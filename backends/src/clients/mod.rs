@@ -46,7 +46,7 @@ const MOST_CLIENTS: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Carrier {
-    /// Shared memory for this user's processes on this machine. For any other client it is RDMA, if libfabric or UCX joins the two
+    /// GateState memory for this user's processes on this machine. For any other client it is RDMA, if libfabric or UCX joins the two
     /// machines and both programs have that feature. Otherwise it is a TCP socket.
     #[default]
     Auto,
@@ -132,7 +132,7 @@ impl AnyPort {
         let offer = if has_no_use_for_rdma {
             None
         } else {
-            upgrade::Offer::of(listening.carrier, self.info().backend)?
+            upgrade::LibraryOffer::of(listening.carrier, self.info().backend)?
         };
         let mut address = String::new();
         self.0.serve_clients(|ring| {

@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use super::frames::malformed;
-use super::stream::{Stream, Wants};
+use super::stream::{ByteStream, Wants};
 
 const WINDOW: u32 = PAIR_PACKETS as u32 - 2;
 const HEADER_BYTES: usize = 8;
@@ -26,7 +26,7 @@ const DATA_BYTES: usize = PAIR_PACKET_BYTES - HEADER_BYTES;
 
 /// The counts wrap around.
 #[derive(Default)]
-struct Flow {
+struct PacketFlow {
     sent: u32,
     /// How many of those the peer has read.
     credited: u32,
@@ -39,7 +39,7 @@ struct Flow {
     read_bytes: usize,
 }
 
-impl Flow {
+impl PacketFlow {
     fn has_credit(&self) -> bool {
         self.sent.wrapping_sub(self.credited) < WINDOW
     }
@@ -81,7 +81,7 @@ pub(super) struct PacketStream {
     epoll: OwnedFd,
     endpoint: Box<dyn PairEndpoint>,
     socket: OwnedFd,
-    flow: Flow,
+    flow: PacketFlow,
     /// Why the connection has ended. What has come before is still read.
     end: Option<io::Error>,
     /// What counts a server's endpoints.
@@ -101,7 +101,7 @@ impl PacketStream {
             epoll,
             endpoint,
             socket,
-            flow: Flow::default(),
+            flow: PacketFlow::default(),
             end: None,
             hold: None,
             is_corked: false,
@@ -168,7 +168,7 @@ impl AsFd for PacketStream {
     }
 }
 
-impl Stream for PacketStream {
+impl ByteStream for PacketStream {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
         self.drive();
         let mut filled = 0;
@@ -240,7 +240,8 @@ mod tests {
     #[test]
     fn a_peer_can_neither_pass_its_window_nor_credit_what_was_not_sent() {
         let start = u32::MAX - 3;
-        let mut flow = Flow { read: start, sent: 2, credited: u32::MAX, ..Flow::default() };
+        let mut flow =
+            PacketFlow { read: start, sent: 2, credited: u32::MAX, ..PacketFlow::default() };
         for step in 0..WINDOW {
             flow.handle_packet(&packet(start.wrapping_add(step), 1, b"data")).unwrap();
         }

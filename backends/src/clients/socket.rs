@@ -9,7 +9,7 @@ use std::time::Duration;
 use fabric_shm::Pipe;
 use rustix::net::{SendFlags, sockopt};
 
-use super::stream::{Stream, Tcp};
+use super::stream::{ByteStream, Tcp};
 
 /// A machine that has answered nothing for about this long is taken for gone.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -49,7 +49,7 @@ impl Socket {
     pub(super) fn into_stream(
         self,
         pipe: fn(UnixStream) -> io::Result<Pipe>,
-    ) -> io::Result<Box<dyn Stream>> {
+    ) -> io::Result<Box<dyn ByteStream>> {
         Ok(match self {
             Self::Local(socket) => Box::new(pipe(socket)?),
             Self::Network(socket) => Box::new(Tcp::new(socket)?),

@@ -16,7 +16,7 @@ pub(super) struct Wants {
 }
 
 /// Bytes each way, in order. No call waits, and an error means that the connection has ended.
-pub(super) trait Stream: AsFd + Send {
+pub(super) trait ByteStream: AsFd + Send {
     /// Fills the start of `room`, which is not empty. Returns 0 if nothing has come.
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize>;
 
@@ -38,7 +38,7 @@ pub(super) trait Stream: AsFd + Send {
     }
 }
 
-impl Stream for Pipe {
+impl ByteStream for Pipe {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
         Pipe::read(self, room)
     }
@@ -85,7 +85,7 @@ impl AsFd for Tcp {
     }
 }
 
-impl Stream for Tcp {
+impl ByteStream for Tcp {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
         // A read locks the socket, and so would hold up the arrival that it waits for.
         if self.is_drained

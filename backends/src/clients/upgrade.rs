@@ -1,6 +1,6 @@
 //! Moving an admitted connection from its socket to a fabric library.
 //!
-//! The server sends an [`Offer`]. Then both ends swap three *notes*: that they have the library, their addresses, and that a byte
+//! The server sends an [`LibraryOffer`]. Then both ends swap three *notes*: that they have the library, their addresses, and that a byte
 //! has come over the fabric. A note is a length and then JSON, and may give a failure instead. So both ends give up at the same
 //! step, and can go on with the socket.
 #![allow(unsafe_code)]
@@ -19,7 +19,7 @@ use super::Carrier;
 use super::frames::malformed;
 use super::packets::PacketStream;
 use super::socket::Socket;
-use super::stream::Stream;
+use super::stream::ByteStream;
 use crate::Backend;
 
 /// A fabric that has carried nothing after this long does not join the two.
@@ -28,14 +28,14 @@ const BETWEEN_POLLS: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
 const MOST_NOTE_BYTES: usize = 1 << 18;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Offer {
+pub(super) struct LibraryOffer {
     backend: String,
     is_rdma: bool,
     /// If not, the socket will do too.
     pub(super) is_required: bool,
 }
 
-impl std::fmt::Display for Offer {
+impl std::fmt::Display for LibraryOffer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
             f,
@@ -62,7 +62,7 @@ fn load(backend: Backend) -> Result<(), Error> {
     Ok(())
 }
 
-impl Offer {
+impl LibraryOffer {
     /// What a port on the back end `own` offers its clients.
     pub(super) fn of(carrier: Carrier, own: &str) -> Result<Option<Self>, Error> {
         let offer = |backend: Backend, is_required| Self {
@@ -213,7 +213,7 @@ impl Talk<'_> {
 /// The steps after the offer, which are the same at both ends.
 pub(super) fn upgrade(
     socket: &Socket,
-    offer: &Offer,
+    offer: &LibraryOffer,
     is_server: bool,
 ) -> Result<PacketStream, Setback> {
     let mut talk = Talk { socket, is_server, early: None };

@@ -10,15 +10,15 @@ use rustix::process::{Resource, getrlimit};
 
 use super::greeting::GREETING_TIME;
 use super::socket::Socket;
-use super::stream::Stream;
-use super::upgrade::{self, Offer, Setback};
+use super::stream::ByteStream;
+use super::upgrade::{self, LibraryOffer, Setback};
 
 /// UCX ends a process that runs out of descriptors. So each endpoint is allowed many, and some are left to the program.
 const FILES_AN_ENDPOINT: u64 = 32;
 const FILES_OF_THE_PROGRAM: u64 = 256;
 
 pub(super) struct Upgrades {
-    offer: Offer,
+    offer: LibraryOffer,
     /// Each endpoint has a clone of this, from before it is opened until it is closed.
     endpoints: Arc<()>,
     /// A thread for each client that is moving to the library, and its socket.
@@ -26,7 +26,7 @@ pub(super) struct Upgrades {
 }
 
 impl Upgrades {
-    pub(super) fn new(offer: Offer) -> Self {
+    pub(super) fn new(offer: LibraryOffer) -> Self {
         Self { offer, endpoints: Arc::default(), threads: Vec::new() }
     }
 
@@ -44,7 +44,7 @@ impl Upgrades {
     pub(super) fn start(
         &mut self,
         socket: Socket,
-        admit: impl FnOnce(Box<dyn Stream>) + Send + 'static,
+        admit: impl FnOnce(Box<dyn ByteStream>) + Send + 'static,
     ) -> io::Result<()> {
         let socket = Arc::new(socket);
         let watched = Arc::downgrade(&socket);
@@ -70,7 +70,11 @@ impl Drop for Upgrades {
     }
 }
 
-fn make_offer(socket: Arc<Socket>, offer: &Offer, hold: Arc<()>) -> io::Result<Box<dyn Stream>> {
+fn make_offer(
+    socket: Arc<Socket>,
+    offer: &LibraryOffer,
+    hold: Arc<()>,
+) -> io::Result<Box<dyn ByteStream>> {
     socket.set_patience(Some(GREETING_TIME))?;
     upgrade::send_note(&socket, offer)?;
     match upgrade::upgrade(&socket, offer, true) {
@@ -84,10 +88,10 @@ fn make_offer(socket: Arc<Socket>, offer: &Offer, hold: Arc<()>) -> io::Result<B
     }
 }
 
-type Streams = Sender<Box<dyn Stream>>;
+type StreamSender = Sender<Box<dyn ByteStream>>;
 
 /// A thread that drops streams. Dropping this waits until it has dropped all.
-pub(super) struct Closer(Option<(Streams, JoinHandle<()>)>);
+pub(super) struct Closer(Option<(StreamSender, JoinHandle<()>)>);
 
 impl Closer {
     pub(super) fn start() -> io::Result<Self> {
@@ -98,7 +102,7 @@ impl Closer {
         Ok(Self(Some((sender, thread))))
     }
 
-    pub(super) fn close(&self, stream: Box<dyn Stream>) {
+    pub(super) fn close(&self, stream: Box<dyn ByteStream>) {
         if let Some((sender, _)) = &self.0 {
             _ = sender.send(stream);
         }

@@ -65,7 +65,7 @@ pub(super) struct Silence {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Verdict {
+enum Diagnosis {
     Alive,
     Inquire,
     Lost(ProcessState),
@@ -91,9 +91,9 @@ impl Silence {
         elapsed: Duration,
         rules: Rules,
         ask: impl FnOnce() -> ProcessState,
-    ) -> Verdict {
+    ) -> Diagnosis {
         if self.state == Some(ProcessState::Ended) {
-            return Verdict::Lost(ProcessState::Ended);
+            return Diagnosis::Lost(ProcessState::Ended);
         }
         if self.ticks.is_multiple_of(TICKS_A_QUESTION) {
             self.state = Some(ask());
@@ -104,7 +104,7 @@ impl Silence {
             Some(ProcessState::Elsewhere) if rules.has_heartbeats => ProcessState::Elsewhere,
             _ => {
                 self.unexplained = Duration::ZERO;
-                return Verdict::Alive;
+                return Diagnosis::Alive;
             }
         };
         let before = self.unexplained;
@@ -113,11 +113,11 @@ impl Silence {
         let is_time_to_inquire =
             has_just_passed(rules.timeout / 2) || has_just_passed(rules.timeout / 4 * 3);
         if self.unexplained >= rules.timeout {
-            Verdict::Lost(state)
+            Diagnosis::Lost(state)
         } else if state == ProcessState::Elsewhere && is_time_to_inquire {
-            Verdict::Inquire
+            Diagnosis::Inquire
         } else {
-            Verdict::Alive
+            Diagnosis::Alive
         }
     }
 
@@ -278,9 +278,9 @@ impl FailureDetector {
                 ping(out, peer);
             }
             match verdict {
-                Verdict::Alive => {}
-                Verdict::Inquire => self.inquire(out, peer),
-                Verdict::Lost(state) => return Err(self.loss_of(peer, state, &mut ask)),
+                Diagnosis::Alive => {}
+                Diagnosis::Inquire => self.inquire(out, peer),
+                Diagnosis::Lost(state) => return Err(self.loss_of(peer, state, &mut ask)),
             }
         }
         self.held_error.take_if(|_| all_have_answered).map_or(Ok(()), |cause| Err(cause.into()))
@@ -292,8 +292,8 @@ impl FailureDetector {
             .node_mates
             .iter_mut()
             .map(|(rank, silence)| (*rank, silence.tick(elapsed, rules, || kernel(*rank))));
-        match verdicts.find(|(_, verdict)| matches!(verdict, Verdict::Lost(_))) {
-            Some((rank, Verdict::Lost(state))) => {
+        match verdicts.find(|(_, verdict)| matches!(verdict, Diagnosis::Lost(_))) {
+            Some((rank, Diagnosis::Lost(state))) => {
                 Err(self.loss_of(rank * self.layout.ports, state, kernel))
             }
             _ => Ok(()),
@@ -342,7 +342,7 @@ mod tests {
         let rules = Rules { timeout: Duration::from_secs(2), has_heartbeats };
         let mut silence = Silence::default();
         (1..1000)
-            .find(|_| matches!(silence.tick(LONGEST_PERIOD, rules, || state), Verdict::Lost(_)))
+            .find(|_| matches!(silence.tick(LONGEST_PERIOD, rules, || state), Diagnosis::Lost(_)))
     }
 
     #[test]
@@ -361,8 +361,8 @@ mod tests {
         let mut silence = Silence::default();
         for _ in 0..1000 {
             match silence.tick(LONGEST_PERIOD, rules, || ProcessState::Elsewhere) {
-                Verdict::Inquire => silence.handle_vouch(),
-                verdict => assert_eq!(verdict, Verdict::Alive),
+                Diagnosis::Inquire => silence.handle_vouch(),
+                verdict => assert_eq!(verdict, Diagnosis::Alive),
             }
         }
     }

@@ -79,9 +79,12 @@ impl Layout {
         self.stages.len() - 1
     }
 
-    /// Whether a stage's partial results wait only for the rest of their plane.
+    /// Whether a stage's partial results wait only for the rest of their plane, which is too small to matter to memory.
     pub(crate) fn is_soon_read(&self, stage: usize) -> bool {
-        stage.is_multiple_of(2) && self.stages[stage].paired
+        const MOST_NODES: u64 = 1 << 19;
+        stage.is_multiple_of(2)
+            && self.stages[stage].paired
+            && self.span(stage, [0; 4], true).1 <= MOST_NODES
     }
 
     pub(crate) fn lines(&self, stage: usize) -> usize {

@@ -13,6 +13,9 @@ use crate::{CELL_NODES, Cell, Node};
 /// How many bytes past the end of a packed cell may be touched, so that every access is a whole vector.
 pub const PACK_SLACK_BYTES: usize = 64;
 
+/// The choices of four nodes that are each told by the node just before.
+const ALL_JUST_BEFORE: u8 = 0xff;
+
 const fn head_bytes(nodes: usize) -> usize {
     nodes.div_ceil(4) + 4 * nodes
 }
@@ -96,7 +99,7 @@ impl Work for PackQuickly<'_> {
         let count = cell.len().min(CELL_NODES);
         let (head, units) = bytes[..max_packed_bytes(count)].split_at_mut(head_bytes(count));
         let (choices, masks) = head.split_at_mut(count.div_ceil(4));
-        choices.fill(0xff);
+        choices.fill(ALL_JUST_BEFORE);
         let mut before = s.splat(0);
         let mut used = 0;
         for (node, room_for_mask) in cell.iter().zip(masks.as_chunks_mut().0) {
@@ -158,6 +161,22 @@ impl Work for Unpack<'_> {
         let (choices, rest) = bytes.split_at_checked(count.div_ceil(4))?;
         let (masks, units) = rest.split_at_checked(4 * count)?;
         let last_start = units.len().checked_sub(size_of::<Node>())?;
+        let upcoming_step = upcoming.len().div_ceil(count);
+        let mut upcoming = upcoming.as_ptr();
+        let mut v = s.splat(0);
+        let mut used = 0;
+        if choices.iter().all(|&four| four == ALL_JUST_BEFORE) {
+            for (node, &mask) in cell.iter_mut().zip(masks.as_chunks().0) {
+                s.prefetch(upcoming);
+                upcoming = upcoming.wrapping_add(upcoming_step);
+                let mask = u32::from_le_bytes(mask);
+                v = s.xor(v, s.expand(mask, units.get(used..)?.first_chunk()?));
+                s.store(node, v);
+                used += 2 * mask.count_ones() as usize;
+            }
+            return Some(());
+        }
+
         // The node just before is taken from a register: reading back what was just stored would put the store's latency
         // into a chain through the whole cell. Its load goes to the zeros of the lead instead.
         let starts = distances(cell.lengths()).map(|distance| Cell::LEAD - distance);
@@ -169,10 +188,6 @@ impl Work for Unpack<'_> {
             let halves = u32::from(four & 15) | u32::from(four >> 4) << 16;
             *chosen = (halves | halves << 6).to_le_bytes();
         }
-        let upcoming_step = upcoming.len().div_ceil(count);
-        let mut upcoming = upcoming.as_ptr();
-        let mut v = s.splat(0);
-        let mut used = 0;
         let nodes = cell.padded.as_mut_ptr();
         for (index, (&mask, &choice)) in
             masks.as_chunks().0.iter().zip(chosen.as_flattened()).enumerate()
