@@ -4,7 +4,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 
 use bytesize::ByteSize;
-use fabric_transport::Collective;
 use pentago_files::{Entry, FileError, Folder};
 use pentago_game::Section;
 
@@ -96,7 +95,7 @@ pub(crate) fn check(
         settings.restart.is_some(),
     )
         .hash(&mut hasher);
-    let extremes = comm.collect(Collective::Max, &[hasher.finish(), !hasher.finish()])?;
+    let extremes = comm.max(&[hasher.finish(), !hasher.finish()])?;
     comm.agree(if extremes[0] != !extremes[1] {
         Err("the ranks were given different sections or settings".into())
     } else if comm.is_simulated && settings.threads > 1 {
@@ -115,8 +114,7 @@ pub(crate) fn check(
         Ok::<_, FileError>((folder, start))
     });
     let (folder, start) = comm.agree(found.transpose())?.unzip();
-    let start =
-        Start::decode(&comm.collect(Collective::Max, &start.unwrap_or(Start::Afresh).encode())?);
+    let start = Start::decode(&comm.max(&start.unwrap_or(Start::Afresh).encode())?);
     let plan = comm.agree(Plan::new(settings, start, comm))?;
     let claimed = is_first.then(|| folder.map_or_else(|| Folder::claim(path, *resume), Ok));
     // The others look only once the folder is made, since NFS would remember their miss.
@@ -130,7 +128,7 @@ pub(crate) fn check(
 fn check_all_see(comm: &mut Communicator<'_>, folder: &Folder) -> Result<(), Error> {
     let seen = folder.check_exists();
     let precedence = if seen.is_err() { comm.ranks - comm.rank } else { 0 };
-    let highest = comm.collect(Collective::Max, &[precedence.into()])?[0];
+    let highest = comm.max(&[precedence.into()])?[0];
     if highest == 0 {
         return Ok(());
     }

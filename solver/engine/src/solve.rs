@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use fabric_transport::{Collective, Config, Group};
+use fabric_transport::{Config, Group};
 use pentago_files::{Activity, Entry, Folder, Span};
 
 use crate::comm::communicator::{Communicator, Port};
@@ -161,7 +161,7 @@ impl Solver<'_, '_> {
                 self.comm.deadline(),
                 (costs[slice - 1], next_bytes),
             );
-            let verdict = self.comm.collect(Collective::Max, &[own as u64])?[0];
+            let verdict = self.comm.max(&[own as u64])?[0];
             if verdict >= Verdict::Checkpoint as u64 {
                 self.checkpoint(&above, &mut timer)?;
             }

@@ -5,15 +5,15 @@
 //!
 //! The solver numbers its ranks from 0 with no gap. Once a job has [outlived](crate::recovery) some, those are not the job's numbers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use fabric_transport::{
-    Address, Collective, Collectives, Delivery, Event, Failure, Group, Payload, Pool, SendError,
-    Sum, Transport, Values, Waker,
+    Address, Collectives, Delivery, Event, Failure, Group, Max, Payload, Pending, SendError, Sum,
+    Transport, Waker,
 };
 
 use crate::data::block::MAX_BLOCK_BYTES;
@@ -21,42 +21,38 @@ use crate::{Error, Settings, Stop};
 
 /// In earnest, and in a simulation, where computing takes no time.
 const VOTE_EVERY: [Duration; 2] = [Duration::from_millis(200), Duration::from_micros(500)];
-const LONGEST_NAP: Duration = Duration::from_millis(50);
-const SEND_BUFFERS: usize = 8;
+
 /// A job stops this long before its time limit, or a twentieth of the limit if that is less.
 const TIME_TO_STOP: Duration = Duration::from_secs(30);
 
 /// Takes a delivery's tag and bytes.
 pub(crate) type Receiver<'a> = &'a mut dyn FnMut(u64, Payload) -> Result<(), Error>;
 
-/// A transport, with the collectives that the solver needs of it. They run over trees.
+type Reached<T> = Result<T, fabric_transport::Error>;
+
+/// A transport, with the collectives that the solver needs of it. Those are generic, and so no part of a `dyn Transport`.
 pub(crate) trait Port: Transport {
-    fn sum_at_first(
-        &mut self,
-        team: &Group,
-        words: &mut [u64],
-    ) -> Result<(), fabric_transport::Error>;
-    fn gather_at_first(
-        &mut self,
-        team: &Group,
-        words: &[u64],
-    ) -> Result<Vec<u64>, fabric_transport::Error>;
+    fn start_max(&mut self, team: &Group, words: Vec<u64>) -> Reached<Pending<Vec<u64>>>;
+    fn offsets(&mut self, team: &Group, value: u64) -> Reached<(u64, u64)>;
+    fn sum_at_first(&mut self, team: &Group, words: &mut [u64]) -> Reached<()>;
+    fn gather_at_first(&mut self, team: &Group, words: &[u64]) -> Reached<Vec<u64>>;
 }
 
 impl<T: Transport> Port for T {
-    fn sum_at_first(
-        &mut self,
-        team: &Group,
-        words: &mut [u64],
-    ) -> Result<(), fabric_transport::Error> {
+    fn start_max(&mut self, team: &Group, words: Vec<u64>) -> Reached<Pending<Vec<u64>>> {
+        team.over(self).start_all_reduce_each(words, Max)
+    }
+
+    fn offsets(&mut self, team: &Group, value: u64) -> Reached<(u64, u64)> {
+        let mut team = team.over(self);
+        Ok((team.exclusive_scan(value, Sum)?.unwrap_or(0), team.all_reduce(value, Sum)?))
+    }
+
+    fn sum_at_first(&mut self, team: &Group, words: &mut [u64]) -> Reached<()> {
         team.over(self).reduce_each(0, words, Sum)
     }
 
-    fn gather_at_first(
-        &mut self,
-        team: &Group,
-        words: &[u64],
-    ) -> Result<Vec<u64>, fabric_transport::Error> {
+    fn gather_at_first(&mut self, team: &Group, words: &[u64]) -> Reached<Vec<u64>> {
         team.over(self).gather(0, words)
     }
 }
@@ -66,8 +62,7 @@ pub(crate) struct Communicator<'a> {
     /// The ranks that solve, and their numbers in the job, which rise.
     team: Group,
     job_ranks: Vec<u32>,
-    /// Requests that came during a collective.
-    held: VecDeque<Event>,
+
     pub(crate) rank: u32,
     pub(crate) ranks: u32,
     /// A simulation has one thread, so nothing may run beside it.
@@ -77,9 +72,9 @@ pub(crate) struct Communicator<'a> {
     first_deadline: Option<Instant>,
     extension_seconds: Arc<AtomicI64>,
     interrupt: Arc<AtomicBool>,
-    /// When to vote next, unless a vote is open.
-    next_vote: Option<Instant>,
-    send_buffers: Pool,
+    /// The vote that is open, or else when the next is due.
+    vote: Option<Pending<Vec<u64>>>,
+    next_vote: Instant,
 }
 
 impl<'a> Communicator<'a> {
@@ -102,9 +97,8 @@ impl<'a> Communicator<'a> {
                 .time_limit
                 .and_then(|limit| now.checked_add(limit - TIME_TO_STOP.min(limit / 20))),
             interrupt: settings.interrupt.clone(),
-            next_vote: Some(now),
-            send_buffers: Pool::new(MAX_BLOCK_BYTES, SEND_BUFFERS)?,
-            held: VecDeque::new(),
+            vote: None,
+            next_vote: now,
             port,
         })
     }
@@ -118,12 +112,12 @@ impl<'a> Communicator<'a> {
     }
 
     pub(crate) fn sum_at_first(&mut self, words: &mut [u64]) -> Result<(), Error> {
-        self.in_step()?;
+        self.barrier()?;
         Ok(self.port.sum_at_first(&self.team, words)?)
     }
 
     pub(crate) fn gather_at_first(&mut self, words: &[u64]) -> Result<Vec<u64>, Error> {
-        self.in_step()?;
+        self.barrier()?;
         Ok(self.port.gather_at_first(&self.team, words)?)
     }
 
@@ -143,34 +137,18 @@ impl<'a> Communicator<'a> {
         }
     }
 
-    fn next_event(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
-        let event = self
-            .held
-            .pop_front()
-            .map_or_else(|| self.port.poll(Some(timeout)), |event| Ok(Some(event)))?;
-        match event {
-            Some(
-                Event::PeerLost { peer: lost, .. }
-                | Event::Unfinished { lost, .. }
-                | Event::Uncollected { lost, .. },
-            ) => Err(fabric_transport::Error::from(Failure::PeerLost(lost)).into()),
-            event => Ok(event),
-        }
-    }
-
     /// The next event. It returns `None` after `timeout` at the latest, and fails if the ranks vote to stop.
-    pub(crate) fn poll(&mut self, mut timeout: Duration) -> Result<Option<Event>, Error> {
-        loop {
-            if self.next_vote.is_some_and(|due| due <= self.now()) {
-                self.vote(true)?;
+    pub(crate) fn poll(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
+        match &self.vote {
+            Some(vote) if vote.is_ready(self.port)? => _ = self.count_vote(true)?,
+            None if self.next_vote <= self.now() => self.vote = Some(self.start_vote(true)?),
+            _ => {}
+        }
+        match self.port.poll(Some(timeout.min(self.vote_every() / 4)))? {
+            Some(Event::PeerLost { peer: lost, .. } | Event::Unfinished { lost, .. }) => {
+                Err(fabric_transport::Error::from(Failure::PeerLost(lost)).into())
             }
-            match self
-                .next_event(self.next_vote.map_or(timeout, |_| timeout.min(self.vote_every())))?
-            {
-                Some(Event::Collected(votes)) => self.count(&votes)?,
-                other => return Ok(other),
-            }
-            timeout = Duration::ZERO;
+            event => Ok(event),
         }
     }
 
@@ -183,23 +161,24 @@ impl<'a> Communicator<'a> {
         VOTE_EVERY[usize::from(self.is_simulated)]
     }
 
-    fn vote(&mut self, is_busy: bool) -> Result<(), Error> {
+    fn start_vote(&mut self, is_busy: bool) -> Result<Pending<Vec<u64>>, Error> {
         let is_late = self.deadline().is_some_and(|deadline| deadline <= self.now());
         let votes = [self.interrupt.load(Ordering::Relaxed), is_late, is_busy].map(u64::from);
-        self.next_vote = None;
-        Ok(self.port.collect(Collective::Max, &votes)?)
+        Ok(self.port.start_max(&self.team, votes.into())?)
     }
 
-    fn count(&mut self, votes: &[u64]) -> Result<(), Error> {
-        self.next_vote = Some(self.now() + self.vote_every());
-        let stop = match votes {
-            [0, 0, _] => return Ok(()),
+    /// Waits for the open vote, or else for a new one. Returns whether any rank is busy.
+    fn count_vote(&mut self, is_busy: bool) -> Result<bool, Error> {
+        let vote = self.vote.take().map_or_else(|| self.start_vote(is_busy), Ok)?;
+        let votes = vote.wait(self.port)?;
+        self.next_vote = self.now() + self.vote_every();
+        let stop = match votes[..] {
+            [0, 0, busy] => return Ok(busy > 0),
             [0, ..] => Stop::TimeLimit,
             _ => Stop::Interrupt,
         };
         // No rank may close, and so leave work undone, while another still takes that work for done.
-        self.port.collect(Collective::Barrier, &[])?;
-        self.result()?;
+        self.start_vote(is_busy)?.wait(self.port)?;
         Err(Error::Stopped(stop))
     }
 
@@ -211,57 +190,28 @@ impl<'a> Communicator<'a> {
         }
     }
 
-    /// Waits for the open collective. Requests are held until then, so that their askers see no failure.
-    fn result(&mut self) -> Result<Values, Error> {
-        let mut held = Vec::new();
-        loop {
-            match self.next_event(Duration::MAX)? {
-                Some(Event::Collected(values)) => {
-                    self.held.extend(held);
-                    return Ok(values);
-                }
-                Some(request @ Event::Request { .. }) => held.push(request),
-                _ => {}
-            }
-        }
+    /// Votes until all ranks are here. No vote is then open, so they can make another collective.
+    pub(crate) fn barrier(&mut self) -> Result<(), Error> {
+        while self.count_vote(false)? {}
+        Ok(())
     }
 
-    /// Votes until all ranks are here. No vote is then open, so they can make a collective call on the port.
-    pub(crate) fn in_step(&mut self) -> Result<&mut dyn Port, Error> {
-        loop {
-            if self.next_vote.is_some() {
-                self.vote(false)?;
-            }
-            let votes = self.result()?;
-            self.count(&votes)?;
-            if votes[2] == 0 {
-                return Ok(self.port);
-            }
-        }
-    }
-
-    /// A collective, between phases.
-    pub(crate) fn collect(
-        &mut self,
-        collective: Collective,
-        values: &[u64],
-    ) -> Result<Values, Error> {
-        self.in_step()?.collect(collective, values)?;
-        self.result()
+    /// The greatest of all ranks' words, position by position.
+    pub(crate) fn max(&mut self, words: &[u64]) -> Result<Vec<u64>, Error> {
+        self.barrier()?;
+        Ok(self.port.start_max(&self.team, words.into())?.wait(self.port)?)
     }
 
     /// The sum of `value` over the ranks before this one, and over all.
     pub(crate) fn offsets(&mut self, value: u64) -> Result<(u64, u64), Error> {
-        Ok((
-            self.collect(Collective::ExclusiveScan, &[value])?[0],
-            self.collect(Collective::Sum, &[value])?[0],
-        ))
+        self.barrier()?;
+        Ok(self.port.offsets(&self.team, value)?)
     }
 
     /// Passes `own` on if every rank's is good. Otherwise all ranks refuse, and the first to fail has the cause.
     pub(crate) fn agree<T>(&mut self, own: Result<T, impl ToString>) -> Result<T, Error> {
         let precedence = u64::MAX - u64::from(self.rank);
-        let first = self.collect(Collective::Max, &[if own.is_err() { precedence } else { 0 }])?[0];
+        let first = self.max(&[if own.is_err() { precedence } else { 0 }])?[0];
         match own {
             Ok(own) if first == 0 => Ok(own),
             own => Err(Error::Refused(
@@ -298,24 +248,13 @@ impl<'a> Communicator<'a> {
         bytes: &[u8],
         receive: Receiver<'_>,
     ) -> Result<(), Error> {
-        // No event tells that a send buffer is free again, so the waits start short.
-        let mut nap = Duration::from_micros(20);
-        let mut ready = None;
+        let mut delivery = Delivery::new(bytes).tag(tag);
         loop {
-            let fill = |mut buffer: fabric_transport::Buffer| {
-                buffer.set_len(0);
-                buffer.extend_from_slice(bytes);
-                Delivery::new(buffer).tag(tag)
-            };
-            if let Some(delivery) = ready.take().or_else(|| self.send_buffers.take_full().map(fill))
-            {
-                match self.port.deliver(self.address(rank), delivery) {
-                    Err(SendError::Full(back)) => ready = Some(back),
-                    sent => return Ok(sent.map_err(fabric_transport::Error::from)?),
-                }
+            match self.port.deliver(self.address(rank), delivery) {
+                Err(SendError::Full(back)) => delivery = back,
+                sent => return Ok(sent.map_err(fabric_transport::Error::from)?),
             }
-            self.receive(nap, receive)?;
-            nap = LONGEST_NAP.min(nap + nap / 8);
+            self.receive(Duration::MAX, receive)?;
         }
     }
 

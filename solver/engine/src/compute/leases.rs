@@ -75,7 +75,7 @@ pub(crate) fn take_all(
         leases.insert(reading, lease.wait(comm.port)?);
     }
     // From here on, only the leases keep the blocks.
-    comm.in_step()?;
+    comm.barrier()?;
     drop(publications);
     Ok((leases, published_bytes))
 }

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_transport::Collective;
 use pentago_files::{Entry, FileError, Folder, PartHead, PartReader, PartWriter};
 use pentago_game::Section;
 
@@ -41,7 +40,7 @@ pub(crate) fn write(
         comm.tend()?;
     }
     part.finish()?;
-    Ok(comm.collect(Collective::Sum, &[bytes])?[0])
+    Ok(comm.offsets(bytes)?.1)
 }
 
 /// Fills `local` from its slice's checkpoint. Each part is read by one rank, which delivers its blocks to

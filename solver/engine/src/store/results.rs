@@ -188,7 +188,7 @@ impl Results {
             if let Some((offset, bytes)) = piece {
                 file.insert(SharedDraft::open(path, comm.ranks)?).write(offset, bytes)?;
             }
-            comm.in_step()?;
+            comm.barrier()?;
             file.map_or(Ok(()), SharedDraft::read_back)?;
         }
 

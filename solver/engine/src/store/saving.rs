@@ -16,7 +16,6 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{Pod, Zeroable};
-use fabric_transport::Collective;
 use pentago_files::{
     self as files, Blob, Compressor, Draft, Entry, FileError, Folder, Level, SharedDraft,
 };
@@ -221,7 +220,7 @@ impl Spool {
             index_file
                 .write(files::index_entry_offset(indexers.blocks_before[first]), indexes.entries)?;
         }
-        comm.collect(Collective::Barrier, &[])?;
+        comm.barrier()?;
 
         let own_writes = [slice_file, index_file];
         let written = match self.target {
@@ -231,7 +230,7 @@ impl Spool {
                 None
             }
         };
-        comm.collect(Collective::Barrier, &[])?;
+        comm.barrier()?;
         Ok((blocks_end + index_bytes, written))
     }
 }
