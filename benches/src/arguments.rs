@@ -33,6 +33,8 @@ pub(crate) enum Command {
     Compare(Compare),
     /// Compare two results.json, and exit 1 if a figure has become worse or a case is lost
     Diff(Diff),
+    /// Measure the links between nodes, name the slow ones, and exit 1 if there is one
+    Links(Links),
     /// See how often this machine's noise misleads the verdicts of compare
     Calibrate(Calibrate),
     /// Sends, calls and collectives from 8 B to 64 MB, against a plain MPI program on this machine
@@ -300,6 +302,39 @@ pub(crate) struct EverydayJob {
 fn call(text: &str) -> Result<Call, String> {
     let name = text.trim().to_lowercase().replace('-', "_");
     name.parse().map_err(|_| format!("possible values: {}", Call::VARIANTS.join(", ")))
+}
+
+#[derive(Args)]
+pub(crate) struct Links {
+    /// auto, local, shm, mpi, ofi or ucx
+    #[arg(long, default_value_t)]
+    pub(crate) backend: Backend,
+    /// shm, tcp, or one of the fabric library's own names
+    #[arg(long, value_parser = word)]
+    pub(crate) provider: Option<String>,
+    /// Ranks to start on this machine. In a job of one node, each rank counts as a node
+    #[arg(long, value_name = "N")]
+    pub(crate) ranks: Option<u32>,
+    /// The most rounds of disjoint pairs. A job with more nodes than this is sampled
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..))]
+    pub(crate) rounds: u32,
+    /// The message that measures bandwidth
+    #[arg(long, value_name = "SIZE", default_value = "4MB", value_parser = message_size)]
+    pub(crate) bytes: Size,
+    /// A link is slow if it takes so many times as long as is typical
+    #[arg(long, value_name = "X", default_value_t = 2.0, value_parser = factor)]
+    pub(crate) factor: f64,
+    /// Print one JSON object, with every link
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+fn factor(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|&factor| factor > 1.0)
+        .ok_or("it is a number above 1, such as 1.5")
 }
 
 #[derive(Args)]

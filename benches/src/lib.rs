@@ -9,6 +9,7 @@ mod compare;
 mod diff;
 mod everyday;
 mod info;
+mod links;
 mod measure;
 mod metrics;
 mod ranking;
@@ -41,6 +42,7 @@ fn run(command: Command, started: Instant) -> Result<(), Error> {
         Command::Diff(arguments) => diff::run(&arguments)?,
         Command::Calibrate(arguments) => trials::calibrate(&arguments)?,
         Command::Compare(arguments) => compare::run(&arguments)?,
+        Command::Links(arguments) => links::run(&arguments)?,
         Command::Everyday(arguments) => everyday::run(&arguments)?,
         Command::EverydayJob(job) => everyday::ours::run(&job)?,
         Command::Scenario(Scenario::Wildcard(job)) if job.wants_all_strategies() => {
