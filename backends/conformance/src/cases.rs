@@ -237,29 +237,30 @@ fn a_cancelled_or_late_request_fails_at_once_and_its_buffer_returns(port: &mut A
 fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPort) -> Outcome {
     const LARGE: (usize, usize) = (64, 1 << 20);
     const SMALL: (usize, usize) = (5000, 200);
+    /// The receiver polls this only at the end.
+    const UNREAD: Channel = Channel::named("unread");
     let me = port.info().address;
     let (all, index) = everyone(port);
     if index > 0 {
-        for (count, len) in [LARGE, SMALL] {
+        let [large, small] = [LARGE.1, SMALL.1].map(|len| {
             let data = payload(me, len).into_shared().unwrap();
-            let mut sent = 0;
-            let delivery = || Delivery::new(data.clone()).tag(len as u64);
-            while sent < count && port.deliver(all[0], delivery()).is_ok() {
-                sent += 1;
-            }
-            assert!(sent < count, "{sent} deliveries of {len} bytes were taken with no poll");
-            if len == LARGE.1 {
-                check(all[0], 92_000, &{
-                    let request = Request::new(())
-                        .tag(92_000)
-                        .answer_into(Pool::new(92_000, 1)?.take_full().unwrap());
-                    ask(port, all[0], request)?.unwrap()
-                });
-            }
-            (sent..count)
-                .try_for_each(|_| deliver(port, all[0], delivery(), &mut unexpected).map(drop))?;
-        }
-        return finish(port, &mut unexpected);
+            move || Delivery::new(data.clone()).tag(len as u64)
+        });
+        let mut unread = port.on(UNREAD)?;
+        assert!(
+            (0..SMALL.0).any(|_| unread.deliver(all[0], small()).is_err()),
+            "no small delivery was held back"
+        );
+        drop(unread);
+        let sent = (0..LARGE.0).take_while(|_| port.deliver(all[0], large()).is_ok()).count();
+        assert!(sent < LARGE.0, "no large delivery was held back");
+        let request =
+            Request::new(()).tag(92_000).answer_into(Pool::new(92_000, 1)?.take_full().unwrap());
+        check(all[0], 92_000, &ask(port, all[0], request)?.unwrap());
+        let mut rest = (sent..LARGE.0).map(|_| large()).chain((0..SMALL.0).map(|_| small()));
+        rest.try_for_each(|delivery| deliver(port, all[0], delivery, &mut unexpected).map(drop))?;
+        finish(port, &mut unexpected)?;
+        return finish(&mut *port.on(UNREAD)?, &mut unexpected);
     }
 
     // Keep every delivery buffer, and answer one request of each sender meanwhile.
@@ -298,7 +299,7 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
         Ok(())
     })?;
     assert_eq!(DELIVERY_BUFFERS + arrived, senders * (LARGE.0 + SMALL.0));
-    Ok(())
+    finish(&mut *port.on(UNREAD)?, &mut |_, _| Ok(()))
 }
 
 fn phases_back_to_back_keep_their_deliveries_apart(port: &mut AnyPort) -> Outcome {

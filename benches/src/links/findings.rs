@@ -51,11 +51,12 @@ pub(super) struct Findings {
     links: Vec<Link>,
     typical_us: f64,
     typical_gigabytes: f64,
-    factor: f64,
+    /// There is none if the figures tell more of the scheduler than of the links.
+    factor: Option<f64>,
 }
 
 impl Findings {
-    pub(super) fn new(names: Vec<String>, links: Vec<Link>, factor: f64) -> Self {
+    pub(super) fn new(names: Vec<String>, links: Vec<Link>, factor: Option<f64>) -> Self {
         let typical_us =
             typical(links.iter().map(|link| link.round_trip_us).sorted_by(f64::total_cmp));
         let typical_gigabytes = typical(
@@ -70,7 +71,7 @@ impl Findings {
     }
 
     fn is_slow(&self, link: &Link) -> bool {
-        self.slowness(link) > self.factor
+        self.factor.is_some_and(|factor| self.slowness(link) > factor)
     }
 
     /// The slowest first.
@@ -154,15 +155,15 @@ impl Findings {
         };
         let outliers = slow_nodes.len() + others.clone().count();
         text.extend(slow_nodes.iter().map(of_node).chain(others.map(of_link)).take(MOST_LINES));
-        match outliers {
-            0 if self.links.len() == 1 => text + "One link has no other to be judged against.\n",
-            0 => {
-                text + &format!(
-                    "No link takes more than {} times as long as is typical.\n",
-                    self.factor
-                )
+        match (outliers, self.factor) {
+            (_, None) => text + "No link is judged, since the ranks share cores.\n",
+            (0, _) if self.links.len() == 1 => {
+                text + "One link has no other to be judged against.\n"
             }
-            1..=MOST_LINES => text,
+            (0, Some(factor)) => {
+                text + &format!("No link takes more than {factor} times as long as is typical.\n")
+            }
+            (..=MOST_LINES, _) => text,
             _ => text + &format!("{} more are in --json.\n", outliers - MOST_LINES),
         }
     }
@@ -195,7 +196,7 @@ mod tests {
         let text = Findings::new(
             ["a", "b", "c", "d"].map(String::from).into(),
             Link::best_of(&measured, 1000),
-            2.0,
+            Some(2.0),
         )
         .text();
         assert!(

@@ -125,8 +125,11 @@ fn survey(port: &mut AnyPort, method: Method) -> Result<Option<Findings>, Error>
     let rounds = pairing::sample(nodes.members() as u32, method.most_rounds);
     let mut measured = measure_rounds(port, &nodes, &rounds, method.long_bytes)?;
 
+    let info = port.info();
+    let shares_cores = info.ranks_on_node == info.ranks && info.ranks > info.cores_on_node;
+    let factor = (!shares_cores).then_some(method.factor);
     let judge = |measured: &[Measurement]| {
-        Findings::new(names.clone(), Link::best_of(measured, method.long_bytes), method.factor)
+        Findings::new(names.clone(), Link::best_of(measured, method.long_bytes), factor)
     };
     let first_look = judge(&measured);
     let suspect = first_look.slow_links().map(|link| link.round).sorted().dedup().collect_vec();

@@ -124,6 +124,7 @@ impl Port {
             ranks: fabric.ranks,
             ports: config.ports,
             ranks_on_node: fabric.ranks_on_node,
+            cores_on_node: fabric.cores_on_node,
             ranks_share_process: fabric.ranks_share_process,
             is_simulated: B::IS_SIMULATED,
             is_over_tcp: fabric.is_over_tcp,

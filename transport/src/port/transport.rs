@@ -22,6 +22,8 @@ pub struct Info {
     pub ports: u32,
     /// The ranks that share this machine, this one included.
     pub ranks_on_node: u32,
+    /// The cores that those ranks have among them.
+    pub cores_on_node: u32,
     /// Whether all ranks are in this process, as threads or in a simulation.
     pub ranks_share_process: bool,
     /// Whether the job is a simulation, in which ranks take turns on one thread and time is virtual.

@@ -53,8 +53,8 @@ pub(crate) struct Worker {
     builders: Vec<[Builder; 2]>,
     partial_cursor: Cursor,
     finished_cursor: Cursor,
-    /// For partial results that leave, whose segments are soon free and still warm.
-    departing_cursor: Cursor,
+    /// For partial results that leave or are soon read, whose segments are soon free and still warm.
+    fleeting_cursor: Cursor,
     compressor: Compressor,
     pub(crate) findings: Findings,
     pub(crate) times: Effort,
@@ -79,7 +79,7 @@ impl Worker {
             builders: Vec::new(),
             partial_cursor: Cursor::default(),
             finished_cursor: Cursor::default(),
-            departing_cursor: Cursor::default(),
+            fleeting_cursor: Cursor::default(),
             compressor: Compressor::new(settings.level),
             findings: Findings::default(),
             times: Effort { threads: 1, ..Effort::default() },
@@ -320,9 +320,14 @@ impl Worker {
             if job.is_last_stage {
                 scheduler.local.store(job.line, step, copy(&mut self.finished_cursor)?);
             } else if scheduler.local.rank(next) == scheduler.rank {
-                scheduler.partial(next, copy(&mut self.partial_cursor)?)?;
+                let cursor = if built.is_fleeting {
+                    &mut self.fleeting_cursor
+                } else {
+                    &mut self.partial_cursor
+                };
+                scheduler.partial(next, copy(cursor)?)?;
             } else {
-                let packed = copy(&mut self.departing_cursor)?;
+                let packed = copy(&mut self.fleeting_cursor)?;
                 scheduler.outgoing.push(Departure { line: job.line, id: next, packed });
             }
         }

@@ -85,13 +85,18 @@ impl Tile {
         for q in (0..4).filter(|&q| q != pass.axis) {
             let axis = pass.section.axis(q);
             let child_stride = child[pass.child_axis(q)];
+            let image_of = |step: usize| {
+                let image = pass.symmetry.image(axis, cell.start[q] + step);
+                let child_steps = usize::from(image.entry) - cell.start[q];
+                assert!(child_steps < cell.len[q], "a cell holds both twins of a pair");
+                (child_steps, image.turns)
+            };
+            let images: ArrayVec<_, CELL_SIDE> = (0..cell.len[q]).map(image_of).collect();
             for lane in self.lanes.take() {
-                for step in 0..cell.len[q] {
-                    let image = pass.symmetry.image(axis, cell.start[q] + step);
-                    let child_steps = usize::from(image.entry) - cell.start[q];
-                    assert!(child_steps < cell.len[q], "a cell holds both twins of a pair");
-                    let mut turns = lane.turns;
-                    turns[q] = image.turns;
+                for (step, &(child_steps, turns)) in images.iter().enumerate() {
+                    // As one word, since a byte that is stored and then read with its neighbours stalls the processor.
+                    let turns = (u32::from_le_bytes(lane.turns) | u32::from(turns) << (8 * q))
+                        .to_le_bytes();
                     self.lanes.push(Lane {
                         parent: lane.parent.stepped(parent[q], step),
                         child: lane.child.stepped(child_stride, child_steps),
