@@ -1,6 +1,6 @@
 //! Our deflate encoder beside zlib-rs and libdeflate, on the blocks of a real slice.
 //!
-//! `cargo bench --bench deflate`. Ours is timed with its filter, and the others without.
+//! `cargo bench --bench deflate --features libdeflate`. Ours is timed with its filter, and the others without.
 
 use std::io::Read;
 use std::process::Command;
