@@ -246,19 +246,24 @@ fn a_slow_receiver_holds_senders_back_and_still_serves_requests(port: &mut AnyPo
             let data = payload(me, len).into_shared().unwrap();
             move || Delivery::new(data.clone()).tag(len as u64)
         });
+        let sent = (0..LARGE.0).take_while(|_| port.deliver(all[0], large()).is_ok()).count();
+        assert!(sent < LARGE.0, "no large delivery was held back");
+        let request =
+            Request::new(()).tag(92_000).answer_into(Pool::new(92_000, 1)?.take_full().unwrap());
+        check(all[0], 92_000, &ask(port, all[0], request)?.unwrap());
+        let deliver_all = |port: &mut AnyPort, count, delivery: &dyn Fn() -> Delivery| {
+            (0..count)
+                .try_for_each(|_| deliver(port, all[0], delivery(), &mut unexpected).map(drop))
+        };
+        deliver_all(port, LARGE.0 - sent, &large)?;
+        // The receiver has measured its memory by now. A library may take much of its own for a first flood of packets.
         let mut unread = port.on(UNREAD)?;
         assert!(
             (0..SMALL.0).any(|_| unread.deliver(all[0], small()).is_err()),
             "no small delivery was held back"
         );
         drop(unread);
-        let sent = (0..LARGE.0).take_while(|_| port.deliver(all[0], large()).is_ok()).count();
-        assert!(sent < LARGE.0, "no large delivery was held back");
-        let request =
-            Request::new(()).tag(92_000).answer_into(Pool::new(92_000, 1)?.take_full().unwrap());
-        check(all[0], 92_000, &ask(port, all[0], request)?.unwrap());
-        let mut rest = (sent..LARGE.0).map(|_| large()).chain((0..SMALL.0).map(|_| small()));
-        rest.try_for_each(|delivery| deliver(port, all[0], delivery, &mut unexpected).map(drop))?;
+        deliver_all(port, SMALL.0, &small)?;
         finish(port, &mut unexpected)?;
         return finish(&mut *port.on(UNREAD)?, &mut unexpected);
     }
