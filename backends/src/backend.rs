@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use fabric_contract::Library;
+use fabric_contract::{Library, PairLibrary};
 use fabric_transport::{Config, Error, Strategy};
 
 use crate::Plugged;
@@ -74,6 +74,17 @@ impl Backend {
             _ => Err(Error::Config(format!(
                 "the {self} back end is not in this build: build with `--features {self}`"
             ))),
+        }
+    }
+
+    /// What the back end offers to clients, if this build has it and it can carry them.
+    pub(crate) fn pairs(self) -> Option<PairLibrary> {
+        match self {
+            #[cfg(feature = "ofi")]
+            Self::Ofi => Some(fabric_ofi::PAIRS),
+            #[cfg(feature = "ucx")]
+            Self::Ucx => Some(fabric_ucx::PAIRS),
+            _ => None,
         }
     }
 

@@ -11,10 +11,13 @@ use crate::Backend;
 /// libfabric's name for Slingshot, which UCX cannot use.
 const SLINGSHOT: &str = "cxi";
 
+/// The fabric libraries, the preferred one first.
+pub(crate) const FABRICS: [Backend; 3] = [Backend::Ucx, Backend::Ofi, Backend::Mpi];
+
 impl Backend {
     /// An RDMA network that the back end can use on this node.
     #[cfg_attr(not(feature = "ofi"), expect(unused_variables))]
-    pub(crate) fn rdma(self, config: &Config, place: Place) -> Option<String> {
+    fn rdma(self, config: &Config, place: Place) -> Option<String> {
         match self {
             #[cfg(feature = "ofi")]
             Self::Ofi => fabric_ofi::rdma_provider(config, place).map(Into::into),
@@ -63,8 +66,7 @@ impl Backend {
         }
 
         let is_compiled = |backend: &Self| Self::compiled().any(|compiled| compiled == *backend);
-        let mut fabrics: Vec<_> =
-            [Self::Ucx, Self::Ofi, Self::Mpi].into_iter().filter(is_compiled).collect();
+        let mut fabrics: Vec<_> = FABRICS.into_iter().filter(is_compiled).collect();
         if config.outlives_ranks && fabrics.len() > 1 {
             fabrics.retain(|&fabric| fabric != Self::Mpi);
         }
@@ -155,8 +157,6 @@ mod tests {
     use super::Backend::{Mpi, Ofi, Ucx};
     use super::*;
 
-    const ALL: [Backend; 3] = [Ucx, Ofi, Mpi];
-
     /// What is picked, and the libraries that were loaded for that.
     fn pick(
         fabrics: &[Backend],
@@ -189,20 +189,20 @@ mod tests {
             loaded[0]
         };
         for (provider, backend) in [("ofi", Mpi), ("rc", Ucx), ("tcp", Ucx)] {
-            assert_eq!(best(&ALL, Some(provider), &[]), backend, "{provider}");
+            assert_eq!(best(&FABRICS, Some(provider), &[]), backend, "{provider}");
         }
         #[cfg(feature = "ofi")]
         for provider in ["cxi", "tcp;ofi_rxm"] {
-            assert_eq!(best(&ALL, Some(provider), &[]), Ofi, "{provider}");
+            assert_eq!(best(&FABRICS, Some(provider), &[]), Ofi, "{provider}");
         }
-        assert_eq!(best(&ALL, None, &[(Ucx, "mlx5_0"), (Ofi, "verbs"), (Mpi, "mlx5_0")]), Ucx);
-        assert_eq!(best(&ALL, None, &[(Ucx, "mlx5_0"), (Ofi, "cxi"), (Mpi, "cxi")]), Ofi);
+        assert_eq!(best(&FABRICS, None, &[(Ucx, "mlx5_0"), (Ofi, "verbs"), (Mpi, "mlx5_0")]), Ucx);
+        assert_eq!(best(&FABRICS, None, &[(Ucx, "mlx5_0"), (Ofi, "cxi"), (Mpi, "cxi")]), Ofi);
         assert_eq!(best(&[Ucx, Mpi], None, &[(Mpi, "cxi")]), Mpi);
     }
 
     #[test]
     fn auto_passes_over_a_missing_library_and_says_so() {
-        let picked = pick(&ALL, None, &[(Ucx, "mlx5_0"), (Ofi, "verbs")], &[Ucx]).0.unwrap();
+        let picked = pick(&FABRICS, None, &[(Ucx, "mlx5_0"), (Ofi, "verbs")], &[Ucx]).0.unwrap();
         assert_eq!(picked, (Ofi, "it has RDMA through verbs. ucx is missing".into()));
         let refusal = pick(&[Ucx, Ofi], None, &[(Ucx, "mlx5_0")], &[Ucx, Ofi]).0.unwrap_err();
         assert!(

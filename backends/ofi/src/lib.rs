@@ -30,6 +30,6 @@ mod uuid;
 
 pub use endpoint::Endpoint;
 pub use open::{load, open};
-pub use pair::{open_pair, start_providers};
+pub use pair::PAIRS;
 pub use provider::{knows_provider, rdma_provider, strategies, sure_receives};
 pub use raw::RawEndpoint;

@@ -4,14 +4,16 @@
 //!
 //! The server listens until its client has connected. Its address holds a random token, without which a request is rejected.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use fabric_contract::{Contexts, Mapping, PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairSide};
+use fabric_contract::{
+    Contexts, Mapping, PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide,
+};
 use ofi_sys::*;
 
 use crate::info::Info;
@@ -70,8 +72,19 @@ struct Slot {
 // SAFETY: the objects are this value's alone, and any one thread may use them.
 unsafe impl Send for Connected {}
 
-/// Has the loaded library start its providers, which it otherwise does when the first is asked for.
-pub fn start_providers() {
+/// libfabric between a server and its clients.
+pub const PAIRS: PairLibrary = PairLibrary { has_rdma, start: start_providers, open };
+
+/// Of the providers for RDMA networks, only this one has connected endpoints.
+const RDMA_PROVIDER: &CStr = c"verbs";
+
+fn has_rdma() -> bool {
+    let best = crate::rdma_provider(&Default::default(), fabric_launch::Place::ALONE);
+    best.is_some_and(|best| best.as_bytes() == RDMA_PROVIDER.to_bytes())
+}
+
+/// The library otherwise starts them when the first is asked for.
+fn start_providers() {
     static STARTING: Once = Once::new();
     STARTING.call_once(|| {
         quirks::set_defaults_of_any_process();
@@ -79,8 +92,7 @@ pub fn start_providers() {
     });
 }
 
-/// Opens one end of a client's connection, after [`start_providers`].
-pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
+fn open(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
     let mut this = Connected {
         side,
         token: Token::default(),
@@ -100,7 +112,7 @@ pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
 
 /// The entry for the interface on which the two have met, or else for an IPv4 address.
 fn choose(side: PairSide, peer: Option<SocketAddr>) -> Result<Info, String> {
-    let provider = if side.is_rdma { c"verbs" } else { c"tcp" };
+    let provider = if side.is_rdma { RDMA_PROVIDER } else { c"tcp" };
     let entries = Info::for_pairs(provider, peer).into_iter();
     let distance = |entry: &Info| match entry.ip_address() {
         Some(ip) => (ip != side.own_ip, ip.is_ipv6()),

@@ -46,7 +46,7 @@ const MOST_CLIENTS: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Carrier {
-    /// GateState memory for this user's processes on this machine. For any other client it is RDMA, if libfabric or UCX joins the two
+    /// Shared memory for this user's processes on this machine. For any other client it is RDMA, if libfabric or UCX joins the two
     /// machines and both programs have that feature. Otherwise it is a TCP socket.
     #[default]
     Auto,

@@ -85,14 +85,19 @@ pub(super) struct PacketStream {
     /// Why the connection has ended. What has come before is still read.
     end: Option<io::Error>,
     /// What counts a server's endpoints.
-    hold: Option<Arc<()>>,
+    _hold: Option<Arc<()>>,
+    is_server: bool,
     is_corked: bool,
     /// The data of a packet that has credit, and has not left.
     corked: Vec<u8>,
 }
 
 impl PacketStream {
-    pub(super) fn new(endpoint: Box<dyn PairEndpoint>, socket: OwnedFd) -> io::Result<Self> {
+    pub(super) fn new(
+        endpoint: Box<dyn PairEndpoint>,
+        socket: OwnedFd,
+        is_server: bool,
+    ) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for descriptor in [endpoint.descriptor(), socket.as_fd()] {
             epoll::add(&epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
@@ -103,14 +108,15 @@ impl PacketStream {
             socket,
             flow: PacketFlow::default(),
             end: None,
-            hold: None,
+            _hold: None,
+            is_server,
             is_corked: false,
             corked: Vec::new(),
         })
     }
 
     pub(super) fn holding(self, hold: Arc<()>) -> Self {
-        Self { hold: Some(hold), ..self }
+        Self { _hold: Some(hold), ..self }
     }
 
     fn send(&mut self, first: &[u8], second: &[u8]) -> io::Result<bool> {
@@ -200,7 +206,7 @@ impl ByteStream for PacketStream {
 
     /// A client may make no further call, so only a server corks.
     fn cork(&mut self) {
-        self.is_corked = self.hold.is_some();
+        self.is_corked = self.is_server;
     }
 
     fn uncork(&mut self) {

@@ -1,6 +1,6 @@
 //! Moving an admitted connection from its socket to a fabric library.
 //!
-//! The server sends an [`LibraryOffer`]. Then both ends swap three *notes*: that they have the library, their addresses, and that a byte
+//! The server sends a [`LibraryOffer`]. Then both ends swap three *notes*: that they have the library, their addresses, and that a byte
 //! has come over the fabric. A note is a length and then JSON, and may give a failure instead. So both ends give up at the same
 //! step, and can go on with the socket.
 #![allow(unsafe_code)]
@@ -9,7 +9,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use fabric_contract::{PairEndpoint, PairSide};
+use fabric_contract::{PairEndpoint, PairLibrary, PairSide};
 use fabric_transport::Error;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::de::DeserializeOwned;
@@ -21,6 +21,7 @@ use super::packets::PacketStream;
 use super::socket::Socket;
 use super::stream::ByteStream;
 use crate::Backend;
+use crate::choice::FABRICS;
 
 /// A fabric that has carried nothing after this long does not join the two.
 const CONNECTING_TIME: Duration = Duration::from_secs(10);
@@ -46,70 +47,47 @@ impl std::fmt::Display for LibraryOffer {
     }
 }
 
-/// Whether the library has connected endpoints on an adapter of this machine.
-fn has_rdma(backend: Backend) -> bool {
-    let network = backend.rdma(&Default::default(), fabric_launch::Place::ALONE);
-    network.is_some_and(|network| backend == Backend::Ucx || network == "verbs")
-}
-
-/// Does all that changes the process, such as its signal handlers. So that never happens behind a server's back.
-fn load(backend: Backend) -> Result<(), Error> {
+/// Does all that changes the process, so that this never happens behind a server's back.
+fn load(backend: Backend) -> Result<PairLibrary, Error> {
+    let library = backend.pairs().ok_or_else(|| {
+        Error::Usage(format!("the {backend} back end carries no clients in this build: name ofi or ucx, and build with `--features` of that name"))
+    })?;
     backend.load()?;
-    #[cfg(feature = "ofi")]
-    if backend == Backend::Ofi {
-        fabric_ofi::start_providers();
-    }
-    Ok(())
+    (library.start)();
+    Ok(library)
 }
 
 impl LibraryOffer {
     /// What a port on the back end `own` offers its clients.
     pub(super) fn of(carrier: Carrier, own: &str) -> Result<Option<Self>, Error> {
-        let offer = |backend: Backend, is_required| Self {
-            backend: backend.to_string(),
-            is_rdma: has_rdma(backend),
-            is_required,
-        };
-        match carrier {
-            Carrier::NoLibrary => Ok(None),
-            Carrier::Library(backend @ (Backend::Ofi | Backend::Ucx)) => {
-                load(backend).map(|()| Some(offer(backend, true)))
-            }
-            Carrier::Library(other) => Err(Error::Usage(format!(
-                "the {other} back end cannot carry clients: name ofi or ucx"
-            ))),
+        Ok(match carrier {
+            Carrier::NoLibrary => None,
+            Carrier::Library(backend) => Some(Self {
+                is_rdma: (load(backend)?.has_rdma)(),
+                backend: backend.to_string(),
+                is_required: true,
+            }),
             Carrier::Auto => {
-                let mut libraries = [Backend::Ucx, Backend::Ofi];
-                libraries.sort_by_key(|backend| backend.to_string() != own);
-                let usable = libraries
-                    .into_iter()
-                    .find(|&backend| has_rdma(backend) && load(backend).is_ok());
-                Ok(usable.map(|backend| offer(backend, false)))
+                let has_rdma =
+                    |backend: &Backend| backend.pairs().is_some_and(|library| (library.has_rdma)());
+                let candidates = own.parse().into_iter().chain(FABRICS);
+                let usable = candidates.filter(has_rdma).find(|&backend| load(backend).is_ok());
+                usable.map(|backend| Self {
+                    backend: backend.to_string(),
+                    is_rdma: true,
+                    is_required: false,
+                })
             }
-        }
+        })
     }
 
-    fn load(&self) -> Result<Backend, String> {
-        let backend = [Backend::Ofi, Backend::Ucx]
-            .into_iter()
-            .find(|backend| backend.to_string() == self.backend);
-        let backend = backend.ok_or("it knows no such library")?;
-        load(backend).map_err(|error| error.to_string())?;
-        if self.is_rdma && !has_rdma(backend) {
+    fn load(&self) -> Result<PairLibrary, String> {
+        let backend: Backend = self.backend.parse().map_err(|_| "it knows no such library")?;
+        let library = load(backend).map_err(|error| error.to_string())?;
+        if self.is_rdma && !(library.has_rdma)() {
             return Err(format!("it has no RDMA adapter that {backend} can use"));
         }
-        Ok(backend)
-    }
-}
-
-#[cfg_attr(not(any(feature = "ofi", feature = "ucx")), expect(unused_variables))]
-fn open(backend: Backend, side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
-    match backend {
-        #[cfg(feature = "ofi")]
-        Backend::Ofi => fabric_ofi::open_pair(side),
-        #[cfg(feature = "ucx")]
-        Backend::Ucx => fabric_ucx::open_pair(side),
-        other => Err(format!("the {other} back end cannot carry clients")),
+        Ok(library)
     }
 }
 
@@ -193,7 +171,8 @@ impl Talk<'_> {
         endpoint: Box<dyn PairEndpoint>,
         deadline: Instant,
     ) -> io::Result<PacketStream> {
-        let mut stream = PacketStream::new(endpoint, self.socket.as_fd().try_clone_to_owned()?)?;
+        let mut stream =
+            PacketStream::new(endpoint, self.socket.as_fd().try_clone_to_owned()?, self.is_server)?;
         let (mut sent, mut received) = (0, 0);
         while sent + received < 2 {
             if !self.pause(deadline) {
@@ -219,10 +198,10 @@ pub(super) fn upgrade(
     let mut talk = Talk { socket, is_server, early: None };
     let loaded = offer.load();
     talk.tell(&loaded, |_| &[])?;
-    let (backend, _) = talk.hear(loaded)?;
+    let (library, _) = talk.hear(loaded)?;
 
     let side = PairSide { is_server, is_rdma: offer.is_rdma, own_ip: socket.own_ip()? };
-    let opened = open(backend, side).and_then(|endpoint| Ok((endpoint.address()?, endpoint)));
+    let opened = (library.open)(side).and_then(|endpoint| Ok((endpoint.address()?, endpoint)));
     talk.tell(&opened, |(address, _)| address)?;
     let ((_, mut endpoint), address) = talk.hear(opened)?;
 

@@ -25,6 +25,6 @@ mod status;
 
 pub use endpoint::Endpoint;
 pub use open::{STRATEGIES, load, open};
-pub use pair::open_pair;
+pub use pair::PAIRS;
 pub use provider::rdma_provider;
 pub use raw::RawEndpoint;

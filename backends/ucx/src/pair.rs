@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 
-use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairSide};
+use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};
 use fabric_launch::Place;
 use ucx_sys::*;
 
@@ -24,8 +24,11 @@ struct Worker {
 // SAFETY: the worker is serialized, so any one thread may use it, and callbacks run only in its calls.
 unsafe impl Send for Worker {}
 
-/// Opens one end of a client's connection. The library must be loaded.
-pub fn open_pair(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
+/// UCX between a server and its clients.
+pub const PAIRS: PairLibrary =
+    PairLibrary { has_rdma: || provider::rdma_provider().is_some(), start: || {}, open };
+
+fn open(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
     let place = Place { ranks: if side.own_ip.is_loopback() { 1 } else { 2 }, ..Place::ALONE };
     let mut settings = provider::settings(Some("tcp"), place);
     if side.is_rdma {

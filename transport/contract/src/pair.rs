@@ -23,6 +23,17 @@ pub struct PairSide {
     pub own_ip: IpAddr,
 }
 
+/// What a back end offers to clients.
+#[derive(Clone, Copy, Debug)]
+pub struct PairLibrary {
+    /// Whether it has connected endpoints on an RDMA adapter of this machine. With no adapter, the library is not loaded to ask.
+    pub has_rdma: fn() -> bool,
+    /// Has the loaded library do all that changes the process, such as its signal handlers.
+    pub start: fn(),
+    /// Opens one end of a connection, after `start`.
+    pub open: fn(PairSide) -> Result<Box<dyn PairEndpoint>, String>,
+}
+
 /// One end of a connection that carries packets in order. It is closed when it is dropped, whatever the peer does.
 pub trait PairEndpoint: Send {
     /// What the peer connects with.
