@@ -27,6 +27,8 @@ fn serve(file: &Path, library: Option<&str>) -> Running {
     _ = std::fs::remove_file(file);
     let server = store("serve", file)
         .args(library)
+        // Otherwise glibc keeps a large block that a library has freed, once for each thread, and a small leak would hide in that.
+        .envs(library.map(|_| ("MALLOC_MMAP_THRESHOLD_", "131072")))
         .spawn()
         .expect("build the example first, with `cargo test`");
     let server = Running(server);
@@ -95,7 +97,7 @@ fn clients_leave_nothing_behind(library: Option<&str>, clients: usize) {
     println!("{library:?}: after 10 clients {early:?}, and after {clients} {late:?}");
     assert_eq!((late.descriptors, late.threads), (early.descriptors, early.threads));
     // The allocator keeps some of what a library has freed.
-    let slack_bytes = if library.is_some() { 8 << 20 } else { 512 << 10 };
+    let slack_bytes = if library.is_some() { 2 << 20 } else { 512 << 10 };
     assert!(late.resident_bytes < early.resident_bytes + slack_bytes);
     let value = store("get", &file).arg("key").output().unwrap().stdout;
     assert_eq!(value, format!("value {}\n", clients / 2 - 6).as_bytes());

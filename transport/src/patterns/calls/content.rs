@@ -1,7 +1,7 @@
 //! How an argument or an answer lies in a payload.
 //!
-//! Bulk data comes first, so that it is aligned and need not move. Then comes the value in the `postcard` format, then with
-//! bulk data the value's length (`u32`), and last a [`Status`] byte.
+//! A value is followed by its [`Format`] and a [`Status`], of one byte each. Bulk data comes before its value, so that it is
+//! aligned and need not move. That value is always in the `postcard` format, and is followed by its length (`u32`) and a status.
 //!
 //! Payloads are written and read where they lie. Moving one that has just been written takes longer than serializing a number.
 
@@ -9,6 +9,7 @@ use bytemuck::NoUninit;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::numbers;
 use crate::{Encoding, Payload, Serialized};
 
 /// What a payload holds. The values are rare in text and in small numbers, so an untyped answer is seldom taken for one.
@@ -27,6 +28,14 @@ pub enum Status {
     OtherTypes,
     /// What the server could not read or write.
     Malformed,
+}
+
+#[derive(Clone, Copy, strum::FromRepr)]
+#[repr(u8)]
+enum Format {
+    /// For what fits inline, and is made of [numbers] alone.
+    Numbers,
+    Postcard,
 }
 
 pub trait SealedContent {}
@@ -77,8 +86,8 @@ fn pack_long<T: Serialize + DeserializeOwned>(
     value: &T,
     status: Status,
 ) -> Result<Payload, String> {
-    let mut bytes = encode(value, 1)?;
-    bytes.push(status as u8);
+    let mut bytes = encode(value, 2)?;
+    bytes.extend([Format::Postcard as u8, status as u8]);
     Ok(bytes.into())
 }
 
@@ -101,9 +110,13 @@ impl<T: Serialize + DeserializeOwned> Content for T {
     #[inline(always)]
     fn pack_passed(value: &T, status: Status, into: &mut Payload) -> Result<(), String> {
         let fits = into.rewrite(|room| {
-            let len = Serialized::write(value, room)?;
-            *room.get_mut(len)? = status as u8;
-            Some(len + 1)
+            let (len, format) = match numbers::write(value, &mut room[..Payload::INLINE_BYTES - 2])
+            {
+                Some(len) => (len, Format::Numbers),
+                None => (Serialized::write(value, room)?, Format::Postcard),
+            };
+            room.get_mut(len..len + 2)?.copy_from_slice(&[format as u8, status as u8]);
+            Some(len + 2)
         });
         if !fits {
             *into = pack_long(value, status)?;
@@ -118,7 +131,11 @@ impl<T: Serialize + DeserializeOwned> Content for T {
 
     #[inline]
     fn unpack(payload: &mut Payload) -> Option<T> {
-        decode(payload.split_last()?.1)
+        let (value, &[format, _]) = payload.split_last_chunk()?;
+        match Format::from_repr(format)? {
+            Format::Numbers => numbers::read(value),
+            Format::Postcard => decode(value),
+        }
     }
 }
 
@@ -208,6 +225,9 @@ mod tests {
             let payload = &mut packed(value.clone());
             prop_assert!(status_of(payload) == Some(Status::Answer));
             prop_assert_eq!(Content::unpack(payload), Some(value.clone()));
+
+            let numbers = (data.len(), value.first().copied());
+            prop_assert_eq!(Content::unpack(&mut packed(numbers)), Some(numbers));
 
             let payload = &mut packed(Bulk::copying(value.clone(), &data));
             let bulk: Bulk<Vec<u16>> = Content::unpack(payload).unwrap();

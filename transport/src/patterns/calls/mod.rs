@@ -6,6 +6,7 @@
 
 mod content;
 mod error;
+mod numbers;
 mod server;
 
 use std::any::type_name;
