@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use fabric_contract::{
-    Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, MemoryKind,
-    Post, Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits,
+    Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, Lane,
+    MemoryKind, Post, Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits,
 };
 use fabric_launch::{NodeWatch, Resolver, Watchdog};
 use ucx_sys::*;
@@ -16,6 +16,9 @@ use crate::remote;
 use crate::resources::Resources;
 use crate::status::{call, check, request};
 
+/// Every transport of UCX sends so much with no request.
+const SHORT_BYTES: usize = 88;
+
 /// One port on UCX.
 pub struct Endpoint {
     resources: Resources,
@@ -23,6 +26,8 @@ pub struct Endpoint {
     resolver: Resolver,
     node: NodeWatch,
     tags: TagBits,
+    /// Where a short packet is made.
+    short: [u8; SHORT_BYTES],
     /// Requests that have ended. They are freed after the program has had their events.
     spent: Vec<*mut std::ffi::c_void>,
     /// Whether the last progress of the worker did anything.
@@ -56,6 +61,7 @@ impl Endpoint {
             resolver,
             node,
             tags,
+            short: [0; SHORT_BYTES],
             spent: Vec::new(),
             progressed: false,
             fence_watchdog,
@@ -316,6 +322,26 @@ unsafe impl Fabric for Endpoint {
             (*context).request = request;
         }
         Ok(Posted::Pending)
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+        let is_tagged = self.capabilities.strategy != Strategy::ActiveMessage;
+        if len > SHORT_BYTES || !is_tagged || self.resources.worker.is_null() {
+            return false;
+        }
+        let to = self.resources.endpoints[peer as usize];
+        if to.is_null() {
+            return false;
+        }
+        write(&mut self.short[..len]);
+        let tag = self.tags.of_send(Post { op: 0, lane: Lane::Packet, peer: Some(peer), tag: 0 });
+        let at_once = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint lasts as long as the worker. With this flag UCX keeps nothing, and returns no request.
+        unsafe { ucp_tag_send_nbx(to, self.short.as_ptr().cast(), len, tag, &at_once) }.is_null()
     }
 
     #[inline]

@@ -211,8 +211,8 @@ pub unsafe trait Fabric: Send {
     /// The span stays valid and unchanged while the operation is pending.
     unsafe fn send(&mut self, post: Post, span: Span<Self::Registration>) -> Result<Posted, Fault>;
 
-    /// Has `write` make a packet of `len` bytes in the fabric's own memory, and sends it. Returns `false`, with `write` not
-    /// called, if that cannot be done at once.
+    /// Has `write` make a packet of `len` bytes in the back end's own memory, and sends it. Returns `false`, with nothing
+    /// sent, if that cannot be done at once. `write` may have been called all the same.
     #[inline]
     fn inject(&mut self, _peer: u32, _len: usize, _write: impl FnOnce(&mut [u8])) -> bool {
         false

@@ -73,6 +73,13 @@ impl Payload {
         }
     }
 
+    /// The bytes, if they lie in the payload itself.
+    #[inline(always)]
+    pub(crate) fn inline(&self) -> Option<&[u8]> {
+        let Storage::Inline(len, words) = &self.0 else { return None };
+        bytemuck::bytes_of(words).get(..*len)
+    }
+
     /// Leaves it empty.
     #[inline]
     pub(crate) fn take(&mut self) -> Self {

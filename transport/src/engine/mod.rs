@@ -234,6 +234,24 @@ impl<B: Fabric> Driver<B> {
         result.map_err(|fault| self.fail_with_fault(fault))
     }
 
+    #[inline(never)]
+    fn accept_and_deliver(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        delivery: &mut Delivery,
+    ) -> Result<bool, Error> {
+        self.usable()?;
+        if self.protocol.losses().has(peer) {
+            return Err(self.protocol.loss_of(peer));
+        }
+        if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
+            return Ok(false);
+        }
+        let sent = self.protocol.deliver(channel, peer, delivery, &mut self.link);
+        self.settle_send(sent).map(|()| true)
+    }
+
     #[inline]
     fn deadline_of(&self, request: &Request) -> Option<Instant> {
         let after = Duration::from_nanos(request.deadline_ns?.get());
@@ -445,15 +463,12 @@ impl<B: Fabric> Engine for Driver<B> {
         peer: u32,
         delivery: &mut Delivery,
     ) -> Result<bool, Error> {
-        self.usable()?;
-        if self.protocol.losses().has(peer) {
-            return Err(self.protocol.loss_of(peer));
+        if self.failure.is_none()
+            && self.protocol.deliver_usual(channel, peer, delivery, &mut self.link)
+        {
+            return self.settle_send(Ok(true));
         }
-        if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
-            return Ok(false);
-        }
-        let sent = self.protocol.deliver(channel, peer, delivery, &mut self.link);
-        self.settle_send(sent).map(|()| true)
+        self.accept_and_deliver(channel, peer, delivery)
     }
 
     fn respond(&mut self, responder: &mut Responder, payload: &mut Payload) -> Result<(), Error> {

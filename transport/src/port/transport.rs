@@ -177,7 +177,7 @@ pub trait Transport: Sealed + Send {
     }
 
     /// Sends data that the receiver does not expect.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, to: Address, mut delivery: Delivery) -> Result<(), SendError<Delivery>> {
         let port = self.as_port_mut();
         let peer = port.number(to)?;

@@ -101,9 +101,14 @@ impl SendWindow {
         self.held_cost == 0 && self.debt + cost <= self.size(terms)
     }
 
+    /// The same, and if so it takes the cost.
     #[inline]
-    pub(super) fn spend(&mut self, cost: u32) {
-        self.debt += cost;
+    pub(super) fn try_spend(&mut self, cost: u32, terms: &Terms) -> bool {
+        let is_covered = self.covers(cost, terms);
+        if is_covered {
+            self.debt += cost;
+        }
+        is_covered
     }
 
     /// The cost of all that was accepted, and has not come back as credit.
@@ -141,9 +146,14 @@ impl SendWindow {
         std::mem::replace(self, Self { released_cost: self.ever_held(), ..Self::default() }).held
     }
 
+    #[inline]
+    pub(super) fn would_borrow(&self, terms: &Terms) -> bool {
+        terms.loan > 0 && self.loan == Loan::None
+    }
+
     /// Returns whether to send `Borrow`.
     pub(super) fn borrow(&mut self, terms: &Terms) -> bool {
-        let asks = terms.loan > 0 && self.loan == Loan::None;
+        let asks = self.would_borrow(terms);
         if asks {
             self.loan = Loan::Asked;
         }

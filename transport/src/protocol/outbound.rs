@@ -97,20 +97,29 @@ impl Outbound {
         channel: ChannelIndex,
         len: usize,
     ) -> Result<(), Full> {
-        if self.has_room()
-            && self.peers.get(peer).flow(channel).send.covers(cost(len), &self.terms[channel])
-        {
+        if self.has_usual_room(peer, channel, len) {
             return Ok(());
         }
-        self.accept_to_hold(peer, channel, cost(len))
+        self.accept_beyond_usual(peer, channel, cost(len))
+    }
+
+    /// Whether a delivery of `len` bytes can be held if it has no credit.
+    #[inline(always)]
+    pub(super) fn has_usual_room(&mut self, peer: u32, channel: ChannelIndex, len: usize) -> bool {
+        self.has_room()
+            && self.peers.get(peer).flow(channel).send.held_cost + cost(len) <= HELD_BYTES
     }
 
     #[inline(never)]
-    fn accept_to_hold(&mut self, peer: u32, channel: ChannelIndex, cost: u32) -> Result<(), Full> {
-        let has_room = self.has_room();
+    fn accept_beyond_usual(
+        &mut self,
+        peer: u32,
+        channel: ChannelIndex,
+        cost: u32,
+    ) -> Result<(), Full> {
         let flow = self.peers.get(peer).flow(channel);
         let fits_peer = flow.send.held_cost + cost <= HELD_BYTES;
-        if fits_peer && (has_room || flow.send.outstanding() + cost <= self.assured_cost) {
+        if fits_peer && flow.send.outstanding() + cost <= self.assured_cost {
             return Ok(());
         }
         // A burst of medium deliveries is accepted by count, as one of large deliveries is.
@@ -137,12 +146,9 @@ impl Outbound {
         if !self.packets.is_clear(&record.packets) {
             return false;
         }
-        let cost = cost(total_len(pieces));
-        let window = &mut record.flow(channel).send;
-        if !window.covers(cost, &self.terms[channel]) {
+        if !record.flow(channel).send.try_spend(cost(total_len(pieces)), &self.terms[channel]) {
             return false;
         }
-        window.spend(cost);
         self.ledger.note_sent(peer, Book::Records);
         self.packets.push_directly(
             peer,
@@ -165,18 +171,18 @@ impl Outbound {
         is_urgent: bool,
         fabric: &mut impl Injector,
     ) {
-        if is_urgent && self.send_directly(peer, channel.index, envelope, &[payload], fabric) {
-            return;
-        }
         self.ledger.note_sent(peer, Book::Records);
-        self.send(
-            peer,
-            channel,
-            &Head::Message(envelope),
-            &[payload],
-            cost(payload.len()),
-            is_urgent,
-        );
+        let head = &Head::Message(envelope);
+        let cost = cost(payload.len());
+        let record = self.peers.get(peer);
+        if !record.flow(channel.index).send.try_spend(cost, &self.terms[channel.index]) {
+            self.hold(peer, channel, head, &[payload], cost);
+        } else if is_urgent && self.packets.is_clear(&record.packets) {
+            self.packets.push_directly(peer, &mut record.packets, head, &[payload], fabric);
+        } else {
+            self.packets.push(peer, &mut record.packets, head, &[payload], is_urgent);
+            self.packets.limit_batches(&mut self.peers);
+        }
     }
 
     /// Sends a response that fits a packet. It needs no credit.
@@ -237,11 +243,9 @@ impl Outbound {
         is_urgent: bool,
     ) {
         let record = self.peers.get(peer);
-        let window = &mut record.flow(channel.index).send;
-        if !window.covers(cost, &self.terms[channel.index]) {
+        if !record.flow(channel.index).send.try_spend(cost, &self.terms[channel.index]) {
             return self.hold(peer, channel, head, pieces, cost);
         }
-        window.spend(cost);
         self.packets.push(peer, &mut record.packets, head, pieces, is_urgent);
         self.packets.limit_batches(&mut self.peers);
     }
@@ -258,15 +262,15 @@ impl Outbound {
         page.messages += u32::from(cost > 0);
         self.held_messages += u64::from(cost > 0);
         window.held_cost += cost;
-        self.borrow(peer, channel);
+        if window.would_borrow(&self.terms[channel.index]) {
+            self.borrow(peer, channel);
+        }
     }
 
     /// Asks the peer for a loan, if the job has loans and there is none yet.
     #[inline(always)]
     pub(super) fn borrow(&mut self, peer: u32, channel: ChannelName) {
-        if self.terms[channel.index].loan > 0
-            && self.peers.get(peer).flow(channel.index).send.borrow(&self.terms[channel.index])
-        {
+        if self.peers.get(peer).flow(channel.index).send.borrow(&self.terms[channel.index]) {
             self.tell(peer, &Control::Borrow { channel: channel.id });
         }
     }

@@ -191,12 +191,13 @@ impl Packets {
                 #[inline(always)]
                 |room| {
                     let (header, record) = room.split_at_mut(HEADER_BYTES);
-                    let credit = std::mem::take(&mut queue.owed);
+                    let credit = queue.owed;
                     header.copy_from_slice(&Header { sender: self.me, credit }.encode(len));
                     head.write_into(pieces, body_bytes, record);
                 },
             );
         if is_injected {
+            queue.owed = 0;
             queue.was_sent_to = true;
             queue.is_stuck = false;
             return;

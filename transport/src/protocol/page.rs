@@ -91,9 +91,9 @@ impl Pages {
         pieces: &[&[u8]],
         may_share: impl FnOnce(&Page) -> bool,
     ) -> &'a mut Page {
-        let fits =
-            |page: &Page| page.bytes.len() + RECORD_BYTES + total_len(pieces) <= self.room_bytes;
-        if !queue.back().is_some_and(|page| fits(page) && may_share(page)) {
+        let record_bytes = RECORD_BYTES + total_len(pieces);
+        if !matches!(queue.back(), Some(page) if page.bytes.len() + record_bytes <= self.room_bytes && may_share(page))
+        {
             queue.push_back(self.take());
         }
         let page = queue.back_mut().expect("the queue has a page");

@@ -149,6 +149,33 @@ impl Protocol {
         envelope
     }
 
+    /// Accepts and sends the usual delivery, which is short, is not acknowledged and has room. For any other it does
+    /// nothing, and returns `false`.
+    #[inline(always)]
+    pub(crate) fn deliver_usual(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        delivery: &Delivery,
+        fabric: &mut impl Injector,
+    ) -> bool {
+        let Some(payload) = delivery.payload.inline() else { return false };
+        let state = &self.channels[channel];
+        let name = state.name;
+        let is_usual = !delivery.acknowledged
+            && state.phase.may_send()
+            && payload.len() <= state.message_bytes
+            && self.losses.ranks().is_empty()
+            && self.out.has_usual_room(peer, channel, payload.len());
+        if is_usual {
+            self.counters.sent.deliveries += 1;
+            let purpose = Purpose::Delivery { is_acknowledged: false };
+            let envelope = self.envelope(channel, peer, purpose, delivery.tag, payload.len());
+            self.out.send_message(peer, name, envelope, payload, !delivery.batched, fabric);
+        }
+        is_usual
+    }
+
     /// Sends a delivery that has been accepted.
     #[inline(always)]
     pub(crate) fn deliver(

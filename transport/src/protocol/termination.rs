@@ -64,12 +64,13 @@ impl Phase {
     }
 
     #[inline]
+    pub(super) fn may_send(&self) -> bool {
+        matches!(self.state, PhaseState::Open | PhaseState::Quiescing)
+    }
+
+    #[inline]
     pub(super) fn check_may_send(&self) -> Result<(), Error> {
-        if matches!(self.state, PhaseState::Open | PhaseState::Quiescing) {
-            Ok(())
-        } else {
-            Err(self.not_open())
-        }
+        if self.may_send() { Ok(()) } else { Err(self.not_open()) }
     }
 
     #[cold]
