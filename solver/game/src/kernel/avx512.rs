@@ -72,6 +72,8 @@ static SHIFTS: [[u64; 4]; 3] = [
 type V = __m512i;
 
 impl<const FULL: bool> Simd for Avx512<FULL> {
+    const REGISTERS: usize = 32;
+
     type V = V;
     type Shuffle = V;
     type Rotation = V;

@@ -14,7 +14,7 @@ use crate::{CELL_NODES, Cell, Node};
 pub const PACK_SLACK_BYTES: usize = 64;
 
 /// The choices of four nodes that are each told by the node just before.
-const ALL_JUST_BEFORE: u8 = 0xff;
+pub(super) const ALL_JUST_BEFORE: u8 = 0xff;
 
 const fn head_bytes(nodes: usize) -> usize {
     nodes.div_ceil(4) + 4 * nodes
@@ -28,7 +28,7 @@ pub const fn max_packed_bytes(nodes: usize) -> usize {
 /// How far back the four candidates lie: one step on each axis, and always the node just before. An
 /// axis that has no step of its own takes a second step on the next. None is above [`Cell::LEAD`].
 #[inline(always)]
-fn distances([n0, n1, n2, n3]: [usize; 4]) -> [usize; 4] {
+pub(super) fn distances([n0, n1, n2, n3]: [usize; 4]) -> [usize; 4] {
     let step =
         |len: usize, stride: usize| if len == 1 || stride == 1 { 2 * stride } else { stride };
     [step(n0, n1 * n2 * n3).min(Cell::LEAD), step(n1, n2 * n3), step(n2, n3), 1]
@@ -143,75 +143,6 @@ fn choose<S: Simd>(equal: &mut [[u32; CELL_NODES]; 4], count: usize) -> [u8; CEL
         }
     }
     chosen
-}
-
-pub(super) struct Unpack<'a> {
-    pub(super) bytes: &'a [u8],
-    pub(super) upcoming: &'a [u8],
-    pub(super) cell: &'a mut Cell,
-}
-
-impl Work for Unpack<'_> {
-    type Output = Option<()>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Option<()> {
-        let Self { bytes, upcoming, cell } = self;
-        let count = cell.len().min(CELL_NODES);
-        let (choices, rest) = bytes.split_at_checked(count.div_ceil(4))?;
-        let (masks, units) = rest.split_at_checked(4 * count)?;
-        let last_start = units.len().checked_sub(size_of::<Node>())?;
-        let upcoming_step = upcoming.len().div_ceil(count);
-        let mut upcoming = upcoming.as_ptr();
-        let mut v = s.splat(0);
-        let mut used = 0;
-        if choices.iter().all(|&four| four == ALL_JUST_BEFORE) {
-            for (node, &mask) in cell.iter_mut().zip(masks.as_chunks().0) {
-                s.prefetch(upcoming);
-                upcoming = upcoming.wrapping_add(upcoming_step);
-                let mask = u32::from_le_bytes(mask);
-                v = s.xor(v, s.expand(mask, units.get(used..)?.first_chunk()?));
-                s.store(node, v);
-                used += 2 * mask.count_ones() as usize;
-            }
-            return Some(());
-        }
-
-        // The node just before is taken from a register: reading back what was just stored would put the store's latency
-        // into a chain through the whole cell. Its load goes to the zeros of the lead instead.
-        let starts = distances(cell.lengths()).map(|distance| Cell::LEAD - distance);
-        static KEEP_PREVIOUS: [u64; 4] = [0, 0, 0, u64::MAX];
-
-        // A byte a node, with its choice in the low bits.
-        let mut chosen = [[0; 4]; CELL_NODES / 4];
-        for (chosen, &four) in chosen.iter_mut().zip(choices) {
-            let halves = u32::from(four & 15) | u32::from(four >> 4) << 16;
-            *chosen = (halves | halves << 6).to_le_bytes();
-        }
-        let nodes = cell.padded.as_mut_ptr();
-        for (index, (&mask, &choice)) in
-            masks.as_chunks().0.iter().zip(chosen.as_flattened()).enumerate()
-        {
-            s.prefetch(upcoming);
-            upcoming = upcoming.wrapping_add(upcoming_step);
-            if used > last_start {
-                return None;
-            }
-            let choice = usize::from(choice & 3);
-            let mask = u32::from_le_bytes(mask);
-            let keep = KEEP_PREVIOUS[choice];
-            // SAFETY: there are `count` masks, so this is a node of the cell, and a start is below the lead. 64 bytes of
-            // `units` follow `used`.
-            unsafe {
-                let far = s.load(&*nodes.add((index + starts[choice]) & !keep as usize));
-                let changed = s.xor(s.expand(mask, &*units.as_ptr().add(used).cast()), far);
-                v = s.xor_and(changed, v, s.splat(keep));
-                s.store(&mut *nodes.add(index + Cell::LEAD), v);
-            }
-            used += 2 * mask.count_ones() as usize;
-        }
-        Some(())
-    }
 }
 
 /// Byte shuffles for eight units at a time, by mask, for instruction sets that cannot compress.

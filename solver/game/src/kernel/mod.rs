@@ -20,6 +20,7 @@ mod portable;
 mod shuffle;
 mod simd;
 mod tile;
+mod unpack;
 
 pub use codec::{PACK_SLACK_BYTES, max_packed_bytes};
 pub use finish::Finisher;
@@ -172,6 +173,6 @@ impl Kernel {
     /// return `None` unless [`PACK_SLACK_BYTES`] of any value follow. Meanwhile `upcoming`, the cell
     /// to be unpacked next, is brought into the cache.
     pub fn unpack(self, bytes: &[u8], upcoming: &[u8], cell: &mut Cell) -> Option<()> {
-        self.run(codec::Unpack { bytes, upcoming, cell })
+        self.run(unpack::Unpack { bytes, upcoming, cell })
     }
 }

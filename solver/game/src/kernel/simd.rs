@@ -65,6 +65,9 @@ static SHIFTS: [[[u64; 3]; 4]; 3] = {
 
 /// An instruction set. Holding a value proves that the processor has it.
 pub(crate) trait Simd: Copy {
+    /// About how many nodes fit in the registers.
+    const REGISTERS: usize = 8;
+
     /// One node: two halves of four 64-bit words.
     type V: Copy;
     /// The operand of [`shuffle`](Self::shuffle).
