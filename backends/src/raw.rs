@@ -64,16 +64,6 @@ impl Profile {
     }
 }
 
-/// The most requests that may be open on a port, if its fabric queues few receives. `auto` may pick such a fabric.
-#[cfg_attr(not(feature = "ofi"), expect(unused_variables))]
-pub fn most_requests(backend: Backend, config: &Config) -> Option<usize> {
-    #[cfg(feature = "ofi")]
-    if matches!(backend, Backend::Ofi | Backend::Auto) {
-        return Some(fabric_ofi::sure_receives(config, crate::is_launched()));
-    }
-    None
-}
-
 /// Whether the launcher, if there is one, has put all ranks on this node.
 pub fn is_one_node() -> bool {
     fabric_launch::detect()

@@ -1,6 +1,6 @@
 //! What `fabric-bench compare` recommends.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fabric_transport::Error;
 use serde::{Deserialize, Serialize};
@@ -37,13 +37,19 @@ impl Tuning {
         Self { backend, provider, receive, one_node }
     }
 
-    /// Reads the recommendation of a `results.json`. If that recommends nothing, the tuning leaves every choice open.
+    #[doc(hidden)]
+    pub fn file_of(path: &Path) -> PathBuf {
+        if path.is_dir() { path.join("results.json") } else { path.into() }
+    }
+
+    /// Reads the recommendation of a `results.json`, or of the folder that has one. If that recommends nothing, the tuning leaves every choice open.
     pub fn read(path: &Path) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct Results {
             version: u32,
             recommendation: Option<Tuning>,
         }
+        let path = &Self::file_of(path);
         let error =
             |cause: &dyn std::fmt::Display| Error::Config(format!("{}: {cause}", path.display()));
         let text = std::fs::read_to_string(path).map_err(|cause| error(&cause))?;

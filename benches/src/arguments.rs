@@ -29,7 +29,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Compare the back ends over many jobs, and write report.html and results.json
+    /// Compare the back ends over many jobs, and write report.html, results.json and results.csv
     Compare(Compare),
     /// Compare two results.json, and exit 1 if a figure has become worse or a case is lost
     Diff(Diff),
@@ -42,6 +42,9 @@ pub(crate) enum Command {
     /// One of our jobs in `everyday`
     #[command(hide = true)]
     EverydayJob(EverydayJob),
+    /// Print the name of this machine, for `compare`
+    #[command(hide = true)]
+    Host,
     #[command(flatten)]
     Scenario(Scenario),
     /// Print a script that completes this program's arguments
@@ -64,6 +67,10 @@ pub(crate) enum Scenario {
     Overlap(Job),
     /// What a receive strategy costs over exactly pre-posted receives
     Wildcard(Job),
+    /// What a wildcard receive costs as idle receives grow to 16,384
+    Queues(Job),
+    /// What set-up costs a rank, in time and memory, as its peers grow to 64
+    Hub(Job),
     /// Start-up, and first contact against later contact
     Connect(Connect),
     /// Small messages a second, as peers grow
@@ -353,7 +360,7 @@ pub(crate) struct Diff {
 
 #[derive(Args)]
 pub(crate) struct Compare {
-    /// The folder for results.json and report.html. Results that are there already are merged in
+    /// The folder for the report and the results. Results that are there already are merged in
     #[arg(long, value_name = "DIR")]
     pub(crate) out: PathBuf,
     /// Measure only the report's first screen, in under three minutes
@@ -387,11 +394,14 @@ pub(crate) struct Calibrate {
     /// How often to compare it with itself. It is compared half as often with itself under a planted cost of 20%
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
     pub(crate) tries: u32,
+    /// Stop after this long, and count the tries that have ended
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
+    pub(crate) budget: Duration,
 }
 
 fn scenario(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_lowercase())
-        .filter(|name| Scenario::has_subcommand(name))
+        .filter(|name| Scenario::has_subcommand(name) || name == "everyday")
         .ok_or("`fabric-bench --help` lists the scenarios")
 }
 

@@ -193,6 +193,7 @@ impl Bench<'_> {
             return;
         }
         let metrics: Vec<_> = printed.iter().map(|record| record.metric.clone()).unique().collect();
+        record::by_size(&printed).inspect(|table| record::print(table));
         record::print(&metrics::legend(&metrics));
         let unsteady = printed.iter().filter(|record| record.spread > Some(UNSTEADY)).count();
         if unsteady > 0 {

@@ -19,8 +19,8 @@ pub(crate) fn strategies(backend: Backend, provider: Option<&str>) -> Vec<String
 /// Only an open port knows, and a process can start MPI once. So a job of one rank is asked.
 fn remote_memory(backend: Backend, provider: Option<&str>) -> Outcome<String> {
     let provider = provider.map(|name| format!(" --provider {name}")).unwrap_or_default();
-    let printed =
-        Rounds::here().launch_own(&format!("describe --json --backend {backend}{provider}"))?;
+    let printed = Rounds::here(std::time::Duration::MAX)
+        .launch_own(&format!("describe --json --backend {backend}{provider}"))?;
     Ok(printed.map_or_else(
         |failure| format!("not known, since {failure}"),
         |text| text.lines().next().unwrap_or_default().into(),

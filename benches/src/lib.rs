@@ -6,6 +6,7 @@
 mod arguments;
 mod bench;
 mod compare;
+mod control;
 mod diff;
 mod everyday;
 mod info;
@@ -42,6 +43,7 @@ fn run(command: Command, started: Instant) -> Result<(), Error> {
         Command::Diff(arguments) => diff::run(&arguments)?,
         Command::Calibrate(arguments) => trials::calibrate(&arguments)?,
         Command::Compare(arguments) => compare::run(&arguments)?,
+        Command::Host => compare::setting::print_host(),
         Command::Links(arguments) => links::run(&arguments)?,
         Command::Everyday(arguments) => everyday::run(&arguments)?,
         Command::EverydayJob(job) => everyday::ours::run(&job)?,

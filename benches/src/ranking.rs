@@ -1,11 +1,12 @@
 //! Picking figures out of results, and ranking them.
 
+use fabric_backends::raw::Profile;
 use itertools::Itertools;
 
 use crate::bench::BLOCK_BYTES;
 use crate::record::Record;
 use crate::results::{Case, Choice, Recommendation, Results};
-use crate::statistics::{LEAST_JOBS, Verdict};
+use crate::statistics::{LEAST_JOBS, MARGIN, Verdict};
 
 /// One kind of figure.
 #[derive(Clone, Copy)]
@@ -27,7 +28,7 @@ impl Topic {
         Self { scenario, metric, bytes: if bytes == 0 { None } else { Some(bytes) }, case }
     }
 
-    pub(crate) fn with_metric(self, metric: &'static str) -> Self {
+    pub(crate) const fn with_metric(self, metric: &'static str) -> Self {
         Self { metric, ..self }
     }
 
@@ -56,6 +57,15 @@ impl Topic {
     pub(crate) fn by_fabric<'a>(self, figures: &[&'a Record]) -> Vec<&'a Record> {
         self.by_choice(figures).into_iter().unique_by(|record| record.fabric()).collect()
     }
+
+    /// For each fabric's usual strategy, the figure with the greatest number in its case.
+    pub(crate) fn furthest<'a>(self, figures: &[&'a Record]) -> Vec<&'a Record> {
+        let usual = self.all(figures).into_iter().filter(|record| is_usual(record));
+        usual
+            .sorted_by(|a, b| b.number().total_cmp(&a.number()))
+            .unique_by(|record| record.fabric())
+            .collect()
+    }
 }
 
 pub(crate) fn is_usual(record: &Record) -> bool {
@@ -63,6 +73,9 @@ pub(crate) fn is_usual(record: &Record) -> bool {
 }
 
 pub(crate) const WILDCARD: Topic = Topic::new("wildcard", "wildcard_adds", 8, "peers=1");
+/// These two are against the number of idle receives, and of peers.
+pub(crate) const CROWDED_WILDCARD: Topic = Topic::new("wildcard", "raw_wildcard", 8, "posted=");
+pub(crate) const SET_UP: Topic = Topic::new("hub", "raw_set_up_time", 8, "peers=");
 pub(crate) const FIRST_CONTACT: Topic = Topic::new("connect", "cost_a_peer", 8, "pair");
 pub(crate) const ROUND_TRIP: Topic = Topic::new("pingpong", "round_trip", 8, "");
 pub(crate) const BANDWIDTH: Topic = Topic::new("stream", "bandwidth", BLOCK_BYTES, "");
@@ -73,8 +86,7 @@ pub(crate) const SMALL: Topic = Topic::new("wildcard", "strategy", 8, "peers=1")
 pub(crate) const SOLVE: Topic = Topic::new("solve", "time", 0, "");
 
 /// The columns of the summary.
-pub(crate) const COLUMNS: [(&str, Topic); 5] = [
-    ("Wildcard adds", WILDCARD),
+pub(crate) const COLUMNS: [(&str, Topic); 4] = [
     ("First contact", FIRST_CONTACT),
     ("Round trip", ROUND_TRIP),
     ("Bandwidth", BANDWIDTH),
@@ -97,10 +109,31 @@ impl<'a> Ranking<'a> {
         Some(Self { best, others: records.map(|other| (other, best.against(other))).collect() })
     }
 
-    /// The best, and those that it is not known to beat.
+    /// The best if it has the jobs for a verdict, and the next ones as far as they are within the margin of it.
+    pub(crate) fn marked(&self) -> Vec<&'a Record> {
+        let all = [self.best].into_iter().chain(self.others.iter().map(|&(record, _)| record));
+        all.take_while(|record| {
+            record.samples().len() >= LEAST_JOBS
+                && record.cost() - self.best.cost() < MARGIN.ln_1p()
+        })
+        .collect()
+    }
+
+    /// The best, and those that it is not known to beat. Noise decides which of them is best, so their order does not depend on
+    /// that: the usual strategy comes first, and then what needs no library.
     pub(crate) fn leaders(&self) -> Vec<&'a Record> {
         let unbeaten = self.others.iter().filter(|(_, verdict)| *verdict != Verdict::Better);
-        [self.best].into_iter().chain(unbeaten.map(|&(record, _)| record)).collect()
+        let leaders = [self.best].into_iter().chain(unbeaten.map(|&(record, _)| record));
+        leaders
+            .sorted_by_key(|record| {
+                (
+                    !is_usual(record),
+                    Profile::named(&record.backend).has_baseline,
+                    record.fabric(),
+                    &record.strategy,
+                )
+            })
+            .collect()
     }
 
     /// The figures that more jobs might settle.
@@ -129,8 +162,11 @@ pub(crate) fn recommend(results: &Results) -> Result<Recommendation, String> {
     if results.cases.iter().any(is_unrun)
         || blocks.iter().any(|record| is_usual(record) && !is_repeated(record))
     {
+        let has_few_jobs =
+            results.setting().is_some_and(|setting| (setting.most_jobs as usize) < LEAST_JOBS);
+        let limit = if has_few_jobs { "--jobs" } else { "--budget" };
         return Err(format!(
-            "too little has run: each fabric needs {LEAST_JOBS} jobs, so give a larger --budget"
+            "too little has run: each fabric needs {LEAST_JOBS} jobs, so give a larger {limit}"
         ));
     }
     blocks.retain(|record| is_repeated(record));
@@ -186,7 +222,7 @@ mod tests {
         ("mpi", 20.0, 0.3),
         ("ofi", 40.0, 0.05),
         ("ucx", 20.5, 0.1),
-        ("twin", 20.6, 0.104),
+        ("vendor", 20.6, 0.096),
     ];
 
     #[test]
@@ -198,7 +234,7 @@ mod tests {
         );
         assert_eq!(
             recommendation.tied_with.iter().map(|tied| &tied.backend).collect::<Vec<_>>(),
-            ["twin"]
+            ["vendor"]
         );
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fabric_backends::raw::{Access, InFlight, Raw};
-use fabric_backends::{Collectives, Delivery, Error, Event, Transport};
+use fabric_backends::{Collectives, Error, Event, Parts, Transport};
 
 use crate::bench::{Bench, LARGEST, Outcome, ensure};
 
@@ -117,22 +117,11 @@ impl Bench<'_> {
         let Some(mut raw) = raw else { return Ok(()) };
         raw.bytes()[..LARGEST].copy_from_slice(&self.data);
         let own = raw.address();
-        let mut addresses = vec![Vec::new(); self.ranks as usize];
-        let mut keep = |_: &mut Self, event| {
-            if let Event::Delivery { from, payload, .. } = event {
-                addresses[from.rank as usize] = payload.to_vec();
-            }
-            Ok(())
-        };
-        let mut address =
-            fabric_backends::Pool::new(own.len(), 1)?.take_full().expect("a new pool has a buffer");
-        address.copy_from_slice(&own);
-        let address = address.freeze();
-        for rank in (0..self.ranks).filter(|_| !own.is_empty()) {
-            self.deliver(rank.into(), Delivery::new(address.clone()), &mut keep)?;
+        if !own.is_empty() {
+            let mut addresses = Parts::default();
+            self.port.all_gather_into(&own, &mut addresses)?;
+            raw.set_addresses(addresses.by_member().map(<[u8]>::to_vec).collect());
         }
-        self.finish(&mut keep)?;
-        raw.set_addresses(addresses);
         self.raw = Some(raw);
         Ok(())
     }

@@ -65,7 +65,11 @@ impl Record {
     }
 
     pub(crate) fn fabric(&self) -> String {
-        format!("{} over {}", self.backend, self.provider)
+        if self.backend == self.provider {
+            self.backend.clone()
+        } else {
+            format!("{} over {}", self.backend, self.provider)
+        }
     }
 
     /// What was measured, without the fabric.
@@ -107,8 +111,13 @@ impl Record {
         self.metric.ends_with("_adds")
     }
 
+    /// Whether it is a time or a rate, and so follows the machine's speed.
+    pub(crate) fn is_timed(&self) -> bool {
+        ["us", "ms", "s", "GB/s", "M/s"].contains(&self.unit.as_str())
+    }
+
     /// A value of this figure on a scale on which less is better, and on which the margin is the same everywhere.
-    fn cost_of(&self, value: f64) -> f64 {
+    pub(crate) fn cost_of(&self, value: f64) -> f64 {
         let logarithm = value.max(f64::MIN_POSITIVE).ln();
         if self.is_added_time() {
             value
@@ -125,10 +134,6 @@ impl Record {
 
     /// How this figure stands to another of the same kind.
     pub(crate) fn against(&self, other: &Self) -> Verdict {
-        self.against_at(other, VERDICT_RISK)
-    }
-
-    pub(crate) fn against_at(&self, other: &Self, risk: f64) -> Verdict {
         let margin = if self.is_added_time() {
             // The greater time counts only if it is notable beside what it is added to.
             let greater = if self.value > other.value { self } else { other };
@@ -136,8 +141,32 @@ impl Record {
         } else {
             MARGIN.ln_1p()
         };
-        statistics::difference(&self.samples(), &other.samples(), |value| self.cost_of(value), risk)
-            .verdict(margin)
+        statistics::difference(
+            &self.samples(),
+            &other.samples(),
+            |value| self.cost_of(value),
+            VERDICT_RISK,
+        )
+        .verdict(margin)
+    }
+
+    /// The unit for a reader, after how many of the figure's own it has.
+    fn shown_unit(&self) -> (f64, &str) {
+        match self.unit.as_str() {
+            "us" if self.value >= 1e3 => (1e3, "ms"),
+            "us" => (1.0, "µs"),
+            unit => (1.0, unit),
+        }
+    }
+
+    /// A difference of times in older results can be below zero, which is noise.
+    fn digits(&self, value: f64) -> String {
+        figure(value.max(0.0) / self.shown_unit().0)
+    }
+
+    /// The number in a case such as `posted=256`.
+    pub(crate) fn number(&self) -> f64 {
+        self.case.split_once('=').and_then(|(_, number)| number.parse().ok()).unwrap_or(1.0)
     }
 
     /// The value and its unit.
@@ -145,13 +174,13 @@ impl Record {
         if self.is_added_time() && self.value < ADDED_NOISE_US {
             return format!("< {ADDED_NOISE_US} µs");
         }
-        format!("{} {}", figure(self.value), self.unit.replace("us", "µs"))
+        format!("{} {}", self.digits(self.value), self.shown_unit().1)
     }
 
     pub(crate) fn shown_interval(&self) -> String {
         match self.interval {
             Some([low, high]) if self.jobs.len() > 1 => {
-                format!("{} to {}", figure(low), figure(high))
+                format!("{} to {}", self.digits(low), self.digits(high))
             }
             _ => "one job".into(),
         }
@@ -167,6 +196,32 @@ pub(crate) fn figure(value: f64) -> String {
 
 /// The heads of the columns that a record is printed in.
 pub(crate) const HEADS: &str = "   bytes    case            metric                       value             p99   spread   cpu us";
+
+/// The values again, with a row for each size and a column for each metric, if there are several sizes of one case.
+pub(crate) fn by_size(records: &[Record]) -> Option<String> {
+    let sizes = records.iter().map(|record| record.bytes).unique().collect_vec();
+    if sizes.len() < 2 || !records.iter().map(|record| &record.case).all_equal() {
+        return None;
+    }
+    let columns = records
+        .iter()
+        .unique_by(|record| &record.metric)
+        .map(|first| (format!("  {} {}", first.metric, first.unit), &first.metric))
+        .collect_vec();
+    let row = |bytes: usize| {
+        let cell = |(head, metric): &(String, &String)| {
+            let record =
+                records.iter().find(|record| record.bytes == bytes && record.metric == **metric);
+            format!("{:>1$}", record.map_or("-".into(), |record| figure(record.value)), head.len())
+        };
+        format!("\n{bytes:>8}{}", columns.iter().map(cell).format(""))
+    };
+    Some(format!(
+        "\n   bytes{}{}",
+        columns.iter().map(|column| &column.0).format(""),
+        sizes.into_iter().map(row).format("")
+    ))
+}
 
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

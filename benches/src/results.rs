@@ -12,11 +12,15 @@ use fabric_backends::{Error, Tuning};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::control::Controlled;
 use crate::record::Record;
 use crate::statistics::Sample;
 
 pub(crate) const NOT_RUN: &str = "it was not run: the budget was spent";
 pub(crate) const CUT_SHORT: &str = "it was cut short: the budget was spent";
+
+/// What starts the failure of a case that its fabric has refused.
+pub(crate) const NOT_OFFERED: &str = "it is not offered: ";
 
 /// Whether a case has no result only since the budget was spent.
 pub(crate) fn is_for_budget(failure: &str) -> bool {
@@ -31,6 +35,18 @@ pub(crate) struct Run {
     pub(crate) number: u32,
     pub(crate) machine: String,
     pub(crate) date: String,
+}
+
+/// Where and how the jobs of a run were started.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Setting {
+    pub(crate) hosts: Vec<String>,
+    pub(crate) launcher: Option<String>,
+    /// The limit on the jobs of a case.
+    pub(crate) most_jobs: u32,
+    /// Those that a library or this transport reads.
+    pub(crate) variables: BTreeMap<String, String>,
 }
 
 /// A count of rounds, and of those before which other programs were using the processors.
@@ -69,6 +85,9 @@ pub(crate) struct Case {
     /// Of the rounds that gave the records.
     #[serde(default)]
     pub(crate) load: Load,
+    /// Of the jobs that gave the records, if they ran on this machine.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) controls: Vec<Controlled>,
     /// The last one, unless a later run has measured the case.
     pub(crate) failure: Option<String>,
     /// The run of that failure.
@@ -80,6 +99,11 @@ impl Case {
     /// The failure, unless it is only that the budget was spent.
     pub(crate) fn error(&self) -> Option<&str> {
         self.failure.as_deref().filter(|failure| !is_for_budget(failure))
+    }
+
+    /// Why the fabric does not offer the case, if that is its failure.
+    pub(crate) fn refusal(&self) -> Option<&str> {
+        self.failure.as_deref()?.strip_prefix(NOT_OFFERED)
     }
 
     /// Whether the budget was spent before the case had a job.
@@ -127,6 +151,18 @@ impl Choice {
         }
     }
 
+    /// The same for any program's environment.
+    pub(crate) fn variables(&self) -> String {
+        let provider =
+            (self.provider != "default").then(|| format!(" FABRIC_PROVIDER={}", self.provider));
+        format!(
+            "FABRIC_BACKEND={}{} FABRIC_RECEIVE={}",
+            self.backend,
+            provider.unwrap_or_default(),
+            self.receive
+        )
+    }
+
     pub(crate) fn flags(&self) -> String {
         let names = [&self.backend, &self.provider, &self.receive].map(String::clone);
         Tuning::new(names, false).to_string()
@@ -153,12 +189,16 @@ pub(crate) struct Results {
     /// Of the last run.
     #[serde(flatten)]
     pub(crate) load: Load,
+    /// By the number of the run.
+    #[serde(default)]
+    pub(crate) settings: BTreeMap<u32, Setting>,
     /// By command line, so that a later run replaces only the cases that it repeats.
     pub(crate) cases: BTreeMap<String, Case>,
 }
 
 impl Results {
     pub(crate) fn read(path: &Path) -> Result<Self, Error> {
+        let path = &Tuning::file_of(path);
         let refusal = |cause: String| Error::Config(format!("{}: {cause}", path.display()));
         let text = std::fs::read_to_string(path).map_err(|error| refusal(error.to_string()))?;
         let mut results: Self =
@@ -179,6 +219,11 @@ impl Results {
             }
         }
         Ok(results)
+    }
+
+    /// That of the last run, unless the file is older than settings are.
+    pub(crate) fn setting(&self) -> Option<&Setting> {
+        self.settings.get(&self.run.number)
     }
 
     /// If a case's figures are outdated, the name of the case whose failure has made them so.

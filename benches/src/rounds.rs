@@ -13,11 +13,15 @@ use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::bench::{Outcome, hash};
+use crate::control::{Control, Controlled};
 use crate::record::Record;
-use crate::results::{CUT_SHORT, Case, NOT_RUN, Results, is_for_budget};
+use crate::results::{CUT_SHORT, Case, NOT_OFFERED, NOT_RUN, Results, is_for_budget};
 
 /// A job that is asked to end has this long.
 const GRACE: Duration = Duration::from_secs(5);
+
+/// The exit status of a job that asks for what cannot be had.
+const WRONG_CALL: i32 = 2;
 
 /// What a job has printed, or why it has failed.
 pub(crate) type Printed = Result<String, String>;
@@ -48,6 +52,10 @@ pub(crate) fn run_job(command: &mut Command, timeout: Duration) -> std::io::Resu
         return Ok(Err(format!("it hung, and was ended after {timeout:.0?}")));
     } else if status.success() {
         return Ok(Ok(out + &errors));
+    }
+    let refusal = errors.lines().find_map(|line| line.strip_prefix("error: "));
+    if let Some(refusal) = refusal.filter(|_| status.code() == Some(WRONG_CALL)) {
+        return Ok(Err(format!("{NOT_OFFERED}{refusal}")));
     }
     let said = errors
         .lines()
@@ -101,13 +109,17 @@ impl Rounds {
         }
     }
 
-    /// On this machine, with no budget.
-    pub(crate) fn here() -> Self {
-        Self::new(Vec::new(), Duration::from_secs(60), Duration::MAX)
+    /// On this machine.
+    pub(crate) fn here(budget: Duration) -> Self {
+        Self::new(Vec::new(), Duration::from_secs(60), budget)
     }
 
     pub(crate) fn is_spent(&self) -> bool {
         Instant::now() >= self.deadline
+    }
+
+    pub(crate) fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
     }
 
     /// Whether a case has had fewer than so many jobs in this run, and none has failed.
@@ -122,7 +134,7 @@ impl Rounds {
         program: &std::path::Path,
         arguments: impl Iterator<Item = &'a str>,
     ) -> Outcome<Printed> {
-        let left = self.deadline.saturating_duration_since(Instant::now());
+        let left = self.time_left();
         if left.is_zero() {
             return Ok(Err(NOT_RUN.into()));
         }
@@ -145,9 +157,10 @@ impl Rounds {
     /// The figures of one job of a scenario.
     fn scenario(&self, case: &str) -> Outcome<Result<Vec<Record>, String>> {
         let parse = |line: &str| serde_json::from_str(&line[line.find('{')?..]).ok();
-        Ok(self
-            .launch_own(&format!("{case} --json --quick"))?
-            .map(|printed| printed.lines().filter_map(parse).collect()))
+        let records = |printed: String| {
+            printed.lines().filter_map(parse).filter(crate::everyday::can_be_repeated).collect()
+        };
+        Ok(self.launch_own(&format!("{case} --json --quick"))?.map(records))
     }
 
     /// Runs one job of each case, which is a scenario's arguments.
@@ -172,9 +185,13 @@ impl Rounds {
             let round = self.round;
             for (_, &name) in (0..).zip(group).sorted_by_key(|&(position, _)| hash(position, round))
             {
+                let before = self.control();
                 match job(self, name)? {
                     Ok(records) if !records.is_empty() => {
-                        self.keep(results, name, records, is_busy)
+                        let controls = before
+                            .zip(self.control())
+                            .map(|(before, after)| Controlled { round, before, after });
+                        self.keep(results, name, records, is_busy).controls.extend(controls);
                     }
                     ended => {
                         self.fail(results, name, ended.err().unwrap_or("it gave no figures".into()))
@@ -185,13 +202,25 @@ impl Rounds {
         Ok(())
     }
 
-    fn keep(&mut self, results: &mut Results, name: &str, records: Vec<Record>, is_busy: bool) {
+    /// Under a launcher, the jobs run elsewhere.
+    fn control(&self) -> Option<Control> {
+        (self.launcher.is_empty() && !self.is_spent()).then(Control::measure)?
+    }
+
+    fn keep<'a>(
+        &mut self,
+        results: &'a mut Results,
+        name: &str,
+        records: Vec<Record>,
+        is_busy: bool,
+    ) -> &'a mut Case {
         let case = results.cases.entry(name.into()).or_default();
         if self.measured.insert(name.into()) {
             *case = Case { measured: Some(results.run.clone()), ..Case::default() };
         }
         case.load.add_round(is_busy);
         case.add(records, self.round);
+        case
     }
 
     fn fail(&mut self, results: &mut Results, name: &str, failure: String) {

@@ -78,7 +78,8 @@ fn centre(values: &[f64], risk: f64) -> Estimate {
     estimate(means, &ways, risk)
 }
 
-fn shift(first: &[f64], second: &[f64], risk: f64) -> Estimate {
+/// By how much the first values pass the second, where they do not come in pairs.
+pub(crate) fn shift(first: &[f64], second: &[f64], risk: f64) -> Estimate {
     let differences: Vec<_> = itertools::iproduct!(first, second).map(|(a, b)| a - b).collect();
     // These are the coefficients of a Gaussian binomial. The upper half mirrors the lower, which rounding spares.
     let mut ways = vec![0.0; differences.len() + 1];

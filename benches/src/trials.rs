@@ -1,5 +1,7 @@
 //! Small comparisons on this machine: `wildcard --receive all`, and `calibrate`.
 
+use std::time::Duration;
+
 use fabric_backends::{Backend, Error};
 use itertools::Itertools;
 
@@ -11,20 +13,21 @@ use crate::results::Results;
 use crate::rounds::Rounds;
 use crate::statistics::{LEAST_JOBS, MARGIN, Verdict};
 
-/// Runs rounds of all cases until `is_settled`, or until they have had `most_jobs`.
+/// Runs rounds of all cases until `is_settled`, until they have had `most_jobs`, or until the budget is spent.
 fn settle(
+    rounds: &mut Rounds,
     cases: &[String],
     most_jobs: usize,
     is_settled: impl Fn(&Results) -> bool,
 ) -> Outcome<Results> {
     let mut results = Results::default();
-    let mut rounds = Rounds::here();
+    rounds.measured.clear();
     let cases: Vec<_> = cases.iter().map(String::as_str).collect();
     for jobs in 1..=most_jobs {
         rounds.run(&mut results, &cases)?;
-        if results.cases.values().any(|case| case.failure.is_some()) {
+        if results.cases.values().any(|case| case.error().is_some()) {
             return Err(Error::Fabric("a job has failed".into()));
-        } else if jobs >= LEAST_JOBS && is_settled(&results) {
+        } else if rounds.is_spent() || (jobs >= LEAST_JOBS && is_settled(&results)) {
             break;
         }
     }
@@ -53,7 +56,7 @@ pub(crate) fn compare_strategies(job: &Job) -> Outcome {
     };
     let cases: Vec<_> = job.backend.strategies(&config)?.iter().map(case).collect();
     let most_jobs = if job.quick { LEAST_JOBS } else { 3 * LEAST_JOBS };
-    let results = settle(&cases, most_jobs, |results| {
+    let results = settle(&mut Rounds::here(Duration::MAX), &cases, most_jobs, |results| {
         rankings(results).all(|ranking| ranking.open().is_empty())
     })?;
     if job.json {
@@ -100,38 +103,56 @@ pub(crate) fn compare_strategies(job: &Job) -> Outcome {
     Ok(())
 }
 
-/// The verdict on the first of two cases against the second, as `compare` would reach it.
-fn verdict(cases: &[String; 2]) -> Outcome<Verdict> {
+/// The verdict on the first of two cases against the second, as `compare` would reach it, unless the budget is spent first.
+fn verdict(rounds: &mut Rounds, cases: &[String; 2]) -> Outcome<Option<Verdict>> {
     let verdict = |results: &Results| {
         let [first, second] = cases.each_ref().map(|case| &results.cases[case].records[0]);
         first.against(second)
     };
-    Ok(verdict(&settle(cases, MOST_JOBS as usize, |results| verdict(results) != Verdict::Unknown)?))
+    let results =
+        settle(rounds, cases, MOST_JOBS as usize, |results| verdict(results) != Verdict::Unknown)?;
+    Ok((!rounds.is_spent()).then(|| verdict(&results)))
 }
 
-pub(crate) fn calibrate(&Calibrate { backend, tries }: &Calibrate) -> Outcome {
+pub(crate) fn calibrate(&Calibrate { backend, tries, budget }: &Calibrate) -> Outcome {
     let backend = if backend == Backend::Auto { Backend::Local } else { backend };
+    let rounds = &mut Rounds::here(budget);
     let case = format!("wildcard --plain --backend {backend} --ranks 2 --bytes {BLOCK_BYTES}");
-    let mut false_alarms = 0;
+    let mut against_itself = Vec::new();
+    let mut against_planted = Vec::new();
     for number in 1..=tries {
         // The flag changes nothing but the name of the case.
-        let verdict = verdict(&[case.clone(), format!("{case} --threads 1")])?;
-        fabric_cli::output::message(&format!("against itself, try {number}: {verdict}"));
-        false_alarms += u32::from(matches!(verdict, Verdict::Better | Verdict::Worse));
+        let Some(own) = verdict(rounds, &[case.clone(), format!("{case} --threads 1")])? else {
+            break;
+        };
+        fabric_cli::output::message(&format!("against itself, try {number}: {own}"));
+        against_itself.push(own);
+        if number.is_multiple_of(2) {
+            continue;
+        }
+        let alone = settle(rounds, std::slice::from_ref(&case), 5, |_| false)?;
+        let Some(time) = alone.cases[&case].records.first() else { break };
+        let cost_ns = (0.2 * 1e3 * time.value).round();
+        let Some(planted) =
+            verdict(rounds, &[case.clone(), format!("{case} --plant {cost_ns}ns")])?
+        else {
+            break;
+        };
+        fabric_cli::output::message(&format!("against {cost_ns} ns more a message: {planted}"));
+        against_planted.push(planted);
     }
-    let mut found = 0;
-    for number in 1..=tries.div_ceil(2) {
-        let alone = settle(std::slice::from_ref(&case), 5, |_| false)?;
-        let cost_ns = (0.2 * 1e3 * alone.cases[&case].records[0].value).round();
-        let verdict = verdict(&[case.clone(), format!("{case} --plant {cost_ns}ns")])?;
-        fabric_cli::output::message(&format!(
-            "against {cost_ns} ns more a message, try {number}: {verdict}"
-        ));
-        found += u32::from(verdict == Verdict::Better);
-    }
+    let false_alarms = against_itself
+        .iter()
+        .filter(|verdict| matches!(verdict, Verdict::Better | Verdict::Worse))
+        .count();
+    let found = against_planted.iter().filter(|&&verdict| verdict == Verdict::Better).count();
     record::print(&format!(
-        "Against itself, {backend} was called better or worse in {false_alarms} of {tries} tries. A planted cost of 20% was found in {found} of {}.",
-        tries.div_ceil(2)
+        "Against itself, {backend} was called better or worse in {false_alarms} of {} tries. A planted cost of 20% was found in {found} of {}.",
+        against_itself.len(),
+        against_planted.len()
     ));
+    if rounds.is_spent() {
+        record::print("The budget was spent. For more tries, give a larger --budget.");
+    }
     Ok(())
 }

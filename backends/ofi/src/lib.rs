@@ -31,5 +31,5 @@ mod uuid;
 pub use endpoint::Endpoint;
 pub use open::{load, open};
 pub use pair::PAIRS;
-pub use provider::{knows_provider, rdma_provider, strategies, sure_receives};
+pub use provider::{knows_provider, rdma_provider, strategies};
 pub use raw::RawEndpoint;

@@ -18,13 +18,6 @@ pub fn knows_provider(name: &str) -> bool {
     name.contains(';') || RDMA.contains(&name) || ["net", "sockets", "udp"].contains(&name)
 }
 
-/// The requests whose receives any provider that `config` may lead to can queue. Between nodes that may be TCP.
-pub fn sure_receives(config: &Config, may_span_nodes: bool) -> usize {
-    let may_be_tcp = config.provider.as_deref().map_or(may_span_nodes, |name| TCP.contains(&name));
-    // TCP queues 256 in all, and others as few as 1,024.
-    if may_be_tcp { Config::default().max_requests } else { 900 }
-}
-
 /// The best provider for an RDMA network that this node has. With no adapter, the library is not loaded to ask.
 pub fn rdma_provider(config: &Config, place: Place) -> Option<&'static str> {
     let has_adapter = fabric_launch::has_slingshot() || !fabric_launch::adapters().is_empty();

@@ -6,12 +6,33 @@ use itertools::Itertools;
 
 use crate::arguments::Compare;
 use crate::info::strategies;
+use crate::statistics::LEAST_JOBS;
 
 /// A scenario with its flags, and the ranks to start on this machine.
 type Entry = (&'static str, u32);
 
-/// These give the first screen of the report.
-const FIRST: [Entry; 2] = [("summary", 2), ("connect --pattern pair", 4)];
+const SUMMARY: Entry = ("summary", 2);
+const QUEUES: Entry = ("queues", 2);
+const HUB: Entry = ("hub", crate::scenarios::HUB_RANKS);
+const PAIR: Entry = ("connect --pattern pair", 4);
+/// For a fabric that refuses a job of `HUB`'s size.
+const SMALL_HUB_RANKS: u32 = 30;
+
+/// These give the first screen of the report. Each is run in turn until it has had so many jobs, so a short budget takes jobs
+/// away rather than figures.
+const FIRST: [(Entry, usize); 7] = [
+    (SUMMARY, LEAST_JOBS),
+    (QUEUES, 1),
+    (HUB, 1),
+    (PAIR, 3),
+    (SUMMARY, JOBS_TO_DIFF),
+    (PAIR, LEAST_JOBS),
+    (QUEUES, FEW_JOBS),
+];
+/// `diff` uses only jobs whose controls are alike, so it needs more than a verdict does.
+const JOBS_TO_DIFF: usize = 22;
+/// For cases that take long.
+const FEW_JOBS: usize = 3;
 /// The most telling come first.
 const OTHERS: [Entry; 24] = [
     ("wildcard", 2),
@@ -68,39 +89,74 @@ impl Fabric {
     }
 }
 
+/// Cases that take turns, until each has had so many jobs.
+pub(super) struct Batch {
+    pub(super) cases: Vec<String>,
+    pub(super) jobs: usize,
+}
+
 pub(super) struct Cases {
-    pub(super) first: Vec<String>,
-    pub(super) others: Vec<String>,
+    pub(super) first: Vec<Batch>,
+    pub(super) others: Vec<Batch>,
+}
+
+fn cases_of(entries: &[Entry], fabrics: &[Fabric], is_launched: bool) -> Vec<String> {
+    let mut cases = Vec::new();
+    for (&(scenario, ranks), fabric) in itertools::iproduct!(entries, fabrics) {
+        if scenario.contains("--raw") && !Profile::of(fabric.backend).has_baseline {
+            continue;
+        }
+        let ranks = if is_launched { String::new() } else { format!(" --ranks {ranks}") };
+        let case = format!("{scenario} {}{ranks}", fabric.flags());
+        if scenario == "wildcard" {
+            let strategies = strategies(fabric.backend, fabric.provider);
+            cases.extend(strategies.iter().map(|strategy| format!("{case} --receive {strategy}")));
+        } else {
+            cases.push(case);
+        }
+    }
+    cases.into_iter().unique().collect()
+}
+
+/// The case to run in the place of one that is not offered, if there is one.
+pub(super) fn smaller(case: &str) -> Option<String> {
+    let (scenario, ranks) = HUB;
+    let start = case
+        .strip_suffix(&format!(" --ranks {ranks}"))
+        .filter(|start| start.starts_with(scenario))?;
+    Some(format!("{start} --ranks {SMALL_HUB_RANKS}"))
 }
 
 impl Cases {
     pub(super) fn new(arguments: &Compare, fabrics: &[Fabric], is_launched: bool) -> Self {
-        let is_asked_for = |scenario: &str| {
-            arguments.only.iter().any(|name| scenario.split(' ').next() == Some(name))
+        let batches = |batches: Vec<Batch>, is_usual: bool| {
+            let is_wanted = |case: &String| match &arguments.only[..] {
+                [] => is_usual,
+                only => only.iter().any(|name| case.split(' ').next() == Some(name)),
+            };
+            let wanted = |Batch { cases, jobs }| Batch {
+                cases: cases.into_iter().filter(is_wanted).collect(),
+                jobs,
+            };
+            batches.into_iter().map(wanted).collect()
         };
-        let list = |entries: &[Entry], is_usual: bool| {
-            let mut cases = Vec::new();
-            for (&(scenario, ranks), fabric) in itertools::iproduct!(entries, fabrics) {
-                let is_wanted =
-                    if arguments.only.is_empty() { is_usual } else { is_asked_for(scenario) };
-                if !is_wanted
-                    || (!Profile::of(fabric.backend).has_baseline && scenario.contains("--raw"))
-                {
-                    continue;
-                }
-                let ranks = if is_launched { String::new() } else { format!(" --ranks {ranks}") };
-                let case = format!("{scenario} {}{ranks}", fabric.flags());
-                if scenario == "wildcard" {
-                    let strategies = strategies(fabric.backend, fabric.provider);
-                    cases.extend(
-                        strategies.iter().map(|strategy| format!("{case} --receive {strategy}")),
-                    );
-                } else {
-                    cases.push(case);
-                }
-            }
-            cases.into_iter().unique().collect()
+        let batch = |entries: &[Entry], jobs| Batch {
+            cases: cases_of(entries, fabrics, is_launched),
+            jobs,
         };
-        Self { first: list(&FIRST, true), others: list(&OTHERS, !arguments.quick) }
+        // It starts its own jobs, on this machine.
+        let calls = crate::everyday::usual_calls().into_iter().filter(|_| !is_launched);
+        let everyday =
+            calls.map(|call| format!("everyday --calls {call} --rounds 1 --backend shm")).collect();
+        let others = vec![
+            batch(&OTHERS, 1),
+            Batch { cases: everyday, jobs: FEW_JOBS },
+            batch(&[HUB], FEW_JOBS),
+            batch(&OTHERS, LEAST_JOBS),
+        ];
+        Self {
+            first: batches(FIRST.map(|(entry, jobs)| batch(&[entry], jobs)).into(), true),
+            others: batches(others, !arguments.quick),
+        }
     }
 }

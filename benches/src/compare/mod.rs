@@ -4,6 +4,7 @@
 //! is left of the budget goes to the comparisons that are not yet known.
 
 mod cases;
+pub(crate) mod setting;
 mod solve;
 
 use std::fs;
@@ -11,6 +12,7 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use fabric_backends::{Error, Tuning};
+use itertools::Itertools;
 
 use crate::arguments::Compare;
 use crate::bench::Outcome;
@@ -20,7 +22,7 @@ use crate::report;
 use crate::results::{Results, Run};
 use crate::rounds::Rounds;
 use crate::statistics::LEAST_JOBS;
-use cases::{Cases, Fabric};
+use cases::{Batch, Cases, Fabric};
 
 const BUDGET: Duration = Duration::from_secs(20 * 60);
 const QUICK_BUDGET: Duration = Duration::from_secs(170);
@@ -39,6 +41,8 @@ fn machine() -> String {
 struct Comparison<'a> {
     out: &'a Path,
     most_jobs: usize,
+    /// When the budget is spent.
+    end: Instant,
     results: Results,
     rounds: Rounds,
 }
@@ -48,6 +52,7 @@ impl Comparison<'_> {
         self.results.recommendation = ranking::recommend(&self.results).ok();
         let files = [
             ("results.json", serde_json::to_string_pretty(&self.results)?),
+            ("results.csv", report::csv(&self.results)?),
             ("report.html", report::page(&self.results)),
         ];
         for (name, text) in files {
@@ -74,9 +79,13 @@ impl Comparison<'_> {
             let Some(first) = due.first() else { return Ok(()) };
             if !self.rounds.is_spent() {
                 fabric_cli::output::message(&format!(
-                    "round {} (jobs: {})",
+                    "round {}: {} jobs of {}, with {} left at most",
                     self.results.load.rounds + 1,
-                    due.len()
+                    due.len(),
+                    due.iter().filter_map(|case| case.split(' ').next()).dedup().join(", "),
+                    humantime::format_duration(Duration::from_secs(
+                        self.end.saturating_duration_since(Instant::now()).as_secs()
+                    ))
                 ));
             }
             if first.starts_with("solve") {
@@ -94,11 +103,18 @@ impl Comparison<'_> {
         }
     }
 
-    /// The same until `deadline` at the latest.
-    fn repeat_until(&mut self, deadline: Instant, cases: &[String]) -> Outcome {
-        let last = std::mem::replace(&mut self.rounds.deadline, deadline);
-        self.repeat(cases, LEAST_JOBS, |_, _| true)?;
-        self.rounds.deadline = last;
+    /// Runs one batch after another, until `deadline` at the latest.
+    fn run_until(&mut self, deadline: Instant, batches: &[Batch]) -> Outcome {
+        self.rounds.deadline = deadline;
+        for Batch { cases, jobs } in batches {
+            self.repeat(cases, *jobs, |_, _| true)?;
+            let is_refused = |case: &&String| {
+                self.results.cases.get(*case).is_some_and(|case| case.refusal().is_some())
+            };
+            let smaller: Vec<_> =
+                cases.iter().filter(is_refused).filter_map(|case| cases::smaller(case)).collect();
+            self.repeat(&smaller, *jobs, |_, _| true)?;
+        }
         Ok(())
     }
 }
@@ -136,33 +152,38 @@ pub(crate) fn run(arguments: &Compare) -> Outcome {
 
     let path = out.join("results.json");
     let earlier = if path.exists() { Results::read(&path)? } else { Results::default() };
-    let results = Results {
+    let mut results = Results {
         version: Tuning::VERSION,
         run: Run {
             number: earlier.run.number.saturating_add(1),
             machine: machine(),
             date: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         },
+        settings: earlier.settings,
         cases: earlier.cases,
         ..Results::default()
     };
-    let mut comparison = Comparison { out, most_jobs: arguments.jobs as usize, results, rounds };
+    results.settings.insert(results.run.number, setting::find(&rounds, arguments)?);
+    let end = rounds.deadline;
+    let mut comparison =
+        Comparison { out, most_jobs: arguments.jobs as usize, end, results, rounds };
     fs::create_dir_all(out)
         .and_then(|()| comparison.save())
         .map_err(|error| Error::Config(format!("{}: {error}", out.display())))?;
 
     // A tenth of the budget is kept for the comparisons that are still open, and another for the solves at the end.
-    let end = comparison.rounds.deadline;
     let tenth = if solves.is_empty() {
         Duration::ZERO
     } else {
         end.saturating_duration_since(Instant::now()) / 10
     };
-    comparison.repeat_until(end - tenth, &first)?;
-    comparison.repeat_until(end - 2 * tenth, &others)?;
+    comparison.run_until(end - tenth, &first)?;
+    comparison.run_until(end - 2 * tenth, &others)?;
     comparison.rounds.deadline = end - tenth;
-    comparison.repeat(&[first, others].concat(), usize::MAX, is_unsettled)?;
-    comparison.repeat_until(end, &solves)?;
+    let all: Vec<_> =
+        first.into_iter().chain(others).flat_map(|batch| batch.cases).unique().collect();
+    comparison.repeat(&all, usize::MAX, is_unsettled)?;
+    comparison.run_until(end, &[Batch { cases: solves, jobs: LEAST_JOBS }])?;
 
     record::print(&report::text(&comparison.results));
     record::print(&format!("The report is {}", out.join("report.html").display()));

@@ -1,12 +1,12 @@
 //! `fabric-bench diff`: what has changed between two results.
 //!
-//! Each figure that both have gets a verdict. A case of the old results is *lost* if the new ones fail at it, or lack any of its
+//! Each figure that both have gets a verdict, apart from the machine's [drift]. A case of the old results is *lost* if the new ones fail at it, or lack any of its
 //! figures. A worse figure and a lost case each fail the diff.
 
+mod drift;
 mod print;
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
 use fabric_backends::Error;
 use itertools::Itertools;
@@ -17,6 +17,7 @@ use crate::bench::Outcome;
 use crate::record::{self, Record};
 use crate::results::{Case, Results};
 use crate::statistics::{LEAST_JOBS, Verdict};
+use drift::{Judgement, Side};
 
 /// The chance that noise alone makes any figure at all look changed.
 const RISK: f64 = 0.05;
@@ -26,6 +27,8 @@ struct Change<'a> {
     old: &'a Record,
     new: &'a Record,
     verdict: Verdict,
+    /// See [`drift::Judgement`].
+    worsening: Option<f64>,
 }
 
 impl Change<'_> {
@@ -38,9 +41,10 @@ impl Change<'_> {
         Some(self.new.value / self.old.value).filter(|ratio| ratio.is_finite())
     }
 
-    /// The logarithm of the factor by which the figure has become worse.
-    fn worsening(&self) -> f64 {
-        self.new.cost() - self.old.cost()
+    /// The same, beyond drift.
+    fn net_ratio(&self) -> Option<f64> {
+        let sign = (self.new.cost_of(2.0) - self.new.cost_of(1.0)).signum();
+        Some((sign * self.worsening?).exp()).filter(|ratio| ratio.is_finite())
     }
 }
 
@@ -68,22 +72,32 @@ struct Diff<'a> {
     lost: Vec<Lost<'a>>,
 }
 
-fn changes<'a>(old: &'a Results, figures: &[&'a Record]) -> Vec<Change<'a>> {
-    let before: HashMap<_, _> =
-        old.figures().into_iter().map(|record| (record.key(), record)).collect();
+fn changes<'a>(old: &'a Results, new: &Results, figures: &[&'a Record]) -> Vec<Change<'a>> {
+    let old_figures = old.figures();
+    let before: HashMap<_, _> = old_figures.iter().map(|&record| (record.key(), record)).collect();
     let pair = |&new: &&'a Record| {
-        Some(Change { old: before.get(&new.key())?, new, verdict: Verdict::Unknown })
+        Some(Change {
+            old: before.get(&new.key())?,
+            new,
+            verdict: Verdict::Unknown,
+            worsening: None,
+        })
     };
     // An added time is the difference of two figures that are compared themselves.
     let measured = figures.iter().filter(|record| !record.is_added_time());
     let mut changes: Vec<_> = measured.filter_map(pair).collect();
     // Bonferroni's share of the risk goes only to figures that have the jobs to make use of it.
     let risk = RISK / changes.iter().filter(|change| change.is_repeated()).count().max(1) as f64;
-    for change in changes.iter_mut().filter(|change| change.is_repeated()) {
-        change.verdict = change.new.against_at(change.old, risk);
+    let sides = [Side { results: old, figures: &old_figures }, Side { results: new, figures }];
+    for change in &mut changes {
+        let Judgement { verdict, worsening } = drift::judge(&sides, [change.old, change.new], risk);
+        change.worsening = worsening;
+        if change.is_repeated() {
+            change.verdict = verdict;
+        }
     }
     let order = [Verdict::Worse, Verdict::Unknown, Verdict::Better, Verdict::Equal];
-    changes.sort_by(|a, b| b.worsening().total_cmp(&a.worsening()));
+    changes.sort_by(|a, b| b.worsening.unwrap_or(0.0).total_cmp(&a.worsening.unwrap_or(0.0)));
     changes.sort_by_key(|change| order.iter().position(|&verdict| verdict == change.verdict));
     changes
 }
@@ -98,8 +112,11 @@ fn is_carried_over(old: &Results, new: &Results, case: &Case) -> bool {
 fn lost<'a>(old: &'a Results, new: &Results, figures: &[&'a Record]) -> Vec<Lost<'a>> {
     let keys: HashSet<_> = figures.iter().map(|record| record.key()).collect();
     let judge = |(name, before): (&'a String, &'a Case)| {
-        let missing: Vec<_> =
-            before.records.iter().filter(|record| !keys.contains(&record.key())).collect();
+        let missing: Vec<_> = before
+            .records
+            .iter()
+            .filter(|record| !record.is_added_time() && !keys.contains(&record.key()))
+            .collect();
         let now = new
             .cases
             .get(name)
@@ -131,7 +148,7 @@ impl<'a> Diff<'a> {
         figures.retain(|record| {
             !new.case_of(record).is_some_and(|case| is_carried_over(old, new, case))
         });
-        Self { old, new, changes: changes(old, &figures), lost: lost(old, new, &figures) }
+        Self { old, new, changes: changes(old, new, &figures), lost: lost(old, new, &figures) }
     }
 
     fn count(&self, verdict: Verdict) -> usize {
@@ -149,13 +166,9 @@ impl<'a> Diff<'a> {
     }
 }
 
-fn read(path: &Path) -> Outcome<Results> {
-    Results::read(&if path.is_dir() { path.join("results.json") } else { path.into() })
-}
-
 pub(crate) fn run(arguments: &arguments::Diff) -> Outcome {
-    let old = read(&arguments.old)?;
-    let new = read(&arguments.new)?;
+    let old = Results::read(&arguments.old)?;
+    let new = Results::read(&arguments.new)?;
     let diff = Diff::new(&old, &new);
     let lost = diff.lost.iter().filter(|lost| !(lost.unrun && arguments.allow_unrun)).count();
     if diff.changes.is_empty() && lost == 0 {

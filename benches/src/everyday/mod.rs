@@ -16,6 +16,7 @@ use strum::VariantArray;
 
 use crate::arguments::Everyday;
 use crate::bench::Outcome;
+use crate::record::Record;
 use crate::rounds::run_job;
 use table::{Row, Table};
 use twin::Twin;
@@ -61,6 +62,16 @@ impl Call {
     fn has_parts(self) -> bool {
         matches!(self, Self::AllGather | Self::AllToAll)
     }
+}
+
+/// Whether a figure can stand beside those of other jobs. The twins' times share a name, and the totals are of one job's calls.
+pub(crate) fn can_be_repeated(record: &Record) -> bool {
+    record.scenario != "everyday" || ["time", "ratio"].contains(&record.metric.as_str())
+}
+
+/// The calls that run unless others are named.
+pub(crate) fn usual_calls() -> Vec<Call> {
+    Call::VARIANTS.iter().copied().filter(|call| !call.is_program()).collect()
 }
 
 fn outnumber_cores(ranks: u32) -> bool {
@@ -120,7 +131,7 @@ pub(crate) fn run(arguments: &Everyday) -> Outcome {
     let twins = Twin::build_all(&arguments.mpicc, arguments.fabric.ranks)?;
     let rounds = arguments.rounds.unwrap_or(if arguments.quick { 3 } else { 7 }) as usize;
     let mut table = Table::new(arguments, twins.iter().map(|twin| twin.name.clone()).collect());
-    let usual: Vec<_> = Call::VARIANTS.iter().copied().filter(|call| !call.is_program()).collect();
+    let usual = usual_calls();
     // Our job runs first, so the twins go by what it has said.
     let mut is_over_tcp = false;
     for &call in if arguments.calls.is_empty() { &usual } else { &arguments.calls } {

@@ -3,9 +3,10 @@
 use itertools::Itertools;
 use maud::{Markup, html};
 
-use super::plots::{colour, plot};
+use super::headline::{HEADLINES, of_fabrics};
+use super::plots::{self, colour, plot};
 use super::questions::QUESTIONS;
-use super::summary;
+use super::{against_mpi, summary};
 use crate::ranking::COLUMNS;
 use crate::record::{Record, figure};
 use crate::results::{Case, Results};
@@ -13,10 +14,17 @@ use crate::statistics::{LEAST_JOBS, MARGIN};
 
 fn first_screen(results: &Results, figures: &[&Record]) -> Markup {
     let rows = summary::rows(results);
+    let of_fabrics = of_fabrics(figures);
     html! {
-        @match summary::flags(results) {
-            Ok(flags) => p.answer { "For a solve, use " code { (flags) } " or " code { "--tuning results.json" } },
-            Err(cause) => p.answer { "Nothing is recommended, since " (cause) "." },
+        @for sentence in HEADLINES.iter().filter_map(|headline| headline.sentence(&of_fabrics)) { p.answer { (sentence) } }
+        div.pair {
+            @for headline in &HEADLINES {
+                @if let Some(plot) = plots::headline(headline, &of_fabrics) { div { h3 { (headline.title) } (plot) } }
+            }
+        }
+        @match summary::advice(results) {
+            Ok(lines) => @for (work, line) in lines { p.advice { "For " (work) ", use " code { (line) } } },
+            Err(cause) => p.advice { "Nothing is recommended, since " (cause) "." },
         }
         p { (summary::remarks(results).join(" ")) }
         @if !rows.is_empty() {
@@ -85,6 +93,7 @@ pub(crate) fn page(results: &Results) -> String {
         .collect();
     let body = html! {
         (first_screen(results, &figures))
+        @if let Some(section) = against_mpi::section(&figures) { (section) }
         @for question in QUESTIONS {
             @if let Some((answer, plot)) = question.answer(&figures).zip(plot(question, &figures)) {
                 h2 { (question.title) }
@@ -95,6 +104,11 @@ pub(crate) fn page(results: &Results) -> String {
         h2 { "Machine, libraries and method" }
         ul {
             li { "The last run: " (results.run.machine) ", at " (results.run.date) }
+            @if let Some(setting) = results.setting() {
+                li { "Hosts: " (setting.hosts.join(", ")) }
+                @if let Some(launcher) = &setting.launcher { li { "Launcher: " code { (launcher) } } }
+                @for (name, value) in &setting.variables { li { code { (name) "=" (value) } } }
+            }
             @for record in libraries.sorted_by_key(|record| record.fabric()) { li { (record.fabric()) ": " (record.library) } }
         }
         p {
@@ -104,7 +118,7 @@ pub(crate) fn page(results: &Results) -> String {
         }
         @if !failures.is_empty() {
             details {
-                summary { "Cases that failed or were not run" }
+                summary { "Cases that have no figures from their last try" }
                 ul { @for (name, failure, run) in failures { li { (name) ": " (failure) " (" (run.date) ")." } } }
             }
         }

@@ -4,7 +4,8 @@ use fabric_cli::chart::{self, Curve, Dot, DotRow};
 use itertools::Itertools;
 use maud::{Markup, html};
 
-use super::questions::{Plot, Question, number_in};
+use super::headline::Headline;
+use super::questions::{Plot, Question};
 use crate::ranking::{Topic, is_usual};
 use crate::record::Record;
 
@@ -38,7 +39,7 @@ fn size(bytes: f64) -> String {
     format!("{:.0} {}", bytes / 1024f64.powf(power), ["B", "KiB", "MiB"][power as usize])
 }
 
-fn in_order(records: Vec<&Record>) -> impl Iterator<Item = &Record> {
+pub(super) fn in_order(records: Vec<&Record>) -> impl Iterator<Item = &Record> {
     records
         .into_iter()
         .sorted_by_key(|record| (record.is_of_threads(), &record.provider, &record.backend))
@@ -110,7 +111,6 @@ pub(super) fn plot(
     Question { title, topic, plot, .. }: &Question,
     figures: &[&Record],
 ) -> Option<Markup> {
-    let noted = |plot: Markup, note: &str| html! { (plot) p.note { (note) } };
     match *plot {
         Plot::Metrics(series) => metrics(title, *topic, series, figures),
         Plot::Strategies => {
@@ -134,19 +134,33 @@ pub(super) fn plot(
                 .map(|plot| noted(plot, "By the size of a message. The raw library is dashed."))
                 .or_else(|| metrics(title, *topic, series, figures))
         }
-        Plot::Growth(axis) => {
-            let plot = curves(
-                title,
-                [*topic, topic.with_metric("raw_exact")],
-                figures,
-                number_in,
-                &|number| number.to_string(),
-            )?;
+        Plot::Growth(axis, dashed) => {
+            let topics = [*topic, topic.with_metric(dashed.map_or("", |dashed| dashed.0))];
             let dashed =
-                if topic.scenario == "wildcard" { " The exact receive is dashed." } else { "" };
-            Some(noted(plot, &format!("By the number of {axis}.{dashed}")))
+                dashed.map(|(_, label)| format!(" {label} is dashed.")).unwrap_or_default();
+            Some(noted(
+                growth(title, topics, figures)?,
+                &format!("By the number of {axis}.{dashed}"),
+            ))
         }
     }
+}
+
+fn growth(title: &str, topics: [Topic; 2], figures: &[&Record]) -> Option<Markup> {
+    curves(title, topics, figures, Record::number, &|number| number.to_string())
+}
+
+fn noted(plot: Markup, note: &str) -> Markup {
+    html! { (plot) p.note { (note) " Both axes are logarithmic." } }
+}
+
+pub(super) fn headline(headline: &Headline, figures: &[&Record]) -> Option<Markup> {
+    let note = format!(
+        "By the number of {}. The library is solid, and this transport is dashed. {}",
+        headline.counted,
+        headline.caveats(figures).join(" ")
+    );
+    Some(noted(growth(headline.title, headline.topics, figures)?, note.trim_end()))
 }
 
 #[cfg(test)]

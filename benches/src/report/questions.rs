@@ -4,7 +4,8 @@ use itertools::Itertools;
 
 use crate::bench::BLOCK_BYTES;
 use crate::ranking::{
-    BANDWIDTH, BLOCK, FIRST_CONTACT, RATE, ROUND_TRIP, Ranking, SOLVE, Topic, WILDCARD,
+    BANDWIDTH, BLOCK, CROWDED_WILDCARD, FIRST_CONTACT, RATE, ROUND_TRIP, Ranking, SET_UP, SOLVE,
+    Topic, WILDCARD,
 };
 use crate::record::Record;
 use crate::statistics::Verdict;
@@ -18,8 +19,8 @@ pub(super) enum Plot {
     Strategies,
     /// The topic against the size of a message, with the raw library dashed. With one size it is as `Metrics`.
     Sizes(&'static [(&'static str, &'static str)]),
-    /// The raw wildcard, and the exact receive dashed, against the number in the case.
-    Growth(&'static str),
+    /// The topic against the number in its case, which counts this. Another metric, with its label, may be dashed.
+    Growth(&'static str, Option<(&'static str, &'static str)>),
 }
 
 pub(super) struct Question {
@@ -42,13 +43,15 @@ const fn ask(
     Question { title, topic, plot, subject, meaning }
 }
 
+const EXACT: Option<(&str, &str)> = Some(("raw_exact", "The exact receive"));
+
 const fn growth(case: &'static str) -> Topic {
     Topic::new("wildcard", "raw_wildcard", 8, case)
 }
 
 pub(super) const QUESTIONS: &[Question] = &[
     ask(
-        "What does an unexpected message cost?",
+        "What does an unexpected message cost while queues are empty?",
         WILDCARD,
         Plot::Metrics(&[
             ("raw_exact", "exact receive"),
@@ -60,29 +63,29 @@ pub(super) const QUESTIONS: &[Question] = &[
     ),
     ask(
         "How does a wildcard slow down behind idle receives?",
-        growth("posted="),
-        Plot::Growth("idle receives"),
+        CROWDED_WILDCARD,
+        Plot::Growth("idle receives", EXACT),
         "A wildcard receive behind # idle ones",
         "A line that rises means that the library searches a list, so programs on it should keep few receives posted.",
     ),
     ask(
         "How does it slow down behind queued messages?",
         growth("queued="),
-        Plot::Growth("queued messages"),
+        Plot::Growth("queued messages", EXACT),
         "A wildcard receive behind # queued messages",
         "A line that rises means that a rank which falls behind with some messages becomes slower at all others.",
     ),
     ask(
         "How does it change with a backlog?",
         growth("backlog="),
-        Plot::Growth("messages in the backlog"),
+        Plot::Growth("messages in the backlog", EXACT),
         "A wildcard receive from a backlog of # messages",
         "This is what a rank pays for each message when it comes back from computing.",
     ),
     ask(
         "How does it change with more peers?",
         growth("peers="),
-        Plot::Growth("peers"),
+        Plot::Growth("peers", EXACT),
         "A wildcard receive with # peers",
         "With more ranks than cores this also measures the scheduler, so repeat it under a launcher.",
     ),
@@ -98,11 +101,11 @@ pub(super) const QUESTIONS: &[Question] = &[
         "Multiply it by the peers of a rank: if that is long, call connect before the part that is timed.",
     ),
     ask(
-        "How much memory does a peer take?",
-        Topic::new("connect", "memory_a_peer", 8, "pair"),
-        Plot::Metrics(&[("memory_a_peer", "first peer")]),
-        "The memory that the first peer adds",
-        "Some of it is paid only once, so this bounds what each further peer takes.",
+        "How much memory do peers take?",
+        SET_UP.with_metric("set_up_memory"),
+        Plot::Growth("peers", Some(("raw_set_up_memory", "The raw library"))),
+        "The memory that # peers add to a rank",
+        "A line that does not bend tells what a larger job takes.",
     ),
     ask(
         "How long is a round trip?",
@@ -238,40 +241,32 @@ pub(super) const QUESTIONS: &[Question] = &[
     ask(
         "Do pairs slow each other?",
         Topic::new("pairs", "message", BLOCK_BYTES, "pairs="),
-        Plot::Growth("pairs"),
+        Plot::Growth("pairs", None),
         "A block's time with # pairs at work",
         "A line that rises means that pairs share a link, the memory, or cores.",
     ),
 ];
-
-/// The number in a case such as `posted=256`.
-pub(super) fn number_in(record: &Record) -> f64 {
-    record.case.split_once('=').and_then(|(_, number)| number.parse().ok()).unwrap_or(1.0)
-}
 
 impl Question {
     /// The first sentence, if there are figures.
     pub(super) fn answer(&self, figures: &[&Record]) -> Option<String> {
         let records = match self.plot {
             Plot::Strategies => self.topic.by_choice(figures),
-            Plot::Growth(_) => {
-                let all = self
-                    .topic
-                    .all(figures)
-                    .into_iter()
-                    .filter(|record| crate::ranking::is_usual(record));
+            Plot::Growth(..) => {
                 // Only fabrics that have reached the same number can be compared.
-                let furthest = all.max_set_by(|a, b| number_in(a).total_cmp(&number_in(b)));
-                furthest.into_iter().unique_by(|record| record.fabric()).collect()
+                self.topic
+                    .furthest(figures)
+                    .into_iter()
+                    .max_set_by(|a, b| a.number().total_cmp(&b.number()))
             }
             Plot::Metrics(_) | Plot::Sizes(_) => self.topic.by_fabric(figures),
         };
         let name = |record: &Record| match self.plot {
             Plot::Strategies => format!("{} by {}", record.fabric(), record.strategy),
-            Plot::Metrics(_) | Plot::Sizes(_) | Plot::Growth(_) => record.fabric(),
+            Plot::Metrics(_) | Plot::Sizes(_) | Plot::Growth(..) => record.fabric(),
         };
         let Ranking { best, others } = Ranking::of(records)?;
-        let subject = self.subject.replace('#', &number_in(best).to_string());
+        let subject = self.subject.replace('#', &best.number().to_string());
         let sentence = format!("{subject} is {} on {}", best.shown(), name(best));
         let Some((worst, _)) = others.last() else { return Some(sentence + ".") };
         let count = |wanted| others.iter().filter(|(_, verdict)| *verdict == wanted).count();

@@ -1,15 +1,16 @@
-//! The first screen: the advice, and a row for each fabric.
+//! The first screen: the headlines, the advice, and a row for each fabric.
 
 use itertools::Itertools;
 
-use crate::ranking::{self, COLUMNS, Ranking, SOLVE};
+use super::headline::{HEADLINES, of_fabrics};
+use crate::ranking::{self, BANDWIDTH, COLUMNS, ROUND_TRIP, Ranking, SOLVE, Topic};
 use crate::record::Record;
 use crate::results::{Case, Choice, Results, fabric_flags};
-use crate::statistics::{MARGIN, Verdict};
+use crate::statistics::{LEAST_JOBS, MARGIN, Verdict};
 
 pub(super) struct Cell<'a> {
     pub(super) record: &'a Record,
-    /// It is the best of its column, or is not known to be worse than that.
+    /// It is the best of its column, or is within the margin of that.
     pub(super) leads: bool,
     /// It was measured before the last run.
     is_earlier: bool,
@@ -32,10 +33,10 @@ pub(super) struct Row<'a> {
 
 pub(super) fn rows<'a>(results: &'a Results) -> Vec<Row<'a>> {
     let figures = results.figures();
-    let columns = COLUMNS.map(|(_, topic)| topic.by_fabric(&figures));
+    let columns = COLUMNS.map(|(_, topic)| of_fabrics(&topic.by_fabric(&figures)));
     let leaders = columns
         .clone()
-        .map(|records| Ranking::of(records).map(|ranking| ranking.leaders()).unwrap_or_default());
+        .map(|records| Ranking::of(records).map(|ranking| ranking.marked()).unwrap_or_default());
     let fabrics = columns
         .iter()
         .flatten()
@@ -56,16 +57,22 @@ pub(super) fn rows<'a>(results: &'a Results) -> Vec<Row<'a>> {
 
 pub(super) fn key() -> String {
     format!(
-        "* marks the best fabric of a column, and those not found to be {:.0}% worse. The threads of local are no fabric. Wildcard adds: the library's receive from \
-         any sender, less its exact one, for 8 B. First contact: what a new peer adds to a round trip. Round trip and rate are \
-         for 8 B, and bandwidth for 256 KiB.",
+        "* marks the best of a column, and what is within {:.0}% of it, once there are {LEAST_JOBS} jobs. First contact is what a new \
+         peer adds to a round trip. Round trip and rate are for 8 B, and bandwidth for 256 KiB.",
         100.0 * MARGIN
     )
 }
 
-/// The recommended flags, or else why there are none.
-pub(super) fn flags(results: &Results) -> Result<String, String> {
-    ranking::recommend(results).map(|recommendation| recommendation.choice.flags())
+/// For each kind of work, what to paste. Otherwise, why nothing is recommended.
+pub(super) fn advice(results: &Results) -> Result<Vec<(&'static str, String)>, String> {
+    let for_solve = ranking::recommend(results)?.choice.flags();
+    let figures = results.figures();
+    let line = |(work, topic): (&'static str, Topic)| {
+        let leaders = Ranking::of(topic.by_fabric(&figures))?.leaders();
+        Some((work, Choice::of(leaders.first()?).variables()))
+    };
+    let works = [("short calls and messages", ROUND_TRIP), ("bulk data", BANDWIDTH)];
+    Ok(works.into_iter().filter_map(line).chain([("a solve", for_solve)]).collect())
 }
 
 /// A remark on each earlier run whose figures are still used.
@@ -89,7 +96,7 @@ fn earlier_runs(results: &Results) -> Vec<String> {
     remarks
 }
 
-/// Remarks on the cases that have failed, are outdated, or were not run.
+/// Remarks on the cases that have failed, are outdated, were not run, or are not offered.
 fn missing_cases(results: &Results) -> Vec<String> {
     let names = |is_one: &dyn Fn(&str, &Case) -> bool| -> Vec<_> {
         results
@@ -99,7 +106,7 @@ fn missing_cases(results: &Results) -> Vec<String> {
             .map(|(name, _)| name)
             .collect()
     };
-    let failed = names(&|_, case| case.error().is_some());
+    let failed = names(&|_, case| case.error().is_some() && case.refusal().is_none());
     let outdated = names(&|name, _| results.outdated_by(name).is_some());
     let unrun = names(&|_, case| case.is_unrun());
     let fabrics = failed.iter().map(|name| fabric_flags(name)).unique().join(", and with ");
@@ -109,9 +116,13 @@ fn missing_cases(results: &Results) -> Vec<String> {
         (unrun, "were not run, since the budget was spent".into()),
     ];
     let remarks = remarks.into_iter().filter(|(names, _)| !names.is_empty());
-    remarks
-        .map(|(names, fate)| format!("{} of {} cases {fate}.", names.len(), results.cases.len()))
-        .collect()
+    let remarks = remarks
+        .map(|(names, fate)| format!("{} of {} cases {fate}.", names.len(), results.cases.len()));
+    let refused = results.cases.iter().filter_map(|(name, case)| Some((name, case.refusal()?)));
+    let refusals = refused.unique_by(|&(_, reason)| reason).map(|(name, reason)| {
+        format!("Not offered: {name}, since {}.", reason.trim_end_matches('.'))
+    });
+    remarks.chain(refusals).collect()
 }
 
 /// What a reader must know beside the flags.
@@ -124,7 +135,7 @@ pub(super) fn remarks(results: &Results) -> Vec<String> {
         };
         if !recommendation.tied_with.is_empty() {
             remarks.push(format!(
-                "The measurements cannot tell it from {}.",
+                "For a solve, the measurements cannot tell that from {}.",
                 recommendation.tied_with.iter().map(name).join(", ")
             ));
         }
@@ -159,31 +170,49 @@ pub(super) fn remarks(results: &Results) -> Vec<String> {
     remarks
 }
 
+/// The first column is at the left, and the others at the right.
+fn lay_out(rows: &[Vec<String>]) -> String {
+    let line = |row: &Vec<String>| {
+        format!("{:<16}{}", row[0], row[1..].iter().map(|cell| format!("{cell:>16}")).join(""))
+    };
+    rows.iter().map(line).join("\n")
+}
+
 /// The first screen, for a terminal.
 pub(crate) fn text(results: &Results) -> String {
-    let rows = rows(results);
-    let mut lines = Vec::new();
-    if !rows.is_empty() {
-        lines.push(format!(
-            "{:<18}{}",
-            "",
-            COLUMNS.iter().map(|(title, _)| format!("{title:>13}  ")).join("")
-        ));
-        for Row { fabric, cells } in rows {
-            let shown = |cell: &Option<Cell<'_>>| match cell {
-                Some(cell) => {
-                    format!("{:>13}{:<2}", cell.record.shown(), cell.marks())
-                }
-                None => format!("{:>13}  ", "-"),
-            };
-            lines.push(format!("{fabric:<18}{}", cells.iter().map(shown).join("")));
+    let figures = of_fabrics(&results.figures());
+    let mut paragraphs = Vec::new();
+    for headline in &HEADLINES {
+        if let Some(sentence) = headline.sentence(&figures) {
+            paragraphs.push([sentence].into_iter().chain(headline.caveats(&figures)).join(" "));
+            paragraphs.push(lay_out(&headline.table(&figures)));
         }
-        lines.push(key() + "\n");
     }
-    lines.push(match flags(results) {
-        Ok(flags) => format!("Recommended for a solve: {flags}"),
-        Err(cause) => format!("Nothing is recommended, since {cause}."),
-    });
-    lines.extend(remarks(results));
-    lines.iter().map(|line| line.trim_end()).join("\n")
+    let rows = rows(results);
+    if !rows.is_empty() {
+        let shown = |cell: &Option<Cell<'_>>| {
+            cell.as_ref()
+                .map_or("-  ".into(), |cell| format!("{}{:<2}", cell.record.shown(), cell.marks()))
+        };
+        let heads = [String::new()]
+            .into_iter()
+            .chain(COLUMNS.map(|(title, _)| format!("{title}  ")))
+            .collect();
+        let rows = rows.iter().map(|row| {
+            [row.fabric.clone()].into_iter().chain(row.cells.iter().map(shown)).collect()
+        });
+        paragraphs.push(format!(
+            "{}\n{}",
+            lay_out(&[heads].into_iter().chain(rows).collect_vec()),
+            key()
+        ));
+    }
+    let advice = match advice(results) {
+        Ok(lines) => {
+            lines.iter().map(|(work, line)| format!("Recommended for {work}: {line}")).collect()
+        }
+        Err(cause) => vec![format!("Nothing is recommended, since {cause}.")],
+    };
+    paragraphs.push(advice.into_iter().chain(remarks(results)).join("\n"));
+    paragraphs.join("\n\n").lines().map(str::trim_end).join("\n")
 }

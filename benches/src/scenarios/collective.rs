@@ -131,13 +131,19 @@ fn measure(bench: &mut Bench<'_>, operation: Operation, bytes: usize) -> Outcome
     if bench.open_raw_on_mpi()? {
         variants.push(("raw_time", &raw));
     }
-    bench.measure(bytes, &case, Unit::Microseconds, &variants)?;
+    let seconds = bench.measure(bytes, &case, Unit::Microseconds, &variants)?;
+    if let Some(seconds) = seconds.first().filter(|_| bytes > 0) {
+        bench.note(bytes, &case, "buffer_bandwidth", "GB/s", bytes as f64 / seconds / 1e9);
+    }
     bench.note(bytes, &case, "extra_memory", "MB", extra_mb);
     Ok(())
 }
 
 pub(super) fn run(bench: &mut Bench<'_>, operation: Operation) -> Outcome {
-    let sizes =
-        if operation == Operation::Barrier { vec![0] } else { bench.sizes(&[8, 8 << 10, 1 << 20]) };
+    let sizes = if operation == Operation::Barrier {
+        vec![0]
+    } else {
+        bench.sizes(&[8, 64, 1 << 10, 8 << 10, 128 << 10, 1 << 20, 16 << 20])
+    };
     sizes.into_iter().try_for_each(|bytes| measure(bench, operation, bytes))
 }

@@ -101,7 +101,7 @@ pub(super) fn run(bench: &mut Bench<'_>, how: &Connect, started: Instant) -> Out
     later_contact.p99 = Some(worst);
     later_contact.spread = Some((high - low) / later);
     let others = [
-        record("cost_a_peer", "us", (first - later) / most_peers),
+        record("cost_a_peer", "us", (first - later).max(0.0) / most_peers),
         record("memory_a_peer", "KiB", memory_kib as f64 / most_peers),
     ];
     bench.note(0, &case, "start_up", "ms", start_up_us as f64 / 1e3);

@@ -7,6 +7,7 @@ mod connect;
 mod contact;
 mod exchange;
 mod futures;
+mod hub;
 mod irregular;
 mod overlap;
 mod pentago;
@@ -27,6 +28,7 @@ use fabric_backends::{Error, Options, Payload, Strategy, Transport};
 use crate::arguments::{Pattern, Scenario};
 use crate::bench::{self, Bench, LARGEST, Outcome};
 use crate::record::{self, Record};
+pub(crate) use hub::USUAL_RANKS as HUB_RANKS;
 use irregular::Kernel;
 
 type Body<'a> = &'a (dyn Fn(&mut Bench<'_>) -> Outcome + Sync);
@@ -53,6 +55,8 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         Scenario::Rate(job) => ("rate", job, [2, 2, 1], &stream::rate),
         Scenario::Pairs(job) => ("pairs", job, [4, 2, 1], &stream::pairs),
         Scenario::Wildcard(job) => ("wildcard", job, [2, 2, 1], &wildcard::run),
+        Scenario::Queues(job) => ("queues", job, [2, 2, 1], &wildcard::idle_receives),
+        Scenario::Hub(job) => ("hub", job, [HUB_RANKS, 5, 1], &hub::run),
         Scenario::Connect(how) if how.pattern == Pattern::Pair => {
             ("connect", &how.job, [4, 2, 1], &|bench| contact::run(bench, how, started))
         }
@@ -101,9 +105,7 @@ pub(crate) fn run(scenario: &Scenario, started: Instant) -> Outcome {
         // A delivery that fits no buffer of the pool would not meet the strategy's receives.
         config.delivery_bytes = LARGEST;
     }
-    if name == "wildcard" {
-        config.max_requests = wildcard::most_posted(job.backend, config);
-    }
+
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
 
     let ran = fabric_backends::run(&options, |port| {

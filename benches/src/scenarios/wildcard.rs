@@ -1,18 +1,20 @@
-//! What rank 0 pays for a message that it did not expect, in three parts: the library's exact receive, what a wildcard adds
-//! to that, and what our protocol adds.
+//! What rank 0 pays for a message that it did not expect: by the library's exact receive, by its wildcard receive, and as a
+//! delivery of this transport.
 //!
 //! Peers send bursts. Rank 0's time runs from a burst's first possible arrival to its last. Three things make matching dearer:
 //!
 //! - `posted`: so many other receives stand idle, and each message that arrives is compared with them.
 //! - `queued`: so many other messages wait unreceived, and each receive that is posted is compared with them.
 //! - `backlog`: the burst, of so many, has arrived before rank 0 looks.
+//!
+//! On this transport the idle receives and the queued messages are ordered ones, as they are in a program that is ported from MPI.
 
 use std::time::{Duration, Instant};
 
 use fabric_backends::raw::IDLE_TAG;
-use fabric_backends::{
-    Backend, Blocking, Channel, Config, Delivery, Event, Pool, Request, Transport,
-};
+use fabric_backends::{Blocking, Delivery, Event, Ordered, Pending};
+
+use itertools::Itertools;
 
 use crate::bench::{BLOCK_BYTES, Bench, Outcome, ensure, ignore, resident_kib, spin};
 use crate::measure::{Run, Unit};
@@ -21,14 +23,10 @@ use crate::raw::{DATA, Direct};
 const GO: u32 = 3;
 /// The most receives that a raw burst posts.
 const MOST_IN_BURST: u64 = 600;
-const MOST_IDLE: usize = 4096;
-/// Where the messages wait that rank 0 does not take.
-const ASIDE: Channel = Channel::named("aside");
-
-/// The most receives that a port keeps posted.
-pub(super) fn most_posted(backend: Backend, config: &Config) -> usize {
-    fabric_backends::raw::most_requests(backend, config).unwrap_or(MOST_IDLE)
-}
+/// The lengths of the queues, where the library has room for them.
+const LENGTHS: [u64; 4] = [16, 256, 4096, 16_384];
+/// The room that a library needs beside its idle receives.
+const SPARE_RECEIVES: usize = 128;
 
 #[derive(Clone, Copy)]
 struct Point {
@@ -80,8 +78,6 @@ struct Times {
 }
 
 fn measure(bench: &mut Bench<'_>, case: &str, point: Point) -> Outcome {
-    // A request whose answer is above this has its receive posted.
-    let idle = Pool::new(bench.port.info().eager_bytes + 1, point.posted.max(1) as usize)?;
     let raw = |bench: &mut Bench<'_>, receive, rounds| {
         let times = raw(bench, point, receive, rounds)?;
         Ok((
@@ -90,7 +86,7 @@ fn measure(bench: &mut Bench<'_>, case: &str, point: Point) -> Outcome {
         ))
     };
     let variants: [(&str, Run<'_>); 3] = [
-        ("strategy", &|bench, rounds| ours(bench, point, &idle, rounds)),
+        ("strategy", &|bench, rounds| ours(bench, point, rounds)),
         ("raw_exact", &|bench, rounds| raw(bench, Receive::Exact, rounds)),
         ("raw_wildcard", &|bench, rounds| raw(bench, Receive::Wildcard, rounds)),
     ];
@@ -102,20 +98,44 @@ fn measure(bench: &mut Bench<'_>, case: &str, point: Point) -> Outcome {
         Unit::Microseconds,
         &variants[..if would_hang { 2 } else { 3 }],
     )?;
-    if let [ours, exact, wildcard] = seconds[..] {
-        for (metric, base, whole) in
-            [("wildcard_adds", exact, wildcard), ("protocol_adds", wildcard, ours)]
-        {
-            let mut record = bench.record(point.bytes, case, metric, "us", 1e6 * (whole - base));
-            record.added_to = Some(1e6 * base);
-            bench.emit(&record);
-        }
+    if let [_, exact, wildcard] = seconds[..] {
+        let added_us = 1e6 * (wildcard - exact).max(0.0);
+        let mut record = bench.record(point.bytes, case, "wildcard_adds", "us", added_us);
+        record.added_to = Some(1e6 * exact);
+        bench.emit(&record);
     }
     Ok(())
 }
 
 pub(super) fn one_peer(bench: &mut Bench<'_>, bytes: usize) -> Outcome {
     measure(bench, "peers=1", Point::plain(bytes))
+}
+
+/// The most receives, or messages, that may wait in the library.
+fn most_waiting(bench: &Bench<'_>) -> u64 {
+    bench.raw.as_ref().map_or(u64::MAX, |raw| raw.room().saturating_sub(SPARE_RECEIVES) as u64)
+}
+
+/// The points with idle receives or queued messages, with their names.
+fn crowded_points(bench: &Bench<'_>, bytes: usize) -> Vec<(String, Point)> {
+    let plain = Point::plain(bytes);
+    let is_small = bytes <= 1024;
+    let lengths = if is_small { &LENGTHS[..] } else { &LENGTHS[..1] };
+    let lengths = lengths.iter().map(|&length| length.min(most_waiting(bench))).dedup();
+    let can_queue = is_small && bench.raw.as_ref().is_none_or(|raw| raw.passes_unmatched());
+    let posted =
+        lengths.clone().map(|posted| (format!("posted={posted}"), Point { posted, ..plain }));
+    let queued = lengths.map(|queued| (format!("queued={queued}"), Point { queued, ..plain }));
+    posted.chain(queued.filter(|_| can_queue)).collect()
+}
+
+/// Only the idle receives, which are the first plot of a comparison.
+pub(super) fn idle_receives(bench: &mut Bench<'_>) -> Outcome {
+    bench.open_raw(false)?;
+    bench.template.scenario = "wildcard".into();
+    let bytes = bench.sizes(&[8])[0];
+    let mut points = crowded_points(bench, bytes).into_iter().filter(|(_, point)| point.posted > 0);
+    points.try_for_each(|(case, point)| measure(bench, &case, point))
 }
 
 /// The points of one size, with their names.
@@ -129,18 +149,9 @@ fn points(bench: &Bench<'_>, bytes: usize) -> Vec<(String, Point)> {
     if !bench.job.driven.is_empty() {
         return points.split_off(points.len() - 1);
     }
-    let room = bench.raw.as_ref().map_or(usize::MAX, |raw| raw.room().saturating_sub(128));
-    let most = bench.config.max_requests.min(room) as u64;
     let is_small = bytes <= 1024;
-    let mut counts = if is_small { vec![16, 256.min(most), most] } else { vec![16] };
-    counts.dedup();
-    points.extend(
-        counts.iter().map(|&posted| (format!("posted={posted}"), Point { posted, ..plain })),
-    );
-    let can_queue = bench.raw.as_ref().is_none_or(|raw| raw.passes_unmatched());
-    for &queued in counts.iter().filter(|_| is_small && can_queue) {
-        points.push((format!("queued={queued}"), Point { queued, ..plain }));
-    }
+    points.extend(crowded_points(bench, bytes));
+    let most = most_waiting(bench);
     for burst in if is_small { [64, 512.min(most)] } else { [2, 8] } {
         points.push((format!("backlog={burst}"), Point { burst, is_backlog: true, ..plain }));
     }
@@ -172,32 +183,41 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Outcome {
     Ok(())
 }
 
-/// Leaves rank 0 with its idle receives and its queued messages. Returns the requests that rank 1 has to keep meanwhile.
-fn crowd(bench: &mut Bench<'_>, point: Point, idle: &Pool) -> Outcome<Vec<Event>> {
-    let mut kept = Vec::new();
+/// Leaves rank 0 with its queued messages, and with the idle receives that this returns.
+fn crowd(bench: &mut Bench<'_>, point: Point) -> Outcome<Vec<Pending<Vec<u8>>>> {
+    let port = &mut *bench.port;
     if bench.rank == 0 {
-        for buffer in (0..point.posted).filter_map(|_| idle.take_full()) {
-            bench.port.request(1.into(), Request::new(()).answer_into(buffer))?;
-        }
-        bench.port.wait()?;
+        port.receive::<u8>(1, GO, &mut [])?;
+        return (0..point.posted).map(|_| port.start_receive(1, IDLE_TAG, Vec::new())).collect();
     } else if bench.rank == 1 {
-        while (kept.len() as u64) < point.posted {
-            kept.push(bench.port.wait()?);
-        }
-        let mut aside = bench.port.on(ASIDE)?;
-        (0..point.queued)
-            .try_for_each(|_| aside.deliver_with(0, Delivery::new(()), fabric_backends::ignore))?;
-        drop(aside);
-        bench.deliver(0.into(), Delivery::new(()), &mut ignore)?;
+        (0..point.queued).try_for_each(|_| port.start_send(0, IDLE_TAG, vec![0u8]).map(drop))?;
+        port.send::<u8>(0, GO, &[])?;
     }
-    Ok(kept)
+    Ok(Vec::new())
 }
 
-fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcome<(Duration, u64)> {
-    let kept = crowd(bench, point, idle)?;
+/// Ends what [`crowd`] has started.
+fn clear(bench: &mut Bench<'_>, point: Point, idle: Vec<Pending<Vec<u8>>>) -> Outcome {
+    let port = &mut *bench.port;
+    if bench.rank == 0 {
+        port.send::<u8>(1, GO, &[])?;
+        (0..point.queued).try_for_each(|_| port.receive(1, IDLE_TAG, &mut [0u8]).map(drop))?;
+        port.wait_all(idle)?;
+    } else if bench.rank == 1 {
+        port.receive::<u8>(0, GO, &mut [])?;
+        (0..point.posted).try_for_each(|_| port.send(0, IDLE_TAG, &[0u8]))?;
+    }
+    Ok(())
+}
+
+fn ours(bench: &mut Bench<'_>, point: Point, rounds: u64) -> Outcome<(Duration, u64)> {
+    let idle = crowd(bench, point)?;
+    // Filling the queues takes so long that a peer falls asleep, and that few rounds are asked for.
+    let (unmeasured, rounds) =
+        if point.posted + point.queued > 0 { (1, rounds.max(32)) } else { (0, rounds) };
     let mut time = Duration::ZERO;
     if bench.rank == 0 {
-        for round in 0..rounds {
+        for round in 0..unmeasured + rounds {
             (1..=point.peers)
                 .try_for_each(|peer| bench.deliver(peer.into(), Delivery::new(()), &mut ignore))?;
             let start = point.wait();
@@ -211,21 +231,20 @@ fn ours(bench: &mut Bench<'_>, point: Point, idle: &Pool, rounds: u64) -> Outcom
                     last = (left == 0 && round == 0).then_some(payload);
                 }
             }
-            time += start.elapsed();
+            if round >= unmeasured {
+                time += start.elapsed();
+            }
             last.iter().try_for_each(|payload| bench.check(payload, point.bytes, true))?;
         }
-        // Only now may rank 1 let go of the idle receives.
-        bench.deliver(1.into(), Delivery::new(()), &mut ignore)?;
-        (0..point.queued).try_for_each(|_| bench.port.on(ASIDE)?.wait().map(drop))?;
     } else if bench.rank <= point.peers {
-        for round in 0..rounds + u64::from(bench.rank == 1) {
+        for _ in 0..unmeasured + rounds {
             while !matches!(bench.port.wait()?, Event::Delivery { .. }) {}
-            for _ in 0..if round < rounds { point.burst } else { 0 } {
+            for _ in 0..point.burst {
                 bench.deliver(0.into(), Delivery::new(bench.payload(point.bytes)), &mut ignore)?;
             }
         }
     }
-    drop(kept);
+    clear(bench, point, idle)?;
     bench.finish(&mut |_, event| ensure(!matches!(event, Event::Delivery { .. })))?;
     Ok((time, rounds * point.messages()))
 }

@@ -88,7 +88,10 @@ fn a_diff_lists_each_figure_with_its_ratio_and_each_library_that_has_changed() {
     let cases = json!({ MPI: measured_case("mpi", 2.0), UCX: ucx });
     let (code, printed) = diff_to(cases.clone(), &[]);
     let first_row: Vec<_> = printed.lines().nth(1).unwrap_or_default().split_whitespace().collect();
-    assert!(first_row.join(" ").starts_with("not known 1.00 µs 3.00 µs 3.00 ucx"), "{printed}");
+    assert!(
+        first_row.join(" ").starts_with("not known 1.00 µs 3.00 µs 3.00 3.00 ucx"),
+        "{printed}"
+    );
     assert!(code == Some(0) && printed.contains("from ucx 1.0 to ucx 2.0"), "{printed}");
     assert!(!printed.contains("mpi 1.0"), "{printed}");
 
@@ -112,4 +115,58 @@ fn a_case_that_a_later_run_only_carried_over_is_not_compared_with_itself() {
     let output = run(&["diff", old.path().to_str().unwrap(), new.path().to_str().unwrap()]);
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.code() == Some(1) && printed.contains("Lost: pairs"), "{printed}");
+}
+
+/// What a job's figure and its control take, as multiples of the usual: the figure, the round trip between cores, and a step.
+type JobState = [f64; 3];
+
+/// The status of a diff between two runs of 24 jobs on UCX, whose states these give by the job's number.
+fn diff_of_states(states: [&dyn Fn(u32) -> JobState; 2]) -> Option<i32> {
+    let folders = states.map(|state| {
+        let noisy = |round: u32| state(round).map(|part| part * (1.0 + f64::from(round * 7 % 5) / 100.0));
+        let control = |round| {
+            let [_, round_trip, step] = noisy(round);
+            let control = json!({ "round_trip_ns": 70.0 * round_trip, "step_ns": step });
+            json!({ "round": round, "before": control, "after": control })
+        };
+        let job = |round| json!({ "round": round, "value": noisy(round)[0] });
+        let record = json!({ "backend": "ucx", "unit": "us", "jobs": Vec::from_iter((0..24).map(job)) });
+        let folder = tempfile::tempdir().unwrap();
+        write_run(folder.path(), 0, json!({ UCX: { "records": [record], "controls": Vec::from_iter((0..24).map(control)) } }));
+        folder
+    });
+    let [old, new] = folders.each_ref().map(|folder| folder.path().to_str().unwrap());
+    run(&["diff", old, new]).status.code()
+}
+
+#[test]
+fn drift_that_the_control_shares_is_no_change_and_hides_none() {
+    const NEAR: JobState = [1.0; 3];
+    const FAR: JobState = [3.0, 6.0, 1.0];
+    let slower = |[figure, round_trip, step]: JobState| [1.2 * figure, round_trip, step];
+    let mostly_near = |job: u32| if job < 18 { NEAR } else { FAR };
+    let mostly_far = |job: u32| if job < 6 { NEAR } else { FAR };
+    assert_eq!(diff_of_states([&|_| NEAR, &|_| FAR]), Some(0));
+    assert_eq!(diff_of_states([&|_| NEAR, &|_| [1.25, 1.0, 1.25]]), Some(0));
+    assert_eq!(diff_of_states([&mostly_near, &mostly_far]), Some(0));
+    assert_eq!(diff_of_states([&mostly_far, &|job| slower(mostly_near(job))]), Some(1));
+    assert_eq!(diff_of_states([&|_| NEAR, &|_| slower([0.9, 1.0, 0.9])]), Some(1));
+}
+
+#[test]
+fn results_with_no_control_are_allowed_the_drift_of_threads() {
+    const LOCAL: &str = "summary --backend local --provider shm";
+    for (on_threads, code) in [(1.5, 0), (1.0, 1)] {
+        let folders = [[1.0, 1.0], [on_threads, 1.5]].map(|[local, ucx]| {
+            let folder = tempfile::tempdir().unwrap();
+            write_run(
+                folder.path(),
+                0,
+                json!({ LOCAL: measured_case("local", local), UCX: measured_case("ucx", ucx) }),
+            );
+            folder
+        });
+        let [old, new] = folders.each_ref().map(|folder| folder.path().to_str().unwrap());
+        assert_eq!(run(&["diff", old, new]).status.code(), Some(code));
+    }
 }

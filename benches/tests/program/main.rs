@@ -15,6 +15,7 @@ fn run(arguments: &[&str]) -> Output {
     command.args(["--kill-after=5", "300", env!("CARGO_BIN_EXE_fabric-bench")]).args(arguments);
     command
         .envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")])
+        .env("UCX_LOG_LEVEL", "warn")
         .output()
         .unwrap()
 }
@@ -116,6 +117,25 @@ fn every_scenario_gives_its_figures_on_every_back_end() {
 }
 
 #[test]
+fn a_hub_sums_the_set_up_of_its_peers_on_the_transport_and_on_the_library() {
+    let backend = Backend::compiled().last().unwrap();
+    let records = lines(&format!("hub --ranks 14 --backend {backend} --provider shm --json"));
+    for (metric, is_due) in
+        [("set_up_time", true), ("raw_set_up_time", backend.library().is_some())]
+    {
+        let totals: Vec<_> = records.iter().filter(|record| record["metric"] == metric).collect();
+        assert!(
+            totals
+                .iter()
+                .map(|total| &total["case"])
+                .eq(["peers=1", "peers=4"].iter().filter(|_| is_due)),
+            "{totals:?}"
+        );
+        assert!(totals.is_sorted_by_key(|total| total["value"].as_f64()));
+    }
+}
+
+#[test]
 fn info_lists_what_is_compiled_in() {
     let backends = lines("info --json").remove(0)["backends"].clone();
     assert_eq!(backends.as_array().unwrap().len(), Backend::compiled().count());
@@ -168,6 +188,13 @@ fn a_comparison_keeps_to_its_budget_and_merges_with_what_is_there() {
     assert!(record["jobs"].as_array().unwrap().len() == 2 && record["interval"].is_array());
     assert!(results["recommendation"].is_null() && page.contains("Nothing is recommended"));
     assert_eq!(cases.keys().filter(|name| !name.starts_with("wakeup")).count(), 1);
+    let setting = &results["settings"]["1"];
+    assert!(
+        setting["hosts"][0].is_string() && setting["variables"]["UCX_LOG_LEVEL"] == "warn",
+        "{setting}"
+    );
+    let table = std::fs::read_to_string(folder.path().join("results.csv")).unwrap();
+    assert!(table.starts_with("scenario,metric,") && table.contains("\nwakeup,waker,"), "{table}");
     assert!(page.contains("&lt;script&gt;: &lt;b&gt;") && !page.contains("<script"));
     let (_, results, _) = compare(&folder.path().join("spent"), &["--budget", "0s", "--quick"]);
     assert!(
@@ -196,6 +223,14 @@ fn a_comparison_goes_on_past_jobs_that_fail_or_hang() {
         page.contains("it hung")
             && page.contains("error: no nodes")
             && page.contains("pairs --backend")
+    );
+    let refusing = "sh -c 'echo error: too few nodes >&2; exit 2'";
+    let (_, _, page) =
+        compare(&folder.path().join("refused"), &["--launcher", refusing, "--only", "pairs"]);
+    assert!(
+        page.contains("Not offered: pairs")
+            && page.contains("since too few nodes")
+            && !page.contains("cases failed")
     );
     let more = ["--launcher", launcher, "--only", "wakeup", "--budget", "2s"];
     let (_, _, page) = compare(&folder.path().join("cut"), &more);
@@ -248,7 +283,12 @@ fn a_table_explains_its_metrics_and_all_strategies_end_with_a_verdict() {
     let printed = |arguments: &str| {
         String::from_utf8(run(&arguments.split(' ').collect::<Vec<_>>()).stdout).unwrap()
     };
-    assert!(printed("pingpong --quick --bytes 8").contains("a request and its response"));
+    let sizes = printed("pingpong --quick");
+    assert!(
+        sizes.contains("a request and its response")
+            && sizes.contains("bytes  round_trip us\n       8 "),
+        "{sizes}"
+    );
     let compared = printed("wildcard --receive ALL --quick");
     assert!(
         compared.contains("over 8 jobs")

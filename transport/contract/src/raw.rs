@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::{Access, Error, Mapping};
 
 /// The most sends, and the most receives, that may be pending at once.
-pub const RAW_PENDING: usize = 5000;
+pub const RAW_PENDING: usize = 17_000;
 /// The tag of receives that stand idle for long. A library that is asked about each receive is asked about few of these.
 pub const IDLE_TAG: u32 = crate::MAX_TAG;
 

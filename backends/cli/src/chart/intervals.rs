@@ -95,6 +95,7 @@ pub fn dots(title: &str, unit: &str, series: &[&str], rows: &[DotRow]) -> Markup
     html! {
         @if series.len() > 1 { p.legend { @for (mark, name) in MARKS.iter().zip(series) { span { (mark) " " (name) } " " } } }
         (Frame { title, margin, height }.around(ticks, content))
+        p.note { "The axis is logarithmic." }
     }
 }
 
@@ -110,7 +111,7 @@ pub fn curves(title: &str, unit: &str, curves: &[Curve], name: &dyn Fn(f64) -> S
         (side_label(-12.0, unit))
         @for tick in up.ticks() { line x2="100%" y1=(y(tick)) y2=(y(tick)) stroke=(GRID) {} (side_label(y(tick), &tick.to_string())) }
         @for Curve { colour, is_dashed, points } in curves {
-            g stroke=(colour) fill=(colour) stroke-width=(if *is_dashed { 1 } else { 2 }) stroke-dasharray=[is_dashed.then_some("5 4")] {
+            g stroke=(colour) fill=(colour) stroke-width=(if *is_dashed { 1.5 } else { 2.0 }) stroke-dasharray=[is_dashed.then_some("5 4")] {
                 @for pair in points.windows(2) { line x1=(x(pair[0].0)) y1=(y(pair[0].1.value)) x2=(x(pair[1].0)) y2=(y(pair[1].1.value)) {} }
                 @for (place, dot) in points.iter().filter(|_| !is_dashed) {
                     line x1=(x(*place)) x2=(x(*place)) y1=(y(dot.low)) y2=(y(dot.high)) {}

@@ -1,0 +1,143 @@
+//! Taking the machine's drift out of a comparison between two runs.
+//!
+//! Each job has a [control](crate::control). Jobs are put into *bands* by the distance between their cores, and are compared only
+//! within a band. The speed of the cores is divided out. How much a figure depends on that speed is not known, so a verdict must
+//! hold at both ends of the likely range.
+//!
+//! Older results, and jobs under a launcher, have no controls. A figure is then allowed as much change as the same figure shows on
+//! threads, which use no library.
+
+use itertools::Itertools;
+
+use crate::control::Controlled;
+use crate::measure::quantile;
+use crate::record::Record;
+use crate::results::Results;
+use crate::statistics::{self, MARGIN, Verdict};
+
+/// The round trips of a band differ by this factor at most. So do a job's own two, or it is left out.
+const BAND_WIDTH: f64 = 1.6;
+/// The same for a job's two steps.
+const MOST_UNSTEADY_STEP: f64 = 1.2;
+const LEAST_JOBS_IN_BAND: usize = 3;
+/// The powers of a step's time that a time may follow.
+const DEPENDENCES: [f64; 2] = [0.5, 1.0];
+
+/// A job whose machine was steady. The figures are logarithms.
+struct SteadyJob {
+    is_new: bool,
+    cost: f64,
+    round_trip: f64,
+    step: f64,
+}
+
+fn controls_of<'a>(results: &'a Results, record: &Record) -> &'a [Controlled] {
+    results.case_of(record).map_or(&[], |case| &case.controls)
+}
+
+fn steady_jobs(record: &Record, controls: &[Controlled], is_new: bool) -> Vec<SteadyJob> {
+    let steady = |before: f64, after: f64, factor: f64| {
+        ((before / after).ln().abs() <= factor.ln()).then(|| before.ln().midpoint(after.ln()))
+    };
+    let job = |&Controlled { round, before, after }: &Controlled| {
+        Some(SteadyJob {
+            is_new,
+            cost: record.cost_of(record.jobs.iter().find(|sample| sample.round == round)?.value),
+            round_trip: steady(before.round_trip_ns, after.round_trip_ns, BAND_WIDTH)?,
+            step: steady(before.step_ns, after.step_ns, MOST_UNSTEADY_STEP)?,
+        })
+    };
+    controls.iter().filter_map(job).collect()
+}
+
+/// The old costs and the new ones, each less the centre of its band. The jobs are in the order of their round trips.
+fn aligned(mut jobs: &[SteadyJob], dependence: f64) -> [Vec<f64>; 2] {
+    let mut sides = [Vec::new(), Vec::new()];
+    while let Some(first) = jobs.first() {
+        let (band, rest) = jobs.split_at(
+            jobs.partition_point(|job| job.round_trip <= first.round_trip + BAND_WIDTH.ln()),
+        );
+        jobs = rest;
+        let mut costs = [false, true].map(|is_new| {
+            let side = band.iter().filter(|job| job.is_new == is_new);
+            side.map(|job| job.cost - dependence * job.step).collect_vec()
+        });
+        if costs.iter().all(|costs| costs.len() >= LEAST_JOBS_IN_BAND) {
+            let [old, new] = costs.each_mut().map(|costs| quantile(costs, 0.5));
+            for (side, costs) in sides.iter_mut().zip(costs) {
+                side.extend(costs.iter().map(|cost| cost - old.midpoint(new)));
+            }
+        }
+    }
+    sides
+}
+
+/// How a figure has changed.
+pub(super) struct Judgement {
+    pub(super) verdict: Verdict,
+    /// The logarithm of the factor by which it has become worse, beyond drift. There is none if no jobs were alike.
+    pub(super) worsening: Option<f64>,
+}
+
+fn by_controls(mut jobs: Vec<SteadyJob>, is_timed: bool, risk: f64) -> Judgement {
+    jobs.sort_by(|a, b| a.round_trip.total_cmp(&b.round_trip));
+    let estimate = |dependence| {
+        let [old, new] = aligned(&jobs, if is_timed { dependence } else { 0.0 });
+        (!old.is_empty()).then(|| statistics::shift(&new, &old, risk))
+    };
+    let [Some(first), Some(second)] = DEPENDENCES.map(estimate) else {
+        return Judgement { verdict: Verdict::Unknown, worsening: None };
+    };
+    let verdicts = [first, second].map(|estimate| estimate.verdict(MARGIN.ln_1p()));
+    Judgement {
+        verdict: verdicts.into_iter().all_equal_value().unwrap_or(Verdict::Unknown),
+        worsening: Some(first.value.midpoint(second.value)),
+    }
+}
+
+/// The cost of the figure on threads that stands for this one.
+fn cost_on_threads(record: &Record, figures: &[&Record]) -> Option<f64> {
+    let metric = match record.metric.as_str() {
+        "raw_exact" | "raw_wildcard" => "strategy",
+        metric => metric.trim_start_matches("raw_"),
+    };
+    let is_twin = |twin: &&&Record| {
+        twin.is_of_threads()
+            && (&twin.scenario, twin.metric.as_str(), &twin.case, twin.bytes)
+                == (&record.scenario, metric, &record.case, record.bytes)
+    };
+    Some(figures.iter().find(is_twin)?.cost())
+}
+
+/// One of the two runs, with its figures.
+pub(super) struct Side<'a> {
+    pub(super) results: &'a Results,
+    pub(super) figures: &'a [&'a Record],
+}
+
+pub(super) fn judge(
+    [before, after]: &[Side<'_>; 2],
+    [old, new]: [&Record; 2],
+    risk: f64,
+) -> Judgement {
+    let controls = [controls_of(before.results, old), controls_of(after.results, new)];
+    if controls.iter().all(|controls| !controls.is_empty()) {
+        let jobs = steady_jobs(old, controls[0], false).into_iter().chain(steady_jobs(
+            new,
+            controls[1],
+            true,
+        ));
+        return by_controls(jobs.collect(), new.is_timed(), risk);
+    }
+    let on_threads = cost_on_threads(old, before.figures).zip(cost_on_threads(new, after.figures));
+    let drift = on_threads.map_or(0.0, |(old, new)| new - old);
+    let allowed = (new.cost() - old.cost()).clamp(drift.min(0.0), drift.max(0.0));
+    let costs = |record: &Record, less: f64| {
+        record.samples().iter().map(|sample| record.cost_of(sample.value) - less).collect_vec()
+    };
+    let estimate = statistics::shift(&costs(new, allowed), &costs(old, 0.0), risk);
+    Judgement {
+        verdict: estimate.verdict(MARGIN.ln_1p()),
+        worsening: Some(new.cost() - old.cost() - allowed),
+    }
+}
