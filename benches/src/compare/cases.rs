@@ -146,11 +146,12 @@ impl Cases {
         };
         // It starts its own jobs, on this machine.
         let calls = crate::everyday::usual_calls().into_iter().filter(|_| !is_launched);
-        let everyday =
-            calls.map(|call| format!("everyday --calls {call} --rounds 1 --backend shm")).collect();
+        let everyday = calls
+            .map(|call| format!("everyday --calls {call} --rounds 1 --backend shm --provider shm"))
+            .collect();
         let others = vec![
+            Batch { cases: everyday, jobs: LEAST_JOBS },
             batch(&OTHERS, 1),
-            Batch { cases: everyday, jobs: FEW_JOBS },
             batch(&[HUB], FEW_JOBS),
             batch(&OTHERS, LEAST_JOBS),
         ];

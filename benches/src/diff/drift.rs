@@ -1,7 +1,7 @@
 //! Taking the machine's drift out of a comparison between two runs.
 //!
-//! Each job has a [control](crate::control). Jobs are put into *bands* by the distance between their cores, and are compared only
-//! within a band. The speed of the cores is divided out. How much a figure depends on that speed is not known, so a verdict must
+//! Each job has a [control](crate::control). Jobs are put into *bands* by the speed of their cores and the distance between them, and are compared only
+//! within a band. What is left of the difference in speed is divided out. How much a figure depends on that speed is not known, so a verdict must
 //! hold at both ends of the likely range.
 //!
 //! Older results, and jobs under a launcher, have no controls. A figure is then allowed as much change as the same figure shows on
@@ -16,9 +16,9 @@ use crate::results::Results;
 use crate::statistics::{self, MARGIN, Verdict};
 
 /// The round trips of a band differ by this factor at most. So do a job's own two, or it is left out.
-const BAND_WIDTH: f64 = 1.6;
-/// The same for a job's two steps.
-const MOST_UNSTEADY_STEP: f64 = 1.2;
+const ROUND_TRIP_WIDTH: f64 = 1.6;
+/// The same for steps.
+const STEP_WIDTH: f64 = 1.3;
 const LEAST_JOBS_IN_BAND: usize = 3;
 /// The powers of a step's time that a time may follow.
 const DEPENDENCES: [f64; 2] = [0.5, 1.0];
@@ -43,21 +43,34 @@ fn steady_jobs(record: &Record, controls: &[Controlled], is_new: bool) -> Vec<St
         Some(SteadyJob {
             is_new,
             cost: record.cost_of(record.jobs.iter().find(|sample| sample.round == round)?.value),
-            round_trip: steady(before.round_trip_ns, after.round_trip_ns, BAND_WIDTH)?,
-            step: steady(before.step_ns, after.step_ns, MOST_UNSTEADY_STEP)?,
+            round_trip: steady(before.round_trip_ns, after.round_trip_ns, ROUND_TRIP_WIDTH)?,
+            step: steady(before.step_ns, after.step_ns, STEP_WIDTH)?,
         })
     };
     controls.iter().filter_map(job).collect()
 }
 
-/// The old costs and the new ones, each less the centre of its band. The jobs are in the order of their round trips.
-fn aligned(mut jobs: &[SteadyJob], dependence: f64) -> [Vec<f64>; 2] {
-    let mut sides = [Vec::new(), Vec::new()];
-    while let Some(first) = jobs.first() {
-        let (band, rest) = jobs.split_at(
-            jobs.partition_point(|job| job.round_trip <= first.round_trip + BAND_WIDTH.ln()),
-        );
+/// Sorts the jobs by a logarithm, and cuts them into runs within which that spans this factor at most.
+fn split(
+    mut jobs: &mut [SteadyJob],
+    key: fn(&SteadyJob) -> f64,
+    factor: f64,
+) -> Vec<&mut [SteadyJob]> {
+    jobs.sort_by(|a, b| key(a).total_cmp(&key(b)));
+    let mut runs = Vec::new();
+    while let Some(least) = jobs.first().map(key) {
+        let (run, rest) =
+            jobs.split_at_mut(jobs.partition_point(|job| key(job) <= least + factor.ln()));
+        runs.push(run);
         jobs = rest;
+    }
+    runs
+}
+
+/// The old costs and the new ones, each less the centre of its band.
+fn aligned(bands: &[&mut [SteadyJob]], dependence: f64) -> [Vec<f64>; 2] {
+    let mut sides = [Vec::new(), Vec::new()];
+    for band in bands {
         let mut costs = [false, true].map(|is_new| {
             let side = band.iter().filter(|job| job.is_new == is_new);
             side.map(|job| job.cost - dependence * job.step).collect_vec()
@@ -80,9 +93,13 @@ pub(super) struct Judgement {
 }
 
 fn by_controls(mut jobs: Vec<SteadyJob>, is_timed: bool, risk: f64) -> Judgement {
-    jobs.sort_by(|a, b| a.round_trip.total_cmp(&b.round_trip));
+    let by_speed = split(&mut jobs, |job| job.step, STEP_WIDTH);
+    let bands = by_speed
+        .into_iter()
+        .flat_map(|jobs| split(jobs, |job| job.round_trip, ROUND_TRIP_WIDTH))
+        .collect_vec();
     let estimate = |dependence| {
-        let [old, new] = aligned(&jobs, if is_timed { dependence } else { 0.0 });
+        let [old, new] = aligned(&bands, if is_timed { dependence } else { 0.0 });
         (!old.is_empty()).then(|| statistics::shift(&new, &old, risk))
     };
     let [Some(first), Some(second)] = DEPENDENCES.map(estimate) else {

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use fabric_backends::Backend;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 fn run(arguments: &[&str]) -> Output {
@@ -70,7 +71,8 @@ fn everyday_names_a_compiler_that_it_cannot_use() {
 
 #[test]
 fn every_scenario_gives_its_figures_on_every_back_end() {
-    for backend in Backend::compiled() {
+    // A build with libraries leaves the other back ends to the build without.
+    for backend in Backend::compiled().max_set_by_key(|backend| backend.library().is_some()) {
         for (scenario, metric, unit, has_raw) in [
             ("pingpong --bytes 100000", "round_trip", "us", true),
             ("stream --bytes 100KB", "bandwidth", "GB/s", true),

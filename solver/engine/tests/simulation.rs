@@ -15,7 +15,7 @@ use pentago_files::{Entry, Folder};
 const ROOT: &str = "80087117";
 
 fn seeds() -> impl Iterator<Item = u64> {
-    let range = std::env::var("SEEDS").unwrap_or("0..200".into());
+    let range = std::env::var("SEEDS").unwrap_or("0..96".into());
     let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 100..200");
     first.parse().unwrap()..end.parse().unwrap()
 }

@@ -14,7 +14,7 @@ fn looks_like_a_board(piece: &str) -> bool {
     let (piece, _) = remarks::take_mover(piece);
     is_number(piece.trim())
         || link::read(piece.trim()).is_some()
-        || spelling::of_diagram(&piece).is_some()
+        || spelling::of_diagram(&piece) != Ok(None)
         || piece.starts_with('{')
         || piece.contains(&LEGEND.to_lowercase())
         || diagram::is_diagram(&piece) && diagram::cell_count(&piece) >= 30

@@ -63,7 +63,7 @@ pub(crate) fn name(half_move: Move) -> String {
 /// The text is [normalized](normalize).
 fn read_game(text: &str) -> Result<Game, String> {
     let (text, claim) = remarks::take_mover(text);
-    let text = spelling::of_diagram(&text).unwrap_or(text);
+    let text = spelling::of_diagram(&text)?.unwrap_or(text);
     let text = text.trim();
     let mut game = if text.is_empty() {
         Err("it is empty".into())

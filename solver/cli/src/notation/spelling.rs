@@ -10,10 +10,14 @@ fn letters(line: &str) -> impl Iterator<Item = char> {
     line.chars().filter(|&letter| !SEPARATORS.contains(letter))
 }
 
-/// A spreadsheet saves an empty cell as an empty field.
-fn with_empty_fields(line: &str) -> String {
+/// A spreadsheet saves an empty cell as an empty field. It may quote each field, and may end a row with a separator.
+fn with_empty_fields(line: &str, ends_in_separator: bool) -> String {
     for separator in [',', ';', '\t'] {
-        let fields: Vec<_> = line.split(separator).map(str::trim).collect();
+        let mut fields: Vec<_> =
+            line.split(separator).map(|field| field.trim().trim_matches('"')).collect();
+        if ends_in_separator {
+            fields.pop();
+        }
         if (6..=7).contains(&fields.len()) && fields.iter().all(|field| field.chars().count() <= 1)
         {
             let (label, cells) = fields.split_at(fields.len() - 6);
@@ -41,9 +45,20 @@ fn respell(line: &str, spelling: &str) -> Option<String> {
 }
 
 /// The text as a diagram in the usual spelling, if it has six rows in any.
-pub(super) fn of_diagram(text: &str) -> Option<String> {
+pub(super) fn of_diagram(text: &str) -> Result<Option<String>, String> {
+    let text = text.replace('\u{fe0f}', "");
+    let every_row_ends_in_separator = text.lines().all(|line| {
+        line.trim_end_matches(' ').ends_with([',', ';', '\t']) || line.trim().is_empty()
+    });
+    match (respelled(&text, false), respelled(&text, true).filter(|_| every_row_ends_in_separator)) {
+ (Some(first), Some(second)) if letters(&first).ne(letters(&second)) => Err("its rows have seven fields, of which the first and the last are empty. Remove the column that is no part of the board".into()),
+ (first, second) => Ok(first.or(second)),
+}
+}
+
+fn respelled(text: &str, rows_end_in_separator: bool) -> Option<String> {
     let lines: Vec<_> =
-        text.lines().map(|line| with_empty_fields(&line.replace('\u{fe0f}', ""))).collect();
+        text.lines().map(|line| with_empty_fields(line, rows_end_in_separator)).collect();
     let is_dashes = |line: &str| letters(line).all(|letter| "-+".contains(letter));
     // Six dashes are an empty row, unless there are six rows without them.
     for (spelling, dashes_are_rows) in itertools::iproduct!(SPELLINGS, [false, true]) {

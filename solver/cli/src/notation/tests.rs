@@ -136,6 +136,13 @@ fn cells_are_read_in_every_usual_spelling() {
             );
         }
         let fields = |separator| spell(["X", "O", ""], separator);
+        let ended = fields(";").lines().map(|row| format!("{row};\n")).join("");
+        if clean.lines().any(|row| !row.starts_with('.')) {
+            assert_read_as(clean, &[&ended]);
+        } else {
+            assert_refused(&[(&ended, "seven fields")]);
+        }
+        assert_read_as(clean, &[&spell(["\"B\"", "\"W\"", "\"\""], ",")]);
         assert_read_as(
             clean,
             &[&fields(","), &fields("\t"), &format!(",a,b,c,d,e,f\n{}", labelled(fields(",")))],
