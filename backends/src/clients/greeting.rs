@@ -10,8 +10,8 @@ use fabric_transport::{Address, Error};
 /// How long either end waits for the other's next word, until the connection is open.
 pub(super) const GREETING_TIME: Duration = Duration::from_secs(30);
 
-/// Its last byte is the version of this protocol and of the frames.
-const MAGIC: [u8; 8] = *b"fabric\0\x01";
+/// Its last byte is the version of this protocol, of the frames and of typed calls.
+const MAGIC: [u8; 8] = *b"fabric\0\x02";
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

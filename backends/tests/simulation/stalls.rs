@@ -102,6 +102,18 @@ fn blocking_on_an_event_of_a_rank_that_is_in_a_collective() {
 }
 
 #[test]
+fn waiting_for_several_operations_is_named_as_the_program_called_it() {
+    explains(
+        ["ranks 0 and 2 wait in `wait_all` for", "rank 1 waits in `wait_all_with` for", file!()],
+        |port, rank| {
+            let receives = [port.start_receive(0, 0, vec![0u8])?];
+            if rank == 1 { port.wait_all_with(receives, ignore) } else { port.wait_all(receives) }
+                .map(drop)
+        },
+    );
+}
+
+#[test]
 fn waiting_for_a_started_collective_that_a_member_never_starts() {
     let words =
         ["ranks 0 and 1 wait in `wait` for `all_reduce`", "rank 2 waits in `receive`", file!()];

@@ -79,4 +79,4 @@ pub use support::{Contexts, Doorbell, Spares, TagBits};
 pub use support::{check_forced, forced};
 
 /// The version of the packets' format, which all ranks must share.
-pub const WIRE_VERSION: u8 = 4;
+pub const WIRE_VERSION: u8 = 5;

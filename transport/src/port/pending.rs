@@ -72,6 +72,12 @@ impl<T> Pending<T> {
     #[track_caller]
     #[inline]
     pub fn wait(self, port: &mut (impl Transport + ?Sized)) -> Result<T, Error> {
+        self.wait_as("wait", port)
+    }
+
+    /// `call` is the name by which the program has called.
+    #[track_caller]
+    fn wait_as(self, call: &'static str, port: &mut (impl Transport + ?Sized)) -> Result<T, Error> {
         let (mut claim, finish, kept) = match self.0 {
             PendingState::Ready(result) => return result,
             PendingState::UnderWay { claim, finish, kept } => (claim, finish, kept),
@@ -80,7 +86,7 @@ impl<T> Pending<T> {
         port.check_home(&claim.home, "an operation")?;
         let operation = claim.operation();
         claim.claimed = None;
-        let site = Site::here("wait").about(Subject::Operation(operation));
+        let site = Site::here(call).about(Subject::Operation(operation));
         let mut engine = port.polling_engine();
         // Its end is no reason to wake a later poll.
         engine
@@ -98,12 +104,22 @@ impl<T> Pending<T> {
     pub fn wait_with<P: Transport, E: From<Error>>(
         self,
         port: &mut P,
+        handle: impl FnMut(&mut P, Event) -> Result<(), E>,
+    ) -> Result<T, E> {
+        self.wait_with_as("wait_with", port, handle)
+    }
+
+    #[track_caller]
+    fn wait_with_as<P: Transport, E: From<Error>>(
+        self,
+        call: &'static str,
+        port: &mut P,
         mut handle: impl FnMut(&mut P, Event) -> Result<(), E>,
     ) -> Result<T, E> {
         while let Some(operation) = self.operation(port.as_port())?
             && !port.as_port_mut().watch(operation)?
         {
-            let site = Site::here("wait_with").about(Subject::Operation(operation));
+            let site = Site::here(call).about(Subject::Operation(operation));
             if let Some(event) = port.as_port_mut().next_event(&site, None, READY)? {
                 handle(port, event)?;
             }
@@ -246,8 +262,8 @@ impl<T> Pendings for Pending<T> {
         handle: &mut Option<impl FnMut(&mut P, Event) -> Result<(), E>>,
     ) -> Result<T, E> {
         match handle {
-            Some(handle) => self.wait_with(port, handle),
-            None => Ok(self.wait(port)?),
+            Some(handle) => self.wait_with_as("wait_all_with", port, handle),
+            None => Ok(self.wait_as("wait_all", port)?),
         }
     }
 }

@@ -19,7 +19,7 @@
 //! | [`deadlock`], [`stall`] | Saying what a job that does not move waits for |
 //! | [`peer`], [`channel`] | The records of one peer, and of one channel |
 //!
-//! [`Protocol`] only joins them: [`sending`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
+//! [`Protocol`] only joins them: [`sending`] and [`responding`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
 //! [`matched`] for the matcher, [`outliving`] for a loss, and
 //! [`receiving`], [`answers`], [`landing`] and [`control`] for what arrives.
 
@@ -47,6 +47,7 @@ mod peer;
 mod phases;
 mod receiving;
 mod rendezvous;
+mod responding;
 mod rpc;
 mod sending;
 mod stall;

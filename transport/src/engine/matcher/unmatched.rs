@@ -74,7 +74,7 @@ impl Matcher {
         if class == Class::Ordered && self.messages[key].offset == 0 {
             let from = protocol.address(peer);
             protocol.note_loss(|| {
-                format!("a message with tag {tag} from {from}, which it never received")
+                format!("an ordered message with tag {tag} from {from}, which it never received")
             });
         }
         self.drop_message(protocol, key)
