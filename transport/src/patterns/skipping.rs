@@ -44,7 +44,7 @@ macro_rules! descends {
     )*};
 }
 
-type Name = &'static str;
+pub(super) type Name = &'static str;
 
 impl Serializer for Finder {
     type Ok = ();

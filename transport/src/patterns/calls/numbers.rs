@@ -10,6 +10,8 @@ use std::fmt::Display;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Visitor};
 use serde::ser::{self, Impossible, Serialize};
 
+use crate::patterns::skipping::Name;
+
 /// Returns the length, unless the value does not fit the format or the room.
 #[inline]
 pub(super) fn write(value: &impl Serialize, room: &mut [u8]) -> Option<usize> {
@@ -42,7 +44,6 @@ impl de::Error for Declined {
     }
 }
 
-type Name = &'static str;
 type Never = Impossible<(), Declined>;
 
 /// The room that is left.
@@ -222,7 +223,7 @@ impl<'de> de::Deserializer<'de> for &mut NumberReader<'_> {
         deserialize_unit_struct(_reader, _: Name) => |visitor| visitor.visit_unit();
         deserialize_newtype_struct(reader, _: Name) => |visitor| visitor.visit_newtype_struct(reader);
         deserialize_option(reader) => |visitor| if reader.take_flag()? { visitor.visit_some(reader) } else { visitor.visit_none() };
-        deserialize_tuple(reader, left: usize) => |visitor| visitor.visit_seq(Fields { reader, left });
+        deserialize_tuple(reader, left: usize) => |visitor| visitor.visit_seq(FieldReader { reader, left });
         deserialize_tuple_struct(reader, _: Name, len: usize) => |visitor| reader.deserialize_tuple(len, visitor);
         deserialize_struct(reader, _: Name, names: &'static [Name]) => |visitor| reader.deserialize_tuple(names.len(), visitor);
     }
@@ -234,12 +235,12 @@ impl<'de> de::Deserializer<'de> for &mut NumberReader<'_> {
     }
 }
 
-struct Fields<'a, 'b> {
+struct FieldReader<'a, 'b> {
     reader: &'a mut NumberReader<'b>,
     left: usize,
 }
 
-impl<'de> de::SeqAccess<'de> for Fields<'_, '_> {
+impl<'de> de::SeqAccess<'de> for FieldReader<'_, '_> {
     type Error = Declined;
 
     #[inline]
