@@ -132,8 +132,14 @@ pub fn open(
     if let Some(variable) = quirks.uuid_variable {
         terms += &format!(" {variable}={}", std::env::var(variable).unwrap_or_default());
     }
+    // The room can also run out after a rank has been offered shm, and before it asks for remote memory.
+    let may_lack_room = |error: &Error| {
+        ["libfabric=shm", "reads=", "puts=", "atomics="]
+            .iter()
+            .any(|term| error.to_string().contains(term))
+    };
     match bootstrap.exchange(&terms, &cards) {
-        Err(error) if expected_shm && error.to_string().contains("libfabric=shm") => {
+        Err(error) if expected_shm && may_lack_room(&error) => {
             return Err(Error::Config(format!("{error}. {SHM_ADVICE}")));
         }
         met => met?,
