@@ -25,13 +25,19 @@ fn regroup(
 ) -> Result<(Group, bool), fabric_transport::Error> {
     let drop_events = |_: &mut _, _| Ok(());
     let have_begun = port.start_agree(have_begun)?.wait_with(port, drop_events)?;
+    let mut survivors = port.shrink_with(drop_events)?;
     loop {
-        let survivors = port.shrink_with(drop_events)?;
         match port.finish_with(drop_events) {
-            Ok(()) => return port.begin().map(|()| (survivors, have_begun)),
+            Ok(()) => port.begin()?,
             Err(fabric_transport::Error::PeerLost { .. }) => {}
             Err(error) => return Err(error),
         }
+        // After one more loss the phase may have ended for some survivors alone. So all go by an agreement.
+        let left = port.shrink()?;
+        if left.members() == survivors.members() {
+            return Ok((survivors, have_begun));
+        }
+        survivors = left;
     }
 }
 
