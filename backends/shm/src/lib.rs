@@ -29,6 +29,7 @@ mod payloads;
 mod pipe;
 #[cfg(target_os = "linux")]
 mod processes;
+mod record;
 mod ring;
 mod routed;
 mod segment;

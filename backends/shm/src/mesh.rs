@@ -1,6 +1,6 @@
 //! One port's ends of the rings: the reader of each of its own, and a writer for each peer that it has sent to.
 //!
-//! A record's mark has its kind and the length of its body, which follows it. So a short record takes one line.
+//! A record's mark has its kind and the length of its [body](crate::record).
 //!
 //! A port that is about to sleep sets a flag on its card, and then looks at its rings. A sender publishes, and then looks at
 //! that flag. Each has a full fence between the two, so at least one of them sees the other.
@@ -10,32 +10,9 @@ use std::sync::atomic::{Ordering, fence};
 
 use bytemuck::Zeroable;
 
+use crate::record::{body_at, lines_for, prefetch_for_next, prefetch_record};
 use crate::ring::{Reader, RingMemory, Writer};
-use crate::segment::{Card, LINE_BYTES, MappedRing, Segment};
-
-pub(crate) const MARK_BYTES: usize = size_of::<u64>();
-
-/// The first lines of a record are asked for at once. Otherwise the reader would wait for each after it has parsed the first.
-const PREFETCHED_LINES: u64 = 128;
-
-#[inline]
-pub(crate) fn lines_for(body_bytes: usize) -> u64 {
-    (MARK_BYTES + body_bytes).div_ceil(LINE_BYTES) as u64
-}
-
-#[inline]
-fn prefetch(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has the instruction, and it accesses nothing.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0)
-    };
-}
-
-#[inline(always)]
-pub(crate) fn prefetch_record(ring: MappedRing, position: u64, lines: u64) {
-    (1..lines.min(PREFETCHED_LINES)).for_each(|line| prefetch(ring.line(position + line)));
-}
+use crate::segment::{Card, MappedRing, Segment};
 
 /// Wakes the port with this number.
 pub(crate) type Bells = Arc<dyn Fn(u32) + Send + Sync>;
@@ -108,7 +85,7 @@ impl Mesh {
         if let Some(position) = position {
             // SAFETY: the lines are consecutive, and this writer's alone until it publishes them.
             write(unsafe {
-                std::slice::from_raw_parts_mut(ring.line(position).add(MARK_BYTES), body_bytes)
+                std::slice::from_raw_parts_mut(body_at(ring, position, body_bytes), body_bytes)
             });
             writer.publish(ring, lines, (body_bytes as u64) << 8 | u64::from(kind));
         }
@@ -121,6 +98,9 @@ impl Mesh {
         let is_asleep = unsafe { &(**card).is_asleep };
         if is_asleep.load(Ordering::Relaxed) != 0 && is_asleep.swap(0, Ordering::Relaxed) != 0 {
             (self.bells)(peer);
+        }
+        if let Some(position) = position.filter(|_| !self.are_rings_shared) {
+            prefetch_for_next(ring, position, lines);
         }
         position.is_some()
     }
@@ -141,7 +121,7 @@ impl Mesh {
             self.last_inlet = index;
             self.lines_in_hand = lines;
             prefetch_record(*ring, position, lines);
-            let start = ring.line(position).wrapping_add(MARK_BYTES);
+            let start = body_at(*ring, position, body_bytes);
             return Some((mark as u8, std::ptr::slice_from_raw_parts(start, body_bytes)));
         }
         None

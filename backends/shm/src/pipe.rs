@@ -24,7 +24,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recv, recvmsg, send, sendmsg,
 };
 
-use crate::mesh::{MARK_BYTES, lines_for, prefetch_record};
+use crate::record::{MARK_BYTES, body_at, lines_for, prefetch_for_next, prefetch_record};
 use crate::ring::{Reader, RingMemory, Writer};
 use crate::segment::{APART_BYTES, MappedRing, RING_HEADER_BYTES};
 
@@ -170,7 +170,7 @@ impl Pipe {
         // SAFETY: the record lies in the ring. No reference is made to it, and any bytes will do.
         unsafe {
             room.as_mut_ptr().copy_from_nonoverlapping(
-                ring.line(position).add(MARK_BYTES + self.read_bytes),
+                body_at(ring, position, record_bytes).add(self.read_bytes),
                 len,
             )
         };
@@ -196,11 +196,12 @@ impl Pipe {
         if let Some(position) = position {
             // SAFETY: the lines that were reserved are consecutive, whatever the other end has written.
             unsafe {
-                let start = ring.line(position).add(MARK_BYTES);
+                let start = body_at(ring, position, len);
                 start.copy_from_nonoverlapping(first.as_ptr(), first.len());
                 start.add(first.len()).copy_from_nonoverlapping(second.as_ptr(), second.len());
             }
             self.writer.publish(ring, lines_for(len), len as u64);
+            prefetch_for_next(ring, position, lines_for(len));
         }
         // Even a record that has found no room may have published a gap.
         self.wake_for(WANTS_BYTES);

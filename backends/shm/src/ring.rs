@@ -3,9 +3,9 @@
 //! A record starts a line, whose first word is its *mark*. The reader polls the mark at its position, so a short record costs
 //! one transfer of one line. Positions count lines, and never wrap.
 //!
-//! 1. The writer fills the record's lines.
-//! 2. It clears the mark of the line after them, where an old record may have left any bytes.
-//! 3. It stores the record's mark, with release.
+//! 1. The writer clears the mark of the line after the record, where an old record may have left any bytes.
+//! 2. It fills the record's lines.
+//! 3. It stores the record's mark, with release. A store to another line just before would let the reader's poll take this one away.
 //! 4. The reader loads that with acquire, reads the record where it lies, and stores its new position with release.
 //!
 //! A record is never split at the end of the ring. The writer fills that with a *gap* instead. Writers that share a ring take
@@ -77,23 +77,21 @@ impl Writer {
         self.make_room(ring, lines_to_end).map(|()| self.publish(ring, lines_to_end, GAP))
     }
 
-    /// The line after a record must be free too.
+    /// The line after a record must be free too, and its mark is cleared.
     #[inline]
     fn make_room(&mut self, ring: impl RingMemory, lines: u64) -> Option<()> {
         let fits = |head: u64| self.tail + lines < head.wrapping_add(ring.lines());
         if !fits(self.head) {
             self.head = ring.load(Word::Head, Acquire);
         }
-        fits(self.head).then_some(())
+        fits(self.head).then(|| ring.store(Word::Mark(self.tail + lines), 0, Relaxed))
     }
 
-    /// Hands the reader the record that was reserved. Its mark is not 0.
+    /// Hands the reader the record that was last reserved. Its mark is not 0.
     #[inline]
     pub(crate) fn publish(&mut self, ring: impl RingMemory, lines: u64, mark: u64) {
-        let next = self.tail + lines;
-        ring.store(Word::Mark(next), 0, Relaxed);
         ring.store(Word::Mark(self.tail), mark, Release);
-        self.tail = next;
+        self.tail += lines;
     }
 }
 
