@@ -16,7 +16,7 @@ use crate::remote;
 use crate::resources::Resources;
 use crate::status::{call, check, request};
 
-/// Every transport of UCX sends so much with no request.
+/// UCX sends so much with no request on shared memory. A transport that cannot refuses, and the packet goes by `send`.
 const SHORT_BYTES: usize = 88;
 
 /// One port on UCX.

@@ -36,7 +36,7 @@ const CANCELLING: Duration = Duration::from_millis(50);
 struct Peer {
     /// `FI_ADDR_UNSPEC` until first use.
     address: fi_addr_t,
-    /// The largest transfer that both adapters take.
+    /// The largest transfer that both adapters take. It is 0 until first use.
     largest_bytes: usize,
 }
 
@@ -52,6 +52,8 @@ pub struct Endpoint {
     spares: Spares<Region>,
     peeks: [Peek; 2],
     entries: [fi_cq_tagged_entry; 32],
+    /// Where a packet is made that the provider copies at once.
+    short: Box<[u8]>,
     /// In tests, the state of the random numbers that refuse some posts.
     posts: Option<u32>,
     quirks: Quirks,
@@ -81,6 +83,7 @@ impl Endpoint {
         let peers = own.ranks * config.ports;
         let contacts = if resources.contact.is_some() { peers } else { 0 };
         Ok(Self {
+            short: vec![0; resources.inject_bytes.min(own.packet_bytes)].into(),
             resources,
             resolver,
             peers: vec![Peer { address: FI_ADDR_UNSPEC, largest_bytes: 0 }; peers as usize],
@@ -342,6 +345,22 @@ unsafe impl Fabric for Endpoint {
             }
             self.post_send(post, span, tag, Role::Whole)
         }
+    }
+
+    /// A send that fails is made again by `send`, which reports the error.
+    #[inline(always)]
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+        let to = self.peers[peer as usize];
+        let is_possible = len <= self.short.len().min(to.largest_bytes);
+        if !is_possible || self.resources.is_closed() {
+            return false;
+        }
+        write(&mut self.short[..len]);
+        let post = Post { op: 0, lane: Lane::Packet, peer: Some(peer), tag: 0 };
+        let span = Span { start: self.short.as_mut_ptr(), len, registration: Region::default() };
+        // SAFETY: the provider copies so few bytes during the call.
+        let posted = unsafe { self.post_send(post, span, self.tags.of_send(post), Role::Whole) };
+        matches!(posted, Ok(Posted::Done))
     }
 
     #[inline]
