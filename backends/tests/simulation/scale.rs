@@ -9,8 +9,7 @@ use crate::{Outcome, calm, discard};
 #[test]
 fn sixteen_thousand_ranks_have_the_eager_limit_and_the_batching_of_two() {
     const DELIVERIES: u64 = 200_000;
-    // The eager limit, and the packets that the deliveries add to a job.
-    let observe = |ranks| {
+    for ranks in [2, 16_384] {
         let [idle, busy] = [0, DELIVERIES].map(|count| {
             simulate(&calm(), ranks, &Config::default(), |port| {
                 let start = port.now();
@@ -23,17 +22,15 @@ fn sixteen_thousand_ranks_have_the_eager_limit_and_the_batching_of_two() {
                 while port.info().index() == 0 && port.counters().received.deliveries < count {
                     port.wait()?;
                 }
-                // All ranks close at the same time in both jobs, so that takes the same packets.
+                // All ranks close at the same time in both jobs, so that takes about the same packets.
                 port.sleep(Duration::from_millis(90) - (port.now() - start));
                 Ok::<_, Error>(port.info().eager_bytes)
             })
             .unwrap()
         });
         assert!(busy.results.iter().all(|eager_bytes| *eager_bytes == Ok(32 << 10)));
-        busy.statistics.messages - idle.statistics.messages
-    };
-    for packets in [observe(2), observe(16_384)] {
-        assert!(packets < DELIVERIES / 50, "{packets} packets");
+        let [idle, busy] = [idle, busy].map(|job| job.statistics.messages);
+        assert!(busy < idle + DELIVERIES / 50, "{busy} packets, and {idle} with no deliveries");
     }
 }
 

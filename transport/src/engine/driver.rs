@@ -256,10 +256,14 @@ impl<B: Fabric> Driver<B> {
     ) -> Result<bool, Fault> {
         self.services.mailboxes.attended = wait.attends;
         self.keep_up(Some(wait))?;
+        let mut is_patient = wait.timeout.is_none() && self.clients.is_none();
         let has_come = loop {
             self.park_arrivals()?;
             if is_done(self) {
                 break true;
+            }
+            if std::mem::take(&mut is_patient) && self.is_idle() && self.try_first(wait)? {
+                continue;
             }
             if !self.advance(None, wait)? {
                 break is_done(self);
@@ -481,6 +485,9 @@ impl<B: Fabric> Driver<B> {
     pub(super) fn park_arrivals(&mut self) -> Result<(), Fault> {
         loop {
             if self.link.has_record() {
+                if self.take_message()? {
+                    continue;
+                }
                 let (peer, head, body) = self.link.next_record()?;
                 self.protocol.handle_record(peer, head, body, None)?;
             } else if self.link.has_arrivals() {

@@ -15,7 +15,9 @@ use super::{Core, Departure, Engine, Site, Tended, Wait, mailboxes};
 use crate::protocol::{CLIENT_TICKET, ChannelIndex, StepError};
 use crate::schedule::{Directly, Pieces};
 use crate::waker::WOKEN;
-use crate::{Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder};
+use crate::{
+    Address, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder,
+};
 
 impl<B: Fabric> Driver<B> {
     #[inline]
@@ -77,10 +79,6 @@ impl<B: Fabric> Driver<B> {
 }
 
 impl<B: Fabric> Engine for Driver<B> {
-    fn core(&mut self) -> Result<Core<'_>, Error> {
-        self.usable().map(|()| self.parts())
-    }
-
     fn core_anyway(&mut self) -> Core<'_> {
         self.parts()
     }
@@ -108,6 +106,31 @@ impl<B: Fabric> Engine for Driver<B> {
     ) -> Result<Option<Event>, Error> {
         self.usable()?;
         Driver::next_event(self, channel, wait)
+    }
+
+    fn next_short_delivery(
+        &mut self,
+        channel: ChannelIndex,
+        from: &mut Address,
+        tag: &mut u64,
+    ) -> Option<&[u8]> {
+        let is_clear = self.link.has_record()
+            && self.failure.is_none()
+            && !self.protocol.has_event(channel)
+            && self.link.coarse_clock() == self.coarse_clock;
+        if !is_clear {
+            return None;
+        }
+        self.link.take_message_if(
+            #[inline(always)]
+            |peer, envelope, body| {
+                let is_admitted = body.len() <= Payload::INLINE_BYTES
+                    && self.protocol.admit_usual(channel, peer, envelope, body.len());
+                *from = self.protocol.address(peer);
+                *tag = envelope.tag;
+                is_admitted
+            },
+        )
     }
 
     fn wait_until(

@@ -16,6 +16,7 @@ use fabric_contract::{Fabric, Fault};
 use super::driver::{Driver, Wait};
 use super::matcher::{Foretold, Outgoing, Selector};
 use super::operations::OperationId;
+use super::services::Services;
 use super::site::Site;
 use crate::Error;
 use crate::buffer::lend;
@@ -194,6 +195,21 @@ impl<B: Fabric> Driver<B> {
         }
     }
 
+    /// Handles the next record, if that is a whole message. It goes straight into the vector of a started receive that waits
+    /// for it, and is otherwise parked.
+    #[inline(never)]
+    pub(super) fn take_message(&mut self) -> Result<bool, Fault> {
+        let Some((peer, envelope, body)) = self.link.next_message() else { return Ok(false) };
+        let Services { matcher, operations, .. } = &mut self.services;
+        if self.protocol.losses().has(peer) {
+            return Ok(true);
+        }
+        if !matcher.fill_in_place(&mut self.protocol, operations, peer, &envelope, body) {
+            self.protocol.park_message(peer, envelope, body)?;
+        }
+        Ok(true)
+    }
+
     /// Handles a record that is no whole message. Returns whether it completes the wanted one, and `take` has had that.
     #[inline(never)]
     fn take_fragment_in_place(
@@ -224,8 +240,7 @@ impl<B: Fabric> Driver<B> {
         envelope: &Envelope,
         len: usize,
     ) -> Result<(), Fault> {
-        self.protocol.count_taken_in_place(from.peer, envelope, from.class, len);
-        self.services.matcher.count_taken_in_place(&mut self.protocol, from, len);
+        self.services.matcher.count_taken_in_place(&mut self.protocol, from, envelope, len);
         self.transmit()
     }
 

@@ -37,7 +37,7 @@ use crate::protocol::{ChannelIndex, StepError};
 use crate::schedule::{Directly, Pieces};
 
 use crate::{
-    Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder,
+    Address, Config, Counters, Delivery, Error, Event, Payload, Pool, Request, RequestId, Responder,
 };
 use clients::ClientService;
 use driver::Driver;
@@ -79,9 +79,7 @@ pub(crate) enum Tended {
 
 /// An engine on any back end. Once it has failed, every call fails in the same way.
 pub(crate) trait Engine: RemoteAccess + Send {
-    /// The protocol and the services. [`conclude`](Self::conclude) must follow whatever makes them send.
-    fn core(&mut self) -> Result<Core<'_>, Error>;
-    /// The same even after a failure, for calls that send nothing.
+    /// The protocol and the services even after a failure, for calls that send nothing.
     fn core_anyway(&mut self) -> Core<'_>;
     /// Sends what a call has caused, and makes a fault final.
     fn conclude(&mut self, result: Result<(), StepError>) -> Result<(), Error>;
@@ -94,6 +92,15 @@ pub(crate) trait Engine: RemoteAccess + Send {
         channel: ChannelIndex,
         wait: &mut Wait<'_>,
     ) -> Result<Option<Event>, Error>;
+    /// The payload of the next event, if that is a short delivery in the packet in hand. It sets the sender and the tag.
+    ///
+    /// The caller can then build the event right where its handler reads it. Moving one takes as long as receiving it.
+    fn next_short_delivery(
+        &mut self,
+        channel: ChannelIndex,
+        from: &mut Address,
+        tag: &mut u64,
+    ) -> Option<&[u8]>;
     /// Waits until `is_done`, and keeps the program's events. Returns `false` if the wait ends first.
     fn wait_until(
         &mut self,
@@ -176,7 +183,16 @@ pub(crate) trait Engine: RemoteAccess + Send {
     fn sleep(&mut self, duration: Duration);
 }
 
-impl dyn Engine {
+impl dyn Engine + '_ {
+    /// The protocol and the services. [`conclude`](Engine::conclude) must follow whatever makes them send.
+    #[inline(always)]
+    pub(crate) fn core(&mut self) -> Result<Core<'_>, Error> {
+        match self.failure() {
+            None => Ok(self.core_anyway()),
+            Some(failure) => Err(failure.clone()),
+        }
+    }
+
     /// Makes a call on the protocol or a service, and sends what that causes.
     #[inline]
     pub(crate) fn call<T>(

@@ -148,6 +148,19 @@ impl<R: Copy> Inbox<R> {
         Some((self.sender, envelope, body))
     }
 
+    /// The body of the next record, if that is a whole message and `accept` takes it. Any other record stays.
+    #[inline(always)]
+    pub(super) fn take_message_if(
+        &mut self,
+        accept: impl FnOnce(u32, &Envelope, &[u8]) -> bool,
+    ) -> Option<&[u8]> {
+        // SAFETY: as in `next_record`.
+        let mut rest = unsafe { &*self.rest };
+        let (envelope, body) = Head::read_message(&mut rest)?;
+        accept(self.sender, &envelope, body).then(|| self.rest = rest)?;
+        Some(body)
+    }
+
     /// The next record of the packet in hand, which must have one left, with its sender and its body.
     pub(super) fn next_record(&mut self) -> Result<(u32, Head, &[u8]), Fault> {
         #[cold]

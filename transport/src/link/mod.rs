@@ -272,6 +272,15 @@ impl<B: Fabric> Link<B> {
         self.lent.inbox.next_message()
     }
 
+    /// See [`Inbox::take_message_if`].
+    #[inline(always)]
+    pub(crate) fn take_message_if(
+        &mut self,
+        accept: impl FnOnce(u32, &Envelope, &[u8]) -> bool,
+    ) -> Option<&[u8]> {
+        self.lent.inbox.take_message_if(accept)
+    }
+
     /// The next record of the packet in hand, which must have one left, with its sender and its body.
     pub(crate) fn next_record(&mut self) -> Result<(u32, Head, &[u8]), Fault> {
         self.lent.inbox.next_record()

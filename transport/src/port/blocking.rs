@@ -313,6 +313,15 @@ fn await_end_of_phase<T: Transport, E: From<Error>>(
     mut handle: impl FnMut(&mut T, Event) -> Result<(), E>,
 ) -> Result<(), E> {
     loop {
+        port.as_port_mut().reserve(Awaited::Finished);
+        let mut handled = Ok(());
+        while handled.is_ok()
+            && let Some(event) = port.as_port_mut().next_short_delivery()
+        {
+            handled = handle(port, event);
+        }
+        port.as_port_mut().release();
+        handled?;
         let polled = port.as_port_mut().next_event(site, None, 0);
         match polled {
             Ok(Some(Event::Finished)) => return Ok(()),

@@ -239,6 +239,18 @@ impl Port {
         self.polling_engine().next_event(channel, &mut wait)
     }
 
+    /// See [`Engine::next_short_delivery`].
+    #[inline(always)]
+    fn next_short_delivery(&mut self) -> Option<Event> {
+        let channel = self.channel_index;
+        let mut from = self.info.address;
+        let mut tag = 0;
+        let payload = Payload::short(
+            self.polling_engine().next_short_delivery(channel, &mut from, &mut tag)?,
+        );
+        Some(Event::Delivery { from, tag, payload })
+    }
+
     /// Polls from within a handler, and sets aside the events that the calls around it wait for.
     #[cold]
     fn next_event_past_reservations(&mut self, mut wait: Wait<'_>) -> Result<Option<Event>, Error> {

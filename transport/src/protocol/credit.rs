@@ -214,9 +214,18 @@ impl ReceiveWindow {
     /// Returns the credit to send, if enough is owed.
     #[inline]
     pub(super) fn consume(&mut self, cost: u32, terms: &Terms) -> Option<u32> {
-        self.owed += cost;
+        (!self.consume_quietly(cost, terms)).then(|| std::mem::take(&mut self.owed) + cost)
+    }
+
+    /// The same, unless enough would then be owed. Returns whether it has.
+    #[inline]
+    pub(super) fn consume_quietly(&mut self, cost: u32, terms: &Terms) -> bool {
         let size = terms.base + if self.loan == Loan::Granted { terms.loan } else { 0 };
-        (self.owed >= size / 4).then(|| std::mem::take(&mut self.owed))
+        let is_quiet = self.owed + cost < size / 4;
+        if is_quiet {
+            self.owed += cost;
+        }
+        is_quiet
     }
 
     pub(super) fn is_recalled(&self) -> bool {

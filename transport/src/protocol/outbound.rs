@@ -390,4 +390,10 @@ impl Outbound {
             self.push_control(peer, &Control::Credit { channel: channel.id, cost }, !is_answered);
         }
     }
+
+    /// The same, unless credit would then be due. Returns whether it has.
+    #[inline(always)]
+    pub(super) fn consume_quietly(&mut self, peer: u32, channel: ChannelIndex, cost: u32) -> bool {
+        self.peers.get(peer).flow(channel).receive.consume_quietly(cost, &self.terms[channel])
+    }
 }

@@ -170,6 +170,30 @@ impl Protocol {
         Ok(None)
     }
 
+    /// Admits the usual delivery, which is for this channel and phase, and makes the port send nothing. For any other message
+    /// it does nothing, and returns `false`. The channel must have no backlog.
+    #[inline(always)]
+    pub(crate) fn admit_usual(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        envelope: &Envelope,
+        len: usize,
+    ) -> bool {
+        let state = &self.channels[channel];
+        let is_usual = envelope.purpose == (Purpose::Delivery { is_acknowledged: false })
+            && envelope.channel == state.name.id
+            && envelope.is_odd == state.phase.is_odd
+            && !self.closing.has_begun
+            && self.out.consume_quietly(peer, channel, cost(len));
+        if is_usual {
+            self.out.ledger.note_received(peer, Book::Records);
+            self.trace("received", peer, envelope);
+            self.admit(channel, peer, envelope, len);
+        }
+        is_usual
+    }
+
     /// A copy of a record's body that outlives its packet.
     #[inline]
     pub(crate) fn copy_body(&mut self, body: &[u8]) -> Result<Payload, Fault> {

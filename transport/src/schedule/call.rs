@@ -110,6 +110,7 @@ impl Intent {
         this
     }
 
+    #[inline]
     pub(crate) fn with_root(mut self, root: usize) -> Self {
         self.call.root = root.min(NO_ROOT as usize - 1) as u32;
         self

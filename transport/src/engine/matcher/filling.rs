@@ -14,7 +14,8 @@ use super::receiving::{Body, Fate, PostedReceive};
 use super::{Matcher, Preview, Selector, StreamId};
 use crate::buffer::Vector;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
-use crate::protocol::Protocol;
+use crate::protocol::wire::Envelope;
+use crate::protocol::{Label, Protocol};
 
 pub(super) struct Filling {
     operation: OperationId,
@@ -71,6 +72,41 @@ impl Matcher {
         }
         self.post(protocol, operations, from, receive);
         Ok(operation)
+    }
+
+    /// Ends a started receive with a message that is still in its packet, if that is its turn and it fits. Returns whether it has.
+    #[inline(always)]
+    pub(crate) fn fill_in_place(
+        &mut self,
+        protocol: &mut Protocol,
+        operations: &mut Operations,
+        peer: u32,
+        envelope: &Envelope,
+        body: &[u8],
+    ) -> bool {
+        let Some(label) = Label::of(envelope) else { return false };
+        let from = Selector::of(peer, label);
+        let Some(PostedReceive { item_type, filling: Some(key), .. }) = self.posted.front(from)
+        else {
+            return false;
+        };
+        let Some(foretold) =
+            self.next_in_turn(protocol, from, item_type).filter(|next| !next.is_chunk())
+        else {
+            return false;
+        };
+        let Some(Ok(vector)) = &mut self.fillings.open[key].result else { return false };
+        let mut take = |body: &[u8], _| {
+            vector.resize(body.len()).then(|| copy_out(vector.bytes(0..body.len()), body)).is_some()
+        };
+        if !foretold.offer(envelope, body, &mut take) {
+            return false;
+        }
+        self.posted.pop_front(from);
+        self.streams.get(from.stream()).inflow.receives -= 1;
+        self.count_taken_in_place(protocol, from, envelope, body.len());
+        self.end_filling(operations, key);
+        true
     }
 
     /// Queues a chunk that has just been matched. The first gives the vector its length.
@@ -162,9 +198,14 @@ impl Matcher {
             filling.next_chunk = filling.later_chunks.pop_front();
             return false;
         }
+        self.end_filling(operations, key);
+        true
+    }
+
+    #[inline]
+    fn end_filling(&mut self, operations: &mut Operations, key: usize) {
         let Filling { operation, result, .. } = self.fillings.remove(key);
         operations
             .end(operation, Outcome::Filled(result.expect("the fabric has given the vector back")));
-        true
     }
 }

@@ -370,10 +370,21 @@ impl Matcher {
         from: Selector,
         item_type: u32,
     ) -> Option<Foretold> {
-        if self.unexpected.has_any(from)
-            || self.posted.has_any(from)
-            || self.cuts.cause(protocol, from).is_some()
-        {
+        if self.unexpected.has_any(from) || self.posted.has_any(from) {
+            return None;
+        }
+        self.next_in_turn(protocol, from, item_type)
+    }
+
+    /// The stream's next message or chunk, unless its arrival has more to do than to end one receive.
+    #[inline(always)]
+    pub(super) fn next_in_turn(
+        &mut self,
+        protocol: &Protocol,
+        from: Selector,
+        item_type: u32,
+    ) -> Option<Foretold> {
+        if self.cuts.cause(protocol, from).is_some() {
             return None;
         }
         let inflow = &self.streams.get(from.stream()).inflow;
@@ -393,8 +404,10 @@ impl Matcher {
         &mut self,
         protocol: &mut Protocol,
         from: Selector,
+        envelope: &Envelope,
         len: usize,
     ) {
+        protocol.count_taken_in_place(from.peer, envelope, from.class, len);
         let inflow = &mut self.streams.get(from.stream()).inflow;
         inflow.next_number = inflow.next_number.wrapping_add(1);
         if inflow.unchunked.is_empty() {
@@ -503,6 +516,11 @@ pub(crate) struct Foretold {
 }
 
 impl Foretold {
+    #[inline]
+    pub(super) fn is_chunk(self) -> bool {
+        self.chunked_bytes > 0
+    }
+
     /// Offers `take` what has arrived, if it is this. Returns whether `take` has had it.
     #[inline(always)]
     pub(crate) fn offer(

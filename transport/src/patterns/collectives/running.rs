@@ -140,10 +140,16 @@ pub(in crate::patterns) fn run<R>(
     let wires =
         BlockingWires { port: &mut *guard.port, location, intent: &intent, item_type, topic };
     let mut team = Team::with_scratch(wires, roster, intent, scratch);
-    let mut result = finish(body(&mut team));
-    if team.has_messages_leaving() {
-        result = finish(team.end(result));
-    }
+    let result = match finish(body(&mut team)) {
+        // This way the result is not moved whole, which would stall.
+        Ok(value) if !team.has_messages_leaving() => {
+            let scratch = team.scratch;
+            guard.disarm();
+            port.scratch = Some(scratch);
+            return Ok(value);
+        }
+        result => finish(team.end(result)),
+    };
     let scratch = team.scratch;
     guard.disarm();
     if let Err(error) = &result

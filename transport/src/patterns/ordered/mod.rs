@@ -167,12 +167,12 @@ pub trait Ordered: Transport + Sized {
         let port = self.as_port_mut();
         check_member(to, port.info.members())?;
         let to = selector(port, to, tag);
-        let payload = payload.into();
+        let bytes = payload.bytes_to_send();
         let mut engine = port.engine();
-        let item_type = check_message(&mut **engine, S::item_type(), payload.len())?;
-        let is_short = payload.len() <= engine.core_anyway().protocol.body_bytes();
+        let item_type = check_message(&mut **engine, S::item_type(), bytes.len())?;
+        let is_short = bytes.len() <= engine.core_anyway().protocol.body_bytes();
         let directly = if is_short {
-            engine.send_directly(&to, item_type, &[&payload, &[], &[]])
+            engine.send_directly(&to, item_type, &[bytes, &[], &[]])
         } else {
             Directly::Declined
         };
@@ -185,9 +185,12 @@ pub trait Ordered: Transport + Sized {
                     to,
                 ))
             })?,
-            Directly::Declined => {
-                engine.send_matched(to, item_type, Outgoing::Owned(payload), Departure::Always)?
-            }
+            Directly::Declined => engine.send_matched(
+                to,
+                item_type,
+                Outgoing::Owned(payload.into()),
+                Departure::Always,
+            )?,
         };
         engine.keep_up()?;
         drop(engine);

@@ -12,11 +12,19 @@ pub trait Sendable: Into<Payload> {
     fn item_type() -> ItemType {
         ItemType::loosely::<u8>()
     }
+
+    /// A short message goes from here into its packet, and never becomes a payload.
+    #[doc(hidden)]
+    fn bytes_to_send(&self) -> &[u8];
 }
 
 impl<T: NoUninit> Sendable for &[T] {
     fn item_type() -> ItemType {
         ItemType::loosely::<T>()
+    }
+
+    fn bytes_to_send(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
     }
 }
 
@@ -24,13 +32,27 @@ impl<T: NoUninit> Sendable for Vec<T> {
     fn item_type() -> ItemType {
         ItemType::loosely::<T>()
     }
+
+    fn bytes_to_send(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
 }
 
-impl Sendable for () {}
-impl<const N: usize> Sendable for [u8; N] {}
-impl<const N: usize> Sendable for &[u8; N] {}
-impl Sendable for &str {}
-impl Sendable for String {}
-impl Sendable for Buffer {}
-impl Sendable for Shared {}
-impl Sendable for Payload {}
+impl Sendable for () {
+    fn bytes_to_send(&self) -> &[u8] {
+        &[]
+    }
+}
+
+macro_rules! sendable_as_bytes {
+    ($($kind:ty $(where $len:ident)?),*) => {$(
+        impl$(<const $len: usize>)? Sendable for $kind {
+            #[inline]
+            fn bytes_to_send(&self) -> &[u8] {
+                self.as_ref()
+            }
+        }
+    )*};
+}
+
+sendable_as_bytes!([u8; N] where N, &[u8; N] where N, &str, String, Buffer, Shared, Payload);

@@ -46,7 +46,10 @@ pub(crate) enum Purpose {
 }
 
 /// Matched messages keep their order within each class.
+///
+/// It fills a word, so that the structures around it have no padding. Loading a word of which only a byte was stored stalls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[repr(u32)]
 pub(crate) enum Class {
     Ordered,
     Collective,
