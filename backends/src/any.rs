@@ -20,11 +20,18 @@ impl AnyPort {
     }
 
     /// Runs the protocol over each endpoint.
+    ///
+    /// A function that is generic over the program's types must not call this. Each program would then compile the protocol again.
     pub(crate) fn over<B: Fabric + 'static>(
         endpoints: Vec<B>,
         config: &Config,
     ) -> Result<Vec<Self>, Error> {
         Ok(Port::open(endpoints, config)?.into_iter().map(Self).collect())
+    }
+
+    /// The ports of a job whose ranks are threads of this process.
+    pub(crate) fn of_threads(ranks: u32, config: &Config) -> Result<Vec<Self>, Error> {
+        Self::over(fabric_shm::open_threads(ranks, config)?, config)
     }
 
     /// Runs `body`, and closes the port if it succeeds. A launcher may end this process before it has

@@ -80,7 +80,7 @@ fn gathered(
         let config = &choice.config;
 
         let (ports, rdma) = match backend {
-            Backend::Local => (AnyPort::over(fabric_shm::open_threads(1, config)?, config)?, false),
+            Backend::Local => (AnyPort::of_threads(1, config)?, false),
             Backend::Mpi => open_mpi(&choice, &mut bootstrap)?,
             _ => choice.open_fabric(&mut bootstrap)?,
         };

@@ -71,7 +71,7 @@ pub fn run<T: Send, E: Send + Display + From<Error>>(
         drive(ports, &body, config.outlives_ranks && resolved.backend == Backend::Local)
     };
     if resolved.backend == Backend::Local {
-        return serve(AnyPort::over(fabric_shm::open_threads(ranks, config)?, config)?, false);
+        return serve(AnyPort::of_threads(ranks, config)?, false);
     }
 
     let is_mpi = resolved.backend == Backend::Mpi;

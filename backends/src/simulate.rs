@@ -1,9 +1,10 @@
 //! A whole job in one thread, on a virtual clock.
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_sim::{Simulation, Statistics};
+use fabric_sim::{Simulation, Statistics, World};
 use fabric_transport::internal::with_small_pages;
 use fabric_transport::{Config, Error};
 
@@ -45,6 +46,19 @@ pub fn simulate<T, E: Display + From<Error>>(
     config: &Config,
     body: impl Fn(&mut AnyPort) -> Result<T, E>,
 ) -> Result<Simulated<T, E>, Error> {
+    let body = &body;
+    let (results, statistics) = with_small_pages(|| {
+        let (ports, world) = open(simulation, ranks, config)?;
+        world.run(ports.into_iter().map(|mut port| move || port.serve(body)))
+    })?;
+    Ok(Simulated { results, statistics })
+}
+
+fn open(
+    simulation: &Simulation,
+    ranks: u32,
+    config: &Config,
+) -> Result<(Vec<AnyPort>, Arc<World>), Error> {
     config.check()?;
     let ports = u64::from(ranks) * u64::from(config.ports);
     if !(1..=MOST_PORTS).contains(&ports) {
@@ -56,10 +70,5 @@ pub fn simulate<T, E: Display + From<Error>>(
     let mut config = config.clone();
     config.spin = Duration::ZERO;
     let (endpoints, world) = fabric_sim::open(ranks, &config, simulation)?;
-    let body = &body;
-    let (results, statistics) = with_small_pages(|| {
-        let ports = AnyPort::over(endpoints, &config)?;
-        world.run(ports.into_iter().map(|mut port| move || port.serve(body)))
-    })?;
-    Ok(Simulated { results, statistics })
+    Ok((AnyPort::over(endpoints, &config)?, world))
 }

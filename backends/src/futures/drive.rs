@@ -45,8 +45,7 @@ impl<'a> Poller<'a> {
                 "a simulation has its own scheduler, so it cannot run futures".into(),
             ));
         }
-        let config = Config::default();
-        let mut stand_in = AnyPort::over(fabric_shm::open_threads(1, &config)?, &config)?.remove(0);
+        let mut stand_in = AnyPort::of_threads(1, &Config::default())?.remove(0);
         stand_in
             .0
             .give_cause("the future of `drive` was forgotten, and took the port with it".into());
