@@ -36,6 +36,14 @@ impl Injector for () {
     }
 }
 
+/// For a caller that may have to keep its packet back.
+impl<I: Injector> Injector for Option<&mut I> {
+    #[inline(always)]
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8])) -> bool {
+        self.as_mut().is_some_and(|fabric| fabric.inject(peer, len, write))
+    }
+}
+
 /// An [`Injector`] for code that is the same on every back end.
 pub(crate) trait AnyInjector {
     fn inject_dynamically(

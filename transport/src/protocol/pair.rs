@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use fabric_contract::{Capabilities, Fault, Identity, ProcessState};
 
+use super::packets::Injector;
 use super::wire::{Head, Header};
 use super::{ChannelIndex, Command, Program, Protocol, Target, Transfer};
 use crate::waker::Notifier;
-use crate::{Buffer, Config, Delivery, Event, Failure, Request, RequestId, Strategy};
+use crate::{Buffer, Config, Delivery, Event, Failure, Pool, Request, RequestId, Strategy};
 
 const MAIN: ChannelIndex = 0;
 
@@ -201,6 +202,27 @@ fn an_answer_that_comes_after_its_deadline_goes_nowhere() {
         matches!(pair.events(0)[..], [Event::Response { id, result: Err(Failure::Deadline), .. }] if id == asked)
     );
     assert_eq!(pair.at(0).client.len(), 0);
+}
+
+#[test]
+fn a_request_is_not_injected_ahead_of_the_receive_for_its_answer() {
+    struct Count(usize);
+    impl Injector for Count {
+        fn inject(&mut self, _: u32, _: usize, _: impl FnMut(&mut [u8])) -> bool {
+            self.0 += 1;
+            true
+        }
+    }
+    for (answer_bytes, injected) in [(8, 1), (1 << 20, 0)] {
+        let mut pair = Pair::new(&Config::default());
+        pair.settle();
+        let answer = Pool::new(answer_bytes, 1).unwrap().take_empty().unwrap();
+        let mut fabric = Count(0);
+        assert!(pair.at(0).accept_request(MAIN, 1, 0).unwrap());
+        let mut request = Request::new(()).answer_into(answer);
+        pair.at(0).request(MAIN, 1, &mut request, None, &mut fabric).unwrap();
+        assert_eq!(fabric.0, injected);
+    }
 }
 
 #[test]

@@ -258,6 +258,8 @@ impl Protocol {
             return self.send_long(channel, peer, envelope, request.payload.take()).map(|()| id);
         }
         let envelope = self.envelope(channel, peer, purpose, request.tag, len);
+        // A receive for the answer is posted before the request leaves.
+        let fabric = &mut self.operations.is_empty().then_some(fabric);
         self.out.send_message(
             peer,
             self.channels[channel].name,
