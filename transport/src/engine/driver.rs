@@ -16,8 +16,8 @@ use super::pace::{Pace, Rest};
 use super::remote::Remote;
 use super::services::{Core, Services};
 use super::site::Site;
-use crate::link::{Arrival, Ended, Link, PayloadOperation, Sending};
-use crate::protocol::{ChannelIndex, Command, Packet, Protocol};
+use crate::link::{Arrival, Ended, Link};
+use crate::protocol::{ChannelIndex, Protocol};
 use crate::waker::{NUDGED, Notifier};
 use crate::{Config, Error, Event, Payload};
 use fabric_contract::{Capabilities, Completion, Fabric, Fault};
@@ -125,72 +125,6 @@ impl<B: Fabric> Driver<B> {
             self.serve_remote()? | self.services.serve(&mut self.protocol, &mut self.link)?;
         self.transmit()?;
         Ok(has_worked || self.services.operations.ended != ended)
-    }
-
-    /// Hands the fabric what the protocol has for it.
-    #[inline]
-    pub(super) fn transmit(&mut self) -> Result<(), Fault> {
-        if self.protocol.has_output() { self.transmit_all() } else { Ok(()) }
-    }
-
-    /// The same after a call that has most likely made one packet.
-    #[inline(always)]
-    pub(super) fn transmit_directly(&mut self) -> Result<(), Fault> {
-        if let Some(packet) = self.protocol.poll_direct_packet() {
-            self.transmit_packet(packet)?;
-        }
-        self.transmit()
-    }
-
-    /// Receives are posted before the packets that ask for their payloads, and payloads follow their announcements.
-    #[inline(never)]
-    fn transmit_all(&mut self) -> Result<(), Fault> {
-        while let Some(operation) = self.protocol.poll_command() {
-            self.perform(operation)?;
-        }
-        if !self.link.has_unposted_wildcard() {
-            self.transmit_packets()?;
-        }
-        while let Some(transfer) = self.protocol.poll_transfer() {
-            self.link.start(PayloadOperation::Send(transfer))?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    pub(super) fn transmit_packets(&mut self) -> Result<(), Fault> {
-        while let Some(packet) = self.protocol.poll_packet() {
-            self.transmit_packet(packet)?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn transmit_packet(&mut self, packet: Packet) -> Result<(), Fault> {
-        match self.link.send_packet(packet)? {
-            Sending::Done(packet) => self.protocol.handle_packet_sent(packet),
-            Sending::Refused(packet) => self.protocol.handle_packet_refused(packet),
-            Sending::Pending => {}
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn perform(&mut self, operation: Command) -> Result<(), Fault> {
-        match operation {
-            Command::Receive { peer, lane, tag, buffer, target } => {
-                self.link.start(PayloadOperation::Receive { peer, lane, tag, buffer, target })
-            }
-            Command::Read { peer, from, len, buffer, target } => {
-                self.link.start(PayloadOperation::Read { peer, from, len, buffer, target })
-            }
-            Command::SetAside { peer } => self.link.set_aside(peer),
-            Command::Fill(into) => self.link.start(PayloadOperation::FillVector(into)),
-            Command::Expose { peer, key, payload } => {
-                self.protocol.handle_exposed(key, self.link.expose(peer, &payload)?);
-                Ok(())
-            }
-        }
     }
 
     /// The channel's next event, unless the wait ends first.

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`entering`] | The start and the end of every call |
 //! | [`driver`], [`pace`], [`timekeeping`] | The wait loop, how it passes idle time, and its timers |
+//! | [`transmitting`] | Handing the protocol's output to the fabric |
 //! | [`services`], [`operations`] | What every wait runs, and the table of what is under way |
 //! | [`matcher`], [`collectives`], [`mailboxes`], [`remote`] | The services |
 //! | [`clients`] | Messages from outside the job |
@@ -29,6 +30,7 @@ mod services;
 mod site;
 pub(crate) mod suspending;
 mod timekeeping;
+mod transmitting;
 
 use std::io::Write;
 use std::time::{Duration, Instant};

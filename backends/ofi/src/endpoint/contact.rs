@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use fabric_contract::{Access, Contexts, Fault, Mapping, Posted, RemoteKey, Span};
 use ofi_sys::fi_cq_read;
 
-use super::{Endpoint, posted};
+use super::Endpoint;
+use super::posting::posted;
 use crate::context::{Context, Operation, Role};
 use crate::remote;
 use crate::resources::{Region, Resources};

@@ -23,6 +23,7 @@
 
 mod cutting_off;
 mod filling;
+mod in_place;
 mod pulling;
 mod queues;
 mod receiving;
@@ -40,9 +41,10 @@ use crate::protocol::{Label, MATCHED, MatcherInput, Protocol, fault};
 use crate::{Error, Event};
 use fabric_contract::Fault;
 use filling::Fillings;
+pub(crate) use in_place::Foretold;
 use queues::Queues;
-pub(crate) use receiving::{Foretold, Matched, Preview};
 use receiving::{Inflow, Message, PostedReceive};
+pub(crate) use receiving::{Matched, Preview};
 use sending::Outflow;
 pub(crate) use sending::Outgoing;
 

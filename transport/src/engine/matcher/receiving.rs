@@ -10,7 +10,6 @@ use super::{
 use crate::Payload;
 use crate::engine::operations::{Goal, OperationId, Operations, Outcome};
 use crate::message::item_type::ANY_TYPE;
-use crate::protocol::wire::Envelope;
 use crate::protocol::{IncomingOffer, Label, Protocol, out_of_turn};
 use crate::schedule::Received;
 use fabric_contract::Fault;
@@ -95,11 +94,11 @@ pub(super) struct PostedReceive {
 
 #[derive(Default)]
 pub(super) struct Inflow {
-    next_number: u32,
+    pub(super) next_number: u32,
     /// The messages that have overtaken another, by number.
-    overtaking: BTreeMap<u32, Message>,
+    pub(super) overtaking: BTreeMap<u32, Message>,
     /// The bytes of the last heading's message whose chunks have not come.
-    unchunked: Range<usize>,
+    pub(super) unchunked: Range<usize>,
     /// The announced messages that a receive has matched. They are pulled first.
     pub(super) wanted: VecDeque<usize>,
     /// Those that were unexpected, each with its number. An entry is stale once its message has been matched.
@@ -109,7 +108,7 @@ pub(super) struct Inflow {
     pub(super) held_cost: u64,
     held_messages: u64,
     /// What receives have taken, and the cost in the last receipt.
-    taken: Receipt,
+    pub(super) taken: Receipt,
     told_cost: u64,
     /// The receives that are posted.
     pub(super) receives: usize,
@@ -139,7 +138,7 @@ impl Inflow {
 
     /// A receive has had `len` bytes, which `taken.messages` counts already. `held_cost` is that of the whole port.
     #[inline(always)]
-    fn count_taken(
+    pub(super) fn count_taken(
         &mut self,
         protocol: &mut Protocol,
         id: StreamId,
@@ -361,64 +360,6 @@ impl Matcher {
         (!types_match(sent, wanted)).then(|| self.types.describe(sent).into())
     }
 
-    /// The stream's next message or chunk, if a receive can take that as it arrives: no earlier message fits, no earlier
-    /// receive waits, and that message ends no other wait.
-    #[inline(always)]
-    pub(crate) fn foretell(
-        &mut self,
-        protocol: &Protocol,
-        from: Selector,
-        item_type: u32,
-    ) -> Option<Foretold> {
-        if self.unexpected.has_any(from) || self.posted.has_any(from) {
-            return None;
-        }
-        self.next_in_turn(protocol, from, item_type)
-    }
-
-    /// The stream's next message or chunk, unless its arrival has more to do than to end one receive.
-    #[inline(always)]
-    pub(super) fn next_in_turn(
-        &mut self,
-        protocol: &Protocol,
-        from: Selector,
-        item_type: u32,
-    ) -> Option<Foretold> {
-        if self.cuts.cause(protocol, from).is_some() {
-            return None;
-        }
-        let inflow = &self.streams.get(from.stream()).inflow;
-        let Selector { class, context, tag, .. } = from;
-        let label = Label { class, number: inflow.next_number, context, tag, item_type };
-        let foretold = Foretold {
-            label,
-            chunked_bytes: if inflow.unchunked.is_empty() { 0 } else { inflow.unchunked.end },
-        };
-        (inflow.overtaking.is_empty() && inflow.end.is_none() && inflow.era == self.cuts.era)
-            .then_some(foretold)
-    }
-
-    /// The receive has read that message from its packet.
-    #[inline(always)]
-    pub(crate) fn count_taken_in_place(
-        &mut self,
-        protocol: &mut Protocol,
-        from: Selector,
-        envelope: &Envelope,
-        len: usize,
-    ) {
-        protocol.count_taken_in_place(from.peer, envelope, from.class, len);
-        let inflow = &mut self.streams.get(from.stream()).inflow;
-        inflow.next_number = inflow.next_number.wrapping_add(1);
-        if inflow.unchunked.is_empty() {
-            inflow.taken.messages += 1;
-        } else {
-            inflow.taken.messages += u64::from(inflow.unchunked.start == 0);
-            inflow.unchunked.start += len;
-        }
-        inflow.count_taken(protocol, from.stream(), len, false, self.held_cost);
-    }
-
     /// The oldest message that fits and that no receive has matched, if there is one.
     #[inline]
     pub(crate) fn preview(&self, from: Selector, item_type: u32) -> Option<Preview> {
@@ -503,39 +444,6 @@ impl Matcher {
 }
 
 #[inline]
-fn types_match(sent: u32, wanted: u32) -> bool {
+pub(super) fn types_match(sent: u32, wanted: u32) -> bool {
     sent == wanted || wanted == ANY_TYPE || [ANY_TYPE, PADDED].contains(&sent)
-}
-
-/// What a receive can take as it arrives.
-#[derive(Clone, Copy)]
-pub(crate) struct Foretold {
-    label: Label,
-    /// The length of the whole message if this is a chunk, and otherwise 0.
-    chunked_bytes: usize,
-}
-
-impl Foretold {
-    #[inline]
-    pub(super) fn is_chunk(self) -> bool {
-        self.chunked_bytes > 0
-    }
-
-    /// Offers `take` what has arrived, if it is this. Returns whether `take` has had it.
-    #[inline(always)]
-    pub(crate) fn offer(
-        self,
-        envelope: &Envelope,
-        body: &[u8],
-        take: &mut dyn FnMut(&[u8], usize) -> bool,
-    ) -> bool {
-        let is_it = Label::of(envelope).is_some_and(|sent| {
-            sent == Label { item_type: sent.item_type, ..self.label }
-                && sent.item_type != DECLARATION
-                && sent.item_type != HEADING
-                && sent.item_type != MARKER
-                && types_match(sent.item_type, self.label.item_type)
-        });
-        is_it && take(body, self.chunked_bytes.max(body.len()))
-    }
 }
