@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collectives, Config, Delivery, Error, Event, Group, Max, Min, Parts,
-    Simulation, Sum, Transport, ignore, simulate,
+    AnyPort, Blocking, Collectives, Config, Delivery, Error, Event, Group, Max, Min, Ordered,
+    Parts, Simulation, Sum, Transport, ignore, simulate,
 };
 use fastrand::Rng;
 
@@ -185,7 +185,18 @@ fn calls_that_differ_fail_with_both_names() {
         |port| port.all_reduce(1u64, Sum).map(drop),
         |port| port.all_reduce(1f64, Sum).map(drop),
     );
-    all_fail_with(["has closed", "in a collective"], |port| port.barrier(), |_| Ok(()));
+}
+
+#[test]
+fn waiting_for_a_rank_that_has_closed_names_the_call_and_its_line() {
+    let barrier = concat!("called `barrier` at ", file!());
+    all_fail_with(["has closed", barrier], |port| port.barrier(), |_| Ok(()));
+    let receive = concat!("called `receive` at ", file!());
+    all_fail_with(
+        ["has closed", receive],
+        |port| port.receive(3, 0, &mut [0]).map(drop),
+        |_| Ok(()),
+    );
 }
 
 #[test]
@@ -216,6 +227,7 @@ fn started_collectives_that_differ_name_a_line_of_the_program() {
     });
     for result in job.unwrap().results {
         let error = result.unwrap_err().to_string();
-        assert!(error.contains("differ") && error.contains(file!()), "{error}");
+        let line = concat!("called `broadcast` at ", file!());
+        assert!(error.contains("differ") && error.contains(line), "{error}");
     }
 }

@@ -223,9 +223,17 @@ impl dyn Engine + '_ {
         self.wait_until(&mut Wait::new(site, None), &mut |core| {
             core.services.operations.has_ended(id)
         })?;
-        match self.core_anyway().services.operations.take(id) {
+        let core = self.core_anyway();
+        // A started collective has named the line that started it.
+        let is_blamed =
+            matches!(core.services.operations.goal(id), operations::Goal::Collective(_));
+        match core.services.operations.take(id) {
             operations::Outcome::Failed(refusal @ Error::Usage(_)) => Err(refusal),
-            operations::Outcome::Failed(error) => Err(self.fail(error)),
+            operations::Outcome::Failed(error) if is_blamed => Err(self.fail(error)),
+            operations::Outcome::Failed(error) => {
+                let error = site.blame(core.protocol.own_address(), error);
+                Err(self.fail(error))
+            }
             outcome => Ok(outcome),
         }
     }

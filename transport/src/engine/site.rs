@@ -8,6 +8,7 @@ use super::services::Services;
 use crate::protocol::wire::{Activity, Class};
 use crate::protocol::{Caller, Program, Protocol, Waiting};
 use crate::schedule::Intent;
+use crate::{Address, Error};
 
 /// What a call waits for.
 #[derive(Clone, Copy)]
@@ -54,8 +55,19 @@ impl<'a> Site<'a> {
         Self { name, location: Some(location), subject: Subject::Plain }
     }
 
+    /// Adds the call of the port at `me`, with its line, to a mistake that fails the job.
+    #[cold]
+    pub(crate) fn blame(&self, me: Address, error: Error) -> Error {
+        let Error::Aborted(cause) = error else { return error };
+        let call = match self.subject {
+            Subject::Message(_, Some(intent)) => intent.name(),
+            _ => self.name,
+        };
+        Error::Aborted(format!("{cause} ({me} called `{call}` at {})", self.place()))
+    }
+
     /// The file and line in the program.
-    pub(crate) fn place(&self) -> String {
+    fn place(&self) -> String {
         self.location.map_or("a call on the port".into(), |place| {
             format!("{}:{}", place.file(), place.line())
         })
@@ -108,7 +120,9 @@ pub(super) fn program_at(
                     services.collectives.awaited(Some(id)).and_then(|awaited| awaited.1);
                 (format!("`{name}` for {intent}"), within(operation))
             }
-            Goal::Call { peer, name: call } => (format!("`{call}` to {}", address(peer)), None),
+            Goal::Call { peer, name: call } => {
+                (format!("the call `{call}` to {}", address(peer)), None)
+            }
             Goal::Agreement => ("an agreement, by `shrink` or `agree`".into(), None),
             goal => (format!("`{name}`"), of_goal(goal)),
         },

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{Reduction, Roster};
 use crate::message::item_type::ItemType;
 
-#[derive(Clone, Copy, strum::Display, strum::FromRepr)]
+#[derive(Clone, Copy, strum::Display, strum::FromRepr, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[repr(u8)]
 pub(crate) enum Kind {
@@ -110,6 +110,11 @@ impl Intent {
         this
     }
 
+    /// The name of the blocking call.
+    pub(crate) fn name(&self) -> &'static str {
+        Kind::from_repr(self.call.kind).expect("an intent is made from its kind").into()
+    }
+
     #[inline]
     pub(crate) fn with_root(mut self, root: usize) -> Self {
         self.call.root = root.min(NO_ROOT as usize - 1) as u32;
@@ -194,8 +199,10 @@ impl fmt::Display for CollectiveCall {
 impl fmt::Display for Intent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.call.describe(format_args!("{}", self.item_type.name), f)?;
-        self.group.map_or(Ok(()), |GroupOutline { size, first, last }| {
-            write!(f, " over a group of {size}, from member {first} to {last}")
+        self.group.map_or(Ok(()), |GroupOutline { size, first, last }| match size.get() {
+            1 => write!(f, " over the group [{first}]"),
+            2 => write!(f, " over the group [{first}, {last}]"),
+            _ => write!(f, " over the group [{first}, …, {last}] of {size}"),
         })
     }
 }

@@ -157,7 +157,7 @@ pub(in crate::patterns) fn run<R>(
     {
         // The port may outlive the error, and must not wait for the messages of this call in its next.
         port.scratch = Some(Box::default());
-        return Err(fail(port, error, location));
+        return Err(fail(port, error.clone(), Site::at(intent.name(), location)));
     }
     port.scratch = Some(scratch);
     result
@@ -183,11 +183,8 @@ pub(in crate::patterns) fn agree_serving<P: Transport, E: From<Error>>(
     let has_lost_a_member = own.engine().core_anyway().protocol.losses().after(0).is_some();
     if result.is_err() && !has_lost_a_member {
         // The other members may have gone on, and would wait for this one.
-        fail(
-            own,
-            &Error::Aborted(format!("its handler has failed in {intent}")),
-            Location::caller(),
-        );
+        let error = Error::Aborted("its handler has failed in a collective".into());
+        fail(own, error, Site::here(intent.name()));
     }
     own.scratch = Some(scratch);
     result
@@ -207,19 +204,9 @@ fn finish<T>(schedule: impl Future<Output = T>) -> T {
 }
 
 #[cold]
-fn fail(port: &mut Port, error: &Error, location: &'static Location<'static>) -> Error {
-    port.engine().fail(located(error, location))
-}
-
-/// Adds the program's line to a mistake that fails the job.
-#[cold]
-fn located(error: &Error, location: &'static Location<'static>) -> Error {
-    match error {
-        Error::Aborted(cause) => {
-            Error::Aborted(format!("{cause}, at {}", Site::at(NAME, location).place()))
-        }
-        error => error.clone(),
-    }
+fn fail(port: &mut Port, error: Error, site: Site<'_>) -> Error {
+    let error = site.blame(port.info().address, error);
+    port.engine().fail(error)
 }
 
 /// Hands a collective to the engine. `body` ends with [`Team::end`].
@@ -249,12 +236,14 @@ where
     F: Future<Output = Result<R, Error>> + Send + 'static,
 {
     let location = Location::caller();
+    let me = port.info().address;
     let intent = intent.over(&roster);
     let mut engine = port.engine();
     let services = engine.core()?.services;
     let schedule = body(Team::new(SuspendingWires, roster, intent));
     let schedule = Box::pin(async move {
-        Ok(Box::new(schedule.await.map_err(|error| located(&error, location))?) as _)
+        let blame = |error| Site::at(intent.name(), location).blame(me, error);
+        Ok(Box::new(schedule.await.map_err(blame)?) as _)
     });
     let operation = services.collectives.start(&mut services.operations, topic, intent, schedule);
     // Its first message leaves now, and travels while the program computes.
