@@ -190,6 +190,14 @@ impl<B: Fabric> Engine for Driver<B> {
         Driver::fetch(self, from, room, &mut Wait::new(site, None))
     }
 
+    fn transmit_batches(&mut self, number: usize) -> Result<usize, Error> {
+        self.usable()?;
+        let depot = self.services.mailboxes.depot(number);
+        let sent = depot.transmit(&mut self.protocol, &self.services.matcher, &mut self.link);
+        let backlog_bytes = depot.backlog_bytes();
+        self.settle(sent).map(|()| backlog_bytes)
+    }
+
     fn absorb(&mut self) -> Result<(), Error> {
         self.attempt(|driver| Driver::absorb(driver).map(drop))
     }

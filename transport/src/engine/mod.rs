@@ -138,6 +138,9 @@ pub(crate) trait Engine: RemoteAccess + Send {
     /// See [`Driver::fetch`].
     fn fetch(&mut self, from: Selector, room: &mut [u8], site: &Site<'_>) -> Result<bool, Error>;
 
+    /// Sends the batches of the mailbox channel with this number that there is room for. Returns the bytes of those that are left.
+    fn transmit_batches(&mut self, number: usize) -> Result<usize, Error>;
+
     /// Handles all that has arrived, without waiting.
     fn absorb(&mut self) -> Result<(), Error>;
     /// The same once in a few milliseconds, for a call that may be the only kind that the program makes.

@@ -37,8 +37,8 @@ impl Protocol {
             match std::mem::replace(&mut self.client.in_slot(slot(id)).answer, Answer::Anywhere) {
                 Answer::Anywhere => self.copy_body(body)?,
                 Answer::CopyInto(mut buffer) if body.len() <= buffer.capacity() => {
-                    buffer.set_len(body.len());
-                    buffer.copy_from_slice(body);
+                    buffer.set_len(0);
+                    buffer.extend_from_slice(body);
                     buffer.into()
                 }
                 _ => return Err(out_of_turn(peer)),

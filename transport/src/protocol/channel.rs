@@ -13,11 +13,21 @@ use super::rendezvous::ReceivePool;
 use super::termination::Phase;
 use super::tree::Waves;
 
-use super::wire::{Envelope, Head};
-use crate::{Config, Error, Event};
+use super::wire::Head;
+use crate::{Config, Error, Event, Payload};
 
 /// An empty queue of parked records keeps this much memory at most.
 const KEPT_BYTES: usize = 1 << 20;
+/// A longer body is parked as the payload that the program will get, which saves a copy. A shorter one takes less memory in its record.
+pub(super) const MOST_RECORDED_BYTES: usize = 4 << 10;
+/// This bit of a sender's number says that the record's body is such a payload.
+const IS_APART: u32 = 1 << 31;
+
+/// The body of a parked record.
+pub(super) enum ParkedBody<'a> {
+    Bytes(&'a [u8]),
+    Payload(Payload),
+}
 
 /// Records, each after its sender's number, in order.
 #[derive(Default)]
@@ -26,6 +36,7 @@ pub(super) struct Parked {
     front: Vec<u8>,
     read: usize,
     back: Vec<u8>,
+    payloads: VecDeque<Payload>,
     count: usize,
 }
 
@@ -35,19 +46,21 @@ impl Parked {
         self.count
     }
 
-    #[inline(never)]
-    pub(super) fn push_message(&mut self, peer: u32, envelope: Envelope, body: &[u8]) {
-        self.push(peer, &Head::Message(envelope), body);
-    }
-
-    pub(super) fn push(&mut self, peer: u32, head: &Head, body: &[u8]) {
-        self.back.extend_from_slice(&peer.to_le_bytes());
-        head.write(body, &mut self.back);
+    pub(super) fn push(&mut self, peer: u32, head: &Head, body: ParkedBody<'_>) {
+        let (sender, bytes) = match body {
+            ParkedBody::Bytes(bytes) => (peer, bytes),
+            ParkedBody::Payload(payload) => {
+                self.payloads.push_back(payload);
+                (peer | IS_APART, &[][..])
+            }
+        };
+        self.back.extend_from_slice(&sender.to_le_bytes());
+        head.write(bytes, &mut self.back);
         self.count += 1;
     }
 
     #[inline]
-    pub(super) fn pop(&mut self) -> Option<(u32, Head, &[u8])> {
+    pub(super) fn pop(&mut self) -> Option<(u32, Head, ParkedBody<'_>)> {
         self.count = self.count.checked_sub(1)?;
         if self.read == self.front.len() {
             self.front.clear();
@@ -55,10 +68,16 @@ impl Parked {
             self.read = 0;
             std::mem::swap(&mut self.front, &mut self.back);
         }
-        let (peer, mut rest) = self.front[self.read..].split_first_chunk()?;
-        let (head, body) = Head::read(&mut rest)?;
+        let (sender, mut rest) = self.front[self.read..].split_first_chunk()?;
+        let sender = u32::from_le_bytes(*sender);
+        let (head, bytes) = Head::read(&mut rest)?;
         self.read = self.front.len() - rest.len();
-        Some((u32::from_le_bytes(*peer), head, body))
+        let body = if sender & IS_APART == 0 {
+            ParkedBody::Bytes(bytes)
+        } else {
+            ParkedBody::Payload(self.payloads.pop_front()?)
+        };
+        Some((sender & !IS_APART, head, body))
     }
 }
 
@@ -161,15 +180,23 @@ mod tests {
     fn parked_records_come_back_in_order_while_more_are_added() {
         let mut parked = Parked::default();
         let mut popped = Vec::new();
+        let pop = |parked: &mut Parked| match parked.pop()? {
+            (peer, _, ParkedBody::Bytes(bytes)) => Some((peer, bytes.len() as u32)),
+            (peer, _, ParkedBody::Payload(payload)) => Some((peer, payload.len() as u32)),
+        };
         for peer in 0..50 {
-            parked.push(peer, &Head::Control, &vec![7; peer as usize]);
+            let bytes = vec![7u8; peer as usize];
+            let body = if peer % 4 == 0 {
+                ParkedBody::Payload(bytes.clone().into())
+            } else {
+                ParkedBody::Bytes(&bytes)
+            };
+            parked.push(peer, &Head::Control, body);
             if peer % 3 == 0 {
-                popped.extend(parked.pop().map(|(peer, _, body)| (peer, body.len() as u32)));
+                popped.extend(pop(&mut parked));
             }
         }
-        while let Some((peer, _, body)) = parked.pop() {
-            popped.push((peer, body.len() as u32));
-        }
+        popped.extend(std::iter::from_fn(|| pop(&mut parked)));
         assert!(popped.into_iter().eq((0..50).zip(0..50)));
     }
 }

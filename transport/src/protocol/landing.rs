@@ -1,5 +1,6 @@
 //! Large messages, from their announcement to their event. [`super::rendezvous`] picks their buffers.
 
+use super::channel::ParkedBody;
 use super::channel::Queued;
 use super::credit::cost;
 use super::ledger::Book;
@@ -118,7 +119,7 @@ impl Protocol {
         let channel = self.channel_index(offer.envelope.channel).map_err(fault)?;
         self.landings.admit(&mut self.out, peer, &offer, self.channels[channel].message_bytes)?;
         if offer.envelope.is_odd != self.channels[channel].phase.is_odd {
-            self.channels[channel].early.push(peer, &Head::Control, body);
+            self.channels[channel].early.push(peer, &Head::Control, ParkedBody::Bytes(body));
             return Ok(());
         }
         self.take_offer(channel, peer, offer)

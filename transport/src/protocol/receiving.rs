@@ -4,7 +4,7 @@
 //! and its acknowledgement. That happens straight from its packet if its channel is being polled, and otherwise from
 //! where it was parked. A large message is admitted when its payload has landed.
 
-use super::channel::Queued;
+use super::channel::{MOST_RECORDED_BYTES, ParkedBody, Queued};
 use super::credit::cost;
 use super::ledger::Book;
 use super::matched::Label;
@@ -159,15 +159,30 @@ impl Protocol {
             return Ok(None);
         }
         let channel = self.channel_index(envelope.channel).map_err(fault)?;
-        let state = &mut self.channels[channel];
-        if envelope.is_odd != state.phase.is_odd {
-            state.early.push_message(peer, envelope, body);
-        } else if polling != Some(channel) {
-            state.parked.push_message(peer, envelope, body);
-        } else {
+        if envelope.is_odd == self.channels[channel].phase.is_odd && polling == Some(channel) {
             return Ok(Some(self.admit_small(channel, peer, &envelope, body.len())));
         }
-        Ok(None)
+        self.park(channel, peer, envelope, body).map(|()| None)
+    }
+
+    #[inline(never)]
+    fn park(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        envelope: Envelope,
+        body: &[u8],
+    ) -> Result<(), Fault> {
+        let body = if body.len() > MOST_RECORDED_BYTES {
+            ParkedBody::Payload(self.copy_body(body)?)
+        } else {
+            ParkedBody::Bytes(body)
+        };
+        let state = &mut self.channels[channel];
+        let is_early = envelope.is_odd != state.phase.is_odd;
+        let queue = if is_early { &mut state.early } else { &mut state.parked };
+        queue.push(peer, &Head::Message(envelope), body);
+        Ok(())
     }
 
     /// Admits the usual delivery, which is for this channel and phase, and makes the port send nothing. For any other message
@@ -300,7 +315,10 @@ impl Protocol {
         else {
             return Ok(None);
         };
-        let payload = self.staging.payload(body).map_err(fault)?;
+        let payload = match body {
+            ParkedBody::Bytes(bytes) => self.staging.payload(bytes).map_err(fault)?,
+            ParkedBody::Payload(payload) => payload,
+        };
         Ok(Some(self.admit_small(channel, peer, &envelope, payload.len()).with(payload)))
     }
 
@@ -342,7 +360,11 @@ impl Protocol {
     pub(super) fn admit_early(&mut self, channel: ChannelIndex) -> Result<(), Fault> {
         let mut early = std::mem::take(&mut self.channels[channel].early);
         while let Some((peer, head, body)) = early.pop() {
-            match Control::decode(body).filter(|_| head == Head::Control) {
+            let control = match body {
+                ParkedBody::Bytes(bytes) if head == Head::Control => Control::decode(bytes),
+                _ => None,
+            };
+            match control {
                 Some(_) if self.losses.has(peer) => {}
                 Some(Control::ReadyToSend(offer)) => self.take_offer(channel, peer, offer)?,
                 _ => self.channels[channel].parked.push(peer, &head, body),

@@ -9,7 +9,7 @@ use crate::buffer::Staging;
 use crate::engine::matcher::Matcher;
 use fabric_contract::Fault;
 
-use crate::protocol::{ChannelIndex, Protocol, StepError, fault};
+use crate::protocol::{ChannelIndex, Injector, Protocol, StepError, fault};
 use crate::{Address, Buffer, Delivery, Error, Event, Payload, Request, Responder};
 
 /// The batches that may be on their way to one relay.
@@ -284,7 +284,7 @@ impl Depot {
         matcher: &Matcher,
     ) -> Result<(), Fault> {
         self.close_relay(protocol)?;
-        self.transmit(protocol, matcher)
+        self.transmit(protocol, matcher, &mut ())
     }
 
     /// Keeps a batch for the mailbox of its generation.
@@ -307,14 +307,15 @@ impl Depot {
     }
 
     /// Hands the protocol every batch that it has room for.
-    pub(crate) fn transmit(
+    pub(in crate::engine) fn transmit(
         &mut self,
         protocol: &mut Protocol,
         matcher: &Matcher,
+        fabric: &mut impl Injector,
     ) -> Result<(), Fault> {
         let mut position = 0;
         while let Some(&lane) = self.backed_up.get(position) {
-            self.transmit_lane(protocol, matcher, lane)?;
+            self.transmit_lane(protocol, matcher, lane, fabric)?;
             if self.lanes[lane].queue.is_empty() {
                 self.backed_up.swap_remove(position);
             } else {
@@ -334,6 +335,7 @@ impl Depot {
         protocol: &mut Protocol,
         matcher: &Matcher,
         index: usize,
+        fabric: &mut impl Injector,
     ) -> Result<(), Fault> {
         let Some(peer) = self
             .routes
@@ -365,15 +367,10 @@ impl Depot {
                     peer,
                     &mut Request::new(batch).tag(tag),
                     None,
-                    &mut (),
+                    fabric,
                 )?;
             } else {
-                protocol.deliver(
-                    self.channel,
-                    peer,
-                    &mut Delivery::new(batch).tag(tag),
-                    &mut (),
-                )?;
+                protocol.deliver(self.channel, peer, &mut Delivery::new(batch).tag(tag), fabric)?;
             }
         }
         Ok(())
@@ -401,7 +398,7 @@ impl Depot {
             Event::Finished => self.has_quiesced = self.is_quiescing,
             _ => {}
         }
-        self.transmit(protocol, matcher)
+        self.transmit(protocol, matcher, &mut ())
     }
 
     /// Sends what there is room for. Unless the mailbox's own call is waiting, it also takes what has arrived.

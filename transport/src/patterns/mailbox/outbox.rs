@@ -227,16 +227,16 @@ impl Batches {
         }
         self.has_told_of_open = !self.open_ways.is_empty();
         self.full_bytes = 0;
-        self.backlog_bytes = engine.call(|Core { protocol, services }| {
+        engine.call(|Core { protocol, services }| {
             let depot = services.mailboxes.depot(self.channel);
             depot.has_open_items = self.has_told_of_open;
             depot.is_idle &= self.full.is_empty() && !self.has_told_of_open;
             for (way, batch) in self.full.drain(..) {
                 depot.submit(protocol, way, batch)?;
             }
-            depot.transmit(protocol, &services.matcher)?;
-            Ok(depot.backlog_bytes())
+            Ok(())
         })?;
+        self.backlog_bytes = engine.transmit_batches(self.channel)?;
         Ok(())
     }
 
