@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
-use fabric_contract::copying::copy_out;
+use fabric_contract::copying::Stores;
 use fabric_contract::{
     Access, Attachment, Capabilities, Completion, Config, Error, Exposure, Fabric, Fault, Identity,
     LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, Post, Posted, ProcessState, Pull, RemoteKey,
@@ -98,7 +98,7 @@ unsafe impl Fabric for Endpoint {
     }
 
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8], Stores)) -> bool {
         assert!(len <= LARGEST_PACKET_BYTES);
         self.mesh.send(peer, PACKET, len, write)
     }
@@ -122,7 +122,7 @@ unsafe impl Fabric for Endpoint {
         }
         // SAFETY: the caller keeps the span valid during the call.
         let packet = unsafe { std::slice::from_raw_parts(span.start, span.len) };
-        let is_sent = self.inject(peer, span.len, |room| copy_out(room, packet));
+        let is_sent = self.inject(peer, span.len, |room, stores| stores.copy(room, packet));
         Ok(if is_sent { Posted::Done } else { Posted::Again })
     }
 

@@ -9,6 +9,7 @@
 //! | `ring` | A queue of records with one reader |
 //! | `segment` | Where each port's rings lie |
 //! | `mesh` | One port's ends of those rings, and how a sender wakes a sleeper |
+//! | `distance` | Whether a peer is so far away that long records go through memory |
 //! | `payloads` | Matching and copying large payloads |
 //! | `mates` | What differs between `threads` and `processes` |
 //! | `pipe` | Two rings between a server and one client |
@@ -21,6 +22,7 @@
 //! ```
 #![allow(unsafe_code)]
 
+mod distance;
 mod endpoint;
 mod mates;
 mod mesh;

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use bytemuck::Zeroable;
+use fabric_contract::copying::{SHORT_BYTES, Stores};
 
+use crate::distance::Distance;
 use crate::record::{body_at, lines_for, prefetch_for_next, prefetch_record};
 use crate::ring::{Reader, RingMemory, Writer};
 use crate::segment::{Card, MappedRing, Segment};
@@ -22,6 +24,7 @@ struct Outlet {
     ring: MappedRing,
     writer: Writer,
     card: *const Card,
+    distance: Distance,
 }
 
 pub(crate) struct Mesh {
@@ -72,9 +75,9 @@ impl Mesh {
         peer: u32,
         kind: u8,
         body_bytes: usize,
-        write: impl FnOnce(&mut [u8]),
+        write: impl FnOnce(&mut [u8], Stores),
     ) -> bool {
-        let Outlet { ring, writer, card } = &mut **self.outlets[peer as usize]
+        let Outlet { ring, writer, card, distance } = &mut **self.outlets[peer as usize]
             .get_or_insert_with(|| first_contact(&self.segment, self.me, peer));
         let ring = *ring;
         let lines = lines_for(body_bytes);
@@ -83,10 +86,14 @@ impl Mesh {
         }
         let position = writer.reserve(ring, lines);
         if let Some(position) = position {
+            let stores = if body_bytes > SHORT_BYTES {
+                distance.stores(|| writer.follow_reader(ring))
+            } else {
+                Stores::Cached
+            };
+            let start = body_at(ring, position, body_bytes);
             // SAFETY: the lines are consecutive, and this writer's alone until it publishes them.
-            write(unsafe {
-                std::slice::from_raw_parts_mut(body_at(ring, position, body_bytes), body_bytes)
-            });
+            write(unsafe { std::slice::from_raw_parts_mut(start, body_bytes) }, stores);
             writer.publish(ring, lines, (body_bytes as u64) << 8 | u64::from(kind));
         }
         if self.are_rings_shared {
@@ -158,5 +165,6 @@ impl Mesh {
 fn first_contact(segment: &Segment, me: u32, peer: u32) -> Box<Outlet> {
     // SAFETY: the mesh keeps the segment for as long as its outlets.
     let ring = unsafe { segment.ring(peer, segment.layout.ring_of(me, peer)) };
-    Box::new(Outlet { ring, writer: Writer::zeroed(), card: segment.card(peer) })
+    let card = segment.card(peer);
+    Box::new(Outlet { ring, writer: Writer::zeroed(), card, distance: Distance::default() })
 }

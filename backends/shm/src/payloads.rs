@@ -129,10 +129,10 @@ unsafe impl Send for Payloads {}
 
 fn send_note(mesh: &mut Mesh, peer: u32, kind: u8, note: Note, bytes: &[u8]) -> bool {
     let note = Note { sender: mesh.me(), ..note };
-    mesh.send(peer, kind, size_of::<Note>() + bytes.len(), |room| {
+    mesh.send(peer, kind, size_of::<Note>() + bytes.len(), |room, stores| {
         let (front, rest) = room.split_at_mut(size_of::<Note>());
         front.copy_from_slice(bytemuck::bytes_of(&note));
-        copy_out(rest, bytes);
+        stores.copy(rest, bytes);
     })
 }
 

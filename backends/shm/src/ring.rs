@@ -80,11 +80,19 @@ impl Writer {
     /// The line after a record must be free too, and its mark is cleared.
     #[inline]
     fn make_room(&mut self, ring: impl RingMemory, lines: u64) -> Option<()> {
-        let fits = |head: u64| self.tail + lines < head.wrapping_add(ring.lines());
+        let end = self.tail + lines;
+        let fits = |head: u64| end < head.wrapping_add(ring.lines());
         if !fits(self.head) {
-            self.head = ring.load(Word::Head, Acquire);
+            self.follow_reader(ring);
         }
-        fits(self.head).then(|| ring.store(Word::Mark(self.tail + lines), 0, Relaxed))
+        fits(self.head).then(|| ring.store(Word::Mark(end), 0, Relaxed))
+    }
+
+    /// Loads the reader's position, and returns whether that has changed.
+    #[inline]
+    pub(crate) fn follow_reader(&mut self, ring: impl RingMemory) -> bool {
+        let before = std::mem::replace(&mut self.head, ring.load(Word::Head, Acquire));
+        self.head != before
     }
 
     /// Hands the reader the record that was last reserved. Its mark is not 0.

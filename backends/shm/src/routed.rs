@@ -13,6 +13,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_contract::copying::Stores;
 use fabric_contract::{
     Access, Attachment, Capabilities, Completion, Exposure, Fabric, Fault, Lane, MemoryKind, Post,
     Posted, ProcessState, RemoteKey, Ring, Span,
@@ -135,7 +136,7 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
     }
 
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8], Stores)) -> bool {
         match self.near.as_mut().and_then(|near| Some((near.number_of(peer)?, near))) {
             Some((number, near)) => near.endpoint.inject(number, len, write),
             None => self.far.inject(peer, len, write),

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
+use fabric_contract::copying::Stores;
 use fabric_contract::{
     Access, Attachment, Capabilities, Completion, Doorbell, Exposure, Fabric, Fault, Lane,
     MemoryKind, Post, Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits,
@@ -325,7 +326,7 @@ unsafe impl Fabric for Endpoint {
     }
 
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8], Stores)) -> bool {
         let is_tagged = self.capabilities.strategy != Strategy::ActiveMessage;
         if len > SHORT_BYTES || !is_tagged || self.resources.worker.is_null() {
             return false;
@@ -334,7 +335,7 @@ unsafe impl Fabric for Endpoint {
         if to.is_null() {
             return false;
         }
-        write(&mut self.short[..len]);
+        write(&mut self.short[..len], Stores::Cached);
         let tag = self.tags.of_send(Post { op: 0, lane: Lane::Packet, peer: Some(peer), tag: 0 });
         let at_once = ucp_request_param_t {
             op_attr_mask: UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::copying::Stores;
 use crate::{Access, Attachment, Capabilities, Error, Exposure, RemoteKey};
 
 /// The tags of [`Lane::Ahead`] are below this.
@@ -212,9 +213,10 @@ pub unsafe trait Fabric: Send {
     unsafe fn send(&mut self, post: Post, span: Span<Self::Registration>) -> Result<Posted, Fault>;
 
     /// Has `write` make a packet of `len` bytes in the back end's own memory, and sends it. Returns `false`, with nothing
-    /// sent, if that cannot be done at once. `write` may have been called all the same.
+    /// sent, if that cannot be done at once. `write` may have been called all the same. It copies long data with the stores
+    /// that it is given.
     #[inline]
-    fn inject(&mut self, _peer: u32, _len: usize, _write: impl FnOnce(&mut [u8])) -> bool {
+    fn inject(&mut self, _peer: u32, _len: usize, _write: impl FnOnce(&mut [u8], Stores)) -> bool {
         false
     }
 

@@ -28,6 +28,7 @@ pub(crate) use attached::{AreaId, Local};
 pub(crate) use exiting::unless_exiting;
 use exposed::Exposed;
 pub(crate) use exposed::{LentPart, Publication};
+use fabric_contract::copying::Stores;
 use fabric_contract::limits::PACKETS_IN_FLIGHT;
 use fabric_contract::{
     Capabilities, Completion, Fabric, Fault, Lane, Post, Posted, ProcessState, RemoteKey, Span,
@@ -405,7 +406,7 @@ impl<B: Fabric> Link<B> {
 
 impl<B: Fabric> Injector for Link<B> {
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8], Stores)) -> bool {
         self.backend.inject(peer, len, write)
     }
 }

@@ -16,6 +16,7 @@ use super::page::{Page, Pages};
 use super::peer::Peers;
 use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header, total_len};
 use fabric_contract::Capabilities;
+use fabric_contract::copying::Stores;
 use fabric_contract::limits::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
 
 /// Each bare header returns half a window, so no more than this many are on their way.
@@ -25,13 +26,13 @@ const OPEN_BATCHES: usize = 1024;
 
 /// A fabric that may lend the memory of a packet. See [`Fabric::inject`](fabric_contract::Fabric::inject).
 pub(crate) trait Injector {
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8])) -> bool;
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8], Stores)) -> bool;
 }
 
 /// For a caller that has no fabric at hand.
 impl Injector for () {
     #[inline]
-    fn inject(&mut self, _: u32, _: usize, _: impl FnMut(&mut [u8])) -> bool {
+    fn inject(&mut self, _: u32, _: usize, _: impl FnMut(&mut [u8], Stores)) -> bool {
         false
     }
 }
@@ -39,7 +40,7 @@ impl Injector for () {
 /// For a caller that may have to keep its packet back.
 impl<I: Injector> Injector for Option<&mut I> {
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8], Stores)) -> bool {
         self.as_mut().is_some_and(|fabric| fabric.inject(peer, len, write))
     }
 }
@@ -50,7 +51,7 @@ pub(crate) trait AnyInjector {
         &mut self,
         peer: u32,
         len: usize,
-        write: &mut dyn FnMut(&mut [u8]),
+        write: &mut dyn FnMut(&mut [u8], Stores),
     ) -> bool;
 }
 
@@ -59,7 +60,7 @@ impl<I: Injector> AnyInjector for I {
         &mut self,
         peer: u32,
         len: usize,
-        write: &mut dyn FnMut(&mut [u8]),
+        write: &mut dyn FnMut(&mut [u8], Stores),
     ) -> bool {
         self.inject(peer, len, write)
     }
@@ -67,7 +68,7 @@ impl<I: Injector> AnyInjector for I {
 
 impl Injector for &mut dyn AnyInjector {
     #[inline]
-    fn inject(&mut self, peer: u32, len: usize, mut write: impl FnMut(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, mut write: impl FnMut(&mut [u8], Stores)) -> bool {
         (**self).inject_dynamically(peer, len, &mut write)
     }
 }
@@ -197,11 +198,11 @@ impl Packets {
                 peer,
                 len,
                 #[inline(always)]
-                |room| {
+                |room, stores| {
                     let (header, record) = room.split_at_mut(HEADER_BYTES);
                     let credit = queue.owed;
                     header.copy_from_slice(&Header { sender: self.me, credit }.encode(len));
-                    head.write_into(pieces, body_bytes, record);
+                    head.write_into(pieces, body_bytes, record, stores);
                 },
             );
         if is_injected {

@@ -208,7 +208,12 @@ fn an_answer_that_comes_after_its_deadline_goes_nowhere() {
 fn a_request_is_not_injected_ahead_of_the_receive_for_its_answer() {
     struct Count(usize);
     impl Injector for Count {
-        fn inject(&mut self, _: u32, _: usize, _: impl FnMut(&mut [u8])) -> bool {
+        fn inject(
+            &mut self,
+            _: u32,
+            _: usize,
+            _: impl FnMut(&mut [u8], fabric_contract::copying::Stores),
+        ) -> bool {
             self.0 += 1;
             true
         }

@@ -9,6 +9,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use fabric_contract::copying::Stores;
 
 use super::Reduction;
 use super::Wires;
@@ -44,7 +45,7 @@ fn combining<R>(reduction: &R, is_peer_earlier: bool) -> Combining<'_, R> {
 }
 
 impl<T: Pod, R: Reduction<T>> Merge<T> for Combining<'_, R> {
-    fn merge(&self, items: &mut [T], bytes: &[u8]) {
+    fn merge(&self, items: &mut [T], bytes: &[u8], _: Stores) {
         if !self.is_peer_earlier {
             return combine(items, bytes, self.reduction);
         }
@@ -97,7 +98,9 @@ impl<T: Pod, R: Reduction<T>> Cargo for Reduced<'_, T, R> {
     fn unpack(&mut self, bytes: &[u8], sender: Partner) -> bool {
         match sender {
             _ if bytes.len() != size_of_val(self.items) => return false,
-            Partner::Bystander => combining(self.reduction, true).merge(self.items, bytes),
+            Partner::Bystander => {
+                combining(self.reduction, true).merge(self.items, bytes, Stores::Cached)
+            }
             Partner::StandIn => overwrite(self.items, bytes),
             Partner::LaterPlayer => self.combine_blocks(bytes, false),
             Partner::EarlierPlayer => self.combine_blocks(bytes, true),

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::{Directly, Intent, Leaving, Locality, Pieces, Received, Wires};
 use crate::{Address, Error, Payload};
-use fabric_contract::copying::copy_out;
+use fabric_contract::copying::{Stores, copy_out};
 
 /// At least this much data can travel in the first exchange.
 const LEAST_SHORT_BYTES: usize = 8 << 10;
@@ -207,6 +207,7 @@ impl<W: Wires> Team<W> {
         if is_fetched {
             self.wires.expect(Some(self.peer(from)));
         }
+        let stores = Stores::for_target(size_of_val(incoming));
         let ahead = outgoing.len().min((CHUNKS_AHEAD - 1) * chunk_items);
         let (first, mut unsent) = outgoing.split_at(ahead);
         self.send(to, first).await?;
@@ -216,12 +217,13 @@ impl<W: Wires> Team<W> {
             self.send(to, chunk).await?;
             let peer = self.peer(from);
             let len = size_of_val(place);
-            let take =
-                |bytes: &[u8]| (bytes.len() == len).then(|| merge.merge(place, bytes)).is_some();
+            let take = |bytes: &[u8]| {
+                (bytes.len() == len).then(|| merge.merge(place, bytes, stores)).is_some()
+            };
             let has_come = self.wires.receive_in_place(peer, take)
                 || (is_fetched && self.wires.fetch(peer, bytemuck::cast_slice_mut(place))?);
             if !has_come {
-                merge.merge(place, &self.receive_chunk(from, len).await?);
+                merge.merge(place, &self.receive_chunk(from, len).await?, stores);
             }
         }
         if is_fetched {
@@ -233,7 +235,8 @@ impl<W: Wires> Team<W> {
 
 /// How bytes that arrive are put together with the items in their place.
 pub(super) trait Merge<T> {
-    fn merge(&self, items: &mut [T], bytes: &[u8]);
+    /// `stores` suit a copy to there.
+    fn merge(&self, items: &mut [T], bytes: &[u8], stores: Stores);
 
     /// Whether the fabric may as well write them there.
     fn overwrites(&self) -> bool {
@@ -245,8 +248,8 @@ pub(super) struct Overwrite;
 
 impl<T: Pod> Merge<T> for Overwrite {
     #[inline]
-    fn merge(&self, items: &mut [T], bytes: &[u8]) {
-        overwrite(items, bytes);
+    fn merge(&self, items: &mut [T], bytes: &[u8], stores: Stores) {
+        stores.copy(bytemuck::cast_slice_mut(items), bytes);
     }
 
     fn overwrites(&self) -> bool {

@@ -9,6 +9,7 @@ mod queue;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use fabric_contract::copying::Stores;
 use fabric_contract::{
     Access, Capabilities, Completion, Config, Doorbell, Exposure, Fabric, Fault, Lane, MemoryKind,
     Post, Posted, ProcessState, RemoteKey, Ring, Span, Spares, Strategy, TagBits, forced,
@@ -172,13 +173,13 @@ unsafe impl Fabric for Endpoint {
 
     /// A send that fails is made again by `send`, which reports the error.
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8])) -> bool {
+    fn inject(&mut self, peer: u32, len: usize, write: impl FnOnce(&mut [u8], Stores)) -> bool {
         let to = self.peers[peer as usize];
         let is_possible = len <= self.short.len().min(to.largest_bytes);
         if !is_possible || self.resources.is_closed() {
             return false;
         }
-        write(&mut self.short[..len]);
+        write(&mut self.short[..len], Stores::Cached);
         let post = Post { op: 0, lane: Lane::Packet, peer: Some(peer), tag: 0 };
         let span = Span { start: self.short.as_mut_ptr(), len, registration: Region::default() };
         // SAFETY: the provider copies so few bytes during the call.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytemuck::Pod;
-use fabric_contract::copying::copy_out;
+use fabric_contract::copying::{Stores, copy_out};
 
 use crate::engine::matcher::{Matcher, Preview, Selector};
 use crate::engine::{Engine, Site, Subject, Wait};
@@ -49,7 +49,7 @@ impl<'a, T: Pod> Reception<'a, T> {
                     whole.get_mut(self.filled_bytes..self.filled_bytes + chunk.len())
                 });
             let Some(place) = place else { return false };
-            copy_out(place, chunk);
+            Stores::for_target(whole_bytes).copy(place, chunk);
             self.filled_bytes += chunk.len();
             self.is_whole = self.filled_bytes == whole_bytes;
             true

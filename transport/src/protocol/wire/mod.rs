@@ -13,7 +13,7 @@ mod control;
 use serde::{Deserialize, Serialize};
 
 use fabric_contract::WIRE_VERSION;
-use fabric_contract::copying::copy_out;
+use fabric_contract::copying::Stores;
 
 pub(crate) use control::{
     Activity, CONTROL_BYTES, Control, OFFER_BYTES, Offer, Refusal, Route, Tally,
@@ -158,7 +158,13 @@ impl Head {
 
     /// The same into room of just the right length, for pieces of so many bytes.
     #[inline(always)]
-    pub(crate) fn write_into(&self, pieces: &[&[u8]], body_bytes: usize, room: &mut [u8]) {
+    pub(crate) fn write_into(
+        &self,
+        pieces: &[&[u8]],
+        body_bytes: usize,
+        room: &mut [u8],
+        stores: Stores,
+    ) {
         let len = self.write_head(body_bytes as u16, room);
         let mut rest = &mut room[len..];
         for piece in pieces {
@@ -168,7 +174,7 @@ impl Head {
                 0 => {}
                 8 => place[..8].copy_from_slice(&piece[..8]),
                 24 => place[..24].copy_from_slice(&piece[..24]),
-                _ => copy_out(place, piece),
+                _ => stores.copy(place, piece),
             }
             rest = later;
         }

@@ -1,0 +1,131 @@
+//! Copying between the port's memory and the program's.
+//!
+//! The C library's copy is the quickest on most processors. Its `rep movsb` is twice as quick as vector instructions between the cores
+//! of AMD's Zen 5. There are three exceptions:
+//!
+//! - On AMD's earlier processors `rep movsb` is slow between cores. Packets are copied there by a loop of vector instructions.
+//! - On those, an ordinary store must also first fetch its line from the core that last read it. A writer that knows that core to be
+//!   far away can ask for [non-temporal stores](Stores::NonTemporal).
+//! - On Zen 3 `rep movsb` is 13 times as slow if the target lies 1 to 31 bytes after the source within their pages, as a large `Vec`
+//!   does after a buffer. Such copies are made in pieces that are too short for it.
+
+#[cfg(target_arch = "x86_64")]
+mod vectors;
+
+use crate::LARGEST_PACKET_BYTES;
+#[cfg(target_arch = "x86_64")]
+use vectors::Vectors;
+
+const PAGE_BYTES: usize = 4096;
+/// The C library copies up to this much with vector instructions, and no copy of this size gains by other means.
+pub const SHORT_BYTES: usize = 2048;
+
+/// Other processors have no such loop.
+#[cfg(not(target_arch = "x86_64"))]
+enum Vectors {}
+
+#[cfg(not(target_arch = "x86_64"))]
+impl Vectors {
+    fn if_quicker() -> Option<Self> {
+        None
+    }
+
+    fn fits_cache(self, _: usize) -> bool {
+        match self {}
+    }
+
+    fn copy(self, _: Stores, _: &mut [u8], _: &[u8]) {
+        match self {}
+    }
+}
+
+/// How a copy writes its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stores {
+    /// Into this core's cache, as any code does.
+    Cached,
+    /// Straight to memory. That is quicker if the reader's cache is no nearer than memory is.
+    NonTemporal,
+}
+
+impl Stores {
+    /// Whether the two kinds make a difference on this processor.
+    pub fn can_differ() -> bool {
+        Vectors::if_quicker().is_some()
+    }
+
+    /// The stores for the chunks of a target of this size. One that outgrows the cache would only be read from memory, to be overwritten.
+    #[inline]
+    pub fn for_target(bytes: usize) -> Self {
+        let is_too_large = bytes > LARGEST_PACKET_BYTES
+            && Vectors::if_quicker().is_some_and(|vectors| !vectors.fits_cache(bytes));
+        if is_too_large { Self::NonTemporal } else { Self::Cached }
+    }
+
+    /// As `copy_from_slice`.
+    #[inline]
+    pub fn copy(self, to: &mut [u8], from: &[u8]) {
+        if from.len() <= SHORT_BYTES { to.copy_from_slice(from) } else { self.copy_long(to, from) }
+    }
+
+    fn copy_long(self, to: &mut [u8], from: &[u8]) {
+        assert_eq!(to.len(), from.len());
+        let suits_vectors = self == Self::NonTemporal || !is_just_after(to.as_ptr(), from.as_ptr());
+        if let Some(vectors) = vectors_for(from.len()).filter(|_| suits_vectors) {
+            return vectors.copy(self, to, from);
+        }
+        let piece_bytes = piece_bytes(to.as_ptr(), from.as_ptr(), from.len());
+        for (to, from) in to.chunks_mut(piece_bytes).zip(from.chunks(piece_bytes)) {
+            to.copy_from_slice(from);
+        }
+    }
+}
+
+/// As `copy_from_slice`.
+#[inline]
+pub fn copy_out(to: &mut [u8], from: &[u8]) {
+    Stores::Cached.copy(to, from);
+}
+
+#[inline]
+fn is_just_after(to: *const u8, from: *const u8) -> bool {
+    (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % PAGE_BYTES))
+}
+
+/// What crosses between cores is no longer than a packet.
+#[inline]
+fn vectors_for(len: usize) -> Option<Vectors> {
+    if len <= LARGEST_PACKET_BYTES { Vectors::if_quicker() } else { None }
+}
+
+/// The size of the pieces in which the C library best copies `len` bytes. It is never 0.
+#[inline]
+pub(crate) fn piece_bytes(to: *const u8, from: *const u8, len: usize) -> usize {
+    let is_whole = len > SHORT_BYTES && !is_just_after(to, from) && vectors_for(len).is_none();
+    if is_whole { len } else { SHORT_BYTES }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Checks that `copy` writes its target and nothing else, wherever that lies in a page.
+    pub(super) fn check_every_lead(copy: impl Fn(&mut [u8], &[u8])) {
+        let bytes: Vec<u8> = (0..5000).map(|index| (1 + index % 251) as u8).collect();
+        for start in 0..PAGE_BYTES {
+            let from = &bytes[start % 67..];
+            let mut room = vec![0; bytes.len() + PAGE_BYTES];
+            let (before, rest) = room.split_at_mut(start);
+            let (to, after) = rest.split_at_mut(from.len());
+            copy(to, from);
+            assert!(to == from && before.iter().chain(&*after).all(|&byte| byte == 0), "{start}");
+        }
+    }
+
+    #[test]
+    fn a_copy_is_whole_at_any_lead() {
+        for stores in [Stores::Cached, Stores::NonTemporal] {
+            check_every_lead(|to, from| stores.copy(to, from));
+        }
+    }
+}
