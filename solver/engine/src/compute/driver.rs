@@ -1,6 +1,6 @@
 //! The thread that drives the transport: it serves blocks, fetches input and moves partial results.
 //!
-//! Between polls it computes like any worker, a tile at a time, so it costs no core. It takes every partial result that arrives, and
+//! Between polls it computes like any worker, a few cells at a time, so it costs no core. It takes every partial result that arrives, and
 //! lets a line fetch only if all of its input fits the budget, so ranks cannot deadlock on memory.
 
 use std::collections::HashMap;

@@ -1,5 +1,6 @@
 //! Computing one line, in steps short enough for the driver to poll between them.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use fabric_transport::Shared;
@@ -14,6 +15,10 @@ use crate::data::local_slice::BlockId;
 use crate::store::restart::Restart;
 use crate::store::results::Findings;
 use crate::{Deliveries, Effort, Error, Settings};
+
+/// A long tile is taken so many cells at a time. Only half a megabyte of blocks leaves for a peer between two polls, so longer steps
+/// would keep that peer waiting for its input.
+const CELLS_A_STEP: usize = 32;
 
 /// One block of the line in hand.
 struct Output {
@@ -32,9 +37,13 @@ struct Job {
     is_last_stage: bool,
     /// The cells of the first block that start a tile.
     tiles: Grid,
+    /// The cells that fill a tile, and those that are computed from it.
+    cells: [usize; 2],
     /// One for each tile, or for each block if they are loaded; then one for each block to save.
-    steps: [usize; 2],
-    step: usize,
+    parts: [usize; 2],
+    part: usize,
+    /// How many of both kinds of cell are done, of the tile in hand.
+    cells_done: usize,
 }
 
 /// One thread's scratch space, and what it has found.
@@ -119,32 +128,29 @@ impl Worker {
             return Ok(false);
         };
         let start = Instant::now();
-        let [computing, saving] = job.steps;
-        match (job.step.checked_sub(computing), scheduler.source) {
+        let [computing, saving] = job.parts;
+        match (job.part.checked_sub(computing), scheduler.source) {
             (None, Source::File(restart)) => {
-                self.load(scheduler, restart, job.step)?;
+                self.load(scheduler, restart, job.part)?;
                 self.times.files += start.elapsed();
             }
-            (None, _) => {
-                let tile = job.tiles.piece(job.step);
-                self.fill_tile(&job, tile)?;
-                let filled = Instant::now();
-                self.compute_tile(scheduler, &job, tile)?;
-                self.times.input += filled - start;
-                self.times.compute += filled.elapsed();
-            }
+            (None, _) => self.advance_tile(scheduler, &mut job, start)?,
             (Some(output), _) => {
                 self.save(scheduler, output)?;
                 self.times.files += start.elapsed();
             }
         }
-        job.step += 1;
-        if job.step == computing {
+        if job.cells_done > 0 {
+            self.job = Some(job);
+            return Ok(true);
+        }
+        job.part += 1;
+        if job.part == computing {
             let start = Instant::now();
             self.hand_over(scheduler, &job)?;
             self.times.compute += start.elapsed();
         }
-        if job.step == computing + saving {
+        if job.part == computing + saving {
             self.recorder.record(
                 Activity::Line,
                 job.start_ns,
@@ -210,30 +216,60 @@ impl Worker {
         let computing =
             if matches!(scheduler.source, Source::File(_)) { blocks } else { tiles.count() };
         let saving = if is_last_stage && scheduler.spool.is_some() { blocks } else { 0 };
+        let pass = scheduler.pass(line);
+        let inputs = pass.as_ref().map_or(0, |pass| pass.child().shape()[pass.child_axis(axis)]);
         Job {
             line,
             start_ns: self.recorder.now(),
             staged_bytes,
             axis,
-            pass: scheduler.pass(line),
+            pass,
             is_last_stage,
             tiles,
-            steps: [computing, saving],
-            step: 0,
+            cells: [inputs, layout.shape[axis]].map(|entries| entries.div_ceil(CELL_SIDE)),
+            parts: [computing, saving],
+            part: 0,
+            cells_done: 0,
         }
     }
 
-    /// Unpacks the input for the cells in line with cell `tile` of the first block.
-    fn fill_tile(&mut self, job: &Job, tile: [usize; 4]) -> Result<(), Error> {
+    /// Does the next cells of the tile in hand. Once it is whole, none count as done.
+    fn advance_tile(
+        &mut self,
+        scheduler: &Scheduler<'_>,
+        job: &mut Job,
+        start: Instant,
+    ) -> Result<(), Error> {
+        let tile = job.tiles.piece(job.part);
+        let [inputs, outputs] = job.cells;
+        let first = job.cells_done;
+        let end = (first + CELLS_A_STEP).min(inputs + outputs);
+        if first < inputs {
+            self.fill_tile(job, tile, first..end.min(inputs))?;
+        }
+        let filled = Instant::now();
+        if end > inputs {
+            self.compute_tile(scheduler, job, tile, first.saturating_sub(inputs)..end - inputs)?;
+        }
+        self.times.input += filled - start;
+        self.times.compute += filled.elapsed();
+        job.cells_done = if end == inputs + outputs { 0 } else { end };
+        Ok(())
+    }
+
+    /// Unpacks these cells of the input that lies in line with cell `tile` of the first block.
+    fn fill_tile(&mut self, job: &Job, tile: [usize; 4], range: Range<usize>) -> Result<(), Error> {
         let Some(pass) = &job.pass else { return Ok(()) };
         let first = self.outputs[0].cells.extent(tile);
-        self.tile.aim(pass, first);
+        if range.start == 0 {
+            self.tile.aim(pass, first);
+        }
         let axis = pass.child_axis(job.axis);
         let first = Extent { start: pass.to_child(first.start), len: pass.to_child(first.len) };
         let row = Row::new(pass.child().shape(), axis, first);
         let input =
             |block: usize| self.inputs.get(block).and_then(Option::as_deref).unwrap_or_default();
-        let mut cells = row.cells().peekable();
+        let mut cells = row.cells(range).peekable();
         while let Some((block, index, extent)) = cells.next() {
             let upcoming =
                 cells.peek().map_or(&[][..], |&(block, index, _)| packed_cell(input(block), index));
@@ -249,10 +285,11 @@ impl Worker {
         scheduler: &Scheduler<'_>,
         job: &Job,
         tile: [usize; 4],
+        range: Range<usize>,
     ) -> Result<(), Error> {
         let shape = scheduler.local.layout(self.outputs[0].id).shape;
         let mut cells =
-            Row::new(shape, job.axis, self.outputs[0].cells.extent(tile)).cells().peekable();
+            Row::new(shape, job.axis, self.outputs[0].cells.extent(tile)).cells(range).peekable();
         while let Some((output, index, extent)) = cells.next() {
             let partial = |output: usize| self.outputs[output].partial.as_deref();
             let cell = self.cell.shape(extent.len);

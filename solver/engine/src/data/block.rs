@@ -55,9 +55,10 @@ impl Row {
         row
     }
 
-    /// Each cell's block in the line, its index in that block, and its nodes.
-    pub(crate) fn cells(self) -> impl Iterator<Item = (usize, usize, Extent)> {
-        (0..self.entries).step_by(CELL_SIDE).map(move |start| {
+    /// For each of these cells: its block in the line, its index in that block, and its nodes.
+    pub(crate) fn cells(self, range: Range<usize>) -> impl Iterator<Item = (usize, usize, Extent)> {
+        range.map(move |cell| {
+            let start = cell * CELL_SIDE;
             let block = start / BLOCK_SIDE;
             let mut extent = self.first;
             extent.start[self.axis] = start;
