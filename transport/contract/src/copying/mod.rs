@@ -22,10 +22,13 @@ pub const SHORT_BYTES: usize = 2048;
 
 /// Other processors have no such loop.
 #[cfg(not(target_arch = "x86_64"))]
-enum Vectors {}
+enum NoVectors {}
 
 #[cfg(not(target_arch = "x86_64"))]
-impl Vectors {
+use NoVectors as Vectors;
+
+#[cfg(not(target_arch = "x86_64"))]
+impl NoVectors {
     fn if_quicker() -> Option<Self> {
         None
     }
