@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use super::Stores;
 
 #[repr(C, align(64))]
-struct Line([__m256i; 2]);
+struct CacheLine([__m256i; 2]);
 
 /// Holding one proves that the processor has AVX.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ fn find_cache_bytes() -> Option<usize> {
         unsafe { (__cpuid(0x8000_0000), __cpuid_count(LEAF_OF_CACHES, THIRD_LEVEL)) };
     let ways = (cache.ebx >> 22) as usize + 1;
     let sets = cache.ecx as usize + 1;
-    (leaves.eax >= LEAF_OF_CACHES && cache.eax != 0).then_some(ways * sets * size_of::<Line>())
+    (leaves.eax >= LEAF_OF_CACHES && cache.eax != 0).then_some(ways * sets * size_of::<CacheLine>())
 }
 
 #[allow(unused_unsafe, reason = "newer compilers make `__cpuid` safe")]
@@ -58,7 +58,7 @@ impl Vectors {
 
     pub(super) fn copy(self, stores: Stores, to: &mut [u8], from: &[u8]) {
         // SAFETY: any bytes make a line.
-        let (head, lines, tail) = unsafe { to.align_to_mut::<Line>() };
+        let (head, lines, tail) = unsafe { to.align_to_mut::<CacheLine>() };
         let (from_head, rest) = from.split_at(head.len());
         let (from_lines, from_tail) = rest.split_at(size_of_val(lines));
         head.copy_from_slice(from_head);
@@ -74,8 +74,10 @@ impl Vectors {
 }
 
 #[target_feature(enable = "avx")]
-fn copy_lines<const IS_NON_TEMPORAL: bool>(lines: &mut [Line], from: &[u8]) {
-    for (Line(line), from) in lines.iter_mut().zip(from.as_chunks::<{ size_of::<Line>() }>().0) {
+fn copy_lines<const IS_NON_TEMPORAL: bool>(lines: &mut [CacheLine], from: &[u8]) {
+    for (CacheLine(line), from) in
+        lines.iter_mut().zip(from.as_chunks::<{ size_of::<CacheLine>() }>().0)
+    {
         let from = from.as_ptr().cast::<__m256i>();
         // SAFETY: the chunk holds two vectors.
         let vectors = unsafe { [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))] };
