@@ -17,7 +17,9 @@ use crate::arguments::Links;
 use findings::{Findings, Link};
 
 /// How often a link carries the short message, and the long one.
+/// A link that seems slow gets more tries, since the first few take so little time that one busy moment can spoil them all.
 const SHORT_TRIPS: usize = 20;
+const SHORT_TRIPS_OF_SUSPECT: usize = 500;
 const LONG_TRIPS: usize = 3;
 const SHORT_BYTES: usize = 8;
 
@@ -68,6 +70,7 @@ fn measure_rounds(
     port: &mut AnyPort,
     nodes: &Group,
     rounds: &[u32],
+    short_trips: usize,
     long_bytes: usize,
 ) -> Result<Vec<Measurement>, Error> {
     let me = nodes.index() as u32;
@@ -77,7 +80,7 @@ fn measure_rounds(
         nodes.over(port).barrier()?;
         let Some(other) = pairing::partner(nodes.members() as u32, round, me) else { continue };
         let peer = nodes.member_at(other as usize).expect("a partner is a node");
-        let short_seconds = round_trip(port, peer, me < other, &mut [0; SHORT_BYTES], SHORT_TRIPS)?;
+        let short_seconds = round_trip(port, peer, me < other, &mut [0; SHORT_BYTES], short_trips)?;
         let long_seconds = round_trip(port, peer, me < other, &mut message, LONG_TRIPS)?;
         own.extend((me < other).then_some(Measurement {
             round,
@@ -123,7 +126,7 @@ fn survey(port: &mut AnyPort, method: Method) -> Result<Option<Findings>, Error>
     let nodes = Group::new(port, members)?;
     let names = names(port, &nodes)?;
     let rounds = pairing::sample(nodes.members() as u32, method.most_rounds);
-    let mut measured = measure_rounds(port, &nodes, &rounds, method.long_bytes)?;
+    let mut measured = measure_rounds(port, &nodes, &rounds, SHORT_TRIPS, method.long_bytes)?;
 
     let info = port.info();
     let shares_cores = info.ranks_on_node == info.ranks && info.ranks > info.cores_on_node;
@@ -134,7 +137,13 @@ fn survey(port: &mut AnyPort, method: Method) -> Result<Option<Findings>, Error>
     let first_look = judge(&measured);
     let suspect = first_look.slow_links().map(|link| link.round).sorted().dedup().collect_vec();
     let suspect = nodes.over(port).all_gather(&suspect)?;
-    measured.extend(measure_rounds(port, &nodes, &suspect, method.long_bytes)?);
+    measured.extend(measure_rounds(
+        port,
+        &nodes,
+        &suspect,
+        SHORT_TRIPS_OF_SUSPECT,
+        method.long_bytes,
+    )?);
     Ok((nodes.index() == 0).then(|| judge(&measured)))
 }
 
