@@ -11,7 +11,7 @@ const MOST_LINES: usize = 20;
 
 pub(super) struct Link {
     pub(super) round: u32,
-    ends: [usize; 2],
+    pub(super) ends: [usize; 2],
     round_trip_us: f64,
     gigabytes_a_second: f64,
 }

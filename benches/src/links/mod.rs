@@ -70,7 +70,7 @@ fn measure_rounds(
     port: &mut AnyPort,
     nodes: &Group,
     rounds: &[u32],
-    short_trips: usize,
+    suspects: &[[usize; 2]],
     long_bytes: usize,
 ) -> Result<Vec<Measurement>, Error> {
     let me = nodes.index() as u32;
@@ -80,6 +80,8 @@ fn measure_rounds(
         nodes.over(port).barrier()?;
         let Some(other) = pairing::partner(nodes.members() as u32, round, me) else { continue };
         let peer = nodes.member_at(other as usize).expect("a partner is a node");
+        let is_suspect = suspects.contains(&[me.min(other), me.max(other)].map(|end| end as usize));
+        let short_trips = if is_suspect { SHORT_TRIPS_OF_SUSPECT } else { SHORT_TRIPS };
         let short_seconds = round_trip(port, peer, me < other, &mut [0; SHORT_BYTES], short_trips)?;
         let long_seconds = round_trip(port, peer, me < other, &mut message, LONG_TRIPS)?;
         own.extend((me < other).then_some(Measurement {
@@ -126,7 +128,7 @@ fn survey(port: &mut AnyPort, method: Method) -> Result<Option<Findings>, Error>
     let nodes = Group::new(port, members)?;
     let names = names(port, &nodes)?;
     let rounds = pairing::sample(nodes.members() as u32, method.most_rounds);
-    let mut measured = measure_rounds(port, &nodes, &rounds, SHORT_TRIPS, method.long_bytes)?;
+    let mut measured = measure_rounds(port, &nodes, &rounds, &[], method.long_bytes)?;
 
     let info = port.info();
     let shares_cores = info.ranks_on_node == info.ranks && info.ranks > info.cores_on_node;
@@ -135,15 +137,11 @@ fn survey(port: &mut AnyPort, method: Method) -> Result<Option<Findings>, Error>
         Findings::new(names.clone(), Link::best_of(measured, method.long_bytes), factor)
     };
     let first_look = judge(&measured);
-    let suspect = first_look.slow_links().map(|link| link.round).sorted().dedup().collect_vec();
-    let suspect = nodes.over(port).all_gather(&suspect)?;
-    measured.extend(measure_rounds(
-        port,
-        &nodes,
-        &suspect,
-        SHORT_TRIPS_OF_SUSPECT,
-        method.long_bytes,
-    )?);
+    let (again, suspects): (Vec<_>, Vec<_>) =
+        first_look.slow_links().map(|link| (link.round, link.ends)).unzip();
+    let again = nodes.over(port).all_gather(&again.into_iter().sorted().dedup().collect_vec())?;
+    let suspects = nodes.over(port).all_gather(&suspects)?;
+    measured.extend(measure_rounds(port, &nodes, &again, &suspects, method.long_bytes)?);
     Ok((nodes.index() == 0).then(|| judge(&measured)))
 }
 
