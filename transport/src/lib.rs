@@ -63,8 +63,8 @@ pub use message::counters::{Counters, Traffic};
 pub use message::event::{Event, Responder};
 pub use message::outgoing::{Delivery, Request, RequestId, SendError};
 pub use patterns::{
-    Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic,
-    Plain, Published, Recovery, Sendable, Stride, Window,
+    Among, ClientMessage, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered,
+    Outbox, Periodic, Plain, Published, Recovery, Sendable, Stride, Window,
 };
 #[doc(hidden)]
 pub use patterns::{Batching, Handler};

@@ -11,9 +11,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use fabric_contract::{
-    Contexts, Mapping, PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide,
-};
+use fabric_contract::{Contexts, Mapping, PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};
 use ofi_sys::*;
 
 use crate::info::Info;
@@ -99,7 +97,7 @@ fn open(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
         objects: Objects::default(),
         listening: None,
         descriptor: -1,
-        slots: Some(Mapping::new(SLOTS * PAIR_PACKET_BYTES).map_err(|error| error.to_string())?),
+        slots: Some(Mapping::new(SLOTS * side.packet_bytes()).map_err(|error| error.to_string())?),
         contexts: Contexts::default(),
         idle_sends: Vec::new(),
         is_connected: false,
@@ -165,7 +163,7 @@ impl Connected {
             objects.queue = make!(fi_cq_open(objects.domain, &mut wanted))?;
             call!(fi_control(objects.queue.cast(), FI_GETWAIT, (&raw mut self.descriptor).cast()))?;
             if (*(*info.0).domain_attr).mr_mode & FI_MR_LOCAL != 0 {
-                let len = SLOTS * PAIR_PACKET_BYTES;
+                let len = SLOTS * self.side.packet_bytes();
                 objects.region = make!(fi_mr_reg(
                     objects.domain,
                     slots.cast(),
@@ -186,7 +184,7 @@ impl Connected {
 
     fn slot(&self, number: u32) -> *mut u8 {
         let slots = self.slots.as_ref().expect("the slots stay until the drop").bytes();
-        slots.cast::<u8>().wrapping_add(number as usize * PAIR_PACKET_BYTES)
+        slots.cast::<u8>().wrapping_add(number as usize * self.side.packet_bytes())
     }
 
     /// The descriptor of the slots, and the context of one that is about to be posted.
@@ -209,7 +207,7 @@ impl Connected {
             call!(fi_recv(
                 self.objects.endpoint,
                 self.slot(number).cast(),
-                PAIR_PACKET_BYTES,
+                self.side.packet_bytes(),
                 descriptor,
                 0,
                 context
@@ -320,7 +318,7 @@ impl PairEndpoint for Connected {
         let Some(&number) = self.idle_sends.last() else { return Ok(false) };
         let start = self.slot(number);
         // SAFETY: the slot is idle, and lies in the mapping.
-        let slot = unsafe { std::slice::from_raw_parts_mut(start, PAIR_PACKET_BYTES) };
+        let slot = unsafe { std::slice::from_raw_parts_mut(start, self.side.packet_bytes()) };
         let mut len = 0;
         for piece in pieces {
             slot[len..][..piece.len()].copy_from_slice(piece);
@@ -360,7 +358,10 @@ impl PairEndpoint for Connected {
             }
             // SAFETY: the receive has ended, and this lies within its slot.
             take(unsafe {
-                std::slice::from_raw_parts(self.slot(number), entry.len.min(PAIR_PACKET_BYTES))
+                std::slice::from_raw_parts(
+                    self.slot(number),
+                    entry.len.min(self.side.packet_bytes()),
+                )
             });
             self.receive(number)?;
         }

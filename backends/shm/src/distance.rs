@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
-use fabric_contract::copying::Stores;
+use fabric_contract::copying::{SHORT_BYTES, Stores};
 
 /// A timed load takes as long as writing 2 KB does, so it is rare while the verdict stands.
 const RECORDS_A_PROBE: u8 = 32;
@@ -64,9 +64,14 @@ pub(crate) struct Distance {
 }
 
 impl Distance {
-    /// The stores for the next long record. `load` loads the reader's word, and returns whether that has changed since its last load.
+    /// The stores for the next record. `load` loads the reader's word, and returns whether that has changed since its last load.
+    #[inline(always)]
+    pub(crate) fn stores(&mut self, bytes: usize, load: impl FnOnce() -> bool) -> Stores {
+        if bytes > SHORT_BYTES { self.stores_for_long(load) } else { Stores::Cached }
+    }
+
     #[inline(never)]
-    pub(crate) fn stores(&mut self, load: impl FnOnce() -> bool) -> Stores {
+    fn stores_for_long(&mut self, load: impl FnOnce() -> bool) -> Stores {
         let Some(far) = *FAR else { return Stores::Cached };
         self.choose(|| {
             let (has_changed, time) = timed(load);

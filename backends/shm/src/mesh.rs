@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use bytemuck::Zeroable;
-use fabric_contract::copying::{SHORT_BYTES, Stores};
+use fabric_contract::copying::Stores;
 
 use crate::distance::Distance;
 use crate::record::{body_at, lines_for, prefetch_for_next, prefetch_record};
@@ -86,11 +86,7 @@ impl Mesh {
         }
         let position = writer.reserve(ring, lines);
         if let Some(position) = position {
-            let stores = if body_bytes > SHORT_BYTES {
-                distance.stores(|| writer.follow_reader(ring))
-            } else {
-                Stores::Cached
-            };
+            let stores = distance.stores(body_bytes, || writer.follow_reader(ring));
             let start = body_at(ring, position, body_bytes);
             // SAFETY: the lines are consecutive, and this writer's alone until it publishes them.
             write(unsafe { std::slice::from_raw_parts_mut(start, body_bytes) }, stores);

@@ -14,6 +14,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use bytemuck::Zeroable;
+use fabric_contract::copying::Stores;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
@@ -24,13 +25,14 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recv, recvmsg, send, sendmsg,
 };
 
+use crate::distance::Distance;
 use crate::record::{MARK_BYTES, body_at, lines_for, prefetch_for_next, prefetch_record};
 use crate::ring::{Reader, RingMemory, Writer};
 use crate::segment::{APART_BYTES, MappedRing, RING_HEADER_BYTES};
 
-const RING_BYTES: usize = 128 << 10;
+const RING_BYTES: usize = 256 << 10;
 /// A long message is cut into records of this size, so that both ends copy at once.
-const RECORD_BYTES: usize = (16 << 10) - MARK_BYTES;
+const RECORD_BYTES: usize = (32 << 10) - MARK_BYTES;
 /// Each end has its word, and then the ring that it reads.
 const HALF_BYTES: usize = APART_BYTES + RING_HEADER_BYTES + RING_BYTES;
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
@@ -49,6 +51,7 @@ pub struct Pipe {
     /// How much of the next record has been read.
     read_bytes: usize,
     writer: Writer,
+    distance: Distance,
     has_hung_up: bool,
 }
 
@@ -108,6 +111,7 @@ impl Pipe {
             reader: Reader::default(),
             read_bytes: 0,
             writer: Writer::zeroed(),
+            distance: Distance::default(),
             has_hung_up: false,
         })
     }
@@ -138,11 +142,11 @@ impl Pipe {
         }
     }
 
-    /// Fills the start of `room` with what has come, and returns how much that is.
+    /// Appends what has come to `bytes`, within their capacity, and returns how much that is.
     #[inline]
-    pub fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+    pub fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
         let before = self.reader;
-        let len = self.read_record(room)?;
+        let len = self.read_record(bytes)?;
         if self.reader != before {
             self.wake_for(WANTS_ROOM);
         }
@@ -154,7 +158,7 @@ impl Pipe {
     }
 
     #[inline]
-    fn read_record(&mut self, room: &mut [u8]) -> io::Result<usize> {
+    fn read_record(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
         let ring = self.ring_of(self.end);
         let Some((position, mark)) = self.reader.peek(ring) else { return Ok(0) };
         let record_bytes = usize::try_from(mark)
@@ -166,14 +170,14 @@ impl Pipe {
             return Err(broken());
         }
         prefetch_record(ring, position, lines);
+        let room = bytes.spare_capacity_mut();
         let len = room.len().min(record_bytes - self.read_bytes);
-        // SAFETY: the record lies in the ring. No reference is made to it, and any bytes will do.
+        // SAFETY: the record lies in the ring. No reference is made to it, and any bytes will do. The copy fills that much room.
         unsafe {
-            room.as_mut_ptr().copy_from_nonoverlapping(
-                body_at(ring, position, record_bytes).add(self.read_bytes),
-                len,
-            )
-        };
+            let unread = body_at(ring, position, record_bytes).add(self.read_bytes);
+            Stores::Cached.copy_raw(room.as_mut_ptr().cast(), unread, len);
+            bytes.set_len(bytes.len() + len);
+        }
         self.read_bytes += len;
         if self.read_bytes == record_bytes {
             self.read_bytes = 0;
@@ -194,11 +198,12 @@ impl Pipe {
         let len = first.len() + second.len();
         let position = self.writer.reserve(ring, lines_for(len)).filter(|_| len > 0);
         if let Some(position) = position {
+            let stores = self.distance.stores(len, || self.writer.follow_reader(ring));
             // SAFETY: the lines that were reserved are consecutive, whatever the other end has written.
             unsafe {
                 let start = body_at(ring, position, len);
                 start.copy_from_nonoverlapping(first.as_ptr(), first.len());
-                start.add(first.len()).copy_from_nonoverlapping(second.as_ptr(), second.len());
+                stores.copy_raw(start.add(first.len()), second.as_ptr(), second.len());
             }
             self.writer.publish(ring, lines_for(len), len as u64);
             prefetch_for_next(ring, position, lines_for(len));
@@ -250,8 +255,8 @@ mod tests {
         let mut rest = &sent[..];
         let mut received = Vec::new();
         let mut read = |server: &mut Pipe| {
-            let mut room = [0; 5000];
-            server.read(&mut room).map(|len| received.extend_from_slice(&room[..len]))
+            let mut bytes = Vec::with_capacity(5000);
+            server.read(&mut bytes).map(|_| received.append(&mut bytes))
         };
         while !rest.is_empty() {
             let (first, second) = rest.split_at(rest.len().min(7));
@@ -279,7 +284,7 @@ mod tests {
                 unsafe { client.map.as_mut_ptr().add(64 * word).cast::<u64>().write(value) };
             }
             for _ in 0..50 {
-                refusals += usize::from(server.read(&mut [0; 3000]).is_err());
+                refusals += usize::from(server.read(&mut Vec::with_capacity(3000)).is_err());
                 server.write([&[1; 16], &[2; 9000]]).unwrap();
                 server.prepare_to_sleep(true, true);
             }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::io;
 use std::time::{Duration, Instant};
 
-use fabric_transport::{Address, Buffer, Delivery, Error, Failure, Payload, Request};
+use fabric_transport::{
+    Address, Buffer, ClientMessage, Delivery, Error, Failure, Payload, Request,
+};
 #[cfg(feature = "serde")]
 use fabric_transport::{Call, CallError, Cause, Content};
 use rustc_hash::FxHashMap;
@@ -88,7 +90,7 @@ impl Connection {
 
     /// Sends a request, and waits for its answer. One that has none is an [`Error::Request`], which harms nothing.
     #[inline]
-    pub fn call(&mut self, request: impl Into<Request>) -> Result<Payload, Error> {
+    pub fn call(&mut self, request: impl ClientMessage<Request>) -> Result<Payload, Error> {
         let started = self.start(request)?;
         self.wait(started)
     }
@@ -112,12 +114,13 @@ impl Connection {
     ///
     /// Over TCP, one that follows an unanswered request may be held back until a call waits, for 200 ms at most.
     #[inline]
-    pub fn start(&mut self, request: impl Into<Request>) -> Result<StartedRequest, Error> {
-        let mut request = request.into();
-        let (tag, payload, room, after) = request.parts();
-        let deadline = after.and_then(|after| Instant::now().checked_add(after));
-        let id = self.ask(FrameKind::Request, tag, payload, deadline)?;
-        Ok(StartedRequest { id, deadline, room })
+    pub fn start(&mut self, request: impl ClientMessage<Request>) -> Result<StartedRequest, Error> {
+        request.send_with(|request, payload| {
+            let (tag, room, after) = request.into_options();
+            let deadline = after.and_then(|after| Instant::now().checked_add(after));
+            let id = self.ask(FrameKind::Request, tag, payload, deadline)?;
+            Ok(StartedRequest { id, deadline, room })
+        })
     }
 
     /// Waits for the answer to a request of this connection.
@@ -148,14 +151,15 @@ impl Connection {
     }
 
     /// Sends a delivery, as soon as there is room. If it is to be acknowledged, this also [flushes](Self::flush).
-    pub fn deliver(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
-        let delivery = delivery.into();
-        let (tag, payload, is_acknowledged) = delivery.parts();
-        self.check_size(payload)?;
-        self.stream.uncork();
-        self.send(FrameKind::Delivery, 0, tag, payload, None)?;
-        self.needs_flush = !self.stream.outlasts_its_writer();
-        if is_acknowledged { self.flush() } else { Ok(()) }
+    pub fn deliver(&mut self, delivery: impl ClientMessage<Delivery>) -> Result<(), Error> {
+        delivery.send_with(|delivery, payload| {
+            let (tag, is_acknowledged) = delivery.into_options();
+            self.check_size(payload)?;
+            self.stream.uncork();
+            self.send(FrameKind::Delivery, 0, tag, payload, None)?;
+            self.needs_flush = !self.stream.outlasts_its_writer();
+            if is_acknowledged { self.flush() } else { Ok(()) }
+        })
     }
 
     /// Waits until the server's program has had every delivery so far. Nothing else tells that one has arrived.
@@ -298,7 +302,7 @@ impl Connection {
     #[inline]
     fn read(&mut self) -> io::Result<bool> {
         let Frame { kind, id, payload, .. } =
-            match self.reader.poll(|room| self.stream.read(room))? {
+            match self.reader.poll(|bytes| self.stream.read(bytes))? {
                 Reading::Nothing => return Ok(false),
                 Reading::Part => return Ok(true),
                 Reading::Whole(frame) => frame,

@@ -9,6 +9,7 @@ use fabric_shm::Pipe;
 use fabric_transport::Error;
 
 use super::address::ServerAddress;
+use super::cork::TimedCork;
 use super::greeting::{GREETING_TIME, Hello, ServerTerms, Welcome};
 use super::socket::Socket;
 use super::stream::ByteStream;
@@ -45,7 +46,13 @@ fn open_stream(socket: Socket, terms: ServerTerms) -> io::Result<Dialled> {
         let offer: LibraryOffer = upgrade::receive_note(&socket)?;
         match upgrade::upgrade(&socket, &offer, false) {
             Ok(stream) => {
-                return Ok(Dialled { stream: Box::new(stream), terms, carrier: offer.to_string() });
+                // An adapter sends a packet so quickly that holding one back would not pay.
+                let stream: Box<dyn ByteStream> = if offer.is_rdma {
+                    Box::new(stream)
+                } else {
+                    Box::new(TimedCork::new(stream)?)
+                };
+                return Ok(Dialled { stream, terms, carrier: offer.to_string() });
             }
             Err(Setback::Broken(error)) => return Err(error),
             Err(Setback::Declined(cause)) if offer.is_required => {

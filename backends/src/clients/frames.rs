@@ -2,14 +2,14 @@
 //!
 //! The header has the payload's length (`u32`), an id (24 bits), the [`FrameKind`] (`u8`) and a tag (`u64`), all little-endian.
 //!
-//! A reader takes memory for a payload only as its bytes come. So a length alone costs nothing.
+//! A reader touches the memory for a payload only as its bytes come. So a length alone costs nothing but addresses.
 
 use std::collections::VecDeque;
 use std::io;
 
 use fabric_transport::Payload;
 
-use super::stream::ByteStream;
+use super::stream::{ByteStream, append_what_fits};
 
 const HEADER_BYTES: usize = 16;
 /// A frame of up to this size is read along with its neighbours, and a longer one into memory of its own.
@@ -66,28 +66,26 @@ pub(super) enum Reading {
 /// A frame whose payload is still coming.
 struct LongFrame {
     head: Frame,
-    len: usize,
+    /// Their capacity is the payload's length.
     bytes: Vec<u8>,
-    filled_bytes: usize,
 }
 
 pub(super) struct FrameReader {
     limit_bytes: usize,
-    buffer: Box<[u8]>,
-    /// What has been read into the buffer, and is in no frame yet.
+    buffer: Vec<u8>,
+    /// The bytes of the buffer from here on are in no frame yet.
     start: usize,
-    end: usize,
     long: Option<LongFrame>,
 }
 
 impl FrameReader {
     pub(super) fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, buffer: vec![0; BUFFER_BYTES].into(), start: 0, end: 0, long: None }
+        Self { limit_bytes, buffer: Vec::with_capacity(BUFFER_BYTES), start: 0, long: None }
     }
 
     /// Whether the next poll may find a frame with no read.
     pub(super) fn has_frame(&self) -> bool {
-        let held = &self.buffer[self.start..self.end];
+        let held = &self.buffer[self.start..];
         held.first_chunk::<HEADER_BYTES>().is_some_and(|header| {
             let len = u128::from_le_bytes(*header) as u32 as usize;
             HEADER_BYTES + len <= held.len() || HEADER_BYTES + len > BUFFER_BYTES
@@ -98,17 +96,15 @@ impl FrameReader {
     #[inline]
     pub(super) fn poll(
         &mut self,
-        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+        read: impl FnOnce(&mut Vec<u8>) -> io::Result<usize>,
     ) -> io::Result<Reading> {
         if self.long.is_some() {
             return self.continue_long(read);
         }
         if !self.has_frame() {
-            self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
-            match read(&mut self.buffer[self.end..])? {
-                0 => return Ok(Reading::Nothing),
-                len => self.end += len,
+            self.buffer.drain(..std::mem::take(&mut self.start));
+            if read(&mut self.buffer)? == 0 {
+                return Ok(Reading::Nothing);
             }
         }
         self.parse()
@@ -116,7 +112,7 @@ impl FrameReader {
 
     #[inline]
     fn parse(&mut self) -> io::Result<Reading> {
-        let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
+        let Some((header, rest)) = self.buffer[self.start..].split_first_chunk() else {
             return Ok(Reading::Part);
         };
         let header = u128::from_le_bytes(*header);
@@ -140,13 +136,12 @@ impl FrameReader {
             return Ok(Reading::Whole(frame(payload.into())));
         }
         if HEADER_BYTES + len > BUFFER_BYTES {
-            self.long = Some(LongFrame {
-                head: frame(().into()),
-                len,
-                bytes: rest.into(),
-                filled_bytes: rest.len(),
-            });
-            self.start = self.end;
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(len)?;
+            debug_assert_eq!(bytes.capacity(), len);
+            bytes.extend_from_slice(rest);
+            self.long = Some(LongFrame { head: frame(().into()), bytes });
+            self.start = self.buffer.len();
         }
         Ok(Reading::Part)
     }
@@ -154,19 +149,13 @@ impl FrameReader {
     #[inline(never)]
     fn continue_long(
         &mut self,
-        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+        read: impl FnOnce(&mut Vec<u8>) -> io::Result<usize>,
     ) -> io::Result<Reading> {
         let long = self.long.as_mut().expect("a long frame has begun");
-        if long.filled_bytes == long.bytes.len() {
-            let room_bytes = long.len.min(8 * long.filled_bytes.max(BUFFER_BYTES));
-            long.bytes.reserve_exact(room_bytes - long.filled_bytes);
-            long.bytes.resize(room_bytes, 0);
+        if read(&mut long.bytes)? == 0 {
+            return Ok(Reading::Nothing);
         }
-        match read(&mut long.bytes[long.filled_bytes..])? {
-            0 => return Ok(Reading::Nothing),
-            len => long.filled_bytes += len,
-        }
-        let whole = self.long.take_if(|long| long.filled_bytes == long.len);
+        let whole = self.long.take_if(|long| long.bytes.len() == long.bytes.capacity());
         Ok(whole.map_or(Reading::Part, |long| {
             Reading::Whole(Frame { payload: long.bytes.into(), ..long.head })
         }))
@@ -248,9 +237,11 @@ pub fn reread(bytes: &[u8], piece_bytes: usize) -> usize {
     let mut unchecked = bytes;
     let mut count = 0;
     loop {
-        let read = |room: &mut [u8]| {
-            let len = room.len().min(piece_bytes);
-            io::Read::read(&mut unread, &mut room[..len])
+        let read = |bytes: &mut Vec<u8>| {
+            let piece = &unread[..unread.len().min(piece_bytes)];
+            let len = append_what_fits(bytes, piece);
+            unread = &unread[len..];
+            Ok(len)
         };
         match reader.poll(read) {
             Ok(Reading::Part) => {}

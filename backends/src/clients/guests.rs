@@ -81,7 +81,7 @@ impl Guest {
         if !self.answers.is_empty() {
             return Ok(None);
         }
-        let arrived = match self.reader.poll(|room| self.stream.read(room))? {
+        let arrived = match self.reader.poll(|bytes| self.stream.read(bytes))? {
             Reading::Nothing => return Ok(None),
             Reading::Part => FromClient::Progress,
             Reading::Whole(frame) => self.handle_frame(frame, ticket)?,

@@ -11,22 +11,23 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use fabric_contract::{PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint};
+use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairSide};
 use rustix::event::PollFlags;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use super::frames::malformed;
-use super::stream::{ByteStream, Wants};
+use super::stream::{ByteStream, Wants, append_what_fits};
 
 const WINDOW: u32 = PAIR_PACKETS as u32 - 2;
 const HEADER_BYTES: usize = 8;
-const DATA_BYTES: usize = PAIR_PACKET_BYTES - HEADER_BYTES;
 
 /// The counts wrap around.
 #[derive(Default)]
 struct PacketFlow {
+    /// The most data in one packet.
+    data_bytes: usize,
     sent: u32,
     /// How many of those the peer has read.
     credited: u32,
@@ -44,7 +45,8 @@ impl PacketFlow {
         self.sent.wrapping_sub(self.credited) < WINDOW
     }
 
-    fn handle_packet(&mut self, packet: &[u8]) -> io::Result<()> {
+    /// Its data goes straight to `bytes`, as far as that fits and nothing comes before it.
+    fn handle_packet(&mut self, packet: &[u8], bytes: &mut Vec<u8>) -> io::Result<()> {
         let (header, data) =
             packet.split_first_chunk().ok_or_else(|| malformed("a packet is cut"))?;
         let header = u64::from_le_bytes(*header);
@@ -52,27 +54,31 @@ impl PacketFlow {
         let is_in_order = number == self.read.wrapping_add(self.unread.len() as u32);
         let credits_what_was_sent =
             self.sent.wrapping_sub(credited) <= self.sent.wrapping_sub(self.credited);
-        let has_room =
-            data.is_empty() || (self.unread.len() < WINDOW as usize && data.len() <= DATA_BYTES);
+        let has_room = data.is_empty()
+            || (self.unread.len() < WINDOW as usize && data.len() <= self.data_bytes);
         if !(is_in_order && credits_what_was_sent && has_room) {
             return Err(malformed("a packet is out of order, or beyond its sender's credit"));
         }
         self.credited = credited;
-        self.unread.extend((!data.is_empty()).then(|| data.to_vec()));
+        let read_bytes = if self.unread.is_empty() { append_what_fits(bytes, data) } else { 0 };
+        if read_bytes < data.len() {
+            self.unread.push_back(data[read_bytes..].into());
+        } else if !data.is_empty() {
+            self.read = self.read.wrapping_add(1);
+        }
         Ok(())
     }
 
-    fn read(&mut self, room: &mut [u8]) -> usize {
-        let Some(data) = self.unread.front() else { return 0 };
-        let len = room.len().min(data.len() - self.read_bytes);
-        room[..len].copy_from_slice(&data[self.read_bytes..][..len]);
-        self.read_bytes += len;
-        if self.read_bytes == data.len() {
+    fn read(&mut self, bytes: &mut Vec<u8>) {
+        while let Some(data) = self.unread.front() {
+            self.read_bytes += append_what_fits(bytes, &data[self.read_bytes..]);
+            if self.read_bytes < data.len() {
+                return;
+            }
             self.read_bytes = 0;
             self.read = self.read.wrapping_add(1);
             self.unread.pop_front();
         }
-        len
     }
 }
 
@@ -86,7 +92,8 @@ pub(super) struct PacketStream {
     end: Option<io::Error>,
     /// What counts a server's endpoints.
     _hold: Option<Arc<()>>,
-    is_server: bool,
+    /// Whether anything would send what is corked, should the program make no further call.
+    may_cork: bool,
     is_corked: bool,
     /// The data of a packet that has credit, and has not left.
     corked: Vec<u8>,
@@ -96,20 +103,21 @@ impl PacketStream {
     pub(super) fn new(
         endpoint: Box<dyn PairEndpoint>,
         socket: OwnedFd,
-        is_server: bool,
+        side: PairSide,
     ) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for descriptor in [endpoint.descriptor(), socket.as_fd()] {
             epoll::add(&epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
         }
+        let data_bytes = side.packet_bytes() - HEADER_BYTES;
         Ok(Self {
             epoll,
             endpoint,
             socket,
-            flow: PacketFlow::default(),
+            flow: PacketFlow { data_bytes, ..PacketFlow::default() },
             end: None,
             _hold: None,
-            is_server,
+            may_cork: side.is_server,
             is_corked: false,
             corked: Vec::new(),
         })
@@ -117,6 +125,15 @@ impl PacketStream {
 
     pub(super) fn holding(self, hold: Arc<()>) -> Self {
         Self { _hold: Some(hold), ..self }
+    }
+
+    /// Lets a client cork too. Its caller must [uncork](ByteStream::uncork) in time.
+    pub(super) fn corking(self) -> Self {
+        Self { may_cork: true, ..self }
+    }
+
+    pub(super) fn has_corked_bytes(&self) -> bool {
+        !self.corked.is_empty() && self.end.is_none()
     }
 
     fn send(&mut self, first: &[u8], second: &[u8]) -> io::Result<bool> {
@@ -139,11 +156,11 @@ impl PacketStream {
         Ok(self.corked.is_empty())
     }
 
-    fn try_to_drive(&mut self) -> io::Result<()> {
+    fn try_to_drive(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
         let mut handled = Ok(());
         let polled = self.endpoint.poll(&mut |packet| {
             if handled.is_ok() {
-                handled = self.flow.handle_packet(packet);
+                handled = self.flow.handle_packet(packet, bytes);
             }
         });
         handled.and(polled.map_err(io::Error::other))?;
@@ -158,8 +175,12 @@ impl PacketStream {
 
     /// Takes what has come, and returns credit that is due.
     pub(super) fn drive(&mut self) {
+        self.drive_into(&mut Vec::new());
+    }
+
+    fn drive_into(&mut self, bytes: &mut Vec<u8>) {
         if self.end.is_none() {
-            self.end = self.try_to_drive().err();
+            self.end = self.try_to_drive(bytes).err();
         }
     }
 
@@ -175,13 +196,14 @@ impl AsFd for PacketStream {
 }
 
 impl ByteStream for PacketStream {
-    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
-        self.drive();
-        let mut filled = 0;
-        while let len @ 1.. = self.flow.read(&mut room[filled..]) {
-            filled += len;
+    fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
+        let before = bytes.len();
+        self.flow.read(bytes);
+        self.drive_into(bytes);
+        match bytes.len() - before {
+            0 => self.check_open().map(|()| 0),
+            len => Ok(len),
         }
-        if filled == 0 { self.check_open().map(|()| 0) } else { Ok(filled) }
     }
 
     fn write(&mut self, [first, second]: [&[u8]; 2]) -> io::Result<usize> {
@@ -189,14 +211,15 @@ impl ByteStream for PacketStream {
             self.drive();
         }
         self.check_open()?;
-        let first = &first[..first.len().min(DATA_BYTES)];
-        let second = &second[..second.len().min(DATA_BYTES - first.len())];
+        let data_bytes = self.flow.data_bytes;
+        let first = &first[..first.len().min(data_bytes)];
+        let second = &second[..second.len().min(data_bytes - first.len())];
         let len = first.len() + second.len();
-        let joins = self.is_corked && self.corked.len() + len <= DATA_BYTES;
+        let joins = self.is_corked && self.corked.len() + len <= data_bytes;
         if !((joins || self.send_corked()?) && self.flow.has_credit()) {
             return Ok(0);
         }
-        if !self.is_corked {
+        if !self.is_corked || (len == data_bytes && self.corked.is_empty()) {
             return Ok(if self.send(first, second)? { len } else { 0 });
         }
         self.corked.extend_from_slice(first);
@@ -204,9 +227,8 @@ impl ByteStream for PacketStream {
         Ok(len)
     }
 
-    /// A client may make no further call, so only a server corks.
     fn cork(&mut self) {
-        self.is_corked = self.is_server;
+        self.is_corked = self.may_cork;
     }
 
     fn uncork(&mut self) {
@@ -243,19 +265,41 @@ mod tests {
         [&number.to_le_bytes()[..], &credited.to_le_bytes(), data].concat()
     }
 
+    fn take(flow: &mut PacketFlow, packet: &[u8]) -> io::Result<()> {
+        flow.handle_packet(packet, &mut Vec::new())
+    }
+
+    #[test]
+    fn data_keeps_its_order_whether_or_not_it_finds_room_on_arrival() {
+        let mut flow = PacketFlow { data_bytes: 100, ..PacketFlow::default() };
+        let mut bytes = Vec::with_capacity(5);
+        flow.handle_packet(&packet(0, 0, b"one "), &mut bytes).unwrap();
+        flow.handle_packet(&packet(1, 0, b"two "), &mut bytes).unwrap();
+        bytes.reserve(20);
+        flow.handle_packet(&packet(2, 0, b"three"), &mut bytes).unwrap();
+        assert_eq!((&bytes[..], flow.read), (&b"one t"[..], 1));
+        flow.read(&mut bytes);
+        assert_eq!((&bytes[..], flow.read), (&b"one two three"[..], 3));
+    }
+
     #[test]
     fn a_peer_can_neither_pass_its_window_nor_credit_what_was_not_sent() {
         let start = u32::MAX - 3;
-        let mut flow =
-            PacketFlow { read: start, sent: 2, credited: u32::MAX, ..PacketFlow::default() };
+        let mut flow = PacketFlow {
+            data_bytes: 100,
+            read: start,
+            sent: 2,
+            credited: u32::MAX,
+            ..PacketFlow::default()
+        };
         for step in 0..WINDOW {
-            flow.handle_packet(&packet(start.wrapping_add(step), 1, b"data")).unwrap();
+            take(&mut flow, &packet(start.wrapping_add(step), 1, b"data")).unwrap();
         }
         let next = start.wrapping_add(WINDOW);
-        flow.handle_packet(&packet(next, 1, b"")).unwrap();
-        assert!(flow.handle_packet(&packet(next, 1, b"more")).is_err());
-        assert_eq!(flow.read(&mut [0; 9]), 4);
-        let oversize = [0; DATA_BYTES + 1];
+        take(&mut flow, &packet(next, 1, b"")).unwrap();
+        assert!(take(&mut flow, &packet(next, 1, b"more")).is_err());
+        flow.read(&mut Vec::with_capacity(4));
+        let oversize = [0; 101];
         for bad in [
             packet(next, 3, b"x"),
             packet(next, 0, b"x"),
@@ -263,8 +307,8 @@ mod tests {
             packet(next, 1, &oversize),
             vec![0; 7],
         ] {
-            assert!(flow.handle_packet(&bad).is_err());
+            assert!(take(&mut flow, &bad).is_err());
         }
-        flow.handle_packet(&packet(next, 2, b"x")).unwrap();
+        take(&mut flow, &packet(next, 2, b"x")).unwrap();
     }
 }

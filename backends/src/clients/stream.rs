@@ -1,11 +1,13 @@
 //! What carries the bytes of a connection.
 
-use std::io::{self, IoSlice, Read};
+use std::io::{self, IoSlice};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use fabric_shm::Pipe;
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 /// What a sleeper waits for.
@@ -17,8 +19,8 @@ pub(super) struct Wants {
 
 /// Bytes each way, in order. No call waits, and an error means that the connection has ended.
 pub(super) trait ByteStream: AsFd + Send {
-    /// Fills the start of `room`, which is not empty. Returns 0 if nothing has come.
-    fn read(&mut self, room: &mut [u8]) -> io::Result<usize>;
+    /// Appends to `bytes` within their capacity, of which some is spare. Returns how much, which is 0 if nothing has come.
+    fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize>;
 
     /// Sends the start of the pieces. Returns 0 if there is no room.
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize>;
@@ -38,9 +40,16 @@ pub(super) trait ByteStream: AsFd + Send {
     }
 }
 
+/// Appends the start of `data` within the capacity of `bytes`, and returns its length.
+pub(super) fn append_what_fits(bytes: &mut Vec<u8>, data: &[u8]) -> usize {
+    let len = data.len().min(bytes.capacity() - bytes.len());
+    bytes.extend_from_slice(&data[..len]);
+    len
+}
+
 impl ByteStream for Pipe {
-    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
-        Pipe::read(self, room)
+    fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
+        Pipe::read(self, bytes)
     }
 
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize> {
@@ -56,10 +65,10 @@ impl ByteStream for Pipe {
     }
 }
 
-fn unless_blocked(result: io::Result<usize>) -> io::Result<usize> {
+fn unless_blocked(result: Result<usize, Errno>) -> io::Result<usize> {
     match result {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
-        result => result,
+        Err(Errno::AGAIN) => Ok(0),
+        result => Ok(result?),
     }
 }
 
@@ -86,7 +95,7 @@ impl AsFd for Tcp {
 }
 
 impl ByteStream for Tcp {
-    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+    fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
         // A read locks the socket, and so would hold up the arrival that it waits for.
         if self.is_drained
             && poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default()))
@@ -94,11 +103,11 @@ impl ByteStream for Tcp {
         {
             return Ok(0);
         }
-        let len = match self.socket.read(room) {
+        let len = match rustix::io::read(&self.socket, spare_capacity(bytes)) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
             result => unless_blocked(result)?,
         };
-        self.is_drained = len < room.len();
+        self.is_drained = bytes.len() < bytes.capacity();
         Ok(len)
     }
 
@@ -115,7 +124,7 @@ impl ByteStream for Tcp {
             &mut SendAncillaryBuffer::default(),
             flags,
         );
-        unless_blocked(sent.map_err(Into::into))
+        unless_blocked(sent)
     }
 
     fn cork(&mut self) {

@@ -31,7 +31,7 @@ const MOST_NOTE_BYTES: usize = 1 << 18;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct LibraryOffer {
     backend: String,
-    is_rdma: bool,
+    pub(super) is_rdma: bool,
     /// If not, the socket will do too.
     pub(super) is_required: bool,
 }
@@ -169,10 +169,11 @@ impl Talk<'_> {
     fn probe(
         &mut self,
         endpoint: Box<dyn PairEndpoint>,
+        side: PairSide,
         deadline: Instant,
     ) -> io::Result<PacketStream> {
         let mut stream =
-            PacketStream::new(endpoint, self.socket.as_fd().try_clone_to_owned()?, self.is_server)?;
+            PacketStream::new(endpoint, self.socket.as_fd().try_clone_to_owned()?, side)?;
         let (mut sent, mut received) = (0, 0);
         while sent + received < 2 {
             if !self.pause(deadline) {
@@ -182,7 +183,7 @@ impl Talk<'_> {
                 sent = stream.write([&[0], &[]])?;
             }
             if received == 0 {
-                received = stream.read(&mut [0])?;
+                received = stream.read(&mut Vec::with_capacity(1))?;
             }
         }
         Ok(stream)
@@ -208,8 +209,8 @@ pub(super) fn upgrade(
     let deadline = Instant::now() + CONNECTING_TIME;
     // SAFETY: the server has the client's address only after its secret, and the client trusts its server. The manual says so.
     let connected = unsafe { endpoint.connect(&address, &mut || talk.pause(deadline)) };
-    let mut probed =
-        connected.and_then(|()| talk.probe(endpoint, deadline).map_err(|error| error.to_string()));
+    let mut probed = connected
+        .and_then(|()| talk.probe(endpoint, side, deadline).map_err(|error| error.to_string()));
     talk.tell(&probed, |_| &[])?;
     // The peer's probe may still need this end's library.
     while let Ok(stream) = &mut probed

@@ -67,7 +67,7 @@ pub use fabric::{
 pub use mapping::Mapping;
 pub use packets::{OverPackets, PacketFabric};
 #[doc(hidden)]
-pub use pair::{PAIR_PACKET_BYTES, PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};
+pub use pair::{PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};
 pub use plugin::{AddressBook, Joining, Library, Plugin, Seat};
 #[doc(hidden)]
 pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};

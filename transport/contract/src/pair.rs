@@ -7,8 +7,10 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-/// The largest packet of a pair. UCX sends it in one segment.
-pub const PAIR_PACKET_BYTES: usize = 8000;
+use crate::LARGEST_PACKET_BYTES;
+
+/// UCX sends such a packet in one segment.
+const RDMA_PACKET_BYTES: usize = 8000;
 /// No more packets than this are ever sent and not yet polled.
 pub const PAIR_PACKETS: usize = 18;
 
@@ -21,6 +23,13 @@ pub struct PairSide {
     pub is_rdma: bool,
     /// This machine's address on the socket over which the two have met.
     pub own_ip: IpAddr,
+}
+
+impl PairSide {
+    /// The largest packet. An adapter pins the room for each, and over TCP each costs a system call at both ends.
+    pub fn packet_bytes(self) -> usize {
+        if self.is_rdma { RDMA_PACKET_BYTES } else { LARGEST_PACKET_BYTES }
+    }
 }
 
 /// What a back end offers to clients.

@@ -53,17 +53,17 @@ impl Request {
 #[doc(hidden)]
 impl Request {
     #[inline]
-    pub fn parts(&mut self) -> (u64, &Payload, Option<Buffer>, Option<Duration>) {
+    pub fn into_options(self) -> (u64, Option<Buffer>, Option<Duration>) {
         let deadline = self.deadline_ns.map(|after| Duration::from_nanos(after.get()));
-        (self.tag, &self.payload, self.answer.take(), deadline)
+        (self.tag, self.answer, deadline)
     }
 }
 
 #[doc(hidden)]
 impl Delivery {
     #[inline]
-    pub fn parts(&self) -> (u64, &Payload, bool) {
-        (self.tag, &self.payload, self.acknowledged)
+    pub fn into_options(self) -> (u64, bool) {
+        (self.tag, self.acknowledged)
     }
 }
 

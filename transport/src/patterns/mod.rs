@@ -7,6 +7,7 @@
 
 #[cfg(feature = "serde")]
 mod calls;
+mod client_message;
 mod collectives;
 mod mailbox;
 mod matching;
@@ -18,6 +19,7 @@ mod skipping;
 
 #[cfg(feature = "serde")]
 pub use calls::{Bulk, Call, CallError, Calls, Cause, Content, NoError, Reply, Server};
+pub use client_message::ClientMessage;
 pub use collectives::{Among, Collectives, Grid, Group, Periodic};
 #[cfg(feature = "serde")]
 pub use mailbox::Serialized;

@@ -8,6 +8,7 @@
 //!   far away can ask for [non-temporal stores](Stores::NonTemporal).
 //! - On Zen 3 `rep movsb` is 13 times as slow if the target lies 1 to 31 bytes after the source within their pages, as a large `Vec`
 //!   does after a buffer. Such copies are made in pieces that are too short for it.
+#![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
 mod vectors;
@@ -37,7 +38,7 @@ impl NoVectors {
         match self {}
     }
 
-    fn copy(self, _: Stores, _: &mut [u8], _: &[u8]) {
+    unsafe fn copy(self, _: Stores, _: *mut u8, _: *const u8, _: usize) {
         match self {}
     }
 }
@@ -68,18 +69,40 @@ impl Stores {
     /// As `copy_from_slice`.
     #[inline]
     pub fn copy(self, to: &mut [u8], from: &[u8]) {
-        if from.len() <= SHORT_BYTES { to.copy_from_slice(from) } else { self.copy_long(to, from) }
+        assert!(to.len() == from.len());
+        // SAFETY: the two slices have that length, and one of them is exclusive.
+        unsafe { self.copy_raw(to.as_mut_ptr(), from.as_ptr(), from.len()) }
     }
 
-    fn copy_long(self, to: &mut [u8], from: &[u8]) {
-        assert_eq!(to.len(), from.len());
-        let suits_vectors = self == Self::NonTemporal || !is_just_after(to.as_ptr(), from.as_ptr());
-        if let Some(vectors) = vectors_for(from.len()).filter(|_| suits_vectors) {
-            return vectors.copy(self, to, from);
+    /// The same for memory to which no reference may be made, since another process can change it.
+    ///
+    /// # Safety
+    /// As for `copy_nonoverlapping`.
+    #[inline]
+    pub unsafe fn copy_raw(self, to: *mut u8, from: *const u8, len: usize) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if len <= SHORT_BYTES {
+                to.copy_from_nonoverlapping(from, len)
+            } else {
+                self.copy_long(to, from, len)
+            }
         }
-        let piece_bytes = piece_bytes(to.as_ptr(), from.as_ptr(), from.len());
-        for (to, from) in to.chunks_mut(piece_bytes).zip(from.chunks(piece_bytes)) {
-            to.copy_from_slice(from);
+    }
+
+    /// # Safety
+    /// As for `copy_nonoverlapping`.
+    unsafe fn copy_long(self, to: *mut u8, from: *const u8, len: usize) {
+        let suits_vectors = self == Self::NonTemporal || !is_just_after(to, from);
+        if let Some(vectors) = vectors_for(len).filter(|_| suits_vectors) {
+            // SAFETY: the caller's duty.
+            return unsafe { vectors.copy(self, to, from, len) };
+        }
+        let piece_bytes = piece_bytes(to, from, len);
+        for start in (0..len).step_by(piece_bytes) {
+            let count = piece_bytes.min(len - start);
+            // SAFETY: the caller's duty, and the piece lies within `len`.
+            unsafe { to.add(start).copy_from_nonoverlapping(from.add(start), count) };
         }
     }
 }

@@ -1,7 +1,5 @@
 //! A copy that runs forwards a cache line at a time, in AVX registers.
 
-#![allow(unsafe_code)]
-
 use std::arch::x86_64::{
     __cpuid, __cpuid_count, __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
 };
@@ -56,38 +54,46 @@ impl Vectors {
         CACHE_BYTES.is_none_or(|cache_bytes| bytes <= cache_bytes)
     }
 
-    pub(super) fn copy(self, stores: Stores, to: &mut [u8], from: &[u8]) {
-        // SAFETY: any bytes make a line.
-        let (head, lines, tail) = unsafe { to.align_to_mut::<CacheLine>() };
-        let (from_head, rest) = from.split_at(head.len());
-        let (from_lines, from_tail) = rest.split_at(size_of_val(lines));
-        head.copy_from_slice(from_head);
-        // SAFETY: `self` proves that the processor has AVX.
+    /// # Safety
+    /// As for `copy_nonoverlapping`.
+    pub(super) unsafe fn copy(self, stores: Stores, to: *mut u8, from: *const u8, len: usize) {
+        let head = to.align_offset(align_of::<CacheLine>()).min(len);
+        let lines = (len - head) / size_of::<CacheLine>();
+        let tail = head + lines * size_of::<CacheLine>();
+        let copy_lines = match stores {
+            Stores::Cached => copy_lines::<false>,
+            Stores::NonTemporal => copy_lines::<true>,
+        };
+        // SAFETY: the three parts make up `len`, the lines are aligned, and `self` proves that the processor has AVX.
         unsafe {
-            match stores {
-                Stores::Cached => copy_lines::<false>(lines, from_lines),
-                Stores::NonTemporal => copy_lines::<true>(lines, from_lines),
-            }
+            to.copy_from_nonoverlapping(from, head);
+            copy_lines(to.add(head).cast(), from.add(head).cast(), lines);
+            to.add(tail).copy_from_nonoverlapping(from.add(tail), len - tail);
         }
-        tail.copy_from_slice(from_tail);
     }
 }
 
+/// # Safety
+/// As for `copy_nonoverlapping`, but `from` need not be aligned.
 #[target_feature(enable = "avx")]
-fn copy_lines<const IS_NON_TEMPORAL: bool>(lines: &mut [CacheLine], from: &[u8]) {
-    for (CacheLine(line), from) in
-        lines.iter_mut().zip(from.as_chunks::<{ size_of::<CacheLine>() }>().0)
-    {
-        let from = from.as_ptr().cast::<__m256i>();
-        // SAFETY: the chunk holds two vectors.
-        let vectors = unsafe { [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))] };
-        for (place, vector) in line.iter_mut().zip(vectors) {
-            if IS_NON_TEMPORAL {
-                // SAFETY: the place is aligned, and nothing accesses it before the fence below.
-                unsafe { _mm256_stream_si256(place, vector) };
-            } else {
-                // SAFETY: it is a reference. An ordinary store would let the compiler make this loop a call to the C library.
-                unsafe { std::ptr::write_volatile(place, vector) };
+unsafe fn copy_lines<const IS_NON_TEMPORAL: bool>(
+    to: *mut CacheLine,
+    from: *const CacheLine,
+    lines: usize,
+) {
+    for line in 0..lines {
+        // SAFETY: the caller's duty, and a line holds two vectors. Nothing accesses the target before the fence below.
+        unsafe {
+            let from = from.add(line).cast::<__m256i>();
+            let vectors = [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))];
+            for (half, vector) in vectors.into_iter().enumerate() {
+                let place = to.add(line).cast::<__m256i>().add(half);
+                if IS_NON_TEMPORAL {
+                    _mm256_stream_si256(place, vector);
+                } else {
+                    // An ordinary store would let the compiler make this loop a call to the C library.
+                    place.write_volatile(vector);
+                }
             }
         }
     }
@@ -108,7 +114,10 @@ mod tests {
             return eprintln!("skipped: the processor has no AVX");
         };
         for stores in [Stores::Cached, Stores::NonTemporal] {
-            check_every_lead(|to, from| vectors.copy(stores, to, from));
+            // SAFETY: the two slices have the same length.
+            check_every_lead(|to, from| unsafe {
+                vectors.copy(stores, to.as_mut_ptr(), from.as_ptr(), from.len())
+            });
         }
     }
 }
