@@ -112,7 +112,7 @@ impl Connection {
 
     /// Sends a request. It waits only for room, and while 128 others are unanswered.
     ///
-    /// Over TCP, one that follows an unanswered request may be held back until a call waits, for 200 ms at most.
+    /// Over TCP, one that follows an unanswered request may be held back until a call waits, for about 10 ms at most.
     #[inline]
     pub fn start(&mut self, request: impl ClientMessage<Request>) -> Result<StartedRequest, Error> {
         request.send_with(|request, payload| {

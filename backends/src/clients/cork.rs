@@ -1,131 +1,179 @@
-//! A client's stream on a library's TCP, whose requests share packets.
+//! Short frames that follow each other share one write, which saves TCP most of its work.
 //!
-//! A corked request waits for the next ones, but the program may compute instead of making them. On a socket of our own the kernel then
-//! sends it. Here a thread does, which sleeps for as long as nothing is corked.
+//! A server corks while it has further requests at hand. A client corks a request that follows an unanswered one. Either uncorks
+//! before it waits. But its program may compute instead, so one thread of the process sends what has been held for [`LONGEST_CORK`].
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{Builder, JoinHandle};
-use std::time::Duration;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
+use fabric_contract::LARGEST_EAGER_BYTES;
 use rustix::event::PollFlags;
 
-use super::packets::PacketStream;
 use super::stream::{ByteStream, Wants};
 
+/// So much still fits one packet of a library's TCP.
+const MOST_HELD_BYTES: usize = LARGEST_EAGER_BYTES;
+/// A longer frame gains less by sharing a write than its copy costs.
+const LONGEST_SHARING_BYTES: usize = MOST_HELD_BYTES / 4;
 const LONGEST_CORK: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum CorkTimer {
-    Idle,
-    Running,
-    Closed,
+/// What a stream shares with the timer.
+#[derive(Default)]
+struct Held {
+    /// It is gone once the connection has closed.
+    stream: Option<Box<dyn ByteStream>>,
+    bytes: Vec<u8>,
+    has_alarm: bool,
+    /// The timer leaves a sleeper's stream alone. Its write may poll a library, and take the packet that is to end the sleep.
+    is_asleep: bool,
 }
 
-struct Corked {
-    stream: PacketStream,
-    timer: CorkTimer,
-}
-
-struct CorkLock {
-    corked: Mutex<Corked>,
-    /// Tells the thread that the timer has changed.
-    changed: Condvar,
-}
-
-impl CorkLock {
-    fn lock(&self) -> MutexGuard<'_, Corked> {
-        self.corked.lock().unwrap_or_else(PoisonError::into_inner)
+impl Held {
+    fn stream(&mut self) -> &mut dyn ByteStream {
+        self.stream.as_deref_mut().expect("the connection is open")
     }
 
-    fn uncork_until_closed(&self) -> Option<()> {
-        let mut corked = self.lock();
-        while corked.timer != CorkTimer::Closed {
-            if corked.timer == CorkTimer::Idle {
-                corked = self.changed.wait(corked).ok()?;
-                continue;
-            }
-            corked = self.changed.wait_timeout(corked, LONGEST_CORK).ok()?.0;
-            if corked.timer != CorkTimer::Running {
-                continue;
-            }
-            corked.stream.uncork();
-            corked.stream.drive();
-            if !corked.stream.has_corked_bytes() {
-                corked.timer = CorkTimer::Idle;
+    /// Returns whether all has left.
+    fn send(&mut self) -> io::Result<bool> {
+        while let Some(stream) = self.stream.as_mut().filter(|_| !self.bytes.is_empty()) {
+            match stream.write([&self.bytes, &[]]).inspect_err(|_| self.bytes.clear())? {
+                0 => return Ok(false),
+                len => _ = self.bytes.drain(..len),
             }
         }
-        Some(())
+        Ok(true)
     }
 }
 
-pub(super) struct TimedCork {
-    shared: Arc<CorkLock>,
-    /// A copy of the stream's.
-    descriptor: OwnedFd,
-    thread: Option<JoinHandle<()>>,
+fn lock(held: &Mutex<Held>) -> MutexGuard<'_, Held> {
+    held.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl TimedCork {
-    pub(super) fn new(stream: PacketStream) -> io::Result<Self> {
-        let descriptor = stream.as_fd().try_clone_to_owned()?;
-        let corked = Mutex::new(Corked { stream: stream.corking(), timer: CorkTimer::Idle });
-        let shared = Arc::new(CorkLock { corked, changed: Condvar::new() });
-        let own = shared.clone();
-        let thread = Builder::new()
-            .name("fabric-cork".into())
-            .spawn(move || _ = own.uncork_until_closed())?;
-        Ok(Self { shared, descriptor, thread: Some(thread) })
+/// All alarms are set equally far ahead, so they ring in the order in which they were set.
+#[derive(Clone)]
+struct CorkTimer(Sender<(Instant, Arc<Mutex<Held>>)>);
+
+impl CorkTimer {
+    fn of_process() -> io::Result<Self> {
+        static TIMER: Mutex<Option<CorkTimer>> = Mutex::new(None);
+        match &mut *TIMER.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(timer) => Ok(timer.clone()),
+            none => Ok(none.insert(Self::start()?).clone()),
+        }
     }
 
-    /// Makes a call, and starts the timer if that leaves bytes corked.
-    fn with_timer<R>(&self, call: impl FnOnce(&mut PacketStream) -> R) -> R {
-        let mut corked = self.shared.lock();
-        let result = call(&mut corked.stream);
-        if corked.timer == CorkTimer::Idle && corked.stream.has_corked_bytes() {
-            corked.timer = CorkTimer::Running;
-            self.shared.changed.notify_one();
+    fn start() -> io::Result<Self> {
+        let (sender, alarms) = channel();
+        let timer = Self(sender);
+        let own = timer.clone();
+        std::thread::Builder::new().name("fabric-cork".into()).spawn(move || {
+            for (due, shared) in alarms {
+                std::thread::sleep(due.saturating_duration_since(Instant::now()));
+                let mut held = lock(&shared);
+                held.has_alarm = !held.is_asleep && held.send().is_ok_and(|has_left| !has_left);
+                if held.has_alarm {
+                    own.set_alarm(&shared);
+                }
+            }
+        })?;
+        Ok(timer)
+    }
+
+    fn set_alarm(&self, held: &Arc<Mutex<Held>>) {
+        _ = self.0.send((Instant::now() + LONGEST_CORK, held.clone()));
+    }
+}
+
+/// A stream that holds short writes back while it is corked.
+pub(super) struct Corking {
+    held: Arc<Mutex<Held>>,
+    descriptor: Arc<OwnedFd>,
+    timer: CorkTimer,
+    is_corked: bool,
+}
+
+impl Corking {
+    /// `descriptor` is the stream's.
+    pub(super) fn wrap(
+        stream: impl ByteStream + 'static,
+        descriptor: Arc<OwnedFd>,
+    ) -> io::Result<Box<dyn ByteStream>> {
+        let held = Arc::new(Mutex::new(Held { stream: Some(Box::new(stream)), ..Held::default() }));
+        Ok(Box::new(Self { held, descriptor, timer: CorkTimer::of_process()?, is_corked: false }))
+    }
+
+    /// Makes a call, and sets an alarm if that leaves bytes held.
+    fn timed<R>(&self, call: impl FnOnce(&mut Held) -> R) -> R {
+        let mut held = lock(&self.held);
+        held.is_asleep = false;
+        let result = call(&mut held);
+        if !held.bytes.is_empty() && !std::mem::replace(&mut held.has_alarm, true) {
+            self.timer.set_alarm(&self.held);
         }
         result
     }
 }
 
-impl Drop for TimedCork {
+/// The stream closes here, though the timer may still have an alarm for it.
+impl Drop for Corking {
     fn drop(&mut self) {
-        self.shared.lock().timer = CorkTimer::Closed;
-        self.shared.changed.notify_one();
-        _ = self.thread.take().map(JoinHandle::join);
+        let mut held = lock(&self.held);
+        _ = held.send();
+        let stream = held.stream.take();
+        drop(held);
+        drop(stream);
     }
 }
 
-impl AsFd for TimedCork {
+impl AsFd for Corking {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
     }
 }
 
-impl ByteStream for TimedCork {
+impl ByteStream for Corking {
     fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
-        self.with_timer(|stream| stream.read(bytes))
+        self.timed(|held| held.stream().read(bytes))
     }
 
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize> {
-        self.with_timer(|stream| stream.write(pieces))
+        let len = pieces[0].len() + pieces[1].len();
+        let is_held = self.is_corked && len <= LONGEST_SHARING_BYTES;
+        self.timed(|held| {
+            let joins = is_held && held.bytes.len() + len <= MOST_HELD_BYTES;
+            if !joins && !held.send()? {
+                return Ok(0);
+            }
+            if !is_held {
+                return held.stream().write(pieces);
+            }
+            pieces.iter().for_each(|piece| held.bytes.extend_from_slice(piece));
+            Ok(len)
+        })
     }
 
     fn cork(&mut self) {
-        self.shared.lock().stream.cork();
+        self.is_corked = true;
     }
 
     fn uncork(&mut self) {
-        self.shared.lock().stream.uncork();
+        self.is_corked = false;
+        // A stream that has failed shows that again at its next read.
+        _ = self.timed(Held::send);
     }
 
-    /// The thread must not poll meanwhile, since it would take the packet that is to wake the sleeper.
+    fn held_bytes(&self) -> usize {
+        lock(&self.held).bytes.len()
+    }
+
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {
-        let mut corked = self.shared.lock();
-        corked.timer = CorkTimer::Idle;
-        corked.stream.prepare_to_sleep(wants)
+        let mut held = lock(&self.held);
+        let room = wants.room || !held.bytes.is_empty();
+        let flags = held.stream().prepare_to_sleep(Wants { room, ..wants });
+        held.is_asleep = flags.is_some();
+        flags
     }
 }

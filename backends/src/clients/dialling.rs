@@ -9,7 +9,6 @@ use fabric_shm::Pipe;
 use fabric_transport::Error;
 
 use super::address::ServerAddress;
-use super::cork::TimedCork;
 use super::greeting::{GREETING_TIME, Hello, ServerTerms, Welcome};
 use super::socket::Socket;
 use super::stream::ByteStream;
@@ -46,12 +45,7 @@ fn open_stream(socket: Socket, terms: ServerTerms) -> io::Result<Dialled> {
         let offer: LibraryOffer = upgrade::receive_note(&socket)?;
         match upgrade::upgrade(&socket, &offer, false) {
             Ok(stream) => {
-                // An adapter sends a packet so quickly that holding one back would not pay.
-                let stream: Box<dyn ByteStream> = if offer.is_rdma {
-                    Box::new(stream)
-                } else {
-                    Box::new(TimedCork::new(stream)?)
-                };
+                let stream = stream.into_stream()?;
                 return Ok(Dialled { stream, terms, carrier: offer.to_string() });
             }
             Err(Setback::Broken(error)) => return Err(error),

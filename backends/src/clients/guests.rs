@@ -64,6 +64,14 @@ impl Guest {
         has_moved
     }
 
+    /// Sends more of all that has not left. Returns whether any has moved, or `None` if nothing was left.
+    fn drain(&mut self) -> Option<bool> {
+        let held_bytes = self.stream.held_bytes();
+        self.stream.uncork();
+        let has_rest = held_bytes > 0 || !self.answers.is_empty();
+        has_rest.then(|| self.stream.held_bytes() < held_bytes || self.flush())
+    }
+
     fn fall_deaf(&mut self) {
         self.is_deaf = true;
         self.answers = FrameQueue::default();
@@ -230,14 +238,12 @@ impl Guests {
 impl Drop for Guests {
     fn drop(&mut self) {
         let mut last_move = Instant::now();
-        self.all.iter_mut().for_each(|(_, guest)| guest.stream.uncork());
         while last_move.elapsed() < LINGER
-            && self.all.iter().any(|(_, guest)| !guest.answers.is_empty())
+            && let Some(has_moved) =
+                self.all.iter_mut().filter_map(|(_, guest)| guest.drain()).max()
         {
-            for (_, guest) in self.all.iter_mut().filter(|(_, guest)| !guest.answers.is_empty()) {
-                if guest.flush() {
-                    last_move = Instant::now();
-                }
+            if has_moved {
+                last_move = Instant::now();
             }
             std::thread::sleep(Duration::from_micros(50));
         }

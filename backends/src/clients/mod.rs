@@ -12,7 +12,7 @@
 //! | [`upgrade`] | How they move from the socket to a library |
 //! | [`upgrades`] | The server's threads that do so, and that close those streams |
 //! | [`packets`] | A stream in a library's packets |
-//! | [`cork`] | How a client's requests share those packets |
+//! | [`cork`] | How short frames share a write on TCP |
 //! | [`frames`] | Messages in those bytes |
 //! | [`gate`] | The server's thread, which admits clients and watches the idle ones |
 //! | [`guests`] | The server's connections, as its port polls them |

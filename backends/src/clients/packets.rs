@@ -17,6 +17,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+use super::cork::Corking;
 use super::frames::malformed;
 use super::stream::{ByteStream, Wants, append_what_fits};
 
@@ -84,7 +85,8 @@ impl PacketFlow {
 
 pub(super) struct PacketStream {
     /// It watches the endpoint and the socket.
-    epoll: OwnedFd,
+    epoll: Arc<OwnedFd>,
+    is_rdma: bool,
     endpoint: Box<dyn PairEndpoint>,
     socket: OwnedFd,
     flow: PacketFlow,
@@ -92,11 +94,6 @@ pub(super) struct PacketStream {
     end: Option<io::Error>,
     /// What counts a server's endpoints.
     _hold: Option<Arc<()>>,
-    /// Whether anything would send what is corked, should the program make no further call.
-    may_cork: bool,
-    is_corked: bool,
-    /// The data of a packet that has credit, and has not left.
-    corked: Vec<u8>,
 }
 
 impl PacketStream {
@@ -111,15 +108,13 @@ impl PacketStream {
         }
         let data_bytes = side.packet_bytes() - HEADER_BYTES;
         Ok(Self {
-            epoll,
+            epoll: Arc::new(epoll),
+            is_rdma: side.is_rdma,
             endpoint,
             socket,
             flow: PacketFlow { data_bytes, ..PacketFlow::default() },
             end: None,
             _hold: None,
-            may_cork: side.is_server,
-            is_corked: false,
-            corked: Vec::new(),
         })
     }
 
@@ -127,13 +122,13 @@ impl PacketStream {
         Self { _hold: Some(hold), ..self }
     }
 
-    /// Lets a client cork too. Its caller must [uncork](ByteStream::uncork) in time.
-    pub(super) fn corking(self) -> Self {
-        Self { may_cork: true, ..self }
-    }
-
-    pub(super) fn has_corked_bytes(&self) -> bool {
-        !self.corked.is_empty() && self.end.is_none()
+    pub(super) fn into_stream(self) -> io::Result<Box<dyn ByteStream>> {
+        // An adapter sends a packet so quickly that holding one back would not pay.
+        if self.is_rdma {
+            return Ok(Box::new(self));
+        }
+        let descriptor = self.epoll.clone();
+        Corking::wrap(self, descriptor)
     }
 
     fn send(&mut self, first: &[u8], second: &[u8]) -> io::Result<bool> {
@@ -146,16 +141,6 @@ impl PacketStream {
         Ok(has_left)
     }
 
-    /// Returns whether no corked data is left.
-    fn send_corked(&mut self) -> io::Result<bool> {
-        let mut corked = std::mem::take(&mut self.corked);
-        if !corked.is_empty() && self.send(&corked, &[])? {
-            corked.clear();
-        }
-        self.corked = corked;
-        Ok(self.corked.is_empty())
-    }
-
     fn try_to_drive(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
         let mut handled = Ok(());
         let polled = self.endpoint.poll(&mut |packet| {
@@ -164,9 +149,6 @@ impl PacketStream {
             }
         });
         handled.and(polled.map_err(io::Error::other))?;
-        if !self.is_corked {
-            self.send_corked()?;
-        }
         if self.flow.read.wrapping_sub(self.flow.reported) >= WINDOW / 2 {
             self.send(&[], &[])?;
         }
@@ -215,27 +197,8 @@ impl ByteStream for PacketStream {
         let first = &first[..first.len().min(data_bytes)];
         let second = &second[..second.len().min(data_bytes - first.len())];
         let len = first.len() + second.len();
-        let joins = self.is_corked && self.corked.len() + len <= data_bytes;
-        if !((joins || self.send_corked()?) && self.flow.has_credit()) {
-            return Ok(0);
-        }
-        if !self.is_corked || (len == data_bytes && self.corked.is_empty()) {
-            return Ok(if self.send(first, second)? { len } else { 0 });
-        }
-        self.corked.extend_from_slice(first);
-        self.corked.extend_from_slice(second);
-        Ok(len)
-    }
-
-    fn cork(&mut self) {
-        self.is_corked = self.may_cork;
-    }
-
-    fn uncork(&mut self) {
-        self.is_corked = false;
-        if self.end.is_none() {
-            self.end = self.send_corked().err();
-        }
+        let is_sent = self.flow.has_credit() && self.send(first, second)?;
+        Ok(if is_sent { len } else { 0 })
     }
 
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {

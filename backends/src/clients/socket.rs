@@ -50,10 +50,10 @@ impl Socket {
         self,
         pipe: fn(UnixStream) -> io::Result<Pipe>,
     ) -> io::Result<Box<dyn ByteStream>> {
-        Ok(match self {
-            Self::Local(socket) => Box::new(pipe(socket)?),
-            Self::Network(socket) => Box::new(Tcp::new(socket)?),
-        })
+        match self {
+            Self::Local(socket) => Ok(Box::new(pipe(socket)?)),
+            Self::Network(socket) => Tcp::stream(socket),
+        }
     }
 }
 

@@ -2,13 +2,16 @@
 
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use fabric_shm::Pipe;
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+
+use super::cork::Corking;
 
 /// What a sleeper waits for.
 #[derive(Clone, Copy)]
@@ -25,11 +28,16 @@ pub(super) trait ByteStream: AsFd + Send {
     /// Sends the start of the pieces. Returns 0 if there is no room.
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize>;
 
-    /// Lets the next writes wait a little for those that follow, which saves TCP most of its work.
+    /// Lets the next writes wait a little for those that follow, if the stream [gains by that](super::cork).
     fn cork(&mut self) {}
 
     /// Ends that, and sends what waits.
     fn uncork(&mut self) {}
+
+    /// What has been written and still waits. Each uncorking sends as much of it as there is room for.
+    fn held_bytes(&self) -> usize {
+        0
+    }
 
     /// What to poll the descriptor for, unless what is wanted is there already.
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags>;
@@ -73,18 +81,16 @@ fn unless_blocked(result: Result<usize, Errno>) -> io::Result<usize> {
 }
 
 pub(super) struct Tcp {
-    socket: TcpStream,
-    /// The kernel sends corked bytes by itself too: with the next acknowledgement, or after 200 ms.
-    is_corked: bool,
-    has_corked_bytes: bool,
+    socket: Arc<OwnedFd>,
     /// Whether the last read has left nothing.
     is_drained: bool,
 }
 
 impl Tcp {
-    pub(super) fn new(socket: TcpStream) -> io::Result<Self> {
+    pub(super) fn stream(socket: TcpStream) -> io::Result<Box<dyn ByteStream>> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, is_corked: false, has_corked_bytes: false, is_drained: true })
+        let socket = Arc::new(OwnedFd::from(socket));
+        Corking::wrap(Self { socket: socket.clone(), is_drained: true }, socket)
     }
 }
 
@@ -112,31 +118,13 @@ impl ByteStream for Tcp {
     }
 
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize> {
-        let flags = if self.is_corked {
-            SendFlags::NOSIGNAL | SendFlags::MORE
-        } else {
-            SendFlags::NOSIGNAL
-        };
-        self.has_corked_bytes = self.is_corked;
         let sent = sendmsg(
             &self.socket,
             &pieces.map(IoSlice::new),
             &mut SendAncillaryBuffer::default(),
-            flags,
+            SendFlags::NOSIGNAL,
         );
         unless_blocked(sent)
-    }
-
-    fn cork(&mut self) {
-        self.is_corked = true;
-    }
-
-    fn uncork(&mut self) {
-        self.is_corked = false;
-        if std::mem::take(&mut self.has_corked_bytes) {
-            // Setting this option pushes. A socket that has failed shows that at its next read.
-            _ = self.socket.set_nodelay(true);
-        }
     }
 
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {

@@ -31,7 +31,7 @@ const MOST_NOTE_BYTES: usize = 1 << 18;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct LibraryOffer {
     backend: String,
-    pub(super) is_rdma: bool,
+    is_rdma: bool,
     /// If not, the socket will do too.
     pub(super) is_required: bool,
 }

@@ -78,7 +78,7 @@ fn make_offer(
     socket.set_patience(Some(GREETING_TIME))?;
     upgrade::send_note(&socket, offer)?;
     match upgrade::upgrade(&socket, offer, true) {
-        Ok(stream) => Ok(Box::new(stream.holding(hold))),
+        Ok(stream) => stream.holding(hold).into_stream(),
         Err(Setback::Broken(error)) => Err(error),
         Err(Setback::Declined(cause)) if offer.is_required => Err(io::Error::other(cause)),
         Err(Setback::Declined(cause)) => {

@@ -155,7 +155,9 @@ fn each_way_has_the_carrier_that_it_asks_for() {
 fn calls_of_every_size_come_back_whole_also_after_both_ends_have_slept() {
     on_every_way(|address| {
         let mut connection = Connection::open(address).unwrap();
-        for len in [0, 1, 7976, 7977, 8176, 8177, 16_360, 16_361, 200_000, MESSAGE_BYTES] {
+        for len in
+            [0, 1, 7976, 7977, 32_744, 32_745, 32_753, 65_376, 65_377, 200_000, MESSAGE_BYTES]
+        {
             assert!(*connection.call(pattern(len)).unwrap() == pattern(len), "{len} bytes");
             std::thread::sleep(Duration::from_millis(15));
         }
@@ -172,6 +174,19 @@ fn many_started_requests_each_get_their_own_answer() {
         for (index, started) in started.into_iter().enumerate().rev() {
             assert!(*connection.wait(started).unwrap() == message(index));
         }
+    });
+}
+
+#[test]
+fn a_request_behind_another_leaves_though_its_client_makes_no_further_call() {
+    on_every_way(|address| {
+        let mut idle = Connection::open(address).unwrap();
+        let mut holder = Connection::open(address).unwrap();
+        let held = holder.start(tagged(NEVER).deadline(Duration::from_secs(60))).unwrap();
+        holder.flush().unwrap();
+        let _first = idle.start(()).unwrap();
+        let _second = idle.start(tagged(RELEASE)).unwrap();
+        assert_eq!(holder.wait(held).unwrap().len(), MESSAGE_BYTES);
     });
 }
 
