@@ -93,6 +93,8 @@ pub(super) struct Corking {
     descriptor: Arc<OwnedFd>,
     timer: CorkTimer,
     is_corked: bool,
+    /// Whether the last call has left bytes held.
+    may_hold: bool,
 }
 
 impl Corking {
@@ -102,15 +104,22 @@ impl Corking {
         descriptor: Arc<OwnedFd>,
     ) -> io::Result<Box<dyn ByteStream>> {
         let held = Arc::new(Mutex::new(Held { stream: Some(Box::new(stream)), ..Held::default() }));
-        Ok(Box::new(Self { held, descriptor, timer: CorkTimer::of_process()?, is_corked: false }))
+        Ok(Box::new(Self {
+            held,
+            descriptor,
+            timer: CorkTimer::of_process()?,
+            is_corked: false,
+            may_hold: false,
+        }))
     }
 
     /// Makes a call, and sets an alarm if that leaves bytes held.
-    fn timed<R>(&self, call: impl FnOnce(&mut Held) -> R) -> R {
+    fn timed<R>(&mut self, call: impl FnOnce(&mut Held) -> R) -> R {
         let mut held = lock(&self.held);
         held.is_asleep = false;
         let result = call(&mut held);
-        if !held.bytes.is_empty() && !std::mem::replace(&mut held.has_alarm, true) {
+        self.may_hold = !held.bytes.is_empty();
+        if self.may_hold && !std::mem::replace(&mut held.has_alarm, true) {
             self.timer.set_alarm(&self.held);
         }
         result
@@ -161,8 +170,10 @@ impl ByteStream for Corking {
 
     fn uncork(&mut self) {
         self.is_corked = false;
-        // A stream that has failed shows that again at its next read.
-        _ = self.timed(Held::send);
+        if self.may_hold {
+            // A stream that has failed shows that again at its next read.
+            _ = self.timed(Held::send);
+        }
     }
 
     fn held_bytes(&self) -> usize {
