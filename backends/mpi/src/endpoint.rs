@@ -277,7 +277,7 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
-    /// A receive that has matched cannot be cancelled, and ends only if its sender lives.
+    /// A send, or a receive that has matched, cannot be cancelled. It ends only if its peer lives.
     fn take_back(&mut self, op: u32, patience: Duration, _: &mut Vec<Completion>) -> bool {
         let Some(index) = self.pending.iter().position(|pending| pending.post.op == op) else {
             return true;
@@ -286,10 +286,12 @@ unsafe impl Fabric for Endpoint {
         let request = &mut self.requests[index];
         let start = Instant::now();
         let mut done = 0;
-        // SAFETY: MPI may be called, and the request is active.
-        self.watchdog.watch(|| unsafe { ffi::MPI_Cancel(request) });
+        if self.pending[index].receive {
+            // SAFETY: MPI may be called, and the request is active.
+            self.watchdog.watch(|| unsafe { ffi::MPI_Cancel(request) });
+        }
         while done == 0 && start.elapsed() < patience {
-            // SAFETY: likewise.
+            // SAFETY: MPI may be called, and the request is active.
             self.watchdog
                 .watch(|| unsafe { ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE) });
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fabric_contract::{
     CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Lane,
-    Library, Pull, Strategy,
+    Lending, Library, Pull, Strategy,
 };
 use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
 use mpi::collective::SystemOperation;
@@ -300,6 +300,7 @@ fn endpoints(
     let is_native = is_so_on_every_rank(communicator, kind != Kind::Emulated);
     let kind = if is_native { kind } else { Kind::Emulated };
     let is_tcp = is_so_on_every_rank(communicator, provider == "tcp");
+    let is_within_node = place.is_one_node() && !is_tcp;
     let own = Capabilities::new(place.identity("mpi"), config.strategy("MPI", STRATEGIES)?);
     let own = Capabilities {
         library: library(),
@@ -311,7 +312,8 @@ fn endpoints(
         eager_bytes: if is_tcp { fabric_contract::LARGEST_EAGER_BYTES } else { EAGER_BYTES },
         burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { BURST_BYTES },
         // A chunk that goes straight to its place is asked for only then, which between nodes takes a round trip.
-        chunk_bytes: if place.is_one_node() && !is_tcp { CHUNK_BYTES } else { LARGE_CHUNK_BYTES },
+        chunk_bytes: if is_within_node { CHUNK_BYTES } else { LARGE_CHUNK_BYTES },
+        lending: if is_within_node { Lending::WITHIN_NODE } else { Lending::BETWEEN_NODES },
         receives_anywhere: true,
         pull: Pull::Rendezvous { buffered_bytes: BUFFERED_BYTES },
         // The program may be calling MPI itself, so no thread does so unasked.

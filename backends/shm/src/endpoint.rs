@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, RwLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
 use fabric_contract::copying::Stores;
@@ -117,7 +117,7 @@ unsafe impl Fabric for Endpoint {
     unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         let peer = post.peer.expect("a send has a peer");
         if post.lane != Lane::Packet {
-            let is_offered = Payloads::send(&mut self.mesh, peer, post, span);
+            let is_offered = self.payloads.send(&mut self.mesh, peer, post, span);
             return Ok(if is_offered { Posted::Pending } else { Posted::Again });
         }
         // SAFETY: the caller keeps the span valid during the call.
@@ -134,8 +134,27 @@ unsafe impl Fabric for Endpoint {
         Ok(Posted::Pending)
     }
 
-    fn take_back(&mut self, op: u32, _: Duration, _: &mut Vec<Completion>) -> bool {
+    /// A send is back only once its receiver has read it, or has ended.
+    fn take_back(
+        &mut self,
+        op: u32,
+        patience: Duration,
+        completions: &mut Vec<Completion>,
+    ) -> bool {
         self.payloads.take_back(op);
+        let start = Instant::now();
+        while let Some(peer) = self.payloads.reader_of(op) {
+            if self.mates.has_ended(peer) {
+                self.payloads.abandon(peer);
+            } else if start.elapsed() > patience {
+                return false;
+            }
+            while self.mesh.has_record() {
+                self.lend_packet();
+            }
+            _ = self.progress(completions);
+            std::thread::yield_now();
+        }
         true
     }
 

@@ -20,6 +20,11 @@ pub(crate) trait Mates: Send {
         None
     }
 
+    /// Whether the process of a port has ended.
+    fn has_ended(&mut self, _peer: u32) -> bool {
+        false
+    }
+
     /// Fills `to` from an address of the peer's. Returns `false` if the system forbids that.
     ///
     /// # Safety

@@ -110,6 +110,8 @@ struct Unsent {
 
 #[derive(Default)]
 pub(crate) struct Payloads {
+    /// The receiver of each send that is not `Done`, by operation.
+    offered: FxHashMap<u32, u32>,
     posted: Partnerless<(u32, *mut [u8])>,
     unmatched: Partnerless<Note>,
     due: VecDeque<Read>,
@@ -142,7 +144,7 @@ fn room_of(span: Span<()>) -> *mut [u8] {
 
 impl Payloads {
     /// Returns `false` if there is no room for the offer.
-    pub(crate) fn send(mesh: &mut Mesh, peer: u32, post: Post, span: Span<()>) -> bool {
+    pub(crate) fn send(&mut self, mesh: &mut Mesh, peer: u32, post: Post, span: Span<()>) -> bool {
         let offer = Note {
             op: post.op,
             lane: post.lane as u32,
@@ -151,7 +153,16 @@ impl Payloads {
             len: span.len as u64,
             ..Note::zeroed()
         };
-        send_note(mesh, peer, OFFER, offer, &[])
+        let is_offered = send_note(mesh, peer, OFFER, offer, &[]);
+        if is_offered {
+            self.offered.insert(post.op, peer);
+        }
+        is_offered
+    }
+
+    /// The peer that may still read this operation's memory.
+    pub(crate) fn reader_of(&self, op: u32) -> Option<u32> {
+        self.offered.get(&op).copied()
     }
 
     pub(crate) fn receive(&mut self, post: Post, span: Span<()>) {
@@ -182,6 +193,7 @@ impl Payloads {
     /// Sends nothing more to this peer, and ends the receives from it, which gives their memory back.
     pub(crate) fn abandon(&mut self, peer: u32) {
         self.lost.push(peer);
+        self.offered.retain(|_, reader| *reader != peer);
         self.unmatched.exact.retain(|key, _| key.1 != peer);
         let posted = self
             .posted
@@ -217,7 +229,10 @@ impl Payloads {
                     None => self.unmatched.push(key, note),
                 }
             }
-            DONE => self.completions.push(Completion::sent(note.op)),
+            DONE => {
+                self.offered.remove(&note.op);
+                self.completions.push(Completion::sent(note.op));
+            }
             ASK => {
                 self.streamed_at = Some(Instant::now());
                 self.queue(note.sender, CHUNK, note, None);

@@ -31,6 +31,30 @@ pub enum Pull {
     Read,
 }
 
+/// From which sizes a blocking call lends the fabric the program's slice to send from, rather than copy it in chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lending {
+    /// For a call that only sends.
+    pub one_way_bytes: usize,
+    /// For one that also receives. It is no more than that.
+    pub both_ways_bytes: usize,
+}
+
+impl Lending {
+    /// For a fabric that sends only from registered memory.
+    pub const NEVER: Self = Self { one_way_bytes: usize::MAX, both_ways_bytes: usize::MAX };
+    /// A sender that waits has a core to spare for the copy. One that also receives loses by it once the data outgrows the cache.
+    pub const WITHIN_NODE: Self = Self { both_ways_bytes: 2 << 20, ..Self::NEVER };
+    /// From here on a copy takes longer than the round trip that asks for the loan.
+    pub const BETWEEN_NODES: Self = Self { one_way_bytes: 320 << 10, both_ways_bytes: 320 << 10 };
+
+    /// The size for a call.
+    #[inline]
+    pub fn least_bytes(self, also_receives: bool) -> usize {
+        if also_receives { self.both_ways_bytes } else { self.one_way_bytes }
+    }
+}
+
 /// A rank, and the job that it is in.
 #[derive(Clone, Copy, Debug)]
 pub struct Identity {
@@ -98,6 +122,8 @@ pub struct Capabilities {
     pub stream_bytes: Option<usize>,
     /// Whether a payload can be received or read into memory that was never registered. See [`Fabric::take_back`](crate::Fabric::take_back).
     pub receives_anywhere: bool,
+    /// If it can, when a payload is sent from such memory too. `take_back` must then work for sends.
+    pub lending: Lending,
     /// Whether even a packet must be sent from registered memory.
     pub registers_packets: bool,
     /// This too must be the same on every port.
@@ -147,6 +173,7 @@ impl Capabilities {
             chunk_bytes: CHUNK_BYTES,
             stream_bytes: None,
             receives_anywhere: false,
+            lending: Lending::NEVER,
             registers_packets: false,
             pull: Pull::Never,
             remote: RemoteSupport::default(),

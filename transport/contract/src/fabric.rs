@@ -221,7 +221,7 @@ pub unsafe trait Fabric: Send {
     }
 
     /// The next packet that has arrived in the fabric's own memory, and so needs no receive. It stays valid and unchanged
-    /// until the next call of this or of [`wait`](Self::wait), or until the endpoint is dropped.
+    /// until the next call of this, of [`wait`](Self::wait) or of `take_back`, or until the endpoint is dropped.
     #[inline]
     fn lend_packet(&mut self) -> Option<*const [u8]> {
         None
@@ -237,8 +237,9 @@ pub unsafe trait Fabric: Send {
         span: Span<Self::Registration>,
     ) -> Result<Posted, Fault>;
 
-    /// Tries to end a receive or a read into the program's own memory, after the port has failed. It may wait for
-    /// `patience`, and append what completes meanwhile. Returns whether the fabric has let go of that memory.
+    /// Tries to end an operation on the program's own memory, after the port has failed. That is a receive or a read, or else a
+    /// send under [`Capabilities::lending`]. It may wait for `patience`, append what completes meanwhile, and drop packets.
+    /// Returns whether the fabric has let go of that memory.
     fn take_back(
         &mut self,
         _op: u32,

@@ -1,22 +1,29 @@
 //! Lending the program's own slice to the fabric, for the time of one call.
 //!
-//! Every other operation owns its buffer. A blocking receive instead lends its slice, which saves a copy. That is sound
-//! only if the call cannot return or unwind while the fabric may write. So a [`LentSlice`] is counted, and [`lend`] ends the
+//! Every other operation owns its buffer. A blocking call instead lends its slice, which saves a copy. That is sound
+//! only if the call cannot return or unwind while the fabric has the slice. So a [`Loan`] is counted, and [`lend`] ends the
 //! process if one is still out when its borrow ends.
 
 use std::sync::Arc;
 
-/// The right to write a slice. Whoever holds it drops it only when the fabric has let go.
-pub(crate) struct LentSlice {
-    bytes: *mut [u8],
+/// The right to use a slice as its pointer allows. Whoever holds it drops it only when the fabric has let go.
+pub(crate) struct Loan<P> {
+    bytes: P,
     _claim: Arc<()>,
 }
 
-// SAFETY: the slice is plain bytes, and `lend` keeps its exclusive borrow for as long as the loan exists.
-unsafe impl Send for LentSlice {}
+/// The slice of a receive.
+pub(crate) type LentRoom = Loan<*mut [u8]>;
+/// The slice of a send.
+pub(crate) type LentData = Loan<*const [u8]>;
 
-impl LentSlice {
-    pub(crate) fn bytes(&self) -> *mut [u8] {
+// SAFETY: the slice is plain bytes, and stays borrowed exclusively for as long as the loan exists.
+unsafe impl Send for LentRoom {}
+// SAFETY: the same, with a shared borrow.
+unsafe impl Send for LentData {}
+
+impl<P: Copy> Loan<P> {
+    pub(crate) fn bytes(&self) -> P {
         self.bytes
     }
 }
@@ -31,8 +38,17 @@ impl Drop for Borrow {
     }
 }
 
-/// Runs `borrower`, which must have dropped the loan by the time it returns.
-pub(crate) fn lend<R>(bytes: &mut [u8], borrower: impl FnOnce(LentSlice) -> R) -> R {
+fn count_loan<P, R>(bytes: P, borrower: impl FnOnce(Loan<P>) -> R) -> R {
     let borrow = Borrow(Arc::new(()));
-    borrower(LentSlice { bytes, _claim: borrow.0.clone() })
+    borrower(Loan { bytes, _claim: borrow.0.clone() })
+}
+
+/// Runs `borrower`, which must have dropped the loan by the time it returns.
+pub(crate) fn lend<R>(room: &mut [u8], borrower: impl FnOnce(LentRoom) -> R) -> R {
+    count_loan(room as _, borrower)
+}
+
+/// The same for a slice that is only read.
+pub(crate) fn lend_to_read<R>(data: &[u8], borrower: impl FnOnce(LentData) -> R) -> R {
+    count_loan(data as _, borrower)
 }

@@ -12,6 +12,7 @@ use super::matcher::{Outgoing, Selector};
 use super::matching::Take;
 use super::operations::{Claimant, Goal, OperationId};
 use super::{Core, Departure, Engine, Site, Tended, Wait, mailboxes};
+use crate::buffer::LentData;
 use crate::protocol::{CLIENT_TICKET, ChannelIndex, StepError};
 use crate::schedule::{Directly, Pieces};
 use crate::waker::WOKEN;
@@ -151,6 +152,20 @@ impl<B: Fabric> Engine for Driver<B> {
         self.usable()?;
         Driver::send_matched(self, to, item_type, data, departure)
             .map_err(|fault| self.fail_with_fault(fault))
+    }
+
+    fn send_lent(
+        &mut self,
+        to: Selector,
+        item_type: u32,
+        rest: &[u8],
+        loan: LentData,
+    ) -> Result<Option<OperationId>, Error> {
+        self.attempt(|driver| Ok(Driver::send_lent(driver, to, item_type, rest, loan)))
+    }
+
+    fn fail_while_lending(&mut self, error: Error) -> Error {
+        Driver::fail_while_lending(self, error)
     }
 
     fn send_directly(&mut self, to: &Selector, item_type: u32, pieces: &Pieces<'_>) -> Directly {

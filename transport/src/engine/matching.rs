@@ -4,8 +4,8 @@
 //! mostly waits for the very next message of its sender, and then reads it *in place*, from the fabric's buffer. So such a
 //! message passes no queue at either end. Any other goes through the matcher.
 //!
-//! A long message is *fetched* straight into the receive's slice, where the fabric can do that. The slice is then lent, and
-//! the call cannot return until it is back. If the port fails meanwhile, the back end is asked to give it back. If it cannot,
+//! A long message is *fetched* straight into the receive's slice, where the fabric can do that. The slice is then lent, as a sender's
+//! may be, and the call cannot return until it is back. If the port fails meanwhile, the back end is asked to give it back. If it cannot,
 //! as when the sender has died halfway through, the process prints the port's error and exits with status 1.
 
 use std::io::Write;
@@ -19,7 +19,7 @@ use super::operations::OperationId;
 use super::services::Services;
 use super::site::Site;
 use crate::Error;
-use crate::buffer::lend;
+use crate::buffer::{LentData, lend};
 use crate::link::PayloadOperation;
 
 use crate::protocol::wire::{Envelope, Head};
@@ -262,22 +262,41 @@ impl<B: Fabric> Driver<B> {
                 .link
                 .start(PayloadOperation::Fill(fetch, loan))
                 .and_then(|()| self.wait_until(wait, |driver| driver.filled_bytes.is_some()));
-            filled.map_err(|fault| self.fail_while_lending(fault))
+            filled.map_err(|fault| {
+                let error = self.fail_with_fault(fault);
+                self.fail_while_lending(error)
+            })
         })?;
         let len = self.filled_bytes.take().unwrap_or(0);
         let fetched = self.protocol.handle_fetched(fetch, &room[..len]);
         self.settle(fetched).map(|_| true)
     }
 
+    /// Sends the [invited](super::matcher) rest of a message from where it lies, unless something holds it up. The loan is back
+    /// once the operation has ended, or after [`fail_while_lending`](Self::fail_while_lending).
+    pub(super) fn send_lent(
+        &mut self,
+        to: Selector,
+        item_type: u32,
+        rest: &[u8],
+        loan: LentData,
+    ) -> Option<OperationId> {
+        let Services { matcher, operations, .. } = &mut self.services;
+        let departure = matcher.send_lent(&mut self.protocol, operations, to, item_type, rest)?;
+        self.link.keep_loan(loan);
+        Some(departure)
+    }
+
+    /// Fails the port, and returns only once the program's slices are back.
     #[cold]
-    fn fail_while_lending(&mut self, fault: Fault) -> Error {
-        let error = self.fail_with_fault(fault);
-        if self.link.take_back_loan(LANDING_PATIENCE) {
+    pub(super) fn fail_while_lending(&mut self, error: Error) -> Error {
+        let error = self.fail_with(error);
+        if self.link.take_back_loans(LANDING_PATIENCE) {
             return error;
         }
         let own = self.protocol.own_address();
         let report = format!(
-            "error: {error}\n{own} exits, since the fabric may still write to the slice of its receive\n"
+            "error: {error}\n{own} exits, since the fabric may still use a slice of the program's\n"
         );
         _ = std::io::stderr().write_all(report.as_bytes());
         self.link.exit_process()

@@ -124,6 +124,17 @@ pub(crate) trait Engine: RemoteAccess + Send {
         departure: Departure,
     ) -> Result<Option<OperationId>, Error>;
 
+    /// See [`Driver::send_lent`].
+    fn send_lent(
+        &mut self,
+        to: Selector,
+        item_type: u32,
+        rest: &[u8],
+        loan: crate::buffer::LentData,
+    ) -> Result<Option<OperationId>, Error>;
+    /// See [`Driver::fail_while_lending`].
+    fn fail_while_lending(&mut self, error: Error) -> Error;
+
     /// See [`Driver::receive_in_place`]. A fault fails the port, which the next call reports.
     fn receive_in_place(
         &mut self,

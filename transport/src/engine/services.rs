@@ -67,7 +67,7 @@ impl Services {
         Ok(Self {
             home: Home::new(notifier.clone()),
             operations: Operations::new(notifier),
-            matcher: Matcher::new(me, members, lends_memory)?,
+            matcher: Matcher::new(me, members, lends_memory, fabric.lending)?,
             collectives: StartedCollectives::default(),
             mailboxes: Mailboxes::new(
                 Routes::new(me as usize, members as usize, protocol.mailbox_width)

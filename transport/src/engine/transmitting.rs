@@ -31,7 +31,7 @@ impl<B: Fabric> Driver<B> {
             self.transmit_packets()?;
         }
         while let Some(transfer) = self.protocol.poll_transfer() {
-            self.link.start(PayloadOperation::Send(transfer))?;
+            self.link.start_transfer(transfer)?;
         }
         Ok(())
     }

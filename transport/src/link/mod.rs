@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 use slab::Slab;
 
+use crate::buffer::LentData;
 use crate::protocol::wire::{Envelope, Head, Header};
 use crate::protocol::{Injector, Packet, Target, Transfer, VectorFetch};
 use crate::{Buffer, Config, Error, Pool, Shared};
@@ -90,6 +91,8 @@ pub(crate) struct Link<B: Fabric> {
     copy_bytes: Option<usize>,
     /// Payloads that the fabric has refused to post so far.
     unposted: VecDeque<usize>,
+    /// The slice of a send that has been announced, until its transfer starts.
+    unsent_loan: Option<LentData>,
     completions: Vec<Completion>,
     next_completion: usize,
     /// A packet that the back end has lent, and that has not been opened.
@@ -127,6 +130,7 @@ impl<B: Fabric> Link<B> {
             first_send,
             copy_bytes: fabric.registers_packets.then_some(fabric.packet_bytes),
             unposted: VecDeque::new(),
+            unsent_loan: None,
             completions: Vec::new(),
             next_completion: 0,
             lent_packet: None,

@@ -6,12 +6,14 @@ use fabric_contract::{Access, Completion, Fabric, Fault, Lane, Post, Posted, Rem
 
 use super::{Ended, Lent, Link, Local};
 use crate::Buffer;
-use crate::buffer::LentSlice;
-use crate::protocol::{Fetch, Source, Target, Transfer, VectorFetch};
+use crate::buffer::{LentData, LentRoom};
+use crate::protocol::{Fetch, Source, Target, Transfer, TransferData, VectorFetch};
 
 /// An operation on a payload.
 pub(crate) enum PayloadOperation {
     Send(Transfer),
+    /// A send from the program's slice. There is one at a time.
+    SendLent(Transfer, LentData),
     Receive {
         peer: Option<u32>,
         lane: Lane,
@@ -20,7 +22,7 @@ pub(crate) enum PayloadOperation {
         target: Target,
     },
     /// A receive or a read into the program's slice. There is one at a time.
-    Fill(Fetch, LentSlice),
+    Fill(Fetch, LentRoom),
     FillVector(VectorFetch),
     /// What is left of one whose loan was taken back. The fabric may yet report its end.
     TakenBack,
@@ -43,6 +45,7 @@ impl PayloadOperation {
     pub(super) fn peer(&self) -> Option<u32> {
         match *self {
             Self::Send(Transfer { peer, .. })
+            | Self::SendLent(Transfer { peer, .. }, _)
             | Self::Read { peer, .. }
             | Self::Access { peer, .. } => Some(peer),
             Self::Fill(fetch, _) | Self::FillVector(VectorFetch { fetch, .. }) => Some(fetch.peer),
@@ -53,7 +56,9 @@ impl PayloadOperation {
 
     pub(super) fn end(self, completion: Completion) -> Ended {
         let (target, mut buffer, len) = match self {
-            Self::Send(transfer) => return Ended::TransferSent(transfer),
+            Self::Send(transfer) | Self::SendLent(transfer, _) => {
+                return Ended::TransferSent(transfer);
+            }
             Self::Fill(fetch, loan) => {
                 return Ended::Filled(filled_bytes(fetch, loan.bytes().len(), completion));
             }
@@ -78,6 +83,22 @@ impl<B: Fabric> Link<B> {
         self.post(key)
     }
 
+    /// Keeps the loan for the transfer that is to send it.
+    pub(crate) fn keep_loan(&mut self, loan: LentData) {
+        self.unsent_loan = Some(loan);
+    }
+
+    pub(crate) fn start_transfer(&mut self, transfer: Transfer) -> Result<(), Fault> {
+        match transfer.payload {
+            TransferData::Pooled(_) => self.start(PayloadOperation::Send(transfer)),
+            TransferData::Lent { .. } => match self.unsent_loan.take() {
+                Some(loan) => self.start(PayloadOperation::SendLent(transfer, loan)),
+                // The port has failed, and the loan was taken back.
+                None => Ok(()),
+            },
+        }
+    }
+
     fn post(&mut self, key: usize) -> Result<(), Fault> {
         let op = self.payload_op(key);
         let is_for_lost = self.lent.bulks[key].peer().is_some_and(|peer| self.is_lost(peer));
@@ -95,8 +116,14 @@ impl<B: Fabric> Link<B> {
         let backend = &mut self.backend;
         match bulks[key] {
             PayloadOperation::Send(Transfer { peer, lane, tag, ref payload, .. }) => {
+                let payload = payload.pooled().expect("any other is sent with its loan");
                 let span = registry.span(backend, payload, payload.len())?;
                 // SAFETY: `bulks` keeps the read-only payload until the operation completes.
+                unsafe { backend.send(Post { op, lane, peer: Some(peer), tag }, span) }
+            }
+            PayloadOperation::SendLent(Transfer { peer, lane, tag, .. }, ref loan) => {
+                let span = unregistered(loan.bytes().cast_mut());
+                // SAFETY: `bulks` keeps the loan until the operation completes, or the back end gives it back. A send only reads.
                 unsafe { backend.send(Post { op, lane, peer: Some(peer), tag }, span) }
             }
             PayloadOperation::Receive { peer, lane, tag, ref buffer, .. } => {
@@ -138,11 +165,22 @@ impl<B: Fabric> Link<B> {
         Ok(())
     }
 
-    /// Ends the loan of the program's slice, if one is out after a failure. Returns whether the fabric has let go.
-    pub(crate) fn take_back_loan(&mut self, patience: Duration) -> bool {
-        let is_loan =
-            |(_, bulk): &(usize, &PayloadOperation)| matches!(bulk, PayloadOperation::Fill(..));
-        let Some((key, _)) = self.lent.bulks.iter().find(is_loan) else { return true };
+    /// Ends the loans of the program's slices, if any are out after a failure. Returns whether the fabric has let go.
+    pub(crate) fn take_back_loans(&mut self, patience: Duration) -> bool {
+        self.unsent_loan = None;
+        // The back end may drop packets meanwhile.
+        self.skip_packet();
+        self.lent_packet = None;
+        let loans = self.lent.bulks.iter().filter(|(_, bulk)| {
+            matches!(bulk, PayloadOperation::Fill(..) | PayloadOperation::SendLent(..))
+        });
+        let mut keys: Vec<_> = loans.map(|(key, _)| key).collect();
+        // The send comes first. The receive can end meanwhile, where cancelling it would leave its own sender waiting.
+        keys.sort_by_key(|&key| matches!(self.lent.bulks[key], PayloadOperation::Fill(..)));
+        keys.into_iter().all(|key| self.take_back(key, patience))
+    }
+
+    fn take_back(&mut self, key: usize, patience: Duration) -> bool {
         let op = self.payload_op(key);
         if !self.backend.take_back(op, patience, &mut self.completions) {
             return false;
@@ -167,6 +205,10 @@ impl<B: Fabric> Link<B> {
     }
 }
 
+fn unregistered<R: Default>(bytes: *mut [u8]) -> Span<R> {
+    Span { start: bytes.cast(), len: bytes.len(), registration: R::default() }
+}
+
 /// Posts the receive or the read of a payload into memory that is not registered.
 ///
 /// # Safety
@@ -177,7 +219,7 @@ unsafe fn fill<B: Fabric>(
     fetch: Fetch,
     room: *mut [u8],
 ) -> Result<Posted, Fault> {
-    let span = Span { start: room.cast(), len: room.len(), registration: Default::default() };
+    let span = unregistered(room);
     let post = Post { op, lane: Lane::Exact, peer: Some(fetch.peer), tag: 0 };
     // SAFETY: the caller's duty.
     unsafe {

@@ -6,7 +6,7 @@
 use fabric_contract::{Completion, Fabric, Fault};
 
 use super::{Link, Local, PayloadOperation};
-use crate::protocol::fault;
+use crate::protocol::{Transfer, TransferData, fault};
 
 impl<B: Fabric> Link<B> {
     #[inline(always)]
@@ -75,9 +75,9 @@ impl<B: Fabric> Link<B> {
         }
         self.set_aside.insert(op);
         let (memory, stand_in) = match &self.lent.bulks[key] {
-            PayloadOperation::Send(transfer) => {
-                (&transfer.payload, Some(PayloadOperation::Send(transfer.clone())))
-            }
+            PayloadOperation::Send(
+                transfer @ Transfer { payload: TransferData::Pooled(bytes), .. },
+            ) => (bytes, Some(PayloadOperation::Send(transfer.clone()))),
             PayloadOperation::Receive { buffer, .. } | PayloadOperation::Read { buffer, .. } => {
                 (buffer.view(), None)
             }

@@ -31,7 +31,7 @@ use crate::protocol::ChannelIndex;
 use crate::schedule::{Locality, Scratch};
 use crate::waker::WOKEN;
 use crate::{Address, Channel, Config, Error, Event, Payload, RequestId, Responder};
-use fabric_contract::{Fabric, Ring};
+use fabric_contract::{Fabric, Lending, Ring};
 use keeper::Cadence;
 
 /// The event that ends a waiting call.
@@ -78,6 +78,7 @@ pub struct Port {
     is_tied_to_thread: bool,
     pub(crate) chunk_bytes: usize,
     pub(crate) stream_bytes: Option<usize>,
+    pub(crate) lending: Lending,
     burst_bytes: usize,
     /// The node of each rank if that matters, and what the whole job's collectives make of it.
     nodes: Option<Arc<[u32]>>,
@@ -119,6 +120,7 @@ impl Port {
         let fabric = backend.capabilities();
         let (mut engine, remote) = engine::open(backend, &fabric, config)?;
         let burst_bytes = engine.core_anyway().protocol.burst_bytes();
+        let lending = engine.core_anyway().services.matcher.lending();
         let info = Info {
             address: Address { rank: fabric.rank, port: fabric.port },
             ranks: fabric.ranks,
@@ -148,6 +150,7 @@ impl Port {
             is_tied_to_thread: fabric.is_tied_to_thread,
             chunk_bytes: fabric.chunk_bytes,
             stream_bytes: fabric.stream_bytes,
+            lending,
             burst_bytes,
             nodes: fabric.nodes,
             locality: None,

@@ -10,7 +10,7 @@ use super::credit::cost;
 use super::ledger::Book;
 use super::rendezvous::{Fetch, IncomingOffer};
 use super::wire::{Class, Control, Envelope, Purpose, total_len};
-use super::{ChannelIndex, Command, Injector, Protocol};
+use super::{ChannelIndex, Command, Injector, Protocol, TransferData};
 use crate::buffer::Vector;
 use crate::{Payload, Traffic};
 use fabric_contract::Fault;
@@ -189,6 +189,14 @@ impl Protocol {
     ) -> Result<(), Fault> {
         let envelope = self.count_matched(peer, label, payload.len());
         self.offer(MATCHED, peer, envelope, payload)
+    }
+
+    /// The same for bytes that the link is lent.
+    pub(crate) fn announce_lent(&mut self, peer: u32, label: Label, bytes: &[u8]) {
+        let envelope = self.count_matched(peer, label, bytes.len());
+        let lent = (TransferData::Lent { len: bytes.len() }, self.checksum(bytes));
+        let channel = self.channels[MATCHED].name;
+        self.operations.extend(self.offers.start(&mut self.out, peer, channel, envelope, lent));
     }
 
     #[inline(always)]

@@ -73,7 +73,7 @@ pub(crate) use phases::StepError;
 pub(crate) use rendezvous::{Fetch, IncomingOffer, Source};
 pub use rpc::CLIENT_TICKET;
 pub(crate) use sending::check_size;
-pub(crate) use transfers::Transfer;
+pub(crate) use transfers::{Transfer, TransferData};
 pub(crate) use watch::{Caller, Program};
 
 use crate::buffer::Staging;

@@ -90,7 +90,7 @@ impl Pair {
         let (tag, mut buffer, target) =
             side.receives.remove(posted.expect("a payload has left before its receive"));
         buffer.set_len(0);
-        buffer.extend_from_slice(&transfer.payload);
+        buffer.extend_from_slice(transfer.payload.pooled().unwrap());
         side.protocol.handle_landed(target, tag, buffer).unwrap();
         self.at(1 - rank).handle_transfer_sent(transfer).unwrap();
         true

@@ -8,7 +8,7 @@ use fabric_contract::{Fault, Lane};
 use super::ledger::Book;
 use super::rpc::{Served, slot};
 use super::sending::check_size;
-use super::transfers::Transfer;
+use super::transfers::{Transfer, TransferData};
 use super::wire::{Control, Envelope, Purpose, Refusal};
 use super::{Injector, Protocol};
 use crate::{Error, Payload};
@@ -93,7 +93,7 @@ impl Protocol {
             peer: served.peer,
             lane: Lane::Exact,
             tag: slot(served.id) as u32,
-            payload,
+            payload: TransferData::Pooled(payload),
             offer: None,
         };
         self.out.ledger.note_sent(served.peer, Book::Signals);

@@ -323,13 +323,13 @@ impl Protocol {
         envelope: Envelope,
         payload: Payload,
     ) -> Result<(), Fault> {
-        let staged = self.stage(payload)?;
+        let (payload, sum) = self.stage(payload)?;
         self.operations.extend(self.offers.start(
             &mut self.out,
             peer,
             self.channels[channel].name,
             envelope,
-            staged,
+            (super::TransferData::Pooled(payload), sum),
         ));
         Ok(())
     }

@@ -11,13 +11,39 @@ use crate::Shared;
 use fabric_contract::Lane;
 use fabric_contract::limits::{BULK_BYTES_TO_PEER, BULK_IN_FLIGHT, BULK_TO_PEER};
 
+/// Where the payload of a transfer lies.
+#[derive(Clone)]
+pub(crate) enum TransferData {
+    Pooled(Shared),
+    /// In the program's slice, whose loan the link has. There is one at a time.
+    Lent {
+        len: usize,
+    },
+}
+
+impl TransferData {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Pooled(bytes) => bytes.len(),
+            Self::Lent { len } => *len,
+        }
+    }
+
+    pub(crate) fn pooled(&self) -> Option<&Shared> {
+        match self {
+            Self::Pooled(bytes) => Some(bytes),
+            Self::Lent { .. } => None,
+        }
+    }
+}
+
 /// A payload, and the receive that it is for.
 #[derive(Clone)]
 pub(crate) struct Transfer {
     pub(crate) peer: u32,
     pub(crate) lane: Lane,
     pub(crate) tag: u32,
-    pub(crate) payload: Shared,
+    pub(crate) payload: TransferData,
     /// The key of its offer, unless it is an answer for a receive that its asker has posted.
     pub(super) offer: Option<u32>,
 }
@@ -119,6 +145,7 @@ mod tests {
     #[test]
     fn every_payload_leaves_within_the_limits() {
         let payload = crate::Pool::new(100_000, 1).unwrap().take_full().unwrap().freeze();
+        let payload = TransferData::Pooled(payload);
         let mut peers = Peers::new(200).unwrap();
         let mut transfers = Transfers::default();
         for peer in (0..200).flat_map(|peer| [peer; 10]) {

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::Wires;
 use super::parts::Parts;
-use super::team::{Overwrite, Team};
+use super::team::Team;
 use crate::Error;
 
 /// Up to so many members start an all-to-all with a message to each, in place of the rounds of the first exchange.
@@ -107,7 +107,7 @@ impl<W: Wires> Team<W> {
             let incoming = bytemuck::cast_slice_mut(received.of_mut(source));
             let incoming = if incoming.len() > placed_bytes { incoming } else { &mut [] };
             if !outgoing.is_empty() || !incoming.is_empty() {
-                self.exchange((target, outgoing), (source, incoming), Overwrite).await?;
+                self.exchange((target, outgoing), (source, incoming)).await?;
             }
         }
         Ok(())

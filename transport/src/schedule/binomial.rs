@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use super::Wires;
 use super::movement::counts_of;
 use super::parts::{Parts, bounds, zeroed};
-use super::team::{Overwrite, Team, overwrite};
+use super::team::{Team, overwrite};
 use crate::Error;
 use crate::message::check_member;
 
@@ -121,7 +121,7 @@ impl<W: Wires> Team<W> {
             let child = self.after(self.me, child);
             if run.len() == 1 {
                 let part = gathered.of_mut(self.after(self.me, run.start));
-                self.receive::<u8>(child, bytemuck::cast_slice_mut(part), Overwrite).await?;
+                self.receive::<u8>(child, bytemuck::cast_slice_mut(part)).await?;
             } else if tree.len(&run) > 0 {
                 let bytes = self.receive_chunk(child, tree.len(&run)).await?;
                 for place in run.clone() {
@@ -151,8 +151,7 @@ impl<W: Wires> Team<W> {
         let mut bytes = own.to_vec();
         bytes.resize(tree.len(&tree.run(place)), 0);
         for (child, run) in tree.runs_below(place) {
-            self.receive(self.after(root, child), &mut bytes[tree.within(place, run)], Overwrite)
-                .await?;
+            self.receive(self.after(root, child), &mut bytes[tree.within(place, run)]).await?;
         }
         self.send(parent, &bytes).await
     }
@@ -210,14 +209,14 @@ impl<W: Wires> Team<W> {
         let place = self.before(self.me, root);
         let parent = self.after(root, PartTree::parent(place));
         if tree.run(place).len() == 1 {
-            self.receive(parent, own, Overwrite).await?;
+            self.receive(parent, own).await?;
             for (child, run) in tree.runs_below(place) {
                 self.relay(parent, self.after(root, child), tree.len(&run)).await?;
             }
             return Ok(());
         }
         let mut bytes = vec![0; tree.len(&tree.run(place))];
-        self.receive(parent, &mut bytes, Overwrite).await?;
+        self.receive(parent, &mut bytes).await?;
         for (child, run) in tree.runs_below(place) {
             self.send(self.after(root, child), &bytes[tree.within(place, run)]).await?;
         }

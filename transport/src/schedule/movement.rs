@@ -12,7 +12,7 @@ use super::Wires;
 use super::locality::run_of;
 use super::opening::{Cargo, Partner};
 use super::parts::{Parts, bounds};
-use super::team::{Overwrite, Team, overwrite};
+use super::team::{Team, overwrite};
 use crate::Error;
 use crate::message::check_member;
 
@@ -184,9 +184,16 @@ impl<W: Wires> Team<W> {
     }
 
     async fn pass_down(&mut self, links: Links, bytes: &mut [u8]) -> Result<(), Error> {
+        // Two members have no pipeline to fill.
+        if self.size == 2 {
+            return match links.parent {
+                Some(parent) => self.receive(parent, bytes).await,
+                None => self.exchange((1 - self.me, bytes), (self.me, &mut [])).await,
+            };
+        }
         for chunk in bytes.chunks_mut(self.chunk_items::<u8>()) {
             if let Some(parent) = links.parent {
-                self.receive(parent, chunk, Overwrite).await?;
+                self.receive(parent, chunk).await?;
             }
             for &child in &links.children {
                 self.send(child, chunk).await?;
@@ -205,8 +212,7 @@ impl<W: Wires> Team<W> {
         let first = runs[own_run];
         if self.me == first {
             for member in first + 1..runs[own_run + 1] {
-                self.receive(member, &mut bytes[bounds[member]..bounds[member + 1]], Overwrite)
-                    .await?;
+                self.receive(member, &mut bytes[bounds[member]..bounds[member + 1]]).await?;
             }
             let bounds: Vec<_> = runs.iter().map(|&member| bounds[member]).collect();
             self.circulate(bytes, &bounds, own_run, |run| runs[run]).await?;
@@ -246,7 +252,7 @@ impl<W: Wires> Team<W> {
             }
             for (outgoing, incoming) in outgoing.into_iter().zip(pieces(source, count)) {
                 let (outgoing, incoming) = borrow_both(bytes, outgoing, incoming);
-                self.exchange((target, outgoing), (member_at(source), incoming), Overwrite).await?;
+                self.exchange((target, outgoing), (member_at(source), incoming)).await?;
             }
         }
         Ok(())

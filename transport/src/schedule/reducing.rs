@@ -9,13 +9,12 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use fabric_contract::copying::Stores;
 
 use super::Reduction;
 use super::Wires;
 use super::opening::{Cargo, Pairing, Partner, Role};
 use super::parts::bounds;
-use super::team::{Merge, Overwrite, Team, overwrite};
+use super::team::{Team, overwrite};
 use crate::Error;
 use crate::message::check_member;
 
@@ -35,25 +34,19 @@ fn combine<T: Pod>(earlier: &mut [T], later: &[u8], reduction: &impl Reduction<T
 }
 
 /// The merge for items that this member alone combines.
-struct Combining<'a, R> {
-    reduction: &'a R,
+fn combining<T: Pod>(
+    reduction: &impl Reduction<T>,
     is_peer_earlier: bool,
-}
-
-fn combining<R>(reduction: &R, is_peer_earlier: bool) -> Combining<'_, R> {
-    Combining { reduction, is_peer_earlier }
-}
-
-impl<T: Pod, R: Reduction<T>> Merge<T> for Combining<'_, R> {
-    fn merge(&self, items: &mut [T], bytes: &[u8], _: Stores) {
-        if !self.is_peer_earlier {
-            return combine(items, bytes, self.reduction);
+) -> impl Fn(&mut [T], &[u8]) {
+    move |items, bytes| {
+        if !is_peer_earlier {
+            return combine(items, bytes, reduction);
         }
         let earlier = bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned);
         items
             .iter_mut()
             .zip(earlier)
-            .for_each(|(own, earlier)| *own = self.reduction.combine(earlier, *own));
+            .for_each(|(own, earlier)| *own = reduction.combine(earlier, *own));
     }
 }
 
@@ -98,9 +91,7 @@ impl<T: Pod, R: Reduction<T>> Cargo for Reduced<'_, T, R> {
     fn unpack(&mut self, bytes: &[u8], sender: Partner) -> bool {
         match sender {
             _ if bytes.len() != size_of_val(self.items) => return false,
-            Partner::Bystander => {
-                combining(self.reduction, true).merge(self.items, bytes, Stores::Cached)
-            }
+            Partner::Bystander => combining(self.reduction, true)(self.items, bytes),
             Partner::StandIn => overwrite(self.items, bytes),
             Partner::LaterPlayer => self.combine_blocks(bytes, false),
             Partner::EarlierPlayer => self.combine_blocks(bytes, true),
@@ -123,12 +114,12 @@ impl<W: Wires> Team<W> {
         self.halve(items, reduction).await?;
         let pairing = Pairing::new(self.size);
         let Role::Player { index, stands_for_two } = pairing.role(self.me) else {
-            return self.receive(self.me + 1, items, Overwrite).await;
+            return self.receive(self.me + 1, items).await;
         };
         for distance in pairing.distances().rev() {
             let partner = pairing.member(index ^ distance);
             let (own, theirs) = halves(items, index, distance);
-            self.exchange((partner, own), (partner, theirs), Overwrite).await?;
+            self.exchange((partner, own), (partner, theirs)).await?;
         }
         if stands_for_two {
             self.send(self.me - 1, items).await?;
@@ -147,12 +138,12 @@ impl<W: Wires> Team<W> {
             return self.send(self.me + 1, items).await;
         };
         if stands_for_two {
-            self.receive(self.me - 1, items, combining(reduction, true)).await?;
+            self.receive_merging(self.me - 1, items, combining(reduction, true)).await?;
         }
         for distance in pairing.distances() {
             let partner = pairing.member(index ^ distance);
             let (own, theirs) = halves(items, index, distance);
-            self.exchange(
+            self.exchange_merging(
                 (partner, theirs),
                 (partner, own),
                 combining(reduction, partner < self.me),
@@ -196,7 +187,7 @@ impl<W: Wires> Team<W> {
             let source = self.before(self.me, distance);
             let outgoing = &items[part_of(target)][within(part_of(target), &own_share)];
             let incoming = &mut result[within(own_part.clone(), &share_of(source))];
-            self.exchange((target, outgoing), (source, incoming), Overwrite).await?;
+            self.exchange((target, outgoing), (source, incoming)).await?;
         }
         Ok(result)
     }
@@ -233,7 +224,7 @@ impl<W: Wires> Team<W> {
         let pairing = Pairing::new(self.size);
         let Role::Player { index, .. } = pairing.role(self.me) else {
             if self.me == root {
-                self.receive(self.me + 1, items, Overwrite).await?;
+                self.receive(self.me + 1, items).await?;
             }
             return Ok(());
         };
@@ -247,7 +238,7 @@ impl<W: Wires> Team<W> {
             if (index ^ winner) & distance != 0 {
                 return self.send(partner, own).await;
             }
-            self.receive(partner, theirs, Overwrite).await?;
+            self.receive(partner, theirs).await?;
         }
         if self.me == root { Ok(()) } else { self.send(root, items).await }
     }
@@ -265,7 +256,8 @@ impl<W: Wires> Team<W> {
                     self.send(self.me + distance, chunk).await?;
                 }
                 if distance <= self.me {
-                    self.receive(self.me - distance, chunk, combining(reduction, true)).await?;
+                    self.receive_merging(self.me - distance, chunk, combining(reduction, true))
+                        .await?;
                 }
             }
         }
@@ -284,12 +276,8 @@ impl<W: Wires> Team<W> {
             scanned.clear();
         }
         let incoming = if self.me == 0 { &mut [] } else { items };
-        self.exchange(
-            (self.after(self.me, 1), &scanned),
-            (self.before(self.me, 1), incoming),
-            Overwrite,
-        )
-        .await?;
+        self.exchange((self.after(self.me, 1), &scanned), (self.before(self.me, 1), incoming))
+            .await?;
         Ok(self.me > 0)
     }
 

@@ -1,6 +1,7 @@
 //! The members of one collective call, and the transfers between them.
 
 use std::collections::VecDeque;
+use std::slice::Chunks;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -178,82 +179,130 @@ impl<W: Wires> Team<W> {
         if payload.len() == len {
             return Ok(payload);
         }
-        Err(Error::Aborted(format!(
-            "{} sent {} bytes in a collective, where {len} were due",
-            self.address(from),
-            payload.len()
-        )))
+        Err(self.wrong_chunk(from, &payload, len))
     }
 
-    /// Receives `items`, and has `merge` put each chunk's bytes in their place.
+    /// Sends the chunks that an exchange is ahead by before it takes any. Returns the others.
+    async fn send_ahead<'a, T: Pod>(
+        &mut self,
+        to: usize,
+        outgoing: &'a [T],
+    ) -> Result<Chunks<'a, T>, Error> {
+        let chunk_items = self.chunk_items::<T>();
+        let (first, rest) = outgoing.split_at(outgoing.len().min((CHUNKS_AHEAD - 1) * chunk_items));
+        self.send(to, first).await?;
+        Ok(rest.chunks(chunk_items))
+    }
+
+    async fn send_rest<T: Pod>(&mut self, to: usize, unsent: Chunks<'_, T>) -> Result<(), Error> {
+        for chunk in unsent {
+            self.send(to, chunk).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends to one member while it receives from another, and has `merge` put each chunk's bytes together with their items.
+    pub(super) async fn exchange_merging<T: Pod>(
+        &mut self,
+        (to, outgoing): (usize, &[T]),
+        (from, incoming): (usize, &mut [T]),
+        merge: impl Fn(&mut [T], &[u8]),
+    ) -> Result<(), Error> {
+        let mut unsent = self.send_ahead(to, outgoing).await?;
+        for place in incoming.chunks_mut(self.chunk_items::<T>()) {
+            self.send(to, unsent.next().unwrap_or_default()).await?;
+            let len = size_of_val(place);
+            let take = |bytes: &[u8]| (bytes.len() == len).then(|| merge(place, bytes)).is_some();
+            if !self.wires.receive_in_place(self.peer(from), take) {
+                merge(place, &self.receive_chunk(from, len).await?);
+            }
+        }
+        self.send_rest(to, unsent).await
+    }
+
+    pub(super) async fn receive_merging<T: Pod>(
+        &mut self,
+        from: usize,
+        items: &mut [T],
+        merge: impl Fn(&mut [T], &[u8]),
+    ) -> Result<(), Error> {
+        self.exchange_merging((from, &[]), (from, items), merge).await
+    }
+
+    /// Fills `items` from chunks of any lengths.
     pub(super) async fn receive<T: Pod>(
         &mut self,
         from: usize,
         items: &mut [T],
-        merge: impl Merge<T>,
     ) -> Result<(), Error> {
-        self.exchange((from, &[]), (from, items), merge).await
+        self.exchange((from, &[]), (from, items)).await
     }
 
-    /// Sends to one member while it receives from another.
+    /// Sends to one member while it fills `incoming` from another. The chunks may have any lengths, so their receiver must make
+    /// this call too, or [`receive`](Self::receive).
     pub(super) async fn exchange<T: Pod>(
         &mut self,
         (to, outgoing): (usize, &[T]),
         (from, incoming): (usize, &mut [T]),
-        merge: impl Merge<T>,
     ) -> Result<(), Error> {
-        let chunk_items = self.chunk_items::<T>();
-        let is_fetched = merge.overwrites() && size_of_val(incoming) > LEAST_SHORT_BYTES;
-        if is_fetched {
-            self.wires.expect(Some(self.peer(from)));
+        let outgoing: &[u8] = bytemuck::cast_slice(outgoing);
+        let mut room: &mut [u8] = bytemuck::cast_slice_mut(incoming);
+        let source = self.peer(from);
+        if self.wires.exchange_by_loan((self.peer(to), outgoing), (source, room))? {
+            return Ok(());
         }
-        let stores = Stores::for_target(size_of_val(incoming));
-        let ahead = outgoing.len().min((CHUNKS_AHEAD - 1) * chunk_items);
-        let (first, mut unsent) = outgoing.split_at(ahead);
-        self.send(to, first).await?;
-        for place in incoming.chunks_mut(chunk_items) {
-            let (chunk, rest) = unsent.split_at(unsent.len().min(chunk_items));
-            unsent = rest;
-            self.send(to, chunk).await?;
-            let peer = self.peer(from);
-            let len = size_of_val(place);
-            let take = |bytes: &[u8]| {
-                (bytes.len() == len).then(|| merge.merge(place, bytes, stores)).is_some()
-            };
-            let has_come = self.wires.receive_in_place(peer, take)
-                || (is_fetched && self.wires.fetch(peer, bytemuck::cast_slice_mut(place))?);
-            if !has_come {
-                merge.merge(place, &self.receive_chunk(from, len).await?, stores);
-            }
+        let is_fetched = room.len() > LEAST_SHORT_BYTES;
+        if is_fetched {
+            self.wires.expect(Some(source));
+        }
+        let stores = Stores::for_target(room.len());
+        let mut unsent = self.send_ahead(to, outgoing).await?;
+        while !room.is_empty() {
+            self.send(to, unsent.next().unwrap_or_default()).await?;
+            let len = self.take_chunk(from, room, stores, is_fetched).await?;
+            room = &mut room[len..];
         }
         if is_fetched {
             self.wires.expect(None);
         }
-        self.send(to, unsent).await
-    }
-}
-
-/// How bytes that arrive are put together with the items in their place.
-pub(super) trait Merge<T> {
-    /// `stores` suit a copy to there.
-    fn merge(&self, items: &mut [T], bytes: &[u8], stores: Stores);
-
-    /// Whether the fabric may as well write them there.
-    fn overwrites(&self) -> bool {
-        false
-    }
-}
-
-pub(super) struct Overwrite;
-
-impl<T: Pod> Merge<T> for Overwrite {
-    #[inline]
-    fn merge(&self, items: &mut [T], bytes: &[u8], stores: Stores) {
-        stores.copy(bytemuck::cast_slice_mut(items), bytes);
+        self.send_rest(to, unsent).await
     }
 
-    fn overwrites(&self) -> bool {
-        true
+    /// Puts the next chunk at the start of `room`, and returns its length.
+    #[inline(always)]
+    async fn take_chunk(
+        &mut self,
+        from: usize,
+        room: &mut [u8],
+        stores: Stores,
+        is_fetched: bool,
+    ) -> Result<usize, Error> {
+        let peer = self.peer(from);
+        let place = |room: &mut [u8], bytes: &[u8]| {
+            room.get_mut(..bytes.len()).map(|place| stores.copy(place, bytes)).map(|()| bytes.len())
+        };
+        let mut placed = None;
+        self.wires.receive_in_place(peer, |bytes| {
+            placed = place(room, bytes);
+            placed.is_some()
+        });
+        if placed.is_none() && is_fetched {
+            placed = self.wires.fetch(peer, room)?;
+        }
+        if let Some(len) = placed {
+            return Ok(len);
+        }
+        let Received { payload, .. } = self.wires.receive(peer).await?;
+        place(room, &payload).ok_or_else(|| self.wrong_chunk(from, &payload, room.len()))
+    }
+
+    #[cold]
+    fn wrong_chunk(&self, from: usize, chunk: &[u8], due_bytes: usize) -> Error {
+        Error::Aborted(format!(
+            "{} sent {} bytes in a collective, where {due_bytes} were due",
+            self.address(from),
+            chunk.len()
+        ))
     }
 }
 

@@ -61,8 +61,18 @@ pub(crate) trait Wires {
     /// Says whose long messages are about to be [fetched](Self::fetch), or that none are any more.
     fn expect(&mut self, _peer: Option<u32>) {}
 
-    /// Has the fabric fill `room` with the next message. Returns whether it has.
-    fn fetch(&mut self, _peer: u32, _room: &mut [u8]) -> Result<bool, Error> {
+    /// Has the fabric put the next message at the start of `room`. Returns its length if it has.
+    fn fetch(&mut self, _peer: u32, _room: &mut [u8]) -> Result<Option<usize>, Error> {
+        Ok(None)
+    }
+
+    /// Sends bytes to one peer while it fills a slice from another, if either is so long that its sender should lend it to the
+    /// fabric. Returns whether it has.
+    fn exchange_by_loan(
+        &mut self,
+        _outgoing: (u32, &[u8]),
+        _incoming: (u32, &mut [u8]),
+    ) -> Result<bool, Error> {
         Ok(false)
     }
 }

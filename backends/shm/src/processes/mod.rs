@@ -18,8 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_contract::{
-    Attachment, Capabilities, Config, Error, Exposure, Fault, Identity, ProcessState, RemoteKey,
-    Support, forced,
+    Attachment, Capabilities, Config, Error, Exposure, Fault, Identity, Lending, ProcessState,
+    RemoteKey, Support, forced,
 };
 use fabric_launch::{Bootstrap, Job, NodeWatch};
 use memmap2::MmapOptions;
@@ -57,6 +57,8 @@ struct Processes {
     cross_memory: CrossMemory,
     windows: Windows,
     node: NodeWatch,
+    /// The rank of each port of the node.
+    ranks: Arc<[u32]>,
     ward: Option<Ward>,
 }
 
@@ -82,6 +84,10 @@ impl Mates for Processes {
 
     fn casualty(&self) -> Option<u32> {
         self.ward.as_ref().filter(|ward| ward.has_ended).map(|ward| ward.peer)
+    }
+
+    fn has_ended(&mut self, peer: u32) -> bool {
+        self.node.state(self.ranks[peer as usize]) == ProcessState::Ended
     }
 
     unsafe fn read(&mut self, peer: u32, address: u64, to: *mut [u8]) -> Result<bool, Fault> {
@@ -159,6 +165,8 @@ fn meet(
     });
 
     let node = NodeWatch::of_ranks(ranks.iter().copied().zip(processes.iter().copied()));
+    let ranks_of_ports: Arc<[u32]> =
+        (0..layout.ports).map(|port| ranks[(port / config.ports) as usize]).collect();
     let next = (position + 1) % ranks.len();
     let endpoint = |port| {
         let me = position as u32 * config.ports + port;
@@ -169,6 +177,7 @@ fn meet(
             cross_memory: CrossMemory::new(segment.clone(), me),
             windows: Windows::default(),
             node: node.clone(),
+            ranks: ranks_of_ports.clone(),
             ward: ward.map(|process| Ward {
                 peer: next as u32 * config.ports,
                 process,
@@ -206,7 +215,9 @@ pub fn open(
     let place = bootstrap.job.place;
     let identity = Identity { ranks_on_node: place.ranks, ..place.identity("shm") };
     let mut first = Capabilities { library: "processes".into(), ..capabilities(identity, config)? };
-    if !attach::is_allowed() {
+    if attach::is_allowed() {
+        first.lending = Lending::WITHIN_NODE;
+    } else {
         first.remote.published = Support::Assisted;
     }
     let door = open_door(bootstrap)?;

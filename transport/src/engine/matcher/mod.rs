@@ -16,7 +16,7 @@
 //! and each chunk follows as a message of the stream. Together they count as one.
 //!
 //! A blocking call may say that it is about to receive a long message into its own slice. That message is then not pulled
-//! early, into memory that it would have to be copied from.
+//! early, into memory that it would have to be copied from. It may also [invite](inviting) the sender to lend its own slice.
 //!
 //! A receive whose sender has closed would wait for ever. So a port that waits sends one `Probe`, which the peer answers
 //! when it closes, with the number of its last message.
@@ -24,6 +24,7 @@
 mod cutting_off;
 mod filling;
 mod in_place;
+mod inviting;
 mod pulling;
 mod queues;
 mod receiving;
@@ -39,7 +40,7 @@ use crate::message::item_type::TypeTable;
 use crate::protocol::wire::{CONTROL_BYTES, Class};
 use crate::protocol::{Label, MATCHED, MatcherInput, Protocol, fault};
 use crate::{Error, Event};
-use fabric_contract::Fault;
+use fabric_contract::{Fault, Lending};
 use filling::Fillings;
 pub(crate) use in_place::Foretold;
 use queues::Queues;
@@ -173,6 +174,11 @@ enum Notice<'a> {
     Probe {
         class: Class,
     },
+    /// A blocking receive waits for the chunk with this number, and for the rest of its message.
+    Invitation {
+        class: Class,
+        wanted: u32,
+    },
     /// The sender has closed, and this would be the number of its next message.
     Closed {
         class: Class,
@@ -198,6 +204,7 @@ pub(crate) struct Matcher {
     me: u32,
     /// Whether the fabric can put a payload straight into the program's memory.
     receives_anywhere: bool,
+    lending: Lending,
     pub(crate) types: TypeTable,
     streams: Streams,
 
@@ -227,10 +234,16 @@ pub(crate) struct Matcher {
 }
 
 impl Matcher {
-    pub(crate) fn new(me: u32, peers: u32, receives_anywhere: bool) -> Result<Self, Error> {
+    pub(crate) fn new(
+        me: u32,
+        peers: u32,
+        receives_anywhere: bool,
+        lending: Lending,
+    ) -> Result<Self, Error> {
         Ok(Self {
             me,
             receives_anywhere,
+            lending: if receives_anywhere { lending } else { Lending::NEVER },
             types: TypeTable::default(),
             streams: Streams {
                 table: crate::buffer::table(2 * peers)?,
@@ -348,6 +361,10 @@ impl Matcher {
                 let id = StreamId::new(peer, class);
                 self.streams.get(id).outflow.is_probed = true;
                 self.answer_probe(protocol, id);
+            }
+            Notice::Invitation { class, wanted } => {
+                let outflow = &mut self.streams.get(StreamId::new(peer, class)).outflow;
+                outflow.invitation.handle_invitation(wanted, outflow.next_number);
             }
             Notice::Closed { class, next_number } => {
                 let id = StreamId::new(peer, class);

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::inviting::Invitation;
 use super::receiving::Message;
 use super::{
     ALLOWANCE_BYTES, ALLOWED_MESSAGES, DECLARATION, HEADING, HELD_BYTES, MARKER, Matcher, PADDED,
@@ -59,6 +60,7 @@ pub(super) struct Outflow {
     declared: Vec<u32>,
     /// What is left of a message that is being sent in chunks.
     unchunked_bytes: usize,
+    pub(super) invitation: Invitation,
     pub(super) is_probed: bool,
     /// That of its last marker.
     era: u32,
@@ -101,8 +103,12 @@ impl Outflow {
         item_type == ANY_TYPE || self.declared.iter().any(|&declared| declared == item_type)
     }
 
+    pub(super) fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
     #[inline]
-    fn count(&mut self, len: usize) {
+    pub(super) fn count(&mut self, len: usize) {
         self.cost += cost(len);
         // A heading has counted for all its chunks.
         if self.unchunked_bytes > 0 {
@@ -120,7 +126,7 @@ impl Outflow {
     }
 
     #[inline]
-    fn label(&mut self, to: Selector, item_type: u32) -> Label {
+    pub(super) fn label(&mut self, to: Selector, item_type: u32) -> Label {
         let number = self.next_number;
         self.next_number = number.wrapping_add(1);
         Label { class: to.class, number, context: to.context, tag: to.tag, item_type }
@@ -236,6 +242,7 @@ impl Matcher {
         outflow.messages += 1;
         outflow.unchunked_bytes = len;
         let label = outflow.label(Selector { tag: len as u32, ..to }, HEADING);
+        outflow.invitation.note_heading(label.number);
         self.start(protocol, to.stream(), label, Outgoing::Borrowed(&[]), false)?;
         Ok(is_buffered)
     }
@@ -381,6 +388,17 @@ impl Matcher {
     ) -> Option<OperationId> {
         let stage = Stage::InPackets(Watermark::NEVER_HELD);
         self.departure(protocol, operations, Sent { to, stage, is_buffered: true })
+    }
+
+    pub(super) fn departure_of_announced(
+        &mut self,
+        operations: &mut Operations,
+        to: Selector,
+        number: u32,
+    ) -> OperationId {
+        let operation = operations.start(Goal::Send(to));
+        self.end_on_departure(to.stream(), Stage::Announced(number), operation);
+        operation
     }
 
     fn end_on_departure(&mut self, id: StreamId, stage: Stage, operation: OperationId) {

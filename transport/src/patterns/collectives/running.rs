@@ -10,6 +10,7 @@ use crate::engine::matcher::Outgoing;
 use crate::engine::operations::{OperationId, Outcome};
 use crate::engine::suspending::SuspendingWires;
 use crate::engine::{Departure, Site, Subject, Wait};
+use crate::patterns::ordered::{Reception, exchange, expecting, is_worth_lending};
 use crate::patterns::{FailOnPanic, matching, remote};
 use crate::port::{Port, context_of_started};
 
@@ -86,11 +87,38 @@ impl Wires for BlockingWires<'_> {
         self.port.engine().expect(peer.map(|peer| self.topic.with(peer)));
     }
 
-    fn fetch(&mut self, peer: u32, room: &mut [u8]) -> Result<bool, Error> {
+    fn fetch(&mut self, peer: u32, room: &mut [u8]) -> Result<Option<usize>, Error> {
         let site = self.site(peer);
         let mut engine = self.port.polling_engine();
-        matching::preview(&mut **engine, self.topic.with(peer), self.item_type, &site)?;
-        engine.fetch(self.topic.with(peer), room, &site)
+        let from = self.topic.with(peer);
+        let preview = matching::preview(&mut **engine, from, self.item_type, &site)?;
+        let Some(place) = preview.and_then(|preview| room.get_mut(..preview.chunk_bytes)) else {
+            return Ok(None);
+        };
+        Ok(engine.fetch(from, place, &site)?.then_some(place.len()))
+    }
+
+    #[inline(always)]
+    fn exchange_by_loan(
+        &mut self,
+        (target, outgoing): (u32, &[u8]),
+        (source, room): (u32, &mut [u8]),
+    ) -> Result<bool, Error> {
+        let goes_both_ways = !outgoing.is_empty() && !room.is_empty();
+        let longest_bytes = outgoing.len().max(room.len());
+        // A heading cannot tell a greater length.
+        let fits_heading = outgoing.len() <= i32::MAX as usize;
+        if !is_worth_lending(self.port, longest_bytes, goes_both_ways) || !fits_heading {
+            return Ok(false);
+        }
+        let site = self.site(source);
+        let from = (!room.is_empty()).then(|| self.topic.with(source));
+        let message = (self.topic.with(target), self.item_type);
+        expecting(self.port, from, room.len(), |port| {
+            let reception = from.map(|from| Reception::filling(from, message.1, room, &site));
+            exchange(port, message, outgoing, reception, &Site::at(NAME, self.location))
+        })?;
+        Ok(true)
     }
 }
 

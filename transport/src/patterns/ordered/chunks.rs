@@ -5,6 +5,8 @@
 //!
 //! Where packets are quicker than a rendezvous, the slice is first *streamed*: each chunk is written into a packet, and read
 //! from there. That goes on for as long as the receiver makes room.
+//!
+//! Where a copy costs more than it gains, the sender asks to lend its slice instead. It copies only until it is invited.
 
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use fabric_contract::LARGE_CHUNK_BYTES;
 use super::reception::Reception;
 use super::{check_message, expecting};
 use crate::Error;
+use crate::buffer::lend_to_read;
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{Claimant, OperationId, Operations};
 use crate::engine::{Departure, Engine, Site, Wait};
@@ -33,6 +36,17 @@ const STREAM_PATIENCE: Duration = Duration::from_micros(500);
 /// A port that streams both ways sends so many chunks before it takes one.
 const STREAMED_AHEAD: usize = 2;
 
+/// The first chunk of a slice that may be lent. It fits any packet.
+const OPENING_BYTES: usize = 2048;
+/// A sender waits for an invitation for as long as a copy would take, within this bound.
+const INVITATION_PATIENCE: Duration = Duration::from_micros(500);
+const COPIED_BYTES_A_NANOSECOND: u64 = 8;
+
+#[inline(always)]
+pub(in crate::patterns) fn is_worth_lending(port: &Port, len: usize, also_receives: bool) -> bool {
+    len >= port.lending.least_bytes(also_receives) && len > OPENING_BYTES
+}
+
 /// Within a node, a port that also receives has no core to spare for an overlap, and each chunk only costs time.
 #[inline(always)]
 fn chunk_bytes(port: &Port, also_receives: bool) -> usize {
@@ -43,7 +57,10 @@ fn chunk_bytes(port: &Port, also_receives: bool) -> usize {
 pub(super) fn are_worth_while(port: &Port, to: Selector, len: usize, also_receives: bool) -> bool {
     let is_long = match port.stream_bytes {
         Some(_) => len > port.info.eager_bytes,
-        None => len >= 2 * chunk_bytes(port, also_receives),
+        None => {
+            len >= 2 * chunk_bytes(port, also_receives)
+                || is_worth_lending(port, len, also_receives)
+        }
     };
     is_long && to.peer as usize != port.info.index()
 }
@@ -124,39 +141,108 @@ fn stream<'a, T: Pod>(
     Ok(rest)
 }
 
+/// Sends a short chunk, and gives the receiver a moment to [invite](crate::engine::matcher) the rest. Returns that rest.
+fn offer_rest<'a, T: Pod>(
+    engine: &mut (dyn Engine + 'static),
+    (to, item_type): (Selector, u32),
+    bytes: &'a [u8],
+    mut reception: Option<&mut Reception<'_, T>>,
+    site: &Site<'_>,
+) -> Result<&'a [u8], Error> {
+    let (first, rest) = bytes.split_at(OPENING_BYTES);
+    if engine.send_directly(&to, item_type, &[first, &[], &[]]) == Directly::Declined {
+        return Ok(bytes);
+    }
+    let is_hopeful = engine.core()?.services.matcher.may_await_invitation(to);
+    let copying_time = Duration::from_nanos(bytes.len() as u64 / COPIED_BYTES_A_NANOSECOND);
+    let patience = if is_hopeful { copying_time.min(INVITATION_PATIENCE) } else { Duration::ZERO };
+    let mut wait = Wait::new(site, Some(patience));
+    loop {
+        // The port that sends to this one may be waiting in the same way.
+        if let Some(reception) = &mut reception {
+            reception.catch_up(engine, OPENING_BYTES)?;
+        }
+        let has_news = engine.wait_until(&mut wait, &mut |core| {
+            let matcher = &core.services.matcher;
+            let due = reception.as_ref().and_then(|reception| reception.due_chunk(matcher));
+            matcher.is_invited(to) || due.is_some_and(|due| due.chunk_bytes <= OPENING_BYTES)
+        })?;
+        if !has_news || engine.core()?.services.matcher.is_invited(to) {
+            reception.map(|reception| reception.catch_up(engine, OPENING_BYTES)).transpose()?;
+            return Ok(rest);
+        }
+    }
+}
+
+/// Has the fabric send `rest` from where it lies, if its receiver has invited that, and ends `reception` meanwhile. Returns
+/// whether it has.
+fn lend_rest<T: Pod>(
+    engine: &mut (dyn Engine + 'static),
+    (to, item_type): (Selector, u32),
+    rest: &[u8],
+    reception: Option<&mut Reception<'_, T>>,
+    site: &Site<'_>,
+) -> Result<bool, Error> {
+    if !engine.core()?.services.matcher.is_invited(to) {
+        return Ok(false);
+    }
+    lend_to_read(rest, |loan| {
+        let send = |loan| {
+            let Some(departure) = engine.send_lent(to, item_type, rest, loan)? else {
+                return Ok(false);
+            };
+            // Its error comes again when the caller ends it. A failure of the port ends the next wait too.
+            reception.map(|reception| reception.finish(engine));
+            matching::await_departure(engine, Leaving::Until(departure), site).map(|()| true)
+        };
+        let sent = send(loan);
+        sent.map_err(|error| engine.fail_while_lending(error))
+    })
+}
+
 /// Between chunks it takes those of `reception`.
 fn send_chunks<T: Pod>(
     port: &mut Port,
-    to: Selector,
-    items: &[T],
-    chunk_bytes: usize,
+    message @ (to, item_type): (Selector, u32),
+    mut rest: &[u8],
     mut reception: Option<&mut Reception<'_, T>>,
     site: &Site<'_>,
 ) -> Result<Backlog, Error> {
+    let chunk_bytes = chunk_bytes(port, reception.is_some());
+    let is_lent = is_worth_lending(port, rest.len(), reception.is_some());
     let stream_bytes = port.stream_bytes;
     let engine = &mut **port.polling_engine();
-    let mut rest: &[u8] = bytemuck::cast_slice(items);
-    let item_type = check_message(engine, ItemType::loosely::<T>(), rest.len())?;
     let is_buffered = engine.call(|core| {
         Ok(core.services.matcher.send_heading(core.protocol, to, item_type, rest.len())?)
     })?;
+    let mut backlog = Backlog { chunks: Vec::new(), is_buffered, is_draining: false };
+    if is_lent {
+        rest = offer_rest(engine, message, rest, reception.as_deref_mut(), site)?;
+        if lend_rest(engine, message, rest, reception.as_deref_mut(), site)? {
+            return Ok(backlog);
+        }
+    }
     if let Some(stream_bytes) = stream_bytes {
-        rest = stream(engine, (to, item_type), rest, stream_bytes, reception.as_deref_mut(), site)?;
+        rest = stream(engine, message, rest, stream_bytes, reception.as_deref_mut(), site)?;
     }
     // Fetching a chunk may mean waiting for its sender to poll, which must not hold up a third port.
-    let mut reception = reception.filter(|reception| reception.from.peer == to.peer);
-    let mut backlog = Backlog { chunks: Vec::new(), is_buffered, is_draining: false };
+    let is_mutual = reception.as_ref().is_some_and(|reception| reception.from.peer == to.peer);
+    let most_taken_bytes = if is_mutual { usize::MAX } else { OPENING_BYTES };
     while !rest.is_empty() {
-        if let Some(reception) = &mut reception {
-            reception.catch_up(engine, usize::MAX)?;
-        }
         engine.keep_up()?;
+        if is_lent && lend_rest(engine, message, rest, reception.as_deref_mut(), site)? {
+            break;
+        }
+        if let Some(reception) = &mut reception {
+            reception.catch_up(engine, most_taken_bytes)?;
+        }
         backlog.prune(&mut engine.core()?.services.operations);
         if backlog.chunks.len() >= USUAL_BACKLOG && backlog.is_draining {
             let mut wait = Wait::new(site, Some(PATIENCE_A_BYTE * chunk_bytes as u32));
             backlog.is_draining = engine.wait_until(&mut wait, &mut |core| {
                 let is_due = |reception: &&mut Reception<'_, T>| {
-                    reception.due_chunk(&core.services.matcher).is_some()
+                    let due = reception.due_chunk(&core.services.matcher);
+                    due.is_some_and(|due| due.chunk_bytes <= most_taken_bytes)
                 };
                 core.services.operations.has_ended(backlog.chunks[0])
                     || reception.as_ref().is_some_and(is_due)
@@ -183,7 +269,9 @@ pub(super) fn send<T: Pod>(
     items: &[T],
     site: &Site<'_>,
 ) -> Result<(), Error> {
-    let backlog = send_chunks(port, to, items, chunk_bytes(port, false), None, site)?;
+    let bytes = bytemuck::cast_slice(items);
+    let item_type = check_message(&mut **port.engine(), ItemType::loosely::<T>(), bytes.len())?;
+    let backlog = send_chunks::<T>(port, (to, item_type), bytes, None, site)?;
     if !backlog.is_buffered {
         return backlog.await_all(port, site);
     }
@@ -198,20 +286,35 @@ pub(super) fn send_receive<T: Pod>(
     (from, incoming): (Option<Selector>, &mut [T]),
     site: &Site<'_>,
 ) -> Result<usize, Error> {
-    let item_type = port.engine().core()?.services.matcher.types.id_of(ItemType::loosely::<T>());
-    let chunk_bytes = chunk_bytes(port, from.is_some());
-    let (backlog, received) = expecting(port, from, size_of_val(incoming), |port| {
-        let mut reception = from.map(|from| Reception::new(from, item_type, incoming, site));
-        let backlog = send_chunks(port, to, outgoing, chunk_bytes, reception.as_mut(), site)?;
-        let received =
-            reception.map_or(Ok(0), |mut reception| reception.finish(&mut **port.polling_engine()));
-        Ok::<_, Error>((backlog, received))
-    })?;
-    if received.is_err() {
-        backlog.forget(port);
-    } else {
-        backlog.await_all(port, site)?;
-        port.polling_engine().await_packets(to.peer, site)?;
+    let bytes = bytemuck::cast_slice(outgoing);
+    let item_type = check_message(&mut **port.engine(), ItemType::loosely::<T>(), bytes.len())?;
+    expecting(port, from, size_of_val(incoming), |port| {
+        let reception = from.map(|from| Reception::new(from, item_type, incoming, site));
+        exchange(port, (to, item_type), bytes, reception, site)
+    })
+}
+
+/// Sends bytes unless there are none, and ends `reception`. Returns its number of items, once all has left too.
+pub(in crate::patterns) fn exchange<T: Pod>(
+    port: &mut Port,
+    message @ (to, _): (Selector, u32),
+    bytes: &[u8],
+    mut reception: Option<Reception<'_, T>>,
+    site: &Site<'_>,
+) -> Result<usize, Error> {
+    let backlog = match bytes {
+        [] => None,
+        _ => Some(send_chunks(port, message, bytes, reception.as_mut(), site)?),
+    };
+    let received =
+        reception.map_or(Ok(0), |mut reception| reception.finish(&mut **port.polling_engine()));
+    match backlog {
+        Some(backlog) if received.is_err() => backlog.forget(port),
+        Some(backlog) => {
+            backlog.await_all(port, site)?;
+            port.polling_engine().await_packets(to.peer, site)?;
+        }
+        None => {}
     }
     received
 }

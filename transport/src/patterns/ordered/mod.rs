@@ -23,7 +23,9 @@ use crate::protocol::wire::Class;
 use crate::schedule::{Directly, Leaving};
 use crate::{Error, Pending, Transport};
 
-use reception::{Reception, count_of};
+pub(super) use chunks::{exchange, is_worth_lending};
+pub(super) use reception::Reception;
+use reception::count_of;
 
 /// Sends and receives in the manner of MPI, between the members of a job, for every [`Transport`].
 ///
@@ -286,7 +288,7 @@ fn await_departure(
 
 /// Runs a call that receives from `from`. If its room is for a long message, that is left at its sender until then.
 #[inline(always)]
-fn expecting<R>(
+pub(super) fn expecting<R>(
     port: &mut Port,
     from: Option<Selector>,
     room_bytes: usize,

@@ -11,20 +11,44 @@ use crate::message::item_type::ItemType;
 use crate::patterns::matching;
 use crate::{Address, Error};
 
-pub(super) struct Reception<'a, T> {
+pub(in crate::patterns) struct Reception<'a, T> {
     pub(super) from: Selector,
     item_type: u32,
     items: &'a mut [T],
     site: Site<'a>,
     filled_bytes: usize,
     pub(super) is_whole: bool,
+    /// Whether it takes messages until its items are full, rather than one.
+    fills_items: bool,
+    /// The length of the message, from its first chunk until the rest has been invited.
+    uninvited_bytes: usize,
 }
 
 impl<'a, T: Pod> Reception<'a, T> {
     #[inline(always)]
     pub(super) fn new(from: Selector, item_type: u32, items: &'a mut [T], site: &Site<'a>) -> Self {
         let site = site.about(Subject::Message(from, None));
-        Self { from, item_type, items, site, filled_bytes: 0, is_whole: false }
+        Self { fills_items: false, ..Self::filling(from, item_type, items, &site) }
+    }
+
+    /// One for a collective, whose members have agreed on the length.
+    #[inline(always)]
+    pub(in crate::patterns) fn filling(
+        from: Selector,
+        item_type: u32,
+        items: &'a mut [T],
+        site: &Site<'a>,
+    ) -> Self {
+        Self {
+            from,
+            item_type,
+            items,
+            site: *site,
+            filled_bytes: 0,
+            is_whole: false,
+            fills_items: true,
+            uninvited_bytes: 0,
+        }
     }
 
     #[inline(always)]
@@ -42,6 +66,7 @@ impl<'a, T: Pod> Reception<'a, T> {
     ) -> bool {
         let room: &mut [u8] = bytemuck::cast_slice_mut(self.items);
         let mut take = |chunk: &[u8], whole_bytes: usize| {
+            let whole_bytes = if self.fills_items { room.len() } else { whole_bytes };
             let place = room
                 .get_mut(..whole_bytes)
                 .filter(|_| whole_bytes.is_multiple_of(size_of::<T>()))
@@ -50,6 +75,9 @@ impl<'a, T: Pod> Reception<'a, T> {
                 });
             let Some(place) = place else { return false };
             Stores::for_target(whole_bytes).copy(place, chunk);
+            if self.filled_bytes == 0 {
+                self.uninvited_bytes = whole_bytes;
+            }
             self.filled_bytes += chunk.len();
             self.is_whole = self.filled_bytes == whole_bytes;
             true
@@ -61,7 +89,29 @@ impl<'a, T: Pod> Reception<'a, T> {
     /// The next chunk, if the matcher knows of it. A message that does not fit is left for [`finish`](Self::finish).
     pub(super) fn due_chunk(&self, matcher: &Matcher) -> Option<Preview> {
         let preview = matcher.preview(self.from, self.item_type).filter(|_| !self.is_whole)?;
+        let preview = self.as_part(preview);
         count_of::<T>(None, &preview, self.items.len()).is_ok().then_some(preview)
+    }
+
+    /// Gives the preview the length of all that this reception takes.
+    fn as_part(&self, preview: Preview) -> Preview {
+        if !self.fills_items {
+            return preview;
+        }
+        let len = size_of_val(self.items).max(self.filled_bytes + preview.chunk_bytes);
+        Preview { len, ..preview }
+    }
+
+    /// Tells the sender, once, that the rest of its message is waited for.
+    fn invite(&mut self, engine: &mut (dyn Engine + 'static)) -> Result<(), Error> {
+        let whole_bytes = std::mem::take(&mut self.uninvited_bytes);
+        if whole_bytes == 0 || self.is_whole {
+            return Ok(());
+        }
+        engine.call(|core| {
+            core.services.matcher.invite(core.protocol, self.from, whole_bytes);
+            Ok(())
+        })
     }
 
     /// Takes the chunks that are due, until one is longer than `most_bytes`. Returns whether it has taken any.
@@ -76,6 +126,7 @@ impl<'a, T: Pod> Reception<'a, T> {
         {
             self.take_chunk(engine, &preview)?;
         }
+        self.invite(engine)?;
         Ok(self.filled_bytes > before)
     }
 
@@ -83,6 +134,7 @@ impl<'a, T: Pod> Reception<'a, T> {
     #[inline(never)]
     pub(super) fn finish(&mut self, engine: &mut (dyn Engine + 'static)) -> Result<usize, Error> {
         while !self.is_whole {
+            self.invite(engine)?;
             if self.take_in_place(engine, None) {
                 continue;
             }
@@ -91,6 +143,7 @@ impl<'a, T: Pod> Reception<'a, T> {
                 let received = matching::receive(engine, self.from, self.item_type, &self.site);
                 return Err(received.err().expect("a receive fails once its sender has closed"));
             };
+            let preview = self.as_part(preview);
             let sender = engine.core_anyway().protocol.address(self.from.peer);
             count_of::<T>(Some(sender), &preview, self.items.len())?;
             self.take_chunk(engine, &preview)?;
@@ -110,6 +163,9 @@ impl<'a, T: Pod> Reception<'a, T> {
                 room,
                 &matching::receive(engine, self.from, self.item_type, &self.site)?.payload,
             );
+        }
+        if self.filled_bytes == 0 {
+            self.uninvited_bytes = preview.len;
         }
         self.filled_bytes += preview.chunk_bytes;
         self.is_whole = self.filled_bytes == preview.len;

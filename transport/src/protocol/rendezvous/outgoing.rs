@@ -5,10 +5,9 @@ use std::mem::ManuallyDrop;
 use slab::Slab;
 
 use super::Policy;
-use crate::Shared;
 use crate::protocol::outbound::{ChannelName, Outbound};
 use crate::protocol::peer::Peers;
-use crate::protocol::transfers::{Transfer, Transfers};
+use crate::protocol::transfers::{Transfer, TransferData, Transfers};
 use crate::protocol::wire::{Control, Envelope, Offer, Purpose, Route};
 use crate::protocol::{Command, fault, out_of_turn};
 use fabric_contract::{Fault, Lane, MAX_TAG, Pull};
@@ -19,7 +18,7 @@ pub(in crate::protocol) struct OutgoingOffer {
     pub(in crate::protocol) channel: ChannelName,
     pub(in crate::protocol) offer: Offer,
     /// Until it is in a transfer.
-    payload: Option<Shared>,
+    payload: Option<TransferData>,
 }
 
 /// The sender's side.
@@ -60,22 +59,17 @@ impl Offers {
         peer: u32,
         channel: ChannelName,
         envelope: Envelope,
-        (payload, sum): (Shared, u32),
+        (payload, sum): (TransferData, u32),
     ) -> Option<Command> {
         let key = self.open.vacant_key() as u32;
         let len = payload.len() as u32;
         let offer = Offer { envelope, key, len, sum, route: Route::Push };
         out.peers.get(peer).due += 1;
-        if self.policy.pull == Pull::Read {
-            self.open.insert(OutgoingOffer {
-                peer,
-                channel,
-                offer,
-                payload: Some(payload.clone()),
-            });
+        let exposed = payload.pooled().filter(|_| self.policy.pull == Pull::Read).cloned();
+        self.open.insert(OutgoingOffer { peer, channel, offer, payload: Some(payload) });
+        if let Some(payload) = exposed {
             return Some(Command::Expose { peer, key, payload });
         }
-        self.open.insert(OutgoingOffer { peer, channel, offer, payload: Some(payload) });
         let Some(tag) = self.ahead_tag(out, peer, channel, len) else {
             self.announce(out, key, Route::Push);
             return None;
@@ -92,7 +86,7 @@ impl Offers {
         channel: ChannelName,
         len: u32,
     ) -> Option<u32> {
-        if self.policy.pull == Pull::Never {
+        if !matches!(self.policy.pull, Pull::Rendezvous { .. }) {
             return None;
         }
         let record = out.peers.get(peer);
@@ -186,7 +180,8 @@ impl Offers {
         for payload in
             ended.iter_mut().filter(is_exposed).filter_map(|outgoing| outgoing.payload.take())
         {
-            ManuallyDrop::new(payload).replace_in_pool().map_err(fault)?;
+            let payload = ManuallyDrop::new(payload);
+            payload.pooled().expect("only a pool is exposed").replace_in_pool().map_err(fault)?;
         }
         Ok(ended)
     }
