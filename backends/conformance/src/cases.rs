@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use fabric_backends::{
-    Address, AnyPort, Blocking, Channel, Collective, Collectives, Delivery, Error, Event, Failure,
-    Mailbox, Ordered, Payload, Pool, Request, SendError, Sum, Transport,
+    Address, AnyPort, Blocking, Channel, Collective, Delivery, Error, Event, Failure, Payload,
+    Pool, Request, SendError, Transport,
 };
 
+use crate::patterns::*;
 use crate::support::*;
 
 pub(crate) const PASSED: &str = "every case has passed";
@@ -35,6 +36,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         handlers_send_until_a_channel_is_quiet,
         patterns_work_between_ports,
         ordered_messages_of_every_size_arrive_whole,
+        a_long_slice_can_be_changed_as_soon_as_its_call_returns,
         remote_memory_works_between_ports,
         a_wrong_call_is_refused_and_harms_nothing,
         closing_with_work_in_flight_ends_and_says_what_was_lost
@@ -437,51 +439,6 @@ fn handlers_send_until_a_channel_is_quiet(port: &mut AnyPort) -> Outcome {
     drop(side);
     assert_eq!(arrived, 2 * 63);
     assert!(matches!(port.wait()?, Event::Delivery { tag: 5, .. }));
-    finish(port, &mut unexpected)
-}
-
-/// The simulation checks the patterns in depth. This is for what only a real fabric does to their large transfers.
-fn patterns_work_between_ports(port: &mut AnyPort) -> Outcome {
-    let me = port.info().index();
-    let members = port.info().members();
-    let mut sums = vec![0.1 * me as f64; 400_000];
-    port.all_reduce_each(&mut sums, Sum)?;
-    let expected = if members == 3 { 0.1 + 0.2 } else { (0.1 + (0.2 + 0.1 * 3.0)) + (0.4 + 0.5) };
-    assert!(sums.iter().all(|&sum| sum == expected), "{}", sums[0]);
-
-    let mut arrived = 0;
-    let mut mailbox = Mailbox::new(port, |out, hops: u64| {
-        arrived += 1;
-        if hops > 0 {
-            out.send((me + 1) % members, hops - 1);
-        }
-    })?;
-    (0..10_000 * members).try_for_each(|item| mailbox.send(port, item % members, 2))?;
-    mailbox.quiesce(port)?;
-    assert_eq!(arrived, 30_000 * members);
-    finish(port, &mut unexpected)
-}
-
-/// The sizes travel in a packet, in fragments, in a burst on TCP, by one rendezvous, and in chunks.
-fn ordered_messages_of_every_size_arrive_whole(port: &mut AnyPort) -> Outcome {
-    let (all, me) = everyone(port);
-    let next = (me + 1) % all.len();
-    let last = (me + all.len() - 1) % all.len();
-    for len in [100, 12_001, 150_001, 400_001, 2_200_001] {
-        let own = payload(all[me], len);
-        let started = port.start_receive(last, 1, Vec::new())?;
-        let mut room = vec![0; len];
-        port.send_receive(0, (next, &own[..]), (last, &mut room))?;
-        check(all[last], len, &room);
-
-        port.send(next, 1, &own)?;
-        check(all[last], len, &started.wait(port)?);
-
-        room.fill(0);
-        port.send(next, 0, &own)?;
-        port.receive(last, 0, &mut room)?;
-        check(all[last], len, &room);
-    }
     finish(port, &mut unexpected)
 }
 

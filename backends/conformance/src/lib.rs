@@ -18,6 +18,7 @@ mod job;
 pub mod mixed;
 #[doc(hidden)]
 pub mod outliving;
+mod patterns;
 #[doc(hidden)]
 pub mod remote;
 #[doc(hidden)]

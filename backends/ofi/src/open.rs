@@ -4,7 +4,7 @@
 //! depends on other ranks' cards.
 
 use fabric_contract::{
-    Capabilities, Config, Error, Lending, Library, Pull, RemoteKey, RemoteSupport, Strategy,
+    Capabilities, Config, Error, Library, Pull, RemoteKey, RemoteSupport, SliceLending, Strategy,
 };
 use fabric_launch::{Bootstrap, Job, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
@@ -177,7 +177,7 @@ pub fn open(
             chunk_bytes: quirks.chunk_bytes(),
             receives_anywhere: quirks.copies_in_software && !resources.needs_local_regions,
             // A read needs registered memory at its target.
-            lending: if quirks.is_tcp { Lending::BETWEEN_NODES } else { Lending::NEVER },
+            lending: if quirks.is_tcp { SliceLending::BETWEEN_NODES } else { SliceLending::NEVER },
             registers_packets: resources.needs_local_regions,
             pull: if reads { Pull::Read } else { Pull::Never },
             remote,

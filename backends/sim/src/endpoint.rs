@@ -77,6 +77,9 @@ unsafe impl Fabric for Endpoint {
         if network.refuses() {
             return Ok(Posted::Again);
         }
+        if post.lane != Lane::Packet && !span.registration {
+            network.count_loan(span.len);
+        }
         // SAFETY: the caller keeps the span valid during the call.
         let bytes = unsafe { std::slice::from_raw_parts(span.start, span.len) }.to_vec();
         Ok(if network.send(self.me, post, bytes)? { Posted::Pending } else { Posted::Done })

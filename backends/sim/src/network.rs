@@ -65,6 +65,8 @@ pub struct Statistics {
     pub bytes_between_nodes: u64,
     /// The bytes that landed straight in the slices of receives, with no copy from a port's memory.
     pub uncopied_bytes: u64,
+    /// The bytes that left straight from the slices of sends.
+    pub lent_bytes: u64,
     /// The most bytes that were on their way to one port unasked.
     pub most_unasked_bytes: usize,
     /// A hash of when each message left, between whom, and how long it was.
@@ -325,6 +327,10 @@ impl Network {
     /// Counts bytes that have been written into memory of this kind.
     pub(crate) fn count_landing(&mut self, is_registered: bool, len: usize) {
         self.statistics.uncopied_bytes += if is_registered { 0 } else { len as u64 };
+    }
+
+    pub(crate) fn count_loan(&mut self, len: usize) {
+        self.statistics.lent_bytes += len as u64;
     }
 
     /// A message has met its buffer at `me`.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_contract::{Capabilities, Config, Error, Identity, Lending, Pull, Strategy};
+use fabric_contract::{Capabilities, Config, Error, Identity, Pull, SliceLending, Strategy};
 
 use crate::network::{Network, Weather};
 use crate::{Endpoint, Simulation, World};
@@ -50,10 +50,10 @@ pub fn open(
             registers_packets,
             receives_anywhere: !registers_packets,
             lending: match simulation.seed % 3 {
-                _ if simulation.calm => Lending::BETWEEN_NODES,
-                0 => Lending::NEVER,
-                1 => Lending { one_way_bytes: usize::MAX, both_ways_bytes: 40_000 },
-                _ => Lending { one_way_bytes: 40_000, both_ways_bytes: 40_000 },
+                _ if simulation.calm => SliceLending::BETWEEN_NODES,
+                0 => SliceLending::NEVER,
+                1 => SliceLending { one_way_bytes: usize::MAX, both_ways_bytes: 40_000 },
+                _ => SliceLending { one_way_bytes: 40_000, both_ways_bytes: 40_000 },
             },
             why_loss_is_fatal: None,
             ..rank

@@ -22,7 +22,7 @@ const LONGEST_CORK: Duration = Duration::from_millis(10);
 
 /// What a stream shares with the timer.
 #[derive(Default)]
-struct Held {
+struct HeldWrites {
     /// It is gone once the connection has closed.
     stream: Option<Box<dyn ByteStream>>,
     bytes: Vec<u8>,
@@ -31,7 +31,7 @@ struct Held {
     is_asleep: bool,
 }
 
-impl Held {
+impl HeldWrites {
     fn stream(&mut self) -> &mut dyn ByteStream {
         self.stream.as_deref_mut().expect("the connection is open")
     }
@@ -48,13 +48,13 @@ impl Held {
     }
 }
 
-fn lock(held: &Mutex<Held>) -> MutexGuard<'_, Held> {
+fn lock(held: &Mutex<HeldWrites>) -> MutexGuard<'_, HeldWrites> {
     held.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// All alarms are set equally far ahead, so they ring in the order in which they were set.
 #[derive(Clone)]
-struct CorkTimer(Sender<(Instant, Arc<Mutex<Held>>)>);
+struct CorkTimer(Sender<(Instant, Arc<Mutex<HeldWrites>>)>);
 
 impl CorkTimer {
     fn of_process() -> io::Result<Self> {
@@ -82,14 +82,14 @@ impl CorkTimer {
         Ok(timer)
     }
 
-    fn set_alarm(&self, held: &Arc<Mutex<Held>>) {
+    fn set_alarm(&self, held: &Arc<Mutex<HeldWrites>>) {
         _ = self.0.send((Instant::now() + LONGEST_CORK, held.clone()));
     }
 }
 
 /// A stream that holds short writes back while it is corked.
 pub(super) struct Corking {
-    held: Arc<Mutex<Held>>,
+    held: Arc<Mutex<HeldWrites>>,
     descriptor: Arc<OwnedFd>,
     timer: CorkTimer,
     is_corked: bool,
@@ -103,7 +103,10 @@ impl Corking {
         stream: impl ByteStream + 'static,
         descriptor: Arc<OwnedFd>,
     ) -> io::Result<Box<dyn ByteStream>> {
-        let held = Arc::new(Mutex::new(Held { stream: Some(Box::new(stream)), ..Held::default() }));
+        let held = Arc::new(Mutex::new(HeldWrites {
+            stream: Some(Box::new(stream)),
+            ..HeldWrites::default()
+        }));
         Ok(Box::new(Self {
             held,
             descriptor,
@@ -114,7 +117,7 @@ impl Corking {
     }
 
     /// Makes a call, and sets an alarm if that leaves bytes held.
-    fn timed<R>(&mut self, call: impl FnOnce(&mut Held) -> R) -> R {
+    fn timed<R>(&mut self, call: impl FnOnce(&mut HeldWrites) -> R) -> R {
         let mut held = lock(&self.held);
         held.is_asleep = false;
         let result = call(&mut held);
@@ -172,7 +175,7 @@ impl ByteStream for Corking {
         self.is_corked = false;
         if self.may_hold {
             // A stream that has failed shows that again at its next read.
-            _ = self.timed(Held::send);
+            _ = self.timed(HeldWrites::send);
         }
     }
 

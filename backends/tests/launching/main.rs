@@ -155,6 +155,13 @@ fn the_survivors_of_a_killed_rank_name_it(job: &str) {
     }
 }
 
+fn a_call_returns_its_slices_though_its_partner_is_killed_amid_them(job: &str) {
+    let (mut ranks, _folder) = apart(job, 2, "dies-swapping");
+    ends(ranks.pop().unwrap(), None, "");
+    let text = ends(ranks.pop().unwrap(), Some(1), "rank 1 is lost");
+    assert!(text.contains("the call has returned"), "{text}");
+}
+
 fn an_error_amid_long_messages_ends_the_job_with_its_cause(job: &str) {
     ends(start(job, "gives-up-shifting"), Some(1), "the input is bad");
 }
@@ -268,12 +275,14 @@ fn main() {
         ranks_of_one_node_meet_under_a_launcher_with_no_directory,
         a_death_is_noticed_on_its_node_with_no_launcher,
         the_survivors_of_a_killed_rank_name_it,
+        a_call_returns_its_slices_though_its_partner_is_killed_amid_them,
         a_port_that_has_lost_its_peer_leaves_no_descriptor
     );
     for backend in [Backend::Ofi, Backend::Ucx] {
         test!(backend, "FABRIC_PEER_TIMEOUT=never"; a_death_is_noticed_on_its_node_with_no_launcher);
         for provider in ["FABRIC_PROVIDER=shm", "FABRIC_PROVIDER=tcp"] {
             test!(backend, provider;
+                a_call_returns_its_slices_though_its_partner_is_killed_amid_them,
                 the_survivors_of_a_killed_rank_name_it,
                 a_port_that_has_lost_its_peer_leaves_no_descriptor
             );

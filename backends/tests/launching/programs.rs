@@ -104,6 +104,24 @@ fn shift_until(end: fn() -> Outcome) -> Outcome {
     })
 }
 
+/// Pairs of ranks swap long slices, which they lend to the fabric, until rank 1 is killed in the middle of a call.
+fn swap_until_killed(port: &mut AnyPort, rank: u32) -> Outcome {
+    let data = vec![1u8; 32 << 20];
+    let mut room = data.clone();
+    let partner = rank as usize ^ 1;
+    for round in 0.. {
+        if rank == 1 && round == 2 {
+            std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(30));
+                raise(Signal::SIGKILL)
+            });
+        }
+        let swapped = port.send_receive(0, (partner, &data[..]), (partner, &mut room[..]));
+        swapped.inspect_err(|_| println!("the call has returned"))?;
+    }
+    Ok(())
+}
+
 fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
@@ -298,6 +316,7 @@ pub(crate) fn run_named(name: &str) -> Outcome {
         "dies-shifting" => {
             shift_until(|| raise(Signal::SIGKILL).map_err(|error| Error::Usage(error.to_string())))
         }
+        "dies-swapping" => job(swap_until_killed),
         "gives-up-shifting" => shift_until(|| Err(Error::Usage("the input is bad".into()))),
         "descriptors" => count_descriptors_around_a_death(),
         #[cfg(feature = "mpi")]

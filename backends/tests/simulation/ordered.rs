@@ -132,7 +132,7 @@ fn a_halo_is_exchanged_with_no_neighbour_past_the_edge() {
 }
 
 #[test]
-fn long_data_lands_in_the_callers_slice_with_no_copy() {
+fn long_data_moves_from_slice_to_slice_with_no_copy() {
     const BYTES: usize = 3 << 20;
     type Call = fn(&mut AnyPort, usize, &mut [u8]) -> Outcome;
     let ping_pong: Call = |port, other, room| {
@@ -151,7 +151,9 @@ fn long_data_lands_in_the_callers_slice_with_no_copy() {
         port.send(other, 0, room)?;
         receiving.wait(port).map(drop)
     };
-    for call in [ping_pong, halo, started, broadcasts, all_gather] {
+    // A started receive may not be polled, so it invites no loan.
+    let lent_to_blocking = [ping_pong, halo, broadcasts, all_gather].map(|call| (call, true));
+    for (call, is_lent) in lent_to_blocking.into_iter().chain([(started, false)]) {
         let job = simulate(&calm(), 2, &Config::default(), |port| {
             call(port, 1 - port.info().index(), &mut vec![1; BYTES])
         });
@@ -159,6 +161,8 @@ fn long_data_lands_in_the_callers_slice_with_no_copy() {
         assert_eq!(job.results, [Ok(()), Ok(())]);
         // The first chunks of a collective may come while their receiver is still in its first exchange.
         assert!(job.statistics.uncopied_bytes >= 2 * BYTES as u64 * 9 / 10, "{:?}", job.statistics);
+        let lent_share = job.statistics.lent_bytes as f64 / (2 * BYTES) as f64;
+        assert!(if is_lent { lent_share > 0.99 } else { lent_share == 0.0 }, "{lent_share}");
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 
 use fabric_contract::{
-    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Lending,
-    Library, Pull, RemoteSupport, Strategy, parent,
+    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Library,
+    Pull, RemoteSupport, SliceLending, Strategy, parent,
 };
 use fabric_launch::{Bootstrap, NodeWatch, Resolver, Watchdog, WatchedLibrary};
 
@@ -107,7 +107,8 @@ pub fn open(
         polls_quickly: !facts.has_sockets(),
         chunk_bytes: if facts.has_sockets() { LARGE_CHUNK_BYTES } else { CHUNK_BYTES },
         receives_anywhere: !facts.has_adapters(),
-        lending: if facts.has_sockets() { Lending::BETWEEN_NODES } else { Lending::WITHIN_NODE },
+        // In shared memory a send to a dead peer never ends, so its slice could not be had back.
+        lending: if facts.is_all_tcp() { SliceLending::BETWEEN_NODES } else { SliceLending::NEVER },
         pull: Pull::Rendezvous {
             buffered_bytes: if facts.buffers_any_size() { usize::MAX } else { BUFFERED_BYTES },
         },

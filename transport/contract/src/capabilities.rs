@@ -33,14 +33,14 @@ pub enum Pull {
 
 /// From which sizes a blocking call lends the fabric the program's slice to send from, rather than copy it in chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lending {
+pub struct SliceLending {
     /// For a call that only sends.
     pub one_way_bytes: usize,
     /// For one that also receives. It is no more than that.
     pub both_ways_bytes: usize,
 }
 
-impl Lending {
+impl SliceLending {
     /// For a fabric that sends only from registered memory.
     pub const NEVER: Self = Self { one_way_bytes: usize::MAX, both_ways_bytes: usize::MAX };
     /// A sender that waits has a core to spare for the copy. One that also receives loses by it once the data outgrows the cache.
@@ -123,7 +123,7 @@ pub struct Capabilities {
     /// Whether a payload can be received or read into memory that was never registered. See [`Fabric::take_back`](crate::Fabric::take_back).
     pub receives_anywhere: bool,
     /// If it can, when a payload is sent from such memory too. `take_back` must then work for sends.
-    pub lending: Lending,
+    pub lending: SliceLending,
     /// Whether even a packet must be sent from registered memory.
     pub registers_packets: bool,
     /// This too must be the same on every port.
@@ -173,7 +173,7 @@ impl Capabilities {
             chunk_bytes: CHUNK_BYTES,
             stream_bytes: None,
             receives_anywhere: false,
-            lending: Lending::NEVER,
+            lending: SliceLending::NEVER,
             registers_packets: false,
             pull: Pull::Never,
             remote: RemoteSupport::default(),

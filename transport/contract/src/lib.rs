@@ -56,7 +56,7 @@ mod support;
 pub use address::{Address, parent};
 pub use capabilities::{
     CHUNK_BYTES, Capabilities, EAGER_BYTES, Identity, LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES,
-    LARGEST_PACKET_BYTES, Lending, PACKET_BYTES, Pull,
+    LARGEST_PACKET_BYTES, PACKET_BYTES, Pull, SliceLending,
 };
 pub use config::{Config, Strategy};
 pub use error::{Error, Failure};

@@ -1,28 +1,28 @@
 //! Lending the program's own slice to the fabric, for the time of one call.
 //!
 //! Every other operation owns its buffer. A blocking call instead lends its slice, which saves a copy. That is sound
-//! only if the call cannot return or unwind while the fabric has the slice. So a [`Loan`] is counted, and [`lend`] ends the
+//! only if the call cannot return or unwind while the fabric has the slice. So a [`LentSlice`] is counted, and [`lend`] ends the
 //! process if one is still out when its borrow ends.
 
 use std::sync::Arc;
 
 /// The right to use a slice as its pointer allows. Whoever holds it drops it only when the fabric has let go.
-pub(crate) struct Loan<P> {
+pub(crate) struct LentSlice<P> {
     bytes: P,
     _claim: Arc<()>,
 }
 
 /// The slice of a receive.
-pub(crate) type LentRoom = Loan<*mut [u8]>;
+pub(crate) type LentRoom = LentSlice<*mut [u8]>;
 /// The slice of a send.
-pub(crate) type LentData = Loan<*const [u8]>;
+pub(crate) type LentData = LentSlice<*const [u8]>;
 
 // SAFETY: the slice is plain bytes, and stays borrowed exclusively for as long as the loan exists.
 unsafe impl Send for LentRoom {}
 // SAFETY: the same, with a shared borrow.
 unsafe impl Send for LentData {}
 
-impl<P: Copy> Loan<P> {
+impl<P: Copy> LentSlice<P> {
     pub(crate) fn bytes(&self) -> P {
         self.bytes
     }
@@ -38,9 +38,9 @@ impl Drop for Borrow {
     }
 }
 
-fn count_loan<P, R>(bytes: P, borrower: impl FnOnce(Loan<P>) -> R) -> R {
+fn count_loan<P, R>(bytes: P, borrower: impl FnOnce(LentSlice<P>) -> R) -> R {
     let borrow = Borrow(Arc::new(()));
-    borrower(Loan { bytes, _claim: borrow.0.clone() })
+    borrower(LentSlice { bytes, _claim: borrow.0.clone() })
 }
 
 /// Runs `borrower`, which must have dropped the loan by the time it returns.

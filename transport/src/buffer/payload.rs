@@ -9,6 +9,7 @@ use super::staging::common_room;
 use super::{Buffer, Shared};
 use crate::Error;
 use fabric_contract::EAGER_BYTES;
+use fabric_contract::copying::Stores;
 
 /// Whole words throughout, so that a payload is built in registers and moved with no stall.
 #[repr(u64)]
@@ -142,7 +143,9 @@ impl Payload {
     /// A copy of bytes that do not fit inline.
     fn long(bytes: &[u8]) -> Self {
         let Some(mut buffer) = large_room(bytes.len()) else { return Self::loose(bytes) };
-        buffer.extend_from_slice(bytes);
+        buffer.set_len(bytes.len());
+        // The slice and its copy share the cache.
+        Stores::for_target(2 * bytes.len()).copy(&mut buffer, bytes);
         buffer.into()
     }
 

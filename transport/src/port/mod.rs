@@ -31,7 +31,7 @@ use crate::protocol::ChannelIndex;
 use crate::schedule::{Locality, Scratch};
 use crate::waker::WOKEN;
 use crate::{Address, Channel, Config, Error, Event, Payload, RequestId, Responder};
-use fabric_contract::{Fabric, Lending, Ring};
+use fabric_contract::{Fabric, Ring, SliceLending};
 use keeper::Cadence;
 
 /// The event that ends a waiting call.
@@ -78,7 +78,7 @@ pub struct Port {
     is_tied_to_thread: bool,
     pub(crate) chunk_bytes: usize,
     pub(crate) stream_bytes: Option<usize>,
-    pub(crate) lending: Lending,
+    pub(crate) lending: SliceLending,
     burst_bytes: usize,
     /// The node of each rank if that matters, and what the whole job's collectives make of it.
     nodes: Option<Arc<[u32]>>,

@@ -18,8 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_contract::{
-    Attachment, Capabilities, Config, Error, Exposure, Fault, Identity, Lending, ProcessState,
-    RemoteKey, Support, forced,
+    Attachment, Capabilities, Config, Error, Exposure, Fault, Identity, ProcessState, RemoteKey,
+    SliceLending, Support, forced,
 };
 use fabric_launch::{Bootstrap, Job, NodeWatch};
 use memmap2::MmapOptions;
@@ -216,7 +216,7 @@ pub fn open(
     let identity = Identity { ranks_on_node: place.ranks, ..place.identity("shm") };
     let mut first = Capabilities { library: "processes".into(), ..capabilities(identity, config)? };
     if attach::is_allowed() {
-        first.lending = Lending::WITHIN_NODE;
+        first.lending = SliceLending::WITHIN_NODE;
     } else {
         first.remote.published = Support::Assisted;
     }

@@ -93,8 +93,11 @@ impl Stores {
     /// # Safety
     /// As for `copy_nonoverlapping`.
     unsafe fn copy_long(self, to: *mut u8, from: *const u8, len: usize) {
-        let suits_vectors = self == Self::NonTemporal || !is_just_after(to, from);
-        if let Some(vectors) = vectors_for(len).filter(|_| suits_vectors) {
+        let vectors = match self {
+            Self::Cached => vectors_for(len).filter(|_| !is_just_after(to, from)),
+            Self::NonTemporal => Vectors::if_quicker(),
+        };
+        if let Some(vectors) = vectors {
             // SAFETY: the caller's duty.
             return unsafe { vectors.copy(self, to, from, len) };
         }

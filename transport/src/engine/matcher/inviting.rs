@@ -9,7 +9,7 @@
 //!
 //! A sender that is not invited in time copies further chunks, and lends what is left if an invitation comes later.
 
-use fabric_contract::Lending;
+use fabric_contract::SliceLending;
 
 use super::{Matcher, Notice, Selector, cost};
 use crate::engine::operations::{OperationId, Operations};
@@ -41,7 +41,7 @@ impl Invitation {
 }
 
 impl Matcher {
-    pub(crate) fn lending(&self) -> Lending {
+    pub(crate) fn lending(&self) -> SliceLending {
         self.lending
     }
 

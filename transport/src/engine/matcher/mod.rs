@@ -40,7 +40,7 @@ use crate::message::item_type::TypeTable;
 use crate::protocol::wire::{CONTROL_BYTES, Class};
 use crate::protocol::{Label, MATCHED, MatcherInput, Protocol, fault};
 use crate::{Error, Event};
-use fabric_contract::{Fault, Lending};
+use fabric_contract::{Fault, SliceLending};
 use filling::Fillings;
 pub(crate) use in_place::Foretold;
 use queues::Queues;
@@ -204,7 +204,7 @@ pub(crate) struct Matcher {
     me: u32,
     /// Whether the fabric can put a payload straight into the program's memory.
     receives_anywhere: bool,
-    lending: Lending,
+    lending: SliceLending,
     pub(crate) types: TypeTable,
     streams: Streams,
 
@@ -238,12 +238,12 @@ impl Matcher {
         me: u32,
         peers: u32,
         receives_anywhere: bool,
-        lending: Lending,
+        lending: SliceLending,
     ) -> Result<Self, Error> {
         Ok(Self {
             me,
             receives_anywhere,
-            lending: if receives_anywhere { lending } else { Lending::NEVER },
+            lending: if receives_anywhere { lending } else { SliceLending::NEVER },
             types: TypeTable::default(),
             streams: Streams {
                 table: crate::buffer::table(2 * peers)?,
