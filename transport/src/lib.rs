@@ -49,6 +49,7 @@ mod patterns;
 pub mod internal {
     pub use crate::buffer::with_small_pages;
     pub use crate::engine::clients::{ClientService, FromClient};
+    pub use crate::link::unless_exiting;
     pub use crate::port::{Port, Sealed};
     pub use crate::protocol::CLIENT_TICKET;
     pub use crate::protocol::wire::reread;

@@ -142,6 +142,7 @@ unsafe impl Fabric for Endpoint {
         completions: &mut Vec<Completion>,
     ) -> bool {
         self.payloads.take_back(op);
+        _ = self.progress(completions);
         let start = Instant::now();
         while let Some(peer) = self.payloads.reader_of(op) {
             if self.mates.has_ended(peer) {
@@ -227,6 +228,10 @@ unsafe impl Fabric for Endpoint {
         self.mates.abandon(peer);
     }
 
+    fn note_failed(&mut self) {
+        self.payloads.refuse_offers();
+    }
+
     fn note_closing(&mut self) {
         self.mates.note_closing();
     }
@@ -237,5 +242,30 @@ unsafe impl Fabric for Endpoint {
 
     fn close(&mut self, orderly: bool) -> bool {
         orderly
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_send_comes_back_only_once_its_receiver_has_failed_whether_that_is_before_or_after_its_offer()
+     {
+        let mut ends = crate::open_threads(2, &Config::default()).unwrap();
+        let [sender, receiver] = &mut ends[..] else { panic!() };
+        let span = Span { start: c"data".as_ptr().cast_mut().cast(), len: 4, registration: () };
+        for op in 0..2 {
+            let post = Post { op, lane: Lane::Ahead, peer: Some(1), tag: op };
+            // SAFETY: the bytes are static, and a send only reads them.
+            assert_eq!(unsafe { sender.send(post, span) }.unwrap(), Posted::Pending);
+            assert!(!sender.take_back(op, Duration::ZERO, &mut Vec::new()));
+            assert!(receiver.lend_packet().is_none());
+            if op == 0 {
+                receiver.note_failed();
+            }
+            receiver.progress(&mut Vec::new()).unwrap();
+            assert!(sender.take_back(op, Duration::from_secs(10), &mut Vec::new()));
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! 1. A send is an `Offer`, with the payload's address.
 //! 2. Once a receive has matched it, the receiver *reads* that address: it makes the one copy by itself.
-//! 3. `Done` ends the send.
+//! 3. `Done` ends the send. A receiver that has failed sends it with no read.
 //!
 //! A get of a published buffer is a read alone. Where one process may not read another's memory, the reader sends `Ask`
 //! instead, and the owner streams the bytes through the ring as `Chunk`s.
@@ -124,6 +124,8 @@ pub(crate) struct Payloads {
     streamed_at: Option<Instant>,
     /// The peers that the port has outlived.
     lost: Vec<u32>,
+    /// Whether the port has failed, so that an offer with no receive will never have one.
+    refuses_offers: bool,
 }
 
 // SAFETY: the pointers are those of pending operations, which go wherever their port goes.
@@ -186,8 +188,26 @@ impl Payloads {
     /// Forgets a receive, whose memory is then never written.
     pub(crate) fn take_back(&mut self, op: u32) {
         self.posted.exact.retain(|_, receive| receive.0 != op);
-        self.due.retain(|read| read.completion.op != op);
+        let position = self.due.iter().position(|read| read.completion.op == op);
+        if let Some(Read { peer, send: Some(send), .. }) =
+            position.and_then(|at| self.due.remove(at))
+        {
+            self.refuse(peer, send);
+        }
         self.streamed.remove(&op);
+    }
+
+    /// Ends the sends that no receive has matched, now and from now on.
+    pub(crate) fn refuse_offers(&mut self) {
+        self.refuses_offers = true;
+        for offer in std::mem::take(&mut self.unmatched.exact).into_values() {
+            self.refuse(offer.sender, offer.op);
+        }
+    }
+
+    fn refuse(&mut self, peer: u32, send: u32) {
+        self.queue(peer, DONE, Note { op: send, ..Note::zeroed() }, None);
+        self.has_work = true;
     }
 
     /// Sends nothing more to this peer, and ends the receives from it, which gives their memory back.
@@ -226,6 +246,7 @@ impl Payloads {
                 let key = (note.lane, note.sender, note.tag);
                 match self.posted.pop(key) {
                     Some((op, room)) => self.start(Read::of_offer(note, op, room)),
+                    None if self.refuses_offers => self.refuse(note.sender, note.op),
                     None => self.unmatched.push(key, note),
                 }
             }

@@ -271,6 +271,13 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         self.far.note_lost(peer);
     }
 
+    fn note_failed(&mut self) {
+        if let Some(near) = &mut self.near {
+            near.endpoint.note_failed();
+        }
+        self.far.note_failed();
+    }
+
     fn abandon(&mut self, peer: u32) {
         if let Some(near) = &mut self.near
             && let Some(number) = near.number_of(peer)

@@ -345,7 +345,8 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if self.needs_flush
+        self.stream.uncork();
+        if (self.needs_flush || self.stream.held_bytes() > 0)
             && let Err(error) = self.flush_until(Some(Instant::now() + LINGER))
         {
             tracing::warn!(%error, "a connection was closed before its server had every delivery");

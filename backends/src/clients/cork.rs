@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fabric_contract::LARGEST_EAGER_BYTES;
+use fabric_transport::internal::unless_exiting;
 use rustix::event::PollFlags;
 
 use super::stream::{ByteStream, Wants};
@@ -73,7 +74,8 @@ impl CorkTimer {
             for (due, shared) in alarms {
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
                 let mut held = lock(&shared);
-                held.has_alarm = !held.is_asleep && held.send().is_ok_and(|has_left| !has_left);
+                let sent = (!held.is_asleep).then(|| unless_exiting(|| held.send())).flatten();
+                held.has_alarm = matches!(sent, Some(Ok(false)));
                 if held.has_alarm {
                     own.set_alarm(&shared);
                 }

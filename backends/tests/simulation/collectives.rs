@@ -231,3 +231,15 @@ fn started_collectives_that_differ_name_a_line_of_the_program() {
         assert!(error.contains("differ") && error.contains(line), "{error}");
     }
 }
+
+#[test]
+fn a_collective_may_be_longer_than_any_message() {
+    let mut config = Config::default();
+    config.message_bytes = 1 << 20;
+    passes(2, &config, |port, rank| {
+        let mut bytes = vec![rank as u8; 3 << 20];
+        port.broadcast(1, &mut bytes)?;
+        assert!(bytes.iter().all(|&byte| byte == 1));
+        Ok(())
+    });
+}

@@ -346,3 +346,14 @@ fn a_started_collective_ends_the_puts_that_were_started_before_it() {
         window.free(port)
     });
 }
+
+#[test]
+fn a_started_collective_goes_on_between_the_chunks_of_a_long_blocking_one() {
+    passes(2, &Config::default(), |port, rank| {
+        let started = port.start_all_reduce_each(vec![1u32; 300_000], Sum)?;
+        let gathered = port.all_gather(&vec![rank; 200_000])?;
+        assert!(gathered == [vec![0; 200_000], vec![1; 200_000]].concat());
+        assert!(started.wait(port)? == vec![2; 300_000]);
+        Ok(())
+    });
+}

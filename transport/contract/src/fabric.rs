@@ -354,6 +354,10 @@ pub unsafe trait Fabric: Send {
     /// The port is failing, since this peer is lost.
     fn note_lost(&mut self, _peer: u32) {}
 
+    /// The port has failed, and posts no further receive. A peer that has lent its slice waits until its send ends, so a back end
+    /// that can refuse payloads should do so from now on.
+    fn note_failed(&mut self) {}
+
     /// The port goes on without this peer, under [`Config::outlives_ranks`](crate::Config::outlives_ranks).
     ///
     /// In such a job, a [`Fault`] that names a peer must harm no operation with another, and no receive of packets. The

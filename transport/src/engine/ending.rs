@@ -172,6 +172,7 @@ impl<B: Fabric> Driver<B> {
         // The back end is called last, since one that has panicked may do so again.
         self.failure = Some(error.clone());
         self.clients = None;
+        self.link.note_failed();
         self.send_last_words();
         error
     }

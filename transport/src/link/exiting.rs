@@ -26,7 +26,7 @@ extern "C" fn turn_threads_out() {
 }
 
 /// Runs `work`, unless the process has begun to exit. An exit that begins meanwhile waits for it.
-pub(crate) fn unless_exiting<R>(work: impl FnOnce() -> R) -> Option<R> {
+pub fn unless_exiting<R>(work: impl FnOnce() -> R) -> Option<R> {
     static REGISTRATION: Once = Once::new();
     REGISTRATION.call_once(|| _ = atexit(turn_threads_out));
     THREADS_INSIDE.fetch_add(1, Ordering::SeqCst);

@@ -26,7 +26,7 @@ use crate::protocol::{Injector, Packet, Target, Transfer, VectorFetch};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
-pub(crate) use exiting::unless_exiting;
+pub use exiting::unless_exiting;
 use exposed::Exposed;
 pub(crate) use exposed::{LentPart, Publication};
 use fabric_contract::copying::Stores;
@@ -359,6 +359,10 @@ impl<B: Fabric> Link<B> {
 
     pub(crate) fn note_lost(&mut self, peer: u32) {
         self.backend.note_lost(peer);
+    }
+
+    pub(crate) fn note_failed(&mut self) {
+        self.backend.note_failed();
     }
 
     pub(crate) fn note_closing(&mut self) {

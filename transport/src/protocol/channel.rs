@@ -1,8 +1,8 @@
 //! What a port keeps for one channel: its events, its phases, its loans and its buffers.
 //!
-//! A message that the program cannot have yet is *parked*, as the record that it came in. That is when it belongs to the
-//! next phase, or when the port reads on for another channel, for its timers or on its progress thread. A parked
-//! message has not been given credit for, so the senders' windows bound them.
+//! A message that the program cannot have yet is *parked*, as its record or, if it is long, as its payload. That is when it
+//! belongs to the next phase, or when the port reads on for another channel, for its timers or on its progress thread.
+//! A parked message has not been given credit for, so the senders' windows bound them.
 
 use std::collections::VecDeque;
 

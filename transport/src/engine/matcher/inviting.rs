@@ -18,24 +18,19 @@ use crate::protocol::Protocol;
 /// What a sender knows of its receiver's invitations.
 #[derive(Default)]
 pub(super) struct Invitation {
-    /// The number of the latest heading.
-    heading: u32,
+    /// The number of the first chunk of the latest slice that may be lent.
+    opening: u32,
     is_for_that: bool,
     /// Whether a sender has waited for one in vain, and none has come since.
     was_missed: bool,
 }
 
 impl Invitation {
-    pub(super) fn note_heading(&mut self, number: u32) {
-        self.heading = number;
-        self.is_for_that = false;
-    }
-
     /// `wanted` is the number of the next chunk that the receiver takes, and `next` that of the next message to be sent.
     pub(super) fn handle_invitation(&mut self, wanted: u32, next: u32) {
-        let after_heading = |number: u32| number.wrapping_sub(self.heading);
+        let after_opening = |number: u32| number.wrapping_sub(self.opening);
         // An invitation that is late wants a chunk of an earlier message.
-        self.is_for_that |= (2..=after_heading(next)).contains(&after_heading(wanted));
+        self.is_for_that |= (1..=after_opening(next)).contains(&after_opening(wanted));
         self.was_missed = false;
     }
 }
@@ -58,7 +53,14 @@ impl Matcher {
         Notice::Invitation { class: from.class, wanted }.send(protocol, from.peer);
     }
 
-    /// Whether the rest of the message that is being sent in chunks has been invited.
+    /// The next message is the first chunk of a slice that may be lent.
+    pub(crate) fn note_opening(&mut self, to: Selector) {
+        let outflow = &mut self.streams.get(to.stream()).outflow;
+        outflow.invitation.opening = outflow.next_number;
+        outflow.invitation.is_for_that = false;
+    }
+
+    /// Whether the rest of that slice has been invited.
     pub(crate) fn is_invited(&self, to: Selector) -> bool {
         self.streams.peek(to.stream()).is_some_and(|stream| stream.outflow.invitation.is_for_that)
     }
@@ -96,14 +98,13 @@ mod tests {
 
     #[test]
     fn an_invitation_counts_only_for_the_message_whose_chunk_it_wants() {
-        let heading = u32::MAX - 1;
+        let opening = u32::MAX;
         let is_invited = |wanted| {
-            let mut invitation = Invitation::default();
-            invitation.note_heading(heading);
+            let mut invitation = Invitation { opening, ..Invitation::default() };
             invitation.handle_invitation(wanted, 1);
             invitation.is_for_that
         };
         assert_eq!([0, 1].map(is_invited), [true; 2]);
-        assert_eq!([heading - 5, heading, heading + 1, 2].map(is_invited), [false; 4]);
+        assert_eq!([opening - 5, opening, 2].map(is_invited), [false; 3]);
     }
 }

@@ -242,7 +242,6 @@ impl Matcher {
         outflow.messages += 1;
         outflow.unchunked_bytes = len;
         let label = outflow.label(Selector { tag: len as u32, ..to }, HEADING);
-        outflow.invitation.note_heading(label.number);
         self.start(protocol, to.stream(), label, Outgoing::Borrowed(&[]), false)?;
         Ok(is_buffered)
     }

@@ -106,9 +106,10 @@ impl Wires for BlockingWires<'_> {
     ) -> Result<bool, Error> {
         let goes_both_ways = !outgoing.is_empty() && !room.is_empty();
         let longest_bytes = outgoing.len().max(room.len());
-        // A heading cannot tell a greater length.
-        let fits_heading = outgoing.len() <= i32::MAX as usize;
-        if !is_worth_lending(self.port, longest_bytes, goes_both_ways) || !fits_heading {
+        // The rest of a slice is one message.
+        if !is_worth_lending(self.port, longest_bytes, goes_both_ways)
+            || outgoing.len() > self.port.engine().core()?.protocol.config().message_bytes
+        {
             return Ok(false);
         }
         let site = self.site(source);

@@ -6,23 +6,24 @@
 //! Where packets are quicker than a rendezvous, the slice is first *streamed*: each chunk is written into a packet, and read
 //! from there. That goes on for as long as the receiver makes room.
 //!
-//! Where a copy costs more than it gains, the sender asks to lend its slice instead. It copies only until it is invited.
+//! Where a copy costs more than it gains, the sender asks to [lend](super::lending) its slice instead. It copies only until it is invited.
 
 use std::time::Duration;
 
 use bytemuck::Pod;
 use fabric_contract::LARGE_CHUNK_BYTES;
 
+use super::lending::{OPENING_BYTES, is_worth_lending, lend_rest, offer_rest};
 use super::reception::Reception;
 use super::{check_message, expecting};
 use crate::Error;
-use crate::buffer::lend_to_read;
 use crate::engine::matcher::{Outgoing, Selector};
 use crate::engine::operations::{Claimant, OperationId, Operations};
 use crate::engine::{Departure, Engine, Site, Wait};
 use crate::message::item_type::ItemType;
 use crate::patterns::matching;
 use crate::port::Port;
+use crate::protocol::wire::Class;
 use crate::schedule::{Directly, Leaving};
 
 /// A receiver is behind once so many chunks have not left.
@@ -35,17 +36,6 @@ const FIRST_STREAM_PATIENCE: Duration = Duration::from_micros(30);
 const STREAM_PATIENCE: Duration = Duration::from_micros(500);
 /// A port that streams both ways sends so many chunks before it takes one.
 const STREAMED_AHEAD: usize = 2;
-
-/// The first chunk of a slice that may be lent. It fits any packet.
-const OPENING_BYTES: usize = 2048;
-/// A sender waits for an invitation for as long as a copy would take, within this bound.
-const INVITATION_PATIENCE: Duration = Duration::from_micros(500);
-const COPIED_BYTES_A_NANOSECOND: u64 = 8;
-
-#[inline(always)]
-pub(in crate::patterns) fn is_worth_lending(port: &Port, len: usize, also_receives: bool) -> bool {
-    len >= port.lending.least_bytes(also_receives) && len > OPENING_BYTES
-}
 
 /// Within a node, a port that also receives has no core to spare for an overlap, and each chunk only costs time.
 #[inline(always)]
@@ -141,65 +131,6 @@ fn stream<'a, T: Pod>(
     Ok(rest)
 }
 
-/// Sends a short chunk, and gives the receiver a moment to [invite](crate::engine::matcher) the rest. Returns that rest.
-fn offer_rest<'a, T: Pod>(
-    engine: &mut (dyn Engine + 'static),
-    (to, item_type): (Selector, u32),
-    bytes: &'a [u8],
-    mut reception: Option<&mut Reception<'_, T>>,
-    site: &Site<'_>,
-) -> Result<&'a [u8], Error> {
-    let (first, rest) = bytes.split_at(OPENING_BYTES);
-    if engine.send_directly(&to, item_type, &[first, &[], &[]]) == Directly::Declined {
-        return Ok(bytes);
-    }
-    let is_hopeful = engine.core()?.services.matcher.may_await_invitation(to);
-    let copying_time = Duration::from_nanos(bytes.len() as u64 / COPIED_BYTES_A_NANOSECOND);
-    let patience = if is_hopeful { copying_time.min(INVITATION_PATIENCE) } else { Duration::ZERO };
-    let mut wait = Wait::new(site, Some(patience));
-    loop {
-        // The port that sends to this one may be waiting in the same way.
-        if let Some(reception) = &mut reception {
-            reception.catch_up(engine, OPENING_BYTES)?;
-        }
-        let has_news = engine.wait_until(&mut wait, &mut |core| {
-            let matcher = &core.services.matcher;
-            let due = reception.as_ref().and_then(|reception| reception.due_chunk(matcher));
-            matcher.is_invited(to) || due.is_some_and(|due| due.chunk_bytes <= OPENING_BYTES)
-        })?;
-        if !has_news || engine.core()?.services.matcher.is_invited(to) {
-            reception.map(|reception| reception.catch_up(engine, OPENING_BYTES)).transpose()?;
-            return Ok(rest);
-        }
-    }
-}
-
-/// Has the fabric send `rest` from where it lies, if its receiver has invited that, and ends `reception` meanwhile. Returns
-/// whether it has.
-fn lend_rest<T: Pod>(
-    engine: &mut (dyn Engine + 'static),
-    (to, item_type): (Selector, u32),
-    rest: &[u8],
-    reception: Option<&mut Reception<'_, T>>,
-    site: &Site<'_>,
-) -> Result<bool, Error> {
-    if !engine.core()?.services.matcher.is_invited(to) {
-        return Ok(false);
-    }
-    lend_to_read(rest, |loan| {
-        let send = |loan| {
-            let Some(departure) = engine.send_lent(to, item_type, rest, loan)? else {
-                return Ok(false);
-            };
-            // Its error comes again when the caller ends it. A failure of the port ends the next wait too.
-            reception.map(|reception| reception.finish(engine));
-            matching::await_departure(engine, Leaving::Until(departure), site).map(|()| true)
-        };
-        let sent = send(loan);
-        sent.map_err(|error| engine.fail_while_lending(error))
-    })
-}
-
 /// Between chunks it takes those of `reception`.
 fn send_chunks<T: Pod>(
     port: &mut Port,
@@ -212,9 +143,11 @@ fn send_chunks<T: Pod>(
     let is_lent = is_worth_lending(port, rest.len(), reception.is_some());
     let stream_bytes = port.stream_bytes;
     let engine = &mut **port.polling_engine();
-    let is_buffered = engine.call(|core| {
-        Ok(core.services.matcher.send_heading(core.protocol, to, item_type, rest.len())?)
-    })?;
+    // The members of a collective know the length. Started collectives may also send between its chunks, which a heading forbids.
+    let is_buffered = to.class == Class::Ordered
+        && engine.call(|core| {
+            Ok(core.services.matcher.send_heading(core.protocol, to, item_type, rest.len())?)
+        })?;
     let mut backlog = Backlog { chunks: Vec::new(), is_buffered, is_draining: false };
     if is_lent {
         rest = offer_rest(engine, message, rest, reception.as_deref_mut(), site)?;

@@ -1,6 +1,7 @@
 //! Messages that are matched by sender and tag, and keep their order.
 
 mod chunks;
+mod lending;
 mod reception;
 mod sendable;
 mod stride;
@@ -23,7 +24,8 @@ use crate::protocol::wire::Class;
 use crate::schedule::{Directly, Leaving};
 use crate::{Error, Pending, Transport};
 
-pub(super) use chunks::{exchange, is_worth_lending};
+pub(super) use chunks::exchange;
+pub(super) use lending::is_worth_lending;
 pub(super) use reception::Reception;
 use reception::count_of;
 
