@@ -97,6 +97,7 @@ impl Simd for Avx2 {
                 _mm256_or_si256(_mm256_shuffle_epi8(v[i], by[0]), _mm256_shuffle_epi8(crossed, by[1]))
             })
         }
+        fn look_up(table: V, indices: V) -> V { each!(i in [0, 1] => _mm256_shuffle_epi8(table[i], indices[i])) }
         fn rotate_by(words: usize) -> __m256i {
             _mm256_loadu_si256(ROTATIONS[2 * words..][..8].as_ptr().cast())
         }

@@ -106,6 +106,7 @@ impl<const FULL: bool> Simd for Avx512<FULL> {
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn swap(v: V) -> V { _mm512_shuffle_i64x2::<0b01_00_11_10>(v, v) }
+        fn look_up(table: V, indices: V) -> V { _mm512_shuffle_epi8(table, indices) }
         fn shuffle_by(sources: &[u8; 32]) -> V {
             let first = _mm256_loadu_si256(sources.as_ptr().cast());
             let second = _mm256_add_epi8(first, _mm256_set1_epi8(32));

@@ -75,6 +75,11 @@ impl Simd for Neon {
                 vreinterpretq_u64_u8(vqtbl2q_u8(half, by[i % 2]))
             })
         }
+        fn look_up(table: V, indices: V) -> V {
+            each!(i in [0, 1, 2, 3] => {
+                vreinterpretq_u64_u8(vqtbl1q_u8(vreinterpretq_u8_u64(table[i]), vreinterpretq_u8_u64(indices[i])))
+            })
+        }
         fn rotate_by(words: usize) -> Indices {
             each!(i in [0, 1] => vld1q_u8(ROTATIONS[8 * words + 16 * i..][..16].as_ptr()))
         }

@@ -84,6 +84,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn look_up(self, table: Words, indices: Words) -> Words {
+        let [table, indices]: [[u8; 64]; 2] = cast([table, indices]);
+        cast::<[u8; 64], _>(from_fn(|i| table[i & 48 | usize::from(indices[i] % 16)]))
+    }
+
+    #[inline(always)]
     fn rotate_by(self, words: usize) -> usize {
         words
     }

@@ -96,6 +96,8 @@ pub(crate) trait Simd: Copy {
     /// Byte i of each half will come from its byte `sources[i]`.
     fn shuffle_by(self, sources: &[u8; 32]) -> Self::Shuffle;
     fn shuffle(self, v: Self::V, by: Self::Shuffle) -> Self::V;
+    /// In each 16 bytes, byte i is the one of `table` that byte i of `indices` names. Those are below 16.
+    fn look_up(self, table: Self::V, indices: Self::V) -> Self::V;
     /// Word i of each half will come from its word `(i + words) % 4`, for `words` below 4.
     fn rotate_by(self, words: usize) -> Self::Rotation;
     fn rotate(self, v: Self::V, by: Self::Rotation) -> Self::V;

@@ -28,39 +28,49 @@ pub(super) fn contains(set: Turns, position: usize) -> bool {
 pub(super) const SETS_A_VECTOR: usize = 4;
 
 /// For each set, the turns of the other parity that are one quarter turn from some in it.
+///
+/// A turn of quadrant 0 or 1 stays within a byte, and is looked up a nibble at a time. A turn of another moves whole bytes.
 #[inline(always)]
 pub(super) fn neighbours<S: Simd>(s: S, sets: S::V) -> S::V {
-    // Both quarter turns of a quadrant together exchange its even and odd turns, and join its two halves.
-    let first = s.or(sets, exchanged(s, sets, 1, 0x5555_5555_5555_5555));
-    let second = exchanged(
-        s,
-        s.or(sets, exchanged(s, sets, 4, 0x0f0f_0f0f_0f0f_0f0f)),
-        2,
-        0x3333_3333_3333_3333,
-    );
-    let third = exchanged(
-        s,
-        s.or(sets, exchanged(s, sets, 16, 0x0000_ffff_0000_ffff)),
-        8,
-        0x00ff_00ff_00ff_00ff,
-    );
-    let other_word = s.shuffle(sets, s.shuffle_by(&const { other_word_of_each_set() }));
-    let fourth = exchanged(s, s.or(sets, other_word), 32, 0x0000_0000_ffff_ffff);
-    s.or(s.or(first, second), s.or(third, fourth))
+    let nibble = s.splat(0x0f0f_0f0f_0f0f_0f0f);
+    let low = s.look_up(repeated(s, const { within_byte(0) }), s.and(sets, nibble));
+    let high = s.and(s.shr(sets, s.splat(4)), nibble);
+    let high = s.look_up(repeated(s, const { within_byte(4) }), high);
+    // Either quarter turn changes the low bit of a coordinate, and one of them changes its high bit too.
+    let third = s.or(sets, s.look_up(sets, repeated(s, const { bytes_apart(2) })));
+    let third = s.look_up(third, repeated(s, const { bytes_apart(1) }));
+    let fourth = s.or(sets, s.look_up(sets, repeated(s, const { bytes_apart(8) })));
+    let fourth = s.look_up(fourth, repeated(s, const { bytes_apart(4) }));
+    s.or(s.or(low, high), s.or(third, fourth))
 }
 
-/// Exchanges the bits under `lower` with those that lie `distance` above them.
 #[inline(always)]
-fn exchanged<S: Simd>(s: S, v: S::V, distance: u64, lower: u64) -> S::V {
-    let (distance, lower) = (s.splat(distance), s.splat(lower));
-    s.or(s.and(s.shr(v, distance), lower), s.and_not(s.shl(v, distance), lower))
+fn repeated<S: Simd>(s: S, bytes: [u8; 16]) -> S::V {
+    let half = bytemuck::cast([bytes; 2]);
+    s.join(&half, &half)
 }
 
-const fn other_word_of_each_set() -> [u8; 32] {
-    let mut sources = [0; 32];
+/// For each value of the nibble that starts at this bit, its neighbours within its byte.
+const fn within_byte(first_bit: usize) -> [u8; 16] {
+    let mut table = [0; 16];
+    let mut entry = 0;
+    while entry < 16 * 4 {
+        let (value, bit) = (entry / 4, first_bit + entry % 4);
+        if value >> (bit % 4) & 1 == 1 {
+            // Quadrant 0 reaches either high bit, and quadrant 1 the two turns beside its own.
+            table[value] |= 1 << bit | 1 << (bit ^ 1) | 1 << (bit ^ 2) | 1 << (bit ^ 6);
+        }
+        entry += 1;
+    }
+    table
+}
+
+/// The indices that exchange the bytes of a set whose positions differ in this bit.
+const fn bytes_apart(bit: u8) -> [u8; 16] {
+    let mut sources = [0; 16];
     let mut byte = 0;
-    while byte < 32 {
-        sources[byte] = byte as u8 ^ 8;
+    while byte < 16 {
+        sources[byte] = byte as u8 ^ bit;
         byte += 1;
     }
     sources
