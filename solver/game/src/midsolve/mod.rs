@@ -17,7 +17,7 @@ mod turns;
 
 use std::collections::{BTreeMap, HashMap};
 
-use fillings::{Counts, Half};
+use fillings::{Counts, Half, MOST_SETS};
 use step::{Spare, Step, Table};
 use turns::{Fives, Turns};
 
@@ -59,6 +59,7 @@ impl Game {
                         },
                     ));
                 }
+                table.resize(table.len() + MOST_SETS, Turns::ZERO);
                 table
             })
         };
@@ -77,10 +78,11 @@ impl Game {
         Self { root, outer, inner, fives }
     }
 
+    /// Those with this outer set, by the place of the inner one. The entries after the last place have no meaning.
     #[inline(always)]
-    fn fives(&self, parity: usize, side: usize, outer_place: u16) -> &[Turns] {
-        let sets = 1 << self.inner.cells.len();
-        &self.fives[parity][side][usize::from(outer_place) * sets..][..sets]
+    fn fives(&self, parity: usize, side: usize, outer_place: u16) -> &[Turns; MOST_SETS] {
+        let start = usize::from(outer_place) << self.inner.cells.len();
+        self.fives[parity][side][start..].first_chunk().expect("the table is padded")
     }
 
     /// The new stones of each side at a depth.

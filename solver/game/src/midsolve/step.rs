@@ -12,7 +12,7 @@ use memmap2::MmapMut;
 use typed_arena::Arena;
 
 use super::Game;
-use super::fillings::Class;
+use super::fillings::{Class, MOST_SETS, PLACES};
 use super::turns::{self, SETS_A_VECTOR, Turns};
 use crate::kernel::{Simd, Work};
 use crate::{Board, Kernel, Node};
@@ -101,7 +101,7 @@ impl Work for Rows<'_> {
         macro_rules! with_moves {
             ($($moves:literal)*) => {
                 match self.step.inner.empty_cells {
-                    $($moves => self.fill::<S, $moves>(s),)*
+                    $($moves => self.fill::<S, { PLACES + $moves }>(s),)*
                     _ => unreachable!("a half has ten cells at most"),
                 }
             };
@@ -111,13 +111,13 @@ impl Work for Rows<'_> {
 }
 
 impl Rows<'_> {
-    /// `MOVES` is the number of moves in the inner half.
+    /// `LINKS` is the number of links that a filling of the inner half has.
     #[inline(always)]
-    fn fill<S: Simd, const MOVES: usize>(&mut self, s: S) {
+    fn fill<S: Simd, const LINKS: usize>(&mut self, s: S) {
         let step = self.step;
         let rows = step.outer.fillings.len();
         // A full board with no five is a tie.
-        let ties = step.outer.empty_cells + MOVES == 0 && !step.must_win;
+        let ties = step.outer.empty_cells + step.inner.empty_cells == 0 && !step.must_win;
         let mut placed = [Node::default(); STRIP_VECTORS];
         for (sets, row) in self.page.chunks_exact_mut(step.vectors_a_row()).zip(self.first..rows) {
             let after_outer =
@@ -146,7 +146,7 @@ impl Rows<'_> {
                 for offers in upcoming.next().unwrap_or_default() {
                     s.prefetch(std::ptr::from_ref(offers).cast());
                 }
-                inner.add::<MOVES>(
+                inner.add::<LINKS>(
                     start * SETS_A_VECTOR,
                     cast_slice_mut(strip),
                     cast_slice_mut(&mut placed),
@@ -161,54 +161,48 @@ impl Rows<'_> {
     }
 }
 
-/// What one row looks up, by a filling's moves or by the places of its sets.
+/// What one row looks up, by a filling's links.
 struct InnerMoves<'a> {
-    class: &'a Class,
-    mover: usize,
+    links: &'a [u16],
     must_win: Turns,
     offers: &'a [Turns],
-    my_fives: &'a [Turns],
-    their_fives: &'a [Turns],
+    my_fives: &'a [Turns; MOST_SETS],
+    their_fives: &'a [Turns; MOST_SETS],
     /// The other side's in the depth before. A stone that makes five wins before any quadrant is turned.
-    placed_fives: &'a [Turns],
+    placed_fives: &'a [Turns; MOST_SETS],
 }
 
 impl<'a> InnerMoves<'a> {
     #[inline(always)]
     fn new(step: &Step<'a>, row: usize) -> Self {
         let [mover, other] = [step.mover, 1 - step.mover];
-        let outer = step.outer.places[row];
+        let [own_place, other_place] = step.outer.places(mover, row);
         Self {
-            class: step.inner,
-            mover,
-            must_win: if step.must_win { !Turns::ZERO } else { Turns::ZERO },
+            links: step.inner.all_links(mover),
+            // The compiler would otherwise make it a branch for each set.
+            must_win: std::hint::black_box(if step.must_win { !Turns::ZERO } else { Turns::ZERO }),
             offers: step.after_inner.map_or(&[], |table| cast_slice(table.row(row))),
-            my_fives: step.game.fives(step.parity, mover, outer[mover]),
-            their_fives: step.game.fives(step.parity, other, outer[other]),
-            placed_fives: step.game.fives(1 - step.parity, other, outer[other]),
+            my_fives: step.game.fives(step.parity, mover, own_place),
+            their_fives: step.game.fives(step.parity, other, other_place),
+            placed_fives: step.game.fives(1 - step.parity, other, other_place),
         }
     }
 
     /// Adds the moves and the fives to the sets from column `first` on, and leaves the turns in which the mover misses their goal.
     #[inline(always)]
-    fn add<const MOVES: usize>(&self, first: usize, sets: &mut [Turns], placed: &mut [Turns]) {
-        let mover = self.mover % 2;
-        let placed_fives = &self.placed_fives[..self.their_fives.len()];
-        let places = self.class.places.get(first..).unwrap_or_default();
-        let mut moves = self.class.all_moves(mover).get(first * MOVES..).unwrap_or_default();
-        for ((set, placed), places) in sets.iter_mut().zip(placed).zip(places) {
-            let (own, rest) =
-                moves.split_first_chunk::<MOVES>().expect("each filling has its moves");
-            moves = rest;
+    fn add<const LINKS: usize>(&self, first: usize, sets: &mut [Turns], placed: &mut [Turns]) {
+        let links = self.links.as_chunks::<LINKS>().0.get(first..).unwrap_or_default();
+        for ((set, placed), links) in sets.iter_mut().zip(placed).zip(links) {
             let mut reached = *set;
-            for &after in own {
+            for &after in &links[PLACES..] {
                 reached |= self.offers[usize::from(after)];
             }
-            let mine = self.my_fives[usize::from(places[mover])];
-            let theirs = self.their_fives[usize::from(places[1 - mover])];
+            // The remainder changes no place, and spares each look-up a check.
+            let [own_place, other_place] = [0, 1].map(|side| usize::from(links[side]) % MOST_SETS);
+            let theirs = self.their_fives[other_place];
             // Fives on both sides are a tie.
-            *set = !(mine & !(theirs & self.must_win) | reached & !theirs);
-            *placed = placed_fives[usize::from(places[1 - mover])];
+            *set = !(self.my_fives[own_place] & !(theirs & self.must_win) | reached & !theirs);
+            *placed = self.placed_fives[other_place];
         }
     }
 }
