@@ -23,7 +23,7 @@ pub(crate) use list::read_all;
 pub(crate) type Game = Vec<Board>;
 
 pub(crate) const SIDES: [&str; 2] = ["black", "white"];
-const QUADRANTS: [&str; 4] = ["lower left", "upper left", "lower right", "upper right"];
+pub(crate) const QUADRANTS: [&str; 4] = ["lower left", "upper left", "lower right", "upper right"];
 const LEGEND: &str = "X is black, O is white";
 const SEVERAL_BOARDS: &str = "it holds several boards or games that run together. Give each its own line, or a game its own file";
 

@@ -34,9 +34,9 @@ fn verdict(board: Board, value: i8) -> String {
 /// Where to get the value of a board that has too few stones.
 fn advice(board: Board, lack: &str) -> String {
     format!(
-        "a board of {} stones needs a solved slice, and {lack}. From {} stones on, none is needed. The site {} has its value. \
+        "a board of {} needs a solved slice, and {lack}. From {} stones on, none is needed. The site {} has its value. \
          Slices 0 to 18 are published, and --dir reads them: {PUBLISHED_SLICES} says how to get them",
-        board.stones(),
+        crate::display::counted(board.stones() as u64, "stone"),
         Midsolve::LEAST_STONES,
         notation::link(&[board])
     )

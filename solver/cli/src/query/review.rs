@@ -7,12 +7,14 @@ use serde_json::json;
 use super::judge::{Choice, Judge};
 use super::{verdict, word};
 use crate::exit::Outcome;
-use crate::notation::{self, SIDES};
+use crate::notation::{self, QUADRANTS, SIDES};
 
 /// Half of a move, as it was played.
 struct Played {
     board: Board,
     half_move: Move,
+    /// The moves that lead to the same board, this one included. A game's boards do not tell them apart.
+    alike: usize,
     /// For its player, unless the board has too few stones.
     value: Option<i8>,
     /// The first of the best moves, if those are better.
@@ -20,6 +22,16 @@ struct Played {
 }
 
 impl Played {
+    fn name(&self) -> String {
+        match self.half_move {
+            Move::Left(quadrant) | Move::Right(quadrant) if self.alike == 2 => {
+                format!("turn {} either way", QUADRANTS[quadrant])
+            }
+            _ if self.alike > 2 => "a turn that moves no stone".into(),
+            half_move => notation::name(half_move),
+        }
+    }
+
     /// A move has the number of its stone.
     fn number(&self) -> usize {
         self.board.stones() + usize::from(!self.board.is_middle())
@@ -35,11 +47,8 @@ impl Review {
     pub(super) fn of(game: &[Board], judge: &mut Judge) -> Outcome<Self> {
         let mut played = Vec::new();
         for (&board, &next) in game.iter().tuple_windows() {
-            let (half_move, _) = board
-                .moves()
-                .into_iter()
-                .find(|&(_, after)| after == next)
-                .expect("a game's moves are legal");
+            let mut alike = board.moves().into_iter().filter(|&(_, after)| after == next);
+            let (half_move, _) = alike.next().expect("a game's moves are legal");
             let choices = judge.choices(board)?.unwrap_or_default();
             let value =
                 choices.iter().find(|choice| choice.next == next).map(|choice| choice.value);
@@ -47,6 +56,7 @@ impl Review {
             played.push(Played {
                 board,
                 half_move,
+                alike: 1 + alike.count(),
                 value,
                 better: best.filter(|best| Some(best.value) > value),
             });
@@ -73,7 +83,7 @@ impl Review {
         let judged = self.played.iter().rev().take_while(|played| played.value.is_some()).last();
         match (self.losing_move(), self.loser(), judged) {
             (Some(played), Some(loser), _) => {
-                format!("{} lost the game at move {}: {}", SIDES[loser], played.number(), notation::name(played.half_move))
+                format!("{} lost the game at move {}: {}", SIDES[loser], played.number(), played.name())
             }
             (_, Some(loser), Some(first)) => {
                 format!("{} was lost before move {}, from which on every move is judged", SIDES[loser], first.number())
@@ -93,7 +103,7 @@ impl Review {
                 "{:>4}. {}: {:<31} {:<5}  {}",
                 played.number(),
                 SIDES[played.board.mover()],
-                notation::name(played.half_move),
+                played.name(),
                 played.value.map_or("?", word),
                 better.unwrap_or_default()
             );

@@ -241,3 +241,13 @@ fn a_folders_counts_are_printed_by_slice() {
     assert_eq!(rows[0][2], "90094444".parse::<Section>().unwrap().positions());
     has(&run.then(2, "counts ."), "no counts");
 }
+
+#[test]
+fn a_review_names_no_turn_that_was_not_played() {
+    let home = tempfile::tempdir().unwrap();
+    let game = "a1 lower right cw f6 lower right cw c3 lower left cw b5 upper right cw --review";
+    let (_, answer, _) = ask(home.path(), game);
+    for turn in ["a turn that moves no stone", "lower left either way", "upper right clockwise"] {
+        has(&answer, turn);
+    }
+}

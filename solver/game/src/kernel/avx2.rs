@@ -55,6 +55,16 @@ impl Simd for Avx2 {
     type Shuffle = V;
     type Rotation = __m256i;
 
+    #[inline(always)]
+    unsafe fn stream(self, node: &mut Node, v: V) {
+        let halves = std::ptr::from_mut(node).cast::<__m256i>();
+        // SAFETY: `self` proves that the processor has the instruction, and a node is two aligned halves. The fence is the caller's duty.
+        unsafe {
+            _mm256_stream_si256(halves, v[0]);
+            _mm256_stream_si256(halves.add(1), v[1]);
+        }
+    }
+
     operations! {
         fn join(first: &[u64; 4], second: &[u64; 4]) -> V {
             [_mm256_loadu_si256(first.as_ptr().cast()), _mm256_loadu_si256(second.as_ptr().cast())]

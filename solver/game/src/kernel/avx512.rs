@@ -78,6 +78,12 @@ impl<const FULL: bool> Simd for Avx512<FULL> {
     type Shuffle = V;
     type Rotation = V;
 
+    #[inline(always)]
+    unsafe fn stream(self, node: &mut Node, v: V) {
+        // SAFETY: `self` proves that the processor has the instruction, and a node is aligned to its size. The fence is the caller's duty.
+        unsafe { _mm512_stream_si512(std::ptr::from_mut(node).cast(), v) }
+    }
+
     operations! {
         fn load(node: &Node) -> V { _mm512_load_si512(std::ptr::from_ref(node).cast()) }
         fn store(node: &mut Node, v: V) -> () { _mm512_store_si512(std::ptr::from_mut(node).cast(), v) }

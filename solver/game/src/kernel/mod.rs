@@ -19,6 +19,7 @@ mod permutation;
 mod portable;
 mod shuffle;
 mod simd;
+mod streaming;
 mod tile;
 mod unpack;
 
@@ -29,6 +30,7 @@ pub use tile::Tile;
 
 use crate::{Cell, Extent, Node, Wins};
 pub(crate) use simd::{Simd, Work};
+pub(crate) use streaming::StreamingWriter;
 
 /// An instruction set that the kernel has a version for.
 #[derive(

@@ -117,6 +117,15 @@ pub(crate) trait Simd: Copy {
         self.join(&node.0[0], &node.0[1])
     }
 
+    /// As `store`, past the cache where the processor can.
+    ///
+    /// # Safety
+    /// Nothing accesses the node again before this thread's next store fence.
+    #[inline(always)]
+    unsafe fn stream(self, node: &mut Node, v: Self::V) {
+        self.store(node, v);
+    }
+
     /// `a ^ (b & c)`, with the shortest latency from `b`.
     #[inline(always)]
     fn xor_and(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V {

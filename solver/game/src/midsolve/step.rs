@@ -2,6 +2,7 @@
 //!
 //! A row is made a *strip* at a time, in three passes. The moves in the outer half and the turns take whole vectors. Between them,
 //! the moves in the inner half and the fives are looked up a set at a time. Meanwhile the next strip's input is fetched from memory.
+//! That memory bounds the speed, so a finished strip is written past the cache.
 
 use std::alloc::Layout;
 use std::sync::{Mutex, PoisonError};
@@ -14,13 +15,13 @@ use typed_arena::Arena;
 use super::Game;
 use super::fillings::{Class, MOST_SETS, PLACES};
 use super::turns::{self, SETS_A_VECTOR, Turns};
-use crate::kernel::{Simd, Work};
+use crate::kernel::{Simd, StreamingWriter, Work};
 use crate::{Board, Kernel, Node};
 
 /// A table is kept, and shared out among threads, in pages of whole rows.
 const PAGE_VECTORS: usize = 4 << 10;
 const RUNS_A_THREAD: usize = 8;
-const STRIP_VECTORS: usize = 8;
+const STRIP_VECTORS: usize = 4;
 /// Pages are mapped so many bytes at a time, in huge pages where the system has them.
 const MAP_BYTES: usize = 32 << 20;
 
@@ -118,8 +119,11 @@ impl Rows<'_> {
         let rows = step.outer.fillings.len();
         // A full board with no five is a tie.
         let ties = step.outer.empty_cells + step.inner.empty_cells == 0 && !step.must_win;
-        let mut placed = [Node::default(); STRIP_VECTORS];
-        for (sets, row) in self.page.chunks_exact_mut(step.vectors_a_row()).zip(self.first..rows) {
+        let [mut strip, mut placed] = [[Node::default(); STRIP_VECTORS]; 2];
+        let strips = step.vectors_a_row() / STRIP_VECTORS;
+        let end = rows.min(self.first + self.page.len() / step.vectors_a_row());
+        let mut writer = StreamingWriter::new(s, self.page);
+        for row in self.first..end {
             let after_outer =
                 |&after: &u16| step.after_outer.expect("a move leads to a table").row(after.into());
             let outer_offers: ArrayVec<_, 10> =
@@ -128,15 +132,14 @@ impl Rows<'_> {
                 .after_inner
                 .filter(|_| row + 1 < rows)
                 .map_or(&[][..], |table| table.row(row + 1));
-            let mut upcoming =
-                upcoming.chunks(upcoming.len().div_ceil(sets.len().div_ceil(STRIP_VECTORS)).max(1));
+            let mut upcoming = upcoming.chunks(upcoming.len().div_ceil(strips).max(1));
             let inner = InnerMoves::new(step, row);
-            for (strip, start) in sets.chunks_mut(STRIP_VECTORS).zip((0..).step_by(STRIP_VECTORS)) {
+            for start in (0..strips).map(|strip| strip * STRIP_VECTORS) {
                 let mut reached = [s.splat(if ties { !0 } else { 0 }); STRIP_VECTORS];
                 for offers in &outer_offers {
                     let offers = &offers[start..];
                     for (column, reached) in reached.iter_mut().enumerate() {
-                        s.prefetch(offers.as_ptr().wrapping_add(2 * STRIP_VECTORS + column).cast());
+                        s.prefetch(offers.as_ptr().wrapping_add(4 * STRIP_VECTORS + column).cast());
                         *reached = s.or(*reached, s.load(&offers[column]));
                     }
                 }
@@ -148,13 +151,15 @@ impl Rows<'_> {
                 }
                 inner.add::<LINKS>(
                     start * SETS_A_VECTOR,
-                    cast_slice_mut(strip),
+                    cast_slice_mut(&mut strip),
                     cast_slice_mut(&mut placed),
                 );
-                if self.makes_offers {
-                    for (missed, placed) in strip.iter_mut().zip(&placed) {
-                        s.store(missed, s.or(s.load(placed), turns::neighbours(s, s.load(missed))));
+                for (missed, placed) in strip.iter().zip(&placed) {
+                    let mut sets = s.load(missed);
+                    if self.makes_offers {
+                        sets = s.or(s.load(placed), turns::neighbours(s, sets));
                     }
+                    writer.push(sets);
                 }
             }
         }
