@@ -354,15 +354,17 @@ impl Worker {
             }
             let next = BlockId { stage: output.id.stage + 1, ..output.id };
             let copy = |cursor: &mut Cursor| cursor.copy(scheduler.arena, built.finish());
+            let put_away =
+                |cursor: &mut Cursor| cursor.put_away(scheduler.arena, self.kernel, built.finish());
             if job.is_last_stage {
-                scheduler.local.store(job.line, step, copy(&mut self.finished_cursor)?);
+                scheduler.local.store(job.line, step, put_away(&mut self.finished_cursor)?);
             } else if scheduler.local.rank(next) == scheduler.rank {
-                let cursor = if built.is_fleeting {
-                    &mut self.fleeting_cursor
+                let packed = if built.is_fleeting {
+                    copy(&mut self.fleeting_cursor)?
                 } else {
-                    &mut self.partial_cursor
+                    put_away(&mut self.partial_cursor)?
                 };
-                scheduler.partial(next, copy(cursor)?)?;
+                scheduler.partial(next, packed)?;
             } else {
                 let packed = copy(&mut self.fleeting_cursor)?;
                 scheduler.outgoing.push(Departure { line: job.line, id: next, packed });

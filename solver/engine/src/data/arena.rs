@@ -7,6 +7,7 @@
 use std::sync::{PoisonError, RwLock};
 
 use fabric_transport::{Buffer, Pool, Shared};
+use pentago_game::Kernel;
 
 use crate::Error;
 
@@ -74,6 +75,18 @@ impl Cursor {
     pub(crate) fn copy(&mut self, arena: &Arena, bytes: &[u8]) -> Result<Shared, Error> {
         let mut buffer = self.allocate(arena, bytes.len())?;
         buffer.copy_from_slice(bytes);
+        Ok(buffer.freeze())
+    }
+
+    /// The same for a block that has long to wait for its reader.
+    pub(crate) fn put_away(
+        &mut self,
+        arena: &Arena,
+        kernel: Kernel,
+        bytes: &[u8],
+    ) -> Result<Shared, Error> {
+        let mut buffer = self.allocate(arena, bytes.len())?;
+        kernel.copy_past_cache(&mut buffer, bytes);
         Ok(buffer.freeze())
     }
 }

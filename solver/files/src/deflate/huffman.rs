@@ -56,32 +56,35 @@ pub(super) fn codes(counts: &[u32]) -> Vec<Code> {
     codes
 }
 
-/// Appends bits to a stream, the lowest first.
+/// Writes bits, the lowest first. Every write stores a whole word, since a branch on whether one is due would be mispredicted.
 pub(super) struct BitWriter<'a> {
-    stream: &'a mut Vec<u8>,
+    room: &'a mut [u8],
+    /// The bytes that are complete, and the bits after them.
+    whole_bytes: usize,
     pending: u64,
     pending_bits: u8,
 }
 
 impl<'a> BitWriter<'a> {
-    pub(super) fn new(stream: &'a mut Vec<u8>) -> Self {
-        Self { stream, pending: 0, pending_bits: 0 }
+    /// `room` has a word to spare.
+    pub(super) fn new(room: &'a mut [u8]) -> Self {
+        Self { room, whole_bytes: 0, pending: 0, pending_bits: 0 }
     }
 
+    /// `len` is 56 at most.
     #[inline(always)]
-    pub(super) fn write(&mut self, bits: u32, len: u8) {
-        self.pending |= u64::from(bits) << self.pending_bits;
+    pub(super) fn write(&mut self, bits: u64, len: u8) {
+        self.pending |= bits << self.pending_bits;
         self.pending_bits += len;
-        if self.pending_bits >= 32 {
-            self.stream.extend((self.pending as u32).to_le_bytes());
-            self.pending >>= 32;
-            self.pending_bits -= 32;
-        }
+        self.room[self.whole_bytes..][..8].copy_from_slice(&self.pending.to_le_bytes());
+        self.whole_bytes += usize::from(self.pending_bits / 8);
+        self.pending >>= self.pending_bits & !7;
+        self.pending_bits %= 8;
     }
 
-    /// Fills the last byte with zeros.
-    pub(super) fn finish(self) {
-        self.stream.extend(&self.pending.to_le_bytes()[..self.pending_bits.div_ceil(8).into()]);
+    /// The number of bytes, of which the last is filled with zeros.
+    pub(super) fn finish(self) -> usize {
+        self.whole_bytes + usize::from(self.pending_bits > 0)
     }
 }
 

@@ -18,12 +18,17 @@ const WINDOW_BYTES: usize = 32 << 10;
 const SHORTEST_MATCH: usize = 3;
 const LONGEST_MATCH: usize = 258;
 const STEP_BYTES: usize = size_of::<u8x32>();
+const STEPS: usize = LONGEST_MATCH.div_ceil(STEP_BYTES);
 const TABLE_BITS: u32 = 13;
 
 /// The symbols of deflate: 256 literals, the end of the block, and 29 for lengths; and apart from those, 30 for distances.
 const END: usize = 256;
 const SYMBOLS: usize = 286;
 const DISTANCE_SYMBOLS: usize = 30;
+/// The most that a token takes: two codes of 15 bits, and 18 extra bits.
+const TOKEN_BYTES: usize = 6;
+/// More than the header and the table of codes take, with the word that the writer needs to spare.
+const HEAD_BYTES: usize = 256;
 
 /// A symbol, and the extra bits that follow it.
 #[derive(Clone, Copy, Default)]
@@ -52,13 +57,22 @@ impl Symbol {
             if len == LONGEST_MATCH { Self { number: 28, ..Self::default() } } else { symbol };
         Self { number: symbol.number + END as u16 + 1, ..symbol }
     }
+
+    /// Its bits, and their number.
+    #[inline(always)]
+    fn in_code(self, codes: &[Code]) -> (u64, u8) {
+        let code = codes[usize::from(self.number)];
+        (u64::from(code.bits) | u64::from(self.extra) << code.len, code.len + self.extra_bits)
+    }
 }
 
-/// A literal has no distance.
+/// What a literal has for a distance. Its code has no bits, so that no loop branches on the kind of a token.
+const NO_DISTANCE: Symbol = Symbol { number: DISTANCE_SYMBOLS as u16, extra: 0, extra_bits: 0 };
+
 #[derive(Clone, Copy)]
 struct Token {
     symbol: Symbol,
-    distance: Option<Symbol>,
+    distance: Symbol,
 }
 
 /// It keeps its memory from one block to the next.
@@ -69,37 +83,35 @@ pub(crate) struct Encoder {
     table: Vec<u32>,
 }
 
-/// How many of the next 32 bytes repeat those at `distance`.
+/// How many bytes at their starts are the same.
 #[inline(always)]
-fn common_step(plain: &[u8], at: usize, distance: usize) -> usize {
-    let load = |start: usize| {
-        u8x32::from(
-            *plain[start..].first_chunk::<STEP_BYTES>().expect("the search stops short of the end"),
-        )
-    };
-    load(at).simd_eq(load(at - distance)).to_bitmask().trailing_ones() as usize
+fn common_step(own: &[u8; STEP_BYTES], earlier: &[u8; STEP_BYTES]) -> usize {
+    u8x32::from(*own).simd_eq(u8x32::from(*earlier)).to_bitmask().trailing_ones() as usize
 }
 
 /// The length and the distance of the longest match. The longest that there can be must fit before the end, and a step more.
 #[inline(always)]
 fn longest_match(plain: &[u8], at: usize, distances: [usize; 5]) -> (usize, usize) {
-    let mut lens = [0; 5];
-    for reached in (0..LONGEST_MATCH).step_by(STEP_BYTES) {
-        let mut is_any_longer = false;
-        for (len, distance) in lens.iter_mut().zip(distances) {
-            let more = common_step(plain, at + reached, distance);
-            *len += if *len == reached { more } else { 0 };
-            is_any_longer |= *len == reached + STEP_BYTES;
+    let window = &plain[..at + STEPS * STEP_BYTES];
+    let bytes_at =
+        |start: usize| window[start..].first_chunk().expect("every step fits the window");
+    // All ones for each distance whose match has lasted so far. Masks spare the loop branches that would be mispredicted.
+    let mut lasting = [usize::MAX; 5];
+    let mut reached = 0;
+    loop {
+        let own = bytes_at(at + reached);
+        let mut best = 0;
+        for (lasting, distance) in lasting.iter_mut().zip(distances) {
+            let more = common_step(own, bytes_at(at + reached - distance));
+            // Among equals the nearest wins, which takes the fewest bits.
+            best = best.max((more << 16 | (WINDOW_BYTES + 1 - distance)) & *lasting);
+            *lasting &= (more / STEP_BYTES).wrapping_neg();
         }
-        if !is_any_longer {
-            break;
+        reached += best >> 16;
+        if best >> 16 < STEP_BYTES || reached >= LONGEST_MATCH {
+            return (reached.min(LONGEST_MATCH), WINDOW_BYTES + 1 - (best & 0xffff));
         }
     }
-    // Among equals the nearest wins, which takes the fewest bits.
-    let ranked =
-        (0..lens.len()).map(|i| lens[i].min(LONGEST_MATCH) << 16 | (WINDOW_BYTES - distances[i]));
-    let best = ranked.fold(0, usize::max);
-    (best >> 16, WINDOW_BYTES - (best & 0xffff))
 }
 
 impl Encoder {
@@ -109,7 +121,7 @@ impl Encoder {
     fn find_tokens(&mut self, plain: &[u8]) {
         let literal = |byte: u8| Token {
             symbol: Symbol { number: byte.into(), ..Symbol::default() },
-            distance: None,
+            distance: NO_DISTANCE,
         };
         self.tokens.clear();
         self.table.clear();
@@ -137,14 +149,14 @@ impl Encoder {
             } else {
                 self.tokens.push(Token {
                     symbol: Symbol::of_length(len),
-                    distance: Some(Symbol::of(distance - 1, 1)),
+                    distance: Symbol::of(distance - 1, 1),
                 });
                 at += len;
             }
         }
         self.tokens.push(Token {
             symbol: Symbol { number: END as u16, ..Symbol::default() },
-            distance: None,
+            distance: NO_DISTANCE,
         });
     }
 
@@ -152,34 +164,29 @@ impl Encoder {
     pub(crate) fn compress(&mut self, plain: &[u8], stream: &mut Vec<u8>) {
         self.find_tokens(plain);
         let mut counts = [0; SYMBOLS];
-        let mut distance_counts = [0; DISTANCE_SYMBOLS];
+        let mut distance_counts = [0; DISTANCE_SYMBOLS + 1];
         for Token { symbol, distance } in &self.tokens {
             counts[usize::from(symbol.number)] += 1;
-            distance_counts[usize::from(distance.unwrap_or_default().number)] +=
-                u32::from(distance.is_some());
+            distance_counts[usize::from(distance.number)] += 1;
         }
         let codes = huffman::codes(&counts);
-        let distance_codes = huffman::codes(&distance_counts);
+        let mut distance_codes = huffman::codes(&distance_counts[..DISTANCE_SYMBOLS]);
 
-        stream.clear();
         // A window of 32 KiB, and a fast encoder.
-        stream.extend([0x78, 0x5e]);
-        let mut bits = BitWriter::new(stream);
+        let header = [0x78, 0x5e];
+        stream.clear();
+        stream.extend(header);
+        stream.resize(HEAD_BYTES + TOKEN_BYTES * self.tokens.len(), 0);
+        let mut bits = BitWriter::new(&mut stream[header.len()..]);
         write_head(&mut bits, &codes, &distance_codes);
+        distance_codes.push(Code::default());
         for Token { symbol, distance } in &self.tokens {
-            let mut write = |symbol: &Symbol, codes: &[Code]| {
-                let code = codes[usize::from(symbol.number)];
-                bits.write(
-                    u32::from(code.bits) | u32::from(symbol.extra) << code.len,
-                    code.len + symbol.extra_bits,
-                );
-            };
-            write(symbol, &codes);
-            if let Some(distance) = distance {
-                write(distance, &distance_codes);
-            }
+            let (first, first_len) = symbol.in_code(&codes);
+            let (second, second_len) = distance.in_code(&distance_codes);
+            bits.write(first | second << first_len, first_len + second_len);
         }
-        bits.finish();
+        let len = header.len() + bits.finish();
+        stream.truncate(len);
         stream.extend(simd_adler32::adler32(&plain).to_be_bytes());
     }
 }
@@ -187,8 +194,8 @@ impl Encoder {
 /// Starts the last block, with codes of its own. Their lengths are written plainly, in four bits each.
 fn write_head(bits: &mut BitWriter<'_>, codes: &[Code], distance_codes: &[Code]) {
     bits.write(0b101, 3);
-    bits.write((SYMBOLS - 257) as u32, 5);
-    bits.write(DISTANCE_SYMBOLS as u32 - 1, 5);
+    bits.write((SYMBOLS - 257) as u64, 5);
+    bits.write(DISTANCE_SYMBOLS as u64 - 1, 5);
     bits.write(19 - 4, 4);
     // The three symbols for runs come first, and are not used.
     for symbol in 0..19 {

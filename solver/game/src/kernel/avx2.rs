@@ -150,10 +150,11 @@ impl Simd for Avx2 {
         fn expand(mask: u32, units: &[u8; 64]) -> V {
             each!(i in [0, 1] => {
                 let parts = [quarter(mask, 2 * i), quarter(mask, 2 * i + 1)];
-                let [low, high] = each!(j in [0, 1] => EXPAND[parts[j].0].as_ptr().cast());
-                let sources = _mm256_loadu2_m128i(high, low);
-                let [low, high] = each!(j in [0, 1] => units[parts[j].1..][..16].as_ptr().cast());
-                _mm256_shuffle_epi8(_mm256_loadu2_m128i(high, low), sources)
+                let [low, high] = each!(j in [0, 1] => {
+                    let sources = _mm_loadu_si128(EXPAND[parts[j].0].as_ptr().cast());
+                    _mm_shuffle_epi8(_mm_loadu_si128(units[parts[j].1..][..16].as_ptr().cast()), sources)
+                });
+                _mm256_set_m128i(high, low)
             })
         }
     }

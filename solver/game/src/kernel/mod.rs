@@ -171,6 +171,14 @@ impl Kernel {
         self.run(shuffle::Shuffle { nodes, is_reversed: true })
     }
 
+    /// As `copy_from_slice`, for a target that will not be read while a cache could hold it. That is aligned as a node is.
+    pub fn copy_past_cache(self, to: &mut [u8], from: &[u8]) {
+        let (from, rest) = from.as_chunks();
+        let (to, end) = to.split_at_mut(size_of_val(from));
+        self.run(streaming::StreamingCopy { to: bytemuck::cast_slice_mut(to), from });
+        end.copy_from_slice(rest);
+    }
+
     /// Reverses [`pack`](Self::pack) for a cell of the same shape at the start of `bytes`. It may
     /// return `None` unless [`PACK_SLACK_BYTES`] of any value follow. Meanwhile `upcoming`, the cell
     /// to be unpacked next, is brought into the cache.

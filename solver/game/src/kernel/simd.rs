@@ -117,6 +117,13 @@ pub(crate) trait Simd: Copy {
         self.join(&node.0[0], &node.0[1])
     }
 
+    /// These 16 bytes, four times.
+    #[inline(always)]
+    fn repeat(self, bytes: [u8; 16]) -> Self::V {
+        let half = bytemuck::cast([bytes; 2]);
+        self.join(&half, &half)
+    }
+
     /// As `store`, past the cache where the processor can.
     ///
     /// # Safety

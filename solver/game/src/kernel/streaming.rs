@@ -2,7 +2,7 @@
 //!
 //! An ordinary store first reads its cache line. For a table that outgrows the cache, that read is wasted, and so is the line.
 
-use super::Simd;
+use super::{Simd, Work};
 use crate::Node;
 
 /// Fills a slice from its start with non-temporal stores. It must be dropped, which orders those with all later accesses.
@@ -36,31 +36,35 @@ impl<S: Simd> Drop for StreamingWriter<'_, S> {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Kernel;
-    use crate::kernel::Work;
+pub(super) struct StreamingCopy<'a> {
+    pub(super) to: &'a mut [Node],
+    pub(super) from: &'a [[u8; size_of::<Node>()]],
+}
 
-    struct Copying<'a>(&'a mut [Node], &'a [Node]);
+impl Work for StreamingCopy<'_> {
+    type Output = ();
 
-    impl Work for Copying<'_> {
-        type Output = ();
-
-        fn run<S: Simd>(self, s: S) {
-            let mut writer = StreamingWriter::new(s, self.0);
-            self.1.iter().for_each(|node| writer.push(s.load(node)));
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let mut writer = StreamingWriter::new(s, self.to);
+        for &bytes in self.from {
+            writer.push(s.load(&bytemuck::cast(bytes)));
         }
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Kernel, Node};
 
     #[test]
-    fn every_kernel_streams_nodes_in_order_and_leaves_the_rest() {
-        let nodes: [Node; 2] =
-            bytemuck::cast(std::array::from_fn::<u64, 16, _>(|word| word as u64));
-        for kernel in Kernel::available() {
-            let mut room = [Node::default(); 3];
-            kernel.run(Copying(&mut room, &nodes));
-            assert!(room == [nodes[0], nodes[1], Node::default()]);
+    fn every_kernel_copies_any_length_past_the_cache_and_leaves_the_rest() {
+        let bytes: Vec<u8> = (1..=200).collect();
+        for (kernel, len) in itertools::iproduct!(Kernel::available(), 0..bytes.len()) {
+            let mut room = [Node::default(); 4];
+            let (to, rest) = bytemuck::cast_slice_mut(&mut room).split_at_mut(len);
+            kernel.copy_past_cache(to, &bytes[1..][..len]);
+            assert!(*to == bytes[1..][..len] && rest.iter().all(|&byte| byte == 0));
         }
     }
 }

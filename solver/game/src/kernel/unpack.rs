@@ -30,7 +30,8 @@ impl Work for Unpack<'_> {
         let differences = Differences {
             masks,
             units: units.get(..2 * unit_count as usize + PACK_SLACK_BYTES)?.as_ptr(),
-            upcoming: upcoming.as_ptr(),
+            // An empty slice may point at no page, and each prefetch of that would walk the page tables.
+            upcoming: if upcoming.is_empty() { bytes } else { upcoming }.as_ptr(),
             upcoming_step: upcoming.len().div_ceil(count),
         };
         if choices.iter().fold(ALL_JUST_BEFORE, |all, four| all & four) == ALL_JUST_BEFORE {

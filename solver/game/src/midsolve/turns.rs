@@ -33,21 +33,15 @@ pub(super) const SETS_A_VECTOR: usize = 4;
 #[inline(always)]
 pub(super) fn neighbours<S: Simd>(s: S, sets: S::V) -> S::V {
     let nibble = s.splat(0x0f0f_0f0f_0f0f_0f0f);
-    let low = s.look_up(repeated(s, const { within_byte(0) }), s.and(sets, nibble));
+    let low = s.look_up(s.repeat(const { within_byte(0) }), s.and(sets, nibble));
     let high = s.and(s.shr(sets, s.splat(4)), nibble);
-    let high = s.look_up(repeated(s, const { within_byte(4) }), high);
+    let high = s.look_up(s.repeat(const { within_byte(4) }), high);
     // Either quarter turn changes the low bit of a coordinate, and one of them changes its high bit too.
-    let third = s.or(sets, s.look_up(sets, repeated(s, const { bytes_apart(2) })));
-    let third = s.look_up(third, repeated(s, const { bytes_apart(1) }));
-    let fourth = s.or(sets, s.look_up(sets, repeated(s, const { bytes_apart(8) })));
-    let fourth = s.look_up(fourth, repeated(s, const { bytes_apart(4) }));
+    let third = s.or(sets, s.look_up(sets, s.repeat(const { bytes_apart(2) })));
+    let third = s.look_up(third, s.repeat(const { bytes_apart(1) }));
+    let fourth = s.or(sets, s.look_up(sets, s.repeat(const { bytes_apart(8) })));
+    let fourth = s.look_up(fourth, s.repeat(const { bytes_apart(4) }));
     s.or(s.or(low, high), s.or(third, fourth))
-}
-
-#[inline(always)]
-fn repeated<S: Simd>(s: S, bytes: [u8; 16]) -> S::V {
-    let half = bytemuck::cast([bytes; 2]);
-    s.join(&half, &half)
 }
 
 /// For each value of the nibble that starts at this bit, its neighbours within its byte.
