@@ -271,7 +271,9 @@ impl Driver {
             }
         }
         let packed = if is_plain { self.builder.finish() } else { packed };
-        scheduler.partial(id, self.partial_cursor.copy(scheduler.arena, packed)?).map(|()| line)
+        let kept =
+            self.partial_cursor.put_away(scheduler.arena, scheduler.settings.kernel, packed)?;
+        scheduler.partial(id, kept).map(|()| line)
     }
 
     /// Holds back or lets go of the ranks that send partial results here, of which `sender` has just sent one.

@@ -103,13 +103,14 @@ fn longest_match(plain: &[u8], at: usize, distances: [usize; 5]) -> (usize, usiz
         let mut best = 0;
         for (lasting, distance) in lasting.iter_mut().zip(distances) {
             let more = common_step(own, bytes_at(at + reached - distance));
+            let more = more.min(LONGEST_MATCH - reached);
             // Among equals the nearest wins, which takes the fewest bits.
             best = best.max((more << 16 | (WINDOW_BYTES + 1 - distance)) & *lasting);
             *lasting &= (more / STEP_BYTES).wrapping_neg();
         }
         reached += best >> 16;
-        if best >> 16 < STEP_BYTES || reached >= LONGEST_MATCH {
-            return (reached.min(LONGEST_MATCH), WINDOW_BYTES + 1 - (best & 0xffff));
+        if best >> 16 < STEP_BYTES {
+            return (reached, WINDOW_BYTES + 1 - (best & 0xffff));
         }
     }
 }
