@@ -47,7 +47,7 @@ impl Backend {
         self == of_provider && self == of_strategy
     }
 
-    /// The back end to use and, if that was left open, the reason for it. Its library is loaded.
+    /// The back end to use and, if that was left open, the reason for it. Only then is its library sure to be loaded.
     pub(crate) fn choose(
         self,
         launched: Option<Place>,
@@ -62,7 +62,7 @@ impl Backend {
             }
             Self::Mpi if config.outlives_ranks => return Err(mpi_cannot_outlive()),
             Self::Auto => {}
-            named => return named.load().map(|_| (named, None)),
+            named => return Ok((named, None)),
         }
 
         let is_compiled = |backend: &Self| Self::compiled().any(|compiled| compiled == *backend);

@@ -30,6 +30,10 @@ impl Options {
         let tuning = options.tuning.take().filter(|_| is_several);
         let tuned = tuning.map(|tuning| tuning.apply(&mut options, spans_nodes)).transpose()?;
         let (backend, reason) = options.backend.choose(place, &options.config)?;
+        // A starter loads it while its ranks do, which saves libfabric a quarter of a second.
+        if place.is_some() || !is_several {
+            backend.load()?;
+        }
         let reason = reason.map(|reason| format!("picked the {backend} back end: {reason}"));
         let reasons = tuned.into_iter().chain(reason).collect();
         Ok(ResolvedOptions {

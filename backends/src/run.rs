@@ -215,9 +215,10 @@ fn start_ranks(
         config.strategy(&name, &backend.strategies(config)?)?;
     }
     if *backend == Backend::Mpi {
+        backend.load()?;
         fabric_launch::spawn_mpirun(ranks)
     } else {
-        fabric_launch::spawn(ranks, config.outlives_ranks)
+        fabric_launch::spawn(ranks, config.outlives_ranks, || backend.load().map(drop))
     }
 }
 

@@ -49,10 +49,18 @@ fn start(mut command: Command, blocked: SigSet, socket: Option<UnixStream>) -> i
 
 /// Runs `ranks` copies of this program, and returns the job's exit code. The first rank to fail ends
 /// the others, unless the job outlives its ranks. If this process dies, the kernel ends them.
-pub fn spawn(ranks: u32, outlives_ranks: bool) -> Result<i32, Error> {
+///
+/// `check` runs while the ranks start, and none is answered before it has passed. So its error is printed once, and not by every rank.
+pub fn spawn(
+    ranks: u32,
+    outlives_ranks: bool,
+    check: impl FnOnce() -> Result<(), Error>,
+) -> Result<i32, Error> {
     let failed = |error| Error::Fabric(format!("cannot run {ranks} ranks: {error}"));
     let signals = Signals::listen().map_err(failed)?;
     let server = Arc::new(Server::new(ranks));
+    let mut sockets = Vec::new();
+    // They are ended before their sockets close, which they would report.
     let mut children = Children::default();
     for rank in 0..ranks {
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
@@ -69,6 +77,10 @@ pub fn spawn(ranks: u32, outlives_ranks: bool) -> Result<i32, Error> {
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         // A signal that the program holds back must wait in a rank too, until the rank is ready for it.
         children.add(start(command, signals.held_by_program, Some(theirs)).map_err(failed)?);
+        sockets.push(ours);
+    }
+    check()?;
+    for (rank, ours) in (0..).zip(sockets.drain(..)) {
         let server = server.clone();
         let serve = move || server.serve(rank, BufReader::new(ours));
         std::thread::Builder::new().spawn(serve).map_err(failed)?;

@@ -35,6 +35,8 @@ const NAME: &str = "MPI";
 const PACKET_BYTES: usize = 4040;
 /// Above this, Open MPI's one copy between processes beats so many packets.
 const EAGER_BYTES: usize = 16 << 10;
+/// The same for data that is not in a pool, and so has to be copied once more for a rendezvous.
+const BURST_BYTES: usize = 24 << 10;
 /// The same over sockets, where MPI's rendezvous follows our own announcement.
 const SOCKET_BURST_BYTES: usize = 300 << 10;
 /// The highest eager limit that an MPI has by default, which is Open MPI's on TCP.
@@ -308,7 +310,7 @@ fn endpoints(
         packet_bytes: if is_tcp { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
         instant_bytes: provider::instant_bytes(&library(), provider),
         eager_bytes: if is_tcp { fabric_contract::LARGEST_EAGER_BYTES } else { EAGER_BYTES },
-        burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { 0 },
+        burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { BURST_BYTES },
         // A chunk that goes straight to its place is asked for only then, which between nodes takes a round trip.
         chunk_bytes: if is_within_node { CHUNK_BYTES } else { LARGE_CHUNK_BYTES },
         lending: if is_within_node {
