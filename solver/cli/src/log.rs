@@ -27,7 +27,8 @@ pub(crate) struct Log<'a> {
     /// It draws only on a terminal.
     bar: ProgressBar,
     last_line: Instant,
-    /// From when the folder is this solve's.
+    /// Whether the folder is this solve's yet. There is no file before.
+    has_folder: bool,
     file: Option<File>,
     /// The slice that a resumed solve would go on from, and that which this one has gone on from.
     kept: Option<usize>,
@@ -50,6 +51,7 @@ impl<'a> Log<'a> {
             ranks: info.ranks,
             bar: bar_of(info.address.rank),
             last_line: Instant::now(),
+            has_folder: false,
             file: None,
             kept: None,
             resumed: None,
@@ -72,7 +74,9 @@ impl<'a> Log<'a> {
     pub(crate) fn show(&mut self, progress: &Progress) {
         match *progress {
             Progress::Planned { ref slices, nodes, saved_nodes, memory_bytes, resumed, .. } => {
+                self.has_folder = true;
                 self.open();
+                self.keep_command();
                 self.kept = resumed;
                 self.resumed = resumed;
                 if slices.is_empty() {
@@ -122,6 +126,10 @@ impl<'a> Log<'a> {
             Progress::Shrunk { rank, ranks, .. } => {
                 self.bar.finish_and_clear();
                 (self.rank, self.ranks, self.bar) = (rank, ranks, bar_of(rank));
+                // A rank that takes the place of rank 0 also takes over its log.
+                if self.has_folder {
+                    self.open();
+                }
                 self.say(&format!(
                     "the job has lost {}, and goes on",
                     counted((self.info.ranks - ranks).into(), "rank")
@@ -145,6 +153,9 @@ impl<'a> Log<'a> {
         self.file = name.and_then(|name| {
             File::options().create(true).append(true).open(self.settings.folder.join(name)).ok()
         });
+    }
+
+    fn keep_command(&mut self) {
         let command: Vec<_> =
             std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
         self.keep(&format!(

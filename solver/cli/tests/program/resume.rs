@@ -164,6 +164,7 @@ fn the_survivors_go_on_from_the_last_checkpoint_if_their_memory_allows() {
     {
         has(&run.text, said);
     }
+    has(&std::fs::read_to_string(run.home.path().join("out/log")).unwrap(), "has lost 1 rank");
     run.agrees_with(&solve("81182222 --save -1"));
 
     let plan = run.then(0, "plan 81182222 --save -1 --threads 1 --ranks 3");
