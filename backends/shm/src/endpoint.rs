@@ -8,8 +8,8 @@ use crossbeam::utils::CachePadded;
 use fabric_contract::copying::Stores;
 use fabric_contract::{
     Access, Attachment, Capabilities, Completion, Config, Error, Exposure, Fabric, Fault, Identity,
-    LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, Post, Posted, ProcessState, Pull, RemoteKey,
-    RemoteSupport, Ring, Span, Strategy, Support,
+    LARGEST_EAGER_BYTES, LARGEST_PACKET_BYTES, Lane, MemoryKind, Post, Posted, ProcessState, Pull,
+    RemoteKey, RemoteSupport, Ring, Span, Strategy, Support,
 };
 
 use crate::mates::Mates;
@@ -51,6 +51,16 @@ pub(crate) fn capabilities(identity: Identity, config: &Config) -> Result<Capabi
 /// For each port, the lock that threads hold during an access to the memory that it has opened.
 pub(crate) type MemoryLocks = Arc<[CachePadded<RwLock<()>>]>;
 
+/// Whose memory a span is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Memory {
+    /// The program's own, which is not registered, and may have to be taken back.
+    #[default]
+    Lent,
+    /// A pool's.
+    Pooled,
+}
+
 /// One port of a node.
 pub struct Endpoint {
     pub(crate) capabilities: Capabilities,
@@ -81,10 +91,11 @@ impl Endpoint {
     }
 }
 
-// SAFETY: a receive is written only by this endpoint's own calls, until it completes or is taken back. A send is read by its
-// receiver before it completes. That may still happen after a disorderly close, which therefore returns `false`.
+// SAFETY: a lent receive is written only by this endpoint's own calls, until it completes or is taken back. A pooled one may also be
+// written by its sender, and a send is read by its receiver, each before it completes. Those may still happen after a disorderly
+// close, which therefore returns `false`.
 unsafe impl Fabric for Endpoint {
-    type Registration = ();
+    type Registration = Memory;
     const PINS_PAGES: bool = false;
 
     fn capabilities(&self) -> Capabilities {
@@ -95,6 +106,10 @@ unsafe impl Fabric for Endpoint {
         let bells = self.mesh.bells.clone();
         let me = self.mesh.me();
         Arc::new(move || bells(me))
+    }
+
+    unsafe fn register(&mut self, _: *mut u8, _: usize, kind: MemoryKind) -> Result<Memory, Fault> {
+        kind.require_host().map(|()| Memory::Pooled)
     }
 
     #[inline(always)]
@@ -114,7 +129,7 @@ unsafe impl Fabric for Endpoint {
         None
     }
 
-    unsafe fn send(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+    unsafe fn send(&mut self, post: Post, span: Span<Memory>) -> Result<Posted, Fault> {
         let peer = post.peer.expect("a send has a peer");
         if post.lane != Lane::Packet {
             let is_offered = self.payloads.send(&mut self.mesh, peer, post, span);
@@ -126,7 +141,7 @@ unsafe impl Fabric for Endpoint {
         Ok(if is_sent { Posted::Done } else { Posted::Again })
     }
 
-    unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
+    unsafe fn receive(&mut self, post: Post, span: Span<Memory>) -> Result<Posted, Fault> {
         // Packets are lent, so their buffers are never used.
         if post.lane != Lane::Packet {
             self.payloads.receive(post, span);
@@ -159,7 +174,7 @@ unsafe impl Fabric for Endpoint {
         true
     }
 
-    fn expose(&mut self, span: Span<()>) -> RemoteKey {
+    fn expose(&mut self, span: Span<Memory>) -> RemoteKey {
         RemoteKey::of_address(span.start)
     }
 
@@ -168,7 +183,7 @@ unsafe impl Fabric for Endpoint {
         &mut self,
         access: Access,
         post: Post,
-        span: Span<()>,
+        span: Span<Memory>,
         target: RemoteKey,
     ) -> Result<Posted, Fault> {
         assert_eq!(access, Access::Get);
@@ -254,7 +269,8 @@ mod tests {
      {
         let mut ends = crate::open_threads(2, &Config::default()).unwrap();
         let [sender, receiver] = &mut ends[..] else { panic!() };
-        let span = Span { start: c"data".as_ptr().cast_mut().cast(), len: 4, registration: () };
+        let span =
+            Span { start: c"data".as_ptr().cast_mut().cast(), len: 4, registration: Memory::Lent };
         for op in 0..2 {
             let post = Post { op, lane: Lane::Ahead, peer: Some(1), tag: op };
             // SAFETY: the bytes are static, and a send only reads them.

@@ -2,7 +2,7 @@
 //! `fabric-backends`.
 //!
 //! Both keep every port's inbox in one segment of memory. A packet is written there by its sender and read there by its
-//! receiver. A large payload is copied once, by its receiver, out of its sender's memory.
+//! receiver. A large payload is copied once, straight from its sender's memory to its receiver's.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -37,7 +37,7 @@ mod routed;
 mod segment;
 mod threads;
 
-pub use endpoint::{Endpoint, STRATEGIES};
+pub use endpoint::{Endpoint, Memory, STRATEGIES};
 #[cfg(target_os = "linux")]
 pub use pipe::Pipe;
 #[cfg(target_os = "linux")]

@@ -3,6 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use fabric_contract::copying::Stores;
 use fabric_contract::{Attachment, Exposure, Fault, ProcessState, RemoteKey};
 
 /// The other ports of the node, which are threads or processes. Calls with no comment are those of the contract.
@@ -20,16 +21,26 @@ pub(crate) trait Mates: Send {
         None
     }
 
-    /// Whether the process of a port has ended.
-    fn has_ended(&mut self, _peer: u32) -> bool {
-        false
-    }
+    /// Whether a port is gone, and so touches no memory any more.
+    fn has_ended(&mut self, peer: u32) -> bool;
 
-    /// Fills `to` from an address of the peer's. Returns `false` if the system forbids that.
+    /// Fills `to` from an address of the peer's. Returns `false` if the system forbids that. Only threads can choose their `stores`.
     ///
     /// # Safety
     /// `to` may be written, and the peer keeps that many bytes at the address unchanged.
-    unsafe fn read(&mut self, peer: u32, address: u64, to: *mut [u8]) -> Result<bool, Fault>;
+    unsafe fn read(
+        &mut self,
+        peer: u32,
+        address: u64,
+        to: *mut [u8],
+        stores: Stores,
+    ) -> Result<bool, Fault>;
+
+    /// Copies `from` to an address of the peer's. Returns `false` if the system forbids that, or the peer has ended.
+    ///
+    /// # Safety
+    /// `from` may be read, and the peer keeps that many bytes at the address for this port to write.
+    unsafe fn write(&mut self, peer: u32, address: u64, from: *const [u8], stores: Stores) -> bool;
 
     fn open_window(&mut self, id: u32, offered: *mut [u8]) -> Option<Exposure>;
 

@@ -68,6 +68,10 @@ impl Mesh {
         self.me
     }
 
+    pub(crate) fn card(&self, port: u32) -> &Card {
+        self.segment.card(port)
+    }
+
     /// Sends a record whose body `write` fills, unless there is no room for it now. Its `kind` is not 0.
     #[inline(always)]
     pub(crate) fn send(

@@ -20,6 +20,7 @@ use fabric_contract::{
 };
 
 use crate::Endpoint;
+use crate::endpoint::Memory;
 
 /// The key of a payload that a port of this node reads. libfabric gives no region this one.
 const NEAR_KEY: u64 = u64::MAX;
@@ -93,15 +94,20 @@ impl<B> Routed<B> {
     }
 }
 
-fn unregistered<R>(span: Span<R>) -> Span<()> {
-    Span { start: span.start, len: span.len, registration: () }
+fn for_rings<R>(Span { start, len, registration }: Span<(R, Memory)>) -> Span<Memory> {
+    Span { start, len, registration: registration.1 }
+}
+
+#[inline(always)]
+fn for_fabric<R>(Span { start, len, registration }: Span<(R, Memory)>) -> Span<R> {
+    Span { start, len, registration: registration.0 }
 }
 
 // SAFETY: each operation goes to one of two endpoints that keep the contract, and only that one is asked to take it back. In
 // each unsafe call below, the caller's duty is passed on unchanged.
 #[allow(clippy::undocumented_unsafe_blocks)]
 unsafe impl<B: Fabric> Fabric for Routed<B> {
-    type Registration = B::Registration;
+    type Registration = (B::Registration, Memory);
     const PINS_PAGES: bool = B::PINS_PAGES;
 
     fn capabilities(&self) -> Capabilities {
@@ -123,15 +129,15 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         start: *mut u8,
         len: usize,
         kind: MemoryKind,
-    ) -> Result<B::Registration, Fault> {
+    ) -> Result<Self::Registration, Fault> {
         // The rings are filled by the processor.
         if self.near.is_some() {
             kind.require_host()?;
         }
-        unsafe { self.far.register(start, len, kind) }
+        Ok((unsafe { self.far.register(start, len, kind) }?, Memory::Pooled))
     }
 
-    unsafe fn deregister(&mut self, registration: B::Registration) -> bool {
+    unsafe fn deregister(&mut self, (registration, _): Self::Registration) -> bool {
         unsafe { self.far.deregister(registration) }
     }
 
@@ -152,18 +158,22 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
     }
 
     #[inline(always)]
-    unsafe fn send(&mut self, post: Post, span: Span<B::Registration>) -> Result<Posted, Fault> {
+    unsafe fn send(&mut self, post: Post, span: Span<Self::Registration>) -> Result<Posted, Fault> {
         match self.route(post, post.lane != Lane::Pooled) {
-            Some((near, post)) => unsafe { near.send(post, unregistered(span)) },
-            None => unsafe { self.far.send(post, span) },
+            Some((near, post)) => unsafe { near.send(post, for_rings(span)) },
+            None => unsafe { self.far.send(post, for_fabric(span)) },
         }
     }
 
     #[inline(always)]
-    unsafe fn receive(&mut self, post: Post, span: Span<B::Registration>) -> Result<Posted, Fault> {
+    unsafe fn receive(
+        &mut self,
+        post: Post,
+        span: Span<Self::Registration>,
+    ) -> Result<Posted, Fault> {
         match self.route(post, matches!(post.lane, Lane::Exact | Lane::Ahead)) {
-            Some((near, post)) => unsafe { near.receive(post, unregistered(span)) },
-            None => unsafe { self.far.receive(post, span) },
+            Some((near, post)) => unsafe { near.receive(post, for_rings(span)) },
+            None => unsafe { self.far.receive(post, for_fabric(span)) },
         }
     }
 
@@ -183,14 +193,14 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         self.far.exit_process()
     }
 
-    fn expose(&mut self, span: Span<B::Registration>) -> RemoteKey {
-        self.far.expose(span)
+    fn expose(&mut self, span: Span<Self::Registration>) -> RemoteKey {
+        self.far.expose(for_fabric(span))
     }
 
-    fn expose_to(&mut self, peer: u32, span: Span<B::Registration>) -> RemoteKey {
+    fn expose_to(&mut self, peer: u32, span: Span<Self::Registration>) -> RemoteKey {
         match self.near.as_ref().and_then(|near| near.number_of(peer)) {
             Some(_) => RemoteKey { key: NEAR_KEY, ..RemoteKey::of_address(span.start) },
-            None => self.far.expose_to(peer, span),
+            None => self.far.expose_to(peer, for_fabric(span)),
         }
     }
 
@@ -199,12 +209,12 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         &mut self,
         access: Access,
         post: Post,
-        span: Span<B::Registration>,
+        span: Span<Self::Registration>,
         target: RemoteKey,
     ) -> Result<Posted, Fault> {
         match self.route(post, target.key == NEAR_KEY) {
-            Some((near, post)) => unsafe { near.access(access, post, unregistered(span), target) },
-            None => unsafe { self.far.access(access, post, span, target) },
+            Some((near, post)) => unsafe { near.access(access, post, for_rings(span), target) },
+            None => unsafe { self.far.access(access, post, for_fabric(span), target) },
         }
     }
 
@@ -229,8 +239,8 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         self.far.sync_window(id)
     }
 
-    fn export(&mut self, span: Span<B::Registration>) -> Result<Vec<u8>, Fault> {
-        self.far.export(span)
+    fn export(&mut self, span: Span<Self::Registration>) -> Result<Vec<u8>, Fault> {
+        self.far.export(for_fabric(span))
     }
 
     unsafe fn attach(&mut self, peer: u32, key: &[u8]) -> Result<Option<Attachment>, Fault> {

@@ -30,6 +30,8 @@ pub(crate) struct Card {
     pub(crate) pid: AtomicU64,
     pub(crate) proof_address: AtomicU64,
     pub(crate) proof: AtomicU64,
+    /// Which parts of the payload that it is reading are left for it and its sender to claim.
+    pub(crate) claims: AtomicU64,
 }
 
 /// Where everything lies, for some number of ports.

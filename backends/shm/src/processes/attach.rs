@@ -1,7 +1,8 @@
-//! Reading another process's memory, by Linux's cross-memory attach.
+//! Reading and writing another process's memory, by Linux's cross-memory attach.
 //!
 //! Yama, a seccomp filter or a user namespace may forbid that. In another namespace of process ids, a peer's id even names
-//! another process. So before its first read, a port reads a random word of the peer's, whose value it knows from the card.
+//! another process. So before its first read, a port reads a random word of the peer's, whose value it knows from the card. It does
+//! that again before every write, since the id of a peer that has ended may be given to a stranger.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -10,19 +11,31 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fabric_contract::{Fault, forced};
 
-use crate::segment::Segment;
+use crate::segment::{Card, Segment};
 
+#[derive(Clone, Copy)]
+enum Direction {
+    Read,
+    Write,
+}
+
+/// Copies between `bytes` and an address of another process.
+///
 /// # Safety
-/// `to` may be written.
-unsafe fn read_process(pid: u64, address: u64, to: *mut [u8]) -> io::Result<()> {
+/// The target may be written, and the source read.
+unsafe fn copy(direction: Direction, pid: u64, address: u64, bytes: *mut [u8]) -> io::Result<()> {
+    let call = match direction {
+        Direction::Read => libc::process_vm_readv,
+        Direction::Write => libc::process_vm_writev,
+    };
     let mut done = 0;
-    while done < to.len() {
-        let iov_len = to.len() - done;
-        let own = libc::iovec { iov_base: to.cast::<u8>().wrapping_add(done).cast(), iov_len };
+    while done < bytes.len() {
+        let iov_len = bytes.len() - done;
+        let own = libc::iovec { iov_base: bytes.cast::<u8>().wrapping_add(done).cast(), iov_len };
         let remote = std::ptr::without_provenance_mut(address as usize + done);
         let remote = libc::iovec { iov_base: remote, iov_len };
-        // SAFETY: the kernel writes only what is left of `to`.
-        match unsafe { libc::process_vm_readv(pid as libc::pid_t, &own, 1, &remote, 1, 0) } {
+        // SAFETY: the kernel touches only what is left of the source and of the target.
+        match unsafe { call(pid as libc::pid_t, &own, 1, &remote, 1, 0) } {
             ..=0 => return Err(io::Error::last_os_error()),
             len => done += len as usize,
         }
@@ -34,8 +47,13 @@ fn holds(pid: u64, address: u64, value: u64) -> bool {
     let mut found = [0; 8];
     // SAFETY: the bytes are this function's own.
     let is_read =
-        !forced("no-cma") && unsafe { read_process(pid, address, &mut found[..]) }.is_ok();
+        !forced("no-cma") && unsafe { copy(Direction::Read, pid, address, &mut found[..]) }.is_ok();
     is_read && found == value.to_ne_bytes()
+}
+
+/// Whether the card's process id names the card's owner, whose memory this process may read.
+fn is_proven(card: &Card) -> bool {
+    holds(card.pid.load(Relaxed), card.proof_address.load(Relaxed), card.proof.load(Relaxed))
 }
 
 /// Whether this process may make the call at all, and let its peers make it.
@@ -78,13 +96,11 @@ impl CrossMemory {
         let card = self.segment.card(peer);
         let pid = card.pid.load(Relaxed);
         let verdict = &mut self.verdicts[peer as usize];
-        if !*verdict.get_or_insert_with(|| {
-            holds(pid, card.proof_address.load(Relaxed), card.proof.load(Relaxed))
-        }) {
+        if !*verdict.get_or_insert_with(|| is_proven(card)) {
             return Ok(false);
         }
         // SAFETY: the caller's duty.
-        match unsafe { read_process(pid, address, to) } {
+        match unsafe { copy(Direction::Read, pid, address, to) } {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {
                 return Err(Fault { peer: Some(peer), cause: "its process has ended".into() });
             }
@@ -92,5 +108,14 @@ impl CrossMemory {
             result => *verdict = Some(result.is_ok()),
         }
         Ok(*verdict == Some(true))
+    }
+
+    /// # Safety
+    /// `from` may be read, and the peer keeps that many bytes at the address for this port to write.
+    pub(super) unsafe fn write(&self, peer: u32, address: u64, from: *const [u8]) -> bool {
+        let card = self.segment.card(peer);
+        let pid = card.pid.load(Relaxed);
+        // SAFETY: the caller's duty, and the process is the peer's.
+        is_proven(card) && unsafe { copy(Direction::Write, pid, address, from.cast_mut()) }.is_ok()
     }
 }

@@ -6,7 +6,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`door`] | Handing those descriptors to the ranks |
-//! | [`attach`] | Reading another process's memory |
+//! | [`attach`] | Reading and writing another process's memory |
 //! | [`windows`] | Windows, as ranges of the file |
 
 mod attach;
@@ -17,6 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_contract::copying::Stores;
 use fabric_contract::{
     Attachment, Capabilities, Config, Error, Exposure, Fault, Identity, ProcessState, RemoteKey,
     SliceLending, Support, forced,
@@ -90,9 +91,20 @@ impl Mates for Processes {
         self.node.state(self.ranks[peer as usize]) == ProcessState::Ended
     }
 
-    unsafe fn read(&mut self, peer: u32, address: u64, to: *mut [u8]) -> Result<bool, Fault> {
+    unsafe fn read(
+        &mut self,
+        peer: u32,
+        address: u64,
+        to: *mut [u8],
+        _: Stores,
+    ) -> Result<bool, Fault> {
         // SAFETY: the caller's duty.
         unsafe { self.cross_memory.read(peer, address, to) }
+    }
+
+    unsafe fn write(&mut self, peer: u32, address: u64, from: *const [u8], _: Stores) -> bool {
+        // SAFETY: the caller's duty.
+        unsafe { self.cross_memory.write(peer, address, from) }
     }
 
     fn open_window(&mut self, id: u32, offered: *mut [u8]) -> Option<Exposure> {

@@ -4,19 +4,27 @@
 //! 2. Once a receive has matched it, the receiver *reads* that address: it makes the one copy by itself.
 //! 3. `Done` ends the send. A receiver that has failed sends it with no read.
 //!
+//! The sender of a long payload may be [`helping`] with that copy.
+//!
 //! A get of a published buffer is a read alone. Where one process may not read another's memory, the reader sends `Ask`
 //! instead, and the owner streams the bytes through the ring as `Chunk`s.
 
+mod claims;
+mod helping;
+
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use fabric_contract::copying::copy_out;
+use fabric_contract::copying::{Stores, copy_out};
 use fabric_contract::{Completion, Fault, Lane, Post, RemoteKey, Span};
 use rustc_hash::FxHashMap;
 
+use crate::endpoint::Memory;
 use crate::mates::Mates;
 use crate::mesh::Mesh;
+use helping::{HelpedRead, LEAST_SHARED_BYTES};
 
 /// The kinds of record. All but a packet start with a [`Note`].
 pub(crate) const PACKET: u8 = 1;
@@ -24,6 +32,8 @@ const OFFER: u8 = 2;
 const DONE: u8 = 3;
 const ASK: u8 = 4;
 const CHUNK: u8 = 5;
+const HELP: u8 = 6;
+const HELPED: u8 = 7;
 
 const CHUNK_BYTES: usize = 16 << 10;
 /// A poll sends no more of one payload, so that the port also reads what it is sent meanwhile.
@@ -40,9 +50,14 @@ struct Note {
     /// The send in an offer and in `Done`, and otherwise the receive.
     op: u32,
     lane: u32,
+    /// In `Help`, the serial number of the claims.
     tag: u32,
+    /// In the payload's sender.
     address: u64,
+    /// In `Helped`, the length of the front that the sender has not written.
     len: u64,
+    /// In `Help`, the address in the receiver.
+    target: u64,
 }
 
 /// What an offer and its receive have in common: the lane, the sender and the tag.
@@ -84,18 +99,45 @@ struct Read {
     completion: Completion,
     /// The peer's send, unless this is a get.
     send: Option<u32>,
+    wants_help: bool,
+    stores: Stores,
 }
 
 impl Read {
-    fn of_offer(offer: Note, op: u32, room: *mut [u8]) -> Self {
-        let len = room.len().min(offer.len as usize);
+    fn of_offer(offer: Note, op: u32, span: Span<Memory>) -> Self {
+        let len = span.len.min(offer.len as usize);
         Self {
             peer: offer.sender,
             address: offer.address,
-            room: std::ptr::slice_from_raw_parts_mut(room.cast(), len),
+            room: part_at(span.start, 0..len),
             completion: Completion::received(op, offer.tag, len),
             send: Some(offer.op),
+            wants_help: len >= LEAST_SHARED_BYTES && span.registration == Memory::Pooled,
+            stores: stores_for(len),
         }
+    }
+
+    /// The read of only these of its bytes, with no help.
+    fn narrowed(&self, part: Range<usize>) -> Self {
+        Self {
+            address: self.address + part.start as u64,
+            room: part_at(self.room.cast(), part),
+            wants_help: false,
+            ..*self
+        }
+    }
+
+    /// What tells the peer which of its bytes are meant.
+    fn note(&self) -> Note {
+        let len = self.room.len() as u64;
+        Note { op: self.completion.op, address: self.address, len, ..Note::zeroed() }
+    }
+
+    /// Returns `false` if the system forbids it.
+    fn copy(&self, mates: &mut dyn Mates) -> Result<bool, Fault> {
+        // SAFETY: the operation is pending, and the peer keeps its bytes until it hears of the end. A helper has claimed other bytes.
+        Ok(self.room.is_empty()
+            || unsafe { mates.read(self.peer, self.address, self.room, self.stores) }?)
     }
 }
 
@@ -110,13 +152,17 @@ struct Unsent {
 
 #[derive(Default)]
 pub(crate) struct Payloads {
-    /// The receiver of each send that is not `Done`, by operation.
+    /// The receiver of each lent send that is not `Done`, by operation.
     offered: FxHashMap<u32, u32>,
-    posted: Partnerless<(u32, *mut [u8])>,
+    posted: Partnerless<(u32, Span<Memory>)>,
     unmatched: Partnerless<Note>,
     due: VecDeque<Read>,
     /// The reads that their owners stream, by operation.
     streamed: FxHashMap<u32, Read>,
+    /// The reads that wait for `Helped`, by operation.
+    helped: FxHashMap<u32, HelpedRead>,
+    /// Each `Help` that has come since the last poll.
+    calls_for_help: Vec<Note>,
     unsent: VecDeque<Unsent>,
     completions: Vec<Completion>,
     /// Whether [`progress`](Self::progress) has anything to do.
@@ -140,13 +186,24 @@ fn send_note(mesh: &mut Mesh, peer: u32, kind: u8, note: Note, bytes: &[u8]) -> 
     })
 }
 
-fn room_of(span: Span<()>) -> *mut [u8] {
-    std::ptr::slice_from_raw_parts_mut(span.start, span.len)
+/// The cache must hold a payload, its copy, and what the program makes of that.
+fn stores_for(len: usize) -> Stores {
+    Stores::for_target(len.saturating_mul(3))
+}
+
+fn part_at(start: *mut u8, part: Range<usize>) -> *mut [u8] {
+    std::ptr::slice_from_raw_parts_mut(start.wrapping_add(part.start), part.len())
 }
 
 impl Payloads {
     /// Returns `false` if there is no room for the offer.
-    pub(crate) fn send(&mut self, mesh: &mut Mesh, peer: u32, post: Post, span: Span<()>) -> bool {
+    pub(crate) fn send(
+        &mut self,
+        mesh: &mut Mesh,
+        peer: u32,
+        post: Post,
+        span: Span<Memory>,
+    ) -> bool {
         let offer = Note {
             op: post.op,
             lane: post.lane as u32,
@@ -156,7 +213,7 @@ impl Payloads {
             ..Note::zeroed()
         };
         let is_offered = send_note(mesh, peer, OFFER, offer, &[]);
-        if is_offered {
+        if is_offered && span.registration == Memory::Lent {
             self.offered.insert(post.op, peer);
         }
         is_offered
@@ -167,17 +224,26 @@ impl Payloads {
         self.offered.get(&op).copied()
     }
 
-    pub(crate) fn receive(&mut self, post: Post, span: Span<()>) {
+    pub(crate) fn receive(&mut self, post: Post, span: Span<Memory>) {
         let key = (post.lane as u32, post.peer.unwrap_or(0), post.tag);
         match self.unmatched.pop(key) {
-            Some(offer) => self.start(Read::of_offer(offer, post.op, room_of(span))),
-            None => self.posted.push(key, (post.op, room_of(span))),
+            Some(offer) => self.start(Read::of_offer(offer, post.op, span)),
+            None => self.posted.push(key, (post.op, span)),
         }
     }
 
-    pub(crate) fn get(&mut self, peer: u32, op: u32, span: Span<()>, address: u64) {
+    pub(crate) fn get(&mut self, peer: u32, op: u32, span: Span<Memory>, address: u64) {
         let completion = Completion::sent(op);
-        self.start(Read { peer, address, room: room_of(span), completion, send: None });
+        let room = part_at(span.start, 0..span.len);
+        self.start(Read {
+            peer,
+            address,
+            room,
+            completion,
+            send: None,
+            wants_help: false,
+            stores: stores_for(span.len),
+        });
     }
 
     fn start(&mut self, read: Read) {
@@ -210,9 +276,11 @@ impl Payloads {
         self.has_work = true;
     }
 
-    /// Sends nothing more to this peer, and ends the receives from it, which gives their memory back.
+    /// Sends nothing more to this peer, and ends the receives from it, which gives their memory back. One that it is helping with ends
+    /// only if it wakes and says so.
     pub(crate) fn abandon(&mut self, peer: u32) {
         self.lost.push(peer);
+        self.calls_for_help.retain(|call| call.sender != peer);
         self.offered.retain(|_, reader| *reader != peer);
         self.unmatched.exact.retain(|key, _| key.1 != peer);
         let posted = self
@@ -241,11 +309,11 @@ impl Payloads {
         let note: Note = bytemuck::pod_read_unaligned(note);
         self.has_work = true;
         match kind {
-            OFFER | ASK | CHUNK if self.lost.contains(&note.sender) => {}
+            OFFER | ASK | CHUNK | HELP if self.lost.contains(&note.sender) => {}
             OFFER => {
                 let key = (note.lane, note.sender, note.tag);
                 match self.posted.pop(key) {
-                    Some((op, room)) => self.start(Read::of_offer(note, op, room)),
+                    Some((op, span)) => self.start(Read::of_offer(note, op, span)),
                     None if self.refuses_offers => self.refuse(note.sender, note.op),
                     None => self.unmatched.push(key, note),
                 }
@@ -258,6 +326,8 @@ impl Payloads {
                 self.streamed_at = Some(Instant::now());
                 self.queue(note.sender, CHUNK, note, None);
             }
+            HELP => self.calls_for_help.push(note),
+            HELPED => self.handle_helped(note),
             _ => self.handle_chunk(note.op, bytes),
         }
     }
@@ -300,20 +370,13 @@ impl Payloads {
     ) -> Result<(), Fault> {
         // One read at a time, so that its sender learns of its end before the next begins.
         if let Some(read) = self.due.pop_front() {
-            // SAFETY: the operation is pending, and the peer keeps its bytes until it hears of the end.
-            if read.room.is_empty() || unsafe { mates.read(read.peer, read.address, read.room) }? {
-                self.end(&read);
+            if read.wants_help {
+                self.read_with_help(mesh, mates, read)?;
             } else {
-                let op = read.completion.op;
-                let ask = Note {
-                    op,
-                    address: read.address,
-                    len: read.room.len() as u64,
-                    ..Note::zeroed()
-                };
-                self.queue(read.peer, ASK, ask, None);
-                self.streamed.insert(op, read);
+                self.read_alone(mates, read)?;
             }
+        } else if let Some(call) = self.calls_for_help.pop() {
+            self.help(mesh, mates, call);
         }
         // Each has one try, so that a peer that is stuck blocks no other.
         for _ in 0..self.unsent.len() {
@@ -329,7 +392,21 @@ impl Payloads {
             }
         }
         completions.append(&mut self.completions);
-        self.has_work = !self.due.is_empty() || !self.unsent.is_empty();
+        self.has_work = self.has_copy_to_make() || !self.unsent.is_empty();
+        Ok(())
+    }
+
+    fn has_copy_to_make(&self) -> bool {
+        !self.due.is_empty() || !self.calls_for_help.is_empty()
+    }
+
+    fn read_alone(&mut self, mates: &mut dyn Mates, read: Read) -> Result<(), Fault> {
+        if read.copy(mates)? {
+            self.end(&read);
+        } else {
+            self.queue(read.peer, ASK, read.note(), None);
+            self.streamed.insert(read.completion.op, read);
+        }
         Ok(())
     }
 
@@ -357,7 +434,7 @@ impl Payloads {
 
     /// How long the port may sleep.
     pub(crate) fn longest_sleep(&self) -> Duration {
-        if self.is_streaming() || !self.due.is_empty() || !self.completions.is_empty() {
+        if self.is_streaming() || self.has_copy_to_make() || !self.completions.is_empty() {
             Duration::ZERO
         } else if self.unsent.is_empty() {
             Duration::MAX
