@@ -87,7 +87,7 @@ pub use fabric_contract::Library;
 pub use fabric_launch::exit_now;
 pub use fabric_sim::{Simulation, Statistics};
 #[cfg(target_os = "linux")]
-pub use fabric_transport::ClientMessage;
+pub use fabric_transport::IntoMessage;
 pub use fabric_transport::{
     Address, Blocking, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event,
     Failure, Info, OnChannel, Payload, Pool, Request, RequestId, Responder, SendError, Shared,

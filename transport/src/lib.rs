@@ -62,10 +62,12 @@ pub use message::channel::Channel;
 pub use message::collective::{Collective, Values};
 pub use message::counters::{Counters, Traffic};
 pub use message::event::{Event, Responder};
+pub use message::into_message::IntoMessage;
 pub use message::outgoing::{Delivery, Request, RequestId, SendError};
+pub use message::sendable::Sendable;
 pub use patterns::{
-    Among, ClientMessage, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered,
-    Outbox, Periodic, Plain, Published, Recovery, Sendable, Stride, Window,
+    Among, Collectives, Encoding, Grid, Group, Lease, Lookup, Mailbox, Ordered, Outbox, Periodic,
+    Plain, Published, Recovery, Stride, Window,
 };
 #[doc(hidden)]
 pub use patterns::{Batching, Handler};

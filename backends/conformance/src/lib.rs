@@ -21,6 +21,7 @@ pub mod outliving;
 mod patterns;
 #[doc(hidden)]
 pub mod remote;
+mod requests;
 #[doc(hidden)]
 pub mod seeds;
 mod support;

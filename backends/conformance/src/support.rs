@@ -17,6 +17,15 @@ pub(crate) fn everyone(port: &AnyPort) -> (Vec<Address>, usize) {
     (port.info().everyone().collect(), port.info().index())
 }
 
+/// Each side of where this protocol, libfabric's providers, UCX and Open MPI change their ways.
+pub(crate) fn sizes(port: &AnyPort) -> Vec<usize> {
+    let ours = [1, Payload::INLINE_BYTES, port.info().eager_bytes, 1 << 20];
+    let packets = [64, 128, 256].map(|inject| inject - 20);
+    let theirs = [4 << 10, 8 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10];
+    let edges = ours.into_iter().chain(packets).chain(theirs);
+    edges.flat_map(|edge| [edge - 1, edge, edge + 1]).chain([LARGEST - 1, LARGEST]).collect()
+}
+
 /// A prime, so that bytes which land whole pages away from their place are seen.
 const PERIOD: usize = 8191;
 

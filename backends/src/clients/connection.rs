@@ -4,9 +4,7 @@ use std::fmt;
 use std::io;
 use std::time::{Duration, Instant};
 
-use fabric_transport::{
-    Address, Buffer, ClientMessage, Delivery, Error, Failure, Payload, Request,
-};
+use fabric_transport::{Address, Buffer, Delivery, Error, Failure, IntoMessage, Payload, Request};
 #[cfg(feature = "serde")]
 use fabric_transport::{Call, CallError, Cause, Content};
 use rustc_hash::FxHashMap;
@@ -14,7 +12,8 @@ use rustix::event::{PollFd, Timespec};
 
 use super::dialling::{Dialled, dial};
 use super::frames::{
-    Frame, FrameKind, FrameReader, ID_MASK, MAX_REQUESTS, Reading, header, malformed, write_frame,
+    Frame, FrameKind, FrameReader, HeaderBytes, ID_MASK, MAX_REQUESTS, Reading, header, malformed,
+    write_frame,
 };
 use super::greeting::ServerTerms;
 use super::stream::{ByteStream, Wants};
@@ -25,6 +24,9 @@ const LINGER: Duration = Duration::from_secs(30);
 const BEFORE_YIELDING: Duration = Duration::from_micros(5);
 const BEFORE_SLEEPING: Duration = Duration::from_micros(100);
 const POLLS_A_READING: u32 = 32;
+/// While answers are due, a long frame is written in parts of this size, with a read between. Otherwise they would grow cold in the
+/// stream, and hold up the server.
+const BYTES_BETWEEN_READS: usize = 256 << 10;
 
 /// A request that the server has not answered yet, or whose answer the program has not had.
 enum RequestState {
@@ -90,7 +92,7 @@ impl Connection {
 
     /// Sends a request, and waits for its answer. One that has none is an [`Error::Request`], which harms nothing.
     #[inline]
-    pub fn call(&mut self, request: impl ClientMessage<Request>) -> Result<Payload, Error> {
+    pub fn call(&mut self, request: impl IntoMessage<Request>) -> Result<Payload, Error> {
         let started = self.start(request)?;
         self.wait(started)
     }
@@ -114,7 +116,7 @@ impl Connection {
     ///
     /// Over TCP, one that follows an unanswered request may be held back until a call waits, for about 10 ms at most.
     #[inline]
-    pub fn start(&mut self, request: impl ClientMessage<Request>) -> Result<StartedRequest, Error> {
+    pub fn start(&mut self, request: impl IntoMessage<Request>) -> Result<StartedRequest, Error> {
         request.send_with(|request, payload| {
             let (tag, room, after) = request.into_options();
             let deadline = after.and_then(|after| Instant::now().checked_add(after));
@@ -151,7 +153,7 @@ impl Connection {
     }
 
     /// Sends a delivery, as soon as there is room. If it is to be acknowledged, this also [flushes](Self::flush).
-    pub fn deliver(&mut self, delivery: impl ClientMessage<Delivery>) -> Result<(), Error> {
+    pub fn deliver(&mut self, delivery: impl IntoMessage<Delivery>) -> Result<(), Error> {
         delivery.send_with(|delivery, payload| {
             let (tag, is_acknowledged) = delivery.into_options();
             self.check_size(payload)?;
@@ -236,15 +238,32 @@ impl Connection {
     ) -> Result<(), Error> {
         let header = header(kind, id, tag, payload.len());
         let mut sent_bytes = 0;
-        if self.wait_until(true, deadline, |this| {
-            write_frame(&mut *this.stream, &header, payload, &mut sent_bytes)
-        })? {
+        if self.wait_until(true, deadline, |this| this.write(&header, payload, &mut sent_bytes))? {
             return Ok(());
         }
         if sent_bytes == 0 {
             return Err(Failure::Deadline.into());
         }
         Err(self.fail(&io::Error::other("it has not read all of a request before its deadline")))
+    }
+
+    /// Writes what there is room for of a frame. Returns whether all of it has left.
+    #[inline]
+    fn write(
+        &mut self,
+        header: &HeaderBytes,
+        payload: &[u8],
+        sent_bytes: &mut usize,
+    ) -> io::Result<bool> {
+        while self.unanswered > 0
+            && let Some(front) = payload.get(..*sent_bytes + BYTES_BETWEEN_READS)
+        {
+            if !write_frame(&mut *self.stream, header, front, sent_bytes)? {
+                return Ok(false);
+            }
+            self.read()?;
+        }
+        write_frame(&mut *self.stream, header, payload, sent_bytes)
     }
 
     /// Takes answers until `is_done`. Returns `false` if the deadline passes first.

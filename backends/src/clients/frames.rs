@@ -19,6 +19,8 @@ pub(super) const ID_MASK: u32 = (1 << ID_BITS) - 1;
 /// The requests of a client that can be open at once.
 pub(super) const MAX_REQUESTS: usize = 128;
 
+pub(super) type HeaderBytes = [u8; HEADER_BYTES];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
 pub(super) enum FrameKind {
@@ -47,7 +49,7 @@ pub(super) struct Frame {
     pub(super) payload: Payload,
 }
 
-pub(super) fn header(kind: FrameKind, id: u32, tag: u64, len: usize) -> [u8; HEADER_BYTES] {
+pub(super) fn header(kind: FrameKind, id: u32, tag: u64, len: usize) -> HeaderBytes {
     let front = len as u64 | u64::from(id | (kind as u32) << ID_BITS) << 32;
     (u128::from(front) | u128::from(tag) << 64).to_le_bytes()
 }
@@ -166,7 +168,7 @@ impl FrameReader {
 #[inline]
 pub(super) fn write_frame(
     stream: &mut dyn ByteStream,
-    header: &[u8; HEADER_BYTES],
+    header: &HeaderBytes,
     payload: &[u8],
     sent_bytes: &mut usize,
 ) -> io::Result<bool> {
@@ -183,7 +185,7 @@ pub(super) fn write_frame(
 /// The frames that wait for room in a stream.
 #[derive(Default)]
 pub(super) struct FrameQueue {
-    frames: VecDeque<([u8; HEADER_BYTES], Payload)>,
+    frames: VecDeque<(HeaderBytes, Payload)>,
     /// How much of the first has left.
     sent_bytes: usize,
     pub(super) queued_bytes: usize,

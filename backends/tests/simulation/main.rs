@@ -1,5 +1,6 @@
 //! The protocol on the simulated back end. `SEEDS=100..200` picks the seeds, and a failure names its own.
 
+mod borrowed;
 mod bounds;
 mod calls;
 mod collectives;

@@ -6,8 +6,7 @@
 use std::time::Instant;
 
 use fabric_backends::{
-    AnyPort, Blocking, Collectives, Event, Max, Options, Ordered, Parts, Request, Sum, Transport,
-    ignore,
+    AnyPort, Blocking, Collectives, Event, Max, Options, Ordered, Parts, Sum, Transport, ignore,
 };
 
 use super::Call;
@@ -58,7 +57,7 @@ impl Buffers {
                 port.send(0, 0, items)?;
             }
             Call::CallWith if me == 0 => {
-                let answer = port.call_with(1, Request::new(&items[..]), ignore)??;
+                let answer = port.call_with(1, &items[..], ignore)??;
                 items.copy_from_slice(answer.cast()?);
             }
             Call::CallWith if me == 1 => {

@@ -5,6 +5,13 @@
 //! process if one is still out when its borrow ends.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+/// About how long a copy of so many bytes takes, and so how long a loan of them is worth waiting for.
+pub(crate) fn copying_time(len: usize) -> Duration {
+    const BYTES_A_NANOSECOND: u64 = 8;
+    Duration::from_nanos(len as u64 / BYTES_A_NANOSECOND)
+}
 
 /// The right to use a slice as its pointer allows. Whoever holds it drops it only when the fabric has let go.
 pub(crate) struct LentSlice<P> {

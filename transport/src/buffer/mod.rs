@@ -13,7 +13,7 @@ mod vector;
 mod view;
 
 pub(crate) use appender::Appender;
-pub(crate) use loan::{LentData, LentRoom, lend, lend_to_read};
+pub(crate) use loan::{LentData, LentRoom, copying_time, lend, lend_to_read};
 pub use payload::Payload;
 pub(crate) use pool::Region;
 pub use pool::{Pool, with_small_pages};

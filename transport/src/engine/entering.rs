@@ -38,7 +38,7 @@ impl<B: Fabric> Driver<B> {
 
     /// The same for a call that sends one message.
     #[inline(always)]
-    fn settle_send<T>(&mut self, result: Result<T, Fault>) -> Result<T, Error> {
+    pub(super) fn settle_send<T>(&mut self, result: Result<T, Fault>) -> Result<T, Error> {
         let result = result.and_then(|value| self.transmit_directly().map(|()| value));
         result.map_err(|fault| self.fail_with_fault(fault))
     }
@@ -286,6 +286,16 @@ impl<B: Fabric> Engine for Driver<B> {
         let deadline = self.deadline_of(request);
         let id = self.protocol.request(channel, peer, request, deadline, &mut self.link);
         self.settle_send(id).map(Some)
+    }
+
+    fn request_from(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        bytes: &[u8],
+        site: &Site<'_>,
+    ) -> Result<Option<RequestId>, Error> {
+        Driver::request_from(self, channel, peer, bytes, site)
     }
 
     fn start_call(

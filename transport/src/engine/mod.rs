@@ -26,6 +26,7 @@ mod matching;
 pub(crate) mod operations;
 mod pace;
 pub(crate) mod remote;
+mod requesting;
 mod services;
 mod site;
 pub(crate) mod suspending;
@@ -170,6 +171,14 @@ pub(crate) trait Engine: RemoteAccess + Send {
         channel: ChannelIndex,
         peer: u32,
         request: &mut Request,
+    ) -> Result<Option<RequestId>, Error>;
+    /// See [`Driver::request_from`].
+    fn request_from(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        bytes: &[u8],
+        site: &Site<'_>,
     ) -> Result<Option<RequestId>, Error>;
     /// Sends a request as soon as there is room, as the call with this name. Its answer ends the operation.
     #[cfg_attr(not(feature = "serde"), allow(dead_code, reason = "only typed calls use it"))]

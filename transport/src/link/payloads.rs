@@ -88,6 +88,11 @@ impl<B: Fabric> Link<B> {
         self.unsent_loan = Some(loan);
     }
 
+    /// Ends the loan, if no transfer has taken it.
+    pub(crate) fn drop_unsent_loan(&mut self) {
+        self.unsent_loan = None;
+    }
+
     pub(crate) fn start_transfer(&mut self, transfer: Transfer) -> Result<(), Fault> {
         match transfer.payload {
             TransferData::Pooled(_) => self.start(PayloadOperation::Send(transfer)),
@@ -167,7 +172,7 @@ impl<B: Fabric> Link<B> {
 
     /// Ends the loans of the program's slices, if any are out after a failure. Returns whether the fabric has let go.
     pub(crate) fn take_back_loans(&mut self, patience: Duration) -> bool {
-        self.unsent_loan = None;
+        self.drop_unsent_loan();
         // The back end may drop packets meanwhile.
         self.skip_packet();
         self.lent_packet = None;

@@ -4,8 +4,10 @@ pub(crate) mod channel;
 pub(crate) mod collective;
 pub(crate) mod counters;
 pub(crate) mod event;
+pub(crate) mod into_message;
 pub(crate) mod item_type;
 pub(crate) mod outgoing;
+pub(crate) mod sendable;
 
 use crate::Error;
 

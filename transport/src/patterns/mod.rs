@@ -7,7 +7,6 @@
 
 #[cfg(feature = "serde")]
 mod calls;
-mod client_message;
 mod collectives;
 mod mailbox;
 mod matching;
@@ -19,12 +18,11 @@ mod skipping;
 
 #[cfg(feature = "serde")]
 pub use calls::{Bulk, Call, CallError, Calls, Cause, Content, NoError, Reply, Server};
-pub use client_message::ClientMessage;
 pub use collectives::{Among, Collectives, Grid, Group, Periodic};
 #[cfg(feature = "serde")]
 pub use mailbox::Serialized;
 pub use mailbox::{Batching, Encoding, Handler, Lookup, Mailbox, Outbox, Plain};
-pub use ordered::{Ordered, Sendable, Stride};
+pub use ordered::{Ordered, Stride};
 pub use recovery::Recovery;
 pub use remote::{Lease, Published, Window};
 

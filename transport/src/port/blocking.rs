@@ -7,8 +7,8 @@ use super::{Awaited, Pendings, Started, Transport};
 use crate::engine::{Site, Subject};
 use crate::waker::READY;
 use crate::{
-    Address, Buffer, Channel, Collective, Delivery, Error, Event, Failure, Payload, Pool, Request,
-    RequestId, SendError, Values,
+    Address, Buffer, Channel, Collective, Delivery, Error, Event, Failure, IntoMessage, Payload,
+    Pool, Request, RequestId, SendError, Values,
 };
 
 /// Calls that wait, for every [`Transport`].
@@ -134,19 +134,30 @@ pub trait Blocking: Transport + Sized {
     }
 
     /// Sends a request, and waits for its answer or its failure.
+    ///
+    /// In place of a [`Request`] it takes a slice, a vector or a string, which saves a copy. The handler then gets no event while
+    /// the fabric is reading a long one.
     #[track_caller]
     fn call_with<E: From<Error>>(
         &mut self,
         to: impl Into<Address>,
-        request: Request,
+        request: impl IntoMessage<Request>,
         mut handle: impl FnMut(&mut Self, Event) -> Result<(), E>,
     ) -> Result<Result<Payload, Failure>, E> {
         let to = to.into();
-        let asked = self.request_with(to, request, &mut handle)?;
+        let site = site_to(self, "call_with", to);
+        let asked = match request.unpooled_bytes() {
+            Some(bytes) => self.as_port_mut().request_from(to, bytes, &site)?,
+            None => None,
+        };
+        let asked = match asked {
+            Some(asked) => asked,
+            None => self.request_with(to, request.into_message(), &mut handle)?,
+        };
         let take = |result: &mut Result<Payload, Failure>| {
             std::mem::replace(result, Err(Failure::Cancelled))
         };
-        await_response(self, &site_to(self, "call_with", to), asked, handle, take)
+        await_response(self, &site, asked, handle, take)
     }
 
     /// An empty buffer of `pool`, as soon as one is free.

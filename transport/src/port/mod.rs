@@ -204,6 +204,19 @@ impl Port {
         Err(no_such(address, ranks, ports))
     }
 
+    /// Sends a request from where its bytes lie, unless they must be copied first, or there is no room.
+    #[inline]
+    fn request_from(
+        &mut self,
+        to: Address,
+        bytes: &[u8],
+        site: &Site<'_>,
+    ) -> Result<Option<RequestId>, Error> {
+        let peer = self.number(to)?;
+        let channel = self.channel_index;
+        self.engine().request_from(channel, peer, bytes, site)
+    }
+
     /// Answers a request from where its responder and the payload lie.
     #[inline]
     pub(crate) fn respond_in_place(

@@ -10,7 +10,7 @@ use super::credit::cost;
 use super::ledger::Book;
 use super::rendezvous::{Fetch, IncomingOffer};
 use super::wire::{Class, Control, Envelope, Purpose, total_len};
-use super::{ChannelIndex, Command, Injector, Protocol, TransferData};
+use super::{ChannelIndex, Command, Injector, Protocol};
 use crate::buffer::Vector;
 use crate::{Payload, Traffic};
 use fabric_contract::Fault;
@@ -194,9 +194,7 @@ impl Protocol {
     /// The same for bytes that the link is lent.
     pub(crate) fn announce_lent(&mut self, peer: u32, label: Label, bytes: &[u8]) {
         let envelope = self.count_matched(peer, label, bytes.len());
-        let lent = (TransferData::Lent { len: bytes.len() }, self.checksum(bytes));
-        let channel = self.channels[MATCHED].name;
-        self.operations.extend(self.offers.start(&mut self.out, peer, channel, envelope, lent));
+        self.offer_lent(MATCHED, peer, envelope, bytes);
     }
 
     #[inline(always)]

@@ -19,12 +19,13 @@
 //! | [`deadlock`], [`stall`] | Saying what a job that does not move waits for |
 //! | [`peer`], [`channel`] | The records of one peer, and of one channel |
 //!
-//! [`Protocol`] only joins them: [`sending`] and [`responding`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
+//! [`Protocol`] only joins them: [`sending`], [`borrowed`] and [`responding`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
 //! [`matched`] for the matcher, [`outliving`] for a loss, and
 //! [`receiving`], [`answers`], [`landing`] and [`control`] for what arrives.
 
 mod agreement;
 mod answers;
+mod borrowed;
 mod channel;
 mod claims;
 mod closing;

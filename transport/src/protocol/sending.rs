@@ -12,7 +12,7 @@ use super::rendezvous::OutgoingOffer;
 use super::rpc::{Answer, slot};
 
 use super::wire::{Control, Envelope, Purpose};
-use super::{ChannelIndex, Command, Injector, Protocol, Target};
+use super::{ChannelIndex, Command, Injector, Protocol, Target, TransferData};
 use crate::{Buffer, Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
 use fabric_contract::limits::{
     OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
@@ -249,15 +249,12 @@ impl Protocol {
                 id
             }
         };
-        self.counters.sent.requests += 1;
-        self.channels[channel].phase.awaited += 1;
-        self.out.peers.get(peer).due += 1;
         let purpose = Purpose::Request { id: id.0 as u32, capacity };
         if len > self.body_bytes {
-            let envelope = self.envelope(channel, peer, purpose, request.tag, len);
+            let envelope = self.count_request(channel, peer, purpose, request.tag, len);
             return self.send_long(channel, peer, envelope, request.payload.take()).map(|()| id);
         }
-        let envelope = self.envelope(channel, peer, purpose, request.tag, len);
+        let envelope = self.count_request(channel, peer, purpose, request.tag, len);
         // A receive for the answer is posted before the request leaves.
         let fabric = &mut self.operations.is_empty().then_some(fabric);
         self.out.send_message(
@@ -269,6 +266,21 @@ impl Protocol {
             fabric,
         );
         Ok(id)
+    }
+
+    #[inline(always)]
+    pub(super) fn count_request(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        purpose: Purpose,
+        tag: u64,
+        len: usize,
+    ) -> Envelope {
+        self.counters.sent.requests += 1;
+        self.channels[channel].phase.awaited += 1;
+        self.out.peers.get(peer).due += 1;
+        self.envelope(channel, peer, purpose, tag, len)
     }
 
     /// The payload in memory that a fabric can use, and its checksum.
@@ -324,14 +336,32 @@ impl Protocol {
         payload: Payload,
     ) -> Result<(), Fault> {
         let (payload, sum) = self.stage(payload)?;
-        self.operations.extend(self.offers.start(
-            &mut self.out,
-            peer,
-            self.channels[channel].name,
-            envelope,
-            (super::TransferData::Pooled(payload), sum),
-        ));
+        self.start_offer(channel, peer, envelope, (TransferData::Pooled(payload), sum));
         Ok(())
+    }
+
+    /// The same for bytes that the link is lent.
+    pub(super) fn offer_lent(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        envelope: Envelope,
+        bytes: &[u8],
+    ) {
+        let lent = (TransferData::Lent { len: bytes.len() }, self.checksum(bytes));
+        self.start_offer(channel, peer, envelope, lent);
+    }
+
+    fn start_offer(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        envelope: Envelope,
+        data_and_sum: (TransferData, u32),
+    ) {
+        let name = self.channels[channel].name;
+        let command = self.offers.start(&mut self.out, peer, name, envelope, data_and_sum);
+        self.operations.extend(command);
     }
 
     /// A large payload has left, or was declined.

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use super::reception::Reception;
 use crate::Error;
-use crate::buffer::lend_to_read;
+use crate::buffer::{copying_time, lend_to_read};
 use crate::engine::matcher::Selector;
 use crate::engine::{Engine, Site, Wait};
 use crate::patterns::matching;
@@ -21,7 +21,6 @@ use crate::schedule::{Directly, Leaving};
 pub(super) const OPENING_BYTES: usize = 2048;
 /// A sender waits for an invitation for as long as a copy would take, within this bound.
 const INVITATION_PATIENCE: Duration = Duration::from_micros(500);
-const COPIED_BYTES_A_NANOSECOND: u64 = 8;
 
 #[inline(always)]
 pub(in crate::patterns) fn is_worth_lending(port: &Port, len: usize, also_receives: bool) -> bool {
@@ -42,8 +41,8 @@ pub(super) fn offer_rest<'a, T: Pod>(
         return Ok(bytes);
     }
     let is_hopeful = engine.core()?.services.matcher.may_await_invitation(to);
-    let copying_time = Duration::from_nanos(bytes.len() as u64 / COPIED_BYTES_A_NANOSECOND);
-    let patience = if is_hopeful { copying_time.min(INVITATION_PATIENCE) } else { Duration::ZERO };
+    let longest = if is_hopeful { INVITATION_PATIENCE } else { Duration::ZERO };
+    let patience = copying_time(bytes.len()).min(longest);
     let mut wait = Wait::new(site, Some(patience));
     loop {
         // The port that sends to this one may be waiting in the same way.

@@ -3,12 +3,11 @@
 mod chunks;
 mod lending;
 mod reception;
-mod sendable;
 mod stride;
 
 use bytemuck::Pod;
 
-pub use sendable::Sendable;
+use crate::Sendable;
 pub use stride::Stride;
 
 use super::matching;

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use slab::Slab;
 
 use super::Policy;
+use crate::Shared;
 use crate::protocol::outbound::{ChannelName, Outbound};
 use crate::protocol::peer::Peers;
 use crate::protocol::transfers::{Transfer, TransferData, Transfers};
@@ -25,12 +26,14 @@ pub(in crate::protocol) struct OutgoingOffer {
 pub(in crate::protocol) struct Offers {
     policy: Policy,
     open: Slab<OutgoingOffer>,
+    /// The key of the offer whose payload is a lent request.
+    lent_request: Option<u32>,
     pub(in crate::protocol) transfers: Transfers,
 }
 
 impl Offers {
     pub(in crate::protocol) fn new(policy: Policy) -> Self {
-        Self { policy, open: Slab::new(), transfers: Transfers::default() }
+        Self { policy, open: Slab::new(), lent_request: None, transfers: Transfers::default() }
     }
 
     pub(in crate::protocol) fn iter(&self) -> impl Iterator<Item = &OutgoingOffer> {
@@ -65,10 +68,17 @@ impl Offers {
         let len = payload.len() as u32;
         let offer = Offer { envelope, key, len, sum, route: Route::Push };
         out.peers.get(peer).due += 1;
+        let is_lent = payload.pooled().is_none();
         let exposed = payload.pooled().filter(|_| self.policy.pull == Pull::Read).cloned();
         self.open.insert(OutgoingOffer { peer, channel, offer, payload: Some(payload) });
         if let Some(payload) = exposed {
             return Some(Command::Expose { peer, key, payload });
+        }
+        // A lent request leaves only once its receive is posted.
+        if is_lent && matches!(envelope.purpose, Purpose::Request { .. }) {
+            self.lent_request = Some(key);
+            self.announce(out, key, Route::Push);
+            return None;
         }
         let Some(tag) = self.ahead_tag(out, peer, channel, len) else {
             self.announce(out, key, Route::Push);
@@ -77,6 +87,20 @@ impl Offers {
         self.announce(out, key, Route::Ahead { tag });
         self.push(out, key, Lane::Ahead, tag);
         None
+    }
+
+    pub(in crate::protocol) fn has_lent_request(&self) -> bool {
+        self.lent_request.is_some()
+    }
+
+    pub(in crate::protocol) fn is_lent_request_unsent(&self) -> bool {
+        self.lent_request.is_some_and(|key| self.open[key as usize].payload.is_some())
+    }
+
+    /// Puts a copy in the place of the lent request, which is unsent.
+    pub(in crate::protocol) fn replace_lent_request(&mut self, copy: Shared) {
+        let key = self.lent_request.take().expect("a request is lent");
+        self.open[key as usize].payload = Some(TransferData::Pooled(copy));
     }
 
     fn ahead_tag(
@@ -187,6 +211,7 @@ impl Offers {
     }
 
     fn end(&mut self, out: &mut Outbound, key: u32) -> OutgoingOffer {
+        self.lent_request.take_if(|lent| *lent == key);
         let outgoing = self.open.remove(key as usize);
         out.peers.get(outgoing.peer).due -= 1;
         outgoing

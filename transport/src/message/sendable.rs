@@ -9,6 +9,9 @@ use crate::{Buffer, Payload, Shared};
 /// a [`Shared`] slice and a [`Payload`] are bytes, which match any type.
 pub trait Sendable: Into<Payload> {
     #[doc(hidden)]
+    const MAY_BE_POOLED: bool = false;
+
+    #[doc(hidden)]
     fn item_type() -> ItemType {
         ItemType::loosely::<u8>()
     }
@@ -45,8 +48,10 @@ impl Sendable for () {
 }
 
 macro_rules! sendable_as_bytes {
-    ($($kind:ty $(where $len:ident)?),*) => {$(
+    (pooled: $may_be_pooled:literal, $($kind:ty $(where $len:ident)?),*) => {$(
         impl$(<const $len: usize>)? Sendable for $kind {
+            const MAY_BE_POOLED: bool = $may_be_pooled;
+
             #[inline]
             fn bytes_to_send(&self) -> &[u8] {
                 self.as_ref()
@@ -55,4 +60,5 @@ macro_rules! sendable_as_bytes {
     )*};
 }
 
-sendable_as_bytes!([u8; N] where N, &[u8; N] where N, &str, String, Buffer, Shared, Payload);
+sendable_as_bytes!(pooled: false, [u8; N] where N, &[u8; N] where N, &str, String);
+sendable_as_bytes!(pooled: true, Buffer, Shared, Payload);
