@@ -27,7 +27,7 @@ const TRIES_A_POLL: u32 = 4;
 /// A spinning port reads the clock once in so many polls.
 const POLLS_A_READING: u32 = 16;
 /// Absorbing ends after so many polls that found something, even if peers keep sending.
-const MOST_ABSORBING_POLLS: usize = 4096;
+pub(super) const MOST_ABSORBING_POLLS: usize = 4096;
 
 /// How a call waits, and how far it has got.
 pub(crate) struct Wait<'a> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use fabric_contract::{Fabric, Fault, Ring};
 
 use super::clients::ClientService;
-use super::driver::Driver;
+use super::driver::{Driver, MOST_ABSORBING_POLLS};
 use super::matcher::{Outgoing, Selector};
 use super::matching::Take;
 use super::operations::{Claimant, Goal, OperationId};
@@ -255,7 +255,8 @@ impl<B: Fabric> Engine for Driver<B> {
             return Tended::Idle;
         }
         if self.failure.is_some() {
-            self.send_last_words();
+            // A peer that has lent its slice waits only briefly to be refused, and its offer may lie behind many records.
+            (0..MOST_ABSORBING_POLLS).for_each(|_| self.send_last_words());
             return Tended::Idle;
         }
         self.services.mailboxes.attended = mailboxes::MailboxSet::MAX;

@@ -6,7 +6,7 @@
 //! 2. The server's `ClearToSend` shows that it has posted its receive. The slice is sent, and the call waits until it has left.
 //! 3. If that has not come in the time that a copy takes, the slice is copied after all, and the copy is sent in its place.
 //!
-//! The program's events are kept meanwhile, so none of its code runs while the slice is lent.
+//! The program's events are kept meanwhile, so none of its handlers runs while the slice is lent.
 
 use fabric_contract::{Fabric, Fault};
 

@@ -17,6 +17,9 @@ use crate::mesh::Mesh;
 /// A shorter payload is copied before its sender could be of much help.
 pub(super) const LEAST_SHARED_BYTES: usize = 512 << 10;
 
+/// The program may compute after this poll, so `Helped` outwaits another sender's lock on a shared ring.
+const TRIES_TO_TELL: u32 = 1000;
+
 /// A read whose sender may still be writing the back of its room.
 pub(super) struct HelpedRead {
     read: Read,
@@ -52,7 +55,7 @@ impl Payloads {
         Ok(())
     }
 
-    pub(super) fn help(&mut self, mesh: &Mesh, mates: &mut dyn Mates, call: Note) {
+    pub(super) fn help(&mut self, mesh: &mut Mesh, mates: &mut dyn Mates, call: Note) {
         let len = call.len as usize;
         let claims = Claims { word: &mesh.card(call.sender).claims, serial: call.tag, len };
         let payload = RemoteKey { address: call.address, key: 0 }.pointer();
@@ -70,8 +73,10 @@ impl Payloads {
             }
             unwritten_bytes = part.start;
         }
-        if has_claimed {
-            self.queue(call.sender, HELPED, Note { len: unwritten_bytes as u64, ..call }, None);
+        let helped = Note { len: unwritten_bytes as u64, ..call };
+        let try_to_tell = |_| send_note(mesh, call.sender, HELPED, helped, &[]);
+        if has_claimed && !(0..TRIES_TO_TELL).any(try_to_tell) {
+            self.queue(call.sender, HELPED, helped, None);
         }
     }
 

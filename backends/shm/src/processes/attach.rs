@@ -115,7 +115,7 @@ impl CrossMemory {
     pub(super) unsafe fn write(&self, peer: u32, address: u64, from: *const [u8]) -> bool {
         let card = self.segment.card(peer);
         let pid = card.pid.load(Relaxed);
-        // SAFETY: the caller's duty, and the process is the peer's.
+        // SAFETY: the caller's duty. The process was the peer's one system call ago, which is the most that Linux lets a writer know.
         is_proven(card) && unsafe { copy(Direction::Write, pid, address, from.cast_mut()) }.is_ok()
     }
 }
