@@ -193,9 +193,8 @@ impl Port {
                     "{address} is outside the job, and can only be answered"
                 ));
             }
-            Error::Usage(format!(
-                "there is no {address}: the job has {ranks} ranks of {ports} ports"
-            ))
+            let last = Address { rank: ranks - 1, port: ports - 1 };
+            Error::Usage(format!("there is no {address}: the job ends with {last}"))
         }
         let Info { ranks, ports, .. } = self.info;
         if address.rank < ranks && address.port < ports {

@@ -225,7 +225,7 @@ pub(super) fn reasons(protocol: &Protocol) -> Vec<Reason> {
         reasons.add(
             true,
             format!(
-                "it waits for an answer from {}, with {open} open{limit}",
+                "it waits for an answer from {} (open requests: {open}){limit}",
                 protocol.address(first.peer)
             ),
         );
