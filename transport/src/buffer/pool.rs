@@ -1,4 +1,8 @@
 //! Pools: one mapping, cut into equal chunks that are counted and reused.
+//!
+//! A long buffer starts at [`START_IN_PAGE`] of its page. A large `Vec` starts at byte 16 of its own, and on AMD's Zen 3 a copy is
+//! 11 times as slow if its target lies [just after](fabric_contract::copying) its source. We cannot change how the kernel or the
+//! program copies out of a buffer, but we can keep the two apart.
 
 use std::cell::Cell;
 use std::fmt;
@@ -13,8 +17,13 @@ use super::Buffer;
 use crate::Error;
 use crate::waker::Notifier;
 use fabric_contract::EAGER_BYTES;
+use fabric_contract::copying::PAGE_BYTES;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Where the first buffer starts in its page.
+const START_IN_PAGE: usize = 1024;
+/// From this size on, buffers are whole pages apart, so that every one starts there.
+const LONG_BYTES: usize = 64 << 10;
 /// A fabric pins what it registers, and the port waits meanwhile. So a pool is registered in pieces of at most this
 /// size, or of one buffer if that is larger.
 const PIECE_BYTES: usize = 64 << 20;
@@ -211,20 +220,19 @@ impl Pool {
                 &"the limits are 1 to 2²⁴ buffers, below 2 GiB each",
             )));
         }
-        let stride = buffer_bytes.max(1).next_multiple_of(64);
+        let unit_bytes = if buffer_bytes < LONG_BYTES { 64 } else { PAGE_BYTES };
+        let stride = buffer_bytes.max(1).next_multiple_of(unit_bytes);
         let huge = wants_huge_pages && !IS_SIMULATING.get();
-        let room = if huge {
-            (stride * count).next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES
-        } else {
-            stride * count
-        };
+        let huge_bytes = (stride * count).next_multiple_of(HUGE_PAGE_BYTES);
+        // Aligning takes less than a huge page, by a small one at least.
+        let room = if huge { huge_bytes + HUGE_PAGE_BYTES } else { START_IN_PAGE + stride * count };
         let map =
             MmapOptions::new().len(room).map_anon().map_err(|e| Error::Fabric(describe(&e)))?;
-        let skip = if huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };
+        let first_page = if huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };
         // This is only advice, and a kernel may have no huge pages.
         #[cfg(target_os = "linux")]
         if huge {
-            _ = map.advise(memmap2::Advice::HugePage);
+            _ = map.advise_range(memmap2::Advice::HugePage, first_page, huge_bytes);
         }
         let free = Mutex::new(Free {
             chunks: (0..count as u32).rev().collect(),
@@ -235,7 +243,7 @@ impl Pool {
         let leases = (0..count).map(|_| CachePadded::default()).collect();
         Ok(Self(Arc::new(Region {
             map: Arc::new(map.into()),
-            skip,
+            skip: first_page + START_IN_PAGE,
             stride,
             buffer_bytes,
             piece_shift: (PIECE_BYTES / stride).max(1).ilog2(),
@@ -323,6 +331,18 @@ mod tests {
         assert_eq!(pool.available(), 0);
         drop(substitute);
         assert_eq!(pool.available(), 1);
+    }
+
+    #[test]
+    fn no_long_buffer_lies_just_before_or_after_a_large_vector() {
+        const VECTOR_IN_PAGE: usize = 16;
+        for buffer_bytes in [LONG_BYTES, 100_000, 1_000_000, HUGE_PAGE_BYTES] {
+            let pool = Pool::new(buffer_bytes, 64).unwrap();
+            for buffer in std::iter::from_fn(|| pool.take_full()).collect::<Vec<_>>() {
+                let lead = buffer.as_ptr().addr().wrapping_sub(VECTOR_IN_PAGE) % PAGE_BYTES;
+                assert!((512..PAGE_BYTES - 512).contains(&lead), "{buffer_bytes}: {lead}");
+            }
+        }
     }
 
     #[test]

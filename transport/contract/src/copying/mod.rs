@@ -6,8 +6,8 @@
 //! - On AMD's earlier processors `rep movsb` is slow between cores. Packets are copied there by a loop of vector instructions.
 //! - On those, an ordinary store must also first fetch its line from the core that last read it. A writer that knows that core to be
 //!   far away can ask for [non-temporal stores](Stores::NonTemporal).
-//! - On Zen 3 `rep movsb` is 13 times as slow if the target lies 1 to 31 bytes after the source within their pages, as a large `Vec`
-//!   does after a buffer. Such copies are made in pieces that are too short for it.
+//! - On Zen 3 `rep movsb` is 11 times as slow if the target lies 1 to 31 bytes after the source within their pages. Such copies
+//!   are made in pieces that are too short for it.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
@@ -17,7 +17,8 @@ use crate::LARGEST_PACKET_BYTES;
 #[cfg(target_arch = "x86_64")]
 use vectors::Vectors;
 
-const PAGE_BYTES: usize = 4096;
+/// A processor compares addresses within pages of this size, whatever those of the system are.
+pub const PAGE_BYTES: usize = 4096;
 /// The C library copies up to this much with vector instructions, and no copy of this size gains by other means.
 pub const SHORT_BYTES: usize = 2048;
 
