@@ -24,6 +24,7 @@ pub(crate) struct Operation {
     pub(crate) start: usize,
     /// It is a send or an access that has not completed.
     pub(crate) is_sending: bool,
+    pub(crate) is_get: bool,
     pub(crate) role: Role,
     pub(crate) filling: Filling,
 }

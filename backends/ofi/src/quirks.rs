@@ -38,6 +38,9 @@ pub(crate) struct Quirks {
     /// A get, or a put, ends while its target does not poll.
     pub(crate) reads_alone: bool,
     pub(crate) writes_alone: bool,
+    /// The error of a get has no context, so that get seems to be pending for ever. But it is copied either within its call or
+    /// by its target. So once the target has ended, nothing touches its memory.
+    pub(crate) loses_failed_gets: bool,
     /// The option that tells whether software serves the reads of a device, where that varies.
     pub(crate) emulated_read_option: Option<c_int>,
     /// It refuses the first operation to a peer until that peer has polled.
@@ -84,6 +87,7 @@ impl Quirks {
         for layer in provider.split(';').chain(pretended) {
             quirks.reads_well |= ["shm", "ofi_rxm"].contains(&layer) || RDMA.contains(&layer);
             quirks.reads_alone |= layer == "shm" || OFFLOADING.contains(&layer);
+            quirks.loses_failed_gets |= layer == "shm";
             quirks.writes_alone |= OFFLOADING.contains(&layer);
             quirks.may_have_split_rails |= ["psm3", "verbs"].contains(&layer);
             quirks.connects_lazily |= ["shm", "ofi_rxm"].contains(&layer);

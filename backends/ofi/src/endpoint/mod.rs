@@ -117,6 +117,16 @@ impl Endpoint {
         self.look_up(number).map_err(|cause| Fault { peer, cause })
     }
 
+    /// Whether the provider may yet touch the memory of a receive, a send or a get.
+    fn may_be_pending(&self, operation: &Operation) -> bool {
+        let ports = self.peers.len() as u32 / self.capabilities.ranks;
+        let has_ended = |peer| self.node.state(peer / ports) == ProcessState::Ended;
+        let has_failed_silently = operation.is_get
+            && self.quirks.loses_failed_gets
+            && operation.peer.is_some_and(has_ended);
+        operation.is_receiving() || (operation.is_sending && !has_failed_silently)
+    }
+
     #[cold]
     fn look_up(&mut self, number: u32) -> Result<Option<Peer>, String> {
         let Some(packed) = self.resolver.poll(number)? else { return Ok(None) };
@@ -214,18 +224,16 @@ unsafe impl Fabric for Endpoint {
         self.pieces.forget(op);
         let context = self.resources.contexts.of(op).cast();
         // SAFETY: the context is one of this endpoint's.
-        let is_pending = || unsafe {
-            Operation::of(context).is_receiving() || Operation::of(context).is_sending
-        };
-        if is_pending() && !self.resources.is_closed() {
+        let is_pending = |this: &Self| this.may_be_pending(unsafe { Operation::of(context) });
+        if is_pending(self) && !self.resources.is_closed() {
             // SAFETY: the endpoint is open, and the context is that of a pending operation.
             self.watchdog.watch(|| unsafe { fi_cancel(self.resources.endpoint.cast(), context) });
             let start = Instant::now();
-            while is_pending() && start.elapsed() < patience {
+            while is_pending(self) && start.elapsed() < patience {
                 _ = self.read_queue(completions);
             }
         }
-        !is_pending()
+        !is_pending(self)
     }
 
     fn expose(&mut self, span: Span<Region>) -> RemoteKey {

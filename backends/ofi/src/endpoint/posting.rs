@@ -119,7 +119,9 @@ impl Endpoint {
             remote::post(self.resources.endpoint, access, span, address, target, context)
         });
         // SAFETY: the context is one of this endpoint's.
-        unsafe { Operation::of(context).is_sending = code == 0 };
+        let operation = unsafe { Operation::of(context) };
+        operation.is_sending = code == 0;
+        operation.is_get = access == Access::Get;
         posted("an access to its memory", code, Posted::Pending)
             .map_err(|cause| Fault { peer: post.peer, cause })
     }
