@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use fabric_contract::{
-    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_PACKET_BYTES, Lane,
-    Library, Pull, SliceLending, Strategy,
+    CHUNK_BYTES, Capabilities, Config, Error, LARGE_CHUNK_BYTES, LARGEST_EAGER_BYTES,
+    LARGEST_PACKET_BYTES, Lane, Library, Pull, SliceLending, Strategy,
 };
 use fabric_launch::{JoinTimer, NodeWatch, Place, Process, Watchdog, WatchedLibrary, disagreement};
 use mpi::collective::SystemOperation;
@@ -31,7 +31,7 @@ pub const STRATEGIES: &[Strategy] =
 /// The library, in messages.
 const NAME: &str = "MPI";
 
-/// Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
+/// Unless it is steered, Open MPI's shared memory takes 4,096 bytes with no rendezvous, its own header included.
 const PACKET_BYTES: usize = 4040;
 /// Above this, Open MPI's one copy between processes beats so many packets.
 const EAGER_BYTES: usize = 16 << 10;
@@ -87,6 +87,9 @@ impl World {
         }
         let provider =
             provider::choose(provider, launched.is_none_or(|p| p.is_one_node()), &library())?;
+        if provider == "shm" {
+            segments::lengthen_fragments(&library());
+        }
         if provider != "tcp" {
             let ranks_on_node = launched.map_or(1, |place| place.ranks_on_node);
             segments::make_room(&library(), ranks_on_node).map_err(Error::Config)?;
@@ -301,15 +304,17 @@ fn endpoints(
     let kind = if is_native { kind } else { Kind::Emulated };
     let is_tcp = is_so_on_every_rank(communicator, provider == "tcp");
     let is_within_node = place.is_one_node() && !is_tcp;
+    let has_long_fragments = provider == "shm" && segments::has_long_fragments(&library());
+    let has_long_packets = is_so_on_every_rank(communicator, is_tcp || has_long_fragments);
     let own = Capabilities::new(place.identity("mpi"), config.strategy("MPI", STRATEGIES)?);
     let own = Capabilities {
         library: library(),
         provider: provider.into(),
         is_over_tcp: provider == "tcp",
         wakes: false,
-        packet_bytes: if is_tcp { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
+        packet_bytes: if has_long_packets { LARGEST_PACKET_BYTES } else { PACKET_BYTES },
         instant_bytes: provider::instant_bytes(&library(), provider),
-        eager_bytes: if is_tcp { fabric_contract::LARGEST_EAGER_BYTES } else { EAGER_BYTES },
+        eager_bytes: if has_long_packets { LARGEST_EAGER_BYTES } else { EAGER_BYTES },
         burst_bytes: if is_tcp { SOCKET_BURST_BYTES } else { BURST_BYTES },
         // A chunk that goes straight to its place is asked for only then, which between nodes takes a round trip.
         chunk_bytes: if is_within_node { CHUNK_BYTES } else { LARGE_CHUNK_BYTES },
