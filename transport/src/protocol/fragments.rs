@@ -8,6 +8,7 @@ use super::out_of_turn;
 use super::wire::{Envelope, Fragment, Head, total_len};
 use crate::Buffer;
 use fabric_contract::Fault;
+use fabric_contract::copying::copy_out;
 
 /// A message lies in so many pieces at most.
 const MOST_PIECES: usize = 3;
@@ -71,7 +72,7 @@ impl Reassembly {
             .buffer
             .get_mut(offset..offset + body.len())
             .filter(|_| body.len() <= partial.missing_bytes);
-        place.ok_or_else(|| out_of_turn(peer))?.copy_from_slice(body);
+        copy_out(place.ok_or_else(|| out_of_turn(peer))?, body);
         partial.missing_bytes -= body.len();
         if partial.missing_bytes > 0 {
             return Ok(None);

@@ -5,10 +5,11 @@
 //! parts travel with those. So a member then meets only a few others, however many it has tiny parts for.
 
 use bytemuck::Pod;
+use fabric_contract::copying::{append, copy_out};
 
 use super::Wires;
 use super::parts::Parts;
-use super::team::Team;
+use super::team::{Team, overwrite};
 use crate::Error;
 
 /// Up to so many members start an all-to-all with a message to each, in place of the rounds of the first exchange.
@@ -98,7 +99,7 @@ impl<W: Wires> Team<W> {
             self.post_short_parts(parts).await?;
         }
         let placed_bytes = if is_among_few { most_bytes } else { TINY_BYTES };
-        received.of_mut(self.me).copy_from_slice(parts[self.me].as_ref());
+        overwrite(received.of_mut(self.me), parts[self.me].as_ref());
         for distance in 1..self.size {
             let target = self.after(self.me, distance);
             let source = self.before(self.me, distance);
@@ -164,7 +165,7 @@ impl<W: Wires> Team<W> {
                 };
                 counts[member] = count;
                 short_lens[member] = items.len();
-                short_parts.extend_from_slice(items);
+                append(&mut short_parts, items);
                 true
             };
             if !self.receive_in_place_with_call(member, &mut take) {
@@ -175,7 +176,7 @@ impl<W: Wires> Team<W> {
         let mut rest = &short_parts[..];
         for member in others {
             let (bytes, later) = rest.split_at(short_lens[member]);
-            bytemuck::cast_slice_mut(received.of_mut(member))[..bytes.len()].copy_from_slice(bytes);
+            copy_out(&mut bytemuck::cast_slice_mut(received.of_mut(member))[..bytes.len()], bytes);
             rest = later;
         }
         self.scratch.bytes = short_parts;

@@ -98,7 +98,7 @@ impl<W: Wires> Team<W> {
         check_member(root, self.size)?;
         if self.me == root {
             census.fill(gathered)?;
-            gathered.of_mut(root).copy_from_slice(items);
+            overwrite(gathered.of_mut(root), items);
         } else {
             gathered.lay_out(&[])?;
         }
@@ -172,7 +172,7 @@ impl<W: Wires> Team<W> {
         let mut own = zeroed(counts[self.me] as usize)?;
         if self.me == root {
             self.scatter_from_root(&tree, parts).await?;
-            own.copy_from_slice(parts[root].as_ref());
+            overwrite(&mut own, parts[root].as_ref());
         } else {
             self.scatter_from(root, &tree, bytemuck::cast_slice_mut(&mut own)).await?;
         }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 use bytemuck::Pod;
+use fabric_contract::copying::append;
 
 use super::Wires;
 use super::locality::run_of;
@@ -116,7 +117,10 @@ fn insert<T: Pod>(items: &mut Vec<T>, position: usize, bytes: &[u8]) {
     let end = items.len();
     let count = bytes.len() / size_of::<T>();
     items.resize(end + count, T::zeroed());
-    items.copy_within(position..end, position + count);
+    match items.get_disjoint_mut([position..end, position + count..end + count]) {
+        Ok([old_place, new_place]) => overwrite(new_place, old_place),
+        Err(_) => items.copy_within(position..end, position + count),
+    }
     overwrite(&mut items[position..][..count], bytes);
 }
 
@@ -152,7 +156,7 @@ impl Cargo for Census {
         insert(&mut self.numbers, position, counts);
         self.numbers[0] = self.numbers.len() as u64 - 1;
         if self.has_items && is_later {
-            self.bytes.extend_from_slice(bytes);
+            append(&mut self.bytes, bytes);
         } else if self.has_items {
             insert(&mut self.bytes, 0, bytes);
         }
@@ -268,7 +272,7 @@ impl<W: Wires> Team<W> {
         census.fill(gathered)?;
         if !census.has_items() {
             let bounds: Vec<_> = bounds(census.counts().iter().copied(), size_of::<T>()).collect();
-            gathered.of_mut(self.me).copy_from_slice(items);
+            overwrite(gathered.of_mut(self.me), items);
             self.spread(bytemuck::cast_slice_mut(&mut gathered.items), &bounds).await?;
         }
         self.end_census(census);
@@ -285,7 +289,7 @@ impl<W: Wires> Team<W> {
         numbers.extend([1, items.len() as u64]);
         let mut bytes = std::mem::take(&mut self.scratch.bytes);
         bytes.clear();
-        bytes.extend_from_slice(if has_items { bytemuck::cast_slice(items) } else { &[] });
+        append(&mut bytes, if has_items { bytemuck::cast_slice(items) } else { &[] });
         Census { numbers, bytes, has_items, item_bytes: size_of::<T>(), short_bytes }
     }
 

@@ -74,7 +74,7 @@ impl<T: Pod, R: Reduction<T>> Reduced<'_, T, R> {
         };
         for (items, earlier) in blocks {
             let later = &mut room[..earlier.len()];
-            later.copy_from_slice(bytemuck::cast_slice(items));
+            overwrite(later, items);
             overwrite(items, earlier);
             combine(items, later, self.reduction);
         }

@@ -306,7 +306,8 @@ impl<W: Wires> Team<W> {
     }
 }
 
+/// Copies items or their bytes. Vectors of one size often lie so that `copy_from_slice` is [slow](fabric_contract::copying).
 #[inline]
-pub(super) fn overwrite<T: Pod>(items: &mut [T], bytes: &[u8]) {
-    copy_out(bytemuck::cast_slice_mut(items), bytes);
+pub(super) fn overwrite(items: &mut [impl Pod], source: &[impl Pod]) {
+    copy_out(bytemuck::cast_slice_mut(items), bytemuck::cast_slice(source));
 }

@@ -117,6 +117,18 @@ pub fn copy_out(to: &mut [u8], from: &[u8]) {
     Stores::Cached.copy(to, from);
 }
 
+/// As `extend_from_slice`.
+#[inline]
+pub fn append(to: &mut Vec<u8>, from: &[u8]) {
+    if from.len() <= SHORT_BYTES {
+        return to.extend_from_slice(from);
+    }
+    to.reserve(from.len());
+    let is_slow = is_just_after(to.as_ptr_range().end, from.as_ptr());
+    let piece_bytes = if is_slow { SHORT_BYTES } else { from.len() };
+    from.chunks(piece_bytes).for_each(|piece| to.extend_from_slice(piece));
+}
+
 #[inline]
 fn is_just_after(to: *const u8, from: *const u8) -> bool {
     (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % PAGE_BYTES))
@@ -150,6 +162,15 @@ mod tests {
             copy(to, from);
             assert!(to == from && before.iter().chain(&*after).all(|&byte| byte == 0), "{start}");
         }
+    }
+
+    #[test]
+    fn an_append_is_whole_at_any_lead() {
+        check_every_lead(|to, from| {
+            let mut bytes = vec![7];
+            append(&mut bytes, from);
+            to.copy_from_slice(&bytes[1..]);
+        });
     }
 
     #[test]

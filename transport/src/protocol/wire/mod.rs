@@ -13,7 +13,7 @@ mod control;
 use serde::{Deserialize, Serialize};
 
 use fabric_contract::WIRE_VERSION;
-use fabric_contract::copying::Stores;
+use fabric_contract::copying::{Stores, append};
 
 pub(crate) use control::{
     Activity, CONTROL_BYTES, Control, OFFER_BYTES, Offer, Refusal, Route, Tally,
@@ -151,7 +151,7 @@ impl Head {
             } else if let Ok(words) = <&[u8; 24]>::try_from(piece) {
                 bytes.extend_from_slice(words);
             } else if !piece.is_empty() {
-                bytes.extend_from_slice(piece);
+                append(bytes, piece);
             }
         }
     }
