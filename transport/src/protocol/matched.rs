@@ -154,9 +154,8 @@ impl Protocol {
 
     #[inline(never)]
     fn send_burst(&mut self, peer: u32, label: Label, pieces: &[&[u8]]) -> bool {
-        let len = total_len(pieces);
-        let has_credit = len <= self.burst_bytes && self.out.has_credit(peer, MATCHED, len);
-        if has_credit {
+        let fits = self.fits_burst(MATCHED, peer, total_len(pieces));
+        if fits {
             self.out.send_fragments(
                 peer,
                 Some(self.channels[MATCHED].name),
@@ -164,7 +163,7 @@ impl Protocol {
                 pieces,
             );
         }
-        has_credit
+        fits
     }
 
     /// Sends an accepted message of up to `eager_bytes`.

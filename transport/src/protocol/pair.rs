@@ -32,11 +32,16 @@ struct Pair {
 
 impl Pair {
     fn new(config: &Config) -> Self {
+        Self::with_bursts(config, 0)
+    }
+
+    fn with_bursts(config: &Config, burst_bytes: usize) -> Self {
         let now = Instant::now();
         let sides = [0, 1].map(|rank| {
             let identity =
                 Identity { rank, ranks: 2, ranks_on_node: 1, cores_on_node: 2, backend: "queues" };
-            let fabric = Capabilities::new(identity, Strategy::Announce);
+            let fabric =
+                Capabilities { burst_bytes, ..Capabilities::new(identity, Strategy::Announce) };
             let protocol =
                 Protocol::new(&fabric, config, Notifier::new(Arc::new(|| ())), now).unwrap();
             Side {
@@ -159,6 +164,25 @@ fn payloads_of_every_size_arrive_whole_in_whichever_order_their_packets_do() {
         let mut arrived: Vec<_> = pair.events(1).into_iter().map(payload_of).collect();
         arrived.sort_by_key(Vec::len);
         assert!(arrived == sent);
+    }
+}
+
+#[test]
+fn a_call_within_a_burst_needs_no_rendezvous_either_way_and_its_credit_comes_back() {
+    let mut pair = Pair::with_bursts(&Config::default(), 100_000);
+    for (len, is_offered) in [(100_000, false); 20].into_iter().chain([(100_001, true)]) {
+        let sent = Vec::from_iter((0..len).map(|i| (i % 251) as u8));
+        assert!(pair.at(0).accept_request(MAIN, 1, len).unwrap());
+        pair.at(0).request(MAIN, 1, &mut Request::new(&sent[..]), None, &mut ()).unwrap();
+        assert_eq!(!pair.at(0).offers.is_empty(), is_offered);
+        let Some(Event::Request { responder, mut payload, .. }) = pair.events(1).pop() else {
+            panic!("no request has come")
+        };
+        pair.at(1).respond(responder.ticket, &mut payload, &mut ()).unwrap().unwrap();
+        assert_eq!(!pair.at(1).offers.is_empty(), is_offered);
+        assert!(
+            matches!(&pair.events(0)[..], [Event::Response { result: Ok(answer), .. }] if **answer == sent)
+        );
     }
 }
 
