@@ -87,11 +87,12 @@ impl World {
         }
         let provider =
             provider::choose(provider, launched.is_none_or(|p| p.is_one_node()), &library())?;
-        if provider == "shm" {
-            segments::lengthen_fragments(&library());
+        let ranks_on_node = launched.map_or(1, |place| place.ranks_on_node);
+        // A segment has long fragments for only one port.
+        if provider == "shm" && !has_threads {
+            segments::lengthen_fragments(&library(), ranks_on_node);
         }
         if provider != "tcp" {
-            let ranks_on_node = launched.map_or(1, |place| place.ranks_on_node);
             segments::make_room(&library(), ranks_on_node).map_err(Error::Config)?;
         }
         fabric_launch::raise_limits();
@@ -304,7 +305,7 @@ fn endpoints(
     let kind = if is_native { kind } else { Kind::Emulated };
     let is_tcp = is_so_on_every_rank(communicator, provider == "tcp");
     let is_within_node = place.is_one_node() && !is_tcp;
-    let has_long_fragments = provider == "shm" && segments::has_long_fragments(&library());
+    let has_long_fragments = provider == "shm" && segments::has_long_fragments();
     let has_long_packets = is_so_on_every_rank(communicator, is_tcp || has_long_fragments);
     let own = Capabilities::new(place.identity("mpi"), config.strategy("MPI", STRATEGIES)?);
     let own = Capabilities {

@@ -10,7 +10,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use fabric_launch::{make_room_for_segments, make_room_for_ucx, set_default};
+use fabric_launch::{free_shared_memory, make_room_for_segments, make_room_for_ucx, set_default};
 
 use crate::alias::page_bytes;
 use crate::provider::open_mpi_version;
@@ -19,59 +19,57 @@ use crate::provider::open_mpi_version;
 const OPEN_MPI_NAMES: [&str; 2] = ["vader_segment.", "sm_segment."];
 const MPICH_NAME: &str = "mpich_sh";
 
-const FRAGMENT_BYTES: u64 = 64 << 10;
-/// This is Open MPI 5's default. It holds twice as many long fragments as a port has packets in flight.
-const SEGMENT_BYTES: u64 = 16 << 20;
+/// Open MPI 5 takes the names of version 4's variables too.
+const SEGMENT_VARIABLE: &str = "OMPI_MCA_btl_vader_segment_size";
+/// This is Open MPI 5's default. It holds nearly twice as many long fragments as a port has packets in flight.
+const LONG_SEGMENT_BYTES: u64 = 16 << 20;
+/// The variables that give long fragments.
+const LONG_FRAGMENTS: [(&str, u64); 4] = [
+    ("OMPI_MCA_btl_vader_eager_limit", 64 << 10),
+    ("OMPI_MCA_btl_vader_max_send_size", 64 << 10),
+    // By default a list of fragments grows by 64, which would take a quarter of the segment.
+    ("OMPI_MCA_btl_vader_free_list_inc", 8),
+    (SEGMENT_VARIABLE, LONG_SEGMENT_BYTES),
+];
 
-/// The variables that shape Open MPI's segments.
-struct Variables {
-    folder: &'static str,
-    /// Each with the value that long fragments need.
-    sizes: [(&'static str, u64); 3],
+fn number_in(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok()?.parse().ok()
 }
 
-impl Variables {
-    fn of(library: &str) -> Option<Self> {
-        macro_rules! of_component {
-            ($prefix:literal) => {
-                Self {
-                    folder: concat!($prefix, "backing_directory"),
-                    sizes: [
-                        (concat!($prefix, "eager_limit"), FRAGMENT_BYTES),
-                        (concat!($prefix, "max_send_size"), FRAGMENT_BYTES),
-                        (concat!($prefix, "segment_size"), SEGMENT_BYTES),
-                    ],
-                }
-            };
-        }
-        Some(match open_mpi_version(library)? {
-            [..5, _, _] => of_component!("OMPI_MCA_btl_vader_"),
-            _ => of_component!("OMPI_MCA_btl_sm_"),
-        })
+/// The one segment more is room for the library's smaller files.
+fn node_bytes(ranks_on_node: u32, segment_bytes: u64) -> u64 {
+    (u64::from(ranks_on_node) + 1).saturating_mul(segment_bytes)
+}
+
+/// Before Open MPI starts, asks for long fragments, unless the user has a say in their sizes or they would crowd out windows.
+pub(crate) fn lengthen_fragments(library: &str, ranks_on_node: u32) {
+    let is_set = |name: &str| {
+        [name, &name.replace("vader", "sm")].iter().any(|name| std::env::var_os(name).is_some())
+    };
+    let has_room = free_shared_memory() >= Some(2 * node_bytes(ranks_on_node, LONG_SEGMENT_BYTES));
+    let is_steered = LONG_FRAGMENTS.iter().any(|(name, _)| is_set(name));
+    if open_mpi_version(library).is_some() && has_room && !is_steered {
+        LONG_FRAGMENTS.iter().for_each(|(name, value)| set_default(name, &value.to_string()));
     }
 }
 
-/// Before Open MPI starts, asks for long fragments, unless the user has set one of their sizes.
-pub(crate) fn lengthen_fragments(library: &str) {
-    let Some(Variables { sizes, .. }) = Variables::of(library) else { return };
-    if sizes.iter().all(|(name, _)| std::env::var_os(name).is_none()) {
-        sizes.iter().for_each(|(name, bytes)| set_default(name, &bytes.to_string()));
-    }
-}
-
-pub(crate) fn has_long_fragments(library: &str) -> bool {
-    let is_set = |&(name, bytes): &(&str, u64)| std::env::var(name) == Ok(bytes.to_string());
-    Variables::of(library).is_some_and(|variables| variables.sizes.iter().all(is_set))
+pub(crate) fn has_long_fragments() -> bool {
+    LONG_FRAGMENTS.iter().all(|&(name, value)| number_in(name) == Some(value))
 }
 
 /// Before MPI starts, finds its segments a folder with room.
 pub(crate) fn make_room(library: &str, ranks_on_node: u32) -> Result<(), String> {
     make_room_for_ucx(ranks_on_node);
-    let Some(variables) = Variables::of(library).filter(|_| ranks_on_node > 1) else {
-        return Ok(());
+    let (variable, default_bytes) = match open_mpi_version(library) {
+        Some([..5, _, _]) => ("OMPI_MCA_btl_vader_backing_directory", 4 << 20),
+        Some(_) => ("OMPI_MCA_btl_sm_backing_directory", LONG_SEGMENT_BYTES),
+        None => return Ok(()),
     };
-    // The one segment more is room for the library's smaller files.
-    make_room_for_segments(variables.folder, (u64::from(ranks_on_node) + 1) * SEGMENT_BYTES)
+    if ranks_on_node == 1 {
+        return Ok(());
+    }
+    let segment_bytes = number_in(SEGMENT_VARIABLE).unwrap_or(default_bytes);
+    make_room_for_segments(variable, node_bytes(ranks_on_node, segment_bytes))
 }
 
 /// The addresses and the path of each shared file that this process has mapped.

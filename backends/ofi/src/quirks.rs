@@ -38,8 +38,8 @@ pub(crate) struct Quirks {
     /// A get, or a put, ends while its target does not poll.
     pub(crate) reads_alone: bool,
     pub(crate) writes_alone: bool,
-    /// The error of a get has no context, so that get seems to be pending for ever. But it is copied either within its call or
-    /// by its target. So once the target has ended, nothing touches its memory.
+    /// The error of a get has no context, so that get seems to be pending for ever. We make gets only with cross-memory attach,
+    /// which copies either within the call or at the target. So once the target has ended, nothing touches the get's memory.
     pub(crate) loses_failed_gets: bool,
     /// The option that tells whether software serves the reads of a device, where that varies.
     pub(crate) emulated_read_option: Option<c_int>,

@@ -27,8 +27,7 @@ impl<B: Fabric> Driver<B> {
         site: &Site<'_>,
     ) -> Result<Option<RequestId>, Error> {
         self.usable()?;
-        let is_eager = bytes.len() <= self.protocol.eager_bytes()
-            || self.protocol.fits_burst(channel, peer, bytes.len());
+        let is_eager = bytes.len() <= self.protocol.eager_bytes();
         let is_worth_lending = bytes.len() >= self.services.matcher.lending().both_ways_bytes;
         if !(is_eager || is_worth_lending)
             || self.protocol.losses().has(peer)

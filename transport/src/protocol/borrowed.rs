@@ -19,7 +19,7 @@ impl Protocol {
         (id, self.count_request(channel, peer, purpose, 0, len))
     }
 
-    /// Sends an accepted request of up to `eager_bytes`, or one that fits a burst.
+    /// Sends an accepted request of up to `eager_bytes`.
     #[inline(always)]
     pub(crate) fn request_eagerly(
         &mut self,

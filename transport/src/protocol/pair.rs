@@ -168,13 +168,13 @@ fn payloads_of_every_size_arrive_whole_in_whichever_order_their_packets_do() {
 }
 
 #[test]
-fn a_call_within_a_burst_needs_no_rendezvous_either_way_and_its_credit_comes_back() {
+fn an_answer_within_a_burst_needs_no_rendezvous_but_its_request_waits_for_room() {
     let mut pair = Pair::with_bursts(&Config::default(), 100_000);
-    for (len, is_offered) in [(100_000, false); 20].into_iter().chain([(100_001, true)]) {
+    for (len, is_offered) in [(100_000, false), (100_001, true)] {
         let sent = Vec::from_iter((0..len).map(|i| (i % 251) as u8));
         assert!(pair.at(0).accept_request(MAIN, 1, len).unwrap());
         pair.at(0).request(MAIN, 1, &mut Request::new(&sent[..]), None, &mut ()).unwrap();
-        assert_eq!(!pair.at(0).offers.is_empty(), is_offered);
+        assert!(!pair.at(0).offers.is_empty());
         let Some(Event::Request { responder, mut payload, .. }) = pair.events(1).pop() else {
             panic!("no request has come")
         };

@@ -1,6 +1,6 @@
 //! The program's messages, on their way out.
 //!
-//! A payload of up to `eager_bytes` is copied into packets. A larger one is offered, unless it is part of a call and fits a burst. A send that a limit refuses is
+//! A payload of up to `eager_bytes` is copied into packets. A larger one is offered, unless it is an answer that fits a burst. A send that a limit refuses is
 //! noted, and `Event::Room` follows: at once when a limit on its peer lifts, and in turn when a limit on the port does.
 
 use std::time::Instant;
@@ -305,9 +305,9 @@ impl Protocol {
         if self.config.checksums { crc32fast::hash(payload) } else { 0 }
     }
 
-    /// Whether a message of so many bytes, which has no buffer waiting for it, can leave at once in fragments.
+    /// Whether a message of so many bytes can leave at once in fragments.
     #[inline]
-    pub(crate) fn fits_burst(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> bool {
+    pub(super) fn fits_burst(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> bool {
         len <= self.burst_bytes && self.out.has_credit(peer, channel, len)
     }
 
@@ -320,14 +320,10 @@ impl Protocol {
         envelope: Envelope,
         payload: Payload,
     ) -> Result<(), Fault> {
-        // A delivery, or a call with a buffer for its answer, is bulk data that must not be copied.
-        let is_plain_call = matches!(
-            envelope.purpose,
-            Purpose::Request { capacity: None, .. } | Purpose::Response { .. }
-        );
+        // An answer was asked for. Any other large payload must wait until its receiver has room to keep it.
+        let needs_credit = !matches!(envelope.purpose, Purpose::Response { .. });
         let len = payload.len();
-        if len <= self.eager_bytes || (is_plain_call && self.fits_burst(channel, peer, len)) {
-            let needs_credit = !matches!(envelope.purpose, Purpose::Response { .. });
+        if len <= self.eager_bytes || (!needs_credit && self.fits_burst(channel, peer, len)) {
             self.out.send_fragments(
                 peer,
                 needs_credit.then_some(self.channels[channel].name),

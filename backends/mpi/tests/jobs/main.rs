@@ -33,6 +33,15 @@ fn flood(port: &mut AnyPort) -> Outcome {
     port.finish_with(discard)
 }
 
+/// Only Open MPI can have long packets in shared memory.
+fn flood_with_packets(are_long: bool) -> Outcome {
+    on_each_rank(Backend::Mpi, None, |port| {
+        let is_open_mpi = port.info().library.starts_with("Open MPI");
+        assert_eq!(port.info().eager_bytes > 60_000, are_long && is_open_mpi);
+        flood(port)
+    })
+}
+
 const GUEST: Case = Case { script: "${FABRIC_MPIRUN:-mpirun} -n 2 $0", ..PLAIN };
 
 const FROZEN: Case = Case {
@@ -100,10 +109,23 @@ const CASES: &[Case] = &[
         ..PLAIN
     },
     Case {
+        name: "open_mpi_gets_long_fragments",
+        script: "mount -t tmpfs -o size=256m none /dev/shm && FABRIC_RANKS=4 $0",
+        has_namespaces: true,
+        main: || flood_with_packets(true),
+        ..PLAIN
+    },
+    Case {
+        name: "a_users_eager_limit_is_left_alone",
+        script: "OMPI_MCA_btl_vader_eager_limit=8192 FABRIC_RANKS=2 $0",
+        main: || flood_with_packets(false),
+        ..PLAIN
+    },
+    Case {
         name: "a_job_runs_with_a_small_dev_shm",
         script: "mount -t tmpfs -o size=8m none /dev/shm && FABRIC_RANKS=16 $0",
         has_namespaces: true,
-        main: || on_each_rank(Backend::Mpi, None, flood),
+        main: || flood_with_packets(false),
         ..PLAIN
     },
     Case {
