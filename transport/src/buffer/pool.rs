@@ -17,11 +17,11 @@ use super::Buffer;
 use crate::Error;
 use crate::waker::Notifier;
 use fabric_contract::EAGER_BYTES;
-use fabric_contract::copying::PAGE_BYTES;
+use fabric_contract::copying::{PAGE_BYTES, Stores, is_just_after};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// Where the first buffer starts in its page.
-const START_IN_PAGE: usize = 1024;
+/// Where the first buffer starts in its page. The parts of a vector that have round sizes seldom start there.
+const START_IN_PAGE: usize = 17 * 64;
 /// From this size on, buffers are whole pages apart, so that every one starts there.
 const LONG_BYTES: usize = 64 << 10;
 /// A fabric pins what it registers, and the port waits meanwhile. So a pool is registered in pieces of at most this
@@ -38,6 +38,12 @@ pub fn with_small_pages<T>(simulation: impl FnOnce() -> T) -> T {
     let result = simulation();
     IS_SIMULATING.set(before);
     result
+}
+
+/// Whether this processor would copy a long buffer into `room` [slowly](fabric_contract::copying).
+pub(crate) fn is_slow_to_fill_from_buffer(room: &[u8]) -> bool {
+    Stores::can_differ()
+        && is_just_after(room.as_ptr(), std::ptr::without_provenance(START_IN_PAGE))
 }
 
 struct Free {

@@ -19,7 +19,7 @@ use super::operations::OperationId;
 use super::services::Services;
 use super::site::Site;
 use crate::Error;
-use crate::buffer::{LentData, lend};
+use crate::buffer::{LentData, is_slow_to_fill_from_buffer, lend};
 use crate::link::PayloadOperation;
 
 use crate::protocol::wire::{Envelope, Head};
@@ -252,6 +252,12 @@ impl<B: Fabric> Driver<B> {
         room: &mut [u8],
         wait: &mut Wait<'_>,
     ) -> Result<bool, Error> {
+        // The kernel's slow copy takes longer than two quick ones. A slice that is lent may lie anywhere, and a simulation
+        // must not depend on addresses.
+        let is_from_buffer = room.len() < self.services.matcher.lending().both_ways_bytes;
+        if !B::IS_SIMULATED && is_from_buffer && is_slow_to_fill_from_buffer(room) {
+            return Ok(false);
+        }
         let claimed = self.services.matcher.claim_announced(&mut self.protocol, from, room.len());
         let Some(offer) = claimed.map_err(|fault| self.fail_with_fault(fault))? else {
             return Ok(false);

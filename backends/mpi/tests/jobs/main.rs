@@ -8,7 +8,7 @@ mod stub;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use fabric_backends::{AnyPort, Backend, Blocking, Delivery, Transport};
+use fabric_backends::{AnyPort, Backend, Blocking, Delivery, Ordered, Transport};
 use harness::{Case, Outcome, PLAIN, discard, on_each_rank, used_window};
 
 /// Whether this rank has lent a part of a window of MPI's.
@@ -40,6 +40,18 @@ fn flood_with_packets(are_long: bool) -> Outcome {
         assert_eq!(port.info().eager_bytes > 60_000, are_long && is_open_mpi);
         flood(port)
     })
+}
+
+/// Some places take another way, on the processors that copy to them slowly.
+fn receive_at_every_place_in_a_page(port: &mut AnyPort) -> Outcome {
+    let message = Vec::from_iter((0..100_000).map(|index| (1 + index % 251) as u8));
+    let other = 1 - port.info().index();
+    for start in (0..4096).step_by(16) {
+        let mut room = vec![0; start + message.len()];
+        port.send_receive(0, (other, &message[..]), (other, &mut room[start..]))?;
+        assert!(room[start..] == message, "{start}");
+    }
+    Ok(())
 }
 
 const GUEST: Case = Case { script: "${FABRIC_MPIRUN:-mpirun} -n 2 $0", ..PLAIN };
@@ -106,6 +118,11 @@ const CASES: &[Case] = &[
         script: "mount -t tmpfs -o size=48m none /dev/shm && FABRIC_FORCE=distributed FABRIC_RANKS=2 $0",
         has_namespaces: true,
         main: || use_window(4 << 20, None),
+        ..PLAIN
+    },
+    Case {
+        name: "a_long_message_arrives_at_any_place_in_a_page",
+        main: || on_each_rank(Backend::Mpi, None, receive_at_every_place_in_a_page),
         ..PLAIN
     },
     Case {

@@ -129,8 +129,9 @@ pub fn append(to: &mut Vec<u8>, from: &[u8]) {
     from.chunks(piece_bytes).for_each(|piece| to.extend_from_slice(piece));
 }
 
+/// Whether the target lies where `rep movsb` is slow on Zen 3.
 #[inline]
-fn is_just_after(to: *const u8, from: *const u8) -> bool {
+pub fn is_just_after(to: *const u8, from: *const u8) -> bool {
     (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % PAGE_BYTES))
 }
 
