@@ -270,7 +270,12 @@ impl<W: Wires> Team<W> {
         let mut census = self.begin_census(items);
         self.agree_with(&mut census).await?;
         census.fill(gathered)?;
-        if !census.has_items() {
+        if !census.has_items() && self.size == 2 {
+            // Nothing is passed on, so the items leave from where they lie, and are still in the cache for their own copy.
+            let other = 1 - self.me;
+            self.exchange((other, items), (other, gathered.of_mut(other))).await?;
+            overwrite(gathered.of_mut(self.me), items);
+        } else if !census.has_items() {
             let bounds: Vec<_> = bounds(census.counts().iter().copied(), size_of::<T>()).collect();
             overwrite(gathered.of_mut(self.me), items);
             self.spread(bytemuck::cast_slice_mut(&mut gathered.items), &bounds).await?;
