@@ -99,7 +99,6 @@ impl<W: Wires> Team<W> {
             self.post_short_parts(parts).await?;
         }
         let placed_bytes = if is_among_few { most_bytes } else { TINY_BYTES };
-        overwrite(received.of_mut(self.me), parts[self.me].as_ref());
         for distance in 1..self.size {
             let target = self.after(self.me, distance);
             let source = self.before(self.me, distance);
@@ -111,6 +110,8 @@ impl<W: Wires> Team<W> {
                 self.exchange((target, outgoing), (source, incoming)).await?;
             }
         }
+        // This comes last, so that no peer waits for it.
+        overwrite(received.of_mut(self.me), parts[self.me].as_ref());
         Ok(())
     }
 
