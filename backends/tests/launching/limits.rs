@@ -29,7 +29,7 @@ pub(crate) fn a_limit_from_the_environment_is_named_by_the_error_that_it_causes(
         (
             "FABRIC_MAX_REQUESTS=2",
             "asks",
-            "2 open, which is all of `Config::max_requests` (FABRIC_MAX_REQUESTS)",
+            "(open requests: 2), which is all of `Config::max_requests` (FABRIC_MAX_REQUESTS)",
         ),
         ("FABRIC_UNASKED_BYTES=64KiB", "delivers", "(FABRIC_UNASKED_BYTES)"),
     ];

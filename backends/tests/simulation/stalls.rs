@@ -54,7 +54,7 @@ fn keeping_every_delivery_buffer() {
 #[test]
 fn keeping_every_request_buffer() {
     explains(
-        ["(FABRIC_KEPT_BYTES), and rank 1 waits", "an answer from rank 0, with 60 open"],
+        ["(FABRIC_KEPT_BYTES), and rank 1 waits", "an answer from rank 0 (open requests: 60)"],
         |port, rank| {
             (0..60 * rank).try_for_each(|_| {
                 port.request_with(0, Request::new([0; 40_000]), ignore).map(drop)
