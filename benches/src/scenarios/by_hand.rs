@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use fabric_backends::raw::RawCollectives;
 
-use super::irregular::{Access, BINS, check_counts, check_values, item, room, stretches, table};
+use super::irregular::{
+    Access, check_counts, check_values, empty_bins, item, room, stretches, table,
+};
 use crate::bench::{Bench, Outcome};
 
 const BATCH: usize = 8192;
@@ -58,7 +60,7 @@ pub(super) fn histogram<const WORDS: usize>(
     rounds: u64,
 ) -> Outcome<(Duration, u64)> {
     let mpi = bench.raw_collectives();
-    let mut counts = vec![0u64; BINS];
+    let mut counts = empty_bins();
     let mut outgoing = Buckets::<[u64; WORDS]>::new(bench.ranks);
     let mut incoming = Buckets::new(bench.ranks);
     mpi.barrier();

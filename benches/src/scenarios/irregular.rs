@@ -10,7 +10,7 @@ use fabric_backends::{Collectives, Error, Lookup, Mailbox, Sum};
 use crate::bench::{Bench, Outcome, ensure, hash};
 use crate::measure::{Run, Unit};
 
-pub(super) const BINS: usize = 100_000;
+const BINS: usize = 100_000;
 /// The accesses of a rank, which a run goes through again and again.
 const ACCESSES: usize = 1 << 20;
 
@@ -57,6 +57,13 @@ pub(super) fn table<const WORDS: usize>(rank: u32) -> Vec<[u64; WORDS]> {
     (0..BINS as u32).map(|bin| item(value_of(Access { rank, bin }))).collect()
 }
 
+/// Empty bins. Their memory is touched, so that no run is charged for its page faults.
+pub(super) fn empty_bins() -> Vec<u64> {
+    let mut counts = std::hint::black_box(vec![1; BINS]);
+    counts.fill(0);
+    counts
+}
+
 /// Memory for the values of a run, already touched.
 pub(super) fn room<const WORDS: usize>(rounds: u64) -> Vec<[u64; WORDS]> {
     vec![item(u64::MAX); ACCESSES.min(rounds as usize)]
@@ -67,7 +74,7 @@ fn histogram<const WORDS: usize>(
     accesses: &[Access],
     rounds: u64,
 ) -> Outcome<(Duration, u64)> {
-    let mut counts = vec![0u64; BINS];
+    let mut counts = empty_bins();
     let port = &mut *bench.port;
     port.barrier()?;
     let start = Instant::now();

@@ -12,7 +12,7 @@ mod staging;
 mod vector;
 mod view;
 
-pub(crate) use appender::Appender;
+pub(crate) use appender::{Appender, Appenders};
 pub(crate) use loan::{LentData, LentRoom, copying_time, lend, lend_to_read};
 pub use payload::Payload;
 pub use pool::{Pool, with_small_pages};

@@ -27,6 +27,7 @@ struct Fields<E>(PhantomData<E>);
 impl<E> SealedEncoding for Fields<E> {}
 
 impl<L, V, E: Encoding<L> + Encoding<V>> Encoding<(L, V)> for Fields<E> {
+    const IS_SERIALIZED: bool = <E as Encoding<L>>::IS_SERIALIZED;
     /// Testing for this first leaves plain fields no test of their own.
     const LEAST_BYTES: usize = <E as Encoding<L>>::LEAST_BYTES + <E as Encoding<V>>::LEAST_BYTES;
     fn len((label, value): &(L, V)) -> Result<usize, String> {
@@ -53,6 +54,9 @@ struct Question<L, K> {
 }
 
 impl<L, K, E: Encoding<L> + Encoding<K>> Encoding<Question<L, K>> for Fields<E> {
+    const IS_SERIALIZED: bool = <Self as Encoding<(L, K)>>::IS_SERIALIZED;
+    const LEAST_BYTES: usize = <Self as Encoding<(L, K)>>::LEAST_BYTES;
+
     fn len(question: &Question<L, K>) -> Result<usize, String> {
         Ok(question.asker.map_or(0, |_| size_of::<u32>()) + Self::len(&question.fields)?)
     }

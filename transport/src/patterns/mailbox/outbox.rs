@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::encoding::{Encoding, Plain};
-use crate::buffer::{Appender, Staging};
+use crate::buffer::{Appender, Appenders, Staging};
 use crate::engine::Core;
 use crate::engine::mailboxes::{Mailboxes, Routes, empty_batch, relay_header};
 use crate::message::check_member;
@@ -37,8 +37,11 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
     /// Adds the item to its open batch, if there is one with room and the item needs no relay.
     #[inline]
     pub(super) fn append(&mut self, to: usize, item: &T) -> bool {
-        let batch = self.batches.direct.get_mut(to);
-        batch.is_some_and(|batch| batch.append_with(|room| E::write(item, room)))
+        let write = |room: &mut [u8]| E::write(item, room);
+        if !E::IS_SERIALIZED && E::LEAST_BYTES <= Appenders::SHORT_BYTES {
+            return self.batches.direct.append_short_with(to, E::LEAST_BYTES, write);
+        }
+        self.batches.direct.get_mut(to).is_some_and(|batch| batch.append_with(write))
     }
 
     /// Sends a run of items to one member, until they end or so much waits. The place in their batch stays in a register.
@@ -101,8 +104,8 @@ pub(super) struct Batches {
     routes: Routes,
     batch_bytes: usize,
     /// The open batches by way out, in one of the two. The first is looked at without asking the routes.
-    direct: Vec<Appender>,
-    routed: Vec<Appender>,
+    direct: Appenders,
+    routed: Appenders,
     open_ways: Vec<usize>,
     /// Whether the port was last told that there are open batches.
     has_told_of_open: bool,
@@ -124,9 +127,8 @@ impl Batches {
         let mut lost_ranks = protocol.losses().ranks().to_vec();
         lost_ranks.sort_unstable();
         let routes = mailboxes.routes;
-        let no_batches = |is_used: bool| {
-            (0..if is_used { routes.ways_out() } else { 0 }).map(|_| Appender::default()).collect()
-        };
+        let no_batches =
+            |is_used: bool| Appenders::new(if is_used { routes.ways_out() } else { 0 });
         Self {
             channel,
             routes,
@@ -147,7 +149,8 @@ impl Batches {
     }
 
     fn open(&mut self, way: usize) -> &mut Appender {
-        if self.routes.is_direct() { &mut self.direct[way] } else { &mut self.routed[way] }
+        let batches = if self.routes.is_direct() { &mut self.direct } else { &mut self.routed };
+        batches.get_mut(way).expect("each way has an appender")
     }
 
     #[inline]
