@@ -86,12 +86,10 @@ pub use fabric_contract::Library;
 #[doc(hidden)]
 pub use fabric_launch::exit_now;
 pub use fabric_sim::{Simulation, Statistics};
-#[cfg(target_os = "linux")]
-pub use fabric_transport::IntoMessage;
 pub use fabric_transport::{
     Address, Blocking, Buffer, Channel, Collective, Config, Counters, Delivery, Error, Event,
-    Failure, Info, OnChannel, Payload, Pool, Request, RequestId, Responder, SendError, Shared,
-    Strategy, Traffic, Transport, Values, Waker, ignore,
+    Failure, Info, IntoMessage, OnChannel, Payload, Pool, Request, RequestId, Responder, SendError,
+    Shared, Strategy, Traffic, Transport, Values, Waker, ignore,
 };
 pub use fabric_transport::{
     Among, Awaiting, Collectives, Encoding, Grid, Group, Handle, Lease, Located, Lookup, Mailbox,

@@ -64,7 +64,7 @@ pub use fabric::{
     AHEAD_TAGS, Completion, Fabric, Fault, Lane, MAX_TAG, MemoryKind, Post, Posted, ProcessState,
     Ring, Span,
 };
-pub use mapping::Mapping;
+pub use mapping::{HUGE_PAGE_BYTES, Mapping, map_huge_pages};
 pub use packets::{OverPackets, PacketFabric};
 #[doc(hidden)]
 pub use pair::{PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};

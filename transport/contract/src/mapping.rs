@@ -1,10 +1,24 @@
 //! Memory of a back end's own, which it can register.
 
+use std::io;
+
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::Error;
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// The size of a transparent huge page.
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Maps zeroed memory, and returns where `len` bytes in huge pages start in it. At least one small page follows them.
+pub fn map_huge_pages(len: usize) -> io::Result<(MmapRaw, usize)> {
+    let huge_bytes = len.next_multiple_of(HUGE_PAGE_BYTES);
+    let map = MmapOptions::new().len(huge_bytes + HUGE_PAGE_BYTES).map_anon()?;
+    let start = map.as_ptr().align_offset(HUGE_PAGE_BYTES);
+    // This is only advice, and a kernel may have no huge pages.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise_range(memmap2::Advice::HugePage, start, huge_bytes);
+    Ok((map.into(), start))
+}
 
 /// Zeroed bytes that start on a page, and are reached only by pointer. Many of them lie in huge pages, as a pool's do.
 pub struct Mapping {
@@ -17,21 +31,14 @@ pub struct Mapping {
 impl Mapping {
     /// Maps `len` bytes.
     pub fn new(len: usize) -> Result<Self, Error> {
-        let is_huge = len >= HUGE_PAGE_BYTES;
-        let room = if is_huge {
-            len.next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES
+        let mapped = if len >= HUGE_PAGE_BYTES {
+            map_huge_pages(len)
         } else {
-            len.max(1)
+            MmapOptions::new().len(len.max(1)).map_anon().map(|map| (map.into(), 0))
         };
-        let map = MmapOptions::new().len(room).map_anon();
-        let map = map.map_err(|error| Error::Fabric(format!("cannot map {len} bytes: {error}")))?;
-        let skip = if is_huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };
-        // This is only advice, and a kernel may have no huge pages.
-        #[cfg(target_os = "linux")]
-        if is_huge {
-            _ = map.advise(memmap2::Advice::HugePage);
-        }
-        Ok(Self { map: map.into(), skip, len })
+        let (map, skip) =
+            mapped.map_err(|error| Error::Fabric(format!("cannot map {len} bytes: {error}")))?;
+        Ok(Self { map, skip, len })
     }
 
     /// The bytes, which stay mapped until this is dropped.

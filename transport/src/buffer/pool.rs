@@ -16,10 +16,9 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::Buffer;
 use crate::Error;
 use crate::waker::Notifier;
-use fabric_contract::EAGER_BYTES;
 use fabric_contract::copying::{PAGE_BYTES, Stores, is_just_after};
+use fabric_contract::{EAGER_BYTES, HUGE_PAGE_BYTES, map_huge_pages};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// Where the first buffer starts in its page. The parts of a vector that have round sizes seldom start there.
 const START_IN_PAGE: usize = 17 * 64;
 /// From this size on, buffers are whole pages apart, so that every one starts there.
@@ -228,18 +227,14 @@ impl Pool {
         }
         let unit_bytes = if buffer_bytes < LONG_BYTES { 64 } else { PAGE_BYTES };
         let stride = buffer_bytes.max(1).next_multiple_of(unit_bytes);
-        let huge = wants_huge_pages && !IS_SIMULATING.get();
-        let huge_bytes = (stride * count).next_multiple_of(HUGE_PAGE_BYTES);
-        // Aligning takes less than a huge page, by a small one at least.
-        let room = if huge { huge_bytes + HUGE_PAGE_BYTES } else { START_IN_PAGE + stride * count };
-        let map =
-            MmapOptions::new().len(room).map_anon().map_err(|e| Error::Fabric(describe(&e)))?;
-        let first_page = if huge { map.as_ptr().align_offset(HUGE_PAGE_BYTES) } else { 0 };
-        // This is only advice, and a kernel may have no huge pages.
-        #[cfg(target_os = "linux")]
-        if huge {
-            _ = map.advise_range(memmap2::Advice::HugePage, first_page, huge_bytes);
-        }
+        let mapped = if wants_huge_pages && !IS_SIMULATING.get() {
+            // The last buffer may end in the small page that follows.
+            map_huge_pages(stride * count)
+        } else {
+            let room = START_IN_PAGE + stride * count;
+            MmapOptions::new().len(room).map_anon().map(|map| (map.into(), 0))
+        };
+        let (map, first_page) = mapped.map_err(|error| Error::Fabric(describe(&error)))?;
         let free = Mutex::new(Free {
             chunks: (0..count as u32).rev().collect(),
             least: count,
@@ -248,7 +243,7 @@ impl Pool {
         });
         let leases = (0..count).map(|_| CachePadded::default()).collect();
         Ok(Self(Arc::new(Region {
-            map: Arc::new(map.into()),
+            map: Arc::new(map),
             skip: first_page + START_IN_PAGE,
             stride,
             buffer_bytes,

@@ -104,12 +104,14 @@ impl<B: Fabric> Driver<B> {
         fault
     }
 
-    /// Sends the packets that wait, and drops all that arrives, for a port that has failed.
-    pub(super) fn send_last_words(&mut self) {
+    /// Sends the packets that wait, and drops all that arrives, for a port that has failed. Returns whether anything has arrived.
+    pub(super) fn send_last_words(&mut self) -> bool {
+        /// A library may need several polls to bring one packet.
+        const TRIES: u32 = 16;
         self.protocol.retry_packets();
         // A packet that fails is used up, so this ends.
         while self.transmit_packets().is_err() {}
-        _ = self.link.progress(1);
+        let has_arrived = self.link.progress(TRIES).unwrap_or(false);
         while self.link.has_record() || self.link.has_arrivals() {
             if self.link.has_record() {
                 _ = self.link.next_record();
@@ -127,6 +129,7 @@ impl<B: Fabric> Driver<B> {
                 _ => {}
             }
         }
+        has_arrived
     }
 
     /// Makes a fault final, unless it is a loss that the port has outlived.

@@ -256,7 +256,11 @@ impl<B: Fabric> Engine for Driver<B> {
         }
         if self.failure.is_some() {
             // A peer that has lent its slice waits only briefly to be refused, and its offer may lie behind many records.
-            (0..MOST_ABSORBING_POLLS).for_each(|_| self.send_last_words());
+            for _ in 0..MOST_ABSORBING_POLLS {
+                if !self.send_last_words() {
+                    break;
+                }
+            }
             return Tended::Idle;
         }
         self.services.mailboxes.attended = mailboxes::MailboxSet::MAX;

@@ -268,10 +268,7 @@ impl<B: Fabric> Driver<B> {
                 .link
                 .start(PayloadOperation::Fill(fetch, loan))
                 .and_then(|()| self.wait_until(wait, |driver| driver.filled_bytes.is_some()));
-            filled.map_err(|fault| {
-                let error = self.fail_with_fault(fault);
-                self.fail_while_lending(error)
-            })
+            filled.map_err(|fault| self.fault_while_lending(fault))
         })?;
         let len = self.filled_bytes.take().unwrap_or(0);
         let fetched = self.protocol.handle_fetched(fetch, &room[..len]);
@@ -291,6 +288,13 @@ impl<B: Fabric> Driver<B> {
         let departure = matcher.send_lent(&mut self.protocol, operations, to, item_type, rest)?;
         self.link.keep_loan(loan);
         Some(departure)
+    }
+
+    /// As [`fail_while_lending`](Self::fail_while_lending), for a fault of the fabric's.
+    #[cold]
+    pub(super) fn fault_while_lending(&mut self, fault: Fault) -> Error {
+        let error = self.fail_with_fault(fault);
+        self.fail_while_lending(error)
     }
 
     /// Fails the port, and returns only once the program's slices are back.

@@ -54,10 +54,7 @@ impl<B: Fabric> Driver<B> {
             self.link.keep_loan(loan);
             let id = self.protocol.announce_lent_request(channel, peer, bytes);
             let sent = self.await_loan(bytes, site);
-            sent.map(|()| id).map_err(|fault| {
-                let error = self.fail_with_fault(fault);
-                self.fail_while_lending(error)
-            })
+            sent.map(|()| id).map_err(|fault| self.fault_while_lending(fault))
         })
     }
 

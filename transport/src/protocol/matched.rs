@@ -169,13 +169,7 @@ impl Protocol {
     /// Sends an accepted message of up to `eager_bytes`.
     pub(crate) fn send_matched(&mut self, peer: u32, label: Label, bytes: &[u8]) -> Watermark {
         let envelope = self.count_matched(peer, label, bytes.len());
-        let channel = self.channels[MATCHED].name;
-        if bytes.len() <= self.body_bytes {
-            self.out.send_message(peer, channel, envelope, bytes, true, &mut ());
-        } else {
-            self.out.send_fragments(peer, Some(channel), envelope, &[bytes]);
-        }
-
+        self.send_eagerly(MATCHED, peer, envelope, bytes, &mut ());
         Watermark(self.out.peers.get(peer).flow(MATCHED).send.ever_held())
     }
 
