@@ -1,9 +1,11 @@
 //! The state of the machine around a job, measured with no fabric library.
 //!
 //! A host moves a guest's cores nearer or further apart, and shares them with other work. That can change a figure severalfold
-//! from one minute to the next. `diff` tells such drift from change by comparing only jobs whose controls are alike.
+//! from one minute to the next. `diff` tells such drift from change by the jobs' controls.
 
 use std::hint::{black_box, spin_loop};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -14,6 +16,7 @@ use crate::scenarios::pin;
 
 const REPEATS: usize = 9;
 const ROUND_TRIPS: u64 = 400;
+const SOCKET_ROUND_TRIPS: u64 = 16;
 const STEPS: u64 = 40_000;
 /// On a busy machine a round trip takes a whole time slice.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -25,6 +28,8 @@ pub(crate) struct Control {
     pub(crate) round_trip_ns: f64,
     /// Of some arithmetic, on the slower of those cores.
     pub(crate) step_ns: f64,
+    /// Of a byte's round trip between them, over a TCP socket on loopback. Older results have none.
+    pub(crate) socket_ns: Option<f64>,
 }
 
 /// The controls before and after the job of one round.
@@ -93,23 +98,64 @@ fn echo(line: &AtomicU64) {
     }
 }
 
+/// The two ends of a connection, neither of which ever waits.
+fn connect_sockets() -> std::io::Result<[TcpStream; 2]> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let sockets = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
+    for socket in &sockets {
+        socket.set_nodelay(true)?;
+        socket.set_nonblocking(true)?;
+    }
+    Ok(sockets)
+}
+
+/// Polls for a byte, until the other end has closed or the patience since `start` is spent.
+fn await_byte(mut socket: &TcpStream, start: Instant) -> Option<()> {
+    while start.elapsed() < PATIENCE {
+        match socket.read(&mut [0]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            read => return matches!(read, Ok(1)).then_some(()),
+        }
+    }
+    None
+}
+
+fn time_socket(mut socket: TcpStream) -> Option<f64> {
+    let start = Instant::now();
+    median_ns(SOCKET_ROUND_TRIPS, || {
+        (0..SOCKET_ROUND_TRIPS).try_for_each(|_| {
+            socket.write_all(&[0]).ok()?;
+            await_byte(&socket, start)
+        })
+    })
+}
+
+fn echo_socket(mut socket: TcpStream) {
+    let start = Instant::now();
+    while await_byte(&socket, start).is_some() && socket.write_all(&[0]).is_ok() {}
+}
+
 impl Control {
     /// It takes a few milliseconds. There is none unless two cores are free.
     pub(crate) fn measure() -> Option<Self> {
         std::thread::available_parallelism().ok().filter(|cores| cores.get() > 1)?;
         let line = &crossbeam::utils::CachePadded::new(AtomicU64::new(0));
+        let (asking, echoing) = connect_sockets().ok().map(Into::into).unzip();
         std::thread::scope(|scope| {
             let second = scope.spawn(|| {
                 pin(1);
                 echo(line);
+                echoing.into_iter().for_each(echo_socket);
                 time_step()
             });
             let first = scope.spawn(|| {
                 pin(0);
-                time_round_trip(line).zip(time_step())
+                let round_trip_ns = time_round_trip(line)?;
+                let socket_ns = asking.and_then(time_socket);
+                Some(Self { round_trip_ns, socket_ns, step_ns: time_step()? })
             });
-            let (round_trip_ns, step_ns) = first.join().ok()??;
-            Some(Self { round_trip_ns, step_ns: step_ns.max(second.join().ok()??) })
+            let own = first.join().ok()??;
+            Some(Self { step_ns: own.step_ns.max(second.join().ok()??), ..own })
         })
     }
 }

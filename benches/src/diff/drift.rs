@@ -4,6 +4,9 @@
 //! within a band. What is left of the difference in speed is divided out. How much a figure depends on that speed is not known, so a verdict must
 //! hold at both ends of the likely range.
 //!
+//! Two runs may share no band. A short round trip over TCP is still judged then: it is a bare socket's, which the control has, and
+//! the library's own time, which follows the speed of the cores.
+//!
 //! Older results, and jobs under a launcher, have no controls. A figure is then allowed as much change as the same figure shows on
 //! threads, which use no library.
 
@@ -22,6 +25,8 @@ const STEP_WIDTH: f64 = 1.3;
 const LEAST_JOBS_IN_BAND: usize = 3;
 /// The powers of a step's time that a time may follow.
 const DEPENDENCES: [f64; 2] = [0.5, 1.0];
+/// Up to this size, a message costs a socket no more than one byte does.
+const SHORT_BYTES: usize = 64;
 
 /// A job whose machine was steady. The figures are logarithms.
 struct SteadyJob {
@@ -29,6 +34,7 @@ struct SteadyJob {
     cost: f64,
     round_trip: f64,
     step: f64,
+    socket_ns: Option<f64>,
 }
 
 fn controls_of<'a>(results: &'a Results, record: &Record) -> &'a [Controlled] {
@@ -45,6 +51,7 @@ fn steady_jobs(record: &Record, controls: &[Controlled], is_new: bool) -> Vec<St
             cost: record.cost_of(record.jobs.iter().find(|sample| sample.round == round)?.value),
             round_trip: steady(before.round_trip_ns, after.round_trip_ns, ROUND_TRIP_WIDTH)?,
             step: steady(before.step_ns, after.step_ns, STEP_WIDTH)?,
+            socket_ns: before.socket_ns.zip(after.socket_ns).map(|(a, b)| a.midpoint(b)),
         })
     };
     controls.iter().filter_map(job).collect()
@@ -92,24 +99,52 @@ pub(super) struct Judgement {
     pub(super) worsening: Option<f64>,
 }
 
-fn by_controls(mut jobs: Vec<SteadyJob>, is_timed: bool, risk: f64) -> Judgement {
-    let by_speed = split(&mut jobs, |job| job.step, STEP_WIDTH);
+impl Judgement {
+    /// `costs` gives the old costs and the new ones for a dependence, with no drift between them.
+    fn of(costs: impl Fn(f64) -> [Vec<f64>; 2], risk: f64) -> Self {
+        let estimate = |[old, new]: [Vec<f64>; 2]| {
+            (!old.is_empty() && !new.is_empty()).then(|| statistics::shift(&new, &old, risk))
+        };
+        let [Some(first), Some(second)] = DEPENDENCES.map(costs).map(estimate) else {
+            return Self { verdict: Verdict::Unknown, worsening: None };
+        };
+        let verdicts = [first, second].map(|estimate| estimate.verdict(MARGIN.ln_1p()));
+        Self {
+            verdict: verdicts.into_iter().all_equal_value().unwrap_or(Verdict::Unknown),
+            worsening: Some(first.value.midpoint(second.value)),
+        }
+    }
+}
+
+fn by_bands(jobs: &mut [SteadyJob], is_timed: bool, risk: f64) -> Judgement {
+    let by_speed = split(jobs, |job| job.step, STEP_WIDTH);
     let bands = by_speed
         .into_iter()
         .flat_map(|jobs| split(jobs, |job| job.round_trip, ROUND_TRIP_WIDTH))
         .collect_vec();
-    let estimate = |dependence| {
-        let [old, new] = aligned(&bands, if is_timed { dependence } else { 0.0 });
-        (!old.is_empty()).then(|| statistics::shift(&new, &old, risk))
+    Judgement::of(|dependence| aligned(&bands, if is_timed { dependence } else { 0.0 }), risk)
+}
+
+fn is_short_round_trip_over_tcp(record: &Record) -> bool {
+    record.scenario == "pingpong" && record.provider == "tcp" && record.bytes <= SHORT_BYTES
+}
+
+/// The old costs and the new ones of such a round trip, each less what the old library would have taken in its job.
+fn beyond_socket(jobs: &[SteadyJob], dependence: f64) -> [Vec<f64>; 2] {
+    let side = |is_new: bool| {
+        let jobs = jobs.iter().filter(move |job| job.is_new == is_new);
+        jobs.filter_map(|job| Some((job, job.socket_ns? / 1e3)))
     };
-    let [Some(first), Some(second)] = DEPENDENCES.map(estimate) else {
-        return Judgement { verdict: Verdict::Unknown, worsening: None };
-    };
-    let verdicts = [first, second].map(|estimate| estimate.verdict(MARGIN.ln_1p()));
-    Judgement {
-        verdict: verdicts.into_iter().all_equal_value().unwrap_or(Verdict::Unknown),
-        worsening: Some(first.value.midpoint(second.value)),
-    }
+    let slowness = |job: &SteadyJob| (dependence * job.step).exp();
+    let own_times =
+        side(false).map(|(job, socket_us)| (job.cost.exp() - socket_us) / slowness(job));
+    let own_us = quantile(&mut own_times.collect_vec(), 0.5).max(0.0);
+    [false, true].map(|is_new| {
+        let excess = |(job, socket_us): (&SteadyJob, f64)| {
+            job.cost - (socket_us + own_us * slowness(job)).ln()
+        };
+        side(is_new).map(excess).collect()
+    })
 }
 
 /// The cost of the figure on threads that stands for this one.
@@ -139,12 +174,14 @@ pub(super) fn judge(
 ) -> Judgement {
     let controls = [controls_of(before.results, old), controls_of(after.results, new)];
     if controls.iter().all(|controls| !controls.is_empty()) {
-        let jobs = steady_jobs(old, controls[0], false).into_iter().chain(steady_jobs(
-            new,
-            controls[1],
-            true,
-        ));
-        return by_controls(jobs.collect(), new.is_timed(), risk);
+        let mut jobs = steady_jobs(old, controls[0], false);
+        jobs.extend(steady_jobs(new, controls[1], true));
+        let banded = by_bands(&mut jobs, new.is_timed(), risk);
+        if banded.verdict != Verdict::Unknown || !is_short_round_trip_over_tcp(new) {
+            return banded;
+        }
+        let by_socket = Judgement::of(|dependence| beyond_socket(&jobs, dependence), risk);
+        return Judgement { worsening: by_socket.worsening.or(banded.worsening), ..by_socket };
     }
     let on_threads = cost_on_threads(old, before.figures).zip(cost_on_threads(new, after.figures));
     let drift = on_threads.map_or(0.0, |(old, new)| new - old);

@@ -170,3 +170,39 @@ fn results_with_no_control_are_allowed_the_drift_of_threads() {
         assert_eq!(run(&["diff", old, new]).status.code(), Some(code));
     }
 }
+
+#[test]
+fn a_round_trip_over_tcp_is_judged_against_a_bare_socket_in_any_state() {
+    /// The round trip between cores in ns, a step in ns, and a bare socket's round trip in µs.
+    type Machine = [f64; 3];
+    const NEAR: Machine = [80.0, 1.1, 9.8];
+    const FAR: Machine = [450.0, 1.1, 14.0];
+    const SHARED: Machine = [80.0, 1.7, 14.5];
+
+    let write = |[round_trip_ns, step_ns, socket_us]: Machine, slowing: f64| {
+        let control = json!({ "round_trip_ns": round_trip_ns, "step_ns": step_ns, "socket_ns": 1e3 * socket_us });
+        let controls =
+            (0..22).map(|round| json!({ "round": round, "before": control, "after": control }));
+        let time_us = slowing * (socket_us + 3.0 * step_ns);
+        let jobs = (0..22)
+            .map(|round| json!({ "round": round, "value": time_us + f64::from(round) / 100.0 }));
+        let record = json!({
+            "scenario": "pingpong", "provider": "tcp", "bytes": 8, "unit": "us", "jobs": Vec::from_iter(jobs),
+        });
+        let folder = tempfile::tempdir().unwrap();
+        write_run(
+            folder.path(),
+            0,
+            json!({ UCX: { "records": [record], "controls": Vec::from_iter(controls) } }),
+        );
+        folder
+    };
+    for (old, new) in itertools::iproduct!([NEAR, FAR, SHARED], [NEAR, FAR, SHARED]) {
+        for (slowing, code) in [(1.0, 0), (1.2, 1)] {
+            let folders = [write(old, 1.0), write(new, slowing)];
+            let [before, after] = folders.each_ref().map(|folder| folder.path().to_str().unwrap());
+            let status = run(&["diff", before, after]).status;
+            assert_eq!(status.code(), Some(code), "from {old:?} to {new:?}, by {slowing}");
+        }
+    }
+}
