@@ -4,8 +4,9 @@
 //! within a band. What is left of the difference in speed is divided out. How much a figure depends on that speed is not known, so a verdict must
 //! hold at both ends of the likely range.
 //!
-//! Two runs may share no band. A short round trip over TCP is still judged then: it is a bare socket's, which the control has, and
-//! the library's own time, which follows the speed of the cores.
+//! The bands may give no verdict, as when two runs share none. A short round trip over TCP is then judged in another way. It is a bare
+//! socket's, which the control has, and the library's own time. Only the socket's data crosses between the cores, so the library's time
+//! follows their speed and not their distance.
 //!
 //! Older results, and jobs under a launcher, have no controls. A figure is then allowed as much change as the same figure shows on
 //! threads, which use no library.
@@ -20,7 +21,7 @@ use crate::statistics::{self, MARGIN, Verdict};
 
 /// The round trips of a band differ by this factor at most. So do a job's own two, or it is left out.
 const ROUND_TRIP_WIDTH: f64 = 1.6;
-/// The same for steps.
+/// The same for steps, and for a job's round trips over the socket.
 const STEP_WIDTH: f64 = 1.3;
 const LEAST_JOBS_IN_BAND: usize = 3;
 /// The powers of a step's time that a time may follow.
@@ -28,7 +29,7 @@ const DEPENDENCES: [f64; 2] = [0.5, 1.0];
 /// Up to this size, a message costs a socket no more than one byte does.
 const SHORT_BYTES: usize = 64;
 
-/// A job whose machine was steady. The figures are logarithms.
+/// A job whose machine was steady. The figures are logarithms, but for the socket's.
 struct SteadyJob {
     is_new: bool,
     cost: f64,
@@ -46,12 +47,13 @@ fn steady_jobs(record: &Record, controls: &[Controlled], is_new: bool) -> Vec<St
         ((before / after).ln().abs() <= factor.ln()).then(|| before.ln().midpoint(after.ln()))
     };
     let job = |&Controlled { round, before, after }: &Controlled| {
+        let sockets = before.socket_ns.zip(after.socket_ns);
         Some(SteadyJob {
             is_new,
             cost: record.cost_of(record.jobs.iter().find(|sample| sample.round == round)?.value),
             round_trip: steady(before.round_trip_ns, after.round_trip_ns, ROUND_TRIP_WIDTH)?,
             step: steady(before.step_ns, after.step_ns, STEP_WIDTH)?,
-            socket_ns: before.socket_ns.zip(after.socket_ns).map(|(a, b)| a.midpoint(b)),
+            socket_ns: sockets.and_then(|(a, b)| steady(a, b, STEP_WIDTH)).map(f64::exp),
         })
     };
     controls.iter().filter_map(job).collect()

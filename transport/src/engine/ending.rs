@@ -104,14 +104,12 @@ impl<B: Fabric> Driver<B> {
         fault
     }
 
-    /// Sends the packets that wait, and drops all that arrives, for a port that has failed. Returns whether anything has arrived.
-    pub(super) fn send_last_words(&mut self) -> bool {
-        /// A library may need several polls to bring one packet.
-        const TRIES: u32 = 16;
+    /// Sends the packets that wait, and drops all that arrives, for a port that has failed.
+    pub(super) fn send_last_words(&mut self) {
         self.protocol.retry_packets();
         // A packet that fails is used up, so this ends.
         while self.transmit_packets().is_err() {}
-        let has_arrived = self.link.progress(TRIES).unwrap_or(false);
+        _ = self.link.progress(1);
         while self.link.has_record() || self.link.has_arrivals() {
             if self.link.has_record() {
                 _ = self.link.next_record();
@@ -129,7 +127,6 @@ impl<B: Fabric> Driver<B> {
                 _ => {}
             }
         }
-        has_arrived
     }
 
     /// Makes a fault final, unless it is a loss that the port has outlived.

@@ -256,11 +256,8 @@ impl<B: Fabric> Engine for Driver<B> {
         }
         if self.failure.is_some() {
             // A peer that has lent its slice waits only briefly to be refused, and its offer may lie behind many records.
-            for _ in 0..MOST_ABSORBING_POLLS {
-                if !self.send_last_words() {
-                    break;
-                }
-            }
+            // A back end takes those by itself, so a poll with no arrival does not show that none is left.
+            (0..MOST_ABSORBING_POLLS).for_each(|_| self.send_last_words());
             return Tended::Idle;
         }
         self.services.mailboxes.attended = mailboxes::MailboxSet::MAX;
