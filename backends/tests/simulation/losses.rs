@@ -228,17 +228,46 @@ fn receives_that_wait_for_each_other_are_named_with_their_line() {
     );
 }
 
-#[test]
-fn a_wake_outlasts_a_barrier_and_ends_the_next_poll() {
+/// Checks that a wake outlasts `wait`, in which rank 0 waits for rank 1, and ends the next poll.
+fn check_wake_outlasts(wait: fn(&mut AnyPort) -> Outcome) {
     const TIMEOUT: Duration = Duration::from_secs(2);
     passes(2, &Config::default(), |port, rank| {
         port.waker().wake();
         port.sleep(Duration::from_millis(300) * rank);
-        port.barrier()?;
+        wait(port)?;
         let start = port.now();
         assert!(port.poll(Some(TIMEOUT))?.is_none());
         assert!(port.now() - start < TIMEOUT / 2);
         Ok(())
+    });
+}
+
+fn poll_without_waiting(port: &mut AnyPort) -> Outcome {
+    port.poll(Some(Duration::ZERO)).map(|event| assert!(event.is_none()))
+}
+
+#[test]
+fn a_wake_outlasts_a_barrier() {
+    check_wake_outlasts(|port| port.barrier());
+}
+
+#[test]
+fn a_wake_outlasts_a_mailbox_whose_closure_polls() {
+    check_wake_outlasts(|port| {
+        Mailbox::new(port, |_, _: u8| ())?.quiesce_with(port, poll_without_waiting)
+    });
+}
+
+#[test]
+fn a_wake_outlasts_a_call_whose_handler_polls() {
+    check_wake_outlasts(|port| {
+        let me = port.info().address;
+        let answer = port.call_with(me, &[0u8][..], |port, event| {
+            let Event::Request { responder, .. } = event else { unreachable!("{event:?}") };
+            poll_without_waiting(port)?;
+            port.respond(responder, ().into())
+        });
+        Ok(answer?.map(drop)?)
     });
 }
 

@@ -71,6 +71,8 @@ pub struct Port {
     reservations: Vec<Reservation>,
     /// Their events that have come, each with its position among them.
     reserved: Vec<(usize, Event)>,
+    /// Whether a mailbox waits, and is running the program's closure meanwhile.
+    pub(crate) is_in_mailbox_wait: bool,
     /// A progress thread of this port's own. It may be in a long nap, from which a send wakes it.
     progress_thread: Option<Thread>,
     /// In a simulation, [`sleep`](Self::sleep) does a keeper's work at this cadence.
@@ -144,6 +146,7 @@ impl Port {
             channel: Channel::MAIN,
             channel_index: 0,
             reservations: Vec::new(),
+            is_in_mailbox_wait: false,
             reserved: Vec::new(),
             progress_thread: None,
             simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
@@ -234,6 +237,13 @@ impl Port {
         let index = self.engine().core_anyway().protocol.channel_index(channel.0)?;
         self.channel_index = index;
         Ok(std::mem::replace(&mut self.channel, channel))
+    }
+
+    /// The signals that end the program's poll. One that only looks, from within another call's wait, leaves a wake for a later poll.
+    #[inline(always)]
+    fn ends_of_poll(&self, timeout: Option<Duration>) -> u8 {
+        let is_nested = self.is_in_mailbox_wait || !self.reservations.is_empty();
+        if timeout == Some(Duration::ZERO) && is_nested { 0 } else { WOKEN }
     }
 
     /// The next event. Returns `None` after `timeout`, or on one of the signals `ends_on`.

@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::Port;
 use crate::engine::Site;
-use crate::waker::WOKEN;
 use crate::{
     Address, Collective, Counters, Delivery, Error, Event, Failure, Payload, Pool, Request,
     RequestId, Responder, SendError, Strategy, Waker,
@@ -190,7 +189,8 @@ pub trait Transport: Sealed + Send {
     #[track_caller]
     #[inline]
     fn poll(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
-        self.as_port_mut().next_event(&Site::here("poll"), timeout, WOKEN)
+        let port = self.as_port_mut();
+        port.next_event(&Site::here("poll"), timeout, port.ends_of_poll(timeout))
     }
 
     /// Opens the next phase, and lets in what faster ranks have already sent in it. A new port is

@@ -257,7 +257,11 @@ pub(super) trait Pump {
             may_linger = has_come;
             nap = if has_come { SHORTEST_NAP } else { LONGEST_NAP.min(2 * nap) };
             if let Some(meanwhile) = meanwhile.as_mut().filter(|_| !has_come) {
-                meanwhile(port)?;
+                let was_in_wait =
+                    std::mem::replace(&mut port.as_port_mut().is_in_mailbox_wait, true);
+                let outcome = meanwhile(port);
+                port.as_port_mut().is_in_mailbox_wait = was_in_wait;
+                outcome?;
             }
         }
     }
