@@ -193,6 +193,17 @@ impl Endpoint {
         fault.map_or(Ok(()), Err)
     }
 
+    /// Posts the spare buffers for packets, before a collective call of MPI's in which this rank cannot probe. A peer may wait
+    /// for the end of a send before it makes that call, and MPI need not buffer it. MPI may be called.
+    fn post_spare_packets(&mut self) -> Result<(), String> {
+        let communicator = self.communicators.get(self.capabilities.port, Lane::Packet);
+        while let Some((post, span)) = self.spares.0[0].pop_front() {
+            // SAFETY: MPI may be called, and a spare's buffer is this endpoint's to write.
+            unsafe { self.wildcards.post(post.op, span, communicator) }?;
+        }
+        Ok(())
+    }
+
     /// Receives what a matched probe finds, while there are spare buffers.
     fn probe(&mut self, queue: usize) -> Result<(), String> {
         while let Some(&(post, span)) = self.spares.0[queue].front() {
@@ -326,6 +337,7 @@ unsafe impl Fabric for Endpoint {
         offered: *mut [u8],
     ) -> Result<Option<Exposure>, Fault> {
         let _permit = self.communicators.permit()?;
+        self.post_spare_packets()?;
         let pages = NonNull::new(offered.cast());
         // SAFETY: MPI may be called, and the pages are the caller's duty.
         unsafe {
@@ -343,6 +355,8 @@ unsafe impl Fabric for Endpoint {
 
     fn close_window(&mut self, id: u32) -> bool {
         let Ok(_permit) = self.communicators.permit() else { return false };
+        // The other ranks need this one in the call, even if that has failed.
+        _ = self.post_spare_packets();
         // SAFETY: MPI may be called, and no port uses the window any more.
         self.watchdog.watch(|| unsafe { self.windows.close(id) })
     }

@@ -54,6 +54,24 @@ fn receive_at_every_place_in_a_page(port: &mut AnyPort) -> Outcome {
     Ok(())
 }
 
+/// A rank may send its credit for these messages just as their sender enters one of MPI's collective calls.
+fn use_windows_amid_messages(port: &mut AnyPort) -> Outcome {
+    let me = port.info().index();
+    let members = port.info().members();
+    for round in 0..300 {
+        let window = used_window(port, 2)?;
+        let count = round % 40;
+        for _ in 0..count {
+            port.send((me + 1) % members, 0, &[1u8; 3000])?;
+        }
+        window.free(port)?;
+        for _ in 0..count {
+            port.receive((me + members - 1) % members, 0, &mut [0u8; 3000])?;
+        }
+    }
+    Ok(())
+}
+
 const GUEST: Case = Case { script: "${FABRIC_MPIRUN:-mpirun} -n 2 $0", ..PLAIN };
 
 const FROZEN: Case = Case {
@@ -90,6 +108,12 @@ const CASES: &[Case] = &[
         name: "ending_mpi_waits_for_a_call_on_another_thread",
         main: guest::end_during_a_call,
         ..GUEST
+    },
+    Case {
+        name: "a_rank_that_probes_takes_unbuffered_packets_while_it_makes_or_frees_a_window",
+        script: "FABRIC_FORCE=synchronous FABRIC_RECEIVE=probe FABRIC_RANKS=3 $0",
+        main: || on_each_rank(Backend::Mpi, None, use_windows_amid_messages),
+        ..PLAIN
     },
     Case {
         name: "windows_between_nodes_are_native",

@@ -19,6 +19,12 @@ use crate::{
 };
 use fabric_contract::{Access, Operands};
 
+/// Gives the fabric back all buffers for packets. It may wait for every member to open or close a window, and a member may
+/// first wait for a packet to be received here.
+fn free_inbox(port: &mut impl Transport) -> Result<(), Error> {
+    port.as_port_mut().engine().absorb()
+}
+
 fn call_on_window<T>(kind: Kind, id: u32) -> Intent {
     Intent::of::<T>(kind).with_len(id as usize)
 }
@@ -102,6 +108,7 @@ impl<T: Pod> Window<T> {
         let home = port.as_port().home.clone();
         Self::map(port, id, len)?;
 
+        free_inbox(port)?;
         let key = reach(port, |reach| reach.expose_window(id))?;
         let mut terms = Parts::default();
         port.all_gather_into(
@@ -358,6 +365,7 @@ impl<T: Pod> Window<T> {
     }
 
     fn close(port: &mut impl Transport, id: u32) -> Result<(), Error> {
+        free_inbox(port)?;
         reach(port, |reach| {
             reach.close_window(id);
             Ok(())
