@@ -75,6 +75,7 @@ impl Vectors {
 
 /// # Safety
 /// As for `copy_nonoverlapping`, but `from` need not be aligned.
+#[allow(unused_unsafe, reason = "newer compilers make `_mm_sfence` safe")]
 #[target_feature(enable = "avx")]
 unsafe fn copy_lines<const IS_NON_TEMPORAL: bool>(
     to: *mut CacheLine,
@@ -99,7 +100,8 @@ unsafe fn copy_lines<const IS_NON_TEMPORAL: bool>(
     }
     if IS_NON_TEMPORAL {
         // Such stores are not ordered with the one that publishes them.
-        _mm_sfence();
+        // SAFETY: every x86-64 has the instruction.
+        unsafe { _mm_sfence() };
     }
 }
 
