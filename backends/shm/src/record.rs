@@ -44,7 +44,9 @@ pub(crate) fn prefetch_record(ring: MappedRing, position: u64, lines: u64) {
 #[inline(always)]
 pub(crate) fn prefetch_for_next(ring: MappedRing, position: u64, lines: u64) {
     let count = if lines <= SHORT_LINES { lines } else { 1 };
-    (1..=count).for_each(|line| prefetch_to_write(ring.line(position + lines + line)));
+    for line in 0..count {
+        prefetch_to_write(ring.line(position + lines + 1 + line));
+    }
 }
 
 #[inline(always)]

@@ -52,8 +52,8 @@ pub fn open(
             lending: match simulation.seed % 3 {
                 _ if simulation.calm => SliceLending::BETWEEN_NODES,
                 0 => SliceLending::NEVER,
-                1 => SliceLending { one_way_bytes: usize::MAX, both_ways_bytes: 40_000 },
-                _ => SliceLending { one_way_bytes: 40_000, both_ways_bytes: 40_000 },
+                1 => SliceLending { one_way_bytes: usize::MAX, ..SliceLending::from_size(40_000) },
+                _ => SliceLending::from_size(40_000),
             },
             why_loss_is_fatal: None,
             ..rank

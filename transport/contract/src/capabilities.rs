@@ -38,15 +38,22 @@ pub struct SliceLending {
     pub one_way_bytes: usize,
     /// For one that also receives. It is no more than that.
     pub both_ways_bytes: usize,
+    /// For a request, which would otherwise be copied whole before it left.
+    pub request_bytes: usize,
 }
 
 impl SliceLending {
     /// For a fabric that sends only from registered memory.
-    pub const NEVER: Self = Self { one_way_bytes: usize::MAX, both_ways_bytes: usize::MAX };
+    pub const NEVER: Self = Self::from_size(usize::MAX);
     /// A sender that waits has a core to spare for the copy. One that also receives loses by it once the data outgrows the cache.
-    pub const WITHIN_NODE: Self = Self { both_ways_bytes: 2 << 20, ..Self::NEVER };
+    pub const WITHIN_NODE: Self = Self { one_way_bytes: usize::MAX, ..Self::from_size(2 << 20) };
     /// From here on a copy takes longer than the round trip that asks for the loan.
-    pub const BETWEEN_NODES: Self = Self { one_way_bytes: 320 << 10, both_ways_bytes: 320 << 10 };
+    pub const BETWEEN_NODES: Self = Self::from_size(320 << 10);
+
+    /// Every kind of call lends from this size on.
+    pub const fn from_size(bytes: usize) -> Self {
+        Self { one_way_bytes: bytes, both_ways_bytes: bytes, request_bytes: bytes }
+    }
 
     /// The size for a call.
     #[inline]

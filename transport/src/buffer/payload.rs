@@ -145,7 +145,7 @@ impl Payload {
         let Some(mut buffer) = large_room(bytes.len()) else { return Self::loose(bytes) };
         buffer.set_len(bytes.len());
         // The slice and its copy share the cache.
-        Stores::for_target(2 * bytes.len()).copy(&mut buffer, bytes);
+        Stores::for_working_set(2 * bytes.len()).copy(&mut buffer, bytes);
         buffer.into()
     }
 

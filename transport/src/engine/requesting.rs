@@ -28,7 +28,7 @@ impl<B: Fabric> Driver<B> {
     ) -> Result<Option<RequestId>, Error> {
         self.usable()?;
         let is_eager = bytes.len() <= self.protocol.eager_bytes();
-        let is_worth_lending = bytes.len() >= self.services.matcher.lending().both_ways_bytes;
+        let is_worth_lending = bytes.len() >= self.services.matcher.lending().request_bytes;
         if !(is_eager || is_worth_lending)
             || self.protocol.losses().has(peer)
             || !self.protocol.accept_request(channel, peer, bytes.len())?

@@ -255,7 +255,7 @@ impl<W: Wires> Team<W> {
         if is_fetched {
             self.wires.expect(Some(source));
         }
-        let stores = Stores::for_target(room.len());
+        let stores = Stores::for_exchange(room.len(), outgoing.len());
         let mut unsent = self.send_ahead(to, outgoing).await?;
         while !room.is_empty() {
             self.send(to, unsent.next().unwrap_or_default()).await?;

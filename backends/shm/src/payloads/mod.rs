@@ -188,7 +188,7 @@ fn send_note(mesh: &mut Mesh, peer: u32, kind: u8, note: Note, bytes: &[u8]) -> 
 
 /// The cache must hold a payload, its copy, and what the program makes of that.
 fn stores_for(len: usize) -> Stores {
-    Stores::for_target(len.saturating_mul(3))
+    Stores::for_working_set(len.saturating_mul(3))
 }
 
 fn part_at(start: *mut u8, part: Range<usize>) -> *mut [u8] {

@@ -228,7 +228,7 @@ pub fn open(
     let identity = Identity { ranks_on_node: place.ranks, ..place.identity("shm") };
     let mut first = Capabilities { library: "processes".into(), ..capabilities(identity, config)? };
     if attach::is_allowed() {
-        first.lending = SliceLending::WITHIN_NODE;
+        first.lending = lending(&first);
     } else {
         first.remote.published = Support::Assisted;
     }
@@ -236,6 +236,15 @@ pub fn open(
     bootstrap.exchange(terms, &[])?;
     let ranks: Vec<_> = (0..place.ranks).collect();
     meet(door, &bootstrap.job, &ranks, config, &first).map_err(cannot_share)
+}
+
+/// The kernel makes the one copy of a lent slice, with `rep movsb`. Where that is slow, the two copies of a stream are quicker.
+fn lending(capabilities: &Capabilities) -> SliceLending {
+    if capabilities.stream_bytes.is_some() && Stores::can_differ() {
+        SliceLending { both_ways_bytes: usize::MAX, ..SliceLending::WITHIN_NODE }
+    } else {
+        SliceLending::WITHIN_NODE
+    }
 }
 
 /// The start of a job that routes, from before its ranks exchange their addresses.

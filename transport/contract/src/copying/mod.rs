@@ -59,12 +59,19 @@ impl Stores {
         Vectors::if_quicker().is_some()
     }
 
-    /// The stores for the chunks of a target of this size. One that outgrows the cache would only be read from memory, to be overwritten.
+    /// The stores for a transfer whose ends touch so many bytes in all. If those outgrow the cache, the target would only be read from
+    /// memory, to be overwritten.
     #[inline]
-    pub fn for_target(bytes: usize) -> Self {
+    pub fn for_working_set(bytes: usize) -> Self {
         let is_too_large = bytes > LARGEST_PACKET_BYTES
             && Vectors::if_quicker().is_some_and(|vectors| !vectors.fits_cache(bytes));
         if is_too_large { Self::NonTemporal } else { Self::Cached }
+    }
+
+    /// The stores for a port that receives and sends so many bytes. Its peers share the cache, and have as many at their ends.
+    #[inline]
+    pub fn for_exchange(received_bytes: usize, sent_bytes: usize) -> Self {
+        Self::for_working_set(2 * (received_bytes + sent_bytes))
     }
 
     /// As `copy_from_slice`.

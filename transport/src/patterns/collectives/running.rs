@@ -144,7 +144,7 @@ fn assemble(members: &mut impl Members) -> Result<(&mut Port, Roster, u32), Erro
 
 /// Runs a collective to its end. Like every collective, it first completes the port's accesses to remote memory.
 #[track_caller]
-#[inline]
+#[inline(always)]
 pub(in crate::patterns) fn run<R>(
     members: &mut impl Members,
     intent: Intent,

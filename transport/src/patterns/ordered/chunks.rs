@@ -235,6 +235,9 @@ pub(in crate::patterns) fn exchange<T: Pod>(
     mut reception: Option<Reception<'_, T>>,
     site: &Site<'_>,
 ) -> Result<usize, Error> {
+    if let Some(reception) = &mut reception {
+        reception.sent_bytes = bytes.len();
+    }
     let backlog = match bytes {
         [] => None,
         _ => Some(send_chunks(port, message, bytes, reception.as_mut(), site)?),

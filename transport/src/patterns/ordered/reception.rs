@@ -22,6 +22,8 @@ pub(in crate::patterns) struct Reception<'a, T> {
     fills_items: bool,
     /// The length of the message, from its first chunk until the rest has been invited.
     uninvited_bytes: usize,
+    /// What its port sends meanwhile, which competes for the cache.
+    pub(super) sent_bytes: usize,
 }
 
 impl<'a, T: Pod> Reception<'a, T> {
@@ -48,6 +50,7 @@ impl<'a, T: Pod> Reception<'a, T> {
             is_whole: false,
             fills_items: true,
             uninvited_bytes: 0,
+            sent_bytes: 0,
         }
     }
 
@@ -74,7 +77,7 @@ impl<'a, T: Pod> Reception<'a, T> {
                     whole.get_mut(self.filled_bytes..self.filled_bytes + chunk.len())
                 });
             let Some(place) = place else { return false };
-            Stores::for_target(whole_bytes).copy(place, chunk);
+            Stores::for_exchange(whole_bytes, self.sent_bytes).copy(place, chunk);
             if self.filled_bytes == 0 {
                 self.uninvited_bytes = whole_bytes;
             }
