@@ -3,6 +3,9 @@
 //! A port's kind of endpoint would not do. On verbs it takes tens of MiB, and cannot be closed once it has lost a peer.
 //!
 //! The server listens until its client has connected. Its address holds a random token, without which a request is rejected.
+//!
+//! An adapter needs a posted receive for each packet that may come. On TCP a packet waits in the socket, so only one receive is
+//! posted, as late as can be. That one can then name the vector that the data is wanted in.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::net::SocketAddr;
@@ -11,7 +14,11 @@ use std::ptr::{null, null_mut};
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use fabric_contract::{Contexts, Mapping, PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};
+use fabric_contract::copying::copy_out;
+use fabric_contract::{
+    Contexts, Mapping, PAIR_HEADER_BYTES, PAIR_PACKETS, PairEndpoint, PairLibrary, PairPacket,
+    PairSide,
+};
 use ofi_sys::*;
 
 use crate::info::Info;
@@ -23,8 +30,17 @@ const AGAIN: isize = -(FI_EAGAIN as isize);
 const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
 /// How long closing waits for sends.
 const FLUSHING: Duration = Duration::from_millis(50);
-/// The first half of the slots are for sends, and the others for receives.
-const SLOTS: usize = 2 * PAIR_PACKETS;
+/// A packet over TCP. Its size is no multiple of a page, so that the slots avoid the [slow places](fabric_contract::copying).
+const LONGEST_TCP_PACKET_BYTES: usize = (512 << 10) + 1088;
+
+fn slot_bytes(side: PairSide) -> usize {
+    if side.is_rdma { side.packet_bytes() } else { LONGEST_TCP_PACKET_BYTES }
+}
+
+/// The first [`PAIR_PACKETS`] slots are for sends, and the others for receives.
+fn slot_count(side: PairSide) -> usize {
+    PAIR_PACKETS + if side.is_rdma { PAIR_PACKETS } else { 1 }
+}
 
 type Token = [u8; 16];
 
@@ -57,6 +73,9 @@ struct Connected {
     slots: Option<Mapping>,
     contexts: Contexts<Slot>,
     idle_sends: Vec<u32>,
+    idle_receives: Vec<u32>,
+    /// The vector that the one receive lands in. It is never touched while that is posted.
+    lent: Option<Vec<u8>>,
     is_connected: bool,
 }
 
@@ -91,15 +110,18 @@ fn start_providers() {
 }
 
 fn open(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
+    let slots = Mapping::new(slot_count(side) * slot_bytes(side));
     let mut this = Connected {
         side,
         token: Token::default(),
         objects: Objects::default(),
         listening: None,
         descriptor: -1,
-        slots: Some(Mapping::new(SLOTS * side.packet_bytes()).map_err(|error| error.to_string())?),
+        slots: Some(slots.map_err(|error| error.to_string())?),
         contexts: Contexts::default(),
         idle_sends: Vec::new(),
+        idle_receives: (PAIR_PACKETS as u32..slot_count(side) as u32).collect(),
+        lent: None,
         is_connected: false,
     };
     if side.is_server {
@@ -152,7 +174,7 @@ impl Connected {
         let slots = self.slot(0);
         let objects = &mut self.objects;
         let mut wanted = fi_cq_attr {
-            size: 2 * SLOTS,
+            size: 4 * PAIR_PACKETS,
             format: FI_CQ_FORMAT_MSG,
             wait_obj: FI_WAIT_FD,
             ..Default::default()
@@ -163,7 +185,7 @@ impl Connected {
             objects.queue = make!(fi_cq_open(objects.domain, &mut wanted))?;
             call!(fi_control(objects.queue.cast(), FI_GETWAIT, (&raw mut self.descriptor).cast()))?;
             if (*(*info.0).domain_attr).mr_mode & FI_MR_LOCAL != 0 {
-                let len = SLOTS * self.side.packet_bytes();
+                let len = slot_count(self.side) * slot_bytes(self.side);
                 objects.region = make!(fi_mr_reg(
                     objects.domain,
                     slots.cast(),
@@ -179,12 +201,12 @@ impl Connected {
             call!(fi_ep_bind(objects.endpoint, objects.queue.cast(), FI_SEND | FI_RECV))?;
             call!(fi_enable(objects.endpoint))?;
         }
-        (PAIR_PACKETS as u32..SLOTS as u32).try_for_each(|number| self.receive(number))
+        self.post_receives()
     }
 
     fn slot(&self, number: u32) -> *mut u8 {
         let slots = self.slots.as_ref().expect("the slots stay until the drop").bytes();
-        slots.cast::<u8>().wrapping_add(number as usize * self.side.packet_bytes())
+        slots.cast::<u8>().wrapping_add(number as usize * slot_bytes(self.side))
     }
 
     /// The descriptor of the slots, and the context of one that is about to be posted.
@@ -200,19 +222,50 @@ impl Connected {
         }
     }
 
-    fn receive(&mut self, number: u32) -> Result<(), String> {
-        let (descriptor, context) = self.prepare(number);
-        // SAFETY: the slot is left alone until its completion.
-        unsafe {
-            call!(fi_recv(
-                self.objects.endpoint,
-                self.slot(number).cast(),
-                self.side.packet_bytes(),
-                descriptor,
-                0,
-                context
-            ))
+    /// A lent vector comes between the header of a slot and its rest.
+    fn post_receives(&mut self) -> Result<(), String> {
+        let piece = |start: *mut u8, iov_len| iovec { iov_base: start.cast(), iov_len };
+        while let Some(number) = self.idle_receives.pop() {
+            let (descriptor, context) = self.prepare(number);
+            let slot = self.slot(number);
+            let slot_bytes = slot_bytes(self.side);
+            let pieces: &[iovec] = match self.lent.as_mut().map(Vec::spare_capacity_mut) {
+                None => &[piece(slot, slot_bytes)],
+                Some(room) => &[
+                    piece(slot, PAIR_HEADER_BYTES),
+                    piece(room.as_mut_ptr().cast(), room.len()),
+                    piece(slot.wrapping_add(PAIR_HEADER_BYTES), slot_bytes - PAIR_HEADER_BYTES),
+                ],
+            };
+            let mut descriptors = [descriptor; 3];
+            let message = fi_msg {
+                msg_iov: pieces.as_ptr(),
+                desc: descriptors.as_mut_ptr(),
+                iov_count: pieces.len(),
+                context,
+                ..Default::default()
+            };
+            // SAFETY: the slot and the vector are left alone until the completion. A vector is lent only if nothing is registered.
+            unsafe { call!(fi_recvmsg(self.objects.endpoint, &message, FI_COMPLETION)) }?;
         }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The receive in this slot has just ended, with a packet of `len` bytes.
+    unsafe fn end_receive(&mut self, number: u32, len: usize) -> PairPacket<'_> {
+        self.idle_receives.push(number);
+        let mut landed_bytes = 0;
+        if let Some(lent) = &mut self.lent {
+            landed_bytes = len.saturating_sub(PAIR_HEADER_BYTES).min(lent.capacity() - lent.len());
+            // SAFETY: the receive has written so much of the spare capacity.
+            unsafe { lent.set_len(lent.len() + landed_bytes) };
+        }
+        let filled = self.lent.take_if(|lent| lent.len() == lent.capacity());
+        let rest_bytes = (len - landed_bytes).min(slot_bytes(self.side));
+        // SAFETY: this lies within the slot, which is not posted again while it is borrowed.
+        let bytes = unsafe { std::slice::from_raw_parts(self.slot(number), rest_bytes) };
+        PairPacket { bytes, landed_bytes, filled }
     }
 
     /// Waits for an event of this kind. A request that is not wanted is rejected.
@@ -310,6 +363,10 @@ impl PairEndpoint for Connected {
         Ok(())
     }
 
+    fn longest_packet_bytes(&self) -> usize {
+        slot_bytes(self.side)
+    }
+
     fn has_room(&self) -> bool {
         !self.idle_sends.is_empty()
     }
@@ -318,10 +375,10 @@ impl PairEndpoint for Connected {
         let Some(&number) = self.idle_sends.last() else { return Ok(false) };
         let start = self.slot(number);
         // SAFETY: the slot is idle, and lies in the mapping.
-        let slot = unsafe { std::slice::from_raw_parts_mut(start, self.side.packet_bytes()) };
+        let slot = unsafe { std::slice::from_raw_parts_mut(start, slot_bytes(self.side)) };
         let mut len = 0;
         for piece in pieces {
-            slot[len..][..piece.len()].copy_from_slice(piece);
+            copy_out(&mut slot[len..][..piece.len()], piece);
             len += piece.len();
         }
         let (descriptor, context) = self.prepare(number);
@@ -334,10 +391,18 @@ impl PairEndpoint for Connected {
         Ok(true)
     }
 
-    fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String> {
+    fn lend(&mut self, bytes: &mut Vec<u8>) {
+        let can_land_anywhere = !self.side.is_rdma && self.objects.region.is_null();
+        if can_land_anywhere && !self.idle_receives.is_empty() && self.lent.is_none() {
+            self.lent = Some(std::mem::take(bytes));
+        }
+    }
+
+    fn poll(&mut self, take: &mut dyn FnMut(PairPacket<'_>)) -> Result<(), String> {
         let queue = self.objects.queue;
         assert!(self.is_connected, "only a connected endpoint is polled");
-        let mut entries = [fi_cq_msg_entry::default(); SLOTS];
+        self.post_receives()?;
+        let mut entries = [fi_cq_msg_entry::default(); 2 * PAIR_PACKETS];
         // SAFETY: the queue is open, and the entries are room for that many.
         let count = match unsafe { fi_cq_read(queue, entries.as_mut_ptr().cast(), entries.len()) } {
             AGAIN => return Ok(()),
@@ -354,18 +419,13 @@ impl PairEndpoint for Connected {
             let number = unsafe { (*entry.op_context.cast::<Slot>()).number };
             if (number as usize) < PAIR_PACKETS {
                 self.idle_sends.push(number);
-                continue;
+            } else {
+                // SAFETY: the entry says so.
+                take(unsafe { self.end_receive(number, entry.len) });
             }
-            // SAFETY: the receive has ended, and this lies within its slot.
-            take(unsafe {
-                std::slice::from_raw_parts(
-                    self.slot(number),
-                    entry.len.min(self.side.packet_bytes()),
-                )
-            });
-            self.receive(number)?;
         }
-        Ok(())
+        // The credit that the caller may now give needs them on an adapter.
+        if self.side.is_rdma { self.post_receives() } else { Ok(()) }
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -375,8 +435,10 @@ impl PairEndpoint for Connected {
 
     fn prepare_to_sleep(&mut self) -> bool {
         let mut queue = self.objects.queue.cast::<fid>();
+        // Until a poll has followed a receive, the provider may hold a packet that no descriptor shows.
+        let can_sleep = !queue.is_null() && self.idle_receives.is_empty();
         // SAFETY: the queue is open, and so is its fabric.
-        !queue.is_null() && unsafe { fi_trywait(self.objects.fabric, &mut queue, 1) } == 0
+        can_sleep && unsafe { fi_trywait(self.objects.fabric, &mut queue, 1) } == 0
     }
 }
 
@@ -392,7 +454,8 @@ impl Drop for Connected {
         // SAFETY: each is open or null, and is closed after all that depends on it.
         unsafe {
             if !close(&mut objects.endpoint) {
-                std::mem::forget((self.slots.take(), std::mem::take(&mut self.contexts)));
+                let contexts = std::mem::take(&mut self.contexts);
+                std::mem::forget((self.slots.take(), self.lent.take(), contexts));
                 return;
             }
             close(&mut objects.listener);

@@ -9,11 +9,11 @@ use std::io;
 
 use fabric_transport::Payload;
 
-use super::stream::{ByteStream, append_what_fits};
+use super::stream::{ByteStream, SHORT_READ_BYTES, append_what_fits};
 
 const HEADER_BYTES: usize = 16;
 /// A frame of up to this size is read along with its neighbours, and a longer one into memory of its own.
-const BUFFER_BYTES: usize = 32 << 10;
+const BUFFER_BYTES: usize = SHORT_READ_BYTES;
 const ID_BITS: u32 = 24;
 pub(super) const ID_MASK: u32 = (1 << ID_BITS) - 1;
 /// The requests of a client that can be open at once.
@@ -68,7 +68,8 @@ pub(super) enum Reading {
 /// A frame whose payload is still coming.
 struct LongFrame {
     head: Frame,
-    /// Their capacity is the payload's length.
+    len: usize,
+    /// Their capacity is that length, unless the stream has them.
     bytes: Vec<u8>,
 }
 
@@ -142,7 +143,7 @@ impl FrameReader {
             bytes.try_reserve_exact(len)?;
             debug_assert_eq!(bytes.capacity(), len);
             bytes.extend_from_slice(rest);
-            self.long = Some(LongFrame { head: frame(().into()), bytes });
+            self.long = Some(LongFrame { head: frame(().into()), len, bytes });
             self.start = self.buffer.len();
         }
         Ok(Reading::Part)
@@ -157,7 +158,7 @@ impl FrameReader {
         if read(&mut long.bytes)? == 0 {
             return Ok(Reading::Nothing);
         }
-        let whole = self.long.take_if(|long| long.bytes.len() == long.bytes.capacity());
+        let whole = self.long.take_if(|long| long.bytes.len() == long.len);
         Ok(whole.map_or(Reading::Part, |long| {
             Reading::Whole(Frame { payload: long.bytes.into(), ..long.head })
         }))

@@ -1,8 +1,11 @@
 //! A stream in the packets of a fabric library.
 //!
 //! A packet starts with its own number, and with how many packets its sender has read to their end. Each is a little-endian `u32`.
-//! Only packets with data are counted. No more than [`WINDOW`] of them are ever unread, so none arrives with no room for it. An end
+//! A packet counts by its [`weight`]. No more than [`WINDOW`] are ever unread, so none arrives with no room for it. An end
 //! that has read half a window and has nothing to say sends a header alone. At most two of those are on their way.
+//!
+//! A long frame lands in its reader's own vector where the endpoint allows. Its first packet is of the usual size, since its
+//! reader has no vector for it yet. The others are as long as they can be.
 //!
 //! The socket on which the two have met stays open. It tells when the other end has gone, which a library may never notice.
 
@@ -11,7 +14,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairSide};
+use fabric_contract::{PAIR_HEADER_BYTES, PAIR_PACKETS, PairEndpoint, PairPacket, PairSide};
 use rustix::event::PollFlags;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
@@ -19,10 +22,21 @@ use rustix::net::{RecvFlags, recv};
 
 use super::cork::Corking;
 use super::frames::malformed;
-use super::stream::{ByteStream, Wants, append_what_fits};
+use super::stream::{ByteStream, SHORT_READ_BYTES, Wants, append_what_fits};
 
 const WINDOW: u32 = PAIR_PACKETS as u32 - 2;
-const HEADER_BYTES: usize = 8;
+
+/// A header alone does not count. A long packet counts several times, so that what is under way stays in the cache.
+fn weight(data_bytes: usize) -> u32 {
+    const BYTES_A_COUNT: usize = 129 << 10;
+    data_bytes.div_ceil(BYTES_A_COUNT) as u32
+}
+
+/// A packet that has found no room in the reader's vector.
+struct UnreadPacket {
+    rest: Vec<u8>,
+    weight: u32,
+}
 
 /// The counts wrap around.
 #[derive(Default)]
@@ -32,52 +46,69 @@ struct PacketFlow {
     sent: u32,
     /// How many of those the peer has read.
     credited: u32,
-    /// How many of the peer's have been read here, and how many it has been told of.
+    /// How many of the peer's have come, how many have been read here, and how many it has been told of.
+    arrived: u32,
     read: u32,
     reported: u32,
-    /// The data of the others.
-    unread: VecDeque<Vec<u8>>,
+    unread: VecDeque<UnreadPacket>,
     /// How much of the first has been read.
     read_bytes: usize,
+    /// What has reached the reader's vector since the reader was last told.
+    fresh_bytes: usize,
+    /// That vector, once the endpoint has filled it.
+    filled: Option<Vec<u8>>,
 }
 
 impl PacketFlow {
     fn has_credit(&self) -> bool {
-        self.sent.wrapping_sub(self.credited) < WINDOW
+        self.sent.wrapping_sub(self.credited) + weight(self.data_bytes) <= WINDOW
+    }
+
+    /// Whether a further packet would have to be copied aside.
+    fn is_backed_up(&self) -> bool {
+        self.filled.is_some() || !self.unread.is_empty()
     }
 
     /// Its data goes straight to `bytes`, as far as that fits and nothing comes before it.
-    fn handle_packet(&mut self, packet: &[u8], bytes: &mut Vec<u8>) -> io::Result<()> {
+    fn handle_packet(&mut self, packet: PairPacket<'_>, bytes: &mut Vec<u8>) -> io::Result<()> {
+        let PairPacket { bytes: packet, landed_bytes, filled } = packet;
         let (header, data) =
             packet.split_first_chunk().ok_or_else(|| malformed("a packet is cut"))?;
         let header = u64::from_le_bytes(*header);
         let (number, credited) = (header as u32, (header >> 32) as u32);
-        let is_in_order = number == self.read.wrapping_add(self.unread.len() as u32);
+        let is_in_order = number == self.arrived;
         let credits_what_was_sent =
             self.sent.wrapping_sub(credited) <= self.sent.wrapping_sub(self.credited);
-        let has_room = data.is_empty()
-            || (self.unread.len() < WINDOW as usize && data.len() <= self.data_bytes);
+        let data_bytes = landed_bytes + data.len();
+        let weight = weight(data_bytes);
+        let has_room = self.arrived.wrapping_sub(self.read) + weight <= WINDOW
+            && data_bytes <= self.data_bytes;
         if !(is_in_order && credits_what_was_sent && has_room) {
             return Err(malformed("a packet is out of order, or beyond its sender's credit"));
         }
         self.credited = credited;
+        self.arrived = self.arrived.wrapping_add(weight);
         let read_bytes = if self.unread.is_empty() { append_what_fits(bytes, data) } else { 0 };
+        self.fresh_bytes += landed_bytes + read_bytes;
+        self.filled = self.filled.take().or(filled);
         if read_bytes < data.len() {
-            self.unread.push_back(data[read_bytes..].into());
-        } else if !data.is_empty() {
-            self.read = self.read.wrapping_add(1);
+            self.unread.push_back(UnreadPacket { rest: data[read_bytes..].into(), weight });
+        } else {
+            self.read = self.read.wrapping_add(weight);
         }
         Ok(())
     }
 
     fn read(&mut self, bytes: &mut Vec<u8>) {
-        while let Some(data) = self.unread.front() {
-            self.read_bytes += append_what_fits(bytes, &data[self.read_bytes..]);
-            if self.read_bytes < data.len() {
+        while let Some(UnreadPacket { rest, weight }) = self.unread.front() {
+            let len = append_what_fits(bytes, &rest[self.read_bytes..]);
+            self.read_bytes += len;
+            self.fresh_bytes += len;
+            if self.read_bytes < rest.len() {
                 return;
             }
             self.read_bytes = 0;
-            self.read = self.read.wrapping_add(1);
+            self.read = self.read.wrapping_add(*weight);
             self.unread.pop_front();
         }
     }
@@ -86,10 +117,12 @@ impl PacketFlow {
 pub(super) struct PacketStream {
     /// It watches the endpoint and the socket.
     epoll: Arc<OwnedFd>,
-    is_rdma: bool,
+    side: PairSide,
     endpoint: Box<dyn PairEndpoint>,
     socket: OwnedFd,
     flow: PacketFlow,
+    /// Whether the last poll has brought a packet.
+    was_busy: bool,
     /// Why the connection has ended. What has come before is still read.
     end: Option<io::Error>,
     /// What counts a server's endpoints.
@@ -106,13 +139,14 @@ impl PacketStream {
         for descriptor in [endpoint.descriptor(), socket.as_fd()] {
             epoll::add(&epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
         }
-        let data_bytes = side.packet_bytes() - HEADER_BYTES;
+        let data_bytes = endpoint.longest_packet_bytes() - PAIR_HEADER_BYTES;
         Ok(Self {
             epoll: Arc::new(epoll),
-            is_rdma: side.is_rdma,
+            side,
             endpoint,
             socket,
             flow: PacketFlow { data_bytes, ..PacketFlow::default() },
+            was_busy: false,
             end: None,
             _hold: None,
         })
@@ -124,7 +158,7 @@ impl PacketStream {
 
     pub(super) fn into_stream(self) -> io::Result<Box<dyn ByteStream>> {
         // An adapter sends a packet so quickly that holding one back would not pay.
-        if self.is_rdma {
+        if self.side.is_rdma {
             return Ok(Box::new(self));
         }
         let descriptor = self.epoll.clone();
@@ -136,33 +170,51 @@ impl PacketStream {
         let has_left = self.endpoint.send(&[&header, first, second]).map_err(io::Error::other)?;
         if has_left {
             self.flow.reported = self.flow.read;
-            self.flow.sent = self.flow.sent.wrapping_add(u32::from(first.len() + second.len() > 0));
+            self.flow.sent = self.flow.sent.wrapping_add(weight(first.len() + second.len()));
         }
         Ok(has_left)
     }
 
-    fn try_to_drive(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
+    fn poll(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
+        self.was_busy = false;
         let mut handled = Ok(());
         let polled = self.endpoint.poll(&mut |packet| {
+            self.was_busy = true;
             if handled.is_ok() {
                 handled = self.flow.handle_packet(packet, bytes);
             }
         });
-        handled.and(polled.map_err(io::Error::other))?;
+        handled.and(polled.map_err(io::Error::other))
+    }
+
+    /// Polls until a packet finds no room, and returns credit that is due.
+    fn try_to_drive(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
+        // Short frames that are read together are answered together. A poll that finds nothing would delay a lone one.
+        let polls = if self.was_busy { PAIR_PACKETS } else { 1 };
+        for _ in 0..polls {
+            self.poll(bytes)?;
+            if !self.was_busy || self.flow.is_backed_up() {
+                break;
+            }
+        }
+        self.return_credit()
+    }
+
+    fn return_credit(&mut self) -> io::Result<()> {
         if self.flow.read.wrapping_sub(self.flow.reported) >= WINDOW / 2 {
             self.send(&[], &[])?;
         }
         Ok(())
     }
 
-    /// Takes what has come, and returns credit that is due.
+    /// Takes some of what has come, and returns credit that is due.
     pub(super) fn drive(&mut self) {
-        self.drive_into(&mut Vec::new());
+        self.unless_ended(|this| this.try_to_drive(&mut Vec::new()));
     }
 
-    fn drive_into(&mut self, bytes: &mut Vec<u8>) {
+    fn unless_ended(&mut self, step: impl FnOnce(&mut Self) -> io::Result<()>) {
         if self.end.is_none() {
-            self.end = self.try_to_drive(bytes).err();
+            self.end = step(self).err();
         }
     }
 
@@ -179,10 +231,19 @@ impl AsFd for PacketStream {
 
 impl ByteStream for PacketStream {
     fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
-        let before = bytes.len();
         self.flow.read(bytes);
-        self.drive_into(bytes);
-        match bytes.len() - before {
+        if bytes.capacity() - bytes.len() > SHORT_READ_BYTES {
+            self.endpoint.lend(bytes);
+        }
+        if self.flow.is_backed_up() {
+            self.unless_ended(Self::return_credit);
+        } else {
+            self.unless_ended(|this| this.try_to_drive(bytes));
+        }
+        if let Some(filled) = self.flow.filled.take() {
+            *bytes = filled;
+        }
+        match std::mem::take(&mut self.flow.fresh_bytes) {
             0 => self.check_open().map(|()| 0),
             len => Ok(len),
         }
@@ -193,7 +254,9 @@ impl ByteStream for PacketStream {
             self.drive();
         }
         self.check_open()?;
-        let data_bytes = self.flow.data_bytes;
+        let starts_frame = !first.is_empty();
+        let usual_bytes = self.side.packet_bytes() - PAIR_HEADER_BYTES;
+        let data_bytes = if starts_frame { usual_bytes } else { self.flow.data_bytes };
         let first = &first[..first.len().min(data_bytes)];
         let second = &second[..second.len().min(data_bytes - first.len())];
         let len = first.len() + second.len();
@@ -203,7 +266,7 @@ impl ByteStream for PacketStream {
 
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {
         self.drive();
-        let has_bytes = wants.bytes && !self.flow.unread.is_empty();
+        let has_bytes = wants.bytes && (self.flow.fresh_bytes > 0 || !self.flow.unread.is_empty());
         let has_room = wants.room && self.flow.has_credit() && self.endpoint.has_room();
         if has_bytes || has_room || self.end.is_some() || !self.endpoint.prepare_to_sleep() {
             return None;
@@ -229,20 +292,36 @@ mod tests {
     }
 
     fn take(flow: &mut PacketFlow, packet: &[u8]) -> io::Result<()> {
-        flow.handle_packet(packet, &mut Vec::new())
+        flow.handle_packet(packet.into(), &mut Vec::new())
     }
 
     #[test]
     fn data_keeps_its_order_whether_or_not_it_finds_room_on_arrival() {
         let mut flow = PacketFlow { data_bytes: 100, ..PacketFlow::default() };
         let mut bytes = Vec::with_capacity(5);
-        flow.handle_packet(&packet(0, 0, b"one "), &mut bytes).unwrap();
-        flow.handle_packet(&packet(1, 0, b"two "), &mut bytes).unwrap();
+        flow.handle_packet(packet(0, 0, b"one ")[..].into(), &mut bytes).unwrap();
+        flow.handle_packet(packet(1, 0, b"two ")[..].into(), &mut bytes).unwrap();
         bytes.reserve(20);
-        flow.handle_packet(&packet(2, 0, b"three"), &mut bytes).unwrap();
+        flow.handle_packet(packet(2, 0, b"three")[..].into(), &mut bytes).unwrap();
         assert_eq!((&bytes[..], flow.read), (&b"one t"[..], 1));
         flow.read(&mut bytes);
         assert_eq!((&bytes[..], flow.read), (&b"one two three"[..], 3));
+    }
+
+    #[test]
+    fn what_has_landed_in_a_lent_vector_is_credited_by_its_weight_once_its_rest_is_read() {
+        let mut flow = PacketFlow { data_bytes: 400_000, ..PacketFlow::default() };
+        let first = PairPacket { bytes: &packet(0, 0, b""), landed_bytes: 300_000, filled: None };
+        flow.handle_packet(first, &mut Vec::new()).unwrap();
+        assert_eq!((flow.read, flow.fresh_bytes), (3, 300_000));
+        let filled = Some(vec![7]);
+        let last = PairPacket { bytes: &packet(3, 0, b"next"), landed_bytes: 200_000, filled };
+        flow.handle_packet(last, &mut Vec::new()).unwrap();
+        take(&mut flow, &packet(5, 0, b"")).unwrap();
+        assert_eq!((flow.read, flow.filled.take()), (3, Some(vec![7])));
+        let mut bytes = Vec::with_capacity(10);
+        flow.read(&mut bytes);
+        assert_eq!((&bytes[..], flow.read), (&b"next"[..], 5));
     }
 
     #[test]
@@ -250,6 +329,7 @@ mod tests {
         let start = u32::MAX - 3;
         let mut flow = PacketFlow {
             data_bytes: 100,
+            arrived: start,
             read: start,
             sent: 2,
             credited: u32::MAX,

@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use fabric_contract::copying::append;
 use fabric_shm::Pipe;
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -12,6 +13,9 @@ use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::cork::Corking;
+
+/// A read into more room than this is one that its caller repeats until that room is full.
+pub(super) const SHORT_READ_BYTES: usize = 32 << 10;
 
 /// What a sleeper waits for.
 #[derive(Clone, Copy)]
@@ -23,6 +27,8 @@ pub(super) struct Wants {
 /// Bytes each way, in order. No call waits, and an error means that the connection has ended.
 pub(super) trait ByteStream: AsFd + Send {
     /// Appends to `bytes` within their capacity, of which some is spare. Returns how much, which is 0 if nothing has come.
+    ///
+    /// A stream may keep a vector with room for more than [`SHORT_READ_BYTES`], and leave an empty one. The read that fills it puts it back.
     fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize>;
 
     /// Sends the start of the pieces. Returns 0 if there is no room.
@@ -51,7 +57,7 @@ pub(super) trait ByteStream: AsFd + Send {
 /// Appends the start of `data` within the capacity of `bytes`, and returns its length.
 pub(super) fn append_what_fits(bytes: &mut Vec<u8>, data: &[u8]) -> usize {
     let len = data.len().min(bytes.capacity() - bytes.len());
-    bytes.extend_from_slice(&data[..len]);
+    append(bytes, &data[..len]);
     len
 }
 

@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 
-use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};
+use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairLibrary, PairPacket, PairSide};
 use fabric_launch::Place;
 use ucx_sys::*;
 
@@ -13,6 +13,7 @@ use crate::resources::Resources;
 use crate::status::{check, request};
 
 struct Worker {
+    side: PairSide,
     resources: Resources,
     /// The bytes of each send, by its number.
     packets: [Vec<u8>; PAIR_PACKETS],
@@ -35,6 +36,7 @@ fn open(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
         settings = vec![(c"TLS", "rc".into())];
     }
     Ok(Box::new(Worker {
+        side,
         resources: Resources::new(&settings, 1, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, true)?,
         packets: Default::default(),
         idle: (0..PAIR_PACKETS as u32).collect(),
@@ -54,6 +56,10 @@ impl PairEndpoint for Worker {
     ) -> Result<(), String> {
         // SAFETY: the caller's duty.
         unsafe { self.resources.connect(0, address) }.map(drop)
+    }
+
+    fn longest_packet_bytes(&self) -> usize {
+        self.side.packet_bytes()
     }
 
     fn has_room(&self) -> bool {
@@ -100,7 +106,7 @@ impl PairEndpoint for Worker {
         Ok(true)
     }
 
-    fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String> {
+    fn poll(&mut self, take: &mut dyn FnMut(PairPacket<'_>)) -> Result<(), String> {
         // SAFETY: the worker is open, and the inbox is not borrowed.
         self.progressed = unsafe { ucp_worker_progress(self.resources.worker) } > 0;
         let inbox = &mut *self.resources.inbox.borrow_mut();
@@ -109,7 +115,7 @@ impl PairEndpoint for Worker {
         for (_, parked) in inbox.parked[0].drain(..) {
             match parked {
                 Parked::Copied(len) => {
-                    take(unread.split_off(..len).expect("its bytes were copied"))
+                    take(unread.split_off(..len).expect("its bytes were copied").into())
                 }
                 Parked::Rendezvous(..) => is_foreign = true,
             }

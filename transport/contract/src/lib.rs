@@ -64,10 +64,10 @@ pub use fabric::{
     AHEAD_TAGS, Completion, Fabric, Fault, Lane, MAX_TAG, MemoryKind, Post, Posted, ProcessState,
     Ring, Span,
 };
-pub use mapping::{HUGE_PAGE_BYTES, Mapping, map_huge_pages};
+pub use mapping::{HUGE_PAGE_BYTES, Mapping, map_pages};
 pub use packets::{OverPackets, PacketFabric};
 #[doc(hidden)]
-pub use pair::{PAIR_PACKETS, PairEndpoint, PairLibrary, PairSide};
+pub use pair::{PAIR_HEADER_BYTES, PAIR_PACKETS, PairEndpoint, PairLibrary, PairPacket, PairSide};
 pub use plugin::{AddressBook, Joining, Library, Plugin, Seat};
 #[doc(hidden)]
 pub use raw::{IDLE_TAG, InFlight, RAW_PENDING, Raw, RawMemory, raw_bits};

@@ -5,12 +5,16 @@ use std::io;
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::Error;
+use crate::copying::PAGE_BYTES;
 
 /// The size of a transparent huge page.
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// Maps zeroed memory, and returns where `len` bytes in huge pages start in it. At least one small page follows them.
-pub fn map_huge_pages(len: usize) -> io::Result<(MmapRaw, usize)> {
+/// Maps zeroed memory, and returns where `len` bytes start in it, which is on a page. At least one small page follows them.
+pub fn map_pages(len: usize, wants_huge_pages: bool) -> io::Result<(MmapRaw, usize)> {
+    if !wants_huge_pages {
+        return Ok((MmapOptions::new().len(len + PAGE_BYTES).map_anon()?.into(), 0));
+    }
     let huge_bytes = len.next_multiple_of(HUGE_PAGE_BYTES);
     let map = MmapOptions::new().len(huge_bytes + HUGE_PAGE_BYTES).map_anon()?;
     let start = map.as_ptr().align_offset(HUGE_PAGE_BYTES);
@@ -31,11 +35,7 @@ pub struct Mapping {
 impl Mapping {
     /// Maps `len` bytes.
     pub fn new(len: usize) -> Result<Self, Error> {
-        let mapped = if len >= HUGE_PAGE_BYTES {
-            map_huge_pages(len)
-        } else {
-            MmapOptions::new().len(len.max(1)).map_anon().map(|map| (map.into(), 0))
-        };
+        let mapped = map_pages(len, len >= HUGE_PAGE_BYTES);
         let (map, skip) =
             mapped.map_err(|error| Error::Fabric(format!("cannot map {len} bytes: {error}")))?;
         Ok(Self { map, skip, len })

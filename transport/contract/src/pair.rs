@@ -13,6 +13,8 @@ use crate::LARGEST_PACKET_BYTES;
 const RDMA_PACKET_BYTES: usize = 8000;
 /// No more packets than this are ever sent and not yet polled.
 pub const PAIR_PACKETS: usize = 18;
+/// A packet starts with so many bytes that are no data.
+pub const PAIR_HEADER_BYTES: usize = 8;
 
 /// Which endpoint of a pair is to be opened.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +28,7 @@ pub struct PairSide {
 }
 
 impl PairSide {
-    /// The largest packet. An adapter pins the room for each, and over TCP each costs a system call at both ends.
+    /// The usual size of a full packet. An adapter pins the room for each, and over TCP each costs a system call at both ends.
     pub fn packet_bytes(self) -> usize {
         if self.is_rdma { RDMA_PACKET_BYTES } else { LARGEST_PACKET_BYTES }
     }
@@ -41,6 +43,23 @@ pub struct PairLibrary {
     pub start: fn(),
     /// Opens one end of a connection, after `start`.
     pub open: fn(PairSide) -> Result<Box<dyn PairEndpoint>, String>,
+}
+
+/// A packet that has come.
+#[derive(Debug, Default)]
+pub struct PairPacket<'a> {
+    /// Its header, and then the data that has not landed.
+    pub bytes: &'a [u8],
+    /// How much of its data has landed in the [lent](PairEndpoint::lend) vector.
+    pub landed_bytes: usize,
+    /// That vector, if it is now full.
+    pub filled: Option<Vec<u8>>,
+}
+
+impl<'a> From<&'a [u8]> for PairPacket<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { bytes, ..Self::default() }
+    }
 }
 
 /// One end of a connection that carries packets in order. It is closed when it is dropped, whatever the peer does.
@@ -58,14 +77,20 @@ pub trait PairEndpoint: Send {
         pause: &mut dyn FnMut() -> bool,
     ) -> Result<(), String>;
 
+    /// The largest packet. It is longer than [usual](PairSide::packet_bytes) only if the peer can [`lend`](Self::lend) room for it.
+    fn longest_packet_bytes(&self) -> usize;
+
     /// Whether a packet can be sent now.
     fn has_room(&self) -> bool;
 
     /// Sends the pieces as one packet. Returns `false` if there is no room.
     fn send(&mut self, pieces: &[&[u8]]) -> Result<bool, String>;
 
-    /// Drives the library once, and hands on each packet that has come.
-    fn poll(&mut self, take: &mut dyn FnMut(&[u8])) -> Result<(), String>;
+    /// Takes the vector out of `bytes` if the next packets can land in its spare capacity. The packet that fills it brings it back.
+    fn lend(&mut self, _bytes: &mut Vec<u8>) {}
+
+    /// Drives the library once, and hands on some of the packets that have come.
+    fn poll(&mut self, take: &mut dyn FnMut(PairPacket<'_>)) -> Result<(), String>;
 
     /// What a connected endpoint sleeps on.
     fn descriptor(&self) -> BorrowedFd<'_>;

@@ -11,13 +11,13 @@ use std::sync::atomic::{AtomicUsize, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crossbeam::utils::CachePadded;
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::MmapRaw;
 
 use super::Buffer;
 use crate::Error;
 use crate::waker::Notifier;
 use fabric_contract::copying::{PAGE_BYTES, Stores, is_just_after};
-use fabric_contract::{EAGER_BYTES, HUGE_PAGE_BYTES, map_huge_pages};
+use fabric_contract::{EAGER_BYTES, HUGE_PAGE_BYTES, map_pages};
 
 /// Where the first buffer starts in its page. The parts of a vector that have round sizes seldom start there.
 const START_IN_PAGE: usize = 17 * 64;
@@ -227,13 +227,8 @@ impl Pool {
         }
         let unit_bytes = if buffer_bytes < LONG_BYTES { 64 } else { PAGE_BYTES };
         let stride = buffer_bytes.max(1).next_multiple_of(unit_bytes);
-        let mapped = if wants_huge_pages && !IS_SIMULATING.get() {
-            // The last buffer may end in the small page that follows.
-            map_huge_pages(stride * count)
-        } else {
-            let room = START_IN_PAGE + stride * count;
-            MmapOptions::new().len(room).map_anon().map(|map| (map.into(), 0))
-        };
+        // The last buffer may end in the small page that follows.
+        let mapped = map_pages(stride * count, wants_huge_pages && !IS_SIMULATING.get());
         let (map, first_page) = mapped.map_err(|error| Error::Fabric(describe(&error)))?;
         let free = Mutex::new(Free {
             chunks: (0..count as u32).rev().collect(),

@@ -33,24 +33,6 @@ impl Protocol {
         id
     }
 
-    /// Writes a message of up to `eager_bytes` into one packet, or else into fragments.
-    #[inline(always)]
-    pub(super) fn send_eagerly(
-        &mut self,
-        channel: ChannelIndex,
-        peer: u32,
-        envelope: Envelope,
-        bytes: &[u8],
-        fabric: &mut impl Injector,
-    ) {
-        let name = self.channels[channel].name;
-        if bytes.len() <= self.body_bytes {
-            self.out.send_message(peer, name, envelope, bytes, true, fabric);
-        } else {
-            self.out.send_fragments(peer, Some(name), envelope, &[bytes]);
-        }
-    }
-
     /// Announces a longer one, whose bytes the link is lent.
     pub(crate) fn announce_lent_request(
         &mut self,

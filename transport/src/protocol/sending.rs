@@ -305,6 +305,24 @@ impl Protocol {
         if self.config.checksums { crc32fast::hash(payload) } else { 0 }
     }
 
+    /// Writes a message of up to `eager_bytes` into one packet, or else into fragments.
+    #[inline(always)]
+    pub(super) fn send_eagerly(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        envelope: Envelope,
+        bytes: &[u8],
+        fabric: &mut impl Injector,
+    ) {
+        let name = self.channels[channel].name;
+        if bytes.len() <= self.body_bytes {
+            self.out.send_message(peer, name, envelope, bytes, true, fabric);
+        } else {
+            self.out.send_fragments(peer, Some(name), envelope, &[bytes]);
+        }
+    }
+
     /// Whether a message of so many bytes can leave at once in fragments.
     #[inline]
     pub(super) fn fits_burst(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> bool {
