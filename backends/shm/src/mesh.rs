@@ -12,7 +12,7 @@ use bytemuck::Zeroable;
 use fabric_contract::copying::Stores;
 
 use crate::distance::Distance;
-use crate::record::{body_at, lines_for, prefetch_for_next, prefetch_record};
+use crate::record::{body_at, lines_for, prefetch_for_next, prefetch_record, prefetch_to_read};
 use crate::ring::{Reader, RingMemory, Writer};
 use crate::segment::{Card, MappedRing, Segment};
 
@@ -99,6 +99,9 @@ impl Mesh {
         if self.are_rings_shared {
             writer.unlock(ring);
         }
+        // A peer that sends at the same time may have its record there already. That line can travel during the fence.
+        let (inlet, reader) = &self.inlets[self.last_inlet];
+        prefetch_to_read(inlet.line(reader.position() + self.lines_in_hand));
         // Even a record that has found no room may have published a gap, which only its reader can remove.
         fence(Ordering::SeqCst);
         // SAFETY: the card lies in the segment.

@@ -50,7 +50,7 @@ pub(crate) fn prefetch_for_next(ring: MappedRing, position: u64, lines: u64) {
 }
 
 #[inline(always)]
-fn prefetch_to_read(_line: *const u8) {
+pub(crate) fn prefetch_to_read(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has the instruction, and it accesses nothing.
     unsafe {

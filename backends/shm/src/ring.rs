@@ -109,6 +109,11 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
+    #[inline]
+    pub(crate) fn position(&self) -> u64 {
+        self.head
+    }
+
     /// The position and the mark of the next record, if it has come. No writer that keeps the rules puts two gaps in a row.
     #[inline]
     pub(crate) fn peek(&mut self, ring: impl RingMemory) -> Option<(u64, u64)> {

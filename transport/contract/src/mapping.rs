@@ -35,7 +35,15 @@ pub struct Mapping {
 impl Mapping {
     /// Maps `len` bytes.
     pub fn new(len: usize) -> Result<Self, Error> {
-        let mapped = map_pages(len, len >= HUGE_PAGE_BYTES);
+        Self::of(len, map_pages(len, len >= HUGE_PAGE_BYTES))
+    }
+
+    /// The same with no huge pages, for memory of which little may ever be touched.
+    pub fn in_small_pages(len: usize) -> Result<Self, Error> {
+        Self::of(len, map_pages(len, false))
+    }
+
+    fn of(len: usize, mapped: io::Result<(MmapRaw, usize)>) -> Result<Self, Error> {
         let (map, skip) =
             mapped.map_err(|error| Error::Fabric(format!("cannot map {len} bytes: {error}")))?;
         Ok(Self { map, skip, len })

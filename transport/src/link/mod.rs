@@ -414,8 +414,14 @@ impl<B: Fabric> Link<B> {
 
 impl<B: Fabric> Injector for Link<B> {
     #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8], Stores)) -> bool {
-        self.backend.inject(peer, len, write)
+    fn inject(&mut self, peer: u32, len: usize, mut write: impl FnMut(&mut [u8], Stores)) -> bool {
+        // The compiler's own adapter from `FnMut` to `FnOnce` would stay a call.
+        self.backend.inject(
+            peer,
+            len,
+            #[inline(always)]
+            |room, stores| write(room, stores),
+        )
     }
 }
 

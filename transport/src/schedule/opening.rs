@@ -53,6 +53,14 @@ pub(super) struct Meeting {
     pub(super) receives: bool,
 }
 
+impl Meeting {
+    #[inline(always)]
+    fn of_players(me: usize, member: usize) -> Self {
+        let partner = if member < me { Partner::EarlierPlayer } else { Partner::LaterPlayer };
+        Self { member, partner, sends: true, receives: true }
+    }
+}
+
 /// What a member does before and after the players' rounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -105,6 +113,9 @@ impl Pairing {
     /// The turn of this member with this number, if it has so many.
     #[inline(always)]
     fn turn(self, me: usize, number: u32) -> Option<Meeting> {
+        if self.pairs == 0 {
+            return (1 << number < self.players).then(|| Meeting::of_players(me, me ^ 1 << number));
+        }
         let Role::Player { index, stands_for_two } = self.role(me) else {
             let turn =
                 Meeting { member: me + 1, partner: Partner::StandIn, sends: true, receives: true };
@@ -113,9 +124,7 @@ impl Pairing {
         let rounds = self.players.ilog2();
         let round = number.wrapping_sub(stands_for_two.into());
         if round < rounds {
-            let member = self.member(index ^ 1 << round);
-            let partner = if member < me { Partner::EarlierPlayer } else { Partner::LaterPlayer };
-            return Some(Meeting { member, partner, sends: true, receives: true });
+            return Some(Meeting::of_players(me, self.member(index ^ 1 << round)));
         }
         let [receives, sends] = [number == 0, round == rounds];
         (stands_for_two && (receives || sends)).then(|| Meeting {

@@ -130,27 +130,32 @@ struct Streams {
 impl Streams {
     #[inline(always)]
     fn get(&mut self, id: StreamId) -> &mut Stream {
-        if self.table[id.0 as usize] == 0 {
-            self.add(id);
-        }
-        &mut self.states[self.table[id.0 as usize] as usize - 1]
+        let index = self.index_of(id);
+        if index < self.states.len() { &mut self.states[index] } else { self.add(id) }
+    }
+
+    /// It is past all states if the stream has none.
+    #[inline(always)]
+    fn index_of(&self, id: StreamId) -> usize {
+        (self.table[id.0 as usize] as usize).wrapping_sub(1)
     }
 
     #[cold]
-    fn add(&mut self, id: StreamId) {
+    fn add(&mut self, id: StreamId) -> &mut Stream {
         self.known.push(id);
         self.states.push(Stream::default());
         self.table[id.0 as usize] = self.known.len() as u32;
+        self.states.last_mut().expect("it has just been pushed")
     }
 
     fn peek(&self, id: StreamId) -> Option<&Stream> {
-        self.states.get(self.table[id.0 as usize].checked_sub(1)? as usize)
+        self.states.get(self.index_of(id))
     }
 
     #[inline]
     fn find(&mut self, id: StreamId) -> Option<&mut Stream> {
-        let index = self.table[id.0 as usize].checked_sub(1)?;
-        Some(&mut self.states[index as usize])
+        let index = self.index_of(id);
+        self.states.get_mut(index)
     }
 }
 
