@@ -110,7 +110,8 @@ fn start_providers() {
 }
 
 fn open(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
-    let slots = Mapping::new(slot_count(side) * slot_bytes(side));
+    // Most packets touch only the start of their slots.
+    let slots = Mapping::in_small_pages(slot_count(side) * slot_bytes(side));
     let mut this = Connected {
         side,
         token: Token::default(),
@@ -415,8 +416,9 @@ impl PairEndpoint for Connected {
             count => check("fi_cq_read", count).map(|()| count as usize)?,
         };
         for entry in &entries[..count] {
-            // SAFETY: every operation was posted with the context of its slot.
-            let number = unsafe { (*entry.op_context.cast::<Slot>()).number };
+            // SAFETY: every operation was posted with the context of its slot. An entry that a peer has caused by itself has none.
+            let slot = unsafe { entry.op_context.cast::<Slot>().as_ref() };
+            let number = slot.ok_or("the peer has sent something other than a packet")?.number;
             if (number as usize) < PAIR_PACKETS {
                 self.idle_sends.push(number);
             } else {

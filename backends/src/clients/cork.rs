@@ -185,6 +185,10 @@ impl ByteStream for Corking {
         lock(&self.held).bytes.len()
     }
 
+    fn seek_receipt(&mut self) -> u32 {
+        self.timed(|held| held.stream().seek_receipt())
+    }
+
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {
         let mut held = lock(&self.held);
         let room = wants.room || !held.bytes.is_empty();

@@ -11,7 +11,7 @@ use fabric_transport::{Address, Error};
 pub(super) const GREETING_TIME: Duration = Duration::from_secs(30);
 
 /// Its last byte is the version of this protocol, of the frames and of typed calls.
-const MAGIC: [u8; 8] = *b"fabric\0\x02";
+const MAGIC: [u8; 8] = *b"fabric\0\x03";
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

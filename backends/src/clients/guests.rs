@@ -41,6 +41,8 @@ struct Guest {
     answers: FrameQueue,
     /// The id of each open request, by its ticket.
     open: FxHashMap<u64, u32>,
+    /// While the server closes, what the client has yet to confirm.
+    unconfirmed: u32,
     is_hot: bool,
     /// Whether anything has moved since the last sweep.
     was_busy: bool,
@@ -68,8 +70,10 @@ impl Guest {
     fn drain(&mut self) -> Option<bool> {
         let held_bytes = self.stream.held_bytes();
         self.stream.uncork();
-        let has_rest = held_bytes > 0 || !self.answers.is_empty();
-        has_rest.then(|| self.stream.held_bytes() < held_bytes || self.flush())
+        let was_unconfirmed = std::mem::replace(&mut self.unconfirmed, self.stream.seek_receipt());
+        let has_rest = held_bytes > 0 || !self.answers.is_empty() || self.unconfirmed > 0;
+        let has_moved = self.stream.held_bytes() < held_bytes || self.unconfirmed < was_unconfirmed;
+        has_rest.then(|| has_moved || self.flush())
     }
 
     fn fall_deaf(&mut self) {
@@ -190,6 +194,7 @@ impl Guests {
             stream,
             _place: place,
             reader: FrameReader::new(self.message_bytes),
+            unconfirmed: 0,
             answers: FrameQueue::default(),
             open: FxHashMap::default(),
             is_hot: false,

@@ -4,6 +4,9 @@
 //! A packet counts by its [`weight`]. No more than [`WINDOW`] are ever unread, so none arrives with no room for it. An end
 //! that has read half a window and has nothing to say sends a header alone. At most two of those are on their way.
 //!
+//! Over TCP, credit that reaches a closed endpoint resets the connection, with whatever is still on its way. So a server that is closing
+//! first sends a header alone that gives no credit. Its client then credits each packet at once, and the server waits for that.
+//!
 //! A long frame lands in its reader's own vector where the endpoint allows. Its first packet is of the usual size, since its
 //! reader has no vector for it yet. The others are as long as they can be.
 //!
@@ -50,6 +53,9 @@ struct PacketFlow {
     arrived: u32,
     read: u32,
     reported: u32,
+    /// Whether the peer has asked for receipts, and whether this end has.
+    owes_receipts: bool,
+    seeks_receipts: bool,
     unread: VecDeque<UnreadPacket>,
     /// How much of the first has been read.
     read_bytes: usize,
@@ -86,6 +92,7 @@ impl PacketFlow {
         if !(is_in_order && credits_what_was_sent && has_room) {
             return Err(malformed("a packet is out of order, or beyond its sender's credit"));
         }
+        self.owes_receipts |= data_bytes == 0 && credited == self.credited;
         self.credited = credited;
         self.arrived = self.arrived.wrapping_add(weight);
         let read_bytes = if self.unread.is_empty() { append_what_fits(bytes, data) } else { 0 };
@@ -192,6 +199,9 @@ impl PacketStream {
         // Short frames that are read together are answered together. A poll that finds nothing would delay a lone one.
         let polls = if self.was_busy { PAIR_PACKETS } else { 1 };
         for _ in 0..polls {
+            if bytes.capacity() - bytes.len() > SHORT_READ_BYTES {
+                self.endpoint.lend(bytes);
+            }
             self.poll(bytes)?;
             if !self.was_busy || self.flow.is_backed_up() {
                 break;
@@ -201,7 +211,8 @@ impl PacketStream {
     }
 
     fn return_credit(&mut self) -> io::Result<()> {
-        if self.flow.read.wrapping_sub(self.flow.reported) >= WINDOW / 2 {
+        let least = if self.flow.owes_receipts { 1 } else { WINDOW / 2 };
+        if self.flow.read.wrapping_sub(self.flow.reported) >= least {
             self.send(&[], &[])?;
         }
         Ok(())
@@ -232,9 +243,6 @@ impl AsFd for PacketStream {
 impl ByteStream for PacketStream {
     fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
         self.flow.read(bytes);
-        if bytes.capacity() - bytes.len() > SHORT_READ_BYTES {
-            self.endpoint.lend(bytes);
-        }
         if self.flow.is_backed_up() {
             self.unless_ended(Self::return_credit);
         } else {
@@ -262,6 +270,23 @@ impl ByteStream for PacketStream {
         let len = first.len() + second.len();
         let is_sent = self.flow.has_credit() && self.send(first, second)?;
         Ok(if is_sent { len } else { 0 })
+    }
+
+    fn seek_receipt(&mut self) -> u32 {
+        // An adapter ends a send only once its packet has arrived.
+        if self.side.is_rdma {
+            return 0;
+        }
+        self.drive();
+        let unconfirmed = self.flow.sent.wrapping_sub(self.flow.credited);
+        if unconfirmed > 0 && !self.flow.seeks_receipts {
+            self.unless_ended(|this| {
+                let gives_no_credit = this.flow.reported == this.flow.read;
+                this.flow.seeks_receipts = this.send(&[], &[])? && gives_no_credit;
+                Ok(())
+            });
+        }
+        if self.end.is_some() { 0 } else { unconfirmed }
     }
 
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {

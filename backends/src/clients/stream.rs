@@ -45,6 +45,12 @@ pub(super) trait ByteStream: AsFd + Send {
         0
     }
 
+    /// For an end that is about to close, where that may lose what it has sent. Asks the peer to confirm that, and returns a count of
+    /// what is not confirmed yet.
+    fn seek_receipt(&mut self) -> u32 {
+        0
+    }
+
     /// What to poll the descriptor for, unless what is wanted is there already.
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags>;
 

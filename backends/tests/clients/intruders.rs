@@ -17,7 +17,7 @@ fn socket_to(address: &str) -> TcpStream {
 fn admitted(address: &str) -> TcpStream {
     let secret = u128::from_str_radix(address.rsplit_once(':').unwrap().1, 16).unwrap();
     let mut socket = socket_to(address);
-    socket.write_all(&[&b"fabric\0\x02"[..], &secret.to_le_bytes()].concat()).unwrap();
+    socket.write_all(&[&b"fabric\0\x03"[..], &secret.to_le_bytes()].concat()).unwrap();
     socket.read_exact(&mut [0; 20]).unwrap();
     socket
 }
@@ -45,7 +45,7 @@ fn a_wrong_secret_is_refused_and_told_nothing_of_the_server() {
     });
     with_server(&Way::Tcp.listening(), answer, |address| {
         let mut socket = socket_to(address);
-        socket.write_all(&[&b"fabric\0\x02"[..], &[0; 16]].concat()).unwrap();
+        socket.write_all(&[&b"fabric\0\x03"[..], &[0; 16]].concat()).unwrap();
         let mut welcome = Vec::new();
         socket.read_to_end(&mut welcome).unwrap();
         assert_eq!(welcome[4..], [0; 16]);

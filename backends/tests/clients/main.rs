@@ -354,6 +354,33 @@ fn the_last_answer_arrives_though_its_server_ends_at_once() {
 }
 
 #[test]
+fn the_last_answers_arrive_though_their_client_is_slow_to_read_them() {
+    const CALLS: usize = 12;
+    const ANSWER_BYTES: usize = 60_000;
+    let answer_together = |port: &mut AnyPort| {
+        let events = (0..CALLS).map(|_| port.wait()).collect::<Result<Vec<_>, _>>()?;
+        events.into_iter().try_for_each(|event| match event {
+            Event::Request { responder, .. } => {
+                port.respond(responder, pattern(ANSWER_BYTES).into())
+            }
+            other => panic!("{other:?}"),
+        })
+    };
+    for way in Way::all() {
+        with_server(&way.listening(), answer_together, |address| {
+            let mut connection = Connection::open(address).unwrap();
+            let started = [(); CALLS].map(|()| connection.start(&[0u8][..]).unwrap());
+            for started in started {
+                std::thread::sleep(Duration::from_millis(30));
+                let answer =
+                    connection.wait(started).unwrap_or_else(|error| panic!("{way:?}: {error}"));
+                assert!(*answer == pattern(ANSWER_BYTES), "{way:?}");
+            }
+        });
+    }
+}
+
+#[test]
 fn a_responder_from_an_earlier_listening_answers_no_later_client() {
     run(&Options::default(), |port| {
         let mut ask = || {
