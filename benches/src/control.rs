@@ -16,7 +16,8 @@ use crate::scenarios::pin;
 
 const REPEATS: usize = 9;
 const ROUND_TRIPS: u64 = 400;
-const SOCKET_ROUND_TRIPS: u64 = 16;
+/// A short message and a long one: the bytes, and the round trips of a repeat.
+const SOCKET_MESSAGES: [(usize, u64); 2] = [(1, 16), (256 << 10, 2)];
 const STEPS: u64 = 40_000;
 /// On a busy machine a round trip takes a whole time slice.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -30,6 +31,8 @@ pub(crate) struct Control {
     pub(crate) step_ns: f64,
     /// Of a byte's round trip between them, over a TCP socket on loopback. Older results have none.
     pub(crate) socket_ns: Option<f64>,
+    /// The same for 256 KiB, which the kernel must copy.
+    pub(crate) copy_ns: Option<f64>,
 }
 
 /// The controls before and after the job of one round.
@@ -109,30 +112,36 @@ fn connect_sockets() -> std::io::Result<[TcpStream; 2]> {
     Ok(sockets)
 }
 
-/// Polls for a byte, until the other end has closed or the patience since `start` is spent.
-fn await_byte(mut socket: &TcpStream, start: Instant) -> Option<()> {
-    while start.elapsed() < PATIENCE {
-        match socket.read(&mut [0]) {
+/// Repeats a read or a write until it has moved `len` bytes. It gives up once the other end has closed, or the patience since `start` is spent.
+fn transfer(
+    len: usize,
+    start: Instant,
+    mut step: impl FnMut(usize) -> std::io::Result<usize>,
+) -> Option<()> {
+    let mut done = 0;
+    while done < len && start.elapsed() < PATIENCE {
+        match step(done) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            read => return matches!(read, Ok(1)).then_some(()),
+            moved => done += moved.ok().filter(|&moved| moved > 0)?,
         }
     }
-    None
+    (done == len).then_some(())
 }
 
-fn time_socket(mut socket: TcpStream) -> Option<f64> {
-    let start = Instant::now();
-    median_ns(SOCKET_ROUND_TRIPS, || {
-        (0..SOCKET_ROUND_TRIPS).try_for_each(|_| {
-            socket.write_all(&[0]).ok()?;
-            await_byte(&socket, start)
+/// The time of each of [`SOCKET_MESSAGES`], there and back. The end that `asks` sends first.
+fn time_socket(mut socket: &TcpStream, asks: bool) -> [Option<f64>; 2] {
+    SOCKET_MESSAGES.map(|(len, round_trips)| {
+        let mut bytes = vec![1; len];
+        let start = Instant::now();
+        let mut turn = |sends: bool| {
+            transfer(len, start, |done| {
+                if sends { socket.write(&bytes[done..]) } else { socket.read(&mut bytes[done..]) }
+            })
+        };
+        median_ns(round_trips, || {
+            (0..round_trips).try_for_each(|_| turn(asks).and_then(|()| turn(!asks)))
         })
     })
-}
-
-fn echo_socket(mut socket: TcpStream) {
-    let start = Instant::now();
-    while await_byte(&socket, start).is_some() && socket.write_all(&[0]).is_ok() {}
 }
 
 impl Control {
@@ -145,14 +154,15 @@ impl Control {
             let second = scope.spawn(|| {
                 pin(1);
                 echo(line);
-                echoing.into_iter().for_each(echo_socket);
+                echoing.map(|socket| time_socket(&socket, false));
                 time_step()
             });
             let first = scope.spawn(|| {
                 pin(0);
                 let round_trip_ns = time_round_trip(line)?;
-                let socket_ns = asking.and_then(time_socket);
-                Some(Self { round_trip_ns, socket_ns, step_ns: time_step()? })
+                let [socket_ns, copy_ns] =
+                    asking.map_or([None; 2], |socket| time_socket(&socket, true));
+                Some(Self { round_trip_ns, socket_ns, copy_ns, step_ns: time_step()? })
             });
             let own = first.join().ok()??;
             Some(Self { step_ns: own.step_ns.max(second.join().ok()??), ..own })

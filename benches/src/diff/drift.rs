@@ -1,8 +1,8 @@
 //! Taking the machine's drift out of a comparison between two runs.
 //!
 //! Each job has a [control](crate::control). Jobs are put into *bands* by the speed of their cores and the distance between them, and are compared only
-//! within a band. What is left of the difference in speed is divided out. How much a figure depends on that speed is not known, so a verdict must
-//! hold at both ends of the likely range.
+//! within a band. Some drift is left within a band, and it is not known which [`Cause`] of that a figure follows. So a verdict must
+//! hold with each of them divided out.
 //!
 //! The bands may give no verdict, as when two runs share none. A short round trip over TCP is then judged in another way. It is a bare
 //! socket's, which the control has, and the library's own time. Only the socket's data crosses between the cores, so the library's time
@@ -17,15 +17,15 @@ use crate::control::Controlled;
 use crate::measure::quantile;
 use crate::record::Record;
 use crate::results::Results;
-use crate::statistics::{self, MARGIN, Verdict};
+use crate::statistics::{self, Verdict};
 
 /// The round trips of a band differ by this factor at most. So do a job's own two, or it is left out.
 const ROUND_TRIP_WIDTH: f64 = 1.6;
 /// The same for steps, and for a job's round trips over the socket.
 const STEP_WIDTH: f64 = 1.3;
 const LEAST_JOBS_IN_BAND: usize = 3;
-/// The powers of a step's time that a time may follow.
-const DEPENDENCES: [f64; 2] = [0.5, 1.0];
+/// Between identical runs, the worst of a hundred figures moves by up to about this much, beyond all that the controls show.
+const MARGIN: f64 = 0.15;
 /// Up to this size, a message costs a socket no more than one byte does.
 const SHORT_BYTES: usize = 64;
 
@@ -36,6 +36,38 @@ struct SteadyJob {
     round_trip: f64,
     step: f64,
     socket_ns: Option<f64>,
+    copy: Option<f64>,
+}
+
+/// What a figure's drift may follow.
+#[derive(Clone, Copy)]
+enum Cause {
+    /// Nothing that the controls show. They are brief, and have noise of their own.
+    Unseen,
+    CoreSpeed,
+    CopySpeed,
+}
+
+impl Cause {
+    fn of_figure(record: &Record, jobs: &[SteadyJob]) -> &'static [Self] {
+        let has_copies = jobs.iter().all(|job| job.copy.is_some());
+        if !record.is_timed() {
+            &[Self::Unseen]
+        } else if record.bytes > SHORT_BYTES && has_copies {
+            &[Self::Unseen, Self::CoreSpeed, Self::CopySpeed]
+        } else {
+            &[Self::Unseen, Self::CoreSpeed]
+        }
+    }
+
+    /// The logarithm of the time that the figure would be proportional to.
+    fn slowness(self, job: &SteadyJob) -> f64 {
+        match self {
+            Self::Unseen => 0.0,
+            Self::CoreSpeed => job.step,
+            Self::CopySpeed => job.copy.unwrap_or(0.0),
+        }
+    }
 }
 
 fn controls_of<'a>(results: &'a Results, record: &Record) -> &'a [Controlled] {
@@ -54,9 +86,15 @@ fn steady_jobs(record: &Record, controls: &[Controlled], is_new: bool) -> Vec<St
             round_trip: steady(before.round_trip_ns, after.round_trip_ns, ROUND_TRIP_WIDTH)?,
             step: steady(before.step_ns, after.step_ns, STEP_WIDTH)?,
             socket_ns: sockets.and_then(|(a, b)| steady(a, b, STEP_WIDTH)).map(f64::exp),
+            copy: before.copy_ns.zip(after.copy_ns).map(|(a, b)| a.ln().midpoint(b.ln())),
         })
     };
-    controls.iter().filter_map(job).collect()
+    let mut jobs = controls.iter().filter_map(job).collect_vec();
+    // A job whose copies alone have outlasted the control's patience was not steady.
+    if jobs.iter().any(|job| job.copy.is_some()) {
+        jobs.retain(|job| job.copy.is_some());
+    }
+    jobs
 }
 
 /// Sorts the jobs by a logarithm, and cuts them into runs within which that spans this factor at most.
@@ -77,12 +115,12 @@ fn split(
 }
 
 /// The old costs and the new ones, each less the centre of its band.
-fn aligned(bands: &[&mut [SteadyJob]], dependence: f64) -> [Vec<f64>; 2] {
+fn aligned(bands: &[&mut [SteadyJob]], cause: Cause) -> [Vec<f64>; 2] {
     let mut sides = [Vec::new(), Vec::new()];
     for band in bands {
         let mut costs = [false, true].map(|is_new| {
             let side = band.iter().filter(|job| job.is_new == is_new);
-            side.map(|job| job.cost - dependence * job.step).collect_vec()
+            side.map(|job| job.cost - cause.slowness(job)).collect_vec()
         });
         if costs.iter().all(|costs| costs.len() >= LEAST_JOBS_IN_BAND) {
             let [old, new] = costs.each_mut().map(|costs| quantile(costs, 0.5));
@@ -97,34 +135,36 @@ fn aligned(bands: &[&mut [SteadyJob]], dependence: f64) -> [Vec<f64>; 2] {
 /// How a figure has changed.
 pub(super) struct Judgement {
     pub(super) verdict: Verdict,
-    /// The logarithm of the factor by which it has become worse, beyond drift. There is none if no jobs were alike.
+    /// The logarithm of the factor by which it has become worse, beyond any drift. There is none if no jobs were alike.
     pub(super) worsening: Option<f64>,
 }
 
 impl Judgement {
-    /// `costs` gives the old costs and the new ones for a dependence, with no drift between them.
-    fn of(costs: impl Fn(f64) -> [Vec<f64>; 2], risk: f64) -> Self {
+    /// `costs` gives the old costs and the new ones with a cause divided out.
+    fn of(causes: &[Cause], costs: impl Fn(Cause) -> [Vec<f64>; 2], risk: f64) -> Self {
         let estimate = |[old, new]: [Vec<f64>; 2]| {
             (!old.is_empty() && !new.is_empty()).then(|| statistics::shift(&new, &old, risk))
         };
-        let [Some(first), Some(second)] = DEPENDENCES.map(costs).map(estimate) else {
+        let estimates = causes.iter().map(|&cause| estimate(costs(cause)));
+        let Some(estimates) = estimates.collect::<Option<Vec<_>>>() else {
             return Self { verdict: Verdict::Unknown, worsening: None };
         };
-        let verdicts = [first, second].map(|estimate| estimate.verdict(MARGIN.ln_1p()));
+        let verdicts = estimates.iter().map(|estimate| estimate.verdict(MARGIN.ln_1p()));
+        let values = estimates.iter().map(|estimate| estimate.value);
         Self {
             verdict: verdicts.into_iter().all_equal_value().unwrap_or(Verdict::Unknown),
-            worsening: Some(first.value.midpoint(second.value)),
+            worsening: values.min_by(|a, b| a.abs().total_cmp(&b.abs())),
         }
     }
 }
 
-fn by_bands(jobs: &mut [SteadyJob], is_timed: bool, risk: f64) -> Judgement {
+fn by_bands(jobs: &mut [SteadyJob], causes: &[Cause], risk: f64) -> Judgement {
     let by_speed = split(jobs, |job| job.step, STEP_WIDTH);
     let bands = by_speed
         .into_iter()
         .flat_map(|jobs| split(jobs, |job| job.round_trip, ROUND_TRIP_WIDTH))
         .collect_vec();
-    Judgement::of(|dependence| aligned(&bands, if is_timed { dependence } else { 0.0 }), risk)
+    Judgement::of(causes, |cause| aligned(&bands, cause), risk)
 }
 
 fn is_short_round_trip_over_tcp(record: &Record) -> bool {
@@ -132,12 +172,12 @@ fn is_short_round_trip_over_tcp(record: &Record) -> bool {
 }
 
 /// The old costs and the new ones of such a round trip, each less what the old library would have taken in its job.
-fn beyond_socket(jobs: &[SteadyJob], dependence: f64) -> [Vec<f64>; 2] {
+fn beyond_socket(jobs: &[SteadyJob], cause: Cause) -> [Vec<f64>; 2] {
     let side = |is_new: bool| {
         let jobs = jobs.iter().filter(move |job| job.is_new == is_new);
         jobs.filter_map(|job| Some((job, job.socket_ns? / 1e3)))
     };
-    let slowness = |job: &SteadyJob| (dependence * job.step).exp();
+    let slowness = |job: &SteadyJob| cause.slowness(job).exp();
     let own_times =
         side(false).map(|(job, socket_us)| (job.cost.exp() - socket_us) / slowness(job));
     let own_us = quantile(&mut own_times.collect_vec(), 0.5).max(0.0);
@@ -178,11 +218,13 @@ pub(super) fn judge(
     if controls.iter().all(|controls| !controls.is_empty()) {
         let mut jobs = steady_jobs(old, controls[0], false);
         jobs.extend(steady_jobs(new, controls[1], true));
-        let banded = by_bands(&mut jobs, new.is_timed(), risk);
+        let causes = Cause::of_figure(new, &jobs);
+        let banded = by_bands(&mut jobs, causes, risk);
         if banded.verdict != Verdict::Unknown || !is_short_round_trip_over_tcp(new) {
             return banded;
         }
-        let by_socket = Judgement::of(|dependence| beyond_socket(&jobs, dependence), risk);
+        let by_socket =
+            Judgement::of(&[Cause::CoreSpeed], |cause| beyond_socket(&jobs, cause), risk);
         return Judgement { worsening: by_socket.worsening.or(banded.worsening), ..by_socket };
     }
     let on_threads = cost_on_threads(old, before.figures).zip(cost_on_threads(new, after.figures));

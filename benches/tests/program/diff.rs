@@ -150,7 +150,36 @@ fn drift_that_the_control_shares_is_no_change_and_hides_none() {
     assert_eq!(diff_of_states([&|_| NEAR, &|_| [1.25, 1.0, 1.25]]), Some(0));
     assert_eq!(diff_of_states([&mostly_near, &mostly_far]), Some(0));
     assert_eq!(diff_of_states([&mostly_far, &|job| slower(mostly_near(job))]), Some(1));
-    assert_eq!(diff_of_states([&|_| NEAR, &|_| slower([0.9, 1.0, 0.9])]), Some(1));
+    assert_eq!(diff_of_states([&|_| NEAR, &|_| slower([0.97, 1.0, 0.97])]), Some(1));
+}
+
+#[test]
+fn a_control_that_alone_has_changed_raises_no_alarm() {
+    assert_eq!(diff_of_states([&|_| [1.0, 1.0, 1.22], &|_| [1.05, 1.0, 1.0]]), Some(0));
+}
+
+#[test]
+fn a_long_message_may_drift_as_the_kernels_copy_does() {
+    let status = |figure: f64, copy: f64| {
+        let folders = [[1.0, 1.0], [figure, copy]].map(|[figure, copy]| {
+            let control = json!({ "round_trip_ns": 70.0, "step_ns": 1.0, "copy_ns": 9e4 * copy });
+            let control = |round| json!({ "round": round, "before": control, "after": control });
+            let job = |round| json!({ "round": round, "value": figure + f64::from(round) / 1e3 });
+            let jobs = Vec::from_iter((0..22).map(job));
+            let record = json!({ "backend": "ucx", "bytes": 1 << 18, "unit": "us", "jobs": jobs });
+            let controls = Vec::from_iter((0..22).map(control));
+            let folder = tempfile::tempdir().unwrap();
+            write_run(
+                folder.path(),
+                0,
+                json!({ UCX: { "records": [record], "controls": controls } }),
+            );
+            folder
+        });
+        let [old, new] = folders.each_ref().map(|folder| folder.path().to_str().unwrap());
+        run(&["diff", old, new]).status.code()
+    };
+    assert_eq!([status(1.3, 1.3), status(1.3, 1.0)], [Some(0), Some(1)]);
 }
 
 #[test]
