@@ -28,6 +28,8 @@ const POLLS_A_READING: u32 = 32;
 /// stream, and hold up the server.
 const BYTES_BETWEEN_READS: usize = 256 << 10;
 
+const CLOSED: &str = "the server has ended, has stopped listening, or has dismissed this client for not reading its answers";
+
 /// A request that the server has not answered yet, or whose answer the program has not had.
 enum RequestState {
     Open,
@@ -46,6 +48,8 @@ pub struct Connection {
     carrier: String,
     /// Whether a delivery would be lost if the connection closed now.
     needs_flush: bool,
+    /// The rest of a frame whose deadline has passed, and cancellations that have found no room. They leave before the next frame.
+    overdue: Vec<u8>,
     reader: FrameReader,
     asked: FxHashMap<u32, RequestState>,
     /// Those among them that the server has yet to answer.
@@ -72,6 +76,7 @@ impl Connection {
             terms,
             carrier,
             needs_flush: false,
+            overdue: Vec::new(),
             reader: FrameReader::new(terms.message_bytes),
             asked: FxHashMap::default(),
             unanswered: 0,
@@ -200,6 +205,8 @@ impl Connection {
         if self.asked.len() > ID_MASK as usize {
             return Err(Error::Usage("too many answers have never been waited for".into()));
         }
+        // What is overdue may be what ends the other requests.
+        self.send_overdue(deadline)?;
         if !self.wait_until(false, deadline, |this| Ok(this.unanswered < MAX_REQUESTS))? {
             return Err(Failure::Deadline.into());
         }
@@ -221,12 +228,33 @@ impl Connection {
     fn give_up(&mut self, id: u32) -> Error {
         self.asked.insert(id, RequestState::GivenUp);
         match self.send(FrameKind::Cancel, id, 0, &[], Some(Instant::now())) {
-            Ok(()) | Err(Error::Request(_)) => Failure::Deadline.into(),
-            Err(error) => error,
+            Ok(()) => {}
+            Err(Error::Request(_)) => self.overdue.extend(header(FrameKind::Cancel, id, 0, 0)),
+            Err(error) => return error,
         }
+        Failure::Deadline.into()
     }
 
-    /// A frame cannot be taken back in part. So if the deadline passes then, the connection fails.
+    #[inline]
+    fn send_overdue(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+        if self.overdue.is_empty() {
+            return Ok(());
+        }
+        let mut sent_bytes = 0;
+        let has_left = self.wait_until(true, deadline, |this| {
+            while sent_bytes < this.overdue.len() {
+                match this.stream.write([&[], &this.overdue[sent_bytes..]])? {
+                    0 => return Ok(false),
+                    len => sent_bytes += len,
+                }
+            }
+            Ok(true)
+        })?;
+        self.overdue = self.overdue.split_off(sent_bytes);
+        if has_left { Ok(()) } else { Err(Failure::Deadline.into()) }
+    }
+
+    /// A frame cannot be taken back in part. So if the deadline passes then, it counts as sent, and its rest is kept.
     #[inline]
     fn send(
         &mut self,
@@ -236,6 +264,7 @@ impl Connection {
         payload: &[u8],
         deadline: Option<Instant>,
     ) -> Result<(), Error> {
+        self.send_overdue(deadline)?;
         let header = header(kind, id, tag, payload.len());
         let mut sent_bytes = 0;
         if self.wait_until(true, deadline, |this| this.write(&header, payload, &mut sent_bytes))? {
@@ -244,7 +273,8 @@ impl Connection {
         if sent_bytes == 0 {
             return Err(Failure::Deadline.into());
         }
-        Err(self.fail(&io::Error::other("it has not read all of a request before its deadline")))
+        self.overdue = [&header[..], payload].concat().split_off(sent_bytes);
+        Ok(())
     }
 
     /// Writes what there is room for of a frame. Returns whether all of it has left.
@@ -353,8 +383,9 @@ impl Connection {
         let cause = match error.kind() {
             io::ErrorKind::UnexpectedEof
             | io::ErrorKind::BrokenPipe
-            | io::ErrorKind::ConnectionReset => {
-                "the server has ended, or has stopped listening".into()
+            | io::ErrorKind::ConnectionReset => CLOSED.into(),
+            io::ErrorKind::ConnectionAborted => {
+                format!("{CLOSED}, or the fabric has failed ({error})")
             }
             _ => error.to_string(),
         };

@@ -22,8 +22,9 @@ use super::frames::{Frame, FrameKind, FrameQueue, FrameReader, MAX_REQUESTS, Rea
 use super::gate::{Gate, Place, Stir};
 use super::stream::{ByteStream, Wants};
 
+/// A client's share is so many of the largest answers. It may have more waiting only for as long as it reads.
 const MOST_QUEUED: usize = 16;
-/// Closing waits for the clients to read their answers, until none has read anything for this long.
+/// A client that has read nothing for this long is not reading. Closing waits for those that are.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// A ticket has a guest's key in its lowest bits. Above that it tells this listening from the port's earlier ones, whose responders
@@ -41,6 +42,8 @@ struct Guest {
     answers: FrameQueue,
     /// The id of each open request, by its ticket.
     open: FxHashMap<u64, u32>,
+    /// Since when it has been seen beyond its share, with no answer moving.
+    overdrawn_since: Option<Instant>,
     /// While the server closes, what the client has yet to confirm.
     unconfirmed: u32,
     is_hot: bool,
@@ -62,7 +65,10 @@ impl Guest {
     fn flush(&mut self) -> bool {
         let has_moved =
             self.answers.flush(&mut *self.stream).inspect_err(|_| self.fall_deaf()).unwrap_or(true);
-        self.was_busy |= has_moved;
+        if has_moved {
+            self.was_busy = true;
+            self.overdrawn_since = None;
+        }
         has_moved
     }
 
@@ -157,6 +163,8 @@ pub(super) struct Guests {
     hot: VecDeque<usize>,
     /// Whether any of those may have answers that wait.
     has_answers: bool,
+    /// The keys of those that may be beyond their share.
+    overdrawn: Vec<usize>,
     /// The bits that all tickets have.
     ticket_base: u64,
     requests: u32,
@@ -170,6 +178,7 @@ impl Guests {
             all: Slab::new(),
             hot: VecDeque::new(),
             has_answers: false,
+            overdrawn: Vec::new(),
             ticket_base: CLIENT_TICKET
                 | (LISTENINGS.fetch_add(1, Ordering::Relaxed) << KEY_BITS & (CLIENT_TICKET - 1)),
             requests: 0,
@@ -194,6 +203,7 @@ impl Guests {
             stream,
             _place: place,
             reader: FrameReader::new(self.message_bytes),
+            overdrawn_since: None,
             unconfirmed: 0,
             answers: FrameQueue::default(),
             open: FxHashMap::default(),
@@ -224,6 +234,28 @@ impl Guests {
         guest.stream.uncork();
         self.gate.retire(guest.stream);
         FromClient::Left(guest.address)
+    }
+
+    fn share_bytes(&self) -> usize {
+        MOST_QUEUED * self.message_bytes
+    }
+
+    /// Has those dismissed that stay beyond their share, and read nothing.
+    fn check_overdrawn(&mut self) {
+        let share_bytes = self.share_bytes();
+        for key in std::mem::take(&mut self.overdrawn) {
+            let Some(guest) = self.all.get_mut(key) else { continue };
+            guest.flush();
+            if guest.answers.queued_bytes <= share_bytes {
+                guest.overdrawn_since = None;
+            } else if guest.overdrawn_since.get_or_insert_with(Instant::now).elapsed() < LINGER {
+                self.overdrawn.push(key);
+            } else {
+                guest.fall_deaf();
+                guest.offence = Some(malformed("it does not read its answers"));
+            }
+            self.heat(key);
+        }
     }
 
     /// Cools the hot connections that `is_due` picks. Returns whether that has worked for all of them.
@@ -278,6 +310,7 @@ impl ClientService for Guests {
 
     fn respond(&mut self, ticket: u64, answer: Option<Payload>) {
         let key = ticket as usize % MOST_CLIENTS;
+        let share_bytes = self.share_bytes();
         let Some(guest) = self.all.get_mut(key) else { return };
         let Some(id) = guest.open.remove(&ticket) else { return };
         match answer {
@@ -287,9 +320,8 @@ impl ClientService for Guests {
             }
             Some(answer) => guest.send(FrameKind::Answer, id, answer),
         }
-        if guest.answers.queued_bytes > MOST_QUEUED * self.message_bytes {
-            guest.fall_deaf();
-            guest.offence = Some(malformed("it does not read its answers"));
+        if guest.answers.queued_bytes > share_bytes && !self.overdrawn.contains(&key) {
+            self.overdrawn.push(key);
         }
         if !guest.reader.has_frame() {
             guest.stream.uncork();
@@ -310,6 +342,7 @@ impl ClientService for Guests {
     }
 
     fn sweep(&mut self) {
+        self.check_overdrawn();
         self.hot.iter().for_each(|&key| self.all[key].stream.uncork());
         self.cool(|guest| !std::mem::take(&mut guest.was_busy));
     }

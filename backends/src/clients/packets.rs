@@ -35,6 +35,10 @@ fn weight(data_bytes: usize) -> u32 {
     data_bytes.div_ceil(BYTES_A_COUNT) as u32
 }
 
+fn broken(cause: String) -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionAborted, cause)
+}
+
 /// A packet that has found no room in the reader's vector.
 struct UnreadPacket {
     rest: Vec<u8>,
@@ -174,7 +178,7 @@ impl PacketStream {
 
     fn send(&mut self, first: &[u8], second: &[u8]) -> io::Result<bool> {
         let header = (u64::from(self.flow.sent) | u64::from(self.flow.read) << 32).to_le_bytes();
-        let has_left = self.endpoint.send(&[&header, first, second]).map_err(io::Error::other)?;
+        let has_left = self.endpoint.send(&[&header, first, second]).map_err(broken)?;
         if has_left {
             self.flow.reported = self.flow.read;
             self.flow.sent = self.flow.sent.wrapping_add(weight(first.len() + second.len()));
@@ -191,7 +195,7 @@ impl PacketStream {
                 handled = self.flow.handle_packet(packet, bytes);
             }
         });
-        handled.and(polled.map_err(io::Error::other))
+        handled.and(polled.map_err(broken))
     }
 
     /// Polls until a packet finds no room, and returns credit that is due.

@@ -244,7 +244,41 @@ fn a_client_that_reads_no_answer_delays_no_other() {
 }
 
 #[test]
-fn a_client_is_dismissed_once_its_unread_answers_pass_its_share() {
+fn a_client_that_reads_gets_all_of_a_burst_of_answers_beyond_its_share() {
+    on_every_way(|address| {
+        let mut connection = Connection::open(address).unwrap();
+        let tags = [NEVER; 40].into_iter().chain([RELEASE]);
+        let started: Vec<_> = tags.map(|tag| connection.start(tagged(tag)).unwrap()).collect();
+        for started in started {
+            assert_eq!(connection.wait(started).unwrap().len(), MESSAGE_BYTES);
+        }
+    });
+}
+
+#[test]
+fn a_deadline_that_passes_in_the_middle_of_a_request_harms_no_other() {
+    let answer_late = |port: &mut AnyPort| {
+        std::thread::sleep(Duration::from_millis(500));
+        answer(port)
+    };
+    for way in Way::all() {
+        with_server(&way.listening(), answer_late, |address| {
+            let mut connection = Connection::open(address).unwrap();
+            for _ in 0..12 {
+                let request = Request::new(pattern(MESSAGE_BYTES)).tag(NEVER);
+                let ended = connection.call(request.deadline(Duration::from_millis(10)));
+                assert!(
+                    matches!(ended, Err(Error::Request(Failure::Deadline))),
+                    "{way:?}: {ended:?}"
+                );
+            }
+            assert!(*connection.call(pattern(100_000)).unwrap() == pattern(100_000), "{way:?}");
+        });
+    }
+}
+
+#[test]
+fn a_client_is_dismissed_once_it_leaves_more_than_its_share_unread() {
     on_every_way(|address| {
         let mut frozen = Connection::open(address).unwrap();
         let started: Vec<_> = (0..60).map(|_| frozen.start(tagged(NEVER)).unwrap()).collect();
