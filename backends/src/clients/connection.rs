@@ -12,7 +12,7 @@ use rustix::event::{PollFd, Timespec};
 
 use super::dialling::{Dialled, dial};
 use super::frames::{
-    Frame, FrameKind, FrameReader, HeaderBytes, ID_MASK, MAX_REQUESTS, Reading, header, malformed,
+    Frame, FrameKind, FrameQueue, FrameReader, HeaderBytes, ID_MASK, MAX_REQUESTS, Reading, header, malformed,
     write_frame,
 };
 use super::greeting::ServerTerms;
@@ -49,7 +49,7 @@ pub struct Connection {
     /// Whether a delivery would be lost if the connection closed now.
     needs_flush: bool,
     /// The rest of a frame whose deadline has passed, and cancellations that have found no room. They leave before the next frame.
-    overdue: Vec<u8>,
+    overdue: FrameQueue,
     reader: FrameReader,
     asked: FxHashMap<u32, RequestState>,
     /// Those among them that the server has yet to answer.
@@ -76,7 +76,7 @@ impl Connection {
             terms,
             carrier,
             needs_flush: false,
-            overdue: Vec::new(),
+            overdue: FrameQueue::default(),
             reader: FrameReader::new(terms.message_bytes),
             asked: FxHashMap::default(),
             unanswered: 0,
@@ -229,7 +229,7 @@ impl Connection {
         self.asked.insert(id, RequestState::GivenUp);
         match self.send(FrameKind::Cancel, id, 0, &[], Some(Instant::now())) {
             Ok(()) => {}
-            Err(Error::Request(_)) => self.overdue.extend(header(FrameKind::Cancel, id, 0, 0)),
+            Err(Error::Request(_)) => self.overdue.keep(header(FrameKind::Cancel, id, 0, 0), ().into(), 0),
             Err(error) => return error,
         }
         Failure::Deadline.into()
@@ -240,17 +240,10 @@ impl Connection {
         if self.overdue.is_empty() {
             return Ok(());
         }
-        let mut sent_bytes = 0;
         let has_left = self.wait_until(true, deadline, |this| {
-            while sent_bytes < this.overdue.len() {
-                match this.stream.write([&[], &this.overdue[sent_bytes..]])? {
-                    0 => return Ok(false),
-                    len => sent_bytes += len,
-                }
-            }
-            Ok(true)
+            this.overdue.flush(&mut *this.stream)?;
+            Ok(this.overdue.is_empty())
         })?;
-        self.overdue = self.overdue.split_off(sent_bytes);
         if has_left { Ok(()) } else { Err(Failure::Deadline.into()) }
     }
 
@@ -273,7 +266,7 @@ impl Connection {
         if sent_bytes == 0 {
             return Err(Failure::Deadline.into());
         }
-        self.overdue = [&header[..], payload].concat().split_off(sent_bytes);
+        self.overdue.keep(header, payload.into(), sent_bytes);
         Ok(())
     }
 

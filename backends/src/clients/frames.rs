@@ -189,7 +189,8 @@ pub(super) struct FrameQueue {
     frames: VecDeque<(HeaderBytes, Payload)>,
     /// How much of the first has left.
     sent_bytes: usize,
-    pub(super) queued_bytes: usize,
+    /// What is still to leave of them all.
+    pub(super) unsent_bytes: usize,
 }
 
 impl FrameQueue {
@@ -206,29 +207,36 @@ impl FrameQueue {
         payload: Payload,
     ) -> io::Result<()> {
         let header = header(kind, id, 0, payload.len());
-        if self.is_empty() {
-            self.sent_bytes = 0;
-            if write_frame(stream, &header, &payload, &mut self.sent_bytes)? {
-                return Ok(());
-            }
+        let mut sent_bytes = 0;
+        if !(self.is_empty() && write_frame(stream, &header, &payload, &mut sent_bytes)?) {
+            // A frozen client must not keep a buffer of the program's pool from the others.
+            self.keep(header, payload.detach(), sent_bytes);
         }
-        self.queued_bytes += payload.len();
-        // A frozen client must not keep a buffer of the program's pool from the others.
-        self.frames.push_back((header, payload.detach()));
         Ok(())
     }
 
-    /// Returns whether any byte has left.
-    pub(super) fn flush(&mut self, stream: &mut dyn ByteStream) -> io::Result<bool> {
-        let before = (self.frames.len(), self.sent_bytes);
-        while let Some((header, payload)) = self.frames.front()
-            && write_frame(stream, header, payload, &mut self.sent_bytes)?
-        {
-            self.queued_bytes -= payload.len();
+    /// Queues a frame. Only the first can have left in part.
+    pub(super) fn keep(&mut self, header: HeaderBytes, payload: Payload, sent_bytes: usize) {
+        debug_assert!(sent_bytes == 0 || self.is_empty());
+        self.sent_bytes += sent_bytes;
+        self.unsent_bytes += HEADER_BYTES + payload.len() - sent_bytes;
+        self.frames.push_back((header, payload));
+    }
+
+    /// Returns how many bytes have left.
+    pub(super) fn flush(&mut self, stream: &mut dyn ByteStream) -> io::Result<usize> {
+        let unsent_bytes = self.unsent_bytes;
+        while let Some((header, payload)) = self.frames.front() {
+            let before = self.sent_bytes;
+            let has_left = write_frame(stream, header, payload, &mut self.sent_bytes)?;
+            self.unsent_bytes -= self.sent_bytes - before;
+            if !has_left {
+                break;
+            }
             self.sent_bytes = 0;
             self.frames.pop_front();
         }
-        Ok((self.frames.len(), self.sent_bytes) != before)
+        Ok(unsent_bytes - self.unsent_bytes)
     }
 }
 

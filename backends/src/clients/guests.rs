@@ -4,8 +4,8 @@
 //! or a part of one at a time. So an idle or frozen client costs nothing, and a busy one starves no other.
 //!
 //! A client's share of memory is one message on its way in, and the answers that it has not read. Nothing more is read from it
-//! while any of those waits. Only answers that the program had deferred can add up, and beyond [`MOST_QUEUED`] messages' worth of
-//! them the client is dismissed.
+//! while any of those waits. Only answers that the program had deferred can add up. Beyond [`MOST_QUEUED`] messages' worth of
+//! them the client has an [`Overdraft`], and is dismissed unless it reads quickly.
 
 use std::collections::VecDeque;
 use std::io;
@@ -22,7 +22,7 @@ use super::frames::{Frame, FrameKind, FrameQueue, FrameReader, MAX_REQUESTS, Rea
 use super::gate::{Gate, Place, Stir};
 use super::stream::{ByteStream, Wants};
 
-/// A client's share is so many of the largest answers. It may have more waiting only for as long as it reads.
+/// A client's share is so many of the largest answers.
 const MOST_QUEUED: usize = 16;
 /// A client that has read nothing for this long is not reading. Closing waits for those that are.
 const LINGER: Duration = Duration::from_secs(1);
@@ -34,6 +34,36 @@ static LISTENINGS: AtomicU64 = AtomicU64::new(0);
 /// No two clients of a process have the same address.
 static ADMITTED: AtomicU32 = AtomicU32::new(0);
 
+/// A client that is beyond its share. It must read [`Self::DUE_BYTES`] in every [`Self::TERM`].
+struct Overdraft {
+    checked_at: Instant,
+    /// The time that has passed in this term, and what has been read in it.
+    elapsed: Duration,
+    read_bytes: usize,
+}
+
+impl Overdraft {
+    const DUE_BYTES: usize = 1 << 20;
+    const TERM: Duration = Duration::from_secs(1);
+    /// A later check shows that the server was away, and counts for no more. Every stream holds what is due for this long, so a
+    /// client that keeps up with a slow server is never blamed.
+    const LATEST_CHECK: Duration = Duration::from_millis(100);
+
+    fn new(now: Instant) -> Self {
+        Self { checked_at: now, elapsed: Duration::ZERO, read_bytes: 0 }
+    }
+
+    /// Returns whether the client still keeps up.
+    fn check(&mut self, now: Instant) -> bool {
+        self.elapsed += Self::LATEST_CHECK.min(now - self.checked_at);
+        self.checked_at = now;
+        if self.read_bytes >= Self::DUE_BYTES {
+            *self = Self::new(now);
+        }
+        self.elapsed < Self::TERM
+    }
+}
+
 struct Guest {
     address: Address,
     stream: Box<dyn ByteStream>,
@@ -42,8 +72,7 @@ struct Guest {
     answers: FrameQueue,
     /// The id of each open request, by its ticket.
     open: FxHashMap<u64, u32>,
-    /// Since when it has been seen beyond its share, with no answer moving.
-    overdrawn_since: Option<Instant>,
+    overdraft: Option<Overdraft>,
     /// While the server closes, what the client has yet to confirm.
     unconfirmed: u32,
     is_hot: bool,
@@ -63,12 +92,14 @@ impl Guest {
     }
 
     fn flush(&mut self) -> bool {
-        let has_moved =
-            self.answers.flush(&mut *self.stream).inspect_err(|_| self.fall_deaf()).unwrap_or(true);
-        if has_moved {
-            self.was_busy = true;
-            self.overdrawn_since = None;
+        let flushed = self.answers.flush(&mut *self.stream);
+        match (&flushed, &mut self.overdraft) {
+            (Err(_), _) => self.fall_deaf(),
+            (Ok(sent_bytes), Some(overdraft)) => overdraft.read_bytes += sent_bytes,
+            (Ok(_), None) => {}
         }
+        let has_moved = !matches!(flushed, Ok(0));
+        self.was_busy |= has_moved;
         has_moved
     }
 
@@ -203,7 +234,7 @@ impl Guests {
             stream,
             _place: place,
             reader: FrameReader::new(self.message_bytes),
-            overdrawn_since: None,
+            overdraft: None,
             unconfirmed: 0,
             answers: FrameQueue::default(),
             open: FxHashMap::default(),
@@ -240,19 +271,20 @@ impl Guests {
         MOST_QUEUED * self.message_bytes
     }
 
-    /// Has those dismissed that stay beyond their share, and read nothing.
+    /// Has those dismissed that are beyond their share, and read too slowly.
     fn check_overdrawn(&mut self) {
         let share_bytes = self.share_bytes();
         for key in std::mem::take(&mut self.overdrawn) {
             let Some(guest) = self.all.get_mut(key) else { continue };
             guest.flush();
-            if guest.answers.queued_bytes <= share_bytes {
-                guest.overdrawn_since = None;
-            } else if guest.overdrawn_since.get_or_insert_with(Instant::now).elapsed() < LINGER {
+            let now = Instant::now();
+            if guest.answers.unsent_bytes <= share_bytes {
+                guest.overdraft = None;
+            } else if guest.overdraft.get_or_insert(Overdraft::new(now)).check(now) {
                 self.overdrawn.push(key);
             } else {
                 guest.fall_deaf();
-                guest.offence = Some(malformed("it does not read its answers"));
+                guest.offence = Some(malformed("it reads its answers too slowly"));
             }
             self.heat(key);
         }
@@ -320,7 +352,7 @@ impl ClientService for Guests {
             }
             Some(answer) => guest.send(FrameKind::Answer, id, answer),
         }
-        if guest.answers.queued_bytes > share_bytes && !self.overdrawn.contains(&key) {
+        if guest.answers.unsent_bytes > share_bytes && !self.overdrawn.contains(&key) {
             self.overdrawn.push(key);
         }
         if !guest.reader.has_frame() {

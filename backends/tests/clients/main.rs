@@ -3,6 +3,7 @@
 mod intruders;
 mod store;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -22,6 +23,8 @@ const LEFT: u64 = 5;
 const LARGEST: u64 = 6;
 /// It answers every request with the tag `NEVER` with the largest message.
 const RELEASE: u64 = 7;
+/// It answers them with this request's payload.
+const RELEASE_WITH: u64 = 8;
 
 const MESSAGE_BYTES: usize = 1 << 20;
 
@@ -42,6 +45,9 @@ fn answer(port: &mut AnyPort) -> Result<(), Error> {
                     LARGEST => port.respond(responder, vec![0u8; MESSAGE_BYTES].into())?,
                     RELEASE => held.drain(..).chain([responder]).try_for_each(|responder| {
                         port.respond(responder, vec![0u8; MESSAGE_BYTES].into())
+                    })?,
+                    RELEASE_WITH => held.drain(..).chain([responder]).try_for_each(|responder| {
+                        port.respond(responder, payload[..].into())
                     })?,
                     _ => port.respond(responder, payload)?,
                 }
@@ -256,6 +262,29 @@ fn a_client_that_reads_gets_all_of_a_burst_of_answers_beyond_its_share() {
 }
 
 #[test]
+fn a_burst_of_answers_reaches_its_client_while_the_server_computes() {
+    static IS_READ: AtomicBool = AtomicBool::new(false);
+    const CALLS: usize = 100;
+    let answer_and_compute = |port: &mut AnyPort| {
+        for event in (0..CALLS).map(|_| port.wait()).collect::<Result<Vec<_>, _>>()? {
+            let Event::Request { responder, .. } = event else { panic!("{event:?}") };
+            port.respond(responder, vec![0u8; MESSAGE_BYTES].into())?;
+        }
+        eventually("the answers were not read", || IS_READ.swap(false, Ordering::Relaxed));
+        Ok(())
+    };
+    for way in Way::all() {
+        with_server(&way.listening(), answer_and_compute, |address| {
+            let mut connection = Connection::open(address).unwrap();
+            for started in [(); CALLS].map(|()| connection.start(()).unwrap()) {
+                assert_eq!(connection.wait(started).unwrap().len(), MESSAGE_BYTES, "{way:?}");
+            }
+            IS_READ.store(true, Ordering::Relaxed);
+        });
+    }
+}
+
+#[test]
 fn a_deadline_that_passes_in_the_middle_of_a_request_harms_no_other() {
     let answer_late = |port: &mut AnyPort| {
         std::thread::sleep(Duration::from_millis(500));
@@ -288,6 +317,22 @@ fn a_client_is_dismissed_once_it_leaves_more_than_its_share_unread() {
         await_departures(&mut other, 1);
         let last = started.into_iter().next_back().unwrap();
         assert!(matches!(frozen.wait(last), Err(Error::PeerLost { .. })));
+    });
+}
+
+#[test]
+fn a_client_cannot_stay_beyond_its_share_by_reading_slowly() {
+    on_every_way(|address| {
+        let mut slow = Connection::open(address).unwrap();
+        let started: Vec<_> = (0..127).map(|_| slow.start(tagged(NEVER)).unwrap()).collect();
+        slow.flush().unwrap();
+        let mut other = Connection::open(address).unwrap();
+        other.call(Request::new(pattern(250_000)).tag(RELEASE_WITH)).unwrap();
+        let is_dismissed = started.into_iter().any(|started| {
+            std::thread::sleep(Duration::from_millis(400));
+            slow.wait(started).is_err() || *other.call(tagged(LEFT)).unwrap() == [1]
+        });
+        assert!(is_dismissed);
     });
 }
 

@@ -79,16 +79,24 @@ impl<B: Fabric> Driver<B> {
         self.clients = service.map(|service| Clients { channel, service });
     }
 
-    /// Moves the clients' answers on, and queues a message of theirs for a program that is `polling` their channel.
-    #[inline(never)]
-    pub(super) fn serve_clients(&mut self, polling: Option<ChannelIndex>) {
-        let Some(Clients { channel, service }) = &mut self.clients else { return };
+    /// Moves the clients' answers on. Returns whether any has moved.
+    pub(super) fn answer_clients(&mut self) -> bool {
+        let Some(Clients { service, .. }) = &mut self.clients else { return false };
         for ticket in self.protocol.dropped_client_tickets.drain(..) {
             service.respond(ticket, None);
         }
-        if service.flush() {
+        let has_moved = service.flush();
+        if has_moved {
             self.pace.note_work();
         }
+        has_moved
+    }
+
+    /// Does that, and queues a message of theirs for a program that is `polling` their channel.
+    #[inline(never)]
+    pub(super) fn serve_clients(&mut self, polling: Option<ChannelIndex>) {
+        self.answer_clients();
+        let Some(Clients { channel, service }) = &mut self.clients else { return };
         if polling != Some(*channel) || self.protocol.has_event(*channel) {
             return;
         }

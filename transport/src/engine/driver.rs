@@ -433,17 +433,15 @@ impl<B: Fabric> Driver<B> {
         }
     }
 
-    /// Handles all that has arrived, and parks its messages. Returns whether anything had.
+    /// Handles all that has arrived, and parks its messages. Returns whether anything had, or an answer to a client has moved.
     pub(super) fn absorb(&mut self) -> Result<bool, Fault> {
         for poll in 0..MOST_ABSORBING_POLLS {
             self.park_arrivals()?;
             self.work()?;
-            if self.clients.is_some() {
-                self.serve_clients(None);
-            }
+            let has_answered = self.answer_clients();
             // Open MPI may report what one poll has moved only to the next.
             if !self.link.progress(2)? {
-                return Ok(poll > 0);
+                return Ok(poll > 0 || has_answered);
             }
         }
         self.park_arrivals().map(|()| true)

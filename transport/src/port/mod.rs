@@ -75,6 +75,8 @@ pub struct Port {
     pub(crate) is_in_mailbox_wait: bool,
     /// A progress thread of this port's own. It may be in a long nap, from which a send wakes it.
     progress_thread: Option<Thread>,
+    /// Whether it has no keeper only because it is alone. It gets one when it takes clients.
+    is_keeper_deferred: bool,
     /// In a simulation, [`sleep`](Self::sleep) does a keeper's work at this cadence.
     simulated_keeper: Option<Cadence>,
     is_tied_to_thread: bool,
@@ -103,11 +105,13 @@ impl Port {
         for backend in backends {
             let has_heartbeats = backend.capabilities().has_heartbeats;
             let mut port = Self::new(backend, config)?;
-            // A port that is alone keeps no peer waiting.
-            let needs_keeper = port.info.members() > 1 && !B::IS_SIMULATED;
-            if needs_keeper && config.progress_thread {
+            let can_have_keeper = !B::IS_SIMULATED && (config.progress_thread || has_heartbeats);
+            if port.info.members() == 1 {
+                // A port that is alone keeps no peer waiting.
+                port.is_keeper_deferred = can_have_keeper;
+            } else if can_have_keeper && config.progress_thread {
                 port.progress_thread = Some(keeper::start(vec![port.engine.visitor()], config)?);
-            } else if needs_keeper && has_heartbeats {
+            } else if can_have_keeper {
                 visitors.push(port.engine.visitor());
             }
             ports.push(port);
@@ -149,6 +153,7 @@ impl Port {
             is_in_mailbox_wait: false,
             reserved: Vec::new(),
             progress_thread: None,
+            is_keeper_deferred: false,
             simulated_keeper: B::IS_SIMULATED.then(|| Cadence::new(config)),
             is_tied_to_thread: fabric.is_tied_to_thread,
             chunk_bytes: fabric.chunk_bytes,
@@ -389,6 +394,12 @@ impl Port {
         open: impl FnOnce(Ring) -> Result<Box<dyn ClientService>, Error>,
     ) -> Result<(), Error> {
         let ring = self.engine().ring_for_clients()?;
+        if self.is_keeper_deferred {
+            let config = self.engine().core_anyway().protocol.config().clone();
+            let keeper = keeper::start(vec![self.engine.visitor()], &config)?;
+            self.progress_thread = config.progress_thread.then_some(keeper);
+            self.is_keeper_deferred = false;
+        }
         let service = open(ring)?;
         let channel = self.channel_index;
         self.engine().set_clients(channel, Some(service));
