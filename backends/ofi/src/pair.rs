@@ -31,7 +31,7 @@ const ERROR_AVAILABLE: isize = -(FI_EAVAIL as isize);
 /// How long closing waits for sends.
 const FLUSHING: Duration = Duration::from_millis(50);
 /// A packet over TCP. Its size is no multiple of a page, so that the slots avoid the [slow places](fabric_contract::copying).
-const LONGEST_TCP_PACKET_BYTES: usize = (512 << 10) + 1088;
+const LONGEST_TCP_PACKET_BYTES: usize = (1024 << 10) + 1088;
 
 fn slot_bytes(side: PairSide) -> usize {
     if side.is_rdma { side.packet_bytes() } else { LONGEST_TCP_PACKET_BYTES }

@@ -12,8 +12,8 @@ use rustix::event::{PollFd, Timespec};
 
 use super::dialling::{Dialled, dial};
 use super::frames::{
-    Frame, FrameKind, FrameQueue, FrameReader, HeaderBytes, ID_MASK, MAX_REQUESTS, Reading, header, malformed,
-    write_frame,
+    Frame, FrameKind, FrameQueue, FrameReader, HeaderBytes, ID_MASK, MAX_REQUESTS, Reading, header,
+    malformed, write_frame,
 };
 use super::greeting::ServerTerms;
 use super::stream::{ByteStream, Wants};
@@ -229,7 +229,9 @@ impl Connection {
         self.asked.insert(id, RequestState::GivenUp);
         match self.send(FrameKind::Cancel, id, 0, &[], Some(Instant::now())) {
             Ok(()) => {}
-            Err(Error::Request(_)) => self.overdue.keep(header(FrameKind::Cancel, id, 0, 0), ().into(), 0),
+            Err(Error::Request(_)) => {
+                self.overdue.keep(header(FrameKind::Cancel, id, 0, 0), ().into(), 0)
+            }
             Err(error) => return error,
         }
         Failure::Deadline.into()

@@ -126,8 +126,9 @@ impl PacketFlow {
 }
 
 pub(super) struct PacketStream {
-    /// It watches the endpoint and the socket.
+    /// It watches the socket, and during a sleep the endpoint too. Being watched makes each arrival slower.
     epoll: Arc<OwnedFd>,
+    is_endpoint_watched: bool,
     side: PairSide,
     endpoint: Box<dyn PairEndpoint>,
     socket: OwnedFd,
@@ -147,12 +148,11 @@ impl PacketStream {
         side: PairSide,
     ) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        for descriptor in [endpoint.descriptor(), socket.as_fd()] {
-            epoll::add(&epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
-        }
+        epoll::add(&epoll, &socket, EventData::new_u64(0), EventFlags::IN)?;
         let data_bytes = endpoint.longest_packet_bytes() - PAIR_HEADER_BYTES;
         Ok(Self {
             epoll: Arc::new(epoll),
+            is_endpoint_watched: false,
             side,
             endpoint,
             socket,
@@ -195,7 +195,20 @@ impl PacketStream {
                 handled = self.flow.handle_packet(packet, bytes);
             }
         });
-        handled.and(polled.map_err(broken))
+        handled.and(polled.map_err(broken))?;
+        if self.was_busy && std::mem::take(&mut self.is_endpoint_watched) {
+            epoll::delete(&self.epoll, self.endpoint.descriptor())?;
+        }
+        Ok(())
+    }
+
+    fn watch_endpoint(&mut self) -> io::Result<()> {
+        if !self.is_endpoint_watched {
+            let descriptor = self.endpoint.descriptor();
+            epoll::add(&self.epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
+            self.is_endpoint_watched = true;
+        }
+        Ok(())
     }
 
     /// Polls until a packet finds no room, and returns credit that is due.
@@ -211,7 +224,8 @@ impl PacketStream {
                 break;
             }
         }
-        self.return_credit()
+        // The answer to a long frame can carry its credit.
+        if self.flow.filled.is_some() { Ok(()) } else { self.return_credit() }
     }
 
     fn return_credit(&mut self) -> io::Result<()> {
@@ -295,6 +309,7 @@ impl ByteStream for PacketStream {
 
     fn prepare_to_sleep(&mut self, wants: Wants) -> Option<PollFlags> {
         self.drive();
+        self.unless_ended(Self::watch_endpoint);
         let has_bytes = wants.bytes && (self.flow.fresh_bytes > 0 || !self.flow.unread.is_empty());
         let has_room = wants.room && self.flow.has_credit() && self.endpoint.has_room();
         if has_bytes || has_room || self.end.is_some() || !self.endpoint.prepare_to_sleep() {

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use fabric_contract::copying::append;
 use fabric_shm::Pipe;
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
 
 use super::cork::Corking;
 
@@ -94,15 +94,13 @@ fn unless_blocked(result: Result<usize, Errno>) -> io::Result<usize> {
 
 pub(super) struct Tcp {
     socket: Arc<OwnedFd>,
-    /// Whether the last read has left nothing.
-    is_drained: bool,
 }
 
 impl Tcp {
     pub(super) fn stream(socket: TcpStream) -> io::Result<Box<dyn ByteStream>> {
         socket.set_nonblocking(true)?;
         let socket = Arc::new(OwnedFd::from(socket));
-        Corking::wrap(Self { socket: socket.clone(), is_drained: true }, socket)
+        Corking::wrap(Self { socket: socket.clone() }, socket)
     }
 }
 
@@ -114,19 +112,10 @@ impl AsFd for Tcp {
 
 impl ByteStream for Tcp {
     fn read(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
-        // A read locks the socket, and so would hold up the arrival that it waits for.
-        if self.is_drained
-            && poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default()))
-                == Ok(0)
-        {
-            return Ok(0);
+        match recv(&self.socket, spare_capacity(bytes), RecvFlags::empty()).map(|(len, _)| len) {
+            Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+            result => unless_blocked(result),
         }
-        let len = match rustix::io::read(&self.socket, spare_capacity(bytes)) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            result => unless_blocked(result)?,
-        };
-        self.is_drained = bytes.len() < bytes.capacity();
-        Ok(len)
     }
 
     fn write(&mut self, pieces: [&[u8]; 2]) -> io::Result<usize> {

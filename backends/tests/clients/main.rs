@@ -46,9 +46,10 @@ fn answer(port: &mut AnyPort) -> Result<(), Error> {
                     RELEASE => held.drain(..).chain([responder]).try_for_each(|responder| {
                         port.respond(responder, vec![0u8; MESSAGE_BYTES].into())
                     })?,
-                    RELEASE_WITH => held.drain(..).chain([responder]).try_for_each(|responder| {
-                        port.respond(responder, payload[..].into())
-                    })?,
+                    RELEASE_WITH => held
+                        .drain(..)
+                        .chain([responder])
+                        .try_for_each(|responder| port.respond(responder, payload[..].into()))?,
                     _ => port.respond(responder, payload)?,
                 }
             }

@@ -1,20 +1,61 @@
 //! The connection between a server and one client: a worker of its own, which has active messages and nothing else.
+//!
+//! A packet is handed on from within UCX's callback, so that its reader copies it straight out of UCX's buffer.
 
+use std::cell::Cell;
+use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
+use std::rc::Rc;
 
 use fabric_contract::{PAIR_PACKETS, PairEndpoint, PairLibrary, PairPacket, PairSide};
 use fabric_launch::Place;
 use ucx_sys::*;
 
-use crate::callbacks::{self, Context, Parked};
+use crate::callbacks::{self, Context};
 use crate::provider;
 use crate::resources::Resources;
 use crate::status::{check, request};
 
+/// The id of the active messages that are packets.
+const PACKET: u32 = 0;
+
+type Take<'a> = &'a mut dyn FnMut(PairPacket<'_>);
+
+/// What the handler of packets is given.
+#[derive(Default)]
+struct Arrivals {
+    /// During a poll it points at that poll's [`Take`], and otherwise it is null.
+    take: Cell<*mut c_void>,
+    has_refused: Cell<bool>,
+}
+
+unsafe extern "C" fn packet_arrived(
+    arrivals: *mut c_void,
+    _header: *const c_void,
+    _header_bytes: usize,
+    data: *mut c_void,
+    len: usize,
+    param: *const ucp_am_recv_param_t,
+) -> ucs_status_t {
+    // SAFETY: the handler was set with the arrivals, which outlive the worker's last progress. A poll does not use its `Take`
+    // while it has lent it, and that never calls UCX. UCX's pointers are valid during the call.
+    unsafe {
+        let arrivals = &*arrivals.cast::<Arrivals>();
+        let has_data = len > 0 && (*param).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0;
+        match arrivals.take.get().cast::<Take<'_>>().as_mut().filter(|_| has_data) {
+            Some(take) => take(std::slice::from_raw_parts(data.cast::<u8>(), len).into()),
+            None => arrivals.has_refused.set(true),
+        }
+    }
+    UCS_OK
+}
+
 struct Worker {
     side: PairSide,
     resources: Resources,
+    /// The handler points at it. The `Rc` is never cloned: a `Box` that moves would claim to be the only pointer.
+    arrivals: Rc<Arrivals>,
     /// The bytes of each send, by its number.
     packets: [Vec<u8>; PAIR_PACKETS],
     /// The numbers of those that are not pending.
@@ -35,13 +76,18 @@ fn open(side: PairSide) -> Result<Box<dyn PairEndpoint>, String> {
     if side.is_rdma {
         settings = vec![(c"TLS", "rc".into())];
     }
-    Ok(Box::new(Worker {
+    let worker = Worker {
         side,
         resources: Resources::new(&settings, 1, UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, true)?,
+        arrivals: Rc::default(),
         packets: Default::default(),
         idle: (0..PAIR_PACKETS as u32).collect(),
         progressed: false,
-    }))
+    };
+    let arrivals = Rc::as_ptr(&worker.arrivals).cast_mut().cast();
+    // SAFETY: the worker is open, and is never driven once its owner has been dropped.
+    unsafe { worker.resources.set_handler(PACKET, packet_arrived, arrivals) }?;
+    Ok(Box::new(worker))
 }
 
 impl PairEndpoint for Worker {
@@ -91,7 +137,7 @@ impl PairEndpoint for Worker {
             });
             let result = ucp_am_send_nbx(
                 endpoint,
-                0,
+                PACKET,
                 null(),
                 0,
                 packet.as_ptr().cast(),
@@ -106,21 +152,12 @@ impl PairEndpoint for Worker {
         Ok(true)
     }
 
-    fn poll(&mut self, take: &mut dyn FnMut(PairPacket<'_>)) -> Result<(), String> {
+    fn poll(&mut self, mut take: Take<'_>) -> Result<(), String> {
+        self.arrivals.take.set((&raw mut take).cast());
         // SAFETY: the worker is open, and the inbox is not borrowed.
         self.progressed = unsafe { ucp_worker_progress(self.resources.worker) } > 0;
+        self.arrivals.take.set(null_mut());
         let inbox = &mut *self.resources.inbox.borrow_mut();
-        let mut unread = &*inbox.overflow[0].make_contiguous();
-        let mut is_foreign = !inbox.parked[1].is_empty();
-        for (_, parked) in inbox.parked[0].drain(..) {
-            match parked {
-                Parked::Copied(len) => {
-                    take(unread.split_off(..len).expect("its bytes were copied").into())
-                }
-                Parked::Rendezvous(..) => is_foreign = true,
-            }
-        }
-        inbox.overflow[0].clear();
         while let Some((completion, status)) = inbox.ended.pop() {
             // SAFETY: the send has ended, so nothing else refers to its context, and freeing its request runs no callback.
             unsafe {
@@ -130,7 +167,7 @@ impl PairEndpoint for Worker {
             self.idle.push(completion.op);
             check("a send", status)?;
         }
-        if is_foreign {
+        if self.arrivals.has_refused.get() || !inbox.parked[1].is_empty() {
             return Err("the peer has sent something other than a packet".into());
         }
         inbox.broken.first().map_or(Ok(()), |&(_, status)| check("the connection", status))

@@ -105,22 +105,7 @@ impl Resources {
             call!(ucp_worker_get_efd(this.worker, &mut this.descriptor))?;
             let handlers = [callbacks::active_message::<0>, callbacks::active_message::<1>];
             for (id, handler) in (0..).zip(handlers).filter(|_| active) {
-                let field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID
-                    | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
-                    | UCP_AM_HANDLER_PARAM_FIELD_CB
-                    | UCP_AM_HANDLER_PARAM_FIELD_ARG;
-
-                let flags = UCP_AM_FLAG_WHOLE_MSG;
-                let arg = this.inbox_pointer();
-                let handler = ucp_am_handler_param_t {
-                    field_mask,
-                    id,
-                    flags,
-                    cb: Some(handler),
-                    arg,
-                    _rest: [],
-                };
-                call!(ucp_worker_set_am_recv_handler(this.worker, &handler))?;
+                this.set_handler(id, handler, this.inbox_pointer())?;
             }
             Ok(())
         };
@@ -130,6 +115,31 @@ impl Resources {
             unsafe { ucp_cleanup(this.context) };
         }
         opened.map(|()| this)
+    }
+
+    /// Has whole active messages with this id given to `handler`, in place of any before it.
+    ///
+    /// # Safety
+    /// The worker is open. `argument` is what the handler expects, for as long as the worker is driven.
+    pub(crate) unsafe fn set_handler(
+        &self,
+        id: u32,
+        handler: ucp_am_recv_callback_t,
+        argument: *mut c_void,
+    ) -> Result<(), String> {
+        let handler = ucp_am_handler_param_t {
+            field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
+                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | UCP_AM_HANDLER_PARAM_FIELD_CB
+                | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+            id,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(handler),
+            arg: argument,
+            _rest: [],
+        };
+        // SAFETY: the caller's duty.
+        unsafe { call!(ucp_worker_set_am_recv_handler(self.worker, &handler)) }
     }
 
     fn inbox_pointer(&self) -> *mut c_void {
