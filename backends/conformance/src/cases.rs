@@ -26,6 +26,7 @@ pub(crate) fn all(port: &mut AnyPort) -> Outcome {
         connecting_is_answered_by_every_peer,
         collectives_combine_every_port,
         deliveries_of_every_size_arrive_whole_and_are_acknowledged,
+        a_near_rank_keeps_deliveries_where_they_lie_until_no_spare_is_left,
         requests_and_answers_of_every_size_arrive_whole,
         a_call_sends_a_slice_of_any_size_from_where_it_lies,
         a_request_that_cannot_be_answered_fails_with_the_reason,
@@ -81,6 +82,37 @@ fn collectives_combine_every_port(port: &mut AnyPort) -> Outcome {
     assert_eq!(*collect(port, Collective::ExclusiveScan, &[1, me + 1])?, [me, me * (me + 1) / 2]);
     assert!(collect(port, Collective::Barrier, &[])?.is_empty());
     finish(port, &mut unexpected)
+}
+
+fn a_near_rank_keeps_deliveries_where_they_lie_until_no_spare_is_left(port: &mut AnyPort) -> Outcome {
+    const SPARES: usize = 2;
+    const SENT: usize = SPARES + 2;
+    let (all, me) = everyone(port);
+    let [to, from] = [1, all.len() - 1].map(|ahead| all[(me + ahead) % all.len()]);
+    let is_near = cfg!(target_os = "linux") && port.info().near_ranks.contains(&from.rank);
+    let pool = Pool::in_shared_memory(1 << 20, 1, SPARES)?;
+    // Each round needs the spares of the one before.
+    for shortest in [4096, port.info().eager_bytes + 1, (1 << 20) - SENT] {
+        let mut kept = Vec::new();
+        let mut keep = |_: &mut AnyPort, event| {
+            if let Event::Delivery { tag, payload, .. } = event {
+                kept.push((tag as usize, payload));
+            }
+            Ok(())
+        };
+        for len in shortest..shortest + SENT {
+            let mut buffer = port.take_with(&pool, &mut keep)?;
+            buffer.extend_from_slice(&payload(all[me], len));
+            deliver(port, to, Delivery::new(buffer).tag(len as u64), &mut keep)?;
+        }
+        finish(port, &mut keep)?;
+        kept.iter().for_each(|(len, payload)| check(from, *len, payload));
+        let mapped = kept.iter().filter(|(_, payload)| payload.is_mapped()).count();
+        assert_eq!((kept.len(), mapped), (SENT, if is_near { SPARES } else { 0 }));
+        drop(kept);
+        finish(port, &mut unexpected)?;
+    }
+    Ok(())
 }
 
 fn deliveries_of_every_size_arrive_whole_and_are_acknowledged(port: &mut AnyPort) -> Outcome {

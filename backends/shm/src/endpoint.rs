@@ -33,7 +33,7 @@ pub(crate) fn capabilities(identity: Identity, config: &Config) -> Result<Capabi
     }
     Ok(Capabilities {
         provider: "shm".into(),
-
+        near_ranks: (0..identity.ranks).collect(),
         polls_quickly: true,
         packet_bytes: LARGEST_PACKET_BYTES,
         eager_bytes: LARGEST_EAGER_BYTES,

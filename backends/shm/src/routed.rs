@@ -116,6 +116,9 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
         if let Some(near) = &self.near {
             capabilities.provider += " and shm";
             capabilities.ranks_on_node = near.endpoint.capabilities.ranks_on_node;
+            let ports = near.peers.len() as u32 / capabilities.ranks_on_node;
+            let first_ports = near.peers.iter().step_by(ports as usize);
+            capabilities.near_ranks = first_ports.map(|peer| peer / ports).collect();
         }
         capabilities
     }

@@ -106,6 +106,8 @@ pub struct Capabilities {
     pub strategy: Strategy,
     /// The node of each rank, if messages within a node are much cheaper. This must be the same on every port.
     pub nodes: Option<Arc<[u32]>>,
+    /// The ranks of this node that may map this one's pools, in order.
+    pub near_ranks: Vec<u32>,
     /// Whether an arriving message ends `wait`. If not, the protocol waits in short naps.
     pub wakes: bool,
     /// Whether a poll that finds nothing takes only a few nanoseconds. A wait then makes many more in a row.
@@ -170,6 +172,7 @@ impl Capabilities {
             provider: String::new(),
             strategy,
             nodes: None,
+            near_ranks: Vec::new(),
             wakes: true,
             polls_quickly: false,
             most_unexpected: None,

@@ -5,18 +5,27 @@
 #![allow(unsafe_code)]
 
 mod appender;
+mod holds;
 mod loan;
+mod mapped;
 mod payload;
 mod pool;
+mod pool_file;
+mod region;
+mod shape;
 mod staging;
 mod vector;
 mod view;
 
 pub(crate) use appender::{Appender, Appenders};
 pub(crate) use loan::{LentData, LentRoom, copying_time, lend, lend_to_read};
+pub(crate) use mapped::{MappedPools, Place};
 pub use payload::Payload;
 pub use pool::{Pool, with_small_pages};
-pub(crate) use pool::{Region, is_slow_to_fill_from_buffer};
+#[cfg(test)]
+pub(crate) use pool_file::FileId;
+pub(crate) use region::Region;
+pub(crate) use shape::is_slow_to_fill_from_buffer;
 pub(crate) use staging::{Staging, trim_common_staging};
 pub(crate) use vector::Vector;
 pub use view::{Buffer, Shared};

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use bytemuck::{AnyBitPattern, BoxBytes, NoUninit, PodCastError};
 
 use super::staging::common_room;
-use super::{Buffer, Shared};
+use super::{Buffer, Place, Shared};
 use crate::Error;
 use fabric_contract::EAGER_BYTES;
 use fabric_contract::copying::Stores;
@@ -71,6 +71,27 @@ impl Payload {
         match self.0 {
             Storage::Outside(Outside::Owned(_) | Outside::Shared(_)) => Self::loose(&self),
             _ => self,
+        }
+    }
+
+    /// Whether it is a view of its sender's [pool in shared memory](crate::Pool::in_shared_memory). To keep it then takes none of
+    /// this port's memory, and does not count against [`Config::kept_bytes`](crate::Config::kept_bytes).
+    pub fn is_mapped(&self) -> bool {
+        self.pooled().is_some_and(Shared::is_mapped)
+    }
+
+    /// See [`Shared::place`].
+    #[inline]
+    pub(crate) fn place(&self) -> Option<Place> {
+        self.pooled()?.place()
+    }
+
+    #[inline]
+    fn pooled(&self) -> Option<&Shared> {
+        match &self.0 {
+            Storage::Outside(Outside::Owned(buffer)) => Some(buffer.view()),
+            Storage::Outside(Outside::Shared(shared)) => Some(shared),
+            _ => None,
         }
     }
 

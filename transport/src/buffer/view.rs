@@ -7,7 +7,8 @@ use std::sync::Arc;
 use bytemuck::{NoUninit, Pod};
 use fabric_contract::copying::copy_out;
 
-use super::pool::{ChunkRef, Region};
+use super::Place;
+use super::region::{ChunkRef, Region};
 
 /// Read-only bytes of a [`Pool`](crate::Pool). Clones share them, and can be in flight together.
 #[derive(Clone)]
@@ -23,6 +24,12 @@ unsafe impl Send for Shared {}
 unsafe impl Sync for Shared {}
 
 impl Shared {
+    /// # Safety
+    /// The bytes lie in the lease's chunk, and nothing writes them while it lasts.
+    pub(super) unsafe fn new(lease: ChunkRef, start: *mut u8, len: usize) -> Self {
+        Self { lease, start, len }
+    }
+
     /// A part of these bytes.
     ///
     /// # Panics
@@ -49,6 +56,17 @@ impl Shared {
     /// The region, and the piece of it in which these bytes lie.
     pub(crate) fn piece_id(&self) -> (*const Region, u32) {
         self.lease.piece_id()
+    }
+
+    /// Where a near peer can map these bytes, if it can. A payload that arrives must be aligned to 8.
+    #[inline]
+    pub(crate) fn place(&self) -> Option<Place> {
+        self.lease.place_of(self.start).filter(|_| self.start.addr().is_multiple_of(8))
+    }
+
+    /// Whether these bytes lie in a peer's pool.
+    pub(super) fn is_mapped(&self) -> bool {
+        self.lease.is_peers()
     }
 
     /// Gives the pool another buffer, since a fabric may hold this one for ever.

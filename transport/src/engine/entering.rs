@@ -54,7 +54,7 @@ impl<B: Fabric> Driver<B> {
         if self.protocol.losses().has(peer) {
             return Err(self.protocol.loss_of(peer));
         }
-        if !self.protocol.accept_delivery(channel, peer, delivery.payload.len())? {
+        if !self.protocol.accept_payload(channel, peer, &delivery.payload)? {
             return Ok(false);
         }
         let sent = self.protocol.deliver(channel, peer, delivery, &mut self.link);

@@ -63,6 +63,7 @@ impl<B: Fabric> Driver<B> {
             Command::Read { peer, from, len, buffer, target } => {
                 self.link.start(PayloadOperation::Read { peer, from, len, buffer, target })
             }
+            Command::Mapped { key, payload } => self.protocol.handle_payload(key, payload.into()),
             Command::SetAside { peer } => self.link.set_aside(peer),
             Command::Fill(into) => self.link.start(PayloadOperation::FillVector(into)),
             Command::Expose { peer, key, payload } => {

@@ -133,6 +133,7 @@ impl Port {
             ports: config.ports,
             ranks_on_node: fabric.ranks_on_node,
             cores_on_node: fabric.cores_on_node,
+            near_ranks: fabric.near_ranks,
             ranks_share_process: fabric.ranks_share_process,
             is_simulated: B::IS_SIMULATED,
             is_over_tcp: fabric.is_over_tcp,

@@ -23,6 +23,9 @@ pub struct Info {
     pub ranks_on_node: u32,
     /// The cores that those ranks have among them.
     pub cores_on_node: u32,
+    /// The ranks that this one reaches through the transport's own shared memory, in order, itself included. They read
+    /// deliveries from a [pool in shared memory](Pool::in_shared_memory) with no copy. A fabric that is used alone has none.
+    pub near_ranks: Vec<u32>,
     /// Whether all ranks are in this process, as threads or in a simulation.
     pub ranks_share_process: bool,
     /// Whether the job is a simulation, in which ranks take turns on one thread and time is virtual.

@@ -10,8 +10,8 @@ use super::rendezvous::{IncomingOffer, Landings};
 use super::rpc::{Answer, CLIENT_TICKET, slot};
 use super::wire::{Control, Head, Offer, Purpose, Refusal, Route};
 use super::{ChannelIndex, Protocol, Target, fault};
-use crate::Buffer;
 use crate::waker::NUDGED;
+use crate::{Buffer, Payload};
 use fabric_contract::Fault;
 
 impl Protocol {
@@ -31,8 +31,8 @@ impl Protocol {
         buffer: Buffer,
     ) -> Result<(), Fault> {
         let slot = match target {
-            Target::Landing(key) => return self.handle_payload(key, buffer),
-            Target::Pooled => return self.handle_payload(Landings::key_of(tag), buffer),
+            Target::Landing(key) => return self.handle_payload(key, buffer.into()),
+            Target::Pooled => return self.handle_payload(Landings::key_of(tag), buffer.into()),
             Target::Answer(slot) => slot,
         };
         let asked = self.client.in_slot(slot);
@@ -65,18 +65,19 @@ impl Protocol {
         Ok(incoming)
     }
 
-    fn handle_payload(&mut self, key: usize, buffer: Buffer) -> Result<(), Fault> {
+    /// The landing with this key has its payload.
+    pub(crate) fn handle_payload(&mut self, key: usize, payload: Payload) -> Result<(), Fault> {
         if self.landings.sender_of(key).is_some_and(|peer| self.losses.has(peer)) {
             return Ok(());
         }
-        let incoming = self.end_landing(key, &buffer)?;
+        let incoming = self.end_landing(key, &payload)?;
         let IncomingOffer { peer, channel, offer, .. } = incoming;
         if let Purpose::Response { id } = offer.envelope.purpose {
             self.client.find(peer, id)?;
-            return self.end_request(slot(id), Ok(buffer.into()));
+            return self.end_request(slot(id), Ok(payload));
         }
         if let Some(label) = Label::of(&offer.envelope) {
-            self.handle_pulled(peer, label, buffer.into());
+            self.handle_pulled(peer, label, payload);
             return Ok(());
         }
         if incoming.is_unwanted {
@@ -84,7 +85,7 @@ impl Protocol {
                 usize::from(incoming.is_in_pool);
             return self.drop_unseen(incoming);
         }
-        let event = self.admit(channel, peer, &offer.envelope, buffer.len()).with(buffer.into());
+        let event = self.admit(channel, peer, &offer.envelope, payload.len()).with(payload);
         let is_acknowledged = offer.envelope.purpose == Purpose::Delivery { is_acknowledged: true };
         self.channels[channel].events.push_back(Queued {
             event,

@@ -19,7 +19,7 @@
 //! | [`deadlock`], [`stall`] | Saying what a job that does not move waits for |
 //! | [`peer`], [`channel`] | The records of one peer, and of one channel |
 //!
-//! [`Protocol`] only joins them: [`sending`], [`borrowed`] and [`responding`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
+//! [`Protocol`] only joins them: [`sending`], [`offering`], [`borrowed`] and [`responding`] for the program's messages, [`phases`] for the waves, [`watch`] for the ticks,
 //! [`matched`] for the matcher, [`outliving`] for a loss, and
 //! [`receiving`], [`answers`], [`landing`] and [`control`] for what arrives.
 
@@ -38,6 +38,7 @@ mod ledger;
 mod liveness;
 mod losses;
 mod matched;
+mod offering;
 mod outbound;
 mod outliving;
 mod packets;
@@ -103,6 +104,8 @@ pub(crate) enum Command {
     Receive { peer: Option<u32>, lane: Lane, tag: u32, buffer: Buffer, target: Target },
     /// [`Protocol::handle_landed`] follows.
     Read { peer: u32, from: RemoteKey, len: usize, buffer: Buffer, target: Target },
+    /// The fabric has nothing to do, and [`Protocol::handle_payload`] follows at once.
+    Mapped { key: usize, payload: Shared },
     /// [`Protocol::handle_filled`] follows.
     Fill(VectorFetch),
     /// [`Protocol::handle_exposed`] follows.
@@ -122,6 +125,7 @@ pub(crate) struct Protocol {
     eager_bytes: usize,
     /// The same for a matched message that has credit at once.
     burst_bytes: usize,
+    near_ranks: Vec<u32>,
     /// The time that was last given.
     now: Instant,
     notifier: Arc<Notifier>,
@@ -213,6 +217,7 @@ impl Protocol {
             body_bytes: out.packets.pages.body_bytes().min(fabric.eager_bytes),
             eager_bytes: fabric.eager_bytes,
             burst_bytes: fabric.burst_bytes.max(fabric.eager_bytes),
+            near_ranks: fabric.near_ranks.clone(),
             now,
             out,
             operations: VecDeque::new(),

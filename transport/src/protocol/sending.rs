@@ -1,22 +1,18 @@
 //! The program's messages, on their way out.
 //!
-//! A payload of up to `eager_bytes` is copied into packets. A larger one is offered, unless it is an answer that fits a burst. A send that a limit refuses is
-//! noted, and `Event::Room` follows: at once when a limit on its peer lifts, and in turn when a limit on the port does.
+//! A payload of up to `eager_bytes` is copied into packets. A larger one is [offered](super::offering), unless it is an answer that fits
+//! a burst. A send that a limit refuses is noted, and `Event::Room` follows: at once when a limit on its peer lifts, and in turn when a
+//! limit on the port does.
 
 use std::time::Instant;
 
 use super::ledger::Book;
-use super::matched::{Label, MatcherInput};
 use super::outbound::Full;
-use super::rendezvous::OutgoingOffer;
 use super::rpc::{Answer, slot};
 
 use super::wire::{Control, Envelope, Purpose};
-use super::{ChannelIndex, Command, Injector, Protocol, Target, TransferData};
-use crate::{Buffer, Delivery, Error, Event, Failure, Payload, Request, RequestId, Shared};
-use fabric_contract::limits::{
-    OFFERS, OFFERS_TO_PEER, SHORT_OFFER_BYTES_TO_PEER, SHORT_OFFERS_TO_PEER,
-};
+use super::{ChannelIndex, Command, Injector, Protocol, Target};
+use crate::{Delivery, Error, Event, Failure, Payload, Request, RequestId};
 use fabric_contract::{Fault, Lane};
 
 #[inline]
@@ -31,7 +27,7 @@ pub(crate) fn check_size(what: &str, len: usize, limit_bytes: usize) -> Result<(
 }
 
 impl Protocol {
-    /// Takes the room for a delivery. Returns `false` if there is none.
+    /// Takes the room for a delivery from the port's own memory. Returns `false` if there is none.
     #[inline(always)]
     pub(crate) fn accept_delivery(
         &mut self,
@@ -39,32 +35,36 @@ impl Protocol {
         peer: u32,
         len: usize,
     ) -> Result<bool, Error> {
-        self.channels[channel].phase.check_may_send()?;
-        check_size("a delivery", len, self.channels[channel].message_bytes)?;
-        let room = if len <= self.eager_bytes {
-            self.out.accept(peer, channel, len)
-        } else {
-            self.accept_offer(channel, peer, len)
-        };
-        Ok(room.inspect_err(|&full| self.note_refusal(channel, peer, full)).is_ok())
+        self.accept(channel, peer, len, len > self.eager_bytes)
     }
 
-    fn accept_offer(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> Result<(), Full> {
-        let flow = self.out.peers.get(peer).flow(channel);
-        let are_short = flow.offers < SHORT_OFFERS_TO_PEER
-            && flow.offer_bytes + len <= SHORT_OFFER_BYTES_TO_PEER;
-        let offers = &mut self.channels[channel].offers;
-        // Only half of the places go to deep pipelines, so that every peer's usual share fits.
-        if flow.offers >= OFFERS_TO_PEER && !(are_short && *offers < OFFERS / 2) {
-            return Err(Full::Peer);
-        }
-        if *offers >= OFFERS + OFFERS / 2 {
-            return Err(Full::Port);
-        }
-        *offers += 1;
-        flow.offers += 1;
-        flow.offer_bytes += len;
-        Ok(())
+    /// The same for a delivery of the program's, which may lie in shared memory.
+    #[inline(always)]
+    pub(crate) fn accept_payload(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        payload: &Payload,
+    ) -> Result<bool, Error> {
+        self.accept(channel, peer, payload.len(), self.is_offered(peer, payload))
+    }
+
+    #[inline(always)]
+    fn accept(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        len: usize,
+        is_offered: bool,
+    ) -> Result<bool, Error> {
+        self.channels[channel].phase.check_may_send()?;
+        check_size("a delivery", len, self.channels[channel].message_bytes)?;
+        let room = if is_offered {
+            self.accept_offer(channel, peer, len)
+        } else {
+            self.out.accept(peer, channel, len)
+        };
+        Ok(room.inspect_err(|&full| self.note_refusal(channel, peer, full)).is_ok())
     }
 
     /// Returns `false` if there is no room for the request.
@@ -191,8 +191,12 @@ impl Protocol {
             self.await_acknowledgement(channel, peer, delivery.tag);
         }
         let purpose = Purpose::Delivery { is_acknowledged: delivery.acknowledged };
+        if self.is_offered(peer, &delivery.payload) {
+            self.channels[channel].phase.awaited += 1;
+            let envelope = self.envelope(channel, peer, purpose, delivery.tag, len);
+            return self.offer(channel, peer, envelope, delivery.payload.take());
+        }
         if len > self.body_bytes {
-            self.channels[channel].phase.awaited += u64::from(len > self.eager_bytes);
             let envelope = self.envelope(channel, peer, purpose, delivery.tag, len);
             return self.send_long(channel, peer, envelope, delivery.payload.take());
         }
@@ -283,28 +287,6 @@ impl Protocol {
         self.envelope(channel, peer, purpose, tag, len)
     }
 
-    /// The payload in memory that a fabric can use, and its checksum.
-    pub(super) fn stage(&mut self, payload: Payload) -> Result<(Shared, u32), Fault> {
-        let shared = match payload.into_shared() {
-            Ok(shared) => shared,
-            Err(loose) => self.staging.copy(&loose).map_err(|error| error.to_string())?.freeze(),
-        };
-        let sum = self.checksum(&shared);
-        Ok((shared, sum))
-    }
-
-    /// A buffer of the port's own memory, of this length. No limit on messages applies.
-    pub(crate) fn scratch(&mut self, len: usize) -> Result<Buffer, Fault> {
-        let mut buffer = self.staging.room(len).map_err(super::fault)?;
-        buffer.set_len(len);
-        Ok(buffer)
-    }
-
-    /// The checksum of a payload that travels apart from its record, or 0 if there are none.
-    pub(crate) fn checksum(&self, payload: &[u8]) -> u32 {
-        if self.config.checksums { crc32fast::hash(payload) } else { 0 }
-    }
-
     /// Writes a message of up to `eager_bytes` into one packet, or else into fragments.
     #[inline(always)]
     pub(super) fn send_eagerly(
@@ -351,63 +333,6 @@ impl Protocol {
             return Ok(());
         }
         self.offer(channel, peer, envelope, payload)
-    }
-
-    /// Announces a payload, and keeps it until the peer takes it.
-    pub(super) fn offer(
-        &mut self,
-        channel: ChannelIndex,
-        peer: u32,
-        envelope: Envelope,
-        payload: Payload,
-    ) -> Result<(), Fault> {
-        let (payload, sum) = self.stage(payload)?;
-        self.start_offer(channel, peer, envelope, (TransferData::Pooled(payload), sum));
-        Ok(())
-    }
-
-    /// The same for bytes that the link is lent.
-    pub(super) fn offer_lent(
-        &mut self,
-        channel: ChannelIndex,
-        peer: u32,
-        envelope: Envelope,
-        bytes: &[u8],
-    ) {
-        let lent = (TransferData::Lent { len: bytes.len() }, self.checksum(bytes));
-        self.start_offer(channel, peer, envelope, lent);
-    }
-
-    fn start_offer(
-        &mut self,
-        channel: ChannelIndex,
-        peer: u32,
-        envelope: Envelope,
-        data_and_sum: (TransferData, u32),
-    ) {
-        let name = self.channels[channel].name;
-        let command = self.offers.start(&mut self.out, peer, name, envelope, data_and_sum);
-        self.operations.extend(command);
-    }
-
-    /// A large payload has left, or was declined.
-    pub(super) fn end_offer(&mut self, outgoing: OutgoingOffer) -> Result<(), Fault> {
-        if let Some(label) = Label::of(&outgoing.offer.envelope) {
-            let len = outgoing.offer.len as usize;
-            self.matcher_inputs.push_back(MatcherInput::Taken { peer: outgoing.peer, label, len });
-        }
-        if !matches!(outgoing.offer.envelope.purpose, Purpose::Delivery { .. }) {
-            return Ok(());
-        }
-        let channel = outgoing.channel.index;
-        let flow = self.out.peers.get(outgoing.peer).flow(channel);
-        flow.offers -= 1;
-        flow.offer_bytes -= outgoing.offer.len as usize;
-        self.channels[channel].offers -= 1;
-        self.channels[channel].phase.awaited -= 1;
-        self.note_room_for(channel, outgoing.peer);
-        self.note_room();
-        self.join_wave(channel, false)
     }
 
     /// Fails a request now, and asks its peer to let go of it.

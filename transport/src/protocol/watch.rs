@@ -112,6 +112,7 @@ impl Protocol {
             }
         }
         self.staging.trim();
+        self.landings.mapped_pools.trim();
         for channel in &mut self.channels {
             channel.requests.overflow.trim();
             channel.deliveries.overflow.trim();

@@ -62,7 +62,8 @@ pub(crate) struct Communicator<'a> {
     /// The ranks that solve, and their numbers in the job, which rise.
     team: Group,
     job_ranks: Vec<u32>,
-
+    /// The ranks that read this one's transit, and this one, in order.
+    pub(crate) near_ranks: Vec<u32>,
     pub(crate) rank: u32,
     pub(crate) ranks: u32,
     /// A simulation has one thread, so nothing may run beside it.
@@ -85,10 +86,13 @@ impl<'a> Communicator<'a> {
     ) -> Result<Self, Error> {
         let info = port.info();
         let now = port.now();
+        let job_ranks: Vec<_> = (0..).map_while(|rank| Some(team.member_at(rank)? as u32)).collect();
+        let in_team = |job_rank| Some(job_ranks.binary_search(job_rank).ok()? as u32);
         Ok(Self {
             rank: team.index() as u32,
             ranks: team.members() as u32,
-            job_ranks: (0..).map_while(|rank| Some(team.member_at(rank)? as u32)).collect(),
+            near_ranks: info.near_ranks.iter().filter_map(in_team).collect(),
+            job_ranks,
             team,
             is_simulated: info.is_simulated,
             waker: port.waker(),

@@ -57,7 +57,9 @@ pub(crate) struct Driver {
     /// The lines of this slice that have been staged.
     staged_lines: usize,
     input_cursor: Cursor,
+    /// For partial results that have long to wait, and for those that are soon read.
     partial_cursor: Cursor,
+    fleeting_cursor: Cursor,
     packer: Packer,
     builder: Builder,
     cell: Cell,
@@ -81,6 +83,7 @@ impl Driver {
             staged_lines: 0,
             input_cursor: Cursor::default(),
             partial_cursor: Cursor::default(),
+            fleeting_cursor: Cursor::default(),
             packer: Packer::new(settings.kernel),
             builder: Builder::new(),
             cell: Cell::default(),
@@ -200,12 +203,13 @@ impl Driver {
                 self.throttle.receive(comm.rank_of(from), payload.read()?)
             }
             Event::Delivery { from, tag, payload, .. } => {
-                let line = self.receive_partial(scheduler, BlockId::from_tag(tag), &payload)?;
+                let bytes = payload.len();
+                let line = self.receive_partial(scheduler, BlockId::from_tag(tag), payload)?;
                 self.hold_senders(scheduler, Some(comm.rank_of(from)));
                 self.recorder.record(
                     Activity::Arrival,
                     start_ns,
-                    about(line, tag, comm.rank_of(from), payload.len()),
+                    about(line, tag, comm.rank_of(from), bytes),
                 );
             }
             Event::Acknowledged { tag, .. } => {
@@ -252,14 +256,22 @@ impl Driver {
         Ok(())
     }
 
-    /// Moves a partial result out of the transport's buffer, compressed, since it may have long to wait. Returns the line that it is for.
+    /// Keeps a partial result, and returns the line that it is for. It stays in its sender's transit if it is soon read. Otherwise
+    /// it moves into the arena, compressed.
     fn receive_partial(
         &mut self,
         scheduler: &Scheduler<'_>,
         id: BlockId,
-        packed: &[u8],
+        payload: Payload,
     ) -> Result<usize, Error> {
         let line = scheduler.local.line(id).ok_or_else(|| Error::stray("a partial result"))?;
+        let stage_before = id.stage.checked_sub(1).ok_or_else(|| Error::stray("a partial result"))?;
+        let is_soon_read = scheduler.local.layout(id).is_soon_read(stage_before);
+        if is_soon_read && payload.is_mapped() {
+            let kept = payload.into_shared().expect("a mapped payload lies in a pool");
+            return scheduler.partial(id, kept).map(|()| line);
+        }
+        let packed = &payload[..];
         let is_plain = block::is_plain(packed);
         if is_plain {
             let block = scheduler.local.layout(id).blocks.extent(id.block);
@@ -271,8 +283,11 @@ impl Driver {
             }
         }
         let packed = if is_plain { self.builder.finish() } else { packed };
-        let kept =
-            self.partial_cursor.put_away(scheduler.arena, scheduler.settings.kernel, packed)?;
+        let kept = if is_soon_read {
+            self.fleeting_cursor.copy(scheduler.arena, packed)?
+        } else {
+            self.partial_cursor.put_away(scheduler.arena, scheduler.settings.kernel, packed)?
+        };
         scheduler.partial(id, kept).map(|()| line)
     }
 

@@ -36,14 +36,17 @@ impl<'a> WorkerPool<'a> {
         let path = folder.file(Entry::Trace, comm.rank as usize);
         // An earlier run's trace must not be taken for this one's.
         epoch.inspect(|_| _ = std::fs::remove_file(&path));
+        let arena = Arena::new(
+            settings.memory_bytes.saturating_sub(budget.fixed_bytes),
+            budget.transit_bytes(settings, comm.near_ranks.len()),
+            settings.memory_bytes,
+        )?;
+        let near_ranks = if arena.has_transit() { &comm.near_ranks[..] } else { &[] };
         Ok(Self {
             settings,
-            arena: Arena::new(
-                settings.memory_bytes.saturating_sub(budget.fixed_bytes),
-                settings.memory_bytes,
-            ),
+            arena,
             workers: (0..settings.threads)
-                .map(|thread| Worker::new(settings, Recorder::new(epoch, thread)))
+                .map(|thread| Worker::new(settings, near_ranks, Recorder::new(epoch, thread)))
                 .collect(),
             driver: Driver::new(settings, budget.staging_bytes, Recorder::new(epoch, 0)),
             trace: epoch

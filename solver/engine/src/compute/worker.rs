@@ -20,9 +20,21 @@ use crate::{Deliveries, Effort, Error, Settings};
 /// would keep that peer waiting for its input.
 const CELLS_A_STEP: usize = 32;
 
+/// Where a block goes from its line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Destination {
+    /// It is finished, and stays here as offers.
+    Store,
+    /// Its next stage is at this rank, at one that reads this rank's transit, or at any other.
+    Here,
+    Near,
+    Far,
+}
+
 /// One block of the line in hand.
 struct Output {
     id: BlockId,
+    destination: Destination,
     cells: Grid,
     partial: Option<Shared>,
 }
@@ -64,6 +76,10 @@ pub(crate) struct Worker {
     finished_cursor: Cursor,
     /// For partial results that leave or are soon read, whose segments are soon free and still warm.
     fleeting_cursor: Cursor,
+    /// In the transit: for partial results that a near rank soon reads there, and for those that it copies out at once.
+    staying_cursor: Cursor,
+    passing_cursor: Cursor,
+    near_ranks: Vec<u32>,
     compressor: Compressor,
     pub(crate) findings: Findings,
     pub(crate) times: Effort,
@@ -73,7 +89,7 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn new(settings: &Settings, recorder: Recorder) -> Self {
+    pub(crate) fn new(settings: &Settings, near_ranks: &[u32], recorder: Recorder) -> Self {
         Self {
             kernel: settings.kernel,
             packer: Packer::new(settings.kernel),
@@ -89,6 +105,9 @@ impl Worker {
             partial_cursor: Cursor::default(),
             finished_cursor: Cursor::default(),
             fleeting_cursor: Cursor::default(),
+            staying_cursor: Cursor::in_transit(),
+            passing_cursor: Cursor::in_transit(),
+            near_ranks: near_ranks.into(),
             compressor: Compressor::new(settings.level),
             findings: Findings::default(),
             times: Effort { threads: 1, ..Effort::default() },
@@ -187,20 +206,19 @@ impl Worker {
                 self.builders.push([Builder::new(), Builder::new()]);
             }
             let block = layout.blocks.extent(id.block);
+            let destination = self.destination_of(scheduler, id);
             let [finished, values] = &mut self.builders[step];
-            let is_sent = || {
-                !is_last_stage
-                    && local.rank(BlockId { stage: id.stage + 1, ..id }) != scheduler.rank
-            };
-            let is_plain = scheduler.settings.deliveries == Deliveries::Plain && is_sent();
+            let is_sent = matches!(destination, Destination::Near | Destination::Far);
+            let is_plain = scheduler.settings.deliveries == Deliveries::Plain && is_sent;
             finished.start(block, (!is_plain).then_some(scheduler.settings.codec));
-            finished.is_fleeting = layout.is_soon_read(head.stage) && !is_sent();
+            finished.is_fleeting = layout.is_soon_read(head.stage) && destination != Destination::Far;
             if scheduler.spool.is_some() {
                 values.is_fleeting = true;
                 values.start(block, Some(crate::Codec::Vector));
             }
             self.outputs.push(Output {
                 id,
+                destination,
                 cells: block.grid(CELL_SIDE),
                 partial: scheduler.take_partial(line, step),
             });
@@ -230,6 +248,17 @@ impl Worker {
             parts: [computing, saving],
             part: 0,
             cells_done: 0,
+        }
+    }
+
+    fn destination_of(&self, scheduler: &Scheduler<'_>, id: BlockId) -> Destination {
+        if id.stage == scheduler.local.layout(id).last_stage() {
+            return Destination::Store;
+        }
+        match scheduler.local.rank(BlockId { stage: id.stage + 1, ..id }) {
+            rank if rank == scheduler.rank => Destination::Here,
+            rank if self.near_ranks.binary_search(&rank).is_ok() => Destination::Near,
+            _ => Destination::Far,
         }
     }
 
@@ -349,25 +378,23 @@ impl Worker {
         for (step, (output, [built, _])) in self.outputs.iter_mut().zip(&self.builders).enumerate()
         {
             output.partial = None;
-            if job.is_last_stage && !scheduler.keeps {
-                continue;
-            }
             let next = BlockId { stage: output.id.stage + 1, ..output.id };
             let copy = |cursor: &mut Cursor| cursor.copy(scheduler.arena, built.finish());
             let put_away =
                 |cursor: &mut Cursor| cursor.put_away(scheduler.arena, self.kernel, built.finish());
-            if job.is_last_stage {
-                scheduler.local.store(job.line, step, put_away(&mut self.finished_cursor)?);
-            } else if scheduler.local.rank(next) == scheduler.rank {
-                let packed = if built.is_fleeting {
-                    copy(&mut self.fleeting_cursor)?
-                } else {
-                    put_away(&mut self.partial_cursor)?
-                };
-                scheduler.partial(next, packed)?;
-            } else {
-                let packed = copy(&mut self.fleeting_cursor)?;
-                scheduler.outgoing.push(Departure { line: job.line, id: next, packed });
+            let send = |packed| scheduler.outgoing.push(Departure { line: job.line, id: next, packed });
+            match output.destination {
+                Destination::Store if !scheduler.keeps => {}
+                Destination::Store => {
+                    scheduler.local.store(job.line, step, put_away(&mut self.finished_cursor)?);
+                }
+                Destination::Here if built.is_fleeting => {
+                    scheduler.partial(next, copy(&mut self.fleeting_cursor)?)?;
+                }
+                Destination::Here => scheduler.partial(next, put_away(&mut self.partial_cursor)?)?,
+                Destination::Near if built.is_fleeting => send(copy(&mut self.staying_cursor)?),
+                Destination::Near => send(copy(&mut self.passing_cursor)?),
+                Destination::Far => send(copy(&mut self.fleeting_cursor)?),
             }
         }
         Ok(())

@@ -3,6 +3,9 @@
 //! Blocks that are made together are used together, so a segment empties soon after its first block
 //! goes, and nothing fragments for longer than a slice. Segments belong to the transport's pools, so
 //! a response leaves straight from one.
+//!
+//! Partial results for other ranks of the node are written into the *transit*, a pool in shared memory, and read there by those
+//! ranks. It is small, and only for blocks that go soon, since it counts in the resident size of every rank that reads it.
 
 use std::sync::{PoisonError, RwLock};
 
@@ -20,14 +23,28 @@ pub(crate) struct Arena {
     /// The pools, and their segments in all.
     pools: RwLock<(Vec<Pool>, usize)>,
     most_segments: usize,
+    transit: Option<Pool>,
     /// For the message when they run out.
     memory_bytes: u64,
 }
 
 impl Arena {
-    pub(crate) fn new(limit_bytes: u64, memory_bytes: u64) -> Self {
-        let most_segments = (limit_bytes / SEGMENT_BYTES as u64).try_into().unwrap_or(usize::MAX);
-        Self { pools: RwLock::default(), most_segments, memory_bytes }
+    /// `transit_bytes` are part of the limit.
+    pub(crate) fn new(limit_bytes: u64, transit_bytes: u64, memory_bytes: u64) -> Result<Self, Error> {
+        let segments = |bytes| usize::try_from(bytes / SEGMENT_BYTES as u64).unwrap_or(usize::MAX);
+        // Most of the transit is held by the ranks that it is for.
+        let own = segments(transit_bytes) / 4;
+        let transit = (own > 0).then(|| Pool::in_shared_memory(SEGMENT_BYTES, own, 3 * own));
+        Ok(Self {
+            pools: RwLock::default(),
+            most_segments: segments(limit_bytes - transit_bytes),
+            transit: transit.transpose()?,
+            memory_bytes,
+        })
+    }
+
+    pub(crate) fn has_transit(&self) -> bool {
+        self.transit.is_some()
     }
 
     /// The bytes of the segments that hold nothing, or are not yet made.
@@ -59,15 +76,27 @@ impl Arena {
 
 /// One thread's place in the segment that it is filling, with blocks of one lifetime.
 #[derive(Default)]
-pub(crate) struct Cursor(Option<Buffer>);
+pub(crate) struct Cursor {
+    rest: Option<Buffer>,
+    prefers_transit: bool,
+}
 
 impl Cursor {
+    pub(crate) fn in_transit() -> Self {
+        Self { rest: None, prefers_transit: true }
+    }
+
+    fn next_segment(&self, arena: &Arena) -> Result<Buffer, Error> {
+        let transit = arena.transit.as_ref().filter(|_| self.prefers_transit);
+        transit.and_then(Pool::take_full).map_or_else(|| arena.segment(), Ok)
+    }
+
     pub(crate) fn allocate(&mut self, arena: &Arena, bytes: usize) -> Result<Buffer, Error> {
         let room = bytes.next_multiple_of(64);
-        let mut rest =
-            self.0.take().filter(|rest| rest.len() >= room).map_or_else(|| arena.segment(), Ok)?;
+        let rest = self.rest.take().filter(|rest| rest.len() >= room);
+        let mut rest = rest.map_or_else(|| self.next_segment(arena), Ok)?;
         let mut buffer = rest.split_to(room);
-        self.0 = Some(rest);
+        self.rest = Some(rest);
         buffer.set_len(bytes);
         Ok(buffer)
     }

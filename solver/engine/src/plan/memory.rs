@@ -16,6 +16,11 @@ const SAMPLE_BYTES: u64 = 200;
 /// The moments of a slice at which its memory is added up.
 const MOMENTS: usize = 96;
 
+/// What a thread may have fetched ahead, however short its lines are. More would leave the cache before it is read.
+const LEAST_STAGING_BYTES: u64 = 1 << 20;
+/// The least transit that pays, and the most that a thread fills.
+const TRANSIT_BYTES: [u64; 2] = [32 << 20, 192 << 20];
+
 /// What a node may take beyond [`node_bytes`], over a whole slice.
 const MARGIN_BYTES: f64 = 3.0;
 
@@ -172,12 +177,12 @@ impl Budget {
                 SampleWriters::new(slice.layouts.len(), settings.samples, ranks).most_sections();
             let samples = ((load.sections + written as f64) * settings.samples as f64) as u64;
             let books = (blocks + above_blocks + leases) * BLOCK_BYTES + samples * SAMPLE_BYTES;
-            let staging = if ranks > 1 { (threads + 2) * line_bytes.max(4 << 20) } else { 0 };
+            let staging = if ranks > 1 { (threads + 2) * line_bytes.max(LEAST_STAGING_BYTES) } else { 0 };
             let thread = (2 * line_bytes).min((2 * LINE_BLOCKS * Builder::BYTES) as u64) // a line's output, and its values
                 + Tile::MAX_BYTES as u64 // its input
                 + 16 * (BLOCK_NODES * size_of::<Node>()) as u64; // a block to save, and its compressor
             // Each cursor holds a segment, and pins another that it has left.
-            let cursors = (3 * threads + 2) * SEGMENT_BYTES as u64;
+            let cursors = (3 * threads + 3) * SEGMENT_BYTES as u64;
             // The last line may overshoot the budget, its partial results follow, and segments end in a gap.
             let moving = (2 * staging + (threads + 2) * line_bytes)
                 * (SEGMENT_BYTES + MAX_BLOCK_BYTES) as u64
@@ -204,12 +209,26 @@ impl Budget {
     pub(crate) fn needed_bytes(&self) -> u64 {
         self.fixed_bytes + self.arena_bytes
     }
+
+    /// The [transit](crate::data::arena) comes out of the memory that a rank can spare. A rank's resident size also counts what it
+    /// has read of its peers' transits, so it must be able to spare all of them.
+    pub(crate) fn transit_bytes(&self, settings: &Settings, near_ranks: usize) -> u64 {
+        let [least, most] = TRANSIT_BYTES;
+        let spare = settings.memory_bytes.saturating_sub(self.needed_bytes());
+        let bytes = (spare / (near_ranks as u64 + 1)).min(most * settings.threads as u64);
+        if near_ranks > 1 && bytes >= least { bytes } else { 0 }
+    }
 }
 
-/// The most memory that this process has had resident.
+/// The most memory that this process has had resident. Of memory that several have mapped, it counts its share.
 pub(crate) fn peak_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    let bytes = |file: &str, field: &str| {
+        let text = std::fs::read_to_string(format!("/proc/self/{file}")).ok()?;
+        Some(text.split_once(field)?.1.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    };
+    let shared = bytes("status", "RssShmem:").unwrap_or(0);
+    let share = bytes("smaps_rollup", "Pss_Shmem:").unwrap_or(shared);
+    Some((bytes("status", "VmHWM:")? + share).saturating_sub(shared))
 }
 
 /// A size as a user would give it for the memory, rounded up.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::Policy;
-use crate::buffer::Staging;
+use crate::buffer::{MappedPools, Staging};
 use crate::protocol::outbound::Outbound;
 use crate::protocol::peer::ChannelIndex;
 use crate::protocol::wire::{Control, Offer, Purpose, Route};
@@ -151,11 +151,13 @@ pub(in crate::protocol) struct Landings {
     abandoned: usize,
     /// What libraries may be holding of payloads that wait for a buffer here.
     pub(in crate::protocol) waiting_charge: usize,
+    pub(in crate::protocol) mapped_pools: MappedPools,
 }
 
 impl Landings {
     pub(in crate::protocol) fn new(policy: Policy, notifier: Arc<Notifier>) -> Self {
-        Self { policy, notifier, open: Slab::new(), abandoned: 0, waiting_charge: 0 }
+        let mapped_pools = MappedPools::default();
+        Self { policy, notifier, open: Slab::new(), abandoned: 0, waiting_charge: 0, mapped_pools }
     }
 
     pub(in crate::protocol) fn is_empty(&self) -> bool {
@@ -204,7 +206,7 @@ impl Landings {
         limit_bytes: usize,
     ) -> Result<(), Fault> {
         let is_possible = match offer.route {
-            Route::Push => true,
+            Route::Push | Route::Mapped(_) => true,
             Route::Ahead { tag } => {
                 tag < AHEAD_TAGS && matches!(self.policy.pull, Pull::Rendezvous { .. })
             }
@@ -256,20 +258,28 @@ impl Landings {
                     .count();
                 continue;
             }
-            let buffer = match pool.take(incoming.len(), &self.notifier)? {
-                Some(Room::Buffer(buffer)) => Some(buffer),
-                Some(Room::Posted) => None,
-                None => break,
-            };
+            let incoming = IncomingOffer { is_in_pool: true, ..incoming };
+            if let Some(command) = self.map(out, incoming) {
+                operations.push_back(command);
+            } else {
+                let buffer = match pool.take(incoming.len(), &self.notifier)? {
+                    Some(Room::Buffer(buffer)) => Some(buffer),
+                    Some(Room::Posted) => None,
+                    None => break,
+                };
+                operations.extend(self.land(out, incoming, buffer));
+            }
             pool.unseen += 1;
             pool.waiting.remove(next);
-            operations.extend(self.land(
-                out,
-                IncomingOffer { is_in_pool: true, ..incoming },
-                buffer,
-            ));
         }
         Ok(())
+    }
+
+    /// Opens a landing that needs no buffer, if the payload can be read where it lies.
+    fn map(&mut self, out: &mut Outbound, incoming: IncomingOffer) -> Option<Command> {
+        let Route::Mapped(place) = incoming.offer.route else { return None };
+        let payload = self.mapped_pools.view(place, incoming.len())?;
+        Some(Command::Mapped { key: self.open_landing(out, incoming), payload })
     }
 
     /// Starts a payload on its way into `buffer`, or else into a wildcard receive that is posted already.
@@ -298,23 +308,29 @@ impl Landings {
         is_pooled: bool,
     ) -> Fetch {
         let IncomingOffer { peer, offer, .. } = incoming;
-        let flow = out.peers.get(peer).flow(incoming.channel);
-        flow.landings += 1;
-        flow.landing_bytes += offer.len as usize;
-        let charge = self.charge_of(&offer) as usize;
-        self.waiting_charge -= charge;
-        out.peers.get(peer).ahead.waiting_charge -= charge;
-        let key = self.open.insert(incoming);
+        let key = self.open_landing(out, incoming);
         let source = match offer.route {
             Route::Read(from) => Source::Read(from),
             Route::Ahead { tag } => Source::Receive { lane: Lane::Ahead, tag },
-            Route::Push => {
+            Route::Push | Route::Mapped(_) => {
+                self.open[key].offer.route = Route::Push;
                 let tag = FIRST_TAG + key as u32;
                 out.tell(peer, &Control::ClearToSend { key: offer.key, tag, is_pooled });
                 Source::Receive { lane: Lane::Exact, tag }
             }
         };
         Fetch { key, peer, source }
+    }
+
+    fn open_landing(&mut self, out: &mut Outbound, incoming: IncomingOffer) -> usize {
+        let charge = self.charge_of(&incoming.offer) as usize;
+        self.waiting_charge -= charge;
+        let record = out.peers.get(incoming.peer);
+        record.ahead.waiting_charge -= charge;
+        let flow = record.flow(incoming.channel);
+        flow.landings += 1;
+        flow.landing_bytes += incoming.len();
+        self.open.insert(incoming)
     }
 
     /// The key of the landing that a wildcard receive has matched.
@@ -348,12 +364,14 @@ impl Landings {
         match offer.route {
             Route::Push => {}
             // The answer to a request is likely to follow at once, and can share its packet.
-            Route::Read(_)
+            Route::Read(_) | Route::Mapped(_)
                 if is_last && !matches!(offer.envelope.purpose, Purpose::Request { .. }) =>
             {
                 out.tell(peer, &Control::Taken { key: offer.key });
             }
-            Route::Read(_) => out.tell_later(peer, &Control::Taken { key: offer.key }),
+            Route::Read(_) | Route::Mapped(_) => {
+                out.tell_later(peer, &Control::Taken { key: offer.key });
+            }
             Route::Ahead { tag } => {
                 let ahead = &mut record.ahead;
                 ahead.owed |= 1 << tag;

@@ -1,15 +1,16 @@
 //! Large messages, whose payloads travel apart from their records and are never copied.
 //!
 //! The sender announces a payload with `ReadyToSend`, and keeps it. The receiver picks when it comes, and into which
-//! buffer, so a slow receiver holds only announcements. The announcement names one of three routes:
+//! buffer, so a slow receiver holds only announcements. The announcement names one of four routes:
 //!
 //! | Route | The receiver, once it has a buffer | The sender lets go |
 //! |---|---|---|
+//! | Mapped | needs none: it takes a view of the sender's pool, and sends `Taken`. If it cannot, this is a push | on `Taken` |
 //! | Read | reads the payload, and sends `Taken` | on `Taken` |
 //! | Ahead | posts a receive, which matches the send that was posted with the announcement | when that send ends |
 //! | Push | posts a receive, and sends `ClearToSend` | when the send that follows ends |
 //!
-//! On the first two the sender need not poll. A library may copy a short payload that is sent ahead, so those have an
+//! On the first three the sender need not poll. A library may copy a short payload that is sent ahead, so those have an
 //! allowance for each peer, which `Landed` gives back. A payload that finds none is pushed.
 
 mod incoming;

@@ -6,6 +6,7 @@ use slab::Slab;
 
 use super::Policy;
 use crate::Shared;
+use crate::buffer::Place;
 use crate::protocol::outbound::{ChannelName, Outbound};
 use crate::protocol::peer::Peers;
 use crate::protocol::transfers::{Transfer, TransferData, Transfers};
@@ -63,6 +64,7 @@ impl Offers {
         channel: ChannelName,
         envelope: Envelope,
         (payload, sum): (TransferData, u32),
+        place: Option<Place>,
     ) -> Option<Command> {
         let key = self.open.vacant_key() as u32;
         let len = payload.len() as u32;
@@ -71,6 +73,10 @@ impl Offers {
         let is_lent = payload.pooled().is_none();
         let exposed = payload.pooled().filter(|_| self.policy.pull == Pull::Read).cloned();
         self.open.insert(OutgoingOffer { peer, channel, offer, payload: Some(payload) });
+        if let Some(place) = place {
+            self.announce(out, key, Route::Mapped(place));
+            return None;
+        }
         if let Some(payload) = exposed {
             return Some(Command::Expose { peer, key, payload });
         }
@@ -198,8 +204,7 @@ impl Offers {
         let keys: Vec<_> =
             self.iter().filter(is_waiting).map(|outgoing| outgoing.offer.key).collect();
         let mut ended: Vec<_> = keys.into_iter().map(|key| self.end(out, key)).collect();
-        let is_exposed =
-            |outgoing: &&mut OutgoingOffer| matches!(outgoing.offer.route, Route::Read(_));
+        let is_exposed = |outgoing: &&mut OutgoingOffer| outgoing.offer.route.is_exposed();
         // The peer may wake, and read them.
         for payload in
             ended.iter_mut().filter(is_exposed).filter_map(|outgoing| outgoing.payload.take())
@@ -221,7 +226,7 @@ impl Offers {
 impl Drop for Offers {
     /// A peer may still read what was exposed to it, so those bytes must never be reused.
     fn drop(&mut self) {
-        let is_exposed = |outgoing: &OutgoingOffer| matches!(outgoing.offer.route, Route::Read(_));
+        let is_exposed = |outgoing: &OutgoingOffer| outgoing.offer.route.is_exposed();
         self.open.drain().filter(is_exposed).for_each(std::mem::forget);
     }
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Envelope;
+use crate::buffer::Place;
 use fabric_contract::RemoteKey;
 
 /// The most that the body of a control record has.
@@ -42,6 +43,15 @@ pub(crate) enum Route {
     Ahead { tag: u32 },
     /// The receiver reads it, and then sends [`Control::Taken`].
     Read(RemoteKey),
+    /// The receiver maps it and sends [`Control::Taken`], or else treats it as `Push`.
+    Mapped(Place),
+}
+
+impl Route {
+    /// Whether the receiver reaches into the sender's memory, at a time of its own choice.
+    pub(crate) fn is_exposed(self) -> bool {
+        matches!(self, Self::Read(_) | Self::Mapped(_))
+    }
 }
 
 /// The announcement of a large message.
@@ -257,20 +267,22 @@ impl<'a> Control<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::buffer::FileId;
     use crate::protocol::wire::Purpose;
 
     #[test]
     fn the_longest_offer_fits_its_room() {
-        let purpose = Purpose::Request { id: u32::MAX, capacity: Some(u32::MAX) };
-        let envelope = Envelope { purpose, channel: u32::MAX, is_odd: true, tag: u64::MAX };
-        let route = Route::Read(RemoteKey { address: u64::MAX, key: u64::MAX });
-        let offer = Control::ReadyToSend(Offer {
-            envelope,
-            key: u32::MAX,
-            len: u32::MAX,
-            sum: u32::MAX,
-            route,
-        });
-        assert_eq!(Control::decode(offer.encode(&mut [0; OFFER_BYTES])), Some(offer));
+        let request = Purpose::Request { id: u32::MAX, capacity: Some(u32::MAX) };
+        let file = FileId { process: u32::MAX, descriptor: u32::MAX, token: u64::MAX };
+        let mapped = Route::Mapped(Place { file, offset: u64::MAX });
+        for (purpose, route) in [
+            (request, Route::Read(RemoteKey { address: u64::MAX, key: u64::MAX })),
+            (Purpose::Delivery { is_acknowledged: true }, mapped),
+        ] {
+            let envelope = Envelope { purpose, channel: u32::MAX, is_odd: true, tag: u64::MAX };
+            let offer = Offer { envelope, key: u32::MAX, len: u32::MAX, sum: u32::MAX, route };
+            let offer = Control::ReadyToSend(offer);
+            assert_eq!(Control::decode(offer.encode(&mut [0; OFFER_BYTES])), Some(offer));
+        }
     }
 }
