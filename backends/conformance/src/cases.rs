@@ -84,7 +84,9 @@ fn collectives_combine_every_port(port: &mut AnyPort) -> Outcome {
     finish(port, &mut unexpected)
 }
 
-fn a_near_rank_keeps_deliveries_where_they_lie_until_no_spare_is_left(port: &mut AnyPort) -> Outcome {
+fn a_near_rank_keeps_deliveries_where_they_lie_until_no_spare_is_left(
+    port: &mut AnyPort,
+) -> Outcome {
     const SPARES: usize = 2;
     const SENT: usize = SPARES + 2;
     let (all, me) = everyone(port);

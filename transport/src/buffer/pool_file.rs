@@ -11,8 +11,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
@@ -56,7 +56,8 @@ struct FileMap {
 
 impl FileMap {
     fn new(file: &File) -> Option<Self> {
-        let len = usize::try_from(file.metadata().ok()?.len()).ok().filter(|&len| len >= PAGE_BYTES)?;
+        let len =
+            usize::try_from(file.metadata().ok()?.len()).ok().filter(|&len| len >= PAGE_BYTES)?;
         let (map, skip) = map_pages(len, true).ok()?;
         let start = map.as_mut_ptr().wrapping_add(skip).cast();
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -80,7 +81,8 @@ impl FileMap {
         /// Not every C library has it.
         const MADV_COLLAPSE: libc::c_int = 25;
         // The kernel makes a huge page only where there is a small one.
-        let populate = |page| self.map.advise_range(memmap2::Advice::PopulateRead, self.skip + page, 1);
+        let populate =
+            |page| self.map.advise_range(memmap2::Advice::PopulateRead, self.skip + page, 1);
         pages.clone().step_by(HUGE_PAGE_BYTES).try_for_each(populate).is_ok()
             // SAFETY: this advice changes no byte, and no mapping's bounds.
             && unsafe { libc::madvise(self.at(pages.start).cast(), pages.len(), MADV_COLLAPSE) } == 0
@@ -130,13 +132,20 @@ impl PoolFile {
         let target = std::fs::read_link(&path).ok()?;
         target.to_str()?.strip_prefix("/memfd:")?.strip_prefix(NAME)?;
         let mapped = FileMap::new(&File::options().read(true).write(true).open(path).ok()?)?;
-        let header = Some(mapped.header()).filter(|header| header.token.load(Relaxed) == id.token)?;
+        let header =
+            Some(mapped.header()).filter(|header| header.token.load(Relaxed) == id.token)?;
         let [buffer_bytes, count, spares] = [&header.buffer_bytes, &header.count, &header.spares]
             .map(|word| word.load(Relaxed) as usize);
         let shape = Shape::new(buffer_bytes, count, spares).ok()?;
         let collapsed_bytes = AtomicUsize::default();
-        (mapped.len == Self::bytes(shape))
-            .then(|| Self { mapped, shape, id, file: None, collapsed_bytes, has_huge_pages: false })
+        (mapped.len == Self::bytes(shape)).then(|| Self {
+            mapped,
+            shape,
+            id,
+            file: None,
+            collapsed_bytes,
+            has_huge_pages: false,
+        })
     }
 
     /// The mapping, and the page of it in which the chunks start.
@@ -146,8 +155,11 @@ impl PoolFile {
 
     /// The owner is about to write a chunk, perhaps for the first time.
     pub(super) fn prepare(&self, chunk: u32) {
-        let end = Self::front_bytes(self.shape) + (chunk as usize + 1) * self.shape.stride() + PAGE_BYTES;
-        let end = end.next_multiple_of(GROWTH_BYTES).min(self.mapped.len / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES);
+        let end =
+            Self::front_bytes(self.shape) + (chunk as usize + 1) * self.shape.stride() + PAGE_BYTES;
+        let end = end
+            .next_multiple_of(GROWTH_BYTES)
+            .min(self.mapped.len / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES);
         if self.has_huge_pages && end > self.collapsed_bytes.load(Relaxed) {
             let start = self.collapsed_bytes.fetch_max(end, Relaxed);
             self.mapped.collapse(start.min(end)..end);
@@ -197,7 +209,8 @@ fn nameless_file(bytes: usize) -> Option<File> {
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
         return None;
     }
-    let file = File::from(memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).ok()?);
+    let file =
+        File::from(memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).ok()?);
     file.set_len(bytes as u64).ok()?;
     fcntl_add_seals(&file, SealFlags::SHRINK).ok()?;
     Some(file)

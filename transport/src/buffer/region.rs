@@ -85,7 +85,8 @@ impl Region {
         shape: Shape,
         file: Option<PoolFile>,
     ) -> Self {
-        let own_chunks = if file.as_ref().is_none_or(PoolFile::is_own) { shape.chunks() } else { 0 };
+        let own_chunks =
+            if file.as_ref().is_none_or(PoolFile::is_own) { shape.chunks() } else { 0 };
         let free = Free {
             chunks: (0..own_chunks as u32).rev().collect(),
             unused_spares: shape.spares as isize,
@@ -180,7 +181,11 @@ impl Region {
     ///
     /// # Safety
     /// Calls for one region do not overlap. The owner has the bytes frozen, and keeps them until this has returned.
-    pub(super) unsafe fn view_as_peer(self: &Arc<Self>, offset: usize, len: usize) -> Option<Shared> {
+    pub(super) unsafe fn view_as_peer(
+        self: &Arc<Self>,
+        offset: usize,
+        len: usize,
+    ) -> Option<Shared> {
         let leases = self.leases.get(offset / self.stride)?;
         let chunk = (offset / self.stride) as u32;
         if (offset % self.stride).checked_add(len)? > self.shape.buffer_bytes {

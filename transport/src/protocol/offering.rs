@@ -34,7 +34,12 @@ impl Protocol {
         payload.place().filter(|_| self.near_ranks.binary_search(&self.address(peer).rank).is_ok())
     }
 
-    pub(super) fn accept_offer(&mut self, channel: ChannelIndex, peer: u32, len: usize) -> Result<(), Full> {
+    pub(super) fn accept_offer(
+        &mut self,
+        channel: ChannelIndex,
+        peer: u32,
+        len: usize,
+    ) -> Result<(), Full> {
         let flow = self.out.peers.get(peer).flow(channel);
         let are_short = flow.offers < SHORT_OFFERS_TO_PEER
             && flow.offer_bytes + len <= SHORT_OFFER_BYTES_TO_PEER;

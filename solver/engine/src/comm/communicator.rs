@@ -86,7 +86,8 @@ impl<'a> Communicator<'a> {
     ) -> Result<Self, Error> {
         let info = port.info();
         let now = port.now();
-        let job_ranks: Vec<_> = (0..).map_while(|rank| Some(team.member_at(rank)? as u32)).collect();
+        let job_ranks: Vec<_> =
+            (0..).map_while(|rank| Some(team.member_at(rank)? as u32)).collect();
         let in_team = |job_rank| Some(job_ranks.binary_search(job_rank).ok()? as u32);
         Ok(Self {
             rank: team.index() as u32,

@@ -265,7 +265,8 @@ impl Driver {
         payload: Payload,
     ) -> Result<usize, Error> {
         let line = scheduler.local.line(id).ok_or_else(|| Error::stray("a partial result"))?;
-        let stage_before = id.stage.checked_sub(1).ok_or_else(|| Error::stray("a partial result"))?;
+        let stage_before =
+            id.stage.checked_sub(1).ok_or_else(|| Error::stray("a partial result"))?;
         let is_soon_read = scheduler.local.layout(id).is_soon_read(stage_before);
         if is_soon_read && payload.is_mapped() {
             let kept = payload.into_shared().expect("a mapped payload lies in a pool");

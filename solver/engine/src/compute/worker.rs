@@ -211,7 +211,8 @@ impl Worker {
             let is_sent = matches!(destination, Destination::Near | Destination::Far);
             let is_plain = scheduler.settings.deliveries == Deliveries::Plain && is_sent;
             finished.start(block, (!is_plain).then_some(scheduler.settings.codec));
-            finished.is_fleeting = layout.is_soon_read(head.stage) && destination != Destination::Far;
+            finished.is_fleeting =
+                layout.is_soon_read(head.stage) && destination != Destination::Far;
             if scheduler.spool.is_some() {
                 values.is_fleeting = true;
                 values.start(block, Some(crate::Codec::Vector));
@@ -382,7 +383,8 @@ impl Worker {
             let copy = |cursor: &mut Cursor| cursor.copy(scheduler.arena, built.finish());
             let put_away =
                 |cursor: &mut Cursor| cursor.put_away(scheduler.arena, self.kernel, built.finish());
-            let send = |packed| scheduler.outgoing.push(Departure { line: job.line, id: next, packed });
+            let send =
+                |packed| scheduler.outgoing.push(Departure { line: job.line, id: next, packed });
             match output.destination {
                 Destination::Store if !scheduler.keeps => {}
                 Destination::Store => {
@@ -391,7 +393,9 @@ impl Worker {
                 Destination::Here if built.is_fleeting => {
                     scheduler.partial(next, copy(&mut self.fleeting_cursor)?)?;
                 }
-                Destination::Here => scheduler.partial(next, put_away(&mut self.partial_cursor)?)?,
+                Destination::Here => {
+                    scheduler.partial(next, put_away(&mut self.partial_cursor)?)?
+                }
                 Destination::Near if built.is_fleeting => send(copy(&mut self.staying_cursor)?),
                 Destination::Near => send(copy(&mut self.passing_cursor)?),
                 Destination::Far => send(copy(&mut self.fleeting_cursor)?),

@@ -30,7 +30,11 @@ pub(crate) struct Arena {
 
 impl Arena {
     /// `transit_bytes` are part of the limit.
-    pub(crate) fn new(limit_bytes: u64, transit_bytes: u64, memory_bytes: u64) -> Result<Self, Error> {
+    pub(crate) fn new(
+        limit_bytes: u64,
+        transit_bytes: u64,
+        memory_bytes: u64,
+    ) -> Result<Self, Error> {
         let segments = |bytes| usize::try_from(bytes / SEGMENT_BYTES as u64).unwrap_or(usize::MAX);
         // Most of the transit is held by the ranks that it is for.
         let own = segments(transit_bytes) / 4;

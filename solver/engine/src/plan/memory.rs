@@ -18,7 +18,7 @@ const MOMENTS: usize = 96;
 
 /// What a thread may have fetched ahead, however short its lines are. More would leave the cache before it is read.
 const LEAST_STAGING_BYTES: u64 = 1 << 20;
-/// The least transit that pays, and the most that a thread fills.
+/// For each thread, the least transit that pays, and the most that it fills.
 const TRANSIT_BYTES: [u64; 2] = [32 << 20, 192 << 20];
 
 /// What a node may take beyond [`node_bytes`], over a whole slice.
@@ -177,7 +177,8 @@ impl Budget {
                 SampleWriters::new(slice.layouts.len(), settings.samples, ranks).most_sections();
             let samples = ((load.sections + written as f64) * settings.samples as f64) as u64;
             let books = (blocks + above_blocks + leases) * BLOCK_BYTES + samples * SAMPLE_BYTES;
-            let staging = if ranks > 1 { (threads + 2) * line_bytes.max(LEAST_STAGING_BYTES) } else { 0 };
+            let staging =
+                if ranks > 1 { (threads + 2) * line_bytes.max(LEAST_STAGING_BYTES) } else { 0 };
             let thread = (2 * line_bytes).min((2 * LINE_BLOCKS * Builder::BYTES) as u64) // a line's output, and its values
                 + Tile::MAX_BYTES as u64 // its input
                 + 16 * (BLOCK_NODES * size_of::<Node>()) as u64; // a block to save, and its compressor
@@ -213,9 +214,9 @@ impl Budget {
     /// The [transit](crate::data::arena) comes out of the memory that a rank can spare. A rank's resident size also counts what it
     /// has read of its peers' transits, so it must be able to spare all of them.
     pub(crate) fn transit_bytes(&self, settings: &Settings, near_ranks: usize) -> u64 {
-        let [least, most] = TRANSIT_BYTES;
+        let [least, most] = TRANSIT_BYTES.map(|bytes| bytes * settings.threads as u64);
         let spare = settings.memory_bytes.saturating_sub(self.needed_bytes());
-        let bytes = (spare / (near_ranks as u64 + 1)).min(most * settings.threads as u64);
+        let bytes = (spare / (near_ranks as u64 + 1)).min(most);
         if near_ranks > 1 && bytes >= least { bytes } else { 0 }
     }
 }
