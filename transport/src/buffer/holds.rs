@@ -2,7 +2,7 @@
 //!
 //! A peer takes a hold on a chunk only while the owner keeps that chunk for it. From then on, either may let go first.
 //! If a peer is the last, it pushes the chunk on a stack, which the owner empties when it next looks for a free one.
-//! Nobody waits or is woken, so a process that dies at any step costs the pool a spare at most.
+//! Nobody waits or is woken, so a process that dies at any step costs the pool only the spares that it held.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};

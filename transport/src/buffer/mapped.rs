@@ -74,6 +74,15 @@ mod tests {
     }
 
     #[test]
+    fn a_view_that_a_fabric_was_slow_to_give_back_still_returns_its_spare() {
+        let pool = Pool::in_shared_memory(100, 1, 1).unwrap();
+        let mut mapped = MappedPools::default();
+        for byte in 0..2 {
+            view_of(&mut mapped, &filled(&pool, byte)).unwrap().replace_in_pool().unwrap();
+        }
+    }
+
+    #[test]
     fn a_view_outlives_both_the_pool_and_its_entry() {
         let mut mapped = MappedPools::default();
         let whole = filled(&Pool::in_shared_memory(100_000, 2, 1).unwrap(), 7);

@@ -37,7 +37,7 @@ pub(crate) struct FileId {
 }
 
 #[repr(C)]
-struct Header {
+struct Preamble {
     token: AtomicU64,
     buffer_bytes: AtomicU64,
     count: AtomicU64,
@@ -70,8 +70,8 @@ impl FileMap {
         self.map.as_mut_ptr().wrapping_add(self.skip + offset)
     }
 
-    fn header(&self) -> &Header {
-        // SAFETY: the file starts on a page, and fills it. All processes use the header atomically.
+    fn preamble(&self) -> &Preamble {
+        // SAFETY: the file starts on a page, and fills it. All processes use the preamble atomically.
         unsafe { &*self.at(0).cast() }
     }
 
@@ -116,11 +116,11 @@ impl PoolFile {
         };
         let mapped = FileMap::new(&file)?;
         let has_huge_pages = mapped.len >= HUGE_PAGE_BYTES && mapped.collapse(0..HUGE_PAGE_BYTES);
-        let header = mapped.header();
-        header.token.store(id.token, Relaxed);
-        header.buffer_bytes.store(shape.buffer_bytes as u64, Relaxed);
-        header.count.store(shape.count as u64, Relaxed);
-        header.spares.store(shape.spares as u64, Relaxed);
+        let preamble = mapped.preamble();
+        preamble.token.store(id.token, Relaxed);
+        preamble.buffer_bytes.store(shape.buffer_bytes as u64, Relaxed);
+        preamble.count.store(shape.count as u64, Relaxed);
+        preamble.spares.store(shape.spares as u64, Relaxed);
         let collapsed_bytes = HUGE_PAGE_BYTES.into();
         Some(Self { mapped, shape, id, file: Some(file), collapsed_bytes, has_huge_pages })
     }
@@ -132,10 +132,11 @@ impl PoolFile {
         let target = std::fs::read_link(&path).ok()?;
         target.to_str()?.strip_prefix("/memfd:")?.strip_prefix(NAME)?;
         let mapped = FileMap::new(&File::options().read(true).write(true).open(path).ok()?)?;
-        let header =
-            Some(mapped.header()).filter(|header| header.token.load(Relaxed) == id.token)?;
-        let [buffer_bytes, count, spares] = [&header.buffer_bytes, &header.count, &header.spares]
-            .map(|word| word.load(Relaxed) as usize);
+        let preamble =
+            Some(mapped.preamble()).filter(|preamble| preamble.token.load(Relaxed) == id.token)?;
+        let [buffer_bytes, count, spares] =
+            [&preamble.buffer_bytes, &preamble.count, &preamble.spares]
+                .map(|word| word.load(Relaxed) as usize);
         let shape = Shape::new(buffer_bytes, count, spares).ok()?;
         let collapsed_bytes = AtomicUsize::default();
         (mapped.len == Self::bytes(shape)).then(|| Self {
@@ -169,7 +170,7 @@ impl PoolFile {
     /// The whole pages before those of the chunks.
     fn front_bytes(shape: Shape) -> usize {
         let holds_bytes = Holds::words(shape.chunks()) * size_of::<AtomicU64>();
-        (size_of::<Header>() + holds_bytes).next_multiple_of(PAGE_BYTES)
+        (size_of::<Preamble>() + holds_bytes).next_multiple_of(PAGE_BYTES)
     }
 
     /// The last buffer may end in the page that follows.
@@ -182,11 +183,11 @@ impl PoolFile {
     }
 
     pub(super) fn is_retired(&self) -> bool {
-        self.mapped.header().is_retired.load(Relaxed) != 0
+        self.mapped.preamble().is_retired.load(Relaxed) != 0
     }
 
     pub(super) fn holds(&self) -> Holds<'_> {
-        let start = self.mapped.at(size_of::<Header>()).cast();
+        let start = self.mapped.at(size_of::<Preamble>()).cast();
         // SAFETY: the mapping has `bytes(shape)`, so these aligned words lie in its front. All processes use them atomically.
         Holds::new(unsafe { std::slice::from_raw_parts(start, Holds::words(self.shape.chunks())) })
     }
@@ -195,7 +196,7 @@ impl PoolFile {
 impl Drop for PoolFile {
     fn drop(&mut self) {
         if self.is_own() {
-            self.mapped.header().is_retired.store(1, Relaxed);
+            self.mapped.preamble().is_retired.store(1, Relaxed);
         }
     }
 }

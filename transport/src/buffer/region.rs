@@ -251,10 +251,10 @@ impl ChunkRef {
         self.region().peers_file().is_some()
     }
 
-    /// Gives the pool new memory in this chunk's place, since a fabric may hold the chunk for ever.
+    /// Gives the pool new memory in this chunk's place, since a fabric may hold the chunk for ever. A peer's pool has its spares for that.
     pub(super) fn replace(&self) -> Result<(), Error> {
         let mut free = self.region().free();
-        if !free.is_replaced(self.chunk) {
+        if !self.is_peers() && !free.is_replaced(self.chunk) {
             free.replaced.push((self.chunk, Pool::new(self.region().shape.buffer_bytes, 1)?));
             free.wake_waiters();
         }

@@ -177,6 +177,8 @@ impl Landings {
         let record = out.peers.get(peer);
         self.waiting_charge -= std::mem::take(&mut record.ahead).waiting_charge;
         record.flows_mut().for_each(|flow| flow.landings = 0);
+        // A rank that was killed never retires its pools. Those of the others are mapped again when they are next needed.
+        self.mapped_pools = MappedPools::default();
         let abandoned: Vec<_> = self
             .iter_mut()
             .map(|incoming| *incoming)

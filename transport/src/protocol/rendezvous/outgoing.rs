@@ -205,11 +205,10 @@ impl Offers {
             self.iter().filter(is_waiting).map(|outgoing| outgoing.offer.key).collect();
         let mut ended: Vec<_> = keys.into_iter().map(|key| self.end(out, key)).collect();
         let is_exposed = |outgoing: &&mut OutgoingOffer| outgoing.offer.route.is_exposed();
-        // The peer may wake, and read them.
-        for payload in
-            ended.iter_mut().filter(is_exposed).filter_map(|outgoing| outgoing.payload.take())
-        {
-            let payload = ManuallyDrop::new(payload);
+        let exposed =
+            ended.iter_mut().filter(is_exposed).filter_map(|outgoing| outgoing.payload.take());
+        // The peer may wake and read them, so none is dropped, even after an error.
+        for payload in exposed.map(ManuallyDrop::new).collect::<Vec<_>>() {
             payload.pooled().expect("only a pool is exposed").replace_in_pool().map_err(fault)?;
         }
         Ok(ended)
