@@ -11,7 +11,7 @@ use super::region::Region;
 
 /// Where a payload starts in its sender's pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     pub(crate) file: FileId,
     /// From the start of the first chunk.
     pub(crate) offset: u64,
@@ -24,16 +24,16 @@ pub(crate) struct MappedPools(HashMap<FileId, Option<Arc<Region>>>);
 impl MappedPools {
     /// A view of a payload that its sender has offered, and still keeps. There is none if the pool cannot be mapped, or has no
     /// spare left.
-    pub(crate) fn view(&mut self, place: Place, len: usize) -> Option<Shared> {
-        if !self.0.contains_key(&place.file) {
+    pub(crate) fn view(&mut self, location: Location, len: usize) -> Option<Shared> {
+        if !self.0.contains_key(&location.file) {
             self.0.retain(|_, region| region.as_ref().is_none_or(|region| !region.is_retired()));
-            let region = PoolFile::open(place.file).map(|file| Region::in_file(file).into());
-            self.0.insert(place.file, region);
+            let region = PoolFile::open(location.file).map(|file| Region::in_file(file).into());
+            self.0.insert(location.file, region);
         }
-        let region = self.0[&place.file].as_ref()?;
+        let region = self.0[&location.file].as_ref()?;
         // SAFETY: only this function leases the region's chunks, and it has `self` alone. A sender keeps the bytes of an offer
         // frozen until it is answered, and for ever if it gives up on the answer.
-        unsafe { region.view_as_peer(place.offset.try_into().ok()?, len) }
+        unsafe { region.view_as_peer(location.offset.try_into().ok()?, len) }
     }
 
     /// Lets go of the pools whose owners have, and forgets which could not be mapped.
@@ -55,7 +55,7 @@ mod tests {
     }
 
     fn view_of(mapped: &mut MappedPools, shared: &Shared) -> Option<Shared> {
-        mapped.view(shared.place().unwrap(), shared.len())
+        mapped.view(shared.location().unwrap(), shared.len())
     }
 
     #[test]
@@ -98,7 +98,7 @@ mod tests {
     #[test]
     fn a_place_that_is_not_in_a_buffer_of_that_pool_gives_no_view() {
         let whole = filled(&Pool::in_shared_memory(100, 1, 1).unwrap(), 7);
-        let Place { file, offset } = whole.place().unwrap();
+        let Location { file, offset } = whole.location().unwrap();
         let mut mapped = MappedPools::default();
         for (file, offset, len) in [
             (FileId { token: !file.token, ..file }, offset, 100),
@@ -107,7 +107,7 @@ mod tests {
             (file, offset, 101),
             (file, u64::MAX, 1),
         ] {
-            assert!(mapped.view(Place { file, offset }, len).is_none());
+            assert!(mapped.view(Location { file, offset }, len).is_none());
         }
     }
 }

@@ -19,7 +19,7 @@ mod view;
 
 pub(crate) use appender::{Appender, Appenders};
 pub(crate) use loan::{LentData, LentRoom, copying_time, lend, lend_to_read};
-pub(crate) use mapped::{MappedPools, Place};
+pub(crate) use mapped::{Location, MappedPools};
 pub use payload::Payload;
 pub use pool::{Pool, with_small_pages};
 #[cfg(test)]

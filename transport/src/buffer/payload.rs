@@ -6,7 +6,7 @@ use std::ops::Deref;
 use bytemuck::{AnyBitPattern, BoxBytes, NoUninit, PodCastError};
 
 use super::staging::common_room;
-use super::{Buffer, Place, Shared};
+use super::{Buffer, Location, Shared};
 use crate::Error;
 use fabric_contract::EAGER_BYTES;
 use fabric_contract::copying::Stores;
@@ -80,10 +80,10 @@ impl Payload {
         self.pooled().is_some_and(Shared::is_mapped)
     }
 
-    /// See [`Shared::place`].
+    /// See [`Shared::location`].
     #[inline]
-    pub(crate) fn place(&self) -> Option<Place> {
-        self.pooled()?.place()
+    pub(crate) fn location(&self) -> Option<Location> {
+        self.pooled()?.location()
     }
 
     #[inline]

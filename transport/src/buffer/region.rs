@@ -12,7 +12,7 @@ use memmap2::MmapRaw;
 
 use super::pool_file::PoolFile;
 use super::shape::{START_IN_PAGE, Shape};
-use super::{Buffer, Place, Pool, Shared};
+use super::{Buffer, Location, Pool, Shared};
 use crate::Error;
 use crate::waker::Notifier;
 
@@ -242,9 +242,9 @@ impl ChunkRef {
 
     /// How a peer finds the byte at `start`, if it is in this process's own shared memory.
     #[inline]
-    pub(super) fn place_of(&self, start: *mut u8) -> Option<Place> {
+    pub(super) fn location_of(&self, start: *mut u8) -> Option<Location> {
         let file = self.region().own_file()?.id;
-        Some(Place { file, offset: (start.addr() - self.region().start_of(0).addr()) as u64 })
+        Some(Location { file, offset: (start.addr() - self.region().start_of(0).addr()) as u64 })
     }
 
     pub(super) fn is_peers(&self) -> bool {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::{NoUninit, Pod};
 use fabric_contract::copying::copy_out;
 
-use super::Place;
+use super::Location;
 use super::region::{ChunkRef, Region};
 
 /// Read-only bytes of a [`Pool`](crate::Pool). Clones share them, and can be in flight together.
@@ -60,8 +60,8 @@ impl Shared {
 
     /// Where a near peer can map these bytes, if it can. A payload that arrives must be aligned to 8.
     #[inline]
-    pub(crate) fn place(&self) -> Option<Place> {
-        self.lease.place_of(self.start).filter(|_| self.start.addr().is_multiple_of(8))
+    pub(crate) fn location(&self) -> Option<Location> {
+        self.lease.location_of(self.start).filter(|_| self.start.addr().is_multiple_of(8))
     }
 
     /// Whether these bytes lie in a peer's pool.

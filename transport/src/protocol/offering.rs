@@ -12,7 +12,7 @@ use super::outbound::Full;
 use super::rendezvous::OutgoingOffer;
 use super::wire::{Envelope, Purpose};
 use super::{ChannelIndex, Protocol, TransferData};
-use crate::buffer::Place;
+use crate::buffer::Location;
 use crate::{Buffer, Payload, Shared};
 
 /// A shorter payload is copied sooner than an offer of it is answered.
@@ -22,16 +22,18 @@ impl Protocol {
     /// Whether a delivery travels apart from its record.
     #[inline(always)]
     pub(super) fn is_offered(&self, peer: u32, payload: &Payload) -> bool {
-        payload.len() > self.eager_bytes || self.place_for(peer, payload).is_some()
+        payload.len() > self.eager_bytes || self.location_for(peer, payload).is_some()
     }
 
     /// Where `peer` is to map the payload of a delivery, if it is.
     #[inline(always)]
-    fn place_for(&self, peer: u32, payload: &Payload) -> Option<Place> {
+    fn location_for(&self, peer: u32, payload: &Payload) -> Option<Location> {
         if payload.len() < LEAST_MAPPED_BYTES {
             return None;
         }
-        payload.place().filter(|_| self.near_ranks.binary_search(&self.address(peer).rank).is_ok())
+        payload
+            .location()
+            .filter(|_| self.near_ranks.binary_search(&self.address(peer).rank).is_ok())
     }
 
     pub(super) fn accept_offer(
@@ -88,9 +90,9 @@ impl Protocol {
         payload: Payload,
     ) -> Result<(), Fault> {
         let is_delivery = matches!(envelope.purpose, Purpose::Delivery { .. });
-        let place = self.place_for(peer, &payload).filter(|_| is_delivery);
+        let location = self.location_for(peer, &payload).filter(|_| is_delivery);
         let (payload, sum) = self.stage(payload)?;
-        self.start_offer(channel, peer, envelope, (TransferData::Pooled(payload), sum), place);
+        self.start_offer(channel, peer, envelope, (TransferData::Pooled(payload), sum), location);
         Ok(())
     }
 
@@ -112,10 +114,11 @@ impl Protocol {
         peer: u32,
         envelope: Envelope,
         data_and_sum: (TransferData, u32),
-        place: Option<Place>,
+        location: Option<Location>,
     ) {
         let name = self.channels[channel].name;
-        let command = self.offers.start(&mut self.out, peer, name, envelope, data_and_sum, place);
+        let command =
+            self.offers.start(&mut self.out, peer, name, envelope, data_and_sum, location);
         self.operations.extend(command);
     }
 

@@ -279,8 +279,8 @@ impl Landings {
 
     /// Opens a landing that needs no buffer, if the payload can be read where it lies.
     fn map(&mut self, out: &mut Outbound, incoming: IncomingOffer) -> Option<Command> {
-        let Route::Mapped(place) = incoming.offer.route else { return None };
-        let payload = self.mapped_pools.view(place, incoming.len())?;
+        let Route::Mapped(location) = incoming.offer.route else { return None };
+        let payload = self.mapped_pools.view(location, incoming.len())?;
         Some(Command::Mapped { key: self.open_landing(out, incoming), payload })
     }
 

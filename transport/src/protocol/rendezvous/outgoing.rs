@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::Policy;
 use crate::Shared;
-use crate::buffer::Place;
+use crate::buffer::Location;
 use crate::protocol::outbound::{ChannelName, Outbound};
 use crate::protocol::peer::Peers;
 use crate::protocol::transfers::{Transfer, TransferData, Transfers};
@@ -64,7 +64,7 @@ impl Offers {
         channel: ChannelName,
         envelope: Envelope,
         (payload, sum): (TransferData, u32),
-        place: Option<Place>,
+        location: Option<Location>,
     ) -> Option<Command> {
         let key = self.open.vacant_key() as u32;
         let len = payload.len() as u32;
@@ -73,8 +73,8 @@ impl Offers {
         let is_lent = payload.pooled().is_none();
         let exposed = payload.pooled().filter(|_| self.policy.pull == Pull::Read).cloned();
         self.open.insert(OutgoingOffer { peer, channel, offer, payload: Some(payload) });
-        if let Some(place) = place {
-            self.announce(out, key, Route::Mapped(place));
+        if let Some(location) = location {
+            self.announce(out, key, Route::Mapped(location));
             return None;
         }
         if let Some(payload) = exposed {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Envelope;
-use crate::buffer::Place;
+use crate::buffer::Location;
 use fabric_contract::RemoteKey;
 
 /// The most that the body of a control record has.
@@ -44,7 +44,7 @@ pub(crate) enum Route {
     /// The receiver reads it, and then sends [`Control::Taken`].
     Read(RemoteKey),
     /// The receiver maps it and sends [`Control::Taken`], or else treats it as `Push`.
-    Mapped(Place),
+    Mapped(Location),
 }
 
 impl Route {
@@ -274,7 +274,7 @@ mod tests {
     fn the_longest_offer_fits_its_room() {
         let request = Purpose::Request { id: u32::MAX, capacity: Some(u32::MAX) };
         let file = FileId { process: u32::MAX, descriptor: u32::MAX, token: u64::MAX };
-        let mapped = Route::Mapped(Place { file, offset: u64::MAX });
+        let mapped = Route::Mapped(Location { file, offset: u64::MAX });
         for (purpose, route) in [
             (request, Route::Read(RemoteKey { address: u64::MAX, key: u64::MAX })),
             (Purpose::Delivery { is_acknowledged: true }, mapped),
