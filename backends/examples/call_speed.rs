@@ -39,8 +39,7 @@ fn seconds_a_call(
     Ok(trials[TRIALS / 2])
 }
 
-fn measure(address: &str) -> Result<(), Error> {
-    let mut connection = Connection::open(address)?;
+fn measure(mut connection: Connection) -> Result<(), Error> {
     for bytes in [8, 4000, 1_000_000] {
         let message = vec![1; bytes];
         let round_trip_us = 1e6 * seconds_a_call(&mut connection, &message, 1)?;
@@ -48,13 +47,6 @@ fn measure(address: &str) -> Result<(), Error> {
         println!("{:<14}{bytes:>9}{round_trip_us:>17.2}{rate:>16.0}", connection.carrier());
     }
     Ok(())
-}
-
-/// An address with the name of no socket on this machine, so that a client must use the network.
-fn from_afar(mut address: String) -> String {
-    let start = "fabric:".len();
-    address.replace_range(start..start + 16, &"0".repeat(16));
-    address
 }
 
 fn main() -> Result<(), Error> {
@@ -69,10 +61,13 @@ fn main() -> Result<(), Error> {
         listening.network = (carrier == Carrier::NoLibrary).then(|| ([127, 0, 0, 1], 0).into());
         run(&Options::default(), |port| {
             let address = port.listen(&listening)?;
-            let address = if listening.network.is_some() { from_afar(address) } else { address };
+            let open = match listening.network {
+                Some(_) => Connection::open_over_network,
+                None => Connection::open,
+            };
             let waker = port.waker();
             let client = std::thread::spawn(move || {
-                let measured = measure(&address);
+                let measured = open(&address).and_then(measure);
                 waker.wake();
                 measured
             });

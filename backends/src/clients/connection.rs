@@ -10,7 +10,7 @@ use fabric_transport::{Call, CallError, Cause, Content};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, Timespec};
 
-use super::dialling::{Dialled, dial};
+use super::dialling::{Dialled, Reach, dial};
 use super::frames::{
     Frame, FrameKind, FrameQueue, FrameReader, HeaderBytes, ID_MASK, MAX_REQUESTS, Reading, header,
     malformed, write_frame,
@@ -70,8 +70,16 @@ pub struct StartedRequest {
 impl Connection {
     /// Connects to the server with this address. On the server's machine, its user's connections share memory with it.
     pub fn open(address: &str) -> Result<Self, Error> {
-        let Dialled { stream, terms, carrier } = dial(&address.parse()?)?;
-        Ok(Self {
+        dial(&address.parse()?, Reach::Nearest).map(Self::new)
+    }
+
+    /// Connects as a client on another machine would, which lets a program try that on one.
+    pub fn open_over_network(address: &str) -> Result<Self, Error> {
+        dial(&address.parse()?, Reach::Network).map(Self::new)
+    }
+
+    fn new(Dialled { stream, terms, carrier }: Dialled) -> Self {
+        Self {
             stream,
             terms,
             carrier,
@@ -82,7 +90,7 @@ impl Connection {
             unanswered: 0,
             last_id: 0,
             failure: None,
-        })
+        }
     }
 
     /// The server's port, in its own job.

@@ -21,8 +21,19 @@ pub(super) struct Dialled {
     pub(super) carrier: String,
 }
 
-fn connect(address: &ServerAddress) -> io::Result<Socket> {
-    match (UnixStream::connect_addr(&address.local()?), address.network) {
+/// Which of a server's sockets a client tries.
+#[derive(Clone, Copy)]
+pub(super) enum Reach {
+    Nearest,
+    Network,
+}
+
+fn connect(address: &ServerAddress, reach: Reach) -> io::Result<Socket> {
+    let local = match reach {
+        Reach::Nearest => UnixStream::connect_addr(&address.local()?),
+        Reach::Network => Err(io::Error::other("it has no `Listening::network`")),
+    };
+    match (local, address.network) {
         (Ok(socket), _) if fabric_launch::is_same_user(&socket) => Ok(Socket::Local(socket)),
         (_, Some(network)) => Socket::network(TcpStream::connect_timeout(&network, GREETING_TIME)?),
         (Ok(_), None) => {
@@ -63,7 +74,7 @@ fn open_stream(socket: Socket, terms: ServerTerms) -> io::Result<Dialled> {
     Ok(Dialled { stream: socket.into_stream(Pipe::accept)?, terms, carrier: carrier.into() })
 }
 
-pub(super) fn dial(address: &ServerAddress) -> Result<Dialled, Error> {
+pub(super) fn dial(address: &ServerAddress, reach: Reach) -> Result<Dialled, Error> {
     let unreached = |error: io::Error| {
         let place =
             address.network.map_or("on this machine".into(), |network| format!("at {network}"));
@@ -77,7 +88,7 @@ pub(super) fn dial(address: &ServerAddress) -> Result<Dialled, Error> {
         };
         Error::Fabric(format!("cannot connect to the server {place}: {cause}"))
     };
-    let socket = connect(address).map_err(unreached)?;
+    let socket = connect(address, reach).map_err(unreached)?;
     let terms = greet(&socket, address.secret).map_err(unreached)?.terms()?;
     open_stream(socket, terms).map_err(unreached)
 }

@@ -115,6 +115,21 @@ fn with_server(
     serving.join().unwrap().unwrap();
 }
 
+#[test]
+fn a_client_on_the_servers_machine_can_ask_for_the_network_if_the_server_is_on_it() {
+    let mut options = Options::default();
+    options.ranks = Some(1);
+    let carrier_of = |way: Way| {
+        let carriers = run(&options, |port| {
+            let connection = Connection::open_over_network(&port.listen(&way.listening())?)?;
+            Ok::<_, Error>(connection.carrier().to_owned())
+        });
+        carriers.map_or_else(|error| error.to_string(), |carriers| carriers.concat())
+    };
+    assert_eq!(carrier_of(Way::Tcp), "TCP");
+    assert!(carrier_of(Way::SharedMemory).contains("it has no `Listening::network`"));
+}
+
 fn on_every_way(client: impl Fn(&str)) {
     for way in Way::all() {
         eprintln!("{way:?}");

@@ -33,15 +33,16 @@ impl Shape {
     pub(super) fn new(buffer_bytes: usize, count: usize, spares: usize) -> Result<Self, Error> {
         let shape = Self { buffer_bytes, count, spares };
         if buffer_bytes > i32::MAX as usize || count == 0 || shape.chunks() > 1 << 24 {
-            let cause = "the limits are 1 to 2²⁴ buffers, below 2 GiB each";
+            let cause = "it needs one buffer, and may have 2²⁴ in all, below 2 GiB each";
             return Err(Error::Usage(shape.refusal(&cause)));
         }
         Ok(shape)
     }
 
     pub(super) fn refusal(self, cause: &dyn fmt::Display) -> String {
-        let chunks = self.chunks();
-        format!("cannot make a pool of {chunks} buffers of {} bytes: {cause}", self.buffer_bytes)
+        let Self { buffer_bytes, count, spares } = self;
+        let spares = if spares > 0 { format!(" and {spares} spares") } else { String::new() };
+        format!("cannot make a pool of {count} buffers{spares} of {buffer_bytes} bytes: {cause}")
     }
 
     pub(super) fn chunks(self) -> usize {
