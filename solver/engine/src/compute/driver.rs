@@ -296,8 +296,9 @@ impl Driver {
     fn hold_senders(&mut self, scheduler: &Scheduler<'_>, sender: Option<u32>) {
         let waiting_bytes = scheduler.waiting_partial_bytes();
         self.traffic.peak_partial_bytes = self.traffic.peak_partial_bytes.max(waiting_bytes as u64);
-        let limit_bytes =
-            scheduler.settings.partial_limit_bytes.min(scheduler.arena.free_bytes() / 2);
+        // Senders are held from half of the free memory, down to a quarter.
+        let free_bytes = scheduler.arena.free_bytes(4 * waiting_bytes);
+        let limit_bytes = scheduler.settings.partial_limit_bytes.min(free_bytes / 2);
         let is_pressed = self.throttle.is_pressed(waiting_bytes, limit_bytes);
         let section = if is_pressed { scheduler.oldest_waiting_section() } else { None };
         for (rank, notice) in self.throttle.hold(section, sender) {

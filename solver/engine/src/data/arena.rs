@@ -51,11 +51,14 @@ impl Arena {
         self.transit.is_some()
     }
 
-    /// The bytes of the segments that hold nothing, or are not yet made.
-    pub(crate) fn free_bytes(&self) -> usize {
+    /// The bytes of the segments that hold nothing, or are not yet made. The count may stop once it has reached `enough_bytes`.
+    pub(crate) fn free_bytes(&self, enough_bytes: usize) -> usize {
         let (pools, segments) = &*self.pools.read().unwrap_or_else(PoisonError::into_inner);
-        let idle: usize = pools.iter().map(Pool::available).sum();
-        (self.most_segments - segments + idle).saturating_mul(SEGMENT_BYTES)
+        let unmade_bytes = (self.most_segments - segments).saturating_mul(SEGMENT_BYTES);
+        if unmade_bytes >= enough_bytes {
+            return unmade_bytes;
+        }
+        unmade_bytes + pools.iter().map(Pool::available).sum::<usize>() * SEGMENT_BYTES
     }
 
     fn segment(&self) -> Result<Buffer, Error> {
