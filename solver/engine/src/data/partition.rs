@@ -15,6 +15,9 @@ use crate::{Schedule, mix};
 const PLANES_A_PIECE: u64 = 32;
 /// More rounds even out what the costs misjudge, such as how well a section compresses.
 const MOST_ROUNDS: u64 = 16;
+/// Fewer rounds even out too little, so the slice gets one. A rank then has much of its input itself, since a section
+/// lies about as far along its scale as its children did.
+const LEAST_ROUNDS: u64 = 4;
 
 const MOST_PIECES_TO_WEIGH: u64 = 1 << 18;
 
@@ -222,10 +225,14 @@ impl Partition {
         let largest = |planes| {
             layouts.iter().map(|l| 2 * l.half_cost * l.largest_nodes(planes)).max().unwrap_or(1)
         };
-        let rounds =
-            if scattered { share / largest(false) } else { share / largest(true) / PLANES_A_PIECE };
-        let piece = share.div_ceil(rounds.clamp(1, if scattered { u64::MAX } else { MOST_ROUNDS }));
-        Self { layouts, ranks, key, piece, whole_planes: !scattered && rounds > 0, scattered }
+        let rounds_of_planes = share / largest(true) / PLANES_A_PIECE;
+        let rounds = match schedule {
+            Schedule::Lines => (share / largest(false)).max(1),
+            Schedule::Planes if rounds_of_planes < LEAST_ROUNDS => 1,
+            Schedule::Planes => rounds_of_planes.min(MOST_ROUNDS),
+        };
+        let whole_planes = !scattered && rounds_of_planes > 0;
+        Self { layouts, ranks, key, piece: share.div_ceil(rounds), whole_planes, scattered }
     }
 
     pub(crate) fn find(&self, section: Section) -> Option<usize> {
@@ -421,6 +428,15 @@ mod tests {
             owned[ranks[3] as usize] += 1;
         }
         assert!(owned.iter().all(|&own| own * 100 < blocks.count() * 26), "{owned:?}");
+    }
+
+    #[test]
+    fn two_ranks_share_only_one_section_of_a_slice_that_is_too_small_for_several_rounds() {
+        let partition = Partition::new(&slice("61166116", 32), 2, Schedule::Planes, 0);
+        let has_lines = |rank, section| partition.lines_of(rank, section, 0).next().is_some();
+        let shared = (0..partition.layouts.len())
+            .filter(|&section| has_lines(0, section) && has_lines(1, section));
+        assert_eq!(shared.count(), 1);
     }
 
     #[test]
