@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::codec::has_second_half;
 use super::codec::shuffles::{COMPRESS, EXPAND, quarter};
 use super::simd::{Shift, Simd, Work, each, operations};
 use crate::Node;
@@ -43,13 +44,63 @@ static UNIT_ROTATIONS: [[u64; 4]; 4] = {
     table
 };
 
-/// For each number of turns of coordinate 1, the power of two that rotates each 16 bits.
+/// For each number of turns of coordinate 1, the power of two that takes the low bits of each 16 to the top.
 static FACTORS: [u64; 4] =
     [0x0001_0001_0001_0001, 0x1000_1000_1000_1000, 0x0100_0100_0100_0100, 0x0010_0010_0010_0010];
 
 type V = [__m256i; 2];
 
+/// `v`, of which the compiler then knows nothing. Unlike `black_box`, it leaves a loop.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut v: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {v} */", v = inout(ymm_reg) v, options(pure, nomem, nostack, preserves_flags))
+    };
+    v
+}
+
+/// Exchanges the two 128-bit lanes. For the intrinsic, the compiler picks `vpermq`, which takes twice as long on AMD's processors.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn swap_lanes(v: __m256i) -> __m256i {
+    let swapped;
+    // SAFETY: the instruction is of AVX2, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vperm2i128 {swapped}, {v}, {v}, 1",
+            swapped = lateout(ymm_reg) swapped,
+            v = in(ymm_reg) v,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    swapped
+}
+
+#[inline]
+#[target_feature(enable = "avx2,popcnt")]
+fn compress_half(half: usize, v: __m256i, mask: u32, units: &mut [u8; 64]) {
+    for (i, part) in bytemuck::cast::<_, [__m128i; 2]>(v).into_iter().enumerate() {
+        let (mask, start) = quarter(mask, 2 * half + i);
+        let packed = _mm_shuffle_epi8(part, bytemuck::cast(COMPRESS[mask]));
+        units[start..][..16].copy_from_slice(bytemuck::bytes_of(&packed));
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2,popcnt")]
+fn expand_half(half: usize, mask: u32, units: &[u8; 64]) -> __m256i {
+    let [low, high] = each!(i in [0, 1] => {
+        let (mask, start) = quarter(mask, 2 * half + i);
+        _mm_shuffle_epi8(bytemuck::pod_read_unaligned(&units[start..][..16]), bytemuck::cast(EXPAND[mask]))
+    });
+    _mm256_set_m128i(high, low)
+}
+
 impl Simd for Avx2 {
+    const SKIPS_HALVES: bool = true;
+
     type V = V;
     /// The bytes that stay in their 128-bit lane, and those that cross to the other.
     type Shuffle = V;
@@ -103,7 +154,7 @@ impl Simd for Avx2 {
         }
         fn shuffle(v: V, by: V) -> V {
             each!(i in [0, 1] => {
-                let crossed = _mm256_permute4x64_epi64::<0b01_00_11_10>(v[i]);
+                let crossed = swap_lanes(v[i]);
                 _mm256_or_si256(_mm256_shuffle_epi8(v[i], by[0]), _mm256_shuffle_epi8(crossed, by[1]))
             })
         }
@@ -124,9 +175,7 @@ impl Simd for Avx2 {
             let bytes = _mm_setr_epi8(1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14);
             let bytes = _mm256_broadcastsi128_si256(bytes);
             // If the compiler sees these operands, it makes two instructions of each shuffle.
-            let [left, right] = each!(j in [1, 3] => {
-                _mm256_loadu_si256(std::hint::black_box(&UNIT_ROTATIONS)[j].as_ptr().cast())
-            });
+            let [left, right] = each!(j in [1, 3] => opaque(bytemuck::cast(UNIT_ROTATIONS[j])));
             each!(i in [0, 1] => {
                 let low = _mm256_and_si256(v[i], nibble);
                 let high = _mm256_and_si256(_mm256_srli_epi16::<4>(v[i]), nibble);
@@ -136,26 +185,23 @@ impl Simd for Avx2 {
                 let q1 = _mm256_or_si256(q1, _mm256_shuffle_epi8(q1, bytes));
                 let q2 = _mm256_or_si256(_mm256_shuffle_epi8(v[i], left), _mm256_shuffle_epi8(v[i], right));
                 let q3 = _mm256_shuffle_epi32::<0b01_00_11_10>(v[i]);
-                let q3 = _mm256_or_si256(q3, _mm256_permute2x128_si256::<1>(q3, q3));
+                let q3 = _mm256_or_si256(q3, swap_lanes(q3));
                 _mm256_or_si256(_mm256_or_si256(q0, q1), _mm256_or_si256(q2, q3))
             })
         }
         fn compress(v: V, mask: u32, units: &mut [u8; 64]) -> () {
-            for (i, part) in bytemuck::cast::<V, [__m128i; 4]>(v).into_iter().enumerate() {
-                let (mask, start) = quarter(mask, i);
-                let packed = _mm_shuffle_epi8(part, _mm_loadu_si128(COMPRESS[mask].as_ptr().cast()));
-                _mm_storeu_si128(units[start..][..16].as_mut_ptr().cast(), packed);
+            each!(i in [0, 1] => compress_half(i, v[i], mask, units));
+        }
+        fn expand(mask: u32, units: &[u8; 64]) -> V { each!(i in [0, 1] => expand_half(i, mask, units)) }
+        fn compress_skipping(v: V, mask: u32, units: &mut [u8; 64]) -> () {
+            compress_half(0, v[0], mask, units);
+            if has_second_half(mask) {
+                compress_half(1, v[1], mask, units);
             }
         }
-        fn expand(mask: u32, units: &[u8; 64]) -> V {
-            each!(i in [0, 1] => {
-                let parts = [quarter(mask, 2 * i), quarter(mask, 2 * i + 1)];
-                let [low, high] = each!(j in [0, 1] => {
-                    let sources = _mm_loadu_si128(EXPAND[parts[j].0].as_ptr().cast());
-                    _mm_shuffle_epi8(_mm_loadu_si128(units[parts[j].1..][..16].as_ptr().cast()), sources)
-                });
-                _mm256_set_m128i(high, low)
-            })
+        fn expand_skipping(mask: u32, units: &[u8; 64]) -> V {
+            let second = if has_second_half(mask) { expand_half(1, mask, units) } else { _mm256_setzero_si256() };
+            [expand_half(0, mask, units), second]
         }
     }
 
@@ -181,9 +227,10 @@ impl Simd for Avx2 {
         // SAFETY: `self` proves that the processor has the instructions.
         unsafe {
             match Q {
-                // The two halves of a product with a power of two make a rotation.
+                // The product's high half would serve for the way down, but the compiler makes seven instructions of that.
                 1 => each!(i in [0, 1] => {
-                    _mm256_or_si256(_mm256_mullo_epi16(v[i], by.up[0]), _mm256_mulhi_epu16(v[i], by.up[0]))
+                    let down = _mm256_srl_epi16(v[i], _mm256_castsi256_si128(by.down[0]));
+                    _mm256_or_si256(down, _mm256_mullo_epi16(v[i], by.up[0]))
                 }),
                 2 => each!(i in [0, 1] => _mm256_shuffle_epi8(v[i], by.up[0])),
                 _ => by.apply_masked::<Q>(self, v),

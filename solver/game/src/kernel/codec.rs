@@ -16,6 +16,9 @@ pub const PACK_SLACK_BYTES: usize = 64;
 /// The choices of four nodes that are each told by the node just before.
 pub(super) const ALL_JUST_BEFORE: u8 = 0xff;
 
+/// So many nodes are compared before they are packed. Their candidates then stay in the first-level cache.
+const BATCH_NODES: usize = 64;
+
 const fn head_bytes(nodes: usize) -> usize {
     nodes.div_ceil(4) + 4 * nodes
 }
@@ -49,39 +52,40 @@ impl Work for Pack<'_> {
         let (head, units) = bytes[..max_packed_bytes(count)].split_at_mut(head_bytes(count));
         let (choices, masks) = head.split_at_mut(count.div_ceil(4));
         let distances = distances(cell.lengths());
-        let candidates = distances.map(|distance| &cell.padded[Cell::LEAD - distance..][..count]);
-
-        // Comparing, choosing and packing are three loops, so that none waits for the latency of another.
-        let mut equal = [[0; CELL_NODES]; 4];
-        let [a, b, c, d] = candidates;
-        for (index, (node, a, b, c, d)) in izip!(&cell[..count], a, b, c, d).enumerate() {
-            // Meanwhile the bytes that a typical cell fills are fetched.
-            s.prefetch(masks.as_ptr().wrapping_add(index * 24));
-            let v = s.load(node);
-            for (equal, base) in equal.iter_mut().zip([a, b, c, d]) {
-                equal[index] = s.equal_units(v, s.load(base));
-            }
-        }
-
-        let chosen = choose::<S>(&mut equal, count);
-        let differing = &equal[0][..count];
-        masks.copy_from_slice(bytemuck::cast_slice(differing));
-        for (byte, &four) in choices.iter_mut().zip(chosen.as_chunks().0) {
-            *byte = (u32::from_le_bytes(four).wrapping_mul(0x0104_1040) >> 24) as u8;
-        }
-
-        let starts = candidates.map(<[Node]>::as_ptr);
-        let units = units.as_mut_ptr();
         let mut used = 0;
-        for (index, (node, &choice, &mask)) in izip!(&cell[..count], &chosen, differing).enumerate()
-        {
-            // SAFETY: each candidate has `count` nodes. Each node before this one has used at most 64 bytes, and `units`
-            // has that many for every node.
-            let (base, room) = unsafe {
-                (&*starts[usize::from(choice & 3)].add(index), &mut *units.add(used).cast())
+        let mut equal = [[0; BATCH_NODES]; 4];
+        for first in (0..count).step_by(BATCH_NODES) {
+            let nodes = &cell[first..count.min(first + BATCH_NODES)];
+            let back = |candidate: usize| {
+                &cell.padded[Cell::LEAD + first - distances[candidate]..][..nodes.len()]
             };
-            s.compress(s.xor(s.load(node), s.load(base)), mask, room);
-            used += 2 * mask.count_ones() as usize;
+            let [a, b, c, d] = [back(0), back(1), back(2), back(3)];
+
+            // Comparing, choosing and packing are three loops, so that none waits for the latency of another.
+            for (index, (node, a, b, c, d)) in izip!(nodes, a, b, c, d).enumerate() {
+                // Meanwhile the bytes that such nodes typically fill are fetched.
+                s.prefetch(units.as_ptr().wrapping_add(used + index * 32));
+                let v = s.load(node);
+                for (equal, base) in equal.iter_mut().zip([a, b, c, d]) {
+                    equal[index] = s.equal_units(v, s.load(base));
+                }
+            }
+
+            let chosen = choose::<S>(&mut equal, nodes.len());
+            let differing = &equal[0][..nodes.len()];
+            masks[4 * first..][..4 * nodes.len()].copy_from_slice(bytemuck::cast_slice(differing));
+            for (byte, &four) in choices[first / 4..].iter_mut().zip(chosen.as_chunks().0) {
+                *byte = (u32::from_le_bytes(four).wrapping_mul(0x0104_1040) >> 24) as u8;
+            }
+
+            let starts = [a.as_ptr(), b.as_ptr(), c.as_ptr(), d.as_ptr()];
+            // SAFETY: each candidate is as long as `nodes`.
+            let bases = chosen[..nodes.len()]
+                .iter()
+                .enumerate()
+                .map(|(index, &choice)| unsafe { &*starts[usize::from(choice & 3)].add(index) });
+            used +=
+                write_units(s, nodes, bases, bytemuck::cast_slice(differing), &mut units[used..]);
         }
         head_bytes(count) + used
     }
@@ -100,33 +104,87 @@ impl Work for PackQuickly<'_> {
         let (head, units) = bytes[..max_packed_bytes(count)].split_at_mut(head_bytes(count));
         let (choices, masks) = head.split_at_mut(count.div_ceil(4));
         choices.fill(ALL_JUST_BEFORE);
+        let masks = masks.as_chunks_mut().0;
+
         let mut before = s.splat(0);
-        let mut used = 0;
-        for (node, room_for_mask) in cell.iter().zip(masks.as_chunks_mut().0) {
+        for (index, (node, mask)) in cell.iter().zip(&mut *masks).enumerate() {
+            s.prefetch(units.as_ptr().wrapping_add(index * 32));
             let v = s.load(node);
-            let mask = !S::in_order(s.equal_units(v, before));
-            *room_for_mask = mask.to_le_bytes();
-            s.prefetch(units.as_ptr().wrapping_add(used + 1024));
-            s.compress(
-                s.xor(v, before),
-                mask,
-                units[used..].first_chunk_mut().expect("each node has room"),
-            );
-            used += 2 * mask.count_ones() as usize;
+            *mask = s.equal_units(v, before).to_le_bytes();
             before = v;
         }
-        head_bytes(count) + used
+        for mask in &mut *masks {
+            *mask = (!S::in_order(u32::from_le_bytes(*mask))).to_le_bytes();
+        }
+
+        let just_before = cell.padded[Cell::LEAD - 1..].iter();
+        head_bytes(count) + write_units(s, cell, just_before, masks, units)
+    }
+}
+
+#[inline(always)]
+pub(super) fn has_second_half(mask: u32) -> bool {
+    mask >> 16 != 0
+}
+
+/// Whether it pays to branch on each node's second half. In much of the game few nodes differ there, and elsewhere the branch would
+/// be mispredicted.
+#[inline(always)]
+pub(super) fn skips_halves<S: Simd>(masks: &[[u8; 4]]) -> bool {
+    let with_second =
+        masks.iter().map(|&mask| u32::from(has_second_half(u32::from_le_bytes(mask))));
+    S::SKIPS_HALVES && 6 * with_second.sum::<u32>() < masks.len() as u32
+}
+
+/// Writes the units in which each node differs from its base. Returns their bytes.
+#[inline(always)]
+fn write_units<'a, S: Simd>(
+    s: S,
+    nodes: &[Node],
+    bases: impl Iterator<Item = &'a Node>,
+    masks: &[[u8; 4]],
+    units: &mut [u8],
+) -> usize {
+    #[inline(always)]
+    fn write<'a, S: Simd, const SKIPS: bool>(
+        s: S,
+        nodes: &[Node],
+        bases: impl Iterator<Item = &'a Node>,
+        masks: &[[u8; 4]],
+        units: &mut [u8],
+    ) -> usize {
+        assert!(units.len() >= size_of_val(nodes));
+        let mut used = 0;
+        for (node, base, &mask) in izip!(nodes, bases, masks) {
+            let mask = u32::from_le_bytes(mask);
+            let difference = s.xor(s.load(node), s.load(base));
+            // SAFETY: each node before this one has used at most 64 bytes, and `units` has that many for every node.
+            let room = unsafe { &mut *units.as_mut_ptr().add(used).cast() };
+            if SKIPS {
+                s.compress_skipping(difference, mask, room);
+            } else {
+                s.compress(difference, mask, room);
+            }
+            used += 2 * mask.count_ones() as usize;
+        }
+        used
+    }
+
+    if skips_halves::<S>(masks) {
+        write::<S, true>(s, nodes, bases, masks, units)
+    } else {
+        write::<S, false>(s, nodes, bases, masks, units)
     }
 }
 
 /// For each node, the first candidate with the most equal units. The masks of the units that differ from it replace
 /// `equal[0]`. The compiler turns this loop into vector code.
 #[inline(always)]
-fn choose<S: Simd>(equal: &mut [[u32; CELL_NODES]; 4], count: usize) -> [u8; CELL_NODES] {
+fn choose<S: Simd>(equal: &mut [[u32; BATCH_NODES]; 4], count: usize) -> [u8; BATCH_NODES] {
     const AT_ONCE: usize = 16;
-    let mut chosen = [0; CELL_NODES];
-    for first in (0..count.min(CELL_NODES)).step_by(AT_ONCE) {
-        let first = first.min(CELL_NODES - AT_ONCE);
+    let mut chosen = [0; BATCH_NODES];
+    for first in (0..count.min(BATCH_NODES)).step_by(AT_ONCE) {
+        let first = first.min(BATCH_NODES - AT_ONCE);
         for index in first..first + AT_ONCE {
             let mut choice = 0u32;
             let mut best = equal[0][index];
@@ -184,12 +242,17 @@ mod tests {
     use crate::Kernel;
 
     fn cells() -> impl Strategy<Value = ([usize; 4], Vec<Node>)> {
-        ([1..=4usize, 1..=4, 1..=4, 1..=4], any::<u64>(), 0..=16u32).prop_map(
-            |(len, seed, bits)| {
+        ([1..=4usize, 1..=4, 1..=4, 1..=4], any::<u64>(), 0..=16u32, any::<bool>()).prop_map(
+            |(len, seed, bits, has_few_second_halves)| {
                 let mut random = fastrand::Rng::with_seed(seed);
                 let mut cell = vec![Node::default(); len.iter().product()];
                 let units: &mut [u16] = bytemuck::cast_slice_mut(&mut cell);
                 units.fill_with(|| (random.u32(..) >> 16 >> bits << bits) as u16);
+                for Node([_, second]) in &mut cell {
+                    if has_few_second_halves && random.u32(..16) > 0 {
+                        *second = [0; 4];
+                    }
+                }
                 (len, cell)
             },
         )

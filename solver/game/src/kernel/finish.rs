@@ -9,7 +9,9 @@
 //! offer = (rmax(lose) | theirs, rmax(!win))
 //! ```
 
-use super::fives::{Fives, triple_part};
+use itertools::izip;
+
+use super::fives::Fives;
 use super::simd::{Simd, Work};
 use crate::{CELL_SIDE, Extent, Node, Section, Wins};
 
@@ -51,85 +53,104 @@ pub(super) struct Finish<'a> {
     pub(super) values: Option<&'a mut [Node]>,
 }
 
+/// The most nodes of a cell that share their first two entries.
+const SQUARE_NODES: usize = CELL_SIDE * CELL_SIDE;
+
 impl Work for Finish<'_> {
     type Output = Wins;
 
+    /// A cell is taken a *square* at a time, in two loops whose constants each fit the registers.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "each index runs through several tables")]
     fn run<S: Simd>(self, s: S) -> Wins {
         let Self { finisher: Finisher { section, fives }, extent, cell, mut values } = self;
         assert_eq!(cell.len(), extent.nodes());
         fives.focus(s, extent);
-        let parts = &fives.parts;
-        let [p01, p02, p03, p12, p13, p23] = &fives.pairs;
         let white_moves = section.stones() % 2 == 1;
         let second = s.load(&Finisher::NO_MOVES);
-
-        // A board that k combinations of turns leave unchanged stands k times in its node. Each
-        // bit is weighted by 256 / k, and the sum is divided by 256.
-        let mut log_weights = [[0; CELL_SIDE]; 4];
-        for q in 0..4 {
-            let entries = &section.axis(q)[extent.start[q]..][..extent.len[q]];
-            for (log_weight, entry) in log_weights[q].iter_mut().zip(entries) {
-                *log_weight = u64::from(2 - entry.log_repeats);
-            }
-        }
-
         let [n0, n1, n2, n3] = extent.len.map(|len| len.min(CELL_SIDE));
-        let mut sum = s.splat(0);
-        let mut index = 0;
-        for i0 in 0..n0 {
-            let q0 = &parts[0][i0];
-            for i1 in 0..n1 {
-                let q1 = &parts[1][i1];
-                let but3 = s.and(s.load(&q0[triple_part(0, 3)]), s.load(&q1[triple_part(1, 3)]));
-                let but2 = s.and(s.load(&q0[triple_part(0, 2)]), s.load(&q1[triple_part(1, 2)]));
-                for i2 in 0..n2 {
-                    let q2 = &parts[2][i2];
-                    let but1 =
-                        s.and(s.load(&q0[triple_part(0, 1)]), s.load(&q2[triple_part(2, 1)]));
-                    let but0 =
-                        s.and(s.load(&q1[triple_part(1, 0)]), s.load(&q2[triple_part(2, 0)]));
-                    let mut outer = s.or(s.load(&p01[i0][i1]), s.load(&p02[i0][i2]));
-                    outer = s.or(outer, s.load(&p12[i1][i2]));
-                    outer = s.or(outer, s.and(but3, s.load(&q2[triple_part(2, 3)])));
-                    let mut row_sum = s.splat(0);
-                    for i3 in 0..n3 {
-                        let q3 = &parts[3][i3];
-                        let mut five = s.or(outer, s.load(&p03[i0][i3]));
-                        five = s.or(five, s.or(s.load(&p13[i1][i3]), s.load(&p23[i2][i3])));
-                        five = s.or(five, s.and(but2, s.load(&q3[triple_part(3, 2)])));
-                        five = s.or(five, s.and(but1, s.load(&q3[triple_part(3, 1)])));
-                        five = s.or(five, s.and(but0, s.load(&q3[triple_part(3, 0)])));
+        let weights = Weights::new(*section, extent);
 
+        let mut theirs = [Node::default(); SQUARE_NODES];
+        let mut sum = s.splat(0);
+        for i0 in 0..n0 {
+            fives.enter_cube(s, i0, [n2, n3]);
+            for i1 in 0..n1 {
+                let first = (i0 * n1 + i1) * n2 * n3;
+                let square = &mut cell[first..][..n2 * n3];
+
+                // Each node becomes (lose, !win).
+                let of_square = fives.of_square(s, [i0, i1]);
+                for i2 in 0..n2 {
+                    let of_row = fives.of_row(s, &of_square, i2);
+                    let row = &mut square[i2 * n3..][..n3];
+                    for (i3, node) in row.iter_mut().enumerate() {
                         // `five` is (mine, theirs), and `value` is (win, lose).
-                        let node = &mut cell[index];
+                        let five = fives.of_node(s, &of_square, &of_row, i3);
                         let other = s.swap(five);
                         let value = s.and_not(s.or(s.xor(s.load(node), second), five), other);
-                        let swapped = s.swap(value);
-                        let turned = s.neighbours(s.xor(swapped, second));
-                        s.store(node, s.or(turned, s.and_not(other, second)));
-
-                        let weighted = s.shl(s.count_ones(value), s.splat(log_weights[3][i3]));
-                        row_sum = s.add(row_sum, weighted);
-                        if let Some(values) = &mut values {
-                            s.store(&mut values[index], if white_moves { swapped } else { value });
-                        }
-                        index += 1;
+                        s.store(node, s.xor(s.swap(value), second));
+                        s.store(&mut theirs[(i2 * n3 + i3) % SQUARE_NODES], other);
                     }
-                    let log_weight = log_weights[0][i0] + log_weights[1][i1] + log_weights[2][i2];
-                    sum = s.add(sum, s.shl(row_sum, s.splat(log_weight)));
                 }
+                if let Some(values) = &mut values {
+                    for (values, node) in values[first..].iter_mut().zip(&*square) {
+                        let swapped = s.xor(s.load(node), second);
+                        s.store(values, if white_moves { swapped } else { s.swap(swapped) });
+                    }
+                }
+
+                let mut square_sum = s.splat(0);
+                for (node, theirs, &log_weight) in izip!(square, &theirs, &weights.in_square) {
+                    let v = s.load(node);
+                    square_sum = s.add(square_sum, s.shl(s.count_ones(v), s.splat(log_weight)));
+                    s.store(node, s.or(s.neighbours(v), s.and_not(s.load(theirs), second)));
+                }
+                let log_weight = weights.by_axis[0][i0] + weights.by_axis[1][i1];
+                sum = s.add(sum, s.shl(square_sum, s.splat(log_weight)));
             }
         }
 
         let mut sums = Node::default();
         s.store(&mut sums, sum);
-        let [win, lose] = sums.0.map(|words| words.iter().sum::<u64>() / 256);
+        let [lose, not_win] = sums.0.map(|words| words.iter().sum::<u64>() / 256);
+        let win = weights.boards - not_win;
         if white_moves {
             Wins { black: lose, white: win }
         } else {
             Wins { black: win, white: lose }
         }
+    }
+}
+
+/// A board that k combinations of turns leave unchanged stands k times in its node. So each bit is weighted by 256 / k, and the
+/// sum is divided by 256. These are the logarithms of the factors of that weight.
+struct Weights {
+    by_axis: [[u64; CELL_SIDE]; 4],
+    /// Of the last two axes together.
+    in_square: [u64; SQUARE_NODES],
+    /// How many different boards the cell has.
+    boards: u64,
+}
+
+impl Weights {
+    #[inline(always)]
+    fn new(section: Section, cell: Extent) -> Self {
+        let mut this = Self { by_axis: [[0; _]; 4], in_square: [0; _], boards: 1 };
+        for (q, log_weights) in this.by_axis.iter_mut().enumerate() {
+            let entries = &section.axis(q)[cell.start[q]..][..cell.len[q]];
+            let mut quadrants = 0;
+            for (log_weight, entry) in log_weights.iter_mut().zip(entries) {
+                *log_weight = u64::from(2 - entry.log_repeats);
+                quadrants += 1 << *log_weight;
+            }
+            this.boards *= quadrants;
+        }
+        let [.., third, fourth] = this.by_axis;
+        for (i2, third) in third.into_iter().enumerate() {
+            // Each row overwrites what the one before has put past its end.
+            let row = &mut this.in_square[i2 * cell.len[3]..][..CELL_SIDE];
+            row.copy_from_slice(&fourth.map(|fourth| third + fourth));
+        }
+        this
     }
 }

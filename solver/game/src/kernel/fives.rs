@@ -3,6 +3,9 @@
 //! Each of the 32 lines crosses two or three quadrants. A table gives the turns of an axis's entry in
 //! which its part of a line is filled, and a line's set is the AND of its parts. The lines between
 //! two quadrants are ORed once for a pair of entries, which a cell shares among 16 nodes.
+//!
+//! A cell is walked by *cubes*, *squares* and *rows*, which have their first one, two and three entries in common. Each line is
+//! taken in as early on that walk as its quadrants allow.
 
 use std::array::from_fn;
 use std::sync::{LazyLock, OnceLock};
@@ -17,7 +20,7 @@ use crate::{CELL_SIDE, Extent, Node, Section, axis};
 const PARTS: usize = 17;
 
 /// The two quadrants of each kind of pair.
-pub(super) const PAIRS: [[usize; 2]; 6] = [[0, 1], [0, 2], [0, 3], [1, 2], [1, 3], [2, 3]];
+const PAIRS: [[usize; 2]; 6] = [[0, 1], [0, 2], [0, 3], [1, 2], [1, 3], [2, 3]];
 
 /// Where a quadrant's parts are listed: first of the lines shared with each other quadrant alone, in
 /// the quadrants' order, then of the three-quadrant lines, in the order of the one that they miss.
@@ -42,7 +45,7 @@ const fn pair_parts(q: usize, other: usize) -> std::ops::Range<usize> {
 }
 
 /// Where quadrant `q` lists its part of the line that crosses every quadrant but `missed`.
-pub(super) const fn triple_part(q: usize, missed: usize) -> usize {
+const fn triple_part(q: usize, missed: usize) -> usize {
     14 + missed - (missed > q) as usize
 }
 
@@ -106,15 +109,35 @@ pub(super) struct Fives {
     mover: usize,
     /// The entries that `parts` holds, as a start and a length for each axis.
     held: [Option<(usize, usize)>; 4],
-    pub(super) parts: [[[Node; PARTS]; CELL_SIDE]; 4],
+    parts: [[[Node; PARTS]; CELL_SIDE]; 4],
     /// In the order of [`PAIRS`].
-    pub(super) pairs: [[[Node; CELL_SIDE]; CELL_SIDE]; 6],
+    pairs: [[[Node; CELL_SIDE]; CELL_SIDE]; 6],
+    /// For the cube in hand, by the last two entries: the lines that cross both of those quadrants, and miss quadrant 1.
+    of_cube: [[Node; CELL_SIDE]; CELL_SIDE],
+}
+
+/// What the nodes of a square share.
+pub(super) struct OfSquare<S: Simd> {
+    entries: [usize; 2],
+    /// The parts in quadrants 0 and 1 of the line that misses quadrant 3.
+    but3: S::V,
+    /// By the last entry, the lines that miss quadrant 2.
+    by_last: [Node; CELL_SIDE],
+}
+
+/// What the nodes of a row share.
+pub(super) struct OfRow<S: Simd> {
+    entry: usize,
+    /// The parts in quadrants 1 and 2 of the line that misses quadrant 0.
+    but0: S::V,
+    /// The lines that cross quadrant 2, and miss quadrant 3.
+    lines: S::V,
 }
 
 impl Fives {
     pub(super) fn new() -> Self {
-        let (parts, pairs) = bytemuck::Zeroable::zeroed();
-        Self { filled: [&[]; 4], mover: 0, held: [None; 4], parts, pairs }
+        let (parts, pairs, of_cube) = bytemuck::Zeroable::zeroed();
+        Self { filled: [&[]; 4], mover: 0, held: [None; 4], parts, pairs, of_cube }
     }
 
     pub(super) fn aim(&mut self, section: Section) {
@@ -147,6 +170,63 @@ impl Fives {
         self.pair::<S, 3>(s, changed, cell);
         self.pair::<S, 4>(s, changed, cell);
         self.pair::<S, 5>(s, changed, cell);
+    }
+
+    /// The part that an entry of axis `q` has in the line that misses quadrant `missed`.
+    #[inline(always)]
+    fn triple<S: Simd>(&self, s: S, q: usize, entry: usize, missed: usize) -> S::V {
+        s.load(&self.parts[q][entry][triple_part(q, missed)])
+    }
+
+    #[inline(always)]
+    pub(super) fn enter_cube<S: Simd>(&mut self, s: S, i0: usize, [n2, n3]: [usize; 2]) {
+        for i2 in 0..n2 {
+            let but1 = s.and(self.triple(s, 0, i0, 1), self.triple(s, 2, i2, 1));
+            for i3 in 0..n3 {
+                let [.., p23] = &self.pairs;
+                let lines = s.or(s.load(&p23[i2][i3]), s.and(but1, self.triple(s, 3, i3, 1)));
+                s.store(&mut self.of_cube[i2][i3], lines);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_square<S: Simd>(&self, s: S, [i0, i1]: [usize; 2]) -> OfSquare<S> {
+        let [p01, _, p03, _, p13, _] = &self.pairs;
+        let but2 = s.and(self.triple(s, 0, i0, 2), self.triple(s, 1, i1, 2));
+        let mut by_last = [Node::default(); CELL_SIDE];
+        for (i3, lines) in by_last.iter_mut().enumerate() {
+            let pairs =
+                s.or(s.load(&p01[i0][i1]), s.or(s.load(&p03[i0][i3]), s.load(&p13[i1][i3])));
+            s.store(lines, s.or(pairs, s.and(but2, self.triple(s, 3, i3, 2))));
+        }
+        let but3 = s.and(self.triple(s, 0, i0, 3), self.triple(s, 1, i1, 3));
+        OfSquare { entries: [i0, i1], but3, by_last }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_row<S: Simd>(&self, s: S, square: &OfSquare<S>, i2: usize) -> OfRow<S> {
+        let [i0, i1] = square.entries;
+        let [_, p02, _, p12, ..] = &self.pairs;
+        let pairs = s.or(s.load(&p02[i0][i2]), s.load(&p12[i1][i2]));
+        OfRow {
+            entry: i2,
+            but0: s.and(self.triple(s, 1, i1, 0), self.triple(s, 2, i2, 0)),
+            lines: s.or(pairs, s.and(square.but3, self.triple(s, 2, i2, 3))),
+        }
+    }
+
+    /// The boards that hold five, of a node in the cube that was last entered.
+    #[inline(always)]
+    pub(super) fn of_node<S: Simd>(
+        &self,
+        s: S,
+        square: &OfSquare<S>,
+        row: &OfRow<S>,
+        i3: usize,
+    ) -> S::V {
+        let shared = s.or(s.load(&square.by_last[i3]), s.load(&self.of_cube[row.entry][i3]));
+        s.or(s.or(row.lines, shared), s.and(row.but0, self.triple(s, 3, i3, 0)))
     }
 
     #[inline(always)]

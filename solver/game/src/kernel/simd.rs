@@ -67,6 +67,8 @@ static SHIFTS: [[[u64; 3]; 4]; 3] = {
 pub(crate) trait Simd: Copy {
     /// About how many nodes fit in the registers.
     const REGISTERS: usize = 8;
+    /// Whether [`compress_skipping`](Self::compress_skipping) and its reverse save any work.
+    const SKIPS_HALVES: bool = false;
 
     /// One node: two halves of four 64-bit words.
     type V: Copy;
@@ -107,6 +109,18 @@ pub(crate) trait Simd: Copy {
     fn compress(self, v: Self::V, mask: u32, units: &mut [u8; 64]);
     /// The units under `mask`, taken in turn from the start of `units`, and zeros elsewhere.
     fn expand(self, mask: u32, units: &[u8; 64]) -> Self::V;
+
+    /// As `compress`, and quicker if the processor can predict that the mask's second half is empty.
+    #[inline(always)]
+    fn compress_skipping(self, v: Self::V, mask: u32, units: &mut [u8; 64]) {
+        self.compress(v, mask, units);
+    }
+
+    /// The same for `expand`.
+    #[inline(always)]
+    fn expand_skipping(self, mask: u32, units: &[u8; 64]) -> Self::V {
+        self.expand(mask, units)
+    }
 
     /// Starts loading the cache line at `address`, which need not be valid.
     #[inline(always)]

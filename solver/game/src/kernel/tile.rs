@@ -206,31 +206,50 @@ impl Gather<'_> {
     #[inline(always)]
     fn along<S: Simd, const AXIS: usize>(mut self, s: S) {
         let pass = self.tile.pass();
-        let merge = self.merge;
         let width = self.tile.width(self.cell);
+        let mut offsets = [0; MAX_LANES];
+        for (offset, lane) in offsets.iter_mut().zip(&self.tile.lanes) {
+            *offset = (lane.parent.offset(width) * size_of::<Node>()) as u16;
+        }
         let each = pass.section.empty_cells(AXIS);
         for entry in 0..width {
-            self.merge = merge;
             // Three moves' operands fit the registers of every instruction set.
-            for moves in pass.moves[(self.first + entry) * each..][..each].chunks(3) {
-                match *moves {
-                    [a, b, c] => self.row::<S, AXIS, 3>(s, [a, b, c], entry, width),
-                    [a, b] => self.row::<S, AXIS, 2>(s, [a, b], entry, width),
-                    _ => self.row::<S, AXIS, 1>(s, [moves[0]], entry, width),
-                }
-                self.merge = true;
+            let mut threes = pass.moves[(self.first + entry) * each..][..each].chunks(3);
+            if !self.merge
+                && let Some(moves) = threes.next()
+            {
+                self.moves::<S, AXIS, false>(s, moves, entry, &offsets);
+            }
+            for moves in threes {
+                self.moves::<S, AXIS, true>(s, moves, entry, &offsets);
             }
         }
     }
 
-    /// ORs `N` moves into every lane of the cell's `entry`, which is below `width`.
     #[inline(always)]
-    fn row<S: Simd, const AXIS: usize, const N: usize>(
+    fn moves<S: Simd, const AXIS: usize, const MERGE: bool>(
+        &mut self,
+        s: S,
+        moves: &[Place],
+        entry: usize,
+        offsets: &[u16; MAX_LANES],
+    ) {
+        match *moves {
+            [a, b, c] => self.row::<S, AXIS, MERGE, 3>(s, [a, b, c], entry, offsets),
+            [a, b] => self.row::<S, AXIS, MERGE, 2>(s, [a, b], entry, offsets),
+            _ => self.row::<S, AXIS, MERGE, 1>(s, [moves[0]], entry, offsets),
+        }
+    }
+
+    /// Puts the OR of `N` moves into every lane of the cell's `entry`, which is below its width. `offsets` are where the lanes start,
+    /// in bytes.
+    #[inline(always)]
+    fn row<S: Simd, const AXIS: usize, const MERGE: bool, const N: usize>(
         &mut self,
         s: S,
         moves: [Place; N],
         entry: usize,
-        width: usize,
+        offsets: &[u16; MAX_LANES],
     ) {
         let Tile { lanes, nodes, parent_step, .. } = self.tile;
         let mut rows = [&nodes[..lanes.len()]; N];
@@ -239,12 +258,11 @@ impl Gather<'_> {
             rows[m] = &nodes[usize::from(moves[m].entry) * lanes.len()..][..lanes.len()];
             shifts[m] = s.shift_by::<AXIS>(moves[m].turns);
         }
-        let cell = &mut self.cell[entry * parent_step..];
-        let merge = self.merge;
-        for (index, lane) in lanes.iter().enumerate() {
+        let cell = self.cell[entry * parent_step..].as_mut_ptr();
+        for (index, &offset) in offsets[..lanes.len()].iter().enumerate() {
             // SAFETY: `Tile::width` checked that this lies within the cell.
-            let node = unsafe { cell.get_unchecked_mut(lane.parent.offset(width)) };
-            let mut v = if merge { s.load(node) } else { s.splat(0) };
+            let node = unsafe { &mut *cell.byte_add(offset.into()) };
+            let mut v = if MERGE { s.load(node) } else { s.splat(0) };
             for m in 0..N {
                 v = s.or(v, s.shift::<AXIS>(s.load(&rows[m][index]), shifts[m]));
             }

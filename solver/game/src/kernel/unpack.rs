@@ -4,7 +4,7 @@
 //! its loads until the store before it, which takes nine cycles a node. So the nearest nodes are kept in registers. And where the
 //! registers allow, a *group* of nodes makes all its loads before any of its stores.
 
-use super::codec::{ALL_JUST_BEFORE, PACK_SLACK_BYTES, distances};
+use super::codec::{ALL_JUST_BEFORE, PACK_SLACK_BYTES, distances, skips_halves};
 use super::simd::{Simd, Work};
 use crate::{CELL_NODES, Cell, Node};
 
@@ -26,32 +26,27 @@ impl Work for Unpack<'_> {
         let (choices, rest) = bytes.split_at_checked(count.div_ceil(4))?;
         let (masks, units) = rest.split_at_checked(4 * count)?;
         let masks = masks.as_chunks().0;
-        let unit_count: u32 = masks.iter().map(|&mask| u32::from_le_bytes(mask).count_ones()).sum();
-        let differences = Differences {
-            masks,
-            units: units.get(..2 * unit_count as usize + PACK_SLACK_BYTES)?.as_ptr(),
-            // An empty slice may point at no page, and each prefetch of that would walk the page tables.
-            upcoming: if upcoming.is_empty() { bytes } else { upcoming }.as_ptr(),
-            upcoming_step: upcoming.len().div_ceil(count),
-        };
-        if choices.iter().fold(ALL_JUST_BEFORE, |all, four| all & four) == ALL_JUST_BEFORE {
-            differences.add_to_previous(s, cell);
-            return Some(());
+        // Most cells are followed by so much of their block that no masks could lead outside it.
+        if units.len() < count * size_of::<Node>() + PACK_SLACK_BYTES {
+            let unit_count: u32 =
+                masks.iter().map(|&mask| u32::from_le_bytes(mask).count_ones()).sum();
+            units.get(..2 * unit_count as usize + PACK_SLACK_BYTES)?;
         }
-        let [first, second, third, _] = distances(cell.lengths());
-        let has_groups = S::REGISTERS >= 2 * GROUP_NODES && first.min(second) >= GROUP_NODES;
-        match third {
-            2 if has_groups => differences.add_to_chosen::<S, GROUP_NODES, 2>(s, choices, cell),
-            3 if has_groups => differences.add_to_chosen::<S, GROUP_NODES, 3>(s, choices, cell),
-            4 if has_groups => differences.add_to_chosen::<S, GROUP_NODES, 4>(s, choices, cell),
-            _ => differences.add_to_chosen::<S, 1, 0>(s, choices, cell),
+        let units = units.as_ptr();
+        let upcoming_step = upcoming.len().div_ceil(count);
+        // An empty slice may point at no page, and each prefetch of that would walk the page tables.
+        let upcoming = if upcoming.is_empty() { bytes } else { upcoming }.as_ptr();
+        if skips_halves::<S>(masks) {
+            Differences::<true> { masks, units, upcoming, upcoming_step }.add(s, choices, cell);
+        } else {
+            Differences::<false> { masks, units, upcoming, upcoming_step }.add(s, choices, cell);
         }
         Some(())
     }
 }
 
-/// How each node of a packed cell differs from the one that it is told by.
-struct Differences<'a> {
+/// How each node of a packed cell differs from the one that it is told by. `SKIPS` is what [`skips_halves`] says.
+struct Differences<'a, const SKIPS: bool> {
     masks: &'a [[u8; 4]],
     /// The units of the masks that have not been expanded, and then [`PACK_SLACK_BYTES`].
     units: *const u8,
@@ -60,14 +55,30 @@ struct Differences<'a> {
     upcoming_step: usize,
 }
 
-impl Differences<'_> {
+impl<const SKIPS: bool> Differences<'_, SKIPS> {
+    #[inline(always)]
+    fn add<S: Simd>(self, s: S, choices: &[u8], cell: &mut Cell) {
+        if choices.iter().fold(ALL_JUST_BEFORE, |all, four| all & four) == ALL_JUST_BEFORE {
+            return self.add_to_previous(s, cell);
+        }
+        let [first, second, third, _] = distances(cell.lengths());
+        let has_groups = S::REGISTERS >= 2 * GROUP_NODES && first.min(second) >= GROUP_NODES;
+        match third {
+            2 if has_groups => self.add_to_chosen::<S, GROUP_NODES, 2>(s, choices, cell),
+            3 if has_groups => self.add_to_chosen::<S, GROUP_NODES, 3>(s, choices, cell),
+            4 if has_groups => self.add_to_chosen::<S, GROUP_NODES, 4>(s, choices, cell),
+            _ => self.add_to_chosen::<S, 1, 0>(s, choices, cell),
+        }
+    }
+
     /// # Safety
     /// `mask` is the next of the masks, or is empty.
     #[inline(always)]
     unsafe fn expand<S: Simd>(&mut self, s: S, mask: [u8; 4]) -> S::V {
         let mask = u32::from_le_bytes(mask);
         // SAFETY: the slack is a whole vector, and only the masks' own units have been passed.
-        let difference = s.expand(mask, unsafe { &*self.units.cast() });
+        let units = unsafe { &*self.units.cast() };
+        let difference = if SKIPS { s.expand_skipping(mask, units) } else { s.expand(mask, units) };
         self.units = self.units.wrapping_add(2 * mask.count_ones() as usize);
         difference
     }
@@ -162,15 +173,12 @@ fn load_offsets(
     loaded: u8,
 ) -> [u16; CELL_NODES] {
     let [first, second, third, _] = distances.map(|distance| (Cell::LEAD - distance) as u16);
+    // The compiler would choose among the distances as 64-bit words, with a quarter as many to a vector.
+    let [first, second, third] = std::hint::black_box([first, second, third]);
     let mut offsets = [0; CELL_NODES];
     for ((offset, &choice), index) in offsets.iter_mut().zip(choices).zip(0..) {
-        let start = if choice == 0 {
-            first
-        } else if choice == 1 {
-            second
-        } else {
-            third
-        };
+        let if_chosen = |candidate, start| u16::from(choice == candidate).wrapping_neg() & start;
+        let start = if_chosen(0, first) | if_chosen(1, second) | if_chosen(2, third);
         *offset = if choice < loaded { (start + index) * size_of::<Node>() as u16 } else { 0 };
     }
     offsets
