@@ -42,11 +42,14 @@ impl<'a> WorkerPool<'a> {
             settings.memory_bytes,
         )?;
         let near_ranks = if arena.has_transit() { &comm.near_ranks[..] } else { &[] };
+        let loose_nodes = budget.loose_nodes(settings, comm.near_ranks.len());
         Ok(Self {
             settings,
             arena,
             workers: (0..settings.threads)
-                .map(|thread| Worker::new(settings, near_ranks, Recorder::new(epoch, thread)))
+                .map(|thread| {
+                    Worker::new(settings, near_ranks, loose_nodes, Recorder::new(epoch, thread))
+                })
                 .collect(),
             driver: Driver::new(settings, budget.staging_bytes, Recorder::new(epoch, 0)),
             trace: epoch

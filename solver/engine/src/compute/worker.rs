@@ -74,12 +74,14 @@ pub(crate) struct Worker {
     builders: Vec<[Builder; 2]>,
     partial_cursor: Cursor,
     finished_cursor: Cursor,
-    /// For partial results that leave or are soon read, whose segments are soon free and still warm.
+    /// For partial results that leave or wait only for their plane, whose segments are soon free.
     fleeting_cursor: Cursor,
     /// In the transit: for partial results that a near rank soon reads there, and for those that it copies out at once.
     staying_cursor: Cursor,
     passing_cursor: Cursor,
     near_ranks: Vec<u32>,
+    /// A section's partial results are packed quickly, into more bytes, if no more nodes than this wait at once.
+    loose_nodes: u64,
     compressor: Compressor,
     pub(crate) findings: Findings,
     pub(crate) times: Effort,
@@ -89,7 +91,12 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn new(settings: &Settings, near_ranks: &[u32], recorder: Recorder) -> Self {
+    pub(crate) fn new(
+        settings: &Settings,
+        near_ranks: &[u32],
+        loose_nodes: u64,
+        recorder: Recorder,
+    ) -> Self {
         Self {
             kernel: settings.kernel,
             packer: Packer::new(settings.kernel),
@@ -108,6 +115,7 @@ impl Worker {
             staying_cursor: Cursor::in_transit(),
             passing_cursor: Cursor::in_transit(),
             near_ranks: near_ranks.into(),
+            loose_nodes,
             compressor: Compressor::new(settings.level),
             findings: Findings::default(),
             times: Effort { threads: 1, ..Effort::default() },
@@ -193,6 +201,8 @@ impl Worker {
         let layout = local.layout(head);
         let axis = layout.stages[head.stage].axis;
         let is_last_stage = head.stage == layout.last_stage();
+        let has_room_for_quick =
+            layout.is_soon_read(head.stage) || layout.waiting_nodes() <= self.loose_nodes;
         match inputs {
             Some(inputs) => self.inputs = inputs,
             None => self.inputs.extend(
@@ -211,10 +221,10 @@ impl Worker {
             let is_sent = matches!(destination, Destination::Near | Destination::Far);
             let is_plain = scheduler.settings.deliveries == Deliveries::Plain && is_sent;
             finished.start(block, (!is_plain).then_some(scheduler.settings.codec));
-            finished.is_fleeting =
-                layout.is_soon_read(head.stage) && destination != Destination::Far;
+            finished.is_quick =
+                has_room_for_quick && matches!(destination, Destination::Here | Destination::Near);
             if scheduler.spool.is_some() {
-                values.is_fleeting = true;
+                values.is_quick = true;
                 values.start(block, Some(crate::Codec::Vector));
             }
             self.outputs.push(Output {
@@ -299,13 +309,13 @@ impl Worker {
         let row = Row::new(pass.child().shape(), axis, first);
         let input =
             |block: usize| self.inputs.get(block).and_then(Option::as_deref).unwrap_or_default();
-        let mut cells = row.cells(range).peekable();
-        while let Some((block, index, extent)) = cells.next() {
+        for step in range {
+            let (block, index) = row.place(step).expect("the range lies in the row");
             let upcoming =
-                cells.peek().map_or(&[][..], |&(block, index, _)| packed_cell(input(block), index));
-            let cell = self.cell.shape(extent.len);
-            self.packer.unpack(input(block), index, upcoming, cell)?;
-            self.kernel.spread(&mut self.tile, extent.start[axis], cell);
+                row.place(step + 1).map(|(block, index)| packed_cell(input(block), index));
+            let cell = self.cell.shape(row.extent(step).len);
+            self.packer.unpack(input(block), index, upcoming.unwrap_or_default(), cell)?;
+            self.kernel.spread(&mut self.tile, step * CELL_SIDE, cell);
         }
         Ok(())
     }
@@ -318,21 +328,22 @@ impl Worker {
         range: Range<usize>,
     ) -> Result<(), Error> {
         let shape = scheduler.local.layout(self.outputs[0].id).shape;
-        let mut cells =
-            Row::new(shape, job.axis, self.outputs[0].cells.extent(tile)).cells(range).peekable();
-        while let Some((output, index, extent)) = cells.next() {
+        let row = Row::new(shape, job.axis, self.outputs[0].cells.extent(tile));
+        for step in range {
+            let (output, index) = row.place(step).expect("the range lies in the row");
+            let extent = row.extent(step);
             let partial = |output: usize| self.outputs[output].partial.as_deref();
             let cell = self.cell.shape(extent.len);
             if let Some(packed) = partial(output) {
-                let upcoming = cells
-                    .peek()
-                    .and_then(|&(output, index, _)| Some(packed_cell(partial(output)?, index)));
+                let upcoming = row
+                    .place(step + 1)
+                    .and_then(|(output, index)| Some(packed_cell(partial(output)?, index)));
                 self.packer.unpack(packed, index, upcoming.unwrap_or_default(), cell)?;
             }
             match job.pass {
                 Some(_) => self.kernel.gather(
                     &self.tile,
-                    extent.start[job.axis],
+                    step * CELL_SIDE,
                     cell,
                     partial(output).is_some(),
                 ),
@@ -376,6 +387,8 @@ impl Worker {
     /// Moves the line's blocks into the arena: to stay, or to go on to their next stage.
     fn hand_over(&mut self, scheduler: &Scheduler<'_>, job: &Job) -> Result<(), Error> {
         self.inputs.clear();
+        let head = self.outputs[0].id;
+        let is_soon_read = scheduler.local.layout(head).is_soon_read(head.stage);
         for (step, (output, [built, _])) in self.outputs.iter_mut().zip(&self.builders).enumerate()
         {
             output.partial = None;
@@ -390,13 +403,13 @@ impl Worker {
                 Destination::Store => {
                     scheduler.local.store(job.line, step, put_away(&mut self.finished_cursor)?);
                 }
-                Destination::Here if built.is_fleeting => {
-                    scheduler.partial(next, copy(&mut self.fleeting_cursor)?)?;
+                Destination::Here if output.id.stage == 0 => {
+                    scheduler.partial(next, put_away(&mut self.fleeting_cursor)?)?;
                 }
                 Destination::Here => {
                     scheduler.partial(next, put_away(&mut self.partial_cursor)?)?
                 }
-                Destination::Near if built.is_fleeting => send(copy(&mut self.staying_cursor)?),
+                Destination::Near if is_soon_read => send(copy(&mut self.staying_cursor)?),
                 Destination::Near => send(copy(&mut self.passing_cursor)?),
                 Destination::Far => send(copy(&mut self.fleeting_cursor)?),
             }

@@ -3,6 +3,7 @@
 //! The bytes are the form (`u32`), a start and an end (`u32`) for each cell in row-major order, the
 //! cells, and slack for the codec's last vector. A tile so unpacks only the cells that it needs.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -55,21 +56,25 @@ impl Row {
         row
     }
 
-    /// For each of these cells: its block in the line, its index in that block, and its nodes.
-    pub(crate) fn cells(self, range: Range<usize>) -> impl Iterator<Item = (usize, usize, Extent)> {
-        range.map(move |cell| {
-            let start = cell * CELL_SIDE;
-            let block = start / BLOCK_SIDE;
-            let mut extent = self.first;
-            extent.start[self.axis] = start;
-            extent.len[self.axis] = CELL_SIDE.min(self.entries - start);
-            let cells = BLOCK_SIDE.min(self.entries - block * BLOCK_SIDE).div_ceil(CELL_SIDE);
-            (
-                block,
-                (self.outer * cells + start % BLOCK_SIDE / CELL_SIDE) * self.stride + self.inner,
-                extent,
-            )
-        })
+    /// A cell's block in the line, and its index in that block. Past the end of the row there is none.
+    #[inline]
+    pub(crate) fn place(&self, cell: usize) -> Option<(usize, usize)> {
+        let start = Some(cell * CELL_SIDE).filter(|&start| start < self.entries)?;
+        let block = start / BLOCK_SIDE;
+        let cells = BLOCK_SIDE.min(self.entries - block * BLOCK_SIDE).div_ceil(CELL_SIDE);
+        let step = start % BLOCK_SIDE / CELL_SIDE;
+        Some((block, (self.outer * cells + step) * self.stride + self.inner))
+    }
+
+    #[inline]
+    pub(crate) fn extent(&self, cell: usize) -> Extent {
+        let start = cell * CELL_SIDE;
+        // An element that is stored by its index, and then read with its neighbours, stalls the processor.
+        let with = |all: [usize; 4], own| from_fn(|q| if q == self.axis { own } else { all[q] });
+        Extent {
+            start: with(self.first.start, start),
+            len: with(self.first.len, CELL_SIDE.min(self.entries - start)),
+        }
     }
 }
 
@@ -87,8 +92,8 @@ pub(crate) struct Builder {
     bytes: Vec<u8>,
     used: usize,
     form: Form,
-    /// Whether time matters more than size, since the block is soon unpacked again.
-    pub(crate) is_fleeting: bool,
+    /// Whether time matters more than size.
+    pub(crate) is_quick: bool,
 }
 
 impl Builder {
@@ -96,7 +101,7 @@ impl Builder {
     pub(crate) const BYTES: usize = MAX_BLOCK_BYTES + max_packed_bytes(CELL_NODES);
 
     pub(crate) fn new() -> Self {
-        Self { bytes: vec![0; Self::BYTES], used: 0, form: None, is_fleeting: false }
+        Self { bytes: vec![0; Self::BYTES], used: 0, form: None, is_quick: false }
     }
 
     pub(crate) fn start(&mut self, block: Extent, form: Form) {
@@ -126,9 +131,7 @@ impl Packer {
         let plain = cast_slice(&cell[..]);
         let room = &mut builder.bytes[builder.used..];
         let packed = match builder.form {
-            Some(Codec::Vector) if builder.is_fleeting => {
-                Some(self.kernel.pack_quickly(cell, room))
-            }
+            Some(Codec::Vector) if builder.is_quick => Some(self.kernel.pack_quickly(cell, room)),
             Some(Codec::Vector) => Some(self.kernel.pack(cell, room)),
             Some(Codec::Snap) => self.snap.compress(plain, room).ok(),
             None => None,

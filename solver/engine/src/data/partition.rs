@@ -82,12 +82,11 @@ impl Layout {
         self.stages.len() - 1
     }
 
-    /// Whether a stage's partial results wait only for the rest of their plane, which is too small to matter to memory.
+    /// Whether a stage's partial results wait only for the rest of their plane, which is too small to matter to memory. Those of
+    /// later stages wait for lines that cross all planes of the first.
     pub(crate) fn is_soon_read(&self, stage: usize) -> bool {
         const MOST_NODES: u64 = 1 << 19;
-        stage.is_multiple_of(2)
-            && self.stages[stage].paired
-            && self.span(stage, [0; 4], true).1 <= MOST_NODES
+        stage == 0 && self.span(stage, [0; 4], true).1 <= MOST_NODES
     }
 
     pub(crate) fn lines(&self, stage: usize) -> usize {
@@ -437,6 +436,13 @@ mod tests {
         let shared = (0..partition.layouts.len())
             .filter(|&section| has_lines(0, section) && has_lines(1, section));
         assert_eq!(shared.count(), 1);
+    }
+
+    #[test]
+    fn the_third_stage_of_a_long_section_is_not_soon_read_however_small_its_planes() {
+        let layout = Layout::new("33336116".parse().unwrap(), 0);
+        assert_eq!(layout.waiting_nodes(), layout.section.nodes());
+        assert!(layout.span(2, [0; 4], true).1 < 1 << 19 && !layout.is_soon_read(2));
     }
 
     #[test]

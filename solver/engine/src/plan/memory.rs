@@ -20,6 +20,8 @@ const MOMENTS: usize = 96;
 const LEAST_STAGING_BYTES: u64 = 1 << 20;
 /// For each thread, the least transit that pays, and the most that it fills.
 const TRANSIT_BYTES: [u64; 2] = [32 << 20, 192 << 20];
+/// Quickly packed, so many nodes take about 100 MiB more. Larger sections stay as small as they can, since they set a solve's peak.
+const MOST_LOOSE_NODES: u64 = 1 << 24;
 
 /// What a node may take beyond [`node_bytes`], over a whole slice.
 const MARGIN_BYTES: f64 = 3.0;
@@ -215,9 +217,18 @@ impl Budget {
     /// has read of its peers' transits, so it must be able to spare all of them.
     pub(crate) fn transit_bytes(&self, settings: &Settings, near_ranks: usize) -> u64 {
         let [least, most] = TRANSIT_BYTES.map(|bytes| bytes * settings.threads as u64);
-        let spare = settings.memory_bytes.saturating_sub(self.needed_bytes());
-        let bytes = (spare / (near_ranks as u64 + 1)).min(most);
+        let bytes = (self.spare_bytes(settings) / (near_ranks as u64 + 1)).min(most);
         if near_ranks > 1 && bytes >= least { bytes } else { 0 }
+    }
+
+    /// How many nodes of partial results may wait quickly packed. Even unpacked, they fit in what the transits leave spare.
+    pub(crate) fn loose_nodes(&self, settings: &Settings, near_ranks: usize) -> u64 {
+        let transits = near_ranks as u64 * self.transit_bytes(settings, near_ranks);
+        ((self.spare_bytes(settings) - transits) / size_of::<Node>() as u64).min(MOST_LOOSE_NODES)
+    }
+
+    fn spare_bytes(&self, settings: &Settings) -> u64 {
+        settings.memory_bytes.saturating_sub(self.needed_bytes())
     }
 }
 
