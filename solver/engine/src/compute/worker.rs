@@ -74,7 +74,7 @@ pub(crate) struct Worker {
     builders: Vec<[Builder; 2]>,
     partial_cursor: Cursor,
     finished_cursor: Cursor,
-    /// For partial results that leave or wait only for their plane, whose segments are soon free.
+    /// For partial results that leave or are soon read, whose segments are soon free.
     fleeting_cursor: Cursor,
     /// In the transit: for partial results that a near rank soon reads there, and for those that it copies out at once.
     staying_cursor: Cursor,
@@ -403,7 +403,7 @@ impl Worker {
                 Destination::Store => {
                     scheduler.local.store(job.line, step, put_away(&mut self.finished_cursor)?);
                 }
-                Destination::Here if output.id.stage == 0 => {
+                Destination::Here if is_soon_read => {
                     scheduler.partial(next, put_away(&mut self.fleeting_cursor)?)?;
                 }
                 Destination::Here => {

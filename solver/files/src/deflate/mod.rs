@@ -1,6 +1,6 @@
 //! A zlib encoder for blocks of nodes. Any zlib reads what it writes.
 //!
-//! It takes the [longest repeat](matches) at each point, and writes one block of deflate (RFC 1951) with its own codes.
+//! It takes the [longest repeat](mod@matches) at each point, and writes one block of deflate (RFC 1951) with its own codes.
 //! No loop branches on the kind of a token, which would be mispredicted.
 
 mod huffman;

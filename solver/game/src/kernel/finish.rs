@@ -93,7 +93,7 @@ impl Work for Finish<'_> {
                     }
                 }
                 if let Some(values) = &mut values {
-                    for (values, node) in values[first..].iter_mut().zip(&*square) {
+                    for (values, node) in values[first..][..n2 * n3].iter_mut().zip(&*square) {
                         let swapped = s.xor(s.load(node), second);
                         s.store(values, if white_moves { swapped } else { s.swap(swapped) });
                     }

@@ -76,7 +76,8 @@ impl Tile {
         let (parent, parent_step) = Spot::strides(cell.len, pass.axis);
         let (child, child_step) =
             Spot::strides(pass.to_child(cell.len), pass.child_axis(pass.axis));
-        self.pass = Some(*pass);
+        // The kernels trust the lanes, so a panic below must leave the tile unaimed.
+        self.pass = None;
         self.parent_step = parent_step;
         self.child_step = child_step;
 
@@ -109,6 +110,7 @@ impl Tile {
         if self.nodes.len() < entries * self.lanes.len() {
             self.nodes.resize(entries * self.lanes.len(), Node::default());
         }
+        self.pass = Some(*pass);
     }
 
     fn pass(&self) -> Pass {
@@ -119,7 +121,7 @@ impl Tile {
     /// `width − 1` steps, then lies within the cell.
     fn width(&self, cell: &[Node]) -> usize {
         let width = cell.len() / self.lanes.len();
-        assert_eq!(width * self.lanes.len(), cell.len());
+        assert!(width <= CELL_SIDE && width * self.lanes.len() == cell.len());
         width
     }
 }
