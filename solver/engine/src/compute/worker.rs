@@ -393,7 +393,6 @@ impl Worker {
         {
             output.partial = None;
             let next = BlockId { stage: output.id.stage + 1, ..output.id };
-            let copy = |cursor: &mut Cursor| cursor.copy(scheduler.arena, built.finish());
             let put_away =
                 |cursor: &mut Cursor| cursor.put_away(scheduler.arena, self.kernel, built.finish());
             let send =
@@ -409,9 +408,11 @@ impl Worker {
                 Destination::Here => {
                     scheduler.partial(next, put_away(&mut self.partial_cursor)?)?
                 }
-                Destination::Near if is_soon_read => send(copy(&mut self.staying_cursor)?),
-                Destination::Near => send(copy(&mut self.passing_cursor)?),
-                Destination::Far => send(copy(&mut self.fleeting_cursor)?),
+                Destination::Near if is_soon_read => send(put_away(&mut self.staying_cursor)?),
+                Destination::Near => send(put_away(&mut self.passing_cursor)?),
+                Destination::Far => {
+                    send(self.fleeting_cursor.copy(scheduler.arena, built.finish())?)
+                }
             }
         }
         Ok(())

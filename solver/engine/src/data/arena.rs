@@ -114,7 +114,7 @@ impl Cursor {
         Ok(buffer.freeze())
     }
 
-    /// The same for a block that has long to wait for its reader.
+    /// The same past the cache, for a block that waits for its reader or whose reader has another cache.
     pub(crate) fn put_away(
         &mut self,
         arena: &Arena,
