@@ -84,14 +84,14 @@ impl Work for Pack<'_> {
                 .iter()
                 .enumerate()
                 .map(|(index, &choice)| unsafe { &*starts[usize::from(choice & 3)].add(index) });
-            used +=
-                write_units(s, nodes, bases, bytemuck::cast_slice(differing), &mut units[used..]);
+            let compared = Compared { nodes, bases, masks: bytemuck::cast_slice(differing) };
+            used += compared.write_units(s, &mut units[used..]);
         }
         head_bytes(count) + used
     }
 }
 
-/// Packs in a third of the time and in more bytes, by always choosing the node just before.
+/// Packs in less time and in more bytes, by always choosing the node just before.
 pub(super) struct PackQuickly<'a>(pub(super) Pack<'a>);
 
 impl Work for PackQuickly<'_> {
@@ -118,7 +118,8 @@ impl Work for PackQuickly<'_> {
         }
 
         let just_before = cell.padded[Cell::LEAD - 1..].iter();
-        head_bytes(count) + write_units(s, cell, just_before, masks, units)
+        head_bytes(count)
+            + Compared { nodes: cell, bases: just_before, masks }.write_units(s, units)
     }
 }
 
@@ -136,26 +137,29 @@ pub(super) fn skips_halves<S: Simd>(masks: &[[u8; 4]]) -> bool {
     S::SKIPS_HALVES && 6 * with_second.sum::<u32>() < masks.len() as u32
 }
 
-/// Writes the units in which each node differs from its base. Returns their bytes.
-#[inline(always)]
-fn write_units<'a, S: Simd>(
-    s: S,
-    nodes: &[Node],
-    bases: impl Iterator<Item = &'a Node>,
-    masks: &[[u8; 4]],
-    units: &mut [u8],
-) -> usize {
+/// Nodes, the one that each is told by, and the masks of the units in which the two differ.
+struct Compared<'a, B> {
+    nodes: &'a [Node],
+    bases: B,
+    masks: &'a [[u8; 4]],
+}
+
+impl<'a, B: Iterator<Item = &'a Node>> Compared<'a, B> {
+    /// Writes the units that differ. Returns their bytes.
     #[inline(always)]
-    fn write<'a, S: Simd, const SKIPS: bool>(
-        s: S,
-        nodes: &[Node],
-        bases: impl Iterator<Item = &'a Node>,
-        masks: &[[u8; 4]],
-        units: &mut [u8],
-    ) -> usize {
-        assert!(units.len() >= size_of_val(nodes));
+    fn write_units<S: Simd>(self, s: S, units: &mut [u8]) -> usize {
+        if skips_halves::<S>(self.masks) {
+            self.compress::<S, true>(s, units)
+        } else {
+            self.compress::<S, false>(s, units)
+        }
+    }
+
+    #[inline(always)]
+    fn compress<S: Simd, const SKIPS: bool>(self, s: S, units: &mut [u8]) -> usize {
+        assert!(units.len() >= size_of_val(self.nodes));
         let mut used = 0;
-        for (node, base, &mask) in izip!(nodes, bases, masks) {
+        for (node, base, &mask) in izip!(self.nodes, self.bases, self.masks) {
             let mask = u32::from_le_bytes(mask);
             let difference = s.xor(s.load(node), s.load(base));
             // SAFETY: each node before this one has used at most 64 bytes, and `units` has that many for every node.
@@ -168,12 +172,6 @@ fn write_units<'a, S: Simd>(
             used += 2 * mask.count_ones() as usize;
         }
         used
-    }
-
-    if skips_halves::<S>(masks) {
-        write::<S, true>(s, nodes, bases, masks, units)
-    } else {
-        write::<S, false>(s, nodes, bases, masks, units)
     }
 }
 

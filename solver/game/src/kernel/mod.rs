@@ -156,7 +156,7 @@ impl Kernel {
         self.run(codec::Pack { cell, bytes })
     }
 
-    /// The same in a third of the time, and in more bytes. It suits a cell that is soon unpacked again.
+    /// The same in less time, and in more bytes.
     pub fn pack_quickly(self, cell: &Cell, bytes: &mut [u8]) -> usize {
         self.run(codec::PackQuickly(codec::Pack { cell, bytes }))
     }
