@@ -36,6 +36,8 @@ pub struct Endpoint {
     communicators: ManuallyDrop<Arc<Communicators>>,
     has_closed_well: bool,
     wildcards: Wildcards,
+    /// Why no packet could be lent. The next `progress` reports it.
+    lending_error: Option<String>,
     /// The other active requests, with no gaps, and what each is for.
     requests: Vec<MPI_Request>,
     pending: Vec<PostedOperation>,
@@ -53,7 +55,8 @@ pub struct Endpoint {
 }
 
 // SAFETY: every use of MPI is made under a permit, which for a guest checks that this thread may call it. Our own
-// MPI runs at `SERIALIZED` if one thread at a time calls it, and else at `MULTIPLE`.
+// MPI runs at `MULTIPLE`, unless one thread at a time calls it. It then runs at `SERIALIZED`, or at `SINGLE` where that differs
+// only by locks (`provider::locks_needlessly`).
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
@@ -77,6 +80,7 @@ impl Endpoint {
             communicators: ManuallyDrop::new(communicators),
             has_closed_well: false,
             wildcards,
+            lending_error: None,
             requests,
             pending,
             indices,
@@ -140,6 +144,32 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Moves all but the wildcards. MPI may be called.
+    #[inline(never)]
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
+        if let Some(cause) = self.lending_error.take() {
+            return Err(cause.into());
+        }
+        if !self.accesses.is_empty() {
+            // SAFETY: MPI may be called.
+            unsafe { self.windows.flush(|rank, flush| self.watchdog.watch_send(rank, flush)) }?;
+            completions.extend(self.accesses.drain(..).map(Completion::sent));
+            // A program that does nothing but access memory must still get its messages.
+            self.flushes = self.flushes.wrapping_add(1);
+            if !self.flushes.is_multiple_of(FLUSHES_A_POLL) {
+                return Ok(());
+            }
+        }
+        if self.capabilities.strategy == Strategy::Probe {
+            self.probe(0)?;
+            self.probe(1)?;
+        }
+        if self.requests.is_empty() {
+            return Ok(());
+        }
+        self.test_others(completions)
+    }
+
     /// Takes the other requests that have ended. MPI may be called.
     fn test_others(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         let active = self.requests.len();
@@ -163,7 +193,7 @@ impl Endpoint {
             .map(|()| count)
         };
         // Open MPI makes progress when it finds nothing, and reports the result only to the next call. The test of a
-        // wildcard has made that progress already.
+        // wildcard makes that progress between two polls.
         let is_idle = completions.is_empty() && !self.wildcards.is_active();
         let tested =
             test().and_then(|found| if found == 0 && is_idle { test() } else { Ok(found) });
@@ -199,7 +229,7 @@ impl Endpoint {
         let communicator = self.communicators.get(self.capabilities.port, Lane::Packet);
         while let Some((post, span)) = self.spares.0[0].pop_front() {
             // SAFETY: MPI may be called, and a spare's buffer is this endpoint's to write.
-            unsafe { self.wildcards.post(post.op, span, communicator) }?;
+            unsafe { self.post_receive(post, span, communicator) }?;
         }
         Ok(())
     }
@@ -234,6 +264,7 @@ impl Endpoint {
 // SAFETY: MPI uses a buffer only until its request completes, and `close` waits for every request.
 unsafe impl Fabric for Endpoint {
     type Registration = ();
+    const SENDS_AT_ONCE: bool = true;
 
     fn capabilities(&self) -> Capabilities {
         self.capabilities.clone()
@@ -271,6 +302,17 @@ unsafe impl Fabric for Endpoint {
     }
 
     #[inline(always)]
+    fn lend_packet(&mut self) -> Option<*const [u8]> {
+        // `progress` reports a permit that is refused.
+        let _permit = self.communicators.permit().ok()?;
+        // SAFETY: MPI may be called.
+        unsafe { self.wildcards.lend() }.unwrap_or_else(|cause| {
+            self.wildcards.abandon();
+            self.lending_error = Some(cause);
+            None
+        })
+    }
+
     unsafe fn receive(&mut self, post: Post, span: Span<()>) -> Result<Posted, Fault> {
         let _permit = self.communicators.permit()?;
         if self.capabilities.strategy == Strategy::Probe && self.spares.keep(post, span) {
@@ -280,7 +322,7 @@ unsafe impl Fabric for Endpoint {
         // SAFETY: MPI may be called. The caller keeps the span valid, and leaves it alone, while the receive is pending.
         unsafe {
             if post.lane == Lane::Packet && post.peer.is_none() {
-                self.wildcards.post(post.op, span, communicator)?;
+                self.wildcards.add(span, communicator)?;
             } else {
                 self.post_receive(post, span, communicator)?;
             }
@@ -370,26 +412,9 @@ unsafe impl Fabric for Endpoint {
     #[inline(always)]
     fn progress(&mut self, completions: &mut Vec<Completion>) -> Result<(), Fault> {
         let _permit = self.communicators.permit()?;
-        if !self.accesses.is_empty() {
-            // SAFETY: MPI may be called.
-            unsafe { self.windows.flush(|rank, flush| self.watchdog.watch_send(rank, flush)) }?;
-            completions.extend(self.accesses.drain(..).map(Completion::sent));
-            // A program that does nothing but access memory must still get its packets.
-            self.flushes = self.flushes.wrapping_add(1);
-            if !self.flushes.is_multiple_of(FLUSHES_A_POLL) {
-                return Ok(());
-            }
-        }
-        if self.capabilities.strategy == Strategy::Probe {
-            self.probe(0)?;
-            self.probe(1)?;
-        }
-        // SAFETY: MPI may be called.
-        unsafe { self.wildcards.test(completions) }?;
-        if self.requests.is_empty() {
-            return Ok(());
-        }
-        self.test_others(completions)
+        let has_only_wildcards =
+            self.wildcards.is_active() && self.requests.is_empty() && self.accesses.is_empty();
+        if has_only_wildcards { Ok(()) } else { self.poll(completions) }
     }
 
     fn wait(&mut self, timeout: Duration, also: &[BorrowedFd<'_>]) -> Result<(), Fault> {

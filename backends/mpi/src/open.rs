@@ -99,9 +99,12 @@ impl World {
         let _timer = JoinTimer::start(NAME).map_err(Error::Config)?;
         let distrusts_serialized = provider::mishandles_serialized(&library(), &provider);
         // SAFETY: these are constants of the library.
-        let [serialized, multiple] =
-            unsafe { [ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE] };
-        let needed = if has_threads { multiple } else { serialized };
+        let [single, serialized, multiple] = unsafe {
+            [ffi::RSMPI_THREAD_SINGLE, ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE]
+        };
+        let in_turns =
+            if provider::locks_needlessly(&library(), &provider) { single } else { serialized };
+        let needed = if has_threads { multiple } else { in_turns };
         let wanted = if distrusts_serialized { multiple } else { needed };
         // SAFETY: MPI has not been started, and takes null for the arguments of `main`.
         unsafe { call!(MPI_Init_thread(null_mut(), null_mut(), wanted, &mut provided)) }

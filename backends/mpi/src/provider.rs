@@ -32,6 +32,12 @@ pub(crate) fn mishandles_serialized(library: &str, provider: &str) -> bool {
     is_affected && !other_layer && !["shm", "tcp", "ofi"].contains(&provider)
 }
 
+/// Whether `MPI_THREAD_SERIALIZED` differs from `MPI_THREAD_SINGLE` only by locks, which threads that take turns do not need.
+/// That holds for Open MPI 4 on its own transports. Version 5 takes no locks at either level.
+pub(crate) fn locks_needlessly(library: &str, provider: &str) -> bool {
+    matches!(open_mpi_version(library), Some([4, _, _])) && ["shm", "tcp"].contains(&provider)
+}
+
 /// On Open MPI's own shared memory, a send of more than 256 bytes ends when its receiver gives the fragment back.
 pub(crate) fn instant_bytes(library: &str, provider: &str) -> usize {
     if provider == "shm" && open_mpi_version(library).is_some() { 256 } else { usize::MAX }

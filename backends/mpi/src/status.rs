@@ -5,18 +5,18 @@ use std::ffi::c_int;
 use mpi::ffi;
 
 /// Turns the return code of `call` into a result.
-#[inline]
+#[inline(always)]
 pub(crate) fn check(call: &str, code: c_int) -> Result<(), String> {
-    if code == 0 { Ok(()) } else { Err(format!("{call} failed: {}", describe(code))) }
+    if code == 0 { Ok(()) } else { Err(describe(call, code)) }
 }
 
 #[cold]
-fn describe(code: c_int) -> String {
+fn describe(call: &str, code: c_int) -> String {
     let mut text = [0u8; ffi::MPI_MAX_ERROR_STRING as usize];
     let mut len = 0;
     // SAFETY: the buffer has the size that the standard asks for.
     unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
-    String::from_utf8_lossy(&text[..len as usize]).into_owned()
+    format!("{call} failed: {}", String::from_utf8_lossy(&text[..len as usize]))
 }
 
 /// Calls an MPI function, and checks its return code.

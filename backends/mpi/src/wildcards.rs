@@ -1,44 +1,30 @@
 //! The wildcard receives of packets.
 //!
-//! Each is a persistent request, since the same buffers are posted again and again. They match in the order in which they
-//! were started, so only the oldest is tested.
+//! They are a ring of persistent requests, and never complete as operations. They match in the order in which they were started, so
+//! only the oldest is tested. Its packet is lent where it has landed, and its request is started again when the next is asked for.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::ptr::null_mut;
 
-use fabric_contract::{Completion, Span};
+use fabric_contract::Span;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use crate::status::call;
 
 struct Persistent {
+    /// MPI may replace a request that is started, so each handle is kept only here.
     request: MPI_Request,
-    /// It is null while there is no request that may be used.
-    buffer: (*mut u8, usize),
-}
-
-impl Persistent {
-    /// # Safety
-    /// MPI may be called, and the request is inactive.
-    unsafe fn free(&mut self) -> Result<(), String> {
-        if std::mem::replace(&mut self.buffer.0, null_mut()).is_null() {
-            return Ok(());
-        }
-        // SAFETY: the caller's duty.
-        unsafe { call!(MPI_Request_free(&mut self.request)) }
-    }
+    buffer: *const u8,
 }
 
 #[derive(Default)]
 pub(crate) struct Wildcards {
-    /// By operation. MPI may free a request that has failed, or replace one that is started, so each handle is kept only here.
-    made: Vec<Persistent>,
-    /// The operations whose requests are active, oldest first.
-    active: VecDeque<u32>,
-    /// The tests in a row that have found a packet.
-    streak: u32,
+    /// It is emptied if a call fails, since MPI may then have freed a request.
+    ring: Vec<Persistent>,
+    oldest: usize,
+    /// Whether the oldest request has ended, and its packet is lent. All others are active.
+    is_lent: bool,
+    has_failed: bool,
 }
 
 /// Cancels a receive and waits for it. Returns whether that has worked.
@@ -53,100 +39,70 @@ pub(crate) unsafe fn cancel(request: &mut MPI_Request) -> bool {
 }
 
 impl Wildcards {
+    /// Adds a buffer to the ring, as its newest.
+    ///
     /// # Safety
-    /// As for `Fabric::receive`, and MPI may be called.
-    #[inline(always)]
-    pub(crate) unsafe fn post(
-        &mut self,
-        op: u32,
-        span: Span<()>,
-        communicator: MPI_Comm,
-    ) -> Result<(), String> {
-        let is_made = |made: &Persistent| made.buffer == (span.start, span.len);
-        // SAFETY: the caller's duty. The operation is not pending, so its request is inactive.
-        unsafe {
-            if !self.made.get(op as usize).is_some_and(is_made) {
-                self.make(op, span, communicator)?;
-            }
-            call!(MPI_Start(&mut self.made[op as usize].request))?;
-        }
-        self.active.push_back(op);
-        Ok(())
-    }
-
-    /// # Safety
-    /// As for `post`.
+    /// MPI may be called. The buffer is the ring's until it has closed.
     #[cold]
-    unsafe fn make(
+    pub(crate) unsafe fn add(
         &mut self,
-        op: u32,
         span: Span<()>,
         communicator: MPI_Comm,
     ) -> Result<(), String> {
-        // SAFETY: the caller's duty, and the operation's last request is inactive.
-        unsafe {
-            let unmade =
-                || Persistent { request: ffi::RSMPI_REQUEST_NULL, buffer: (null_mut(), 0) };
-            self.made.resize_with(self.made.len().max(op as usize + 1), unmade);
-            let made = &mut self.made[op as usize];
-            made.free()?;
-            let start = span.start.cast();
-            let len = span.len as c_int;
-            let source = ffi::RSMPI_ANY_SOURCE;
+        // SAFETY: the caller's duty.
+        let request = unsafe {
+            let mut request = ffi::RSMPI_REQUEST_NULL;
             call!(MPI_Recv_init(
-                start,
-                len,
+                span.start.cast(),
+                span.len as c_int,
                 ffi::RSMPI_UINT8_T,
-                source,
+                ffi::RSMPI_ANY_SOURCE,
                 0,
                 communicator,
-                &mut made.request
+                &mut request
             ))?;
-            made.buffer = (span.start, span.len);
-        }
+            call!(MPI_Start(&mut request))?;
+            request
+        };
+        self.ring.rotate_left(std::mem::take(&mut self.oldest));
+        self.ring.push(Persistent { request, buffer: span.start });
         Ok(())
     }
 
     pub(crate) fn is_active(&self) -> bool {
-        !self.active.is_empty()
+        !self.ring.is_empty()
     }
 
-    /// Takes the packets that have arrived. A test that fails would delay a lone packet, so more than one is looked for
-    /// only in a stream of them.
+    /// The next packet, if it has arrived. It stays until this is called again.
     ///
     /// # Safety
     /// MPI may be called.
     #[inline(always)]
-    pub(crate) unsafe fn test(&mut self, completions: &mut Vec<Completion>) -> Result<(), String> {
-        const STREAM: u32 = 8;
-        while let Some(&op) = self.active.front() {
-            let made = &mut self.made[op as usize];
-            let mut done = 0;
-            let mut status = MaybeUninit::uninit();
-            let mut len = 0;
-            // SAFETY: the request is active.
-            let tested =
-                unsafe { call!(MPI_Test(&mut made.request, &mut done, status.as_mut_ptr())) };
-            if let Err(cause) = tested {
-                // The port fails, and never gets this buffer back.
-                made.buffer.0 = null_mut();
-                self.active.pop_front();
-                return Err(cause);
-            }
-            if done == 0 {
-                self.streak = 0;
-                break;
-            }
-            // SAFETY: the status is that of a completed receive.
-            unsafe { ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len) };
-            completions.push(Completion::received(op, 0, len as usize));
-            self.active.pop_front();
-            self.streak += 1;
-            if self.streak < STREAM {
-                break;
-            }
+    pub(crate) unsafe fn lend(&mut self) -> Result<Option<*const [u8]>, String> {
+        if std::mem::take(&mut self.is_lent) {
+            // SAFETY: that request has ended, and its packet's loan ends with this call.
+            unsafe { call!(MPI_Start(&mut self.ring[self.oldest].request)) }?;
+            self.oldest = if self.oldest + 1 < self.ring.len() { self.oldest + 1 } else { 0 };
         }
-        Ok(())
+        let Some(oldest) = self.ring.get_mut(self.oldest) else { return Ok(None) };
+        let mut done = 0;
+        let mut status = MaybeUninit::uninit();
+        // SAFETY: the request is active.
+        unsafe { call!(MPI_Test(&mut oldest.request, &mut done, status.as_mut_ptr())) }?;
+        if done == 0 {
+            return Ok(None);
+        }
+        let mut len = 0;
+        // SAFETY: the status is that of a completed receive.
+        unsafe { ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len) };
+        self.is_lent = true;
+        Ok(Some(std::ptr::slice_from_raw_parts(oldest.buffer, len as usize)))
+    }
+
+    /// Gives up every request, after an error of `lend`. Their buffers never come back.
+    #[cold]
+    pub(crate) fn abandon(&mut self) {
+        *self = Self { has_failed: true, ..Self::default() };
     }
 
     /// Cancels and frees every request. Returns whether MPI has let go of the buffers.
@@ -154,10 +110,12 @@ impl Wildcards {
     /// # Safety
     /// MPI may be called.
     pub(crate) unsafe fn close(&mut self) -> bool {
+        let inactive = std::mem::take(&mut self.is_lent).then_some(self.oldest);
         // SAFETY: the caller's duty. A request is freed only once it is inactive.
-        unsafe {
-            self.active.drain(..).all(|op| cancel(&mut self.made[op as usize].request))
-                && self.made.iter_mut().all(|made| made.free().is_ok())
-        }
+        let end = |(place, mut made): (usize, Persistent)| unsafe {
+            (inactive == Some(place) || cancel(&mut made.request))
+                && call!(MPI_Request_free(&mut made.request)).is_ok()
+        };
+        self.ring.drain(..).enumerate().all(end) && !self.has_failed
     }
 }

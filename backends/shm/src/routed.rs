@@ -34,7 +34,9 @@ struct Near {
     peers: Arc<[u32]>,
     /// By operation, whether it was last posted here.
     has_operation: Vec<bool>,
+    /// The calls of `progress`, and of `lend_packet`.
     polls: u32,
+    loans: u32,
 }
 
 impl Near {
@@ -46,6 +48,17 @@ impl Near {
             return Some(guess);
         }
         self.peers.binary_search(&peer).ok().map(|number| number as u32)
+    }
+
+    /// The same for the peer of an operation that is about to be posted. It notes whether that goes to the rings.
+    fn claim(&mut self, op: u32, peer: Option<u32>) -> Option<u32> {
+        let number = peer.and_then(|peer| self.number_of(peer));
+        let op = op as usize;
+        if self.has_operation.len() <= op {
+            self.has_operation.resize(op + 1, false);
+        }
+        self.has_operation[op] = number.is_some();
+        number
     }
 
     fn in_job(&self, fault: Fault) -> Fault {
@@ -75,22 +88,36 @@ impl<B> Routed<B> {
         peers: Arc<[u32]>,
         nodes: Arc<[u32]>,
     ) -> Self {
-        let near =
-            near.map(|endpoint| Near { endpoint, peers, has_operation: Vec::new(), polls: 0 });
+        let near = near.map(|endpoint| Near {
+            endpoint,
+            peers,
+            has_operation: Vec::new(),
+            polls: 0,
+            loans: 0,
+        });
         Self { far, near: near.map(Box::new), nodes: Some(nodes) }
     }
 
     /// The rings and the post as they number it, if it is theirs. `may_be_near` is false for one that never is.
-    #[inline]
+    #[inline(always)]
     fn route(&mut self, post: Post, may_be_near: bool) -> Option<(&mut Endpoint, Post)> {
         let near = self.near.as_mut()?;
-        let number = post.peer.filter(|_| may_be_near).and_then(|peer| near.number_of(peer));
-        let op = post.op as usize;
-        if near.has_operation.len() <= op {
-            near.has_operation.resize(op + 1, false);
+        let number = near.claim(post.op, post.peer.filter(|_| may_be_near))?;
+        Some((&mut near.endpoint, Post { peer: Some(number), ..post }))
+    }
+}
+
+impl<B: Fabric> Routed<B> {
+    /// The fabric is asked first now and then, so that busy rings cannot starve it.
+    #[inline]
+    fn lend_from_either(&mut self) -> Option<*const [u8]> {
+        let near = self.near.as_mut()?;
+        near.loans = near.loans.wrapping_add(1);
+        if near.loans.is_multiple_of(POLLS_A_FAR_POLL) {
+            self.far.lend_packet().or_else(|| near.endpoint.lend_packet())
+        } else {
+            near.endpoint.lend_packet().or_else(|| self.far.lend_packet())
         }
-        near.has_operation[op] = number.is_some();
-        Some((&mut near.endpoint, Post { peer: Some(number?), ..post }))
     }
 }
 
@@ -109,6 +136,7 @@ fn for_fabric<R>(Span { start, len, registration }: Span<(R, Memory)>) -> Span<R
 unsafe impl<B: Fabric> Fabric for Routed<B> {
     type Registration = (B::Registration, Memory);
     const PINS_PAGES: bool = B::PINS_PAGES;
+    const SENDS_AT_ONCE: bool = B::SENDS_AT_ONCE;
 
     fn capabilities(&self) -> Capabilities {
         let mut capabilities =
@@ -154,10 +182,7 @@ unsafe impl<B: Fabric> Fabric for Routed<B> {
 
     #[inline(always)]
     fn lend_packet(&mut self) -> Option<*const [u8]> {
-        self.near
-            .as_mut()
-            .and_then(|near| near.endpoint.lend_packet())
-            .or_else(|| self.far.lend_packet())
+        if self.near.is_some() { self.lend_from_either() } else { self.far.lend_packet() }
     }
 
     #[inline(always)]

@@ -215,7 +215,9 @@ fn an_open_mpi_that_mishandles_serialized_on_ucx_is_asked_for_multiple(job: &str
     let is_affected = library.starts_with("Open MPI v4.1.4");
     let ucx =
         "FABRIC_PROVIDER=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any UCX_TLS=sm,self";
-    ends(start(job, "thread-level"), Some(0), "Serialized");
+    // On its own shared memory, Open MPI 4 would take locks that one thread at a time does not need.
+    let in_turns = if library.starts_with("Open MPI v4") { "Single" } else { "Serialized" };
+    ends(start(job, "thread-level"), Some(0), in_turns);
     if is_affected {
         ends(start(&format!("{job} {ucx}"), "thread-level"), Some(0), "Multiple");
     } else {

@@ -179,6 +179,10 @@ pub unsafe trait Fabric: Send {
     /// Whether time is virtual, and ports take turns on one thread.
     const IS_SIMULATED: bool = false;
 
+    /// Whether `send` mostly returns [`Posted::Done`] for a packet of up to [`Capabilities::instant_bytes`]. Such a packet then
+    /// takes a shorter way, unless [`inject`](Self::inject) has sent it. That way is slower if the send stays pending.
+    const SENDS_AT_ONCE: bool = false;
+
     /// Who this endpoint is.
     fn capabilities(&self) -> Capabilities;
 
@@ -220,7 +224,7 @@ pub unsafe trait Fabric: Send {
         false
     }
 
-    /// The next packet that has arrived in the fabric's own memory, and so needs no receive. It stays valid and unchanged
+    /// The next packet that has arrived in the fabric's own memory, or in a receive that never completes. It stays valid and unchanged
     /// until the next call of this, of [`wait`](Self::wait) or of `take_back`, or until the endpoint is dropped.
     #[inline]
     fn lend_packet(&mut self) -> Option<*const [u8]> {

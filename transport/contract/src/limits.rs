@@ -16,7 +16,7 @@ pub const OFFERS: usize = 256;
 pub const OFFERS_TO_PEER: usize = 16;
 /// Shorter ones need a deeper pipeline, so a peer may have up to this many while they come to less than this much.
 pub const SHORT_OFFERS_TO_PEER: usize = 64;
-pub const SHORT_OFFER_BYTES_TO_PEER: usize = 1 << 20;
+pub const SHORT_OFFER_BYTES_TO_PEER: usize = 3 << 20;
 /// The vectors of started receives that the fabric fills at once. Further messages pass through the port's memory.
 pub const VECTORS_IN_FLIGHT: usize = 16;
 /// Packet buffers that a port keeps posted, unless they are posted for each peer.

@@ -7,14 +7,19 @@ use crate::link::{PayloadOperation, Sending};
 use crate::protocol::{Command, Packet};
 
 impl<B: Fabric> Driver<B> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn transmit(&mut self) -> Result<(), Fault> {
         if self.protocol.has_output() { self.transmit_all() } else { Ok(()) }
     }
 
-    /// The same after a call that has most likely made one packet.
+    /// The same after a call that has most likely injected one packet, or else made one.
     #[inline(always)]
     pub(super) fn transmit_directly(&mut self) -> Result<(), Fault> {
+        if self.protocol.has_output() { self.transmit_direct_packet() } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn transmit_direct_packet(&mut self) -> Result<(), Fault> {
         if let Some(packet) = self.protocol.poll_direct_packet() {
             self.transmit_packet(packet)?;
         }

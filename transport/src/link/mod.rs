@@ -9,6 +9,7 @@ mod exiting;
 mod exposed;
 mod handoff;
 mod inbox;
+mod injecting;
 mod payloads;
 mod registry;
 mod setting_aside;
@@ -22,14 +23,13 @@ use slab::Slab;
 
 use crate::buffer::LentData;
 use crate::protocol::wire::{Envelope, Head, Header};
-use crate::protocol::{Injector, Packet, Target, Transfer, VectorFetch};
+use crate::protocol::{Packet, Target, Transfer, VectorFetch};
 use crate::{Buffer, Config, Error, Pool, Shared};
 use attached::Attached;
 pub(crate) use attached::{AreaId, Local};
 pub use exiting::unless_exiting;
 use exposed::Exposed;
 pub(crate) use exposed::{LentPart, Publication};
-use fabric_contract::copying::Stores;
 use fabric_contract::limits::PACKETS_IN_FLIGHT;
 use fabric_contract::{
     Capabilities, Completion, Fabric, Fault, Lane, Post, Posted, ProcessState, RemoteKey, Span,
@@ -89,6 +89,8 @@ pub(crate) struct Link<B: Fabric> {
     first_send: u32,
     /// The size of a packet, if the fabric needs registered copies.
     copy_bytes: Option<usize>,
+    /// Where a short packet is written, if it is likely to leave at once. The fabric has it only during a call.
+    draft: Vec<u8>,
     /// Payloads that the fabric has refused to post so far.
     unposted: VecDeque<usize>,
     /// The slice of a send that has been announced, until its transfer starts.
@@ -129,6 +131,7 @@ impl<B: Fabric> Link<B> {
             lent: ManuallyDrop::new(lent),
             first_send,
             copy_bytes: fabric.registers_packets.then_some(fabric.packet_bytes),
+            draft: injecting::new_draft::<B>(fabric),
             unposted: VecDeque::new(),
             unsent_loan: None,
             completions: Vec::new(),
@@ -409,19 +412,6 @@ impl<B: Fabric> Link<B> {
 
     pub(crate) fn is_closed(&self) -> bool {
         self.released.is_some()
-    }
-}
-
-impl<B: Fabric> Injector for Link<B> {
-    #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, mut write: impl FnMut(&mut [u8], Stores)) -> bool {
-        // The compiler's own adapter from `FnMut` to `FnOnce` would stay a call.
-        self.backend.inject(
-            peer,
-            len,
-            #[inline(always)]
-            |room, stores| write(room, stores),
-        )
     }
 }
 

@@ -8,15 +8,17 @@ use std::ops::Range;
 
 use super::credit::cost;
 use super::ledger::Book;
+use super::outbound::ChannelName;
 use super::rendezvous::{Fetch, IncomingOffer};
 use super::wire::{Class, Control, Envelope, Purpose, total_len};
 use super::{ChannelIndex, Command, Injector, Protocol};
 use crate::buffer::Vector;
-use crate::{Payload, Traffic};
+use crate::{Channel, Payload, Traffic};
 use fabric_contract::Fault;
 
 /// The position of the matcher's channel.
 pub(crate) const MATCHED: ChannelIndex = 1;
+const NAME: ChannelName = ChannelName { index: MATCHED, id: Channel::MATCHED.0 };
 
 /// What a matched message says of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,12 +158,7 @@ impl Protocol {
     fn send_burst(&mut self, peer: u32, label: Label, pieces: &[&[u8]]) -> bool {
         let fits = self.fits_burst(MATCHED, peer, total_len(pieces));
         if fits {
-            self.out.send_fragments(
-                peer,
-                Some(self.channels[MATCHED].name),
-                label.envelope(),
-                pieces,
-            );
+            self.out.send_fragments(peer, Some(NAME), label.envelope(), pieces);
         }
         fits
     }
@@ -267,7 +264,7 @@ impl Protocol {
     fn count_arrival(&mut self, peer: u32, class: Class, len: usize) {
         class.count(len, &mut self.counters.received, &mut self.collective_traffic);
         // The credit for a burst can wait for a packet to share, since no sender depends on it.
-        self.out.consume(peer, self.channels[MATCHED].name, cost(len), len > self.eager_bytes);
+        self.out.consume(peer, NAME, cost(len), len > self.eager_bytes);
     }
 
     /// Stands in for `handle_message`, if a receive has read the message from its packet.
@@ -291,7 +288,7 @@ impl Protocol {
     }
 
     pub(super) fn handle_matched_offer(&mut self, label: Label, offer: IncomingOffer) {
-        self.out.consume(offer.peer, self.channels[MATCHED].name, cost(0), false);
+        self.out.consume(offer.peer, NAME, cost(0), false);
         self.matcher_inputs.push_back(MatcherInput::Announced { peer: offer.peer, label, offer });
     }
 

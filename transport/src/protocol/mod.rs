@@ -7,7 +7,7 @@
 //!
 //! | Module | Mechanism |
 //! |---|---|
-//! | [`wire`], [`page`], [`packets`] | Records share packets, and packets leave |
+//! | [`wire`], [`page`], [`packets`], [`injector`] | Records share packets, and packets leave |
 //! | [`fragments`] | Medium messages span packets |
 //! | [`credit`], [`outbound`] | Flow control |
 //! | [`rendezvous`], [`transfers`] | Large messages |
@@ -33,6 +33,7 @@ mod control;
 mod credit;
 mod deadlock;
 mod fragments;
+mod injector;
 mod landing;
 mod ledger;
 mod liveness;
@@ -65,11 +66,12 @@ use std::time::Instant;
 
 pub(crate) use claims::ClaimedAnswer;
 pub(crate) use deadlock::Waiting;
+pub(crate) use injector::{AnyInjector, Injection, Injector};
 pub(crate) use liveness::tick_period;
 pub(crate) use losses::Losses;
 pub(crate) use matched::{Label, MATCHED, MatcherInput, VectorFetch, Watermark};
 pub(crate) use outliving::{Agreed, News};
-pub(crate) use packets::{AnyInjector, Injector, Packet};
+pub(crate) use packets::Packet;
 pub(crate) use peer::ChannelIndex;
 pub(crate) use phases::StepError;
 pub(crate) use rendezvous::{Fetch, IncomingOffer, Source};

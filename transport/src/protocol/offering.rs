@@ -1,6 +1,9 @@
 //! Payloads that travel apart from their records, from the room that they take to their end.
 //!
 //! Those are all large payloads, and the deliveries that their receivers can map. [`super::rendezvous`] picks their routes.
+//!
+//! A peer may always have [`OFFERS_TO_PEER`] deliveries waiting. Short ones may make a *deep pipeline* of more. Its further
+//! announcements are batched, which saves the receiver a packet for each.
 
 use fabric_contract::Fault;
 use fabric_contract::limits::{
@@ -135,9 +138,13 @@ impl Protocol {
         let flow = self.out.peers.get(outgoing.peer).flow(channel);
         flow.offers -= 1;
         flow.offer_bytes -= outgoing.offer.len as usize;
+        // A deep pipeline is refilled in one go, so that its announcements share a packet.
+        let has_usual_room = flow.offers < OFFERS_TO_PEER;
         self.channels[channel].offers -= 1;
         self.channels[channel].phase.awaited -= 1;
-        self.note_room_for(channel, outgoing.peer);
+        if has_usual_room {
+            self.note_room_for(channel, outgoing.peer);
+        }
         self.note_room();
         self.join_wave(channel, false)
     }

@@ -5,8 +5,9 @@
 
 use super::credit::{Terms, cost};
 use super::fragments;
+use super::injector::Injector;
 use super::ledger::{Book, Ledger};
-use super::packets::{Injector, Packets};
+use super::packets::Packets;
 use super::page::Page;
 use super::peer::{ChannelIndex, Peers};
 use super::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer, total_len};
@@ -279,13 +280,15 @@ impl Outbound {
     pub(super) fn send_offer(&mut self, peer: u32, channel: ChannelName, offer: Offer) {
         self.ledger.note_sent(peer, Book::Records);
         let mut room = [0; OFFER_BYTES];
+        // A receiver with so many deliveries before this one loses nothing by getting several announcements in one packet.
+        let is_urgent = self.peers.get(peer).flow(channel.index).offers <= OFFERS_TO_PEER;
         self.send(
             peer,
             channel,
             &Head::Control,
             &[Control::ReadyToSend(offer).encode(&mut room)],
             cost(0),
-            true,
+            is_urgent,
         );
     }
 

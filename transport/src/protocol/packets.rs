@@ -12,66 +12,17 @@
 
 use std::collections::VecDeque;
 
-use super::page::{Page, Pages};
+use super::injector::{Injection, Injector};
+use super::page::{Contents, Page, Pages};
 use super::peer::Peers;
 use super::wire::{CHECKSUM_BYTES, HEADER_BYTES, Head, Header, total_len};
 use fabric_contract::Capabilities;
-use fabric_contract::copying::Stores;
 use fabric_contract::limits::{PACKETS_IN_FLIGHT, PACKETS_TO_PEER};
 
 /// Each bare header returns half a window, so no more than this many are on their way.
 const BARE_HEADERS: usize = 2;
 /// With batches open for more peers than this, the oldest leaves.
 const OPEN_BATCHES: usize = 1024;
-
-/// A fabric that may lend the memory of a packet. See [`Fabric::inject`](fabric_contract::Fabric::inject).
-pub(crate) trait Injector {
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8], Stores)) -> bool;
-}
-
-/// For a caller that has no fabric at hand.
-impl Injector for () {
-    #[inline]
-    fn inject(&mut self, _: u32, _: usize, _: impl FnMut(&mut [u8], Stores)) -> bool {
-        false
-    }
-}
-
-/// For a caller that may have to keep its packet back.
-impl<I: Injector> Injector for Option<&mut I> {
-    #[inline(always)]
-    fn inject(&mut self, peer: u32, len: usize, write: impl FnMut(&mut [u8], Stores)) -> bool {
-        self.as_mut().is_some_and(|fabric| fabric.inject(peer, len, write))
-    }
-}
-
-/// An [`Injector`] for code that is the same on every back end.
-pub(crate) trait AnyInjector {
-    fn inject_dynamically(
-        &mut self,
-        peer: u32,
-        len: usize,
-        write: &mut dyn FnMut(&mut [u8], Stores),
-    ) -> bool;
-}
-
-impl<I: Injector> AnyInjector for I {
-    fn inject_dynamically(
-        &mut self,
-        peer: u32,
-        len: usize,
-        write: &mut dyn FnMut(&mut [u8], Stores),
-    ) -> bool {
-        self.inject(peer, len, write)
-    }
-}
-
-impl Injector for &mut dyn AnyInjector {
-    #[inline]
-    fn inject(&mut self, peer: u32, len: usize, mut write: impl FnMut(&mut [u8], Stores)) -> bool {
-        (**self).inject_dynamically(peer, len, &mut write)
-    }
-}
 
 /// The packets for one peer.
 #[derive(Default)]
@@ -111,6 +62,13 @@ pub(crate) struct Packet {
     pub(crate) peer: u32,
     pub(crate) page: Page,
     credit: u8,
+}
+
+impl Packet {
+    /// One whose injection is [in flight](Injection::InFlight).
+    pub(crate) fn injected(peer: u32, bytes: Vec<u8>) -> Self {
+        Self { peer, page: Box::new(Contents { bytes, ..Contents::default() }), credit: 0 }
+    }
 }
 
 /// The schedule of all peers' packets.
@@ -193,8 +151,10 @@ impl Packets {
         queue.debt += u8::from(self.window.is_some());
         let body_bytes = total_len(pieces);
         let len = HEADER_BYTES + head.len() + body_bytes;
-        let is_injected = !self.checksums
-            && fabric.inject(
+        let injection = if self.checksums {
+            Injection::Declined
+        } else {
+            fabric.inject(
                 peer,
                 len,
                 #[inline(always)]
@@ -204,15 +164,21 @@ impl Packets {
                     header.copy_from_slice(&Header { sender: self.me, credit }.encode(len));
                     head.write_into(pieces, body_bytes, record, stores);
                 },
-            );
-        if is_injected {
-            queue.owed = 0;
-            queue.was_sent_to = true;
-            queue.is_stuck = false;
-            return;
+            )
+        };
+        match injection {
+            Injection::Sent => queue.is_stuck = false,
+            Injection::InFlight => {
+                self.pages.queued_bytes += len - HEADER_BYTES;
+                self.count_in_flight(queue, len);
+            }
+            Injection::Declined => {
+                let page = self.pages.with_record(head, pieces);
+                self.direct = Some(self.seal(peer, queue, page));
+            }
         }
-        let page = self.pages.with_record(head, pieces);
-        self.direct = Some(self.seal(peer, queue, page));
+        queue.owed = 0;
+        queue.was_sent_to = true;
     }
 
     #[inline(always)]
@@ -222,13 +188,18 @@ impl Packets {
 
     #[inline(always)]
     fn seal(&mut self, peer: u32, queue: &mut PacketQueue, mut page: Page) -> Packet {
-        queue.in_flight += 1;
         queue.was_sent_to = true;
-        self.in_flight += 1;
         let credit = std::mem::take(&mut queue.owed);
         Header { sender: self.me, credit }.seal(&mut page.bytes, self.checksums);
-        queue.held_up += u8::from(page.bytes.len() <= self.instant_bytes);
+        self.count_in_flight(queue, page.bytes.len());
         Packet { peer, page, credit }
+    }
+
+    #[inline(always)]
+    fn count_in_flight(&mut self, queue: &mut PacketQueue, len: usize) {
+        queue.in_flight += 1;
+        queue.held_up += u8::from(len <= self.instant_bytes);
+        self.in_flight += 1;
     }
 
     /// Queues a whole page, which has waited for credit.
@@ -422,6 +393,8 @@ impl Packets {
 
 #[cfg(test)]
 mod tests {
+    use fabric_contract::copying::Stores;
+
     use super::*;
 
     fn packets(most_unexpected: Option<usize>) -> Packets {
@@ -462,6 +435,31 @@ mod tests {
         assert!(packets.poll(&mut peers).is_none());
         push(&mut packets, &mut peers, 96, true);
         assert_eq!(drain(&mut packets, &mut peers), [1608]);
+        assert_eq!(packets.pages.queued_bytes, 0);
+    }
+
+    #[test]
+    fn an_injected_packet_that_stays_in_flight_needs_polling_until_it_has_left() {
+        struct Slow(Vec<u8>);
+        impl Injector for Slow {
+            fn inject(
+                &mut self,
+                _: u32,
+                len: usize,
+                mut write: impl FnMut(&mut [u8], Stores),
+            ) -> Injection {
+                self.0.resize(len, 0);
+                write(&mut self.0, Stores::Cached);
+                Injection::InFlight
+            }
+        }
+        let mut packets = packets(None);
+        let mut queue = PacketQueue::default();
+        let mut fabric = Slow(Vec::new());
+        packets.push_directly(1, &mut queue, &Head::Control, &[&[7; 100]], &mut fabric);
+        assert!(queue.needs_polling() && packets.is_busy() && !packets.has_ready());
+        packets.handle_sent(&mut queue, Packet::injected(1, fabric.0));
+        assert!(!queue.is_busy() && !queue.needs_polling() && !packets.is_busy());
         assert_eq!(packets.pages.queued_bytes, 0);
     }
 

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fabric_contract::limits::{OFFERS_TO_PEER, SHORT_OFFERS_TO_PEER};
 use fabric_contract::{Capabilities, Fault, Identity, ProcessState};
 
-use super::packets::Injector;
 use super::wire::{Head, Header};
-use super::{ChannelIndex, Command, Program, Protocol, Target, Transfer};
+use super::{ChannelIndex, Command, Injection, Injector, Program, Protocol, Target, Transfer};
 use crate::waker::Notifier;
 use crate::{Buffer, Config, Delivery, Event, Failure, Pool, Request, RequestId, Strategy};
 
@@ -168,6 +168,32 @@ fn payloads_of_every_size_arrive_whole_in_whichever_order_their_packets_do() {
 }
 
 #[test]
+fn a_deep_pipeline_shares_its_announcements_and_has_room_again_once_it_is_shallow() {
+    let mut pair = Pair::new(&Config::default());
+    let payload = vec![7; 40_000];
+    let mut accepted = 0;
+    let mut packets = 0;
+    while pair.deliver(&payload) {
+        accepted += 1;
+        while let Some(packet) = pair.at(0).poll_packet() {
+            packets += 1;
+            pair.sides[1].packets.push_back(packet.page.bytes.clone());
+            pair.at(0).handle_packet_sent(packet);
+        }
+    }
+    assert_eq!([accepted, packets], [SHORT_OFFERS_TO_PEER, OFFERS_TO_PEER]);
+
+    while !pair.at(0).has_event(MAIN) {
+        assert!(pair.at(0).offers.iter().count() >= OFFERS_TO_PEER);
+        pair.settle();
+        accepted -= usize::from(pair.at(1).poll_event(MAIN).unwrap().is_some());
+    }
+    assert!(pair.at(0).offers.iter().count() < OFFERS_TO_PEER);
+    assert!(matches!(pair.events(0)[..], [Event::Room { .. }]));
+    assert_eq!(pair.events(1).len(), accepted);
+}
+
+#[test]
 fn an_answer_within_a_burst_needs_no_rendezvous_but_its_request_waits_for_room() {
     let mut pair = Pair::with_bursts(&Config::default(), 100_000);
     for (len, is_offered) in [(100_000, false), (100_001, true)] {
@@ -237,9 +263,9 @@ fn a_request_is_not_injected_ahead_of_the_receive_for_its_answer() {
             _: u32,
             _: usize,
             _: impl FnMut(&mut [u8], fabric_contract::copying::Stores),
-        ) -> bool {
+        ) -> Injection {
             self.0 += 1;
-            true
+            Injection::Sent
         }
     }
     for (answer_bytes, injected) in [(8, 1), (1 << 20, 0)] {

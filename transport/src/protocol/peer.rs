@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::credit::{ReceiveWindow, SendWindow};
 use super::fragments::Reassembly;
 use super::liveness::Silence;
+use super::matched::MATCHED;
 use super::packets::PacketQueue;
 use super::rendezvous::AheadTags;
 use super::transfers::TransferQueue;
@@ -45,14 +46,15 @@ pub(super) struct Peer {
     pub(super) due: u32,
     /// The greetings among those.
     pub(super) greetings: u32,
-    main: Flow,
+    /// The flows of the channels that every port has, and of those that it has opened since.
+    standing: [Flow; MATCHED + 1],
     others: Vec<(ChannelIndex, Flow)>,
 }
 
 impl Peer {
-    #[inline]
+    #[inline(always)]
     pub(super) fn flow(&mut self, channel: ChannelIndex) -> &mut Flow {
-        if channel == 0 { &mut self.main } else { self.other_flow(channel) }
+        if channel <= MATCHED { &mut self.standing[channel] } else { self.other_flow(channel) }
     }
 
     #[inline(always)]
@@ -72,11 +74,11 @@ impl Peer {
     }
 
     pub(super) fn flows(&self) -> impl Iterator<Item = &Flow> {
-        [&self.main].into_iter().chain(self.others.iter().map(|other| &other.1))
+        self.standing.iter().chain(self.others.iter().map(|other| &other.1))
     }
 
     pub(super) fn flows_mut(&mut self) -> impl Iterator<Item = &mut Flow> {
-        [&mut self.main].into_iter().chain(self.others.iter_mut().map(|other| &mut other.1))
+        self.standing.iter_mut().chain(self.others.iter_mut().map(|other| &mut other.1))
     }
 
     /// Whether anything here depends on the peer's being alive.

@@ -49,7 +49,13 @@ impl<T: Copy> Queues<T> {
 
     #[inline(always)]
     pub(super) fn has_any(&self, selector: Selector) -> bool {
-        !self.ends.is_empty() && self.front(selector).is_some()
+        !self.ends.is_empty() && self.is_queued(selector)
+    }
+
+    /// If this were inlined, its hash would be computed before a loop that seldom needs it.
+    #[inline(never)]
+    fn is_queued(&self, selector: Selector) -> bool {
+        self.ends.contains_key(&selector)
     }
 
     #[inline]

@@ -119,7 +119,8 @@ pub trait Ordered: Transport + Sized {
                 if let Some(to) = to {
                     leaving = send_items(port, to, outgoing, Departure::Always)?;
                 }
-                from.map_or(Ok(0), |from| receive_into(port, from, incoming, &site))
+                let Some(from) = from else { return Ok(0) };
+                receive_into(port, from, incoming, &site)
             },
         );
         match (received, leaving) {
@@ -282,9 +283,8 @@ fn await_departure(
     leaving: Option<Leaving<OperationId>>,
     site: &Site<'_>,
 ) -> Result<(), Error> {
-    leaving.map_or(Ok(()), |leaving| {
-        matching::await_departure(&mut **port.polling_engine(), leaving, site)
-    })
+    let Some(leaving) = leaving else { return Ok(()) };
+    matching::await_departure(&mut **port.polling_engine(), leaving, site)
 }
 
 /// Runs a call that receives from `from`. If its room is for a long message, that is left at its sender until then.
