@@ -272,3 +272,38 @@ impl Gather<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::Kernel;
+
+    /// A pass along the first axis, and the first cell of its section.
+    fn pass_and_cell() -> (Pass, Extent) {
+        let pass = Pass::new("22222222".parse().unwrap(), 0).unwrap();
+        (pass, Extent { start: [0; 4], len: [CELL_SIDE; 4] })
+    }
+
+    #[test]
+    #[should_panic(expected = "width <= CELL_SIDE")]
+    fn a_cell_that_is_too_wide_is_refused() {
+        let (pass, cell) = pass_and_cell();
+        let mut tile = Tile::default();
+        tile.aim(&pass, cell);
+        let mut nodes = vec![Node::default(); (CELL_SIDE + 1) * MAX_LANES];
+        Kernel::best().gather(&tile, 0, &mut nodes, false);
+    }
+
+    #[test]
+    #[should_panic(expected = "a tile is aimed before it is used")]
+    fn a_tile_whose_aiming_has_failed_is_refused() {
+        let (pass, cell) = pass_and_cell();
+        let mut tile = Tile::default();
+        tile.aim(&pass, cell);
+        let outside = Extent { start: [0, 0, 0, 1 << 20], ..cell };
+        catch_unwind(AssertUnwindSafe(|| tile.aim(&pass, outside))).unwrap_err();
+        Kernel::best().gather(&tile, 0, &mut [Node::default(); MAX_LANES], false);
+    }
+}
