@@ -70,6 +70,11 @@ pub fn is_one_node() -> bool {
         .is_ok_and(|launched| launched.is_none_or(|(_, place)| place.is_one_node()))
 }
 
+/// This process's place in its job, if a launcher has started it. Its `ranks` is 0 if the launcher does not say.
+pub fn place() -> Option<fabric_launch::Place> {
+    Some(fabric_launch::detect().ok()??.1)
+}
+
 /// The RDMA devices of this node.
 pub fn rdma_devices() -> Vec<String> {
     let adapters = fabric_launch::adapters().into_iter();

@@ -3,6 +3,8 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
+use pentago_engine::Toucher;
+use pentago_game::Section;
 use rustix::process::{Resource, getrlimit};
 
 /// The address space of a thread's stack.
@@ -11,16 +13,33 @@ const STACK_BYTES: u64 = 2 << 20;
 const HELPERS: usize = 4;
 
 /// This rank's share of nine tenths of the free memory, within the limits of its control groups and of its process.
-/// Where the system tells none of these, there is no limit.
-pub(crate) fn share_bytes(ranks_on_node: u32, ranks_in_process: u32, threads: usize) -> u64 {
+/// Where the system tells none of these, there is no limit. Each rank of the node has taken `taken_bytes` of its share already.
+pub(crate) fn share_bytes(
+    ranks_on_node: u32,
+    ranks_in_process: u32,
+    threads: usize,
+    taken_bytes: u64,
+) -> u64 {
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let of_node = kib_in("/proc/meminfo", "MemAvailable:").into_iter();
+    let free = kib_in("/proc/meminfo", "MemAvailable:").into_iter();
+    let of_node = free.map(|bytes| bytes + taken_bytes * u64::from(ranks_on_node));
     let of_node = of_node.chain(group_limit(&groups, Path::new("/sys/fs/cgroup"))).min();
     let of_node = of_node.map(|bytes| bytes / u64::from(ranks_on_node));
     let stacks_bytes = (threads + HELPERS) as u64 * STACK_BYTES;
     let of_process = unmapped_bytes()
         .map(|bytes| (bytes / u64::from(ranks_in_process)).saturating_sub(stacks_bytes));
     of_node.into_iter().chain(of_process).min().map_or(u64::MAX, |bytes| bytes / 10 * 9)
+}
+
+/// Starts touching a rank's first memory, for as long as its fabric takes to start. Under a limit on the address space, the
+/// fabric's library may need what is left.
+pub(crate) fn start_touching(root: Section, given_bytes: Option<u64>) -> Option<Toucher> {
+    let place = fabric_backends::raw::place()?;
+    if place.ranks == 0 || unmapped_bytes().is_some() {
+        return None;
+    }
+    let bytes = given_bytes.unwrap_or_else(|| share_bytes(place.ranks_on_node, 1, 1, 0));
+    Some(Toucher::start(root, place.ranks, bytes))
 }
 
 /// What `ulimit -v` and `ulimit -d` still let this process map.

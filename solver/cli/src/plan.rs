@@ -159,7 +159,7 @@ pub(crate) fn run(arguments: &Plan) -> Outcome {
         }
         (None, memory) => format!("With {memory} a rank no number of ranks will do."),
     }));
-    let here_bytes = crate::memory::share_bytes(1, 1, settings.threads);
+    let here_bytes = crate::memory::share_bytes(1, 1, settings.threads, 0);
     if memory.is_none() && forecast.needed_bytes > here_bytes {
         lines.push(format!(
             "That does not fit this machine, which has {} to spare. Give a rank's --memory to find the fewest ranks that fit.",

@@ -1,9 +1,10 @@
 //! `pentago solve`.
 
+use std::sync::Mutex;
 use std::time::Instant;
 
 use fabric_backends::{AnyPort, Options, Transport};
-use pentago_engine::{Error, Settings};
+use pentago_engine::{Error, Settings, Toucher};
 
 use crate::arguments::Solve;
 use crate::exit::{Exit, Outcome, STOPPED};
@@ -38,8 +39,13 @@ pub(crate) fn run(arguments: &Solve) -> Outcome {
     memory::fit_allocator_to_limit();
     // A process that only starts ranks must leave the signals to `run`, which passes them on.
     fabric_backends::is_launched().then(signals::interrupt);
-    let codes =
-        fabric_backends::run(&options, |port| rank(port, arguments, settings.clone(), start))?;
+    let toucher = Mutex::new(memory::start_touching(settings.root, arguments.work.memory));
+    let codes = fabric_backends::run(&options, |port| {
+        let mut settings = settings.clone();
+        let own = toucher.lock().ok().and_then(|mut only| only.take());
+        settings.head_start = own.map(Toucher::finish).unwrap_or_default();
+        rank(port, arguments, settings, start)
+    })?;
     match codes.into_iter().max() {
         Some(code @ 1..) => Err(Exit { code, cause: None }),
         _ => Ok(()),
@@ -63,7 +69,9 @@ fn rank(
     settings.threads = arguments.work.threads.unwrap_or(node.threads);
 
     let ranks_in_process = if info.ranks_share_process { info.ranks } else { 1 };
-    let own_share = || memory::share_bytes(node.ranks, ranks_in_process, settings.threads);
+    let taken_bytes = settings.head_start.bytes();
+    let own_share =
+        || memory::share_bytes(node.ranks, ranks_in_process, settings.threads, taken_bytes);
     settings.memory_bytes = arguments.work.memory.unwrap_or_else(own_share);
     settings.time_limit = match arguments.time_limit {
         Some(limit) => Some(limit.saturating_sub(start.elapsed())),

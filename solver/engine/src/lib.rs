@@ -36,6 +36,7 @@ mod settings;
 mod solve;
 mod store;
 
+pub use data::head_start::{HeadStart, Toucher};
 pub use error::{Error, Stop};
 pub use plan::forecast::{Forecast, SliceForecast};
 pub use plan::memory::memory_flag;

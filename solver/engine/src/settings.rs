@@ -75,6 +75,8 @@ pub struct Settings {
     pub threads: usize,
     /// This rank's memory.
     pub memory_bytes: u64,
+    /// Part of that memory, which has been touched already. It serves one rank alone.
+    pub head_start: crate::HeadStart,
     /// How lines are dealt.
     pub schedule: Schedule,
     /// The key of the ranks' order in the partition.
@@ -128,6 +130,7 @@ impl Settings {
             folder,
             threads: 1,
             memory_bytes: u64::MAX,
+            head_start: crate::HeadStart::default(),
             schedule: Schedule::default(),
             key: 0,
             codec: Codec::default(),

@@ -48,7 +48,7 @@ impl Judge {
         let template =
             format!("solving from {} stones {{wide_bar}} {{percent:>3}}%", board.stones());
         bar.set_style(ProgressStyle::with_template(&template).expect("the template is right"));
-        let memory_bytes = crate::memory::share_bytes(1, 1, self.threads);
+        let memory_bytes = crate::memory::share_bytes(1, 1, self.threads, 0);
         self.solved = Midsolve::new(board, self.threads, memory_bytes, |part| {
             bar.set_position((part * BAR_STEPS) as u64)
         });

@@ -64,6 +64,7 @@ pub(crate) struct Communicator<'a> {
     job_ranks: Vec<u32>,
     /// The ranks that read this one's transit, and this one, in order.
     pub(crate) near_ranks: Vec<u32>,
+    pub(crate) is_one_node: bool,
     pub(crate) rank: u32,
     pub(crate) ranks: u32,
     /// A simulation has one thread, so nothing may run beside it.
@@ -93,6 +94,7 @@ impl<'a> Communicator<'a> {
             rank: team.index() as u32,
             ranks: team.members() as u32,
             near_ranks: info.near_ranks.iter().filter_map(in_team).collect(),
+            is_one_node: info.ranks_on_node == info.ranks,
             job_ranks,
             team,
             is_simulated: info.is_simulated,

@@ -27,10 +27,23 @@ use crate::{Effort, Error, Input, Settings};
 /// those that become ready later.
 const LINE_BYTES: usize = 512 << 10;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
+/// After a poll that has found nothing, the driver computes for so long before the next. Most steps are shorter.
+const QUIET_SPELL: Duration = Duration::from_micros(100);
 
 /// What a trace says of a message.
 fn about(line: usize, block: u64, peer: u32, bytes: usize) -> Span {
     Span { line: line as u32, block, peer, bytes: bytes as u32, ..Span::default() }
+}
+
+/// Takes a step, and more until that time, unless a line ends. Returns `false` if there is no work.
+fn compute(scheduler: &Scheduler<'_>, worker: &mut Worker, until: Instant) -> Result<bool, Error> {
+    let lines_done = scheduler.lines_done();
+    while worker.step(scheduler, false)? {
+        if scheduler.lines_done() != lines_done || Instant::now() >= until {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// A line that lacks some of its input.
@@ -128,6 +141,7 @@ impl Driver {
             if next.is_none() {
                 next = comm.poll(Duration::ZERO)?;
             }
+            let is_quiet = next.is_none();
             while let Some(event) = next {
                 if matches!(event, Event::Finished) {
                     worker.end_idleness();
@@ -157,7 +171,7 @@ impl Driver {
                 report(scheduler.fraction_done())?;
             }
             self.note_hold_up(scheduler);
-            is_idle = !worker.step(scheduler, false)?;
+            is_idle = !compute(scheduler, worker, if is_quiet { now + QUIET_SPELL } else { now })?;
         }
     }
 

@@ -40,6 +40,7 @@ impl<'a> WorkerPool<'a> {
             settings.memory_bytes.saturating_sub(budget.fixed_bytes),
             budget.transit_bytes(settings, comm.near_ranks.len()),
             settings.memory_bytes,
+            &settings.head_start,
         )?;
         let near_ranks = if arena.has_transit() { &comm.near_ranks[..] } else { &[] };
         let loose_nodes = budget.loose_nodes(settings, comm.near_ranks.len());
@@ -48,7 +49,8 @@ impl<'a> WorkerPool<'a> {
             arena,
             workers: (0..settings.threads)
                 .map(|thread| {
-                    Worker::new(settings, near_ranks, loose_nodes, Recorder::new(epoch, thread))
+                    let recorder = Recorder::new(epoch, thread);
+                    Worker::new(settings, near_ranks, comm.is_one_node, loose_nodes, recorder)
                 })
                 .collect(),
             driver: Driver::new(settings, budget.staging_bytes, Recorder::new(epoch, 0)),

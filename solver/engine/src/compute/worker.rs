@@ -80,6 +80,7 @@ pub(crate) struct Worker {
     staying_cursor: Cursor,
     passing_cursor: Cursor,
     near_ranks: Vec<u32>,
+    is_one_node: bool,
     /// A section's partial results are packed quickly, into more bytes, if no more nodes than this wait at once.
     loose_nodes: u64,
     compressor: Compressor,
@@ -94,6 +95,7 @@ impl Worker {
     pub(crate) fn new(
         settings: &Settings,
         near_ranks: &[u32],
+        is_one_node: bool,
         loose_nodes: u64,
         recorder: Recorder,
     ) -> Self {
@@ -115,6 +117,7 @@ impl Worker {
             staying_cursor: Cursor::in_transit(),
             passing_cursor: Cursor::in_transit(),
             near_ranks: near_ranks.into(),
+            is_one_node,
             loose_nodes,
             compressor: Compressor::new(settings.level),
             findings: Findings::default(),
@@ -221,8 +224,12 @@ impl Worker {
             let is_sent = matches!(destination, Destination::Near | Destination::Far);
             let is_plain = scheduler.settings.deliveries == Deliveries::Plain && is_sent;
             finished.start(block, (!is_plain).then_some(scheduler.settings.codec));
-            finished.is_quick =
-                has_room_for_quick && matches!(destination, Destination::Here | Destination::Near);
+            finished.is_quick = match destination {
+                Destination::Store => false,
+                Destination::Here | Destination::Near => has_room_for_quick,
+                // Between nodes, bytes cost more than packing does.
+                Destination::Far => has_room_for_quick && self.is_one_node,
+            };
             if scheduler.spool.is_some() {
                 values.is_quick = true;
                 values.start(block, Some(crate::Codec::Vector));
@@ -410,9 +417,7 @@ impl Worker {
                 }
                 Destination::Near if is_soon_read => send(put_away(&mut self.staying_cursor)?),
                 Destination::Near => send(put_away(&mut self.passing_cursor)?),
-                Destination::Far => {
-                    send(self.fleeting_cursor.copy(scheduler.arena, built.finish())?)
-                }
+                Destination::Far => send(put_away(&mut self.fleeting_cursor)?),
             }
         }
         Ok(())

@@ -12,12 +12,12 @@ use std::sync::{PoisonError, RwLock};
 use fabric_transport::{Buffer, Pool, Shared};
 use pentago_game::Kernel;
 
-use crate::Error;
+use crate::{Error, HeadStart};
 
 pub(crate) const SEGMENT_BYTES: usize = 1 << 20;
 /// The arena grows by about this part of itself, so pools stay few and RDMA pins little that is unused.
 const GROWTH: usize = 8;
-const LEAST_SEGMENTS: usize = 32;
+pub(crate) const LEAST_SEGMENTS: usize = 32;
 
 pub(crate) struct Arena {
     /// The pools, and their segments in all.
@@ -34,14 +34,17 @@ impl Arena {
         limit_bytes: u64,
         transit_bytes: u64,
         memory_bytes: u64,
+        HeadStart(touched): &HeadStart,
     ) -> Result<Self, Error> {
         let segments = |bytes| usize::try_from(bytes / SEGMENT_BYTES as u64).unwrap_or(usize::MAX);
         // Most of the transit is held by the ranks that it is for.
         let own = segments(transit_bytes) / 4;
         let transit = (own > 0).then(|| Pool::in_shared_memory(SEGMENT_BYTES, own, 3 * own));
+        let most_segments = segments(limit_bytes - transit_bytes);
+        let pools = &touched[..touched.len().min(most_segments / LEAST_SEGMENTS)];
         Ok(Self {
-            pools: RwLock::default(),
-            most_segments: segments(limit_bytes - transit_bytes),
+            pools: RwLock::new((pools.into(), pools.len() * LEAST_SEGMENTS)),
+            most_segments,
             transit: transit.transpose()?,
             memory_bytes,
         })

@@ -2,5 +2,6 @@
 
 pub(crate) mod arena;
 pub(crate) mod block;
+pub(crate) mod head_start;
 pub(crate) mod local_slice;
 pub(crate) mod partition;

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use pentago_game::{BLOCK_SIDE, Grid, Section};
+use pentago_game::{BLOCK_SIDE, Grid, Pass, Section};
 
 use crate::{Schedule, mix};
 
@@ -29,6 +29,19 @@ pub(crate) struct Stage {
     /// a plane, if it has one, so a plane's lines are consecutive in both.
     across: [usize; 3],
     paired: bool,
+}
+
+/// What a core takes for a node of this section. The terms are fitted to the sections of five solves on AVX2, whose shares of
+/// their slices they miss by 2%.
+fn half_nanoseconds_a_node(section: Section) -> u64 {
+    const FINISHING: u64 = 27;
+    // Lopsided quadrants settle a game early, and settled nodes are packed sooner.
+    let packing = 23 - 2 * section.lopsidedness() as u64 / 5;
+    let stage = |pass: Pass| {
+        let reading = if pass.permutes() { 23 } else { 13 };
+        packing + reading * pass.child().nodes() / section.nodes()
+    };
+    FINISHING + (0..4).filter_map(|q| Pass::new(section, q)).map(stage).sum::<u64>()
 }
 
 /// One section's place in the partition.
@@ -57,19 +70,12 @@ impl Layout {
             across.sort_by_key(|&other| paired && other == partner);
             Stage { axis: axes[index], across: [0, 1, 2].map(|i| axes[across[i]]), paired }
         };
-        // In rough quarter nanoseconds: finishing, and for each stage its output, moves and input.
-        let input = |q| section.child(q).map_or(0, |child| 14 * child.nodes() / section.nodes());
-        let half_cost = 12
-            + axes[..open]
-                .iter()
-                .map(|&q| 20 + section.empty_cells(q) as u64 + input(q))
-                .sum::<u64>();
         Self {
             section,
             blocks: section.blocks(),
             shape,
             stages: (0..open).map(stage).collect(),
-            half_cost,
+            half_cost: half_nanoseconds_a_node(section),
             start,
         }
     }

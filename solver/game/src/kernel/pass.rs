@@ -41,6 +41,11 @@ impl Pass {
         Some(Self { section, axis, child, symmetry, moves })
     }
 
+    /// Whether the child is stored turned or mirrored, so that each of its nodes must be permuted.
+    pub fn permutes(&self) -> bool {
+        self.symmetry != Symmetry::IDENTITY
+    }
+
     /// The standard section that the moves lead to.
     pub fn child(&self) -> Section {
         self.child

@@ -10,7 +10,6 @@ use super::pass::Pass;
 use super::permutation::Permutation;
 use super::simd::{Simd, Work};
 use crate::axis::Place;
-use crate::symmetry::Symmetry;
 use crate::{CELL_SIDE, Extent, Node};
 
 const MAX_LANES: usize = CELL_SIDE.pow(3);
@@ -139,7 +138,7 @@ impl Work for Spread<'_> {
     fn run<S: Simd>(self, s: S) {
         let pass = self.tile.pass();
         match pass.axis {
-            _ if pass.symmetry == Symmetry::IDENTITY => self.fill::<S, 0, false>(s),
+            _ if !pass.permutes() => self.fill::<S, 0, false>(s),
             0 => self.fill::<S, 0, true>(s),
             1 => self.fill::<S, 1, true>(s),
             2 => self.fill::<S, 2, true>(s),
