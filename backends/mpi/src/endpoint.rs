@@ -192,9 +192,8 @@ impl Endpoint {
             ))
             .map(|()| count)
         };
-        // Open MPI makes progress when it finds nothing, and reports the result only to the next call. The test of a
-        // wildcard makes that progress between two polls.
-        let is_idle = completions.is_empty() && !self.wildcards.is_active();
+        // Open MPI makes progress when it finds nothing, and reports the result only to the next call.
+        let is_idle = completions.is_empty();
         let tested =
             test().and_then(|found| if found == 0 && is_idle { test() } else { Ok(found) });
 

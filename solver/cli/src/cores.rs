@@ -17,6 +17,16 @@ pub(crate) struct Node {
     pub(crate) threads: usize,
     /// The cores that any of the ranks may run on.
     cores_in_use: usize,
+    /// The memory that its ranks have taken before they knew their shares.
+    pub(crate) taken_bytes: u64,
+}
+
+/// What the ranks of one machine have told the rank that divides it.
+#[derive(Default)]
+struct Machine {
+    ranks: Vec<u32>,
+    masks: Vec<Vec<u32>>,
+    taken_mib: u32,
 }
 
 /// The threads for each of so many ranks that share all that this process may use.
@@ -80,46 +90,52 @@ fn divide(masks: &[Vec<u32>]) -> Vec<[u32; 3]> {
 
 impl Node {
     /// All ranks call this together, in an open phase, which it leaves ended.
-    pub(crate) fn survey(port: &mut AnyPort) -> Result<Self, Error> {
+    pub(crate) fn survey(port: &mut AnyPort, taken_bytes: u64) -> Result<Self, Error> {
         let info = port.info().clone();
         if info.ranks_share_process {
             port.finish_with(fabric_backends::ignore)?;
             let threads = if info.is_simulated { 1 } else { even_share(info.ranks) };
-            return Ok(Self { ranks: info.ranks, threads, cores_in_use: usize::MAX });
+            return Ok(Self { ranks: info.ranks, threads, cores_in_use: usize::MAX, taken_bytes });
         }
 
-        let mut machines = HashMap::<u64, (Vec<u32>, Vec<Vec<u32>>)>::new();
+        let mut machines = HashMap::<u64, Machine>::new();
         let mut collect = |_: &mut AnyPort, event| {
             if let Event::Delivery { from, tag, payload, .. } = event {
-                let (ranks, masks) = machines.entry(tag).or_default();
-                ranks.push(from.rank);
-                masks.push(payload.cast()?.to_vec());
+                let machine = machines.entry(tag).or_default();
+                let mut mask = payload.cast()?.to_vec();
+                machine.taken_mib += mask.pop().unwrap_or(0);
+                machine.ranks.push(from.rank);
+                machine.masks.push(mask);
             }
             Ok::<_, Error>(())
         };
         let machine = machine_id();
         let divider = (machine % u64::from(info.ranks)) as u32;
-        port.deliver_with(divider, Delivery::new(&own_cores()[..]).tag(machine), &mut collect)?;
+        let mut report = own_cores();
+        report.push((taken_bytes >> 20) as u32);
+        port.deliver_with(divider, Delivery::new(report).tag(machine), &mut collect)?;
         port.finish_with(collect)?;
 
         port.begin()?;
-        let mut own = [1u32; 3];
+        let mut own = [1u32, 1, 1, 0];
         let mut receive = |_: &mut AnyPort, event| {
             if let Event::Delivery { payload, .. } = event {
                 own = payload.read()?;
             }
             Ok::<_, Error>(())
         };
-        for (ranks, masks) in machines.values() {
-            for (&rank, share) in ranks.iter().zip(divide(masks)) {
+        for Machine { ranks, masks, taken_mib } in machines.values() {
+            for (&rank, [count, threads, cores_in_use]) in ranks.iter().zip(divide(masks)) {
+                let share = [count, threads, cores_in_use, *taken_mib];
                 port.deliver_with(rank, Delivery::new(Payload::of(&share)), &mut receive)?;
             }
         }
         port.finish_with(receive)?;
-        let [ranks, threads, cores_in_use] = own;
+        let [ranks, threads, cores_in_use, taken_mib] = own;
+        let taken_bytes = u64::from(taken_mib) << 20;
         // A quota of processor time may allow fewer threads than the mask has cores.
         let threads = (threads as usize).clamp(1, even_share(1));
-        Ok(Self { ranks, threads, cores_in_use: cores_in_use as usize })
+        Ok(Self { ranks, threads, cores_in_use: cores_in_use as usize, taken_bytes })
     }
 
     pub(crate) fn warn_of_idle_cores(&self) {

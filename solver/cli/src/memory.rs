@@ -13,7 +13,7 @@ const STACK_BYTES: u64 = 2 << 20;
 const HELPERS: usize = 4;
 
 /// This rank's share of nine tenths of the free memory, within the limits of its control groups and of its process.
-/// Where the system tells none of these, there is no limit. Each rank of the node has taken `taken_bytes` of its share already.
+/// Where the system tells none of these, there is no limit. The node's ranks have taken `taken_bytes` of their shares already.
 pub(crate) fn share_bytes(
     ranks_on_node: u32,
     ranks_in_process: u32,
@@ -22,7 +22,7 @@ pub(crate) fn share_bytes(
 ) -> u64 {
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
     let free = kib_in("/proc/meminfo", "MemAvailable:").into_iter();
-    let of_node = free.map(|bytes| bytes + taken_bytes * u64::from(ranks_on_node));
+    let of_node = free.map(|bytes| bytes + taken_bytes);
     let of_node = of_node.chain(group_limit(&groups, Path::new("/sys/fs/cgroup"))).min();
     let of_node = of_node.map(|bytes| bytes / u64::from(ranks_on_node));
     let stacks_bytes = (threads + HELPERS) as u64 * STACK_BYTES;
@@ -38,7 +38,9 @@ pub(crate) fn start_touching(root: Section, given_bytes: Option<u64>) -> Option<
     if place.ranks == 0 || unmapped_bytes().is_some() {
         return None;
     }
-    let bytes = given_bytes.unwrap_or_else(|| share_bytes(place.ranks_on_node, 1, 1, 0));
+    // Not every launcher says how many ranks share the node.
+    let most_on_node = place.ranks.min(256).max(place.ranks_on_node);
+    let bytes = given_bytes.unwrap_or_else(|| share_bytes(most_on_node, 1, 1, 0));
     Some(Toucher::start(root, place.ranks, bytes))
 }
 

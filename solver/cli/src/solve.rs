@@ -62,16 +62,15 @@ fn rank(
 ) -> Result<u8, Error> {
     let info = port.info().clone();
     settings.interrupt = signals::interrupt();
-    let node = cores::Node::survey(port)?;
+    let node = cores::Node::survey(port, settings.head_start.touched_bytes)?;
     if arguments.work.threads.is_none() && info.address.rank == 0 {
         node.warn_of_idle_cores();
     }
     settings.threads = arguments.work.threads.unwrap_or(node.threads);
 
     let ranks_in_process = if info.ranks_share_process { info.ranks } else { 1 };
-    let taken_bytes = settings.head_start.bytes();
     let own_share =
-        || memory::share_bytes(node.ranks, ranks_in_process, settings.threads, taken_bytes);
+        || memory::share_bytes(node.ranks, ranks_in_process, settings.threads, node.taken_bytes);
     settings.memory_bytes = arguments.work.memory.unwrap_or_else(own_share);
     settings.time_limit = match arguments.time_limit {
         Some(limit) => Some(limit.saturating_sub(start.elapsed())),

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 
 use bytesize::ByteSize;
-use pentago_files::{Entry, FileError, Folder};
+use pentago_files::{Entry, FileError, Folder, Rival};
 use pentago_game::Section;
 
 use crate::comm::communicator::Communicator;
@@ -107,8 +107,9 @@ pub(crate) fn check(
     // A folder that is not there yet is made last, so that a refusal leaves nothing behind.
     let path = &settings.folder;
     let is_first = comm.rank == 0;
+    let rival = if comm.ranks < comm.port.info().ranks { Rival::LostRank } else { Rival::Job };
     let found = (is_first && *resume && Folder::join(path).check_exists().is_ok()).then(|| {
-        let folder = Folder::claim(path, true)?;
+        let folder = Folder::claim(path, true, rival)?;
         let start = Start::find(&folder, settings)?;
         resume::mend_indexes(&folder)?;
         Ok::<_, FileError>((folder, start))
@@ -116,7 +117,7 @@ pub(crate) fn check(
     let (folder, start) = comm.agree(found.transpose())?.unzip();
     let start = Start::decode(&comm.max(&start.unwrap_or(Start::Afresh).encode())?);
     let plan = comm.agree(Plan::new(settings, start, comm))?;
-    let claimed = is_first.then(|| folder.map_or_else(|| Folder::claim(path, *resume), Ok));
+    let claimed = is_first.then(|| folder.map_or_else(|| Folder::claim(path, *resume, rival), Ok));
     // The others look only once the folder is made, since NFS would remember their miss.
     let folder = comm.agree(claimed.transpose())?.unwrap_or_else(|| Folder::join(path));
     check_all_see(comm, &folder)?;

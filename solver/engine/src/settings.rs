@@ -75,7 +75,7 @@ pub struct Settings {
     pub threads: usize,
     /// This rank's memory.
     pub memory_bytes: u64,
-    /// Part of that memory, which has been touched already. It serves one rank alone.
+    /// Part of that memory, which has been touched already.
     pub head_start: crate::HeadStart,
     /// How lines are dealt.
     pub schedule: Schedule,

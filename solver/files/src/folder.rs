@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use crate::lock::Lock;
+use crate::lock::{Lock, Rival};
 use crate::{Draft, FileError, cache};
 
 /// The kinds of entry that a folder has one of for each slice, or for each rank.
@@ -69,13 +69,13 @@ impl Folder {
 
     /// Makes the folder if need be, and checks that it is writable and no other job's. It may hold
     /// results only if it is to `resume`. The drafts of a dead job are removed.
-    pub fn claim(path: &Path, resume: bool) -> Result<Self, FileError> {
+    pub fn claim(path: &Path, resume: bool, rival: Rival) -> Result<Self, FileError> {
         let mut folder = Self::join(path);
         if path.is_file() {
             return Err(FileError::new(path, "this is a file, and results need a folder"));
         }
         named(path, fs::create_dir_all(path))?;
-        folder.lock = Some(Lock::take(path)?);
+        folder.lock = Some(Lock::take(path, rival)?);
         let names = folder.names()?;
         let is_result =
             |name: &str| Entry::RESULTS.iter().any(|entry| entry.number(name).is_some());

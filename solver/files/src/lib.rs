@@ -46,6 +46,7 @@ pub use layout::{
     Blob, index_entries, index_entry_offset, index_head, section_header, section_header_offset,
     slice_head,
 };
+pub use lock::Rival;
 pub use lookup::{Lookup, LookupError};
 pub use npy::{Sample, read_counts, read_samples, samples_head, write_counts, write_samples};
 pub use reader::SliceFile;

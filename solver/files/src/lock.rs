@@ -2,7 +2,7 @@
 //!
 //! The kernel's lock settles it on one machine, and ends with its process. Some network file systems do not
 //! share such locks between machines, so the holder also keeps rewriting the file, and a job that finds
-//! another machine's lock watches it for a while.
+//! another machine's lock watches it for a while. So does one that has lost a rank, which may be frozen with the kernel's lock.
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -16,6 +16,15 @@ use crate::{FileError, cache};
 const BEAT: Duration = Duration::from_secs(1);
 /// A lock of another machine that is still for this long is a dead job's.
 const STILLNESS: Duration = Duration::from_secs(15);
+
+/// Whose lock a job may find on its folder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rival {
+    /// That of another job.
+    Job,
+    /// That of a rank which this job has given up.
+    LostRank,
+}
 
 pub(crate) struct Lock {
     path: PathBuf,
@@ -42,8 +51,8 @@ fn is_beating(path: &Path, before: &str, patience: Duration) -> bool {
 }
 
 impl Lock {
-    pub(crate) fn take(folder: &Path) -> Result<Self, FileError> {
-        Self::take_within(folder, STILLNESS)
+    pub(crate) fn take(folder: &Path, rival: Rival) -> Result<Self, FileError> {
+        Self::take_within(folder, rival, STILLNESS)
     }
 
     /// Whether the folder's lock is still this file.
@@ -54,7 +63,7 @@ impl Lock {
         inode(self.file.metadata()) == inode(fs::metadata(&self.path))
     }
 
-    fn take_within(folder: &Path, patience: Duration) -> Result<Self, FileError> {
+    fn take_within(folder: &Path, rival: Rival, patience: Duration) -> Result<Self, FileError> {
         let path = folder.join("history.lock");
         let failed = |error| FileError::new(&path, error);
         let file =
@@ -66,14 +75,13 @@ impl Lock {
         let mut lock =
             Self { path: path.clone(), file: file.try_clone().map_err(failed)?, heart: None };
         let is_here = holder.lines().next().is_none_or(|holder| holder == host);
-        let is_settled = holder.is_empty() && !matches!(locked, Err(TryLockError::WouldBlock))
-            || is_here && locked.is_ok();
-        let is_alive = !is_settled
-            && (is_here && matches!(locked, Err(TryLockError::WouldBlock))
-                || is_beating(&path, &holder, patience));
+        let is_blocked = matches!(locked, Err(TryLockError::WouldBlock));
+        let is_settled = holder.is_empty() && !is_blocked || is_here && locked.is_ok();
+        let is_surely_alive = is_here && is_blocked && rival == Rival::Job;
+        let is_alive = !is_settled && (is_surely_alive || is_beating(&path, &holder, patience));
         if !lock.is_held() {
             // Its holder has ended meanwhile.
-            return Self::take_within(folder, patience);
+            return Self::take_within(folder, rival, patience);
         } else if is_alive {
             let place = holder
                 .lines()
@@ -87,7 +95,7 @@ impl Lock {
         } else if !is_settled {
             // A new file sheds a dead machine's kernel lock, and tells a holder that was only slow.
             fs::remove_file(&path).map_err(failed)?;
-            return Self::take_within(folder, patience);
+            return Self::take_within(folder, rival, patience);
         }
         let beat = move |count: u64| {
             file.write_all_at(format!("{host}\n{count:020}\n").as_bytes(), 0)
@@ -129,7 +137,7 @@ mod tests {
     fn a_live_lock_refuses_and_a_dead_one_is_taken_over() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("history.lock");
-        let take = |patience| Lock::take_within(folder.path(), patience);
+        let take = |patience| Lock::take_within(folder.path(), Rival::Job, patience);
         let first = take(BEAT).unwrap();
         assert!(take(BEAT).is_err_and(|error| error.to_string().contains("another solve")));
         drop(first);

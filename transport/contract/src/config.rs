@@ -168,7 +168,7 @@ impl Config {
     /// The error of a job that is to outlive its ranks, and cannot for this reason.
     #[doc(hidden)]
     pub fn cannot_outlive(reason: &str) -> Error {
-        Error::Config(format!("`Config::outlives_ranks` is set, but {reason}"))
+        Error::Config(format!("the job is to outlive its ranks, but {reason}"))
     }
 
     /// Refuses limits that no back end can keep.

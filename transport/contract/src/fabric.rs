@@ -180,7 +180,8 @@ pub unsafe trait Fabric: Send {
     const IS_SIMULATED: bool = false;
 
     /// Whether `send` mostly returns [`Posted::Done`] for a packet of up to [`Capabilities::instant_bytes`]. Such a packet then
-    /// takes a shorter way, unless [`inject`](Self::inject) has sent it. That way is slower if the send stays pending.
+    /// takes a shorter way, unless [`inject`](Self::inject) has sent it. That way is slower if the send stays pending. If the send
+    /// fails it is made again, so it must never complete.
     const SENDS_AT_ONCE: bool = false;
 
     /// Who this endpoint is.

@@ -4,7 +4,7 @@
 //! the link's *draft* and sent from there. When such a send does not end at once, the draft becomes an ordinary packet in flight.
 
 use fabric_contract::copying::Stores;
-use fabric_contract::{Capabilities, Fabric, Fault, Lane, Post, Posted, Span};
+use fabric_contract::{Capabilities, Fabric, Lane, Post, Posted, Span};
 
 use super::Link;
 use crate::protocol::{Injection, Injector, Packet};
@@ -24,28 +24,38 @@ impl<B: Fabric> Link<B> {
         let op = self.packet_op(self.lent.packets.vacant_key());
         let post = Post { op, lane: Lane::Packet, peer: Some(peer), tag: 0 };
         let span = Span { start: self.draft.as_mut_ptr(), len, registration: Default::default() };
-        // SAFETY: the draft has `len` bytes. If the send may be pending, they are kept under its key, and do not move.
+        // SAFETY: the draft has `len` bytes. If the send may be pending, they are kept under its key or leaked, and do not move.
         match unsafe { self.backend.send(post, span) } {
             Ok(Posted::Done) => Injection::Sent,
             Ok(Posted::Again) => Injection::Declined,
-            pending => {
-                self.keep_draft(peer, len, pending.err());
+            Ok(Posted::Pending) => {
+                self.keep_draft(peer, len);
                 Injection::InFlight
+            }
+            // The usual way meets the fault too, and can report it to the program's call.
+            Err(fault) => {
+                std::mem::forget(self.take_draft());
+                self.defer(fault);
+                Injection::Declined
             }
         }
     }
 
-    /// Leaves the draft to the fabric, and makes another.
+    /// Puts another in its place.
     #[cold]
-    fn keep_draft(&mut self, peer: u32, len: usize, fault: Option<Fault>) {
+    fn take_draft(&mut self) -> Vec<u8> {
         let next = vec![0; self.draft.len()];
-        let mut bytes = std::mem::replace(&mut self.draft, next);
+        std::mem::replace(&mut self.draft, next)
+    }
+
+    /// Makes the draft a packet in flight.
+    #[cold]
+    fn keep_draft(&mut self, peer: u32, len: usize) {
+        let mut bytes = self.take_draft();
         bytes.truncate(len);
         let key = self.lent.packets.insert(Packet::injected(peer, bytes));
         if self.is_lost(peer) {
             self.set_aside_packet(key);
-        } else if let Some(fault) = fault {
-            self.defer(fault);
         }
     }
 }

@@ -10,7 +10,7 @@ use super::ledger::{Book, Ledger};
 use super::packets::Packets;
 use super::page::Page;
 use super::peer::{ChannelIndex, Peers};
-use super::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer, total_len};
+use super::wire::{CONTROL_BYTES, Control, Envelope, Head, OFFER_BYTES, Offer, Purpose, total_len};
 use crate::{Config, Error};
 use fabric_contract::Capabilities;
 use fabric_contract::limits::{OFFERS, OFFERS_TO_PEER};
@@ -281,7 +281,8 @@ impl Outbound {
         self.ledger.note_sent(peer, Book::Records);
         let mut room = [0; OFFER_BYTES];
         // A receiver with so many deliveries before this one loses nothing by getting several announcements in one packet.
-        let is_urgent = self.peers.get(peer).flow(channel.index).offers <= OFFERS_TO_PEER;
+        let is_urgent = !matches!(offer.envelope.purpose, Purpose::Delivery { .. })
+            || self.peers.get(peer).flow(channel.index).offers <= OFFERS_TO_PEER;
         self.send(
             peer,
             channel,

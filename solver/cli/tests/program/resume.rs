@@ -125,8 +125,8 @@ fn a_checkpoint_and_a_trace_of_version_1_are_still_read() {
     has(&run.then(0, "report out"), "2 ranks with 2 threads");
 }
 
-/// Solves on three ranks, and kills the first once there is a checkpoint. Returns how the second has ended.
-fn lose_a_rank(arguments: &str) -> Run {
+/// Solves on three ranks, and sends the first a signal once there is a checkpoint. Returns how the second has ended.
+fn lose_a_rank(signal: &str, arguments: &str) -> Run {
     use std::process::{Command, Stdio};
 
     let home = tempfile::tempdir().unwrap();
@@ -146,8 +146,15 @@ fn lose_a_rank(arguments: &str) -> Run {
     let [mut first, second, third] = [0, 1, 2].map(start);
     let lines = std::io::BufRead::lines(std::io::BufReader::new(first.stderr.as_mut().unwrap()));
     lines.map(Result::unwrap).find(|line| line.starts_with("checkpoint of slice")).unwrap();
-    first.kill().and_then(|()| first.wait()).unwrap();
+    assert!(
+        Command::new("sh")
+            .args(["-c", &format!("kill {signal} {}", first.id())])
+            .status()
+            .unwrap()
+            .success()
+    );
     let [second, third] = [second, third].map(|rank| rank.wait_with_output().unwrap());
+    first.kill().and_then(|()| first.wait()).unwrap();
     assert_eq!(second.status, third.status);
     Run {
         code: second.status.code(),
@@ -158,7 +165,7 @@ fn lose_a_rank(arguments: &str) -> Run {
 
 #[test]
 fn the_survivors_go_on_from_the_last_checkpoint_if_their_memory_allows() {
-    let run = lose_a_rank("").succeeded();
+    let run = lose_a_rank("-KILL", "").succeeded();
     for said in
         ["has lost 1 rank", "2 ranks of 1 thread", "resuming from slice", "black wins 42,156,918"]
     {
@@ -169,7 +176,13 @@ fn the_survivors_go_on_from_the_last_checkpoint_if_their_memory_allows() {
 
     let plan = run.then(0, "plan 81182222 --save -1 --threads 1 --ranks 3");
     let least = plan.split_once("accepts --memory ").unwrap().1.split(' ').next().unwrap();
-    let cramped = lose_a_rank(&format!("--memory {least}"));
+    let cramped = lose_a_rank("-KILL", &format!("--memory {least}"));
     assert_eq!(cramped.code, Some(1), "{}", cramped.text);
     has(&cramped.text, "the survivors cannot go on");
+}
+
+#[test]
+fn the_survivors_take_the_folder_over_from_a_first_rank_that_is_frozen() {
+    let run = lose_a_rank("-STOP", "--peer-timeout 2s").succeeded();
+    has(&run.text, "black wins 42,156,918");
 }

@@ -141,7 +141,8 @@ impl Driver {
             if next.is_none() {
                 next = comm.poll(Duration::ZERO)?;
             }
-            let is_quiet = next.is_none();
+            // A simulation must not depend on the real clock.
+            let is_quiet = next.is_none() && !comm.is_simulated;
             while let Some(event) = next {
                 if matches!(event, Event::Finished) {
                     worker.end_idleness();

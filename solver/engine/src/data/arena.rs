@@ -34,16 +34,18 @@ impl Arena {
         limit_bytes: u64,
         transit_bytes: u64,
         memory_bytes: u64,
-        HeadStart(touched): &HeadStart,
+        head_start: &HeadStart,
     ) -> Result<Self, Error> {
         let segments = |bytes| usize::try_from(bytes / SEGMENT_BYTES as u64).unwrap_or(usize::MAX);
         // Most of the transit is held by the ranks that it is for.
         let own = segments(transit_bytes) / 4;
         let transit = (own > 0).then(|| Pool::in_shared_memory(SEGMENT_BYTES, own, 3 * own));
         let most_segments = segments(limit_bytes - transit_bytes);
-        let pools = &touched[..touched.len().min(most_segments / LEAST_SEGMENTS)];
+        let mut pools = head_start.take_pools();
+        pools.truncate(most_segments / LEAST_SEGMENTS);
+        let made_segments = pools.len() * LEAST_SEGMENTS;
         Ok(Self {
-            pools: RwLock::new((pools.into(), pools.len() * LEAST_SEGMENTS)),
+            pools: RwLock::new((pools, made_segments)),
             most_segments,
             transit: transit.transpose()?,
             memory_bytes,

@@ -3,14 +3,15 @@
 //! MPI and libfabric take a third of a second or more to start, and sleep through most of it. The first touch of a page costs a
 //! fault, which in a virtual machine can take a tenth of a short solve. So a thread makes the arena's first pools meanwhile.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use fabric_transport::Pool;
 use pentago_game::{Node, Section};
 
 use crate::data::arena::{LEAST_SEGMENTS, SEGMENT_BYTES};
+use crate::lock;
 
 const POOL_BYTES: u64 = (LEAST_SEGMENTS * SEGMENT_BYTES) as u64;
 /// This memory is taken before the solve has been planned, and may yet be refused.
@@ -19,7 +20,12 @@ const PAGE_BYTES: usize = 4096;
 
 /// Memory that has been touched, for [`Settings::head_start`](crate::Settings::head_start).
 #[derive(Clone, Debug, Default)]
-pub struct HeadStart(pub(crate) Vec<Pool>);
+pub struct HeadStart {
+    /// The first arena takes them, so that those it has no room for are freed.
+    pools: Arc<Mutex<Vec<Pool>>>,
+    /// What it has taken of the system's memory.
+    pub touched_bytes: u64,
+}
 
 /// The thread that touches it.
 pub struct Toucher {
@@ -28,15 +34,15 @@ pub struct Toucher {
 }
 
 impl HeadStart {
-    /// What it may have taken of the system's memory.
-    pub fn bytes(&self) -> u64 {
-        self.0.len() as u64 * POOL_BYTES
+    /// Each has [`LEAST_SEGMENTS`].
+    pub(crate) fn take_pools(&self) -> Vec<Pool> {
+        std::mem::take(&mut lock(&self.pools))
     }
 
     fn touch(most_bytes: u64, is_over: &AtomicBool) -> Self {
         let mut this = Self::default();
         let goes_on = || !is_over.load(Ordering::Relaxed);
-        while this.bytes() + POOL_BYTES <= most_bytes
+        while this.touched_bytes + POOL_BYTES <= most_bytes
             && goes_on()
             && let Ok(pool) = Pool::new(SEGMENT_BYTES, LEAST_SEGMENTS)
         {
@@ -44,8 +50,9 @@ impl HeadStart {
             let mut segments: Vec<_> = std::iter::from_fn(|| pool.take_full()).collect();
             for segment in segments.iter_mut().rev().take_while(|_| goes_on()) {
                 segment.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
+                this.touched_bytes += SEGMENT_BYTES as u64;
             }
-            this.0.push(pool);
+            lock(&this.pools).push(pool);
         }
         this
     }
@@ -84,7 +91,7 @@ mod tests {
 
     fn touched_bytes(root: &str, ranks: u32, memory_bytes: u64) -> u64 {
         let toucher = Toucher::start(root.parse().unwrap(), ranks, memory_bytes);
-        toucher.thread.unwrap().join().unwrap().bytes()
+        toucher.thread.unwrap().join().unwrap().touched_bytes
     }
 
     #[test]
@@ -97,11 +104,13 @@ mod tests {
     #[test]
     fn an_arena_uses_a_head_start_and_still_keeps_to_its_limit() {
         let head_start = HeadStart::touch(2 * POOL_BYTES, &AtomicBool::new(false));
+        let first = lock(&head_start.pools)[0].clone();
         let segments = LEAST_SEGMENTS + 5;
         let limit_bytes = (segments * SEGMENT_BYTES) as u64;
         let arena = Arena::new(limit_bytes, 0, limit_bytes, &head_start).unwrap();
         let take = || Cursor::default().allocate(&arena, SEGMENT_BYTES).ok();
         let taken: Vec<_> = std::iter::from_fn(take).collect();
-        assert_eq!([taken.len(), head_start.0[0].available()], [segments, 0]);
+        assert_eq!([taken.len(), first.available()], [segments, 0]);
+        assert!(head_start.take_pools().is_empty());
     }
 }
