@@ -53,7 +53,7 @@ impl<'a> WorkerPool<'a> {
                     Worker::new(settings, near_ranks, comm.is_one_node, loose_nodes, recorder)
                 })
                 .collect(),
-            driver: Driver::new(settings, budget.staging_bytes, Recorder::new(epoch, 0)),
+            driver: Driver::new(settings, budget.staging_bytes(settings), Recorder::new(epoch, 0)),
             trace: epoch
                 .map(|_| TraceWriter::create(path, comm.ranks, settings.threads as u32))
                 .transpose()?,

@@ -16,8 +16,10 @@ const SAMPLE_BYTES: u64 = 200;
 /// The moments of a slice at which its memory is added up.
 const MOMENTS: usize = 96;
 
-/// What a thread may have fetched ahead, however short its lines are. More would leave the cache before it is read.
+/// What a thread may have fetched ahead, however short its lines are.
 const LEAST_STAGING_BYTES: u64 = 1 << 20;
+/// What a byte that is fetched ahead takes of the arena, with the partial results that follow it and the gaps in segments.
+const STAGING_COST: u64 = 3;
 /// For each thread, the least transit that pays, and the most that it fills.
 const TRANSIT_BYTES: [u64; 2] = [32 << 20, 192 << 20];
 /// Quickly packed, so many nodes take about 100 MiB more. Larger sections stay as small as they can, since they set a solve's peak.
@@ -129,7 +131,7 @@ pub(crate) struct Budget {
     /// The most that the arena is reckoned to need.
     arena_bytes: u64,
     /// The part of that for fetched input and departing partial results.
-    pub(crate) staging_bytes: usize,
+    least_staging_bytes: usize,
     /// What the rank is expected to hold at the peak of each slice.
     pub(crate) expected_bytes: Vec<u64>,
 }
@@ -192,7 +194,7 @@ impl Budget {
                 / SEGMENT_BYTES as u64;
             this.fixed_bytes = this.fixed_bytes.max(PROGRAM_BYTES[1] + threads * thread + books);
             this.arena_bytes = this.arena_bytes.max(most + moving + 2 * cursors);
-            this.staging_bytes = this.staging_bytes.max(staging as usize);
+            this.least_staging_bytes = this.least_staging_bytes.max(staging as usize);
 
             this.expected_bytes.push(
                 PROGRAM_BYTES[0]
@@ -227,8 +229,19 @@ impl Budget {
         ((self.spare_bytes(settings) - transits) / size_of::<Node>() as u64).min(MOST_LOOSE_NODES)
     }
 
+    /// What may be fetched ahead and be on its way. Spare memory doubles that, so that a rank has work while a peer stalls in a page fault.
+    pub(crate) fn staging_bytes(&self, settings: &Settings) -> usize {
+        self.least_staging_bytes + self.further_staging_bytes(settings) as usize
+    }
+
+    fn further_staging_bytes(&self, settings: &Settings) -> u64 {
+        let unneeded_bytes = settings.memory_bytes.saturating_sub(self.needed_bytes());
+        (unneeded_bytes / 4 / STAGING_COST).min(self.least_staging_bytes as u64)
+    }
+
     fn spare_bytes(&self, settings: &Settings) -> u64 {
-        settings.memory_bytes.saturating_sub(self.needed_bytes())
+        let staged_bytes = STAGING_COST * self.further_staging_bytes(settings);
+        settings.memory_bytes.saturating_sub(self.needed_bytes() + staged_bytes)
     }
 }
 
