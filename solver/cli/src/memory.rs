@@ -41,7 +41,7 @@ pub(crate) fn start_touching(root: Section, given_bytes: Option<u64>) -> Option<
     // Not every launcher says how many ranks share the node.
     let most_on_node = place.ranks.min(256).max(place.ranks_on_node);
     let bytes = given_bytes.unwrap_or_else(|| share_bytes(most_on_node, 1, 1, 0));
-    Some(Toucher::start(root, place.ranks, bytes))
+    Toucher::start(root, place.ranks, bytes)
 }
 
 /// What `ulimit -v` and `ulimit -d` still let this process map.

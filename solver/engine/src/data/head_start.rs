@@ -1,13 +1,16 @@
 //! Touching the arena's first memory while a rank waits for its fabric to start.
 //!
 //! MPI and libfabric take a third of a second or more to start, and sleep through most of it. The first touch of a page costs a
-//! fault, which in a virtual machine can take a tenth of a short solve. So a thread makes the arena's first pools meanwhile.
+//! fault, which in a virtual machine can take a tenth of a short solve. So a thread touches the arena's first pools meanwhile.
+//!
+//! UCX, Open MPI and libfabric patch the code of `mmap` and its kin as they start, and a thread that is in one of those then crashes.
+//! So the pools and the thread are made before, the thread allocates nothing, and it ends only after.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread::JoinHandle;
 
-use fabric_transport::Pool;
+use fabric_transport::{Buffer, Pool};
 use pentago_game::{Node, Section};
 
 use crate::data::arena::{LEAST_SEGMENTS, SEGMENT_BYTES};
@@ -27,35 +30,19 @@ pub struct HeadStart {
     pub touched_bytes: u64,
 }
 
-/// The thread that touches it.
-pub struct Toucher {
-    is_over: Arc<AtomicBool>,
-    thread: Option<JoinHandle<HeadStart>>,
-}
-
 impl HeadStart {
     /// Each has [`LEAST_SEGMENTS`].
     pub(crate) fn take_pools(&self) -> Vec<Pool> {
         std::mem::take(&mut lock(&self.pools))
     }
+}
 
-    fn touch(most_bytes: u64, is_over: &AtomicBool) -> Self {
-        let mut this = Self::default();
-        let goes_on = || !is_over.load(Ordering::Relaxed);
-        while this.touched_bytes + POOL_BYTES <= most_bytes
-            && goes_on()
-            && let Ok(pool) = Pool::new(SEGMENT_BYTES, LEAST_SEGMENTS)
-        {
-            // They are all held, since the pool would hand out the same one again.
-            let mut segments: Vec<_> = std::iter::from_fn(|| pool.take_full()).collect();
-            for segment in segments.iter_mut().rev().take_while(|_| goes_on()) {
-                segment.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
-                this.touched_bytes += SEGMENT_BYTES as u64;
-            }
-            lock(&this.pools).push(pool);
-        }
-        this
-    }
+/// The thread that touches it.
+pub struct Toucher {
+    pools: Vec<Pool>,
+    is_over: Arc<AtomicBool>,
+    /// It returns the bytes that it has touched.
+    thread: JoinHandle<u64>,
 }
 
 /// Less than a rank will hold of the largest slice, which packs to a fifth at best.
@@ -65,22 +52,54 @@ fn surely_used_bytes(root: Section, ranks: u32) -> u64 {
     most_nodes / u64::from(ranks) * size_of::<Node>() as u64 / 6
 }
 
+/// Touches segments until it is over, and returns their bytes only then.
+fn touch(segments: &mut [Buffer], is_over: &AtomicBool) -> u64 {
+    let goes_on = || !is_over.load(Ordering::Relaxed);
+    let mut touched_bytes = 0;
+    for segment in segments.iter_mut().take_while(|_| goes_on()) {
+        segment.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
+        touched_bytes += SEGMENT_BYTES as u64;
+    }
+    while goes_on() {
+        std::thread::park();
+    }
+    touched_bytes
+}
+
 impl Toucher {
-    /// Starts on one of so many ranks, which has about this much memory. With no thread to be had, it touches nothing.
-    pub fn start(root: Section, ranks: u32, memory_bytes: u64) -> Self {
+    /// Starts on one of so many ranks, which has about this much memory. Returns `None` if it can touch nothing.
+    pub fn start(root: Section, ranks: u32, memory_bytes: u64) -> Option<Self> {
+        let most_bytes = surely_used_bytes(root, ranks).min(memory_bytes / 4).min(MOST_BYTES);
+        let new_pool = |_| Pool::new(SEGMENT_BYTES, LEAST_SEGMENTS).ok();
+        let pools: Vec<_> = (0..most_bytes / POOL_BYTES).map_while(new_pool).collect();
+        if pools.is_empty() {
+            return None;
+        }
+        let mut segments: Vec<_> =
+            pools.iter().flat_map(|pool| std::iter::from_fn(|| pool.take_full())).collect();
         let is_over = Arc::new(AtomicBool::new(false));
-        let told = is_over.clone();
-        let touch = move || {
-            let most_bytes = surely_used_bytes(root, ranks).min(memory_bytes / 4).min(MOST_BYTES);
-            HeadStart::touch(most_bytes, &told)
+        let has_started = Arc::new(Barrier::new(2));
+        let work = {
+            let (is_over, has_started) = (is_over.clone(), has_started.clone());
+            move || {
+                has_started.wait();
+                let touched_bytes = touch(&mut segments, &is_over);
+                // A pool hands out first what came back last.
+                segments.into_iter().rev().for_each(drop);
+                touched_bytes
+            }
         };
-        Self { is_over, thread: std::thread::Builder::new().spawn(touch).ok() }
+        let thread = std::thread::Builder::new().spawn(work).ok()?;
+        has_started.wait();
+        Some(Self { pools, is_over, thread })
     }
 
-    /// Stops at once, and returns what there is.
+    /// Stops at once, and returns what there is. The fabric must have started.
     pub fn finish(self) -> HeadStart {
         self.is_over.store(true, Ordering::Relaxed);
-        self.thread.and_then(|thread| thread.join().ok()).unwrap_or_default()
+        self.thread.thread().unpark();
+        let touched_bytes = self.thread.join().unwrap_or(0);
+        HeadStart { pools: Arc::new(Mutex::new(self.pools)), touched_bytes }
     }
 }
 
@@ -89,21 +108,20 @@ mod tests {
     use super::*;
     use crate::data::arena::{Arena, Cursor};
 
-    fn touched_bytes(root: &str, ranks: u32, memory_bytes: u64) -> u64 {
-        let toucher = Toucher::start(root.parse().unwrap(), ranks, memory_bytes);
-        toucher.thread.unwrap().join().unwrap().touched_bytes
+    fn start(root: &str, ranks: u32, memory_bytes: u64) -> Option<HeadStart> {
+        Toucher::start(root.parse().unwrap(), ranks, memory_bytes).map(Toucher::finish)
     }
 
     #[test]
     fn a_small_solve_or_a_small_memory_takes_little() {
-        assert_eq!(touched_bytes("62267117", 2, u64::MAX), 0);
-        assert_eq!(touched_bytes("44444444", 2, 4 * POOL_BYTES), POOL_BYTES);
-        assert_eq!(touched_bytes("44444444", 4096, u64::MAX), 0);
+        assert!(start("62267117", 2, u64::MAX).is_none());
+        assert!(start("44444444", 4096, u64::MAX).is_none());
+        assert_eq!(start("44444444", 2, 4 * POOL_BYTES).unwrap().take_pools().len(), 1);
     }
 
     #[test]
     fn an_arena_uses_a_head_start_and_still_keeps_to_its_limit() {
-        let head_start = HeadStart::touch(2 * POOL_BYTES, &AtomicBool::new(false));
+        let head_start = start("44444444", 2, 8 * POOL_BYTES).unwrap();
         let first = lock(&head_start.pools)[0].clone();
         let segments = LEAST_SEGMENTS + 5;
         let limit_bytes = (segments * SEGMENT_BYTES) as u64;
