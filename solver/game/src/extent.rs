@@ -25,6 +25,12 @@ impl Extent {
         self.len.iter().product()
     }
 
+    /// Whether the section's node `at` lies in this box.
+    #[inline]
+    pub fn contains(&self, at: [usize; 4]) -> bool {
+        (0..4).all(|q| (self.start[q]..self.start[q] + self.len[q]).contains(&at[q]))
+    }
+
     /// The position in this box's list of the section's node `at`, which must lie in the box.
     #[inline]
     pub fn offset(&self, at: [usize; 4]) -> usize {

@@ -134,6 +134,23 @@ fn values_give_back_the_offers_and_counts_that_came_with_them() {
     }
 }
 
+#[test]
+fn values_and_counts_are_the_same_when_no_offers_are_made() {
+    let kernel = Kernel::best();
+    for (section, solved) in support::solve(kernel, "90093344".parse().unwrap()) {
+        let mut finisher = Finisher::new(section);
+        finisher.makes_offers = false;
+        let mut wins = Wins::default();
+        for (extent, expected) in support::cells(section).extents().zip(&solved.values) {
+            let mut cell: Vec<_> = expected.iter().map(|&v| finisher.moves_for(v)).collect();
+            let mut values = cell.clone();
+            wins += kernel.finish(&mut finisher, extent, &mut cell, Some(&mut values));
+            assert_eq!(values, *expected);
+        }
+        assert_eq!(wins, solved.wins);
+    }
+}
+
 /// A board of so many stones that random play has reached, with the game not over.
 fn played(random: &mut fastrand::Rng, stones: usize) -> pentago_game::Board {
     let start = pentago_game::Board::new(0).unwrap();

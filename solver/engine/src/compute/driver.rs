@@ -19,7 +19,7 @@ use crate::compute::scheduler::{Scheduler, Source, Task};
 use crate::compute::throttle::{NOTICE_TAG, Throttle};
 use crate::compute::worker::Worker;
 use crate::data::arena::Cursor;
-use crate::data::block::{self, Builder, Packer};
+use crate::data::block::{self, Builder, PackedCell, Packer};
 use crate::data::local_slice::BlockId;
 use crate::{Effort, Error, Input, Settings};
 
@@ -294,7 +294,7 @@ impl Driver {
             self.builder.start(block, Some(scheduler.settings.codec));
             for (index, extent) in block.grid(CELL_SIDE).extents().enumerate() {
                 let cell = self.cell.shape(extent.len);
-                self.packer.unpack(packed, index, &[], cell)?;
+                self.packer.unpack(&PackedCell::new(packed, index), None, cell)?;
                 self.packer.pack(&mut self.builder, index, cell);
             }
         }

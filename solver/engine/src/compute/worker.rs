@@ -10,15 +10,11 @@ use pentago_game::{CELL_SIDE, Cell, Extent, Finisher, Grid, Kernel, Node, Pass, 
 use crate::comm::trace::Recorder;
 use crate::compute::scheduler::{Departure, Scheduler, Source, Task};
 use crate::data::arena::Cursor;
-use crate::data::block::{BLOCK_NODES, Builder, Packer, Row, packed_cell};
+use crate::data::block::{BLOCK_NODES, Builder, CELLS_A_STEP, PackedCell, Packer, Row};
 use crate::data::local_slice::BlockId;
 use crate::store::restart::Restart;
-use crate::store::results::Findings;
+use crate::store::results::{Draw, Findings};
 use crate::{Deliveries, Effort, Error, Settings};
-
-/// A long tile is taken so many cells at a time. Only half a megabyte of blocks leaves for a peer between two polls, so longer steps
-/// would keep that peer waiting for its input.
-const CELLS_A_STEP: usize = 32;
 
 /// Where a block goes from its line.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +32,7 @@ struct Output {
     id: BlockId,
     destination: Destination,
     cells: Grid,
-    partial: Option<Shared>,
+    samples: Vec<Draw>,
 }
 
 /// The line in hand.
@@ -47,6 +43,8 @@ struct Job {
     axis: usize,
     pass: Option<Pass>,
     is_last_stage: bool,
+    /// For each output, its partial result from the stage before.
+    partials: Vec<Option<Shared>>,
     /// The cells of the first block that start a tile.
     tiles: Grid,
     /// The cells that fill a tile, and those that are computed from it.
@@ -177,6 +175,7 @@ impl Worker {
         job.part += 1;
         if job.part == computing {
             let start = Instant::now();
+            job.partials.clear();
             self.hand_over(scheduler, &job)?;
             self.times.compute += start.elapsed();
         }
@@ -238,11 +237,12 @@ impl Worker {
                 id,
                 destination,
                 cells: block.grid(CELL_SIDE),
-                partial: scheduler.take_partial(line, step),
+                samples: scheduler.sampler.within(local, id).into(),
             });
         }
         if is_last_stage {
             self.finisher.aim(layout.section);
+            self.finisher.makes_offers = scheduler.keeps;
         }
 
         let mut face = layout.blocks.extent(head.block);
@@ -261,6 +261,7 @@ impl Worker {
             axis,
             pass,
             is_last_stage,
+            partials: (0..blocks).map(|step| scheduler.take_partial(line, step)).collect(),
             tiles,
             cells: [inputs, layout.shape[axis]].map(|entries| entries.div_ceil(CELL_SIDE)),
             parts: [computing, saving],
@@ -314,14 +315,12 @@ impl Worker {
         let axis = pass.child_axis(job.axis);
         let first = Extent { start: pass.to_child(first.start), len: pass.to_child(first.len) };
         let row = Row::new(pass.child().shape(), axis, first);
-        let input =
-            |block: usize| self.inputs.get(block).and_then(Option::as_deref).unwrap_or_default();
-        for step in range {
-            let (block, index) = row.place(step).expect("the range lies in the row");
-            let upcoming =
-                row.place(step + 1).map(|(block, index)| packed_cell(input(block), index));
+        let inputs = row.packed_cells(range.clone(), &self.inputs);
+        for (number, step) in range.enumerate() {
+            let input =
+                inputs.get(number).ok_or_else(|| Error::Broken("a line lacks input".into()))?;
             let cell = self.cell.shape(row.extent(step).len);
-            self.packer.unpack(input(block), index, upcoming.unwrap_or_default(), cell)?;
+            self.packer.unpack(input, inputs.get(number + 1), cell)?;
             self.kernel.spread(&mut self.tile, step * CELL_SIDE, cell);
         }
         Ok(())
@@ -336,24 +335,18 @@ impl Worker {
     ) -> Result<(), Error> {
         let shape = scheduler.local.layout(self.outputs[0].id).shape;
         let row = Row::new(shape, job.axis, self.outputs[0].cells.extent(tile));
-        for step in range {
+        let partials = row.packed_cells(range.clone(), &job.partials);
+        for (number, step) in range.enumerate() {
             let (output, index) = row.place(step).expect("the range lies in the row");
             let extent = row.extent(step);
-            let partial = |output: usize| self.outputs[output].partial.as_deref();
             let cell = self.cell.shape(extent.len);
-            if let Some(packed) = partial(output) {
-                let upcoming = row
-                    .place(step + 1)
-                    .and_then(|(output, index)| Some(packed_cell(partial(output)?, index)));
-                self.packer.unpack(packed, index, upcoming.unwrap_or_default(), cell)?;
+            let partial = partials.get(number);
+            if let Some(partial) = partial {
+                self.packer.unpack(partial, partials.get(number + 1), cell)?;
             }
+            let first = step * CELL_SIDE;
             match job.pass {
-                Some(_) => self.kernel.gather(
-                    &self.tile,
-                    step * CELL_SIDE,
-                    cell,
-                    partial(output).is_some(),
-                ),
+                Some(_) => self.kernel.gather(&self.tile, first, cell, partial.is_some()),
                 None => cell.fill(Finisher::NO_MOVES),
             }
             if job.is_last_stage {
@@ -377,12 +370,12 @@ impl Worker {
         let [finished, saved] = &mut self.builders[output];
         let cell = self.cell.shape(extent.len);
         let values = self.values.shape(extent.len);
-        let samples = scheduler.sampler.within(scheduler.local, section, extent);
-        let wanted = scheduler.spool.is_some() || !samples.is_empty();
+        let samples = self.outputs[output].samples.iter().filter(|draw| extent.contains(draw.at));
+        let wanted = scheduler.spool.is_some() || samples.clone().next().is_some();
         let wins =
             self.kernel.finish(&mut self.finisher, extent, cell, wanted.then_some(&mut values[..]));
         self.findings.count(section, wins);
-        samples.iter().for_each(|sample| self.findings.sample(section, sample, extent, values));
+        samples.for_each(|sample| self.findings.sample(section, sample, extent, values));
         if scheduler.keeps {
             self.packer.pack(finished, index, cell);
         }
@@ -396,9 +389,7 @@ impl Worker {
         self.inputs.clear();
         let head = self.outputs[0].id;
         let is_soon_read = scheduler.local.layout(head).is_soon_read(head.stage);
-        for (step, (output, [built, _])) in self.outputs.iter_mut().zip(&self.builders).enumerate()
-        {
-            output.partial = None;
+        for (step, (output, [built, _])) in self.outputs.iter().zip(&self.builders).enumerate() {
             let next = BlockId { stage: output.id.stage + 1, ..output.id };
             let put_away =
                 |cursor: &mut Cursor| cursor.put_away(scheduler.arena, self.kernel, built.finish());
@@ -457,7 +448,8 @@ impl Worker {
         let Output { id, cells, .. } = &self.outputs[output];
         for (index, extent) in cells.extents().enumerate() {
             let cell = self.cell.shape(extent.len);
-            self.packer.unpack(self.builders[output][1].finish(), index, &[], cell)?;
+            let packed = PackedCell::new(self.builders[output][1].finish(), index);
+            self.packer.unpack(&packed, None, cell)?;
             for (row, at) in cell.chunks(extent.len[3]).zip(extent.rows()) {
                 self.block[block.offset(at)..][..row.len()].copy_from_slice(row);
             }

@@ -6,7 +6,9 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
 use bytemuck::{cast_slice, cast_slice_mut};
+use fabric_transport::Shared;
 use pentago_game::{
     BLOCK_SIDE, CELL_NODES, CELL_SIDE, Cell, Extent, Kernel, Node, PACK_SLACK_BYTES,
     max_packed_bytes,
@@ -17,6 +19,9 @@ use crate::{Codec, Error};
 pub(crate) const BLOCK_NODES: usize = BLOCK_SIDE.pow(4);
 /// The most blocks in a line.
 pub(crate) const LINE_BLOCKS: usize = 420usize.div_ceil(BLOCK_SIDE);
+/// A long row is taken so many cells at a time. Only half a megabyte of blocks leaves for a peer between two polls, so longer steps
+/// would keep that peer waiting for its input.
+pub(crate) const CELLS_A_STEP: usize = 32;
 const FORM_BYTES: usize = 4;
 const BOUNDS_BYTES: usize = 8;
 
@@ -64,6 +69,21 @@ impl Row {
         let cells = BLOCK_SIDE.min(self.entries - block * BLOCK_SIDE).div_ceil(CELL_SIDE);
         let step = start % BLOCK_SIDE / CELL_SIDE;
         Some((block, (self.outer * cells + step) * self.stride + self.inner))
+    }
+
+    /// These cells of the line's `blocks` and the one after them, as far as those exist.
+    ///
+    /// A block's bounds are seldom in the cache. Looked up together, their misses overlap.
+    pub(crate) fn packed_cells<'a>(
+        &self,
+        cells: Range<usize>,
+        blocks: &'a [Option<Shared>],
+    ) -> ArrayVec<PackedCell<'a>, { CELLS_A_STEP + 1 }> {
+        let packed_cell = |cell| {
+            let (block, index) = self.place(cell)?;
+            Some(PackedCell::new(blocks.get(block)?.as_deref()?, index))
+        };
+        (cells.start..=cells.end).map_while(packed_cell).collect()
     }
 
     #[inline]
@@ -146,25 +166,23 @@ impl Packer {
         builder.used += bytes;
     }
 
-    /// Fills `cell`, which has its shape, with the cell that has this `index` in `packed`. `upcoming`
-    /// is the [`packed_cell`] that is likely to follow.
+    /// Fills `cell`, which has its shape. `upcoming` is likely to follow.
     pub(crate) fn unpack(
         &self,
-        packed: &[u8],
-        index: usize,
-        upcoming: &[u8],
+        packed: &PackedCell<'_>,
+        upcoming: Option<&PackedCell<'_>>,
         cell: &mut Cell,
     ) -> Result<(), Error> {
+        let upcoming = upcoming.and_then(PackedCell::bytes).unwrap_or_default();
         let mut unpack = || {
-            let bounds = bounds(packed, index)?;
-            let bytes = packed.get(bounds.clone())?;
+            let bytes = packed.bytes()?;
             let plain = cast_slice_mut(&mut cell[..]);
             if bytes.len() == plain.len() {
                 plain.copy_from_slice(bytes);
                 return Some(());
             }
-            match (*FORMS.get(usize::from(packed[0]))?)? {
-                Codec::Vector => self.kernel.unpack(&packed[bounds.start..], upcoming, cell),
+            match (*FORMS.get(usize::from(packed.block[0]))?)? {
+                Codec::Vector => self.kernel.unpack(packed.with_slack()?, upcoming, cell),
                 Codec::Snap => snap::raw::Decoder::new().decompress(bytes, plain).ok().map(drop),
             }
         };
@@ -172,15 +190,28 @@ impl Packer {
     }
 }
 
-fn bounds(packed: &[u8], index: usize) -> Option<Range<usize>> {
-    let bounds =
-        u64::from_le_bytes(*packed.get(FORM_BYTES + BOUNDS_BYTES * index..)?.first_chunk()?);
-    Some(bounds as u32 as usize..(bounds >> 32) as usize)
+/// One cell of a block.
+pub(crate) struct PackedCell<'a> {
+    block: &'a [u8],
+    /// Its start and its end, unless the block is too short to tell.
+    bounds: Option<[u32; 2]>,
 }
 
-/// The bytes of one cell of a block, or none if the block is damaged.
-pub(crate) fn packed_cell(packed: &[u8], index: usize) -> &[u8] {
-    bounds(packed, index).and_then(|bounds| packed.get(bounds)).unwrap_or_default()
+impl<'a> PackedCell<'a> {
+    pub(crate) fn new(block: &'a [u8], index: usize) -> Self {
+        let entry = block.get(FORM_BYTES + BOUNDS_BYTES * index..).and_then(<[u8]>::first_chunk);
+        let bounds = entry.map(|&entry| u64::from_le_bytes(entry));
+        Self { block, bounds: bounds.map(|bounds| [bounds as u32, (bounds >> 32) as u32]) }
+    }
+
+    fn bytes(&self) -> Option<&'a [u8]> {
+        let [start, end] = self.bounds?;
+        self.block.get(start as usize..end as usize)
+    }
+
+    fn with_slack(&self) -> Option<&'a [u8]> {
+        self.block.get(self.bounds?[0] as usize..)
+    }
 }
 
 #[cfg(test)]
@@ -209,13 +240,11 @@ mod tests {
             assert_eq!(builder.finish().len() < max_bytes(block), form.is_some());
             for &(index, cell) in &cells {
                 let mut back = Cell::default();
-                packer.unpack(builder.finish(), index, &[], back.shape(cell.len)).unwrap();
+                let whole = PackedCell::new(builder.finish(), index);
+                packer.unpack(&whole, None, back.shape(cell.len)).unwrap();
                 assert_eq!(back[..], nodes(index, cell)[..]);
-                assert!(
-                    packer
-                        .unpack(&builder.finish()[..60], index, &[], back.shape(cell.len))
-                        .is_err()
-                );
+                let cut_short = PackedCell::new(&builder.finish()[..60], index);
+                assert!(packer.unpack(&cut_short, None, &mut back).is_err());
             }
         }
     }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
 use pentago_files::{Blob, Draft, Entry, FileError, Folder, Sample, SharedDraft};
-use pentago_game::{CELL_SIDE, Extent, Node, Section, Wins};
+use pentago_game::{Extent, Node, Section, Wins};
 
 use crate::comm::communicator::Communicator;
 use crate::data::local_slice::{BlockId, LocalSlice};
@@ -15,15 +15,12 @@ use crate::data::partition::SampleWriters;
 use crate::{Error, mix};
 
 /// A node to record.
+#[derive(Clone)]
 pub(crate) struct Draw {
-    /// The first node of its cell.
-    cell: u64,
-    at: [usize; 4],
+    /// The index of its block in the section.
+    block: usize,
+    pub(crate) at: [usize; 4],
     number: u64,
-}
-
-fn key(at: [usize; 4]) -> u64 {
-    at.iter().fold(0, |key, &entry| key << 16 | (entry / CELL_SIDE) as u64)
 }
 
 /// The node of a sample. It depends on nothing but the section.
@@ -35,7 +32,7 @@ fn draw(section: Section, number: u64) -> [usize; 4] {
     })
 }
 
-/// This rank's samples of each section, by cell. A section's are drawn when it first needs them.
+/// This rank's samples of each section, by block. A section's are drawn when it first needs them.
 pub(crate) struct Sampler {
     count: u64,
     sections: Vec<OnceLock<Vec<Draw>>>,
@@ -49,27 +46,27 @@ impl Sampler {
         }
     }
 
-    pub(crate) fn within(&self, local: &LocalSlice, section: usize, cell: Extent) -> &[Draw] {
-        let draws = self.sections[section].get_or_init(|| {
-            let layout = &local.partition.layouts[section];
+    /// The samples of a block, which has none before its last stage.
+    pub(crate) fn within(&self, local: &LocalSlice, id: BlockId) -> &[Draw] {
+        let layout = local.layout(id);
+        if id.stage != layout.last_stage() {
+            return &[];
+        }
+        let draws = self.sections[id.section].get_or_init(|| {
             let mut draws = Vec::new();
             for number in 0..self.count {
                 let at = draw(layout.section, number);
-                let id = BlockId {
-                    section,
-                    stage: layout.last_stage(),
-                    block: layout.blocks.piece_of(at),
-                };
-                if local.line(id).is_some() {
-                    draws.push(Draw { cell: key(at), at, number });
+                let block = layout.blocks.piece_of(at);
+                if local.line(BlockId { block, ..id }).is_some() {
+                    draws.push(Draw { block: layout.blocks.index(block), at, number });
                 }
             }
-            draws.sort_unstable_by_key(|draw| draw.cell);
+            draws.sort_unstable_by_key(|draw| draw.block);
             draws
         });
-        let cell = key(cell.start);
-        let rest = &draws[draws.partition_point(|draw| draw.cell < cell)..];
-        &rest[..rest.iter().take_while(|draw| draw.cell == cell).count()]
+        let block = layout.blocks.index(id.block);
+        let rest = &draws[draws.partition_point(|draw| draw.block < block)..];
+        &rest[..rest.iter().take_while(|draw| draw.block == block).count()]
     }
 }
 

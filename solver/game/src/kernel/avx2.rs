@@ -48,6 +48,21 @@ static UNIT_ROTATIONS: [[u64; 4]; 4] = {
 static FACTORS: [u64; 4] =
     [0x0001_0001_0001_0001, 0x1000_1000_1000_1000, 0x0100_0100_0100_0100, 0x0010_0010_0010_0010];
 
+/// For each logarithm of a weight, and each nibble: 64 plus its weighted ones, and 64 minus them. The distance between the first for
+/// one nibble and the second for another is the sum for both.
+static WEIGHTED_ONES: [[[u8; 16]; 2]; 8] = {
+    let mut table = [[[0; 16]; 2]; 8];
+    let mut i = 0usize;
+    while i < 5 * 16 {
+        let (log_weight, nibble) = (i / 16, i % 16);
+        let ones = (nibble.count_ones() << log_weight) as u8;
+        table[log_weight][0][nibble] = 64 + ones;
+        table[log_weight][1][nibble] = 64 - ones;
+        i += 1;
+    }
+    table
+};
+
 type V = [__m256i; 2];
 
 /// `v`, of which the compiler then knows nothing. Unlike `black_box`, it leaves a loop.
@@ -76,6 +91,33 @@ fn swap_lanes(v: __m256i) -> __m256i {
         );
     }
     swapped
+}
+
+/// The high halves of the products of 16-bit units. Of the intrinsic, the compiler makes seven instructions.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn high_products(a: __m256i, b: __m256i) -> __m256i {
+    let products;
+    // SAFETY: the instruction is of AVX2, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpmulhuw {products}, {a}, {b}",
+            products = lateout(ymm_reg) products,
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    products
+}
+
+/// The low and the high nibble of each byte. A product does the shift, which on AMD's processors would compete with shuffles.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn nibbles(v: __m256i) -> [__m256i; 2] {
+    let nibble = _mm256_set1_epi8(15);
+    let shifted = high_products(v, _mm256_set1_epi16(1 << 12));
+    [_mm256_and_si256(v, nibble), _mm256_and_si256(shifted, nibble)]
 }
 
 #[inline]
@@ -129,16 +171,12 @@ impl Simd for Avx2 {
         fn add(a: V, b: V) -> V { each!(i in [0, 1] => _mm256_add_epi64(a[i], b[i])) }
         fn shl(v: V, by: V) -> V { each!(i in [0, 1] => _mm256_sllv_epi64(v[i], by[0])) }
         fn shr(v: V, by: V) -> V { each!(i in [0, 1] => _mm256_srlv_epi64(v[i], by[0])) }
-        fn count_ones(v: V) -> V {
-            let table = _mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4);
-            let table = _mm256_broadcastsi128_si256(table);
-            let nibble = _mm256_set1_epi8(15);
+        fn count_ones(v: V, log_weight: u64) -> V {
+            let tables = &WEIGHTED_ONES[log_weight as usize % 8];
+            let [plus, minus] = each!(j in [0, 1] => _mm256_broadcastsi128_si256(bytemuck::cast(tables[j])));
             each!(i in [0, 1] => {
-                let low = _mm256_and_si256(v[i], nibble);
-                let high = _mm256_and_si256(_mm256_srli_epi16::<4>(v[i]), nibble);
-                let low = _mm256_shuffle_epi8(table, low);
-                let high = _mm256_shuffle_epi8(table, high);
-                _mm256_sad_epu8(_mm256_add_epi8(low, high), _mm256_setzero_si256())
+                let [low, high] = nibbles(v[i]);
+                _mm256_sad_epu8(_mm256_shuffle_epi8(plus, low), _mm256_shuffle_epi8(minus, high))
             })
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
@@ -171,14 +209,12 @@ impl Simd for Avx2 {
         fn neighbours(v: V) -> V {
             let table = _mm_setr_epi8(0, 10, 5, 15, 10, 10, 15, 15, 5, 15, 5, 15, 15, 15, 15, 15);
             let table = _mm256_broadcastsi128_si256(table);
-            let nibble = _mm256_set1_epi8(15);
             let bytes = _mm_setr_epi8(1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14);
             let bytes = _mm256_broadcastsi128_si256(bytes);
             // If the compiler sees these operands, it makes two instructions of each shuffle.
             let [left, right] = each!(j in [1, 3] => opaque(bytemuck::cast(UNIT_ROTATIONS[j])));
             each!(i in [0, 1] => {
-                let low = _mm256_and_si256(v[i], nibble);
-                let high = _mm256_and_si256(_mm256_srli_epi16::<4>(v[i]), nibble);
+                let [low, high] = nibbles(v[i]);
                 let q0 = _mm256_shuffle_epi8(_mm256_slli_epi16::<4>(table), high);
                 let q0 = _mm256_or_si256(q0, _mm256_shuffle_epi8(table, low));
                 let q1 = _mm256_or_si256(_mm256_slli_epi16::<4>(low), high);
@@ -227,7 +263,6 @@ impl Simd for Avx2 {
         // SAFETY: `self` proves that the processor has the instructions.
         unsafe {
             match Q {
-                // The product's high half would serve for the way down, but the compiler makes seven instructions of that.
                 1 => each!(i in [0, 1] => {
                     let down = _mm256_srl_epi16(v[i], _mm256_castsi256_si128(by.down[0]));
                     _mm256_or_si256(down, _mm256_mullo_epi16(v[i], by.up[0]))

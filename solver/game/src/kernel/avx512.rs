@@ -100,15 +100,17 @@ impl<const FULL: bool> Simd for Avx512<FULL> {
         fn shl(v: V, by: V) -> V { _mm512_sllv_epi64(v, by) }
         fn shr(v: V, by: V) -> V { _mm512_srlv_epi64(v, by) }
         fn xor_and(a: V, b: V, c: V) -> V { _mm512_ternarylogic_epi64::<0x78>(a, b, c) }
-        fn count_ones(v: V) -> V {
+        fn count_ones(v: V, log_weight: u64) -> V {
+            let log_weight = _mm512_set1_epi64(log_weight as i64);
             if FULL {
-                return _mm512_popcnt_epi64(v);
+                return _mm512_sllv_epi64(_mm512_popcnt_epi64(v), log_weight);
             }
             let table = _mm512_broadcast_i32x4(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
             let nibble = _mm512_set1_epi8(15);
             let low = _mm512_shuffle_epi8(table, _mm512_and_si512(v, nibble));
             let high = _mm512_shuffle_epi8(table, _mm512_and_si512(_mm512_srli_epi16::<4>(v), nibble));
-            _mm512_sad_epu8(_mm512_add_epi8(low, high), _mm512_setzero_si512())
+            let ones = _mm512_sad_epu8(_mm512_add_epi8(low, high), _mm512_setzero_si512());
+            _mm512_sllv_epi64(ones, log_weight)
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn swap(v: V) -> V { _mm512_shuffle_i64x2::<0b01_00_11_10>(v, v) }

@@ -19,6 +19,8 @@ use crate::{CELL_SIDE, Extent, Node, Section, Wins};
 pub struct Finisher {
     section: Section,
     fives: Box<Fives>,
+    /// It starts as true. If no slice will read the cells, they can be left as anything, in less time.
+    pub makes_offers: bool,
 }
 
 impl Finisher {
@@ -29,7 +31,7 @@ impl Finisher {
     pub fn new(section: Section) -> Self {
         let mut fives = Box::new(Fives::new());
         fives.aim(section);
-        Self { section, fives }
+        Self { section, fives, makes_offers: true }
     }
 
     /// Turns the tables to `section`.
@@ -62,7 +64,8 @@ impl Work for Finish<'_> {
     /// A cell is taken a *square* at a time, in two loops whose constants each fit the registers.
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> Wins {
-        let Self { finisher: Finisher { section, fives }, extent, cell, mut values } = self;
+        let Self { finisher, extent, cell, mut values } = self;
+        let Finisher { section, fives, makes_offers } = finisher;
         assert_eq!(cell.len(), extent.nodes());
         fives.focus(s, extent);
         let white_moves = section.stones() % 2 == 1;
@@ -100,10 +103,16 @@ impl Work for Finish<'_> {
                 }
 
                 let mut square_sum = s.splat(0);
-                for (node, theirs, &log_weight) in izip!(square, &theirs, &weights.in_square) {
-                    let v = s.load(node);
-                    square_sum = s.add(square_sum, s.shl(s.count_ones(v), s.splat(log_weight)));
-                    s.store(node, s.or(s.neighbours(v), s.and_not(s.load(theirs), second)));
+                if *makes_offers {
+                    for (node, theirs, &log_weight) in izip!(square, &theirs, &weights.in_square) {
+                        let v = s.load(node);
+                        square_sum = s.add(square_sum, s.count_ones(v, log_weight));
+                        s.store(node, s.or(s.neighbours(v), s.and_not(s.load(theirs), second)));
+                    }
+                } else {
+                    for (node, &log_weight) in square.iter().zip(&weights.in_square) {
+                        square_sum = s.add(square_sum, s.count_ones(s.load(node), log_weight));
+                    }
                 }
                 let log_weight = weights.by_axis[0][i0] + weights.by_axis[1][i1];
                 sum = s.add(sum, s.shl(square_sum, s.splat(log_weight)));

@@ -60,9 +60,10 @@ impl Simd for Neon {
         fn shr(v: V, by: V) -> V {
             each!(i in [0, 1, 2, 3] => vshlq_u64(v[i], vnegq_s64(vreinterpretq_s64_u64(by[0]))))
         }
-        fn count_ones(v: V) -> V {
+        fn count_ones(v: V, log_weight: u64) -> V {
             each!(i in [0, 1, 2, 3] => {
-                vpaddlq_u32(vpaddlq_u16(vpaddlq_u8(vcntq_u8(vreinterpretq_u8_u64(v[i])))))
+                let ones = vpaddlq_u32(vpaddlq_u16(vpaddlq_u8(vcntq_u8(vreinterpretq_u8_u64(v[i])))));
+                vshlq_u64(ones, vdupq_n_s64(log_weight as i64))
             })
         }
         fn swap(v: V) -> V { [v[2], v[3], v[0], v[1]] }

@@ -16,7 +16,7 @@ pub struct Pass {
     /// Takes the child from the parent's frame to its standard form.
     pub(super) symmetry: Symmetry,
     /// For each entry of the axis and each of its empty cells, the child's entry as it is stored,
-    /// and the shift along the axis's coordinate.
+    /// and the shift along the axis's coordinate. An entry's moves are in the order of their shifts.
     pub(super) moves: &'static [Place],
 }
 
@@ -36,7 +36,11 @@ impl Pass {
                 let image = symmetry.image(after.axis(axis), place.entry.into());
                 Place { entry: image.entry, turns: (image.turns + place.turns) % 4 }
             });
-            stored.collect()
+            let mut moves: Vec<_> = stored.collect();
+            for of_entry in moves.chunks_mut(section.empty_cells(axis)) {
+                of_entry.sort_by_key(|place| place.turns);
+            }
+            moves
         });
         Some(Self { section, axis, child, symmetry, moves })
     }

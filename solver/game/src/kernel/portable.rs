@@ -63,8 +63,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn count_ones(self, v: Words) -> Words {
-        v.map(|word| word.count_ones().into())
+    fn count_ones(self, v: Words, log_weight: u64) -> Words {
+        v.map(|word| u64::from(word.count_ones()) << log_weight)
     }
 
     #[inline(always)]

@@ -91,8 +91,8 @@ pub(crate) trait Simd: Copy {
     fn shl(self, v: Self::V, by: Self::V) -> Self::V;
     /// Shifts each word down by a splat of less than 64.
     fn shr(self, v: Self::V, by: Self::V) -> Self::V;
-    /// The number of ones in each word.
-    fn count_ones(self, v: Self::V) -> Self::V;
+    /// The number of ones in each word, times 2 to the power of `log_weight`, which is at most 4.
+    fn count_ones(self, v: Self::V, log_weight: u64) -> Self::V;
     /// Exchanges the halves.
     fn swap(self, v: Self::V) -> Self::V;
     /// Byte i of each half will come from its byte `sources[i]`.

@@ -235,17 +235,22 @@ impl Gather<'_> {
         entry: usize,
         offsets: &[u16; MAX_LANES],
     ) {
-        match *moves {
-            [a, b, c] => self.row::<S, AXIS, MERGE, 3>(s, [a, b, c], entry, offsets),
-            [a, b] => self.row::<S, AXIS, MERGE, 2>(s, [a, b], entry, offsets),
-            _ => self.row::<S, AXIS, MERGE, 1>(s, [moves[0]], entry, offsets),
+        // Only coordinate 0 is dear enough to shift that sparing it pays for the branch.
+        let unturned = moves.iter().take_while(|place| AXIS == 0 && place.turns == 0).count();
+        match (moves, unturned) {
+            (&[a, b, c], 0) => self.row::<S, AXIS, MERGE, 3, 0>(s, [a, b, c], entry, offsets),
+            (&[a, b, c], 1) => self.row::<S, AXIS, MERGE, 3, 1>(s, [a, b, c], entry, offsets),
+            (&[a, b, c], _) => self.row::<S, AXIS, MERGE, 3, 2>(s, [a, b, c], entry, offsets),
+            (&[a, b], 0) => self.row::<S, AXIS, MERGE, 2, 0>(s, [a, b], entry, offsets),
+            (&[a, b], _) => self.row::<S, AXIS, MERGE, 2, 1>(s, [a, b], entry, offsets),
+            _ => self.row::<S, AXIS, MERGE, 1, 0>(s, [moves[0]], entry, offsets),
         }
     }
 
-    /// Puts the OR of `N` moves into every lane of the cell's `entry`, which is below its width. `offsets` are where the lanes start,
-    /// in bytes.
+    /// Puts the OR of `N` moves into every lane of the cell's `entry`, which is below its width. The first `UNTURNED` need no shift.
+    /// `offsets` are where the lanes start, in bytes.
     #[inline(always)]
-    fn row<S: Simd, const AXIS: usize, const MERGE: bool, const N: usize>(
+    fn row<S: Simd, const AXIS: usize, const MERGE: bool, const N: usize, const UNTURNED: usize>(
         &mut self,
         s: S,
         moves: [Place; N],
@@ -265,7 +270,8 @@ impl Gather<'_> {
             let node = unsafe { &mut *cell.byte_add(offset.into()) };
             let mut v = if MERGE { s.load(node) } else { s.splat(0) };
             for m in 0..N {
-                v = s.or(v, s.shift::<AXIS>(s.load(&rows[m][index]), shifts[m]));
+                let offer = s.load(&rows[m][index]);
+                v = s.or(v, if m < UNTURNED { offer } else { s.shift::<AXIS>(offer, shifts[m]) });
             }
             s.store(node, v);
         }
