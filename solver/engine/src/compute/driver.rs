@@ -271,7 +271,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Keeps a partial result, and returns the line that it is for. It stays in its sender's transit if it is soon read. Otherwise
+    /// Keeps a partial result, and returns the line that it is for. It stays in its sender's transit if it waits loosely. Otherwise
     /// it moves into the arena, compressed.
     fn receive_partial(
         &mut self,
@@ -282,15 +282,15 @@ impl Driver {
         let line = scheduler.local.line(id).ok_or_else(|| Error::stray("a partial result"))?;
         let stage_before =
             id.stage.checked_sub(1).ok_or_else(|| Error::stray("a partial result"))?;
-        let is_soon_read = scheduler.local.layout(id).is_soon_read(stage_before);
-        if is_soon_read && payload.is_mapped() {
+        let layout = scheduler.local.layout(id);
+        if payload.is_mapped() && layout.waits_loosely(stage_before, scheduler.loose_nodes) {
             let kept = payload.into_shared().expect("a mapped payload lies in a pool");
             return scheduler.partial(id, kept).map(|()| line);
         }
         let packed = &payload[..];
         let is_plain = block::is_plain(packed);
         if is_plain {
-            let block = scheduler.local.layout(id).blocks.extent(id.block);
+            let block = layout.blocks.extent(id.block);
             self.builder.start(block, Some(scheduler.settings.codec));
             for (index, extent) in block.grid(CELL_SIDE).extents().enumerate() {
                 let cell = self.cell.shape(extent.len);
@@ -299,7 +299,7 @@ impl Driver {
             }
         }
         let packed = if is_plain { self.builder.finish() } else { packed };
-        let kept = if is_soon_read {
+        let kept = if layout.is_soon_read(stage_before) {
             self.fleeting_cursor.copy(scheduler.arena, packed)?
         } else {
             self.partial_cursor.put_away(scheduler.arena, scheduler.settings.kernel, packed)?

@@ -19,6 +19,7 @@ use crate::{Effort, Error, Settings};
 pub(crate) struct WorkerPool<'a> {
     settings: &'a Settings,
     pub(crate) arena: Arena,
+    loose_nodes: u64,
     workers: Vec<Worker>,
     driver: Driver,
     trace: Option<TraceWriter>,
@@ -43,14 +44,14 @@ impl<'a> WorkerPool<'a> {
             &settings.head_start,
         )?;
         let near_ranks = if arena.has_transit() { &comm.near_ranks[..] } else { &[] };
-        let loose_nodes = budget.loose_nodes(settings, comm.near_ranks.len());
         Ok(Self {
             settings,
             arena,
+            loose_nodes: budget.loose_nodes(settings, comm.near_ranks.len()),
             workers: (0..settings.threads)
                 .map(|thread| {
                     let recorder = Recorder::new(epoch, thread);
-                    Worker::new(settings, near_ranks, comm.is_one_node, loose_nodes, recorder)
+                    Worker::new(settings, near_ranks, comm.is_one_node, recorder)
                 })
                 .collect(),
             driver: Driver::new(settings, budget.staging_bytes(settings), Recorder::new(epoch, 0)),
@@ -98,8 +99,8 @@ impl<'a> WorkerPool<'a> {
         self.enter(comm, local.slice())?;
         let keeps = self.settings.keeps(local.slice());
         let start_ns = self.recorder().now();
-        let setting =
-            Setting { settings: self.settings, arena: &self.arena, local, source, keeps, spool };
+        let Self { settings, ref arena, loose_nodes, .. } = *self;
+        let setting = Setting { settings, arena, local, source, keeps, loose_nodes, spool };
         let scheduler = &Scheduler::new(setting, comm.rank, comm.ranks, comm.waker.clone());
         let [own, others @ ..] = &mut self.workers[..] else { unreachable!("a rank has a thread") };
         let outcome = std::thread::scope(|scope| {

@@ -103,6 +103,8 @@ pub(crate) struct Setting<'a> {
     pub(crate) source: Source<'a>,
     /// Whether a later slice will read this one.
     pub(crate) keeps: bool,
+    /// For [`waits_loosely`](crate::data::partition::Layout::waits_loosely).
+    pub(crate) loose_nodes: u64,
     pub(crate) spool: Option<&'a Spool>,
 }
 

@@ -70,17 +70,15 @@ pub(crate) struct Worker {
     block: Vec<Node>,
     /// For each output: its offers or partial result, and its values if they are to be saved.
     builders: Vec<[Builder; 2]>,
-    partial_cursor: Cursor,
     finished_cursor: Cursor,
+    partial_cursor: Cursor,
     /// For partial results that leave or are soon read, whose segments are soon free.
     fleeting_cursor: Cursor,
-    /// In the transit: for partial results that a near rank soon reads there, and for those that it copies out at once.
-    staying_cursor: Cursor,
-    passing_cursor: Cursor,
+    /// The same two in the transit, for the partial results of near ranks.
+    near_partial_cursor: Cursor,
+    near_fleeting_cursor: Cursor,
     near_ranks: Vec<u32>,
     is_one_node: bool,
-    /// A section's partial results are packed quickly, into more bytes, if no more nodes than this wait at once.
-    loose_nodes: u64,
     compressor: Compressor,
     pub(crate) findings: Findings,
     pub(crate) times: Effort,
@@ -94,7 +92,6 @@ impl Worker {
         settings: &Settings,
         near_ranks: &[u32],
         is_one_node: bool,
-        loose_nodes: u64,
         recorder: Recorder,
     ) -> Self {
         Self {
@@ -109,14 +106,13 @@ impl Worker {
             values: Cell::default(),
             block: Vec::new(),
             builders: Vec::new(),
-            partial_cursor: Cursor::default(),
             finished_cursor: Cursor::default(),
+            partial_cursor: Cursor::default(),
             fleeting_cursor: Cursor::default(),
-            staying_cursor: Cursor::in_transit(),
-            passing_cursor: Cursor::in_transit(),
+            near_partial_cursor: Cursor::in_transit(),
+            near_fleeting_cursor: Cursor::in_transit(),
             near_ranks: near_ranks.into(),
             is_one_node,
-            loose_nodes,
             compressor: Compressor::new(settings.level),
             findings: Findings::default(),
             times: Effort { threads: 1, ..Effort::default() },
@@ -203,8 +199,7 @@ impl Worker {
         let layout = local.layout(head);
         let axis = layout.stages[head.stage].axis;
         let is_last_stage = head.stage == layout.last_stage();
-        let has_room_for_quick =
-            layout.is_soon_read(head.stage) || layout.waiting_nodes() <= self.loose_nodes;
+        let waits_loosely = layout.waits_loosely(head.stage, scheduler.loose_nodes);
         match inputs {
             Some(inputs) => self.inputs = inputs,
             None => self.inputs.extend(
@@ -225,9 +220,9 @@ impl Worker {
             finished.start(block, (!is_plain).then_some(scheduler.settings.codec));
             finished.is_quick = match destination {
                 Destination::Store => false,
-                Destination::Here | Destination::Near => has_room_for_quick,
+                Destination::Here | Destination::Near => waits_loosely,
                 // Between nodes, bytes cost more than packing does.
-                Destination::Far => has_room_for_quick && self.is_one_node,
+                Destination::Far => waits_loosely && self.is_one_node,
             };
             if scheduler.spool.is_some() {
                 values.is_quick = true;
@@ -406,8 +401,10 @@ impl Worker {
                 Destination::Here => {
                     scheduler.partial(next, put_away(&mut self.partial_cursor)?)?
                 }
-                Destination::Near if is_soon_read => send(put_away(&mut self.staying_cursor)?),
-                Destination::Near => send(put_away(&mut self.passing_cursor)?),
+                Destination::Near if is_soon_read => {
+                    send(put_away(&mut self.near_fleeting_cursor)?)
+                }
+                Destination::Near => send(put_away(&mut self.near_partial_cursor)?),
                 Destination::Far => send(put_away(&mut self.fleeting_cursor)?),
             }
         }

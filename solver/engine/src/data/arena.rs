@@ -5,7 +5,7 @@
 //! a response leaves straight from one.
 //!
 //! Partial results for other ranks of the node are written into the *transit*, a pool in shared memory, and read there by those
-//! ranks. It is small, and only for blocks that go soon, since it counts in the resident size of every rank that reads it.
+//! ranks. It is small, and no finished block lives in it, since it counts in the resident size of every rank that reads it.
 
 use std::sync::{PoisonError, RwLock};
 

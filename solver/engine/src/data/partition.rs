@@ -95,6 +95,12 @@ impl Layout {
         stage == 0 && self.span(stage, [0; 4], true).1 <= MOST_NODES
     }
 
+    /// Whether a stage's partial results are few enough for time to matter more than memory, given that `loose_nodes` are. They are then
+    /// packed quickly, into more bytes, and a near rank leaves them in their sender's transit.
+    pub(crate) fn waits_loosely(&self, stage: usize, loose_nodes: u64) -> bool {
+        self.is_soon_read(stage) || self.waiting_nodes() <= loose_nodes
+    }
+
     pub(crate) fn lines(&self, stage: usize) -> usize {
         self.blocks.count() / self.blocks_a_line(stage)
     }

@@ -21,7 +21,7 @@ const LEAST_STAGING_BYTES: u64 = 1 << 20;
 /// What a byte that is fetched ahead takes of the arena, with the partial results that follow it and the gaps in segments.
 const STAGING_COST: u64 = 3;
 /// For each thread, the least transit that pays, and the most that it fills.
-const TRANSIT_BYTES: [u64; 2] = [32 << 20, 192 << 20];
+const TRANSIT_BYTES: [u64; 2] = [32 << 20, 256 << 20];
 /// Quickly packed, so many nodes take about 100 MiB more. Larger sections stay as small as they can, since they set a solve's peak.
 const MOST_LOOSE_NODES: u64 = 1 << 24;
 
@@ -223,7 +223,8 @@ impl Budget {
         if near_ranks > 1 && bytes >= least { bytes } else { 0 }
     }
 
-    /// How many nodes of partial results may wait quickly packed. Even unpacked, they fit in what the transits leave spare.
+    /// How many nodes of partial results may wait [loosely](crate::data::partition::Layout::waits_loosely). Even unpacked, they fit in
+    /// what the transits leave spare.
     pub(crate) fn loose_nodes(&self, settings: &Settings, near_ranks: usize) -> u64 {
         let transits = near_ranks as u64 * self.transit_bytes(settings, near_ranks);
         ((self.spare_bytes(settings) - transits) / size_of::<Node>() as u64).min(MOST_LOOSE_NODES)
