@@ -3,7 +3,7 @@
 
 use fabric_contract::RawMemory;
 pub use fabric_contract::{Access, IDLE_TAG, InFlight, Operands, Raw, parent};
-pub use fabric_launch::mpi_variables;
+pub use fabric_launch::{mpi_variables, spawn_settled};
 #[cfg(feature = "mpi")]
 pub use fabric_mpi::{RawCollectives, Window};
 use fabric_transport::{Config, Error};

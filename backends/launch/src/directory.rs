@@ -74,9 +74,8 @@ impl JoinTimer {
                 crate::exit_now(CANNOT_START)
             }
         };
-        let timer = std::thread::Builder::new().name("fabric-join".into()).spawn(wait);
-        timer
-            .map(|_| Self { _leash: leash })
+        crate::spawn_settled("fabric-join", wait)
+            .map(|()| Self { _leash: leash })
             .map_err(|error| format!("cannot time the start: {error}"))
     }
 }

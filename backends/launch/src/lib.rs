@@ -32,6 +32,7 @@ mod signals;
 mod spawn;
 mod starter;
 mod supervise;
+mod threads;
 #[cfg(target_os = "linux")]
 mod unserved;
 mod variables;
@@ -59,6 +60,7 @@ pub use signals::{
 };
 pub use spawn::{spawn, spawn_mpirun};
 pub use starter::report_to_starter;
+pub use threads::spawn_settled;
 #[cfg(target_os = "linux")]
 pub use unserved::is_same_user;
 pub use variables::{set_default, set_variable};

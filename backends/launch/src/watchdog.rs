@@ -206,7 +206,7 @@ impl Watchdog {
                 }
             }
         };
-        let started = std::thread::Builder::new().name("fabric-watchdog".into()).spawn(watch);
+        let started = crate::spawn_settled("fabric-watchdog", watch);
         started.map_err(|error| format!("cannot start a thread: {error}"))?;
         Ok(Self { calls, _leash: leash })
     }

@@ -41,8 +41,10 @@ pub(crate) fn interrupt() -> Arc<AtomicBool> {
         fabric_backends::exit_now(crate::exit::STOPPED.into());
     };
     let start = || {
-        // With no thread to wait for them, the signals must at least end the process.
-        _ = std::thread::Builder::new().spawn(listen).map_err(|_| stopping().thread_unblock());
+        if fabric_backends::raw::spawn_settled("signals", listen).is_err() {
+            // With no thread to wait for them, the signals must at least end the process.
+            release();
+        }
         Arc::default()
     };
     INTERRUPT.get_or_init(start).clone()

@@ -329,7 +329,8 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
     for number in numbers {
         let before_this = std::mem::take(&mut before);
         if let Some(gap) = survey.gap(number) {
-            tell(Err(gap));
+            let advice = "The solve's command with --resume computes it, or says what would";
+            tell(Err(gap.with_advice(advice)));
             continue;
         }
         tell(Slice::read(&folder, number).and_then(|slice| {

@@ -30,7 +30,9 @@ fn a_missing_file_is_named_and_the_advice_mends_it() {
     for name in ["counts-35.npy", "sparse-33.npy", "slice-31.pentago"] {
         fs::remove_file(run.path(name)).unwrap();
         let gap = format!("{name}: it is missing");
-        has(&run.then(1, "verify out"), &gap);
+        let verdict = run.then(1, "verify out");
+        has(&verdict, &gap);
+        has(&verdict, "--resume");
         run = run.again(&format!("{SMALL} --save 32 --resume"));
         assert_eq!(run.code, Some(2), "{}", run.text);
         has(&run.text, &gap);

@@ -18,6 +18,8 @@ const MOMENTS: usize = 96;
 
 /// What a thread may have fetched ahead, however short its lines are.
 const LEAST_STAGING_BYTES: u64 = 1 << 20;
+/// With memory to spare, a rank fetches so many times as far ahead as it needs to.
+const MOST_STAGING_FACTOR: u64 = 4;
 /// What a byte that is fetched ahead takes of the arena, with the partial results that follow it and the gaps in segments.
 const STAGING_COST: u64 = 3;
 /// For each thread, the least transit that pays, and the most that it fills.
@@ -230,14 +232,15 @@ impl Budget {
         ((self.spare_bytes(settings) - transits) / size_of::<Node>() as u64).min(MOST_LOOSE_NODES)
     }
 
-    /// What may be fetched ahead and be on its way. Spare memory doubles that, so that a rank has work while a peer stalls in a page fault.
+    /// What may be fetched ahead and be on its way. Spare memory multiplies that, so that a rank has work while a peer stalls in a page fault.
     pub(crate) fn staging_bytes(&self, settings: &Settings) -> usize {
         self.least_staging_bytes + self.further_staging_bytes(settings) as usize
     }
 
     fn further_staging_bytes(&self, settings: &Settings) -> u64 {
         let unneeded_bytes = settings.memory_bytes.saturating_sub(self.needed_bytes());
-        (unneeded_bytes / 4 / STAGING_COST).min(self.least_staging_bytes as u64)
+        let wanted_bytes = (MOST_STAGING_FACTOR - 1) * self.least_staging_bytes as u64;
+        (unneeded_bytes / 4 / STAGING_COST).min(wanted_bytes)
     }
 
     fn spare_bytes(&self, settings: &Settings) -> u64 {
