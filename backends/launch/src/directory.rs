@@ -58,8 +58,16 @@ pub fn not_joined(who: &str, timeout: Duration) -> String {
 
 /// Bounds a library's own wait for the other ranks. It ends the process unless it is dropped within [`join_timeout`].
 pub struct JoinTimer {
-    /// Dropping this ends the thread.
-    _leash: Sender<()>,
+    stop: Sender<()>,
+    thread: Option<std::thread::JoinHandle<()>>,
+}
+
+impl Drop for JoinTimer {
+    /// Another library may start next, and the thread must not be [ending](crate::spawn_settled) then.
+    fn drop(&mut self) {
+        _ = self.stop.send(());
+        _ = self.thread.take().map(|thread| thread.join());
+    }
 }
 
 impl JoinTimer {
@@ -67,15 +75,15 @@ impl JoinTimer {
     pub fn start(library: &str) -> Result<Self, String> {
         let timeout = join_timeout()?;
         let text = format!("error: {library} cannot start: {}\n", not_joined("a rank", timeout));
-        let (leash, dropped) = channel();
+        let (stop, stopped) = channel();
         let wait = move || {
-            if dropped.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+            if stopped.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
                 _ = std::io::stderr().write_all(text.as_bytes());
                 crate::exit_now(CANNOT_START)
             }
         };
         crate::spawn_settled("fabric-join", wait)
-            .map(|()| Self { _leash: leash })
+            .map(|thread| Self { stop, thread: Some(thread) })
             .map_err(|error| format!("cannot time the start: {error}"))
     }
 }

@@ -23,12 +23,16 @@ use crate::data::block::{self, Builder, PackedCell, Packer};
 use crate::data::local_slice::BlockId;
 use crate::{Effort, Error, Input, Settings};
 
-/// What a line is charged beyond the input that it fetches. It bounds how many small or local lines are queued ahead of
+/// The least that a line is charged beyond the input that it fetches. It bounds how many small or local lines are queued ahead of
 /// those that become ready later.
 const LINE_BYTES: usize = 512 << 10;
+/// What a longer line is charged for each node, since its partial results will take memory too.
+const NODE_BYTES: usize = 16;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
-/// After a poll that has found nothing, the driver computes for so long before the next. Most steps are shorter.
-const QUIET_SPELL: Duration = Duration::from_micros(100);
+/// How long the driver computes before the next poll: after one that has found something, and after one that has not. Most steps
+/// are shorter.
+const BUSY_SPELL: Duration = Duration::from_micros(100);
+const QUIET_SPELL: Duration = Duration::from_micros(400);
 
 /// What a trace says of a message.
 fn about(line: usize, block: u64, peer: u32, bytes: usize) -> Span {
@@ -141,8 +145,12 @@ impl Driver {
             if next.is_none() {
                 next = comm.poll(Duration::ZERO)?;
             }
-            // A simulation must not depend on the real clock.
-            let is_quiet = next.is_none() && !comm.is_simulated;
+            let spell = match next {
+                // A simulation must not depend on the real clock.
+                _ if comm.is_simulated => Duration::ZERO,
+                Some(_) => BUSY_SPELL,
+                None => QUIET_SPELL,
+            };
             while let Some(event) = next {
                 if matches!(event, Event::Finished) {
                     worker.end_idleness();
@@ -172,7 +180,7 @@ impl Driver {
                 report(scheduler.fraction_done())?;
             }
             self.note_hold_up(scheduler);
-            is_idle = !compute(scheduler, worker, if is_quiet { now + QUIET_SPELL } else { now })?;
+            is_idle = !compute(scheduler, worker, now + spell)?;
         }
     }
 
@@ -283,12 +291,13 @@ impl Driver {
         let stage_before =
             id.stage.checked_sub(1).ok_or_else(|| Error::stray("a partial result"))?;
         let layout = scheduler.local.layout(id);
-        if payload.is_mapped() && layout.waits_loosely(stage_before, scheduler.loose_nodes) {
+        let is_plain = block::is_plain(&payload);
+        let may_stay = !is_plain && layout.waits_loosely(stage_before, scheduler.loose_nodes);
+        if may_stay && payload.is_mapped() {
             let kept = payload.into_shared().expect("a mapped payload lies in a pool");
             return scheduler.partial(id, kept).map(|()| line);
         }
         let packed = &payload[..];
-        let is_plain = block::is_plain(packed);
         if is_plain {
             let block = layout.blocks.extent(id.block);
             self.builder.start(block, Some(scheduler.settings.codec));
@@ -352,7 +361,7 @@ impl Driver {
         {
             let Some((above, ids)) = scheduler.inputs(line) else { continue };
             let mut inputs = Vec::new();
-            let mut staged_bytes = LINE_BYTES;
+            let mut staged_bytes = LINE_BYTES.max(NODE_BYTES * scheduler.local.nodes_of(line));
             let mut missing = 0;
             for (step, id) in ids.enumerate() {
                 let owner = above.rank(id);

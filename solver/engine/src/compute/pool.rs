@@ -25,21 +25,36 @@ pub(crate) struct WorkerPool<'a> {
     trace: Option<TraceWriter>,
 }
 
+/// A rank's resident size counts what it reads of its peers' transits. So none has a larger one than any rank can afford.
+fn agree_on_transit_bytes(
+    comm: &mut Communicator<'_>,
+    settings: &Settings,
+    budget: &Budget,
+) -> Result<u64, Error> {
+    let near_ranks = comm.near_ranks.len();
+    let own_bytes = budget.transit_bytes(settings, near_ranks);
+    let bound_bytes = if near_ranks > 1 { own_bytes } else { u64::MAX };
+    let least_bytes = u64::MAX - comm.max(&[u64::MAX - bound_bytes])?[0];
+    Ok(own_bytes.min(least_bytes))
+}
+
 impl<'a> WorkerPool<'a> {
+    /// All ranks call this together.
     pub(crate) fn new(
         settings: &'a Settings,
         budget: &Budget,
         traces: bool,
         folder: &Folder,
-        comm: &Communicator<'_>,
+        comm: &mut Communicator<'_>,
     ) -> Result<Self, Error> {
         let epoch = traces.then(Instant::now);
         let path = folder.file(Entry::Trace, comm.rank as usize);
         // An earlier run's trace must not be taken for this one's.
         epoch.inspect(|_| _ = std::fs::remove_file(&path));
+        let transit_bytes = agree_on_transit_bytes(comm, settings, budget)?;
         let arena = Arena::new(
             settings.memory_bytes.saturating_sub(budget.fixed_bytes),
-            budget.transit_bytes(settings, comm.near_ranks.len()),
+            transit_bytes,
             settings.memory_bytes,
             &settings.head_start,
         )?;

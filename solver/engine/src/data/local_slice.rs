@@ -102,6 +102,10 @@ impl LocalSlice {
         })
     }
 
+    pub(crate) fn nodes_of(&self, line: usize) -> usize {
+        self.ids(line).map(|id| self.layout(id).blocks.extent(id.block).nodes()).sum()
+    }
+
     pub(crate) fn rank(&self, id: BlockId) -> u32 {
         self.partition.rank(id.section, id.stage, id.block)
     }

@@ -138,8 +138,8 @@ impl Kernel {
         self.run(tile::Gather { tile, first, cell, merge });
     }
 
-    /// Turns `cell` from the OR of all its moves into its offers, and counts its wins. If `values`
-    /// is given, it receives black's and white's wins.
+    /// Counts the wins of `cell`, and turns it from the OR of all its moves into its offers, if the finisher
+    /// [makes them](Finisher::makes_offers). If `values` is given, it receives black's and white's wins.
     pub fn finish(
         self,
         finisher: &mut Finisher,
