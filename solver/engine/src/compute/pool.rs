@@ -153,3 +153,31 @@ impl<F: FnMut()> Drop for OnDrop<F> {
         self.0();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fabric_backends::{Group, Options, Transport};
+
+    use super::*;
+
+    /// The transits of two near ranks with so many MiB, in MiB.
+    fn transits(memories: [u64; 2]) -> Vec<u64> {
+        let mut options = Options::default();
+        options.ranks = Some(2);
+        let job = fabric_backends::run(&options, |port| {
+            let mut settings = Settings::new("90094444".parse().unwrap(), "unused".into());
+            settings.memory_bytes = memories[port.info().address.rank as usize] << 20;
+            let team = Group::new(port, 0..2)?;
+            let comm = &mut Communicator::new(port, team, &settings)?;
+            agree_on_transit_bytes(comm, &settings, &Budget::default()).map(|bytes| bytes >> 20)
+        });
+        job.unwrap()
+    }
+
+    #[test]
+    fn no_rank_has_a_larger_transit_than_its_poorest_peer_can_afford() {
+        assert_eq!(transits([3000, 3000]), [256, 256]);
+        assert_eq!(transits([3000, 120]), [40, 40]);
+        assert_eq!(transits([30, 3000]), [0, 0]);
+    }
+}
