@@ -53,10 +53,7 @@ impl<B: Fabric> Link<B> {
     fn keep_draft(&mut self, peer: u32, len: usize) {
         let mut bytes = self.take_draft();
         bytes.truncate(len);
-        let key = self.lent.packets.insert(Packet::injected(peer, bytes));
-        if self.is_lost(peer) {
-            self.set_aside_packet(key);
-        }
+        self.keep_packet(Packet::injected(peer, bytes));
     }
 }
 

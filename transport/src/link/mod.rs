@@ -214,16 +214,24 @@ impl<B: Fabric> Link<B> {
             Ok(Posted::Done) => Ok(Sending::Done(packet)),
             Ok(Posted::Again) => Ok(Sending::Refused(packet)),
             pending => {
-                let peer = packet.peer;
-                self.lent.packets.insert(packet);
-                if self.is_lost(peer) {
-                    self.set_aside_packet(key);
-                } else if let Err(fault) = pending {
+                let is_set_aside = self.keep_packet(packet);
+                if !is_set_aside && let Err(fault) = pending {
                     self.defer_loss(fault)?;
                 }
                 Ok(Sending::Pending)
             }
         }
+    }
+
+    /// Keeps a packet that the fabric has, under the vacant key. Returns whether it is set aside, since its peer is lost.
+    #[inline]
+    fn keep_packet(&mut self, packet: Packet) -> bool {
+        let is_lost = self.is_lost(packet.peer);
+        let key = self.lent.packets.insert(packet);
+        if is_lost {
+            self.set_aside_packet(key);
+        }
+        is_lost
     }
 
     /// Posts what was refused, and asks the fabric for completions, up to `tries` times. Returns whether there are any.
