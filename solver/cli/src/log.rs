@@ -259,13 +259,10 @@ impl<'a> Log<'a> {
                 );
             }
             if all.peak_memory_bytes > 0 {
-                row(
-                    "memory",
-                    format!(
-                        "{} at the peak, in the largest process",
-                        ByteSize(all.peak_memory_bytes)
-                    ),
-                );
+                let is_shared = self.info.ranks_share_process && self.ranks > 1;
+                let holder =
+                    if is_shared { "for all ranks together" } else { "in the largest process" };
+                row("memory", format!("{} at the peak, {holder}", ByteSize(all.peak_memory_bytes)));
             }
             for (rank, effort) in
                 (self.rank..).zip(&summary.efforts).filter(|_| self.arguments.per_rank_times)

@@ -318,7 +318,8 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
     let other = against.map(Folder::join);
     other.as_ref().map(survey).transpose()?;
     let (survey, numbers) = survey(&folder)?;
-    let highest = *numbers.end();
+    let [lowest, highest] = [*numbers.start(), *numbers.end()];
+    let mut lowest_sections = 0;
     let mut before = Vec::new();
     let mut faults = 0;
     let mut compared = 0;
@@ -329,7 +330,8 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
     for number in numbers {
         let before_this = std::mem::take(&mut before);
         if let Some(gap) = survey.gap(number) {
-            let advice = "The solve's command with --resume computes it, or says what would";
+            let advice =
+                "Run the solve again with --resume, which names any other flags that it needs";
             tell(Err(gap.with_advice(advice)));
             continue;
         }
@@ -337,6 +339,9 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
             let other = other.as_ref().map(|other| Slice::read(other, number)).transpose()?;
             let (text, common) = slice.check(&before_this, other.as_ref())?;
             before = slice.sections();
+            if number == lowest {
+                lowest_sections = before.len();
+            }
             compared += common;
             Ok(format!("slice {number}: {text}"))
         }));
@@ -348,6 +353,10 @@ pub(crate) fn run(path: &Path, against: Option<&Path>) -> Outcome {
         tell(Ok(format!(
             "the folder has no slice above {highest}, which is right only after --restart"
         )));
+    }
+    // A root is alone in its slice.
+    if lowest_sections > 1 {
+        tell(Ok(format!("the solve is unfinished: the folder has no slice below {lowest}")));
     }
     if faults > 0 {
         return Err(Exit::failure(format!("{}: {}", path.display(), counted(faults, "fault"))));

@@ -3,6 +3,14 @@
 use crate::support::*;
 
 #[test]
+fn a_solve_that_has_not_reached_its_root_is_called_unfinished() {
+    let run = solve(&format!("{SMALL} --save -1 --stop-after 33"));
+    has(&run.then(0, "verify out"), "the solve is unfinished: the folder has no slice below 33");
+    let run = run.again(&format!("{SMALL} --save -1 --resume")).succeeded();
+    assert!(!run.then(0, "verify out").contains("unfinished"));
+}
+
+#[test]
 fn a_flipped_bit_in_any_file_is_found() {
     let run = solve(SMALL);
     let other = solve(&format!("{SMALL} --ranks 2 --level 1"));
